@@ -1,0 +1,1 @@
+"""Internal. One folder per kind of device."""

@@ -1,0 +1,192 @@
+; The worker pool, and the loop that replays a plan on it. pool.py fills in $relax.
+;
+; One thread at a time calls @replay. For each step it publishes a job, takes tasks itself, and
+; waits for the tasks, never for a worker: one that is asleep or descheduled holds nobody up.
+
+%Pool = type {
+  i64,          ; 0 tasks that nobody has claimed; 0 or less when there is no job
+  [7 x i64],    ; 1 padding, so that the two counters have a cache line each
+  i64,          ; 2 tasks that are finished
+  [7 x i64],    ; 3
+  i64,          ; 4 workers that are asleep
+  ptr,          ; 5 the job's kernel
+  ptr,          ; 6 its arguments
+  i64,          ; 7 its number of tasks
+  ptr,          ; 8 scratch memory of thread 0
+  i64,          ; 9 scratch bytes per thread
+  [10 x i64],   ; 10
+  [16 x i64],   ; 11 a pthread_mutex_t, at byte 256
+  [16 x i64]    ; 12 a pthread_cond_t, at byte 384
+}
+
+declare i32 @pthread_mutex_lock(ptr)
+declare i32 @pthread_mutex_unlock(ptr)
+declare i32 @pthread_cond_wait(ptr, ptr)
+declare i32 @pthread_cond_broadcast(ptr)
+declare i32 @sched_yield()
+
+; Runs tasks until none is left to claim.
+define internal void @drain(ptr %pool, i64 %thread) nounwind {
+entry:
+  %finished.at = getelementptr %Pool, ptr %pool, i32 0, i32 2
+  %kernel.at = getelementptr %Pool, ptr %pool, i32 0, i32 5
+  %arguments.at = getelementptr %Pool, ptr %pool, i32 0, i32 6
+  %tasks.at = getelementptr %Pool, ptr %pool, i32 0, i32 7
+  %scratch.at = getelementptr %Pool, ptr %pool, i32 0, i32 8
+  %stride.at = getelementptr %Pool, ptr %pool, i32 0, i32 9
+  br label %claim
+claim:
+  %left = atomicrmw sub ptr %pool, i64 1 acq_rel
+  %claimed = icmp sgt i64 %left, 0
+  br i1 %claimed, label %run, label %exit
+run:
+  ; The job is read only after a claim, since it cannot be replaced while a task is unfinished.
+  %kernel = load ptr, ptr %kernel.at
+  %arguments = load ptr, ptr %arguments.at
+  %tasks = load i64, ptr %tasks.at
+  %scratch = load ptr, ptr %scratch.at
+  %stride = load i64, ptr %stride.at
+  %task = sub i64 %tasks, %left
+  %skip = mul i64 %thread, %stride
+  %own = getelementptr i8, ptr %scratch, i64 %skip
+  call void %kernel(ptr %arguments, i64 %task, ptr %own)
+  %before = atomicrmw add ptr %finished.at, i64 1 release
+  br label %claim
+exit:
+  ret void
+}
+
+; A worker's whole life. It spins for a moment after each job, since another usually follows.
+define void @work(ptr %pool, i64 %thread) nounwind {
+entry:
+  %sleepers = getelementptr %Pool, ptr %pool, i32 0, i32 4
+  %mutex = getelementptr %Pool, ptr %pool, i32 0, i32 11
+  %wakeup = getelementptr %Pool, ptr %pool, i32 0, i32 12
+  br label %look
+look:
+  %spins = phi i64 [0, %entry], [0, %take], [%more, %spin], [0, %awake]
+  %left = load atomic i64, ptr %pool monotonic, align 8
+  %any = icmp sgt i64 %left, 0
+  br i1 %any, label %take, label %spin
+take:
+  call void @drain(ptr %pool, i64 %thread)
+  br label %look
+spin:
+  $relax
+  %more = add i64 %spins, 1
+  %patient = icmp ult i64 %more, 20000
+  br i1 %patient, label %look, label %lie.down
+lie.down:
+  ; Either we see the new job, or @launch sees a sleeper: both sides write first, then read.
+  call i32 @pthread_mutex_lock(ptr %mutex)
+  %others = atomicrmw add ptr %sleepers, i64 1 seq_cst
+  %last.look = load atomic i64, ptr %pool seq_cst, align 8
+  %arrived = icmp sgt i64 %last.look, 0
+  br i1 %arrived, label %awake, label %sleep
+sleep:
+  call i32 @pthread_cond_wait(ptr %wakeup, ptr %mutex)
+  br label %awake
+awake:
+  %with.us = atomicrmw sub ptr %sleepers, i64 1 seq_cst
+  call i32 @pthread_mutex_unlock(ptr %mutex)
+  br label %look
+}
+
+; Runs all tasks of one kernel, on every thread that comes.
+define internal void @launch(ptr %pool, ptr %kernel, ptr %arguments, i64 %tasks) nounwind {
+entry:
+  %finished.at = getelementptr %Pool, ptr %pool, i32 0, i32 2
+  %sleepers.at = getelementptr %Pool, ptr %pool, i32 0, i32 4
+  %kernel.at = getelementptr %Pool, ptr %pool, i32 0, i32 5
+  %arguments.at = getelementptr %Pool, ptr %pool, i32 0, i32 6
+  %tasks.at = getelementptr %Pool, ptr %pool, i32 0, i32 7
+  %mutex = getelementptr %Pool, ptr %pool, i32 0, i32 11
+  %wakeup = getelementptr %Pool, ptr %pool, i32 0, i32 12
+  store ptr %kernel, ptr %kernel.at
+  store ptr %arguments, ptr %arguments.at
+  store i64 %tasks, ptr %tasks.at
+  store atomic i64 0, ptr %finished.at monotonic, align 8
+  store atomic i64 %tasks, ptr %pool seq_cst, align 8
+  %sleepers = load atomic i64, ptr %sleepers.at seq_cst, align 8
+  %all.awake = icmp eq i64 %sleepers, 0
+  br i1 %all.awake, label %help, label %wake
+wake:
+  call i32 @pthread_mutex_lock(ptr %mutex)
+  call i32 @pthread_cond_broadcast(ptr %wakeup)
+  call i32 @pthread_mutex_unlock(ptr %mutex)
+  br label %help
+help:
+  call void @drain(ptr %pool, i64 0)
+  br label %look
+look:
+  %spins = phi i64 [0, %help], [%more, %spin], [%more, %yield]
+  %finished = load atomic i64, ptr %finished.at acquire, align 8
+  %done = icmp sge i64 %finished, %tasks
+  br i1 %done, label %exit, label %spin
+spin:
+  $relax
+  %more = add i64 %spins, 1
+  %patient = icmp ult i64 %more, 2000
+  br i1 %patient, label %look, label %yield
+yield:
+  ; The worker that holds the last task may be waiting for this core.
+  call i32 @sched_yield()
+  br label %look
+exit:
+  ret void
+}
+
+; A step is: kernel, n, then n pairs (entry of %table, number to add), then n words to hold those
+; sums. The first sum is the number of tasks, and the rest are the arguments. Kernel 0 ends the list.
+; %table starts with 0, the address of the scratch memory, and its bytes per thread.
+define void @replay(ptr %pool, ptr %steps, ptr %table) nounwind {
+entry:
+  %scratch.from = getelementptr i64, ptr %table, i64 1
+  %stride.from = getelementptr i64, ptr %table, i64 2
+  %scratch = load ptr, ptr %scratch.from
+  %stride = load i64, ptr %stride.from
+  %scratch.at = getelementptr %Pool, ptr %pool, i32 0, i32 8
+  %stride.at = getelementptr %Pool, ptr %pool, i32 0, i32 9
+  store ptr %scratch, ptr %scratch.at
+  store i64 %stride, ptr %stride.at
+  br label %next
+next:
+  %step = phi ptr [%steps, %entry], [%following, %alone], [%following, %together]
+  %kernel = load ptr, ptr %step
+  %ended = icmp eq ptr %kernel, null
+  br i1 %ended, label %exit, label %read
+read:
+  %count.at = getelementptr i64, ptr %step, i64 1
+  %count = load i64, ptr %count.at
+  %pairs = getelementptr i64, ptr %step, i64 2
+  %sums = getelementptr [2 x i64], ptr %pairs, i64 %count
+  %arguments = getelementptr i64, ptr %sums, i64 1
+  %following = getelementptr i64, ptr %sums, i64 %count
+  br label %patch
+patch:
+  %i = phi i64 [0, %read], [%i.next, %patch]
+  %entry.at = getelementptr [2 x i64], ptr %pairs, i64 %i, i64 0
+  %addend.at = getelementptr [2 x i64], ptr %pairs, i64 %i, i64 1
+  %number = load i64, ptr %entry.at
+  %addend = load i64, ptr %addend.at
+  %base.at = getelementptr i64, ptr %table, i64 %number
+  %base = load i64, ptr %base.at
+  %sum = add i64 %base, %addend
+  %sum.at = getelementptr i64, ptr %sums, i64 %i
+  store i64 %sum, ptr %sum.at
+  %i.next = add i64 %i, 1
+  %more = icmp ult i64 %i.next, %count
+  br i1 %more, label %patch, label %choose
+choose:
+  %tasks = load i64, ptr %sums
+  %single = icmp eq i64 %tasks, 1
+  br i1 %single, label %alone, label %together
+alone:
+  call void %kernel(ptr %arguments, i64 0, ptr %scratch)
+  br label %next
+together:
+  call void @launch(ptr %pool, ptr %kernel, ptr %arguments, i64 %tasks)
+  br label %next
+exit:
+  ret void
+}

@@ -1,0 +1,69 @@
+"""Starts the native worker pool of `pool.ll`. Its threads never return to Python."""
+
+from __future__ import annotations
+
+import base64
+import ctypes
+import os
+import threading
+from functools import cache as once
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from weftgrad.backends.cpu.codegen import Loader, compile_object
+from weftgrad.backends.cpu.processor import host
+from weftgrad.runtime import cache
+
+_STATE_BYTES, _MUTEX_AT, _CONDITION_AT = 512, 256, 384
+_WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+_REPLAY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)
+
+
+def pool_source(isa: str) -> str:
+    relax = (
+        "call void @llvm.aarch64.hint(i32 1)"
+        if isa == "neon"
+        else "call void @llvm.x86.sse2.pause()"
+    )
+    return Path(__file__).with_name("pool.ll").read_text().replace("$relax", relax)
+
+
+def _keep_forever(thing: object) -> None:
+    """Workers may still be spinning on the pool's code and state while the interpreter exits."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+@once
+def _entry_points() -> dict[str, int]:
+    processor = host("native")
+    source = pool_source(processor.isa)
+    key = cache.make_key(
+        "pool", source, llvm.llvm_version_info, processor.name, processor.feature_string
+    )
+    if (encoded := cache.load(key)) is None:
+        cache.save(key, encoded := base64.b64encode(compile_object(source, processor)).decode())
+    library = Loader(processor).load(base64.b64decode(encoded), "work", "replay")
+    _keep_forever(library)
+    return library.addresses
+
+
+class Pool:
+    """`replay(state, steps, table)` runs a plan, with the calling thread as thread 0."""
+
+    def __init__(self, threads: int) -> None:
+        memory = ctypes.create_string_buffer(_STATE_BYTES + 64)
+        _keep_forever(memory)
+        self.state = ctypes.addressof(memory) + -ctypes.addressof(memory) % 64
+        libc = ctypes.CDLL(None)
+        libc.pthread_mutex_init(ctypes.c_void_p(self.state + _MUTEX_AT), None)
+        libc.pthread_cond_init(ctypes.c_void_p(self.state + _CONDITION_AT), None)
+        self.replay = _REPLAY(_entry_points()["replay"])
+        work = _WORK(_entry_points()["work"])
+        for number in range(1, threads):
+            name = f"weftgrad-worker-{number}"
+            threading.Thread(target=work, args=(self.state, number), name=name, daemon=True).start()
+
+
+pool_of = once(Pool)
+os.register_at_fork(after_in_child=pool_of.cache_clear)  # A child has none of the threads.

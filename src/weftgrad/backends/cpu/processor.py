@@ -1,0 +1,115 @@
+"""Finds out what this processor is, and describes it to LLVM and to the templates."""
+
+from __future__ import annotations
+
+import math
+import os
+import platform
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from weftgrad import settings
+from weftgrad.errors import DeviceError
+from weftgrad.ir.target import Target
+
+
+@dataclass(frozen=True)
+class Processor:
+    triple: str
+    name: str  # As LLVM knows it.
+    features: frozenset[str]
+    disabled: frozenset[str] = frozenset()
+
+    @property
+    def isa(self) -> str:
+        if {"avx512f", "avx512bw", "avx512vl", "avx512dq"} <= self.features:
+            return "avx512"
+        if self.triple.startswith(("aarch64", "arm64")):
+            return "neon"
+        return "avx2" if "avx2" in self.features else "sse2"
+
+    @property
+    def feature_string(self) -> str:
+        return ",".join(
+            [f"+{f}" for f in sorted(self.features)] + [f"-{f}" for f in sorted(self.disabled)]
+        )
+
+    def target(self, cores: int) -> Target:
+        return Target(
+            vector_bytes={"avx512": 64, "avx2": 32}.get(self.isa, 16),
+            vector_registers=32 if self.isa in ("avx512", "neon") else 16,
+            cores=cores,
+            l1_bytes=_cache_bytes(1) or 32 << 10,
+            l2_bytes=_cache_bytes(2) or 512 << 10,
+            masked_memory=self.isa == "avx512",
+            converts_float16=self.isa == "neon" or "f16c" in self.features,
+        )
+
+
+_X86 = "x86_64-unknown-linux-gnu"
+_AVX2 = frozenset({"avx2", "fma", "f16c"})
+BASELINES = {
+    "avx512": Processor(_X86, "x86-64", _AVX2 | {"avx512f", "avx512bw", "avx512vl", "avx512dq"}),
+    "avx2": Processor(_X86, "x86-64", _AVX2),
+    "sse2": Processor(_X86, "x86-64", frozenset({"sse2"})),
+    "neon": Processor("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"})),
+}
+
+
+@cache
+def host(isa: str) -> Processor:
+    """This processor, or if `isa` is not "native", this processor held to that instruction set."""
+    if platform.machine().lower() not in ("x86_64", "amd64", "aarch64", "arm64"):
+        raise DeviceError(f"the CPU back end needs x86-64 or AArch64, not {platform.machine()}")
+    flags = {}
+    with suppress(RuntimeError):  # LLVM cannot tell on every system, and then the name must do.
+        flags = llvm.get_host_cpu_features()
+    present = frozenset(name for name, is_on in flags.items() if is_on)
+    found = Processor(
+        llvm.get_process_triple(), llvm.get_host_cpu_name(), present, frozenset(flags) - present
+    )
+    if isa == "native" or isa == found.isa:
+        return found
+    if isa == "neon" or not BASELINES[isa].features <= present:
+        raise DeviceError(f"CPU_ISA={isa}, but this processor has {found.isa}")
+    return Processor(found.triple, BASELINES[isa].name, BASELINES[isa].features)
+
+
+@cache
+def _cache_bytes(level: int) -> int | None:
+    for folder in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+        with suppress(OSError, ValueError):
+            facts = [(folder / name).read_text().strip() for name in ("level", "type", "size")]
+            if facts[0] == str(level) and facts[1] != "Instruction":
+                return int(facts[2].removesuffix("K")) << 10
+    return None
+
+
+@cache
+def _usable_cores() -> int:
+    """The cores that this process may run on, one thread for each, within any container quota."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    cores = set()
+    for cpu in os.sched_getaffinity(0):
+        try:  # Two threads on one core would only take turns at its multiply-add units.
+            cores.add(
+                Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
+            )
+        except OSError:
+            cores.add(str(cpu))
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return min(len(cores), math.ceil(quota / period))
+    return len(cores)
+
+
+os.register_at_fork(after_in_child=_usable_cores.cache_clear)  # A child often pins itself.
+
+
+def thread_count() -> int:
+    return settings.NUM_CPU_THREADS.value or _usable_cores()

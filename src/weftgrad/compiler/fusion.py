@@ -1,0 +1,248 @@
+"""Takes the nodes that have buffers, and gathers them into groups that each become one kernel.
+
+A group has a domain: the axes that its loops will run over. A node may join a group if, lowered
+over that domain, it reads each member only at the offset that the member writes. The value is then
+at hand, and need not pass through memory. Comparing offsets sees through any views in between.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from weftgrad.compiler.lowering import Lowering, fold_axes
+from weftgrad.compiler.partition import elements, is_anchor
+from weftgrad.graph.primitives import Contract, Empty, Reduce, Scatter, Slot, Update, Write
+from weftgrad.ir.expr import TRUE, Expr, effort
+from weftgrad.ir.index import Axis, Shape, Size, high, prod, stride_of, symbols_of
+from weftgrad.ir.kernel import Buffer, Load, Store
+from weftgrad.ir.node import Node, find, substitute, walk
+from weftgrad.kernel.nest import Anchor, Axes, Fold, Nest, points
+from weftgrad.kernel.templates.reduction import LONGEST_ROW
+
+# In effort. Larger kernels spill registers, and take LLVM more than their share of time.
+LARGEST_KERNEL = 400
+LARGEST_EPILOGUE = 150
+SHORTEST_ROW = 4
+
+
+@dataclass(frozen=True)
+class Domain:
+    anchor: Anchor
+    axes: Axes
+    inner: Axes = ()
+    elements: Axes = ()  # For rows: `axes` and `inner` together, in memory order.
+
+
+@dataclass(eq=False)
+class Group:
+    domain: Domain
+    members: dict[Expr, Store]
+    position: int = 0  # Every group comes after those that it reads.
+    is_read: bool = False  # By another group, so that it can no longer move to the end.
+    effort: int = 0
+    base: Buffer | None = None  # For a write: what its buffer must hold beforehand.
+
+
+@dataclass(eq=False)
+class Call:
+    """A fused group, ready for a template."""
+
+    nest: Nest
+    base: Buffer | None = None
+    loads: list[Load] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.loads = find(Load, self.nest)
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [store.buffer for store in self.nest.stores]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        read = [load.buffer for load in self.loads] + ([self.base] if self.base else [])
+        return [buffer for buffer in dict.fromkeys(read) if buffer not in self.writes]
+
+
+def fuse(lowering: Lowering, outputs: Collection[Buffer], merge: bool) -> list[Call]:
+    """The calls that compute all of the lowering's buffers, each after those that it reads."""
+    fuser = _Fuser(lowering)
+    for node in lowering.buffers:
+        if not isinstance(node, Slot | Empty) and elements(node):
+            fuser.add(node, merge)
+    groups = sorted(dict.fromkeys(fuser.writer.values()), key=lambda group: group.position)
+    needed, calls = set(outputs), []
+    for group in reversed(groups):
+        if needed.intersection(store.buffer for store in group.members.values()):
+            calls.append(Call(_nest(group, needed), group.base))
+            needed.update(calls[-1].reads)
+    return calls[::-1]
+
+
+def _nest(group: Group, needed: Collection[Buffer]) -> Nest:
+    """Hands each member's value straight to its readers, and stores only what others need."""
+    values: dict[Node, Expr] = {}
+    stores = []
+    for store in group.members.values():
+        value = substitute(store.value, values) if values else store.value
+        values[Load(store.buffer, store.offset)] = value
+        if store.buffer in needed:
+            stores.append(store.replace(value=value))
+    return Nest(group.domain.anchor, group.domain.axes, group.domain.inner, tuple(stores))
+
+
+def _axes(extents: Shape) -> Axes:
+    return tuple(Axis(f"i{i}", extent) for i, extent in enumerate(extents))
+
+
+def _volume(axes: Axes) -> Size:
+    return prod(axis.extent for axis in axes)
+
+
+class _Fuser:
+    def __init__(self, lowering: Lowering) -> None:
+        self.lowering, self.layout = lowering, lowering.layout
+        self.writer: dict[Buffer, Group] = {}
+        self.last_reader: dict[Buffer, Group] = {}
+        self.positions = itertools.count()
+
+    def add(self, node: Expr, merge: bool) -> None:
+        alone = self.start_group(node)
+        (store,) = alone.members.values()
+        reads = [load.buffer for load in find(Load, store)] + ([alone.base] if alone.base else [])
+        producers = list(dict.fromkeys(self.writer[b] for b in reads if b in self.writer))
+        latest = max((group.position for group in producers), default=-1)
+        alone.effort = sum(effort(n) + isinstance(n, Load) for n in walk(store))
+
+        # Besides producers: a group that reads the same large input, as an optimiser's moments do.
+        large = [b for b in reads if b.size >= elements(node) and b in self.last_reader]
+        siblings = [self.last_reader[b] for b in large]
+        siblings = [group for group in siblings if group.domain.anchor is not Anchor.CONTRACT]
+        candidates = [*sorted(producers, key=lambda group: -group.position), *siblings[:2]]
+        for group in candidates if merge else ():
+            # A group that nobody reads yet can move to the end, behind the other producers.
+            if (group.position >= latest or not group.is_read) and self.join(group, node, alone):
+                if group.position < latest:
+                    group.position = next(self.positions)
+                break
+        else:
+            group, alone.position = alone, next(self.positions)
+        for producer in producers:
+            producer.is_read |= producer is not group
+        self.writer[store.buffer] = group
+        self.last_reader.update(dict.fromkeys(reads, group))
+
+    def start_group(self, node: Expr) -> Group:
+        if isinstance(node, Update | Scatter):
+            return self.start_write(node)
+        domain = Domain(Anchor.MAP, _axes(self.layout.extents(node)))
+        if isinstance(node, Reduce) and (rows := self.row_domain(node)):
+            domain = rows
+        store = self.lower(node, domain)
+        assert store is not None
+        if isinstance(node, Contract) and find(Fold, store):
+            domain = Domain(Anchor.CONTRACT, domain.axes)
+        return Group(domain, {node: store})
+
+    def start_write(self, node: Update | Scatter) -> Group:
+        axes = _axes(node.new.shape)
+        store = self.lowering.write(node, tuple(0 if a.extent == 1 else a for a in axes))
+        ordered = tuple(
+            a for i, a in enumerate(axes) if isinstance(node, Scatter) and i == node.axis
+        )
+        free = [axis for axis in axes if axis.extent != 1 and axis not in ordered]
+        free.sort(key=lambda axis: stride_of(store.offset, axis) == 1)
+        domain = Domain(Anchor.SCATTER if ordered else Anchor.MAP, tuple(free), ordered)
+        base = None if isinstance(node.old, Empty) else self.lowering.buffers[node.old]
+        return Group(domain, {node: store}, base=base)
+
+    def row_domain(self, node: Reduce) -> Domain | None:
+        """None unless the reduction runs along memory."""
+        shape, order = node.source.shape, self.layout.order(node.source)
+        trailing = itertools.takewhile(node.axes.__contains__, reversed(order))
+        kept = [axis for axis in order if axis not in node.axes]
+        if kept and high(prod(shape[axis] for axis in trailing)) < SHORTEST_ROW:
+            return None
+        folded = [axis for axis in order if axis in node.axes]
+        axes, inner = (
+            _axes(tuple(shape[i] for i in kept)),
+            fold_axes(tuple(shape[i] for i in folded)),
+        )
+        by_axis = dict(zip(kept + folded, axes + inner, strict=True))
+        return Domain(Anchor.ROW, axes, inner, tuple(by_axis[axis] for axis in order))
+
+    def lower(self, node: Expr, domain: Domain) -> Store | None:
+        """`node` over `domain`, or None if its shape does not fit."""
+        if isinstance(node, Reduce) and domain.anchor is Anchor.ROW:
+            return self.lower_row_reduction(node, domain)
+        for axes in (domain.axes, domain.elements or domain.axes):
+            if _volume(axes) == prod(node.shape):
+                at = self.layout.coordinates(node, axes)
+                return self.lowering.store(node, at, self.lowering.compute(node, at))
+        return None
+
+    def lower_row_reduction(self, node: Reduce, domain: Domain) -> Store | None:
+        if (prod(node.source.shape), prod(node.shape)) != (
+            _volume(domain.elements),
+            _volume(domain.axes),
+        ):
+            return None
+        at = self.layout.coordinates(node.source, domain.elements)
+        for axis, i in enumerate(at):
+            if not symbols_of(i).isdisjoint(domain.axes if axis in node.axes else domain.inner):
+                return None
+        value = Fold(node.combiner, domain.inner, self.lowering.read(node.source, at))
+        kept = tuple(0 if axis in node.axes else i for axis, i in enumerate(at))
+        return self.lowering.store(node, kept, value)
+
+    def join(self, group: Group, node: Expr, alone: Group) -> bool:
+        """Adds `node`, over the group's domain or else with a plain map moved to the node's."""
+        first = next(iter(group.members))
+        limit = LARGEST_EPILOGUE if group.domain.anchor is Anchor.CONTRACT else LARGEST_KERNEL
+        is_row = alone.domain.anchor is Anchor.ROW
+        if isinstance(first, Write) or (is_anchor(node) and not is_row):
+            return False
+        if group.effort + alone.effort > limit:
+            return False
+        options = []
+        if not is_row or group.domain.anchor is Anchor.ROW:
+            options.append((group.domain, dict(group.members), [node]))
+        if not any(map(is_anchor, group.members)):
+            options.append((alone.domain, {}, [*group.members, node]))
+        for domain, members, to_lower in options:
+            if all(self.extend(members, new, domain) for new in to_lower):
+                group.domain, group.members = domain, members
+                group.effort += alone.effort
+                return True
+        return False
+
+    def extend(self, members: dict[Expr, Store], node: Expr, domain: Domain) -> bool:
+        store = self.lower(node, domain)
+        if store is None:
+            return False
+        # A row is passed over again only if it fits in cache; a longer one is split instead.
+        if points(domain.inner) > LONGEST_ROW and (
+            is_anchor(node) or store.symbols & {*domain.inner}
+        ):
+            return False
+        written = {member.buffer: member.offset for member in members.values()}
+        loads = find(Load, store)
+        for load in loads:
+            if load.buffer in written and (
+                load.offset != written[load.buffer] or load.mask is not TRUE
+            ):
+                return False
+        if not self.vectorizes(node, [store, *loads], domain):
+            return False
+        members[node] = store
+        return True
+
+    def vectorizes(self, node: Expr, accesses: Sequence[Load | Store], domain: Domain) -> bool:
+        """False if joining would turn contiguous accesses into gathers."""
+        axes = domain.elements or domain.axes
+        own = self.layout.extents(node.source if isinstance(node, Reduce) else node)
+        if not axes or (domain.anchor is not Anchor.CONTRACT and own[-1:] == (axes[-1].extent,)):
+            return True
+        return all(stride_of(access.offset, axes[-1]) in (0, 1, -1) for access in accesses)

@@ -1,0 +1,67 @@
+"""Decides which buffers share memory, and adds a copy wherever sharing would lose a value.
+
+Two things ask for it. A write changes part of a buffer and needs the rest as it was. An output
+that is an input's next value has to end up in that input's memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from weftgrad.compiler.fusion import Call
+from weftgrad.ir.index import Axis
+from weftgrad.ir.kernel import Buffer, Load, Store
+from weftgrad.kernel.nest import Anchor, Nest
+
+
+def _copy(source: Buffer, to: Buffer) -> Call:
+    i = Axis("i0", to.size)
+    return Call(Nest(Anchor.MAP, (i,), (), (Store(to, i, Load(source, i)),)))
+
+
+def share_memory(
+    calls: Sequence[Call],
+    inputs: Collection[Buffer],
+    outputs: Collection[Buffer],
+    overwrites: Mapping[Buffer, Buffer],
+) -> tuple[list[Call], dict[Buffer, Buffer]]:
+    """Gives the calls with copies added, and for a buffer that has moved, where it now lives."""
+    writer = {buffer: i for i, call in enumerate(calls) for buffer in call.writes}
+    last_read = {buffer: i for i, call in enumerate(calls) for buffer in call.reads}
+
+    def may_replace(new: Buffer, old: Buffer) -> bool:
+        """Whether nothing reads an element of `old` once `new` has been stored over it."""
+        call = calls[writer[new]]
+        if old in outputs or last_read.get(old, -1) > writer[new]:
+            return False
+        offsets = {load.offset for load in call.loads if load.buffer is old}
+        if call.nest.anchor is Anchor.SCATTER:
+            return not offsets
+        return offsets <= {store.offset for store in call.nest.stores if store.buffer is new}
+
+    replaces: dict[Buffer, Buffer] = {}
+    for call in calls:
+        if call.base and call.base not in inputs and may_replace(call.writes[0], call.base):
+            replaces[call.writes[0]] = call.base
+
+    final_copies = []
+    for output, old in overwrites.items():
+        first = output
+        while first in replaces:
+            first = replaces[first]
+        if first not in writer:
+            continue  # It has no elements, or none that are defined.
+        if calls[writer[first]].base in (None, old) and may_replace(first, old):
+            replaces[first] = old
+        else:
+            final_copies.append(_copy(output, old))
+
+    result, homes = [], dict[Buffer, Buffer]()
+    for call in calls:
+        if call.base and call.writes[0] not in replaces:
+            result.append(_copy(call.base, call.writes[0]))
+        result.append(call)
+        for buffer in call.writes:
+            if old_buffer := replaces.get(buffer):
+                homes[buffer] = homes.get(old_buffer, old_buffer)
+    return result + final_copies, homes

@@ -1,0 +1,164 @@
+"""Takes a tensor node and coordinates, and gives the scalar expression for that element.
+
+Coordinates are passed down through views and elementwise operations until they reach a buffer,
+where they become a load. Padding adds a condition on the way, which masks the loads below it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from weftgrad.compiler.layout import Layout
+from weftgrad.errors import CompilerError
+from weftgrad.graph.primitives import (
+    Contiguous,
+    Contract,
+    Empty,
+    Gather,
+    Iota,
+    Overlap,
+    Reduce,
+    Scatter,
+    Update,
+)
+from weftgrad.graph.views import Pad, Slice, View, with_axis
+from weftgrad.ir.dtype import int64, widened
+from weftgrad.ir.expr import (
+    FALSE,
+    TRUE,
+    Const,
+    Elementwise,
+    Expr,
+    IndexValue,
+    Op,
+    all_of,
+    is_const,
+    less,
+    within,
+)
+from weftgrad.ir.index import Axis, Lookup, Shape, Size, ceil_div, high, low, minimum
+from weftgrad.ir.kernel import Buffer, Load, Store
+from weftgrad.kernel.nest import Axes, Fold
+
+
+def fold_axes(extents: Shape) -> Axes:
+    return tuple(Axis(f"k{i}", extent) for i, extent in enumerate(extents))
+
+
+def _masked(condition: Expr, value: Expr, otherwise: Expr) -> Expr:
+    if condition is TRUE or condition is FALSE:
+        return value if condition is TRUE else otherwise
+    already = isinstance(value, Load) and value.mask is condition and is_const(otherwise, 0)
+    return value if already else condition.where(value, otherwise)
+
+
+class Lowering:
+    def __init__(self, buffers: Mapping[Expr, Buffer], layout: Layout) -> None:
+        self.buffers, self.layout = buffers, layout
+        self._known: dict[tuple[Expr, Shape, Expr], Expr] = {}
+
+    def store(self, node: Expr, at: Shape, value: Expr, mask: Expr = TRUE) -> Store:
+        return Store(self.buffers[node], self.layout.offset(node, at), value, mask)
+
+    def read(self, node: Expr, at: Shape, valid: Expr = TRUE) -> Expr:
+        """The element as a reader gets it. Where `valid` is false, `at` may be out of range."""
+        key = node, at if node.shape else (), valid
+        if key not in self._known:
+            if valid is FALSE:
+                self._known[key] = node.like(0)
+            elif buffer := self.buffers.get(node):
+                offset = self.layout.offset(node, key[1])
+                is_safe = low(offset) >= 0 and high(offset) < buffer.size
+                self._known[key] = Load(buffer, offset, TRUE if is_safe else valid)
+            else:
+                self._known[key] = self.compute(*key)
+        return self._known[key]
+
+    def compute(self, node: Expr, at: Shape, valid: Expr = TRUE) -> Expr:
+        match node:
+            case Const() | IndexValue():
+                return node
+            case Empty():
+                return node.like(0)
+            case Iota(_, dtype):
+                return IndexValue.make(at[0], dtype)
+            case Elementwise():
+                return node.with_inputs([self.read(x, at, valid) for x in node.inputs])
+            case Contiguous(source):
+                return self.read(source, at, valid)
+            case Pad(source, fill):
+                inside = node.is_inside(at)
+                value = self.read(source, node.locate(at), all_of(valid, inside))
+                return _masked(inside, value, self.read(fill, ()))
+            case View():
+                return self.read(node.source, self.locate(node, at), valid)
+            case Gather(source, index, axis):
+                place, found = self.look_up(index, at, source.shape[axis], valid)
+                return found.where(self.read(source, with_axis(at, axis, place), valid), 0)
+            case Reduce(source, combiner, folded):
+                order = [axis for axis in self.layout.order(source) if axis in folded]
+                axes = fold_axes(tuple(source.shape[axis] for axis in order))
+                inner = dict(zip(order, axes, strict=True))
+                at = tuple(inner.get(axis, i) for axis, i in enumerate(at))
+                return Fold(combiner, axes, self.read(source, at))
+            case Contract():
+                return self.contract(node, at)
+            case Overlap():
+                return self.overlap(node, at, valid)
+        raise CompilerError(f"{type(node).__name__} should have been rewritten before lowering")
+
+    def locate(self, view: View, at: Shape) -> Shape:
+        if not isinstance(view, Slice):
+            return view.locate(at)
+        match self.read(view.start, ()):
+            case Const(int(start)) | IndexValue(start):
+                return view.locate(at, start)
+            case loaded:
+                return view.locate(at, Lookup(loaded, high(view.source.shape[view.axis]) - 1))
+
+    def look_up(self, index: Expr, at: Shape, size: Size, valid: Expr) -> tuple[Size, Expr]:
+        """A coordinate that is always in range, and whether the index really was."""
+        wanted = self.read(index, at, valid).cast(int64)
+        found = (wanted >= 0) & (wanted < IndexValue.make(size, int64))
+        return Lookup(wanted, high(size) - 1), found
+
+    def contract(self, node: Contract, at: Shape) -> Expr:
+        summed = [label for label in node.summed if node.sizes[label] != 1]
+        axes = fold_axes(tuple(node.sizes[label] for label in summed))
+        place = dict(zip((*node.labels, *summed), (*at, *axes), strict=True))
+        left, right = (
+            self.read(x, tuple(place.get(label, 0) for label in labels)).cast(widened(node.dtype))
+            for x, labels in ((node.left, node.left_labels), (node.right, node.right_labels))
+        )
+        return (Fold(Op.ADD, axes, left * right) if axes else left * right).cast(node.dtype)
+
+    def overlap(self, node: Overlap, at: Shape, valid: Expr) -> Expr:
+        source, i = node.source, at[node.axis]
+        count, size = source.shape[node.axis], source.shape[-1]
+        # Counts back over the windows that could hold this element.
+        span = (size - 1) * node.dilation + 1
+        back: Size = 0 if node.is_disjoint else Axis("k0", minimum(ceil_div(span, node.step), span))
+        window, distance = i // node.step - back, i % node.step + back * node.step
+        tap = distance // node.dilation
+        inside = all_of(
+            within(window, 0, count), less(tap, size), less(distance % node.dilation, 1)
+        )
+        value = self.read(source, (*with_axis(at, node.axis, window), tap), all_of(valid, inside))
+        value = _masked(inside, value, node.like(0))
+        if isinstance(back, Axis):
+            return Fold(Op.ADD, (back,), value.cast(widened(node.dtype))).cast(node.dtype)
+        return value
+
+    def write(self, node: Update | Scatter, at: Shape) -> Store:
+        """The store for the element at `at` of what is written."""
+        value = self.read(node.new, at)
+        if isinstance(node, Update):
+            view = node.region
+            while isinstance(view, View):
+                view, at = view.source, self.locate(view, at)
+            return self.store(node, at, value)
+        place, found = self.look_up(node.index, at, node.shape[node.axis], TRUE)
+        store = self.store(node, with_axis(at, node.axis, place), value, found)
+        if node.combiner is None:
+            return store
+        return store.replace(value=Load(store.buffer, store.offset).apply(node.combiner, value))

@@ -1,0 +1,116 @@
+"""Decides which nodes are computed once and given a buffer. All others are inlined where used.
+
+This errs towards a buffer: if the writer and all its readers later end up in one kernel, the
+buffer disappears again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from weftgrad.graph.primitives import (
+    Contiguous,
+    Contract,
+    Gather,
+    Hole,
+    Overlap,
+    Reduce,
+    Slot,
+    Write,
+)
+from weftgrad.graph.views import Expand, Unfold, View
+from weftgrad.ir.expr import Expr, effort
+from weftgrad.ir.index import high, prod
+
+LOAD_EFFORT = 2
+CHEAP_TO_REPEAT = 5  # Less effort than this is redone for every element of a broadcast.
+CHEAP_TO_SHARE = 8  # Less than this is redone by each reader.
+LARGEST_INLINED = 200
+DEEPEST_INLINED = 48  # Lowering recurses this far.
+
+
+def elements(node: Expr) -> int:
+    return high(prod(map(high, node.shape)))
+
+
+def is_anchor(node: Expr) -> bool:
+    adds_windows = isinstance(node, Overlap) and not node.is_disjoint
+    return adds_windows or isinstance(node, Reduce | Contract | Write)
+
+
+@dataclass
+class _Use:
+    """How a node is read, looking through views."""
+
+    count: int = 0
+    repeated: bool = False  # Some reader takes each element many times.
+    contracted: bool = False
+    unfolded: bool = False
+
+
+@dataclass(frozen=True)
+class _Inlined:
+    """What a reader takes on by inlining a node."""
+
+    effort: int
+    depth: int
+    largest_source: int
+    follows_anchor: bool
+
+
+def _uses(users: Mapping[Expr, Sequence[Expr]]) -> dict[Expr, _Use]:
+    uses: dict[Expr, _Use] = {}
+    for node in reversed(list(users)):
+        use = uses[node] = _Use()
+        for user in users[node]:
+            through = uses[user] if isinstance(user, View) else _Use()
+            use.count += max(through.count, 1)
+            use.contracted |= through.contracted or isinstance(user, Contract)
+            use.unfolded |= through.unfolded or (isinstance(user, Unfold) and through.contracted)
+            grows = elements(user) > elements(node)
+            can_repeat = isinstance(user, Expand | Unfold | Gather | Contract) or not node.shape
+            use.repeated |= through.repeated or (can_repeat and grows)
+    return uses
+
+
+def choose_stored(
+    users: Mapping[Expr, Sequence[Expr]], outputs: Collection[Expr], fuse: bool
+) -> list[Expr]:
+    """The nodes that get a buffer, each after its inputs. `users` is in that order too."""
+    uses, stored = _uses(users), []
+    inlined: dict[Expr, _Inlined] = {}
+    regions: set[Expr] = set()
+    for node in users:
+        if isinstance(node, Hole) or (isinstance(node, View) and node.source in regions):
+            regions.add(node)  # Says where an Update writes, and has no value.
+            continue
+        parts = [inlined[x] for x in dict.fromkeys(node.inputs) if x not in regions]
+        whole = _Inlined(
+            effort(node) + sum(part.effort for part in parts),
+            1 + max((part.depth for part in parts), default=0),
+            max((part.largest_source for part in parts), default=0),
+            any(part.follows_anchor for part in parts),
+        )
+        required = node in outputs or is_anchor(node) or isinstance(node, Slot | Contiguous)
+        if required or _is_worth_storing(node, whole, uses[node], fuse):
+            stored.append(node)
+            whole = _Inlined(LOAD_EFFORT, 0, elements(node), not isinstance(node, Slot))
+        inlined[node] = whole
+    return stored
+
+
+def _is_worth_storing(node: Expr, whole: _Inlined, use: _Use, fuse: bool) -> bool:
+    if whole.depth >= DEEPEST_INLINED:
+        return True
+    if isinstance(node, View) or not node.inputs:
+        return False
+    if whole.effort >= LARGEST_INLINED or use.unfolded:
+        return True
+    if use.repeated and whole.effort >= CHEAP_TO_REPEAT:
+        return True
+    if elements(node) > 4 * whole.largest_source:
+        return False  # An outer product may be far too large to store, and need never be.
+    # Between two contractions, elementwise work is best done once, in the first one's epilogue.
+    as_epilogue = use.contracted and whole.follows_anchor
+    return as_epilogue or (use.count > 1 and whole.effort >= CHEAP_TO_SHARE) or not fuse

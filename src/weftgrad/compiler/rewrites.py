@@ -1,0 +1,132 @@
+"""Graph rewrites: remove what does nothing, and bring operations to the forms that fusion knows."""
+
+from __future__ import annotations
+
+from weftgrad.graph.primitives import (
+    Concat,
+    Contiguous,
+    Contract,
+    Detach,
+    Empty,
+    Gather,
+    Hole,
+    Identity,
+    Overlap,
+    Reduce,
+    Slot,
+    Update,
+    Write,
+)
+from weftgrad.graph.views import Expand, Pad, Permute, Reshape, Slice, View
+from weftgrad.ir.dtype import int64
+from weftgrad.ir.expr import Binary, Const, Expr, IndexValue, Op, identity_of
+from weftgrad.ir.index import Shape, Size
+from weftgrad.ir.rewrite import RuleSet, rule
+
+
+def filled(scalar: Expr, shape: Shape) -> Expr:
+    return Expand(Reshape(scalar, (1,) * len(shape)), shape)
+
+
+def sliced(x: Expr, axis: int, start: Size, count: Size, step: int = 1) -> Expr:
+    return Slice(x, IndexValue.make(start, int64), axis, count, step)
+
+
+@rule(Expr)
+def drop_empty_tensors(node: Expr) -> Expr | None:
+    """After this, no kernel has a loop that is known to be empty."""
+    if 0 in node.shape:
+        return None if isinstance(node, Slot | Hole) else Empty(node.dtype, node.shape)
+    match node:
+        case Write() if 0 in node.new.shape:
+            return node.old
+        case Pad(source, fill) if 0 in source.shape:
+            return filled(fill, node.shape)
+        case Reduce(source, combiner) if 0 in source.shape:
+            return filled(identity_of(combiner, node.dtype), node.shape)
+        case Contract() | Gather() | Overlap() if any(0 in x.shape for x in node.inputs):
+            return filled(node.like(0), node.shape)
+    return None
+
+
+@rule(Identity, Detach, Contiguous)
+def drop_marker(node: Identity | Detach | Contiguous) -> Expr | None:
+    if isinstance(node, Contiguous) and not isinstance(node.source, Slot | Contiguous | Write):
+        return None
+    return node.source
+
+
+@rule(View)
+def drop_view_of_everything(node: View) -> Expr | None:
+    match node:
+        case Permute(source, order) if list(order) == sorted(order):
+            return source
+        case Reshape(source) | Expand(source) | Pad(source) | Slice(source, Const(0), step=1):
+            return source if node.shape == source.shape else None
+    return None
+
+
+@rule(Reshape, Permute, Expand)
+def merge_views(node: View) -> Expr | None:
+    match node:
+        case Reshape(Reshape(source), shape):
+            return Reshape(source, shape)
+        case Expand(Expand(source), shape):
+            return Expand(source, shape)
+        case Permute(Permute(source, first), second):
+            return Permute(source, tuple(first[axis] for axis in second))
+    return None
+
+
+@rule(Reduce)
+def drop_single_element_axes(node: Reduce) -> Expr | None:
+    axes = tuple(axis for axis in node.axes if node.source.shape[axis] != 1)
+    return node.replace(axes=axes) if axes else node.source
+
+
+@rule(Reduce)
+def recognize_contraction(node: Reduce) -> Expr | None:
+    """sum(expand(a) * expand(b)) -> a contraction, when each is repeated along the other."""
+    match node:
+        case Reduce(Binary(Op.MUL, Expand(a), Expand(b)), Op.ADD, axes):
+            sizes = node.source.shape
+        case _:
+            return None
+    left, right = (tuple(i for i, n in enumerate(x.shape) if n != 1) for x in (a, b))
+    kept = tuple(i for i, n in enumerate(node.shape) if n != 1)
+    if not set(axes) <= set(left) & set(right) or not set(kept) <= {*left, *right}:
+        return None
+    a, b = (Reshape(x, tuple(sizes[i] for i in labels)) for x, labels in ((a, left), (b, right)))
+    return Reshape(Contract(a, b, left, right, kept, sizes), node.shape)
+
+
+@rule(Concat)
+def write_parts_in_place(node: Concat) -> Expr:
+    """Each part's kernel then stores straight into the result, however many parts there are."""
+    whole: Expr = Empty(node.dtype, node.shape)
+    start: Size = 0
+    for part in node.parts:
+        count = part.shape[node.axis]
+        whole = Update(whole, sliced(Hole(node.dtype, node.shape), node.axis, start, count), part)
+        start += count
+    return whole
+
+
+@rule(Write)
+def store_what_is_written_to(node: Write) -> Expr | None:
+    if isinstance(node, Update) and isinstance(node.region, Hole):
+        return node.new
+    stored = isinstance(node.old, Slot | Empty | Contiguous | Write)
+    return None if stored else node.replace(old=Contiguous(node.old))
+
+
+GRAPH_RULES = RuleSet(
+    drop_empty_tensors,
+    drop_marker,
+    drop_view_of_everything,
+    merge_views,
+    drop_single_element_axes,
+    recognize_contraction,
+    write_parts_in_place,
+    store_what_is_written_to,
+)

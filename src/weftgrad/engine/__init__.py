@@ -1,0 +1,1 @@
+"""Module paths that tinygrad programs import."""

@@ -1,0 +1,39 @@
+"""The two families of errors: mistakes in the user's program, and faults in weftgrad itself."""
+
+
+class WeftgradError(Exception):
+    """The user's program asked for something that cannot be done."""
+
+
+class ShapeError(WeftgradError, ValueError, RuntimeError, IndexError):
+    """A wrong shape, axis or index. Handlers written for tinygrad or torch both catch it."""
+
+
+class DTypeError(WeftgradError, TypeError, ValueError, RuntimeError):
+    """A dtype that the operation does not take."""
+
+
+class UnknownDTypeError(DTypeError, AttributeError):
+    """A name that is no dtype."""
+
+
+class DeviceError(WeftgradError, ValueError, RuntimeError):
+    """A device that is unknown or unusable, or tensors on different devices."""
+
+
+class GradientError(WeftgradError, RuntimeError):
+    """A gradient that cannot be computed."""
+
+
+class JitError(WeftgradError, RuntimeError):
+    """Something that a jitted function may not do."""
+
+
+class SettingError(WeftgradError, ValueError, KeyError):
+    """An unknown setting, or a value that a setting does not take."""
+
+    __str__ = Exception.__str__  # KeyError would put the message in quotes.
+
+
+class CompilerError(Exception):
+    """Malformed IR. Outside a hand-written kernel, this is a bug in weftgrad."""

@@ -1,0 +1,1 @@
+"""Internal. The data that every stage shares: dtypes, nodes, indices, kernels, targets, plans."""

@@ -1,0 +1,530 @@
+"""Index algebra: integer expressions for sizes, coordinates and addresses.
+
+A `Size` is a Python int or an `Index`. Arithmetic keeps it in a normal form, a sum of terms with
+integer coefficients, and every Index knows its bounds. The rules at the end use bounds and
+divisibility to remove the divisions that reshapes bring. Division rounds down, as in Python.
+"""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from weftgrad.errors import ShapeError
+from weftgrad.ir.node import Node, Symbol, ir_node, map_nested, substitute
+from weftgrad.ir.rewrite import RuleSet, rule
+
+
+class Index(Node):
+    """An unbounded integer, or one per vector lane, known to lie in [low, high]."""
+
+    low: int
+    high: int
+    shape: tuple[int, ...]  # () or (lanes,)
+    rank: int  # Orders terms the same way in every process.
+
+    def bounded(self, low: int, high: int) -> None:
+        shape = max((getattr(child, "shape", ()) for child in self.children), default=())
+        text = repr(map_nested(self.fields, lambda child: getattr(child, "rank", 0)))
+        self.derive(low=low, high=high, shape=shape, rank=zlib.crc32(text.encode()))
+
+    def __add__(self, other: Size) -> Size:
+        return add(self, other) if isinstance(other, int | Index) else NotImplemented
+
+    def __sub__(self, other: Size) -> Size:
+        return add(self, -other) if isinstance(other, int | Index) else NotImplemented
+
+    def __rsub__(self, other: Size) -> Size:
+        return add(other, -self)
+
+    def __neg__(self) -> Size:
+        return multiply(self, -1)
+
+    def __mul__(self, other: Size) -> Size:
+        return multiply(self, other) if isinstance(other, int | Index) else NotImplemented
+
+    def __floordiv__(self, other: Size) -> Size:
+        return FloorDiv.make(self, other)
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return FloorDiv.make(other, self)
+
+    def __mod__(self, other: Size) -> Size:
+        return Mod.make(self, other)
+
+    def __rmod__(self, other: Size) -> Size:
+        return Mod.make(other, self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __bool__(self) -> bool:
+        if self.low <= 0 <= self.high:
+            raise ShapeError(f"cannot branch on {self}: it may or may not be zero")
+        return True
+
+    def __repr__(self) -> str:
+        return self.show(repr)
+
+    def show(self, part: Any) -> str:
+        """As a Python expression, with `part` writing each operand."""
+        raise NotImplementedError
+
+
+Size = int | Index
+Shape = tuple[Size, ...]
+Terms = dict[Index, int]
+
+
+@ir_node
+class Var(Index, Symbol):
+    """A loop counter, a task number or a launch argument."""
+
+    name: str
+    low: int
+    high: int
+
+    def infer(self) -> None:
+        self.bounded(self.low, self.high)
+
+    def show(self, part: Any) -> str:
+        return self.name
+
+
+@ir_node
+class Bound(Index, Symbol):
+    """A user's variable with its value. Realizing makes it a Var and passes the value at launch."""
+
+    var: Var
+    value: int
+
+    def infer(self) -> None:
+        self.bounded(self.var.low, self.var.high)
+        self.derive(free=frozenset())
+
+    def show(self, part: Any) -> str:
+        return f"{self.var.name}={self.value}"
+
+
+@ir_node
+class Axis(Index, Symbol):
+    """A coordinate that runs over [0, extent), before any loop has been chosen for it."""
+
+    name: str
+    extent: Size
+
+    def infer(self) -> None:
+        self.bounded(0, max(high(self.extent) - 1, 0))
+
+    def show(self, part: Any) -> str:
+        return self.name
+
+
+@ir_node
+class Lane(Index):
+    """The vector 0, 1, ... Putting `start + Lane(n)` for a coordinate vectorises an expression."""
+
+    count: int
+
+    def infer(self) -> None:
+        self.bounded(0, self.count - 1)
+        self.derive(shape=(self.count,))
+
+    def show(self, part: Any) -> str:
+        return f"lane({self.count})"
+
+
+@ir_node
+class Lookup(Index):
+    """An integer read from data, clamped to [0, high] so that it is safe in an address."""
+
+    value: Node
+    high: int
+
+    def infer(self) -> None:
+        self.bounded(0, self.high)
+
+    def show(self, part: Any) -> str:
+        return f"lookup({part(self.value)}, {self.high})"
+
+
+@ir_node
+class Sum(Index):
+    terms: tuple[tuple[Index, int], ...]  # Largest coefficient first. No term is a Sum.
+    constant: int
+
+    def infer(self) -> None:
+        least = sum(c * (t.low if c > 0 else t.high) for t, c in self.terms)
+        most = sum(c * (t.high if c > 0 else t.low) for t, c in self.terms)
+        self.bounded(least + self.constant, most + self.constant)
+
+    @classmethod
+    def make(cls, terms: tuple[tuple[Size, int], ...], constant: int) -> Size:  # type: ignore[override]
+        return weighted_sum(terms, constant)
+
+    def show(self, part: Any) -> str:
+        def term(t: Index, c: int) -> str:
+            return part(t) if c == 1 else f"{c}*{_bracket(t, part)}"
+
+        parts = [term(t, c) for t, c in self.terms] + [str(self.constant)] * (self.constant != 0)
+        return " + ".join(parts).replace("+ -", "- ")
+
+
+@ir_node
+class Product(Index):
+    """A product of unknowns, which only symbolic sizes bring."""
+
+    factors: tuple[Index, ...]
+
+    def infer(self) -> None:
+        ends = [1]
+        for factor in self.factors:
+            ends = [e * f for e in (min(ends), max(ends)) for f in (factor.low, factor.high)]
+        self.bounded(min(ends), max(ends))
+
+    @classmethod
+    def make(cls, factors: tuple[Size, ...]) -> Size:  # type: ignore[override]
+        return prod(factors)
+
+    def show(self, part: Any) -> str:
+        return "*".join(_bracket(factor, part) for factor in self.factors)
+
+
+@ir_node
+class FloorDiv(Index):
+    """x // by. A symbolic divisor that is zero, as in an empty loop, acts as one."""
+
+    x: Size
+    by: Size
+
+    def infer(self) -> None:
+        divisors = max(low(self.by), 1), max(high(self.by), 1)
+        ends = [x // d for x in (low(self.x), high(self.x)) for d in divisors]
+        self.bounded(min(ends), max(ends))
+
+    @classmethod
+    def make(cls, x: Size, by: Size) -> Size:  # type: ignore[override]
+        if isinstance(by, int) and by < 0:
+            return -x // -by
+        if isinstance(x, int) and isinstance(by, int):
+            return x // max(by, 1)
+        return x if by == 1 or by == 0 else _simplified(cls(x, by))
+
+    def show(self, part: Any) -> str:
+        return f"{_bracket(self.x, part)}//{_bracket(self.by, part)}"
+
+
+@ir_node
+class Mod(Index):
+    """x - by * (x // by)."""
+
+    x: Size
+    by: Size
+
+    def infer(self) -> None:
+        most = max(high(self.by) - 1, 0)
+        self.bounded(0, min(most, high(self.x)) if low(self.x) >= 0 else most)
+
+    @classmethod
+    def make(cls, x: Size, by: Size) -> Size:  # type: ignore[override]
+        if isinstance(by, int) and by < 0:
+            return -(-x % -by)
+        if isinstance(x, int) and isinstance(by, int):
+            return x % max(by, 1)
+        return 0 if by == 1 or by == 0 else _simplified(cls(x, by))
+
+    def show(self, part: Any) -> str:
+        return f"{_bracket(self.x, part)}%{_bracket(self.by, part)}"
+
+
+@ir_node
+class Min(Index):
+    a: Size
+    b: Size
+
+    def infer(self) -> None:
+        self.bounded(min(low(self.a), low(self.b)), min(high(self.a), high(self.b)))
+
+    @classmethod
+    def make(cls, a: Size, b: Size) -> Size:  # type: ignore[override]
+        return minimum(a, b)
+
+    def show(self, part: Any) -> str:
+        return f"min({part(self.a)}, {part(self.b)})"
+
+
+def _bracket(x: Size, part: Any) -> str:
+    text: str = part(x)
+    compound = isinstance(x, Sum | Product | FloorDiv | Mod) and not text.isidentifier()
+    return f"({text})" if compound else text
+
+
+# ---- Questions ----
+
+
+def low(x: Size) -> int:
+    return x if isinstance(x, int) else x.low
+
+
+def high(x: Size) -> int:
+    return x if isinstance(x, int) else x.high
+
+
+def counter(name: str, start: Size, stop: Size) -> Var:
+    """The variable of a loop over [start, stop)."""
+    return Var(name, low(start), max(high(stop) - 1, low(start)))
+
+
+def symbols_of(x: Size) -> frozenset[Node]:
+    return frozenset() if isinstance(x, int) else x.symbols
+
+
+def terms_of(x: Size) -> tuple[tuple[tuple[Index, int], ...], int]:
+    """x as (term, coefficient) pairs and a constant."""
+    if isinstance(x, int):
+        return (), x
+    return (x.terms, x.constant) if isinstance(x, Sum) else (((x, 1),), 0)
+
+
+def known_factor(x: Size) -> int:
+    """A number that always divides x."""
+    terms, constant = terms_of(x)
+    return math.gcd(constant, *(c for _, c in terms))
+
+
+def stride_of(x: Size, var: Index) -> Size | None:
+    """How much x grows per step of `var`, or None if that is not the same for every step."""
+    stride: Size = 0
+    for term, coefficient in terms_of(x)[0]:
+        if var in term.symbols:
+            others = list(_factors(term))
+            if var not in others:
+                return None
+            others.remove(var)
+            if any(var in other.symbols for other in others):
+                return None
+            stride += coefficient * prod(others)
+    return stride
+
+
+def evaluate(x: Size, values: Mapping[Any, int]) -> int:
+    result = x if isinstance(x, int) else substitute(x, values)
+    if not isinstance(result, int):
+        raise ShapeError(f"{result} has no value: bind its variables with Variable.bind")
+    return result
+
+
+# ---- Arithmetic ----
+
+
+def weighted_sum(pairs: Iterable[tuple[Size, int]], constant: int = 0) -> Size:
+    terms: Terms = {}
+    for x, weight in pairs:
+        more, offset = terms_of(x)
+        constant += offset * weight
+        for term, coefficient in more:
+            terms[term] = terms.get(term, 0) + coefficient * weight
+    kept = sorted(((t, c) for t, c in terms.items() if c), key=lambda p: (-abs(p[1]), p[0].rank))
+    if not kept:
+        return constant
+    if len(kept) == 1 and kept[0][1] == 1 and constant == 0:
+        return kept[0][0]
+    return _simplified(Sum(tuple(kept), constant))
+
+
+def add(*parts: Size) -> Size:
+    return weighted_sum([(part, 1) for part in parts])
+
+
+def multiply(a: Size, b: Size) -> Size:
+    if isinstance(a, int):
+        return weighted_sum([(b, a)])
+    if isinstance(b, int):
+        return weighted_sum([(a, b)])
+    (left, left_constant), (right, right_constant) = terms_of(a), terms_of(b)
+    pairs: list[tuple[Size, int]] = [(b, left_constant)]
+    for s, c in left:
+        pairs.append((s, c * right_constant))
+        for t, d in right:
+            factors = sorted(_factors(s) + _factors(t), key=lambda factor: factor.rank)
+            pairs.append((Product(tuple(factors)), c * d))
+    return weighted_sum(pairs)
+
+
+def prod(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def minimum(a: Size, b: Size) -> Size:
+    if high(a) <= low(b) or high(gap := a - b) <= 0:
+        return a
+    return b if high(b) <= low(a) or low(gap) >= 0 else Min(a, b)
+
+
+def maximum(a: Size, b: Size) -> Size:
+    return -minimum(-a, -b)
+
+
+def ceil_div(x: Size, by: Size) -> Size:
+    return (x + by - 1) // by
+
+
+def divide_exactly(x: Size, by: Size) -> Size | None:
+    """x / by, where that is a whole number whatever values the variables take."""
+    if x == by:
+        return 1
+    whole, rest = _split_multiples(x, by)
+    return whole if rest == 0 else None
+
+
+def _factors(term: Index) -> tuple[Index, ...]:
+    return term.factors if isinstance(term, Product) else (term,)
+
+
+def _split_multiples(x: Size, by: Size) -> tuple[Size, Size]:
+    """(whole, rest) with x = whole * by + rest, by moving the terms that `by` divides."""
+    terms, constant = terms_of(x)
+    if isinstance(by, int):
+        whole = weighted_sum([(t, c // by) for t, c in terms if c % by == 0], constant // by)
+        return whole, weighted_sum([(t, c) for t, c in terms if c % by], constant % by)
+    # Only the divisor's leading term is matched, and the remainder takes up the difference.
+    lead, weight = terms_of(by)[0][0]
+    whole = 0
+    for term, coefficient in terms:
+        left = list(_factors(term))
+        for factor in _factors(lead):
+            if factor not in left:
+                break
+            left.remove(factor)
+        else:
+            if coefficient % weight == 0:
+                whole += coefficient // weight * prod(left)
+    return whole, x - whole * by
+
+
+def _is_below(x: Size, limit: Size) -> bool:
+    """Whether 0 <= x < limit, knowing that an axis stays below its extent."""
+    terms = terms_of(x)[0]
+    if low(x) < 0 or not all(c > 0 and all(f.low >= 0 for f in _factors(t)) for t, c in terms):
+        return False
+    largest: Size = terms_of(x)[1]
+    for term, c in terms:
+        largest += c * prod(f.extent - 1 if isinstance(f, Axis) else f for f in _factors(term))
+    return low(limit - largest) > 0
+
+
+# ---- Rules, applied as each node is built ----
+
+
+def _divided(node: FloorDiv | Mod, quotient: Size, remainder: Size) -> Size:
+    """Each identity below gives both halves of a division. Picks the one that `node` is."""
+    return quotient if isinstance(node, FloorDiv) else remainder
+
+
+@rule(FloorDiv, Mod)
+def fold_known_quotient(node: FloorDiv | Mod) -> Size | None:
+    """x // n -> q and x % n -> x - q*n, when bounds leave only one quotient q.
+
+    Indexing through a reshape takes each coordinate modulo its axis size. Loop bounds often
+    prove that it never wraps, which saves a division and exposes contiguous loads.
+    """
+    x, by = node.x, node.by
+    if isinstance(by, int):
+        quotient = low(x) // by
+        return _divided(node, quotient, x - quotient * by) if quotient == high(x) // by else None
+    return _divided(node, 0, x) if _is_below(x, by) else None
+
+
+@rule(FloorDiv, Mod)
+def take_out_multiples(node: FloorDiv | Mod) -> Size | None:
+    """(n*a + b) // n -> a + b // n and (n*a + b) % n -> b % n."""
+    whole, rest = _split_multiples(node.x, node.by)
+    if whole == 0:
+        return None
+    if isinstance(node.by, Index):  # Worth it only if no division is left.
+        return _divided(node, whole, rest) if _is_below(rest, node.by) else None
+    return whole + rest // node.by if isinstance(node, FloorDiv) else rest % node.by
+
+
+@rule(FloorDiv, Mod)
+def cancel_common_factor(node: FloorDiv | Mod) -> Size | None:
+    """(g*a + b) // (g*n) -> a // n and (g*a + b) % (g*n) -> g*(a % n) + b, for 0 <= b < g.
+
+    With b a vector's lanes, this shows that they all fall in one row.
+    """
+    if not isinstance(node.by, int):
+        return None
+    factor = node.by
+    for _, coefficient in terms_of(node.x)[0]:
+        if (factor := math.gcd(factor, coefficient)) == 1:
+            break
+        a, b = _split_multiples(node.x, factor)
+        if (carry := low(b) // factor) == high(b) // factor:
+            a, b, n = a + carry, b - carry * factor, node.by // factor
+            return a // n if isinstance(node, FloorDiv) else factor * (a % n) + b
+    return None
+
+
+@rule(FloorDiv)
+def merge_divisions(node: FloorDiv) -> Size | None:
+    """(x // a + c) // b -> (x + a*c) // (a*b)."""
+    match terms_of(node.x), node.by:
+        case (((FloorDiv(x, int(a)), 1),), c), int(b):
+            return (x + a * c) // (a * b)
+    return None
+
+
+@rule(FloorDiv, Mod)
+def see_through_mod(node: FloorDiv | Mod) -> Size | None:
+    """x % (n*m) // n -> x // n % m and x % (n*m) % n -> x % n."""
+    match node.x, node.by:
+        case Mod(x, int(outer)), int(n) if outer % n == 0:
+            return x // n % (outer // n) if isinstance(node, FloorDiv) else x % n
+    return None
+
+
+@rule(Sum)
+def rejoin_digits(node: Sum) -> Size | None:
+    """n*(x // n) + x % n -> x, and n*(x // n % m) + x % n -> x % (n*m).
+
+    A reshape splits a position into digits, and addressing a dense buffer joins them again.
+    """
+    present = dict(node.terms)
+    for term, weight in node.terms:
+        digit = next((f for f in _factors(term) if isinstance(f, Mod)), None)
+        if digit is None or len(present) == 1:
+            continue
+        others = list(_factors(term))
+        others.remove(digit)
+        scale, x, n = weight * prod(others), digit.x, digit.by
+        options = [(x // n, x)]
+        if isinstance(n, int):
+            sizes = [t.by for t, c in node.terms if isinstance(t, Mod) and c == weight * n]
+            options += [(x // n % m, x % (n * m)) for m in sizes if isinstance(m, int)]
+        for upper, joined in options:
+            wanted, constant = terms_of(scale * n * upper)
+            if wanted and all(t is not term and present.get(t) == c for t, c in wanted):
+                gone = {term, *dict(wanted)}
+                rest = [(t, c) for t, c in node.terms if t not in gone]
+                return weighted_sum([*rest, (scale * joined, 1)], node.constant - constant)
+    return None
+
+
+INDEX_RULES = RuleSet(
+    fold_known_quotient,
+    take_out_multiples,
+    cancel_common_factor,
+    merge_divisions,
+    see_through_mod,
+    rejoin_digits,
+)
+
+
+def _simplified(node: Index) -> Size:
+    match = INDEX_RULES.first_match(node)
+    return match[1] if match else node

@@ -1,0 +1,212 @@
+"""Interned, immutable nodes, and the walks over them.
+
+Equal structure is one object, so `is` compares whole graphs and a node is its own cache key.
+Every walk here is iterative and visits a shared node once.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+import weakref
+from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Set as AbstractSet
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+
+N = TypeVar("N", bound="Node")
+T = TypeVar("T")
+
+
+class _Entry(weakref.ref["Node"]):
+    __slots__ = ("key",)
+    key: tuple[Any, ...]
+
+
+_table: dict[tuple[Any, ...], _Entry] = {}
+_table_lock = threading.RLock()
+_NO_SYMBOLS: frozenset[Node] = frozenset()
+
+
+def _forget(entry: _Entry, remove: Any = _remove_dead_weakref, table: Any = _table) -> None:
+    # Atomic, so an equal node that another thread has just made keeps its entry.
+    remove(table, entry.key)
+
+
+class Node:
+    """Subclasses declare typed fields under `@ir_node`, and derive the rest in `infer`."""
+
+    field_names: ClassVar[tuple[str, ...]] = ()
+    defaults: ClassVar[dict[str, Any]] = {}
+
+    fields: tuple[Any, ...]
+    children: tuple[Node, ...]  # The nodes in the fields, at any depth of tuples.
+    free: frozenset[Node]  # The symbols that occur below this node and are not bound by it.
+
+    def __new__(cls, *fields: Any, **named: Any) -> Self:
+        if named or len(fields) != len(cls.field_names):
+            given = cls.defaults | named
+            fields += tuple([given[name] for name in cls.field_names[len(fields) :]])
+        return cls.intern((cls, fields), fields)
+
+    @classmethod
+    def intern(cls, key: tuple[Any, ...], fields: tuple[Any, ...]) -> Self:
+        if (entry := _table.get(key)) is not None and (known := entry()) is not None:
+            return known  # type: ignore[return-value]
+        node = object.__new__(cls)
+        children: list[Node] = []
+        _collect(fields, children)
+        free = _NO_SYMBOLS
+        for child in children:
+            if not (more := child.symbols) <= free:
+                free = free | more if free else more
+        node.__dict__.update(zip(cls.field_names, fields, strict=True))
+        node.derive(fields=fields, children=tuple(children), free=free)
+        node.infer()
+        with _table_lock:
+            if (entry := _table.get(key)) is not None and (known := entry()) is not None:
+                return known  # type: ignore[return-value]
+            _table[key] = entry = _Entry(node, _forget)
+            entry.key = key
+        return node
+
+    def infer(self) -> None:
+        """Checks the fields and derives the node's type. Runs once per distinct node."""
+
+    def derive(self, **facts: Any) -> None:
+        self.__dict__.update(facts)
+
+    @property
+    def symbols(self) -> frozenset[Node]:
+        """The variables and buffers that this node's value depends on."""
+        return self.free
+
+    @classmethod
+    def make(cls, *fields: Any) -> Any:
+        """Builds the node again from changed fields. Overridden to restore a normal form."""
+        return cls(*fields)
+
+    def map_children(self, change: Callable[[Node], Any]) -> Any:
+        fields = map_nested(self.fields, change)
+        return self if fields == self.fields else self.make(*fields)
+
+    def replace(self, **changes: Any) -> Self:
+        return type(self)(*map(changes.get, self.field_names, self.fields))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"{type(self).__name__} is immutable")
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        shown = (f"<{type(f).__name__}>" if _is_deep(f) else repr(f) for f in self.fields)
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+class Symbol(Node):
+    """A node that stands for something outside the expression: a variable or a buffer."""
+
+    @property
+    def symbols(self) -> frozenset[Node]:
+        return self.free | {self}  # Not stored: a node that held itself would wait for the GC.
+
+
+@dataclass_transform(eq_default=False, frozen_default=True)
+def ir_node(cls: type[N]) -> type[N]:
+    """Makes the annotated names of a Node subclass its fields, in order."""
+    names = tuple(cls.__dict__.get("__annotations__", ()))
+    cls.field_names = names
+    cls.defaults = {name: cls.__dict__[name] for name in names if name in cls.__dict__}
+    cls.__match_args__ = names  # type: ignore[attr-defined]
+    return cls
+
+
+def _is_deep(field: Any) -> bool:
+    return isinstance(field, Node) and bool(field.children)
+
+
+def _collect(values: tuple[Any, ...], found: list[Node]) -> None:
+    for value in values:
+        if isinstance(value, Node):
+            found.append(value)
+        elif type(value) is tuple:
+            _collect(value, found)
+
+
+def map_nested(values: tuple[Any, ...], change: Callable[[Node], Any]) -> tuple[Any, ...]:
+    """Applies `change` to each node in nested tuples."""
+    return tuple(
+        [
+            change(v) if isinstance(v, Node) else map_nested(v, change) if type(v) is tuple else v
+            for v in values
+        ]
+    )
+
+
+def postorder(roots: Iterable[T], below: Callable[[T], Iterable[T]]) -> list[T]:
+    """Everything reachable from `roots` through `below`, each item after those below it."""
+    order: list[T] = []
+    seen: set[T] = set()
+    for root in roots:
+        if root in seen:
+            continue
+        seen.add(root)
+        stack = [(root, iter(below(root)))]
+        while stack:
+            for item in stack[-1][1]:
+                if item not in seen:
+                    seen.add(item)
+                    stack.append((item, iter(below(item))))
+                    break
+            else:
+                order.append(stack.pop()[0])
+    return order
+
+
+def walk(*roots: Node) -> list[Node]:
+    """All nodes under `roots`, children first."""
+    return postorder(roots, lambda node: node.children)
+
+
+def find(kind: type[N], *roots: Node) -> list[N]:
+    return [node for node in walk(*roots) if isinstance(node, kind)]
+
+
+def substitute(root: T, mapping: Mapping[Any, Any], after: Callable[[Any], Any] | None = None) -> T:
+    """Replaces nodes, all at once, in a node or in nested tuples of nodes.
+
+    `after` may change each node that was rebuilt because something below it was replaced.
+    """
+    done: dict[Node, Any] = dict(mapping)
+    # Where only symbols are replaced, whole subtrees can be passed over.
+    wanted: AbstractSet[Node] | None = None
+    if all(isinstance(key, Symbol) for key in mapping):
+        wanted = frozenset(mapping)
+
+    def affected(nodes: Sequence[Node]) -> list[Node]:
+        if wanted is None:
+            return [n for n in nodes if n not in mapping]
+        return [n for n in nodes if not wanted.isdisjoint(n.free) and n not in mapping]
+
+    def changed(node: Node) -> Any:
+        return done.get(node, node)
+
+    roots: list[Node] = []
+    _collect((root,), roots)
+    for node in postorder(affected(roots), lambda node: affected(node.children)):
+        new = node.map_children(changed)
+        done[node] = after(new) if after and new is not node else new
+    result: T = map_nested((root,), changed)[0]
+    return result
+
+
+def digest(*roots: Node) -> str:
+    """A name for this structure that is the same in every process."""
+    numbers: dict[Node, str] = {}
+    lines = []
+    for node in walk(*roots):
+        lines.append(f"{type(node).__name__}{map_nested(node.fields, numbers.__getitem__)!r}")
+        numbers[node] = f"%{len(numbers)}"
+    lines.append(repr([numbers[root] for root in roots]))
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()

@@ -1,0 +1,102 @@
+"""The rewriter: named rules, applied bottom-up until none matches.
+
+A rule takes one node and returns its replacement, or None. Rules have a direction: each makes
+the IR simpler or moves it to a lower level, so rewriting ends.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from weftgrad.errors import CompilerError
+from weftgrad.ir.node import Node, map_nested
+
+T = TypeVar("T")
+MAX_CHAIN = 200  # Rewrites of rewrites of one node, before we call it a loop.
+
+_fired: ContextVar[Counter[str] | None] = ContextVar("fired", default=None)
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    kinds: tuple[type[Node], ...]
+    apply: Callable[[Any], Any]
+
+
+def rule(*kinds: type[Node]) -> Callable[[Callable[[Any], Any]], Rule]:
+    """Declares a rule for nodes of these classes. The function's name shows in traces."""
+    return lambda function: Rule(function.__name__, kinds, function)
+
+
+class RuleSet:
+    """Rules in order of precedence."""
+
+    def __init__(self, *rules: Rule) -> None:
+        self.rules = rules
+        self._by_class: dict[type[Node], list[Rule]] = {}
+
+    def __add__(self, other: RuleSet) -> RuleSet:
+        return RuleSet(*self.rules, *other.rules)
+
+    def first_match(self, node: Node) -> tuple[str, Any] | None:
+        """The name and result of the first rule that changes `node`."""
+        rules = self._by_class.get(type(node))
+        if rules is None:
+            rules = [r for r in self.rules if isinstance(node, r.kinds)]
+            self._by_class[type(node)] = rules
+        for candidate in rules:
+            result = candidate.apply(node)
+            if result is not None and result is not node:
+                if (fired := _fired.get()) is not None:
+                    fired[candidate.name] += 1
+                return candidate.name, result
+        return None
+
+
+@contextmanager
+def tracing_rules() -> Iterator[Counter[str]]:
+    """Counts, by name, the rules that fire inside the block."""
+    fired: Counter[str] = Counter()
+    token = _fired.set(fired)
+    try:
+        yield fired
+    finally:
+        _fired.reset(token)
+
+
+def rewrite(root: T, rules: RuleSet) -> T:
+    """Rewrites a node, or nested tuples of nodes, until no rule matches anywhere."""
+    done: dict[Node, Any] = {}
+    pending: dict[Node, Node] = {}  # A rule's result, which itself waits to be rewritten.
+
+    def visit(start: Node) -> Any:
+        stack: list[tuple[Node, tuple[str, ...]]] = [(start, ())]  # With the rules that led here.
+        while stack:
+            node, chain = stack[-1]
+            if node in done:
+                stack.pop()
+            elif node in pending and pending[node] in done:
+                done[node] = done[pending[node]]
+            elif waiting := [(child, chain) for child in node.children if child not in done]:
+                stack += reversed(waiting)
+            else:
+                new = node.map_children(done.__getitem__)
+                match = rules.first_match(new) if isinstance(new, Node) else None
+                if match is None or not isinstance(match[1], Node):
+                    done[node] = match[1] if match else new
+                    continue
+                if len(chain) > MAX_CHAIN:
+                    names = ", ".join(sorted(set(chain[MAX_CHAIN // 2 :])))
+                    raise CompilerError(f"rewriting does not end; these rules loop: {names}")
+                pending[node] = match[1]
+                stack.append((match[1], (*chain, match[0])))
+        return done[start]
+
+    result: T = map_nested((root,), visit)[0]
+    return result

@@ -1,0 +1,143 @@
+"""Checks a kernel. Expressions check their own operands as they are built; this checks the rest.
+
+1. Every buffer and variable is declared, no name is declared twice, and a local is assigned
+   before it is read.
+2. Only the nodes of kernel IR occur: no axes, folds or tensor operations are left.
+3. What is assigned or stored has the dtype and lanes of its destination.
+4. Conditions, loop ends and atomic operands are scalars, and `break` is inside a loop.
+5. A loop's variable has the bounds of its range, because simplification relies on them.
+6. An unconditional access is not provably outside its buffer.
+7. A shuffle picks lanes that exist, and a matrix instruction's operands fill their tiles.
+"""
+
+from __future__ import annotations
+
+from weftgrad.errors import CompilerError, ShapeError
+from weftgrad.ir.dtype import bool_
+from weftgrad.ir.expr import TRUE, Const, Elementwise, Expr, IndexValue, Negative, common_shape
+from weftgrad.ir.index import Axis, Bound, Index, Size, Var, high, low, prod
+from weftgrad.ir.kernel import (
+    Assign,
+    Atomic,
+    Barrier,
+    Block,
+    Break,
+    Buffer,
+    If,
+    Kernel,
+    Load,
+    Local,
+    Loop,
+    MatrixMultiply,
+    Shuffle,
+    Statement,
+    Store,
+    Switch,
+    While,
+)
+from weftgrad.ir.node import Node, postorder
+
+_ALLOWED = Index | Buffer | Const | Elementwise | IndexValue | Negative | Local | Load | Shuffle
+
+
+class _Fault(Exception):
+    pass
+
+
+def verify(kernel: Kernel, blame: str = "its author") -> None:
+    """Raises a CompilerError that names the fault, its statement and the pass that made it."""
+    checker = _Checker()
+    try:
+        scope: set[Node] = set()
+        for symbol in (*kernel.buffers, *kernel.variables):
+            checker.declare(symbol, scope)
+        for var, extent in (*kernel.grid, *kernel.block):
+            _require(var.low <= 0 and var.high >= high(extent) - 1, f"{var} has wrong bounds")
+            checker.declare(var, scope)
+        checker.block(kernel.body, scope, in_loop=False)
+    except (_Fault, ShapeError) as fault:
+        place = " > ".join(checker.path) or "its heading"
+        raise CompilerError(f"{kernel.name}, after {blame}, at {place}: {fault}") from None
+
+
+def _require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise _Fault(otherwise)
+
+
+class _Checker:
+    def __init__(self) -> None:
+        self.path: list[str] = []
+        self.seen: set[Node] = set()
+
+    def declare(self, symbol: Buffer | Var | Local, scope: set[Node]) -> None:
+        taken = any(getattr(other, "name", None) == symbol.name for other in scope)
+        _require(not taken, f"{symbol.name} is declared twice")
+        scope.add(symbol)
+
+    def block(self, block: Block, outer: set[Node], in_loop: bool) -> None:
+        scope = set(outer)
+        for number, statement in enumerate(block, 1):
+            self.path.append(f"statement {number} ({type(statement).__name__})")
+            self.statement(statement, scope, in_loop)
+            self.path.pop()
+
+    def statement(self, statement: Statement, scope: set[Node], in_loop: bool) -> None:
+        for operand in statement.operands():
+            self.expression(operand, scope)
+        match statement:
+            case Assign(local, value):
+                _require(value.dtype is local.dtype, f"{local.name} cannot hold {value.dtype}")
+                _require(value.shape in ((), local.shape), f"{local.name} has other lanes")
+                if local not in scope:
+                    self.declare(local, scope)
+            case Store(buffer, offset, value) | Atomic(_, buffer, offset, value):
+                mask = statement.mask if isinstance(statement, Store) else TRUE
+                _require(buffer in scope, f"{buffer.name} is not declared")
+                _require(value.dtype is buffer.dtype, f"{buffer.name} cannot hold {value.dtype}")
+                lanes = common_shape(offset, value, mask)
+                _require(lanes == common_shape(offset), "a vector is stored at a single offset")
+                _require(isinstance(statement, Store) or not lanes, "an atomic takes a scalar")
+                _check_access(buffer, offset, mask)
+            case Barrier(buffers):
+                _require(scope.issuperset(buffers), "a buffer is not declared")
+            case Break():
+                _require(in_loop, "break is outside a loop")
+            case Loop(var, start, stop):
+                _require(not common_shape(start, stop), "the ends of a loop must be scalars")
+                covered = var.low <= low(start) and var.high >= high(stop) - 1
+                _require(covered, f"{var} has bounds that its loop exceeds")
+                self.declare(var, scope := set(scope))
+            case If(condition) | While(condition):
+                scalar = condition.dtype is bool_ and not condition.shape
+                _require(scalar, "a condition must be a scalar bool")
+            case Switch(value, cases):
+                _require(value.dtype.is_int and not value.shape, "a switch takes a scalar integer")
+                _require(len(dict(cases)) == len(cases), "a case occurs twice")
+        for block in statement.blocks():
+            self.block(block, scope, in_loop or isinstance(statement, Loop | While))
+
+    def expression(self, root: Node, scope: set[Node]) -> None:
+        for symbol in root.symbols - scope:
+            raise _Fault(f"{getattr(symbol, 'name', symbol)} is used but not declared")
+        for node in postorder([root], lambda n: [c for c in n.children if c not in self.seen]):
+            self.seen.add(node)
+            match node:
+                case Load(buffer, offset, mask):
+                    _check_access(buffer, offset, mask)
+                case Shuffle(a, _, picks):
+                    lanes = 2 * high(a.shape[0])
+                    _require(all(0 <= p < lanes for p in picks), "a shuffle picks a missing lane")
+                case MatrixMultiply(a, b, c, m, n, k, warp):
+                    for part, size in ((a, m * k), (b, k * n), (c, m * n)):
+                        filled = high(prod(part.shape)) * warp % size == 0
+                        _require(filled, f"{warp} x {part.shape} does not fill a tile of {size}")
+                case _:
+                    allowed = isinstance(node, _ALLOWED) and not isinstance(node, Axis | Bound)
+                    _require(allowed, f"{type(node).__name__} does not belong in a kernel")
+
+
+def _check_access(buffer: Buffer, offset: Size, mask: Expr) -> None:
+    _require(mask.dtype is bool_, "a mask must be bool")
+    outside = high(offset) < 0 or low(offset) >= buffer.size
+    _require(mask is not TRUE or not outside, f"{offset} is outside {buffer.name}[{buffer.size}]")

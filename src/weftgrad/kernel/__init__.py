@@ -1,0 +1,1 @@
+"""Internal. Builds kernels: the builder, vector maths, kernel passes and templates."""

@@ -1,0 +1,247 @@
+"""The contraction template: matrix products, and convolutions as products over windows.
+
+The inner loop keeps a tile of sums in registers. Each step loads a few vectors of `b`, broadcasts
+a few elements of `a`, and multiplies every pair. To feed it, `b` is packed into panels one tile
+wide and `a` is read where it lies. A finished strip of tiles goes to a small buffer, from which
+the epilogue runs.
+
+There is one inner loop for any shape. Packing pads the last panel, and the last strip moves up to
+overlap the one before it; the epilogue skips what is extra.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from weftgrad.ir.coordinates import flatten, unflatten
+from weftgrad.ir.expr import TRUE, Expr, all_of, const, less
+from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, minimum, prod, stride_of
+from weftgrad.ir.kernel import Buffer, Kernel, Load, Store
+from weftgrad.ir.node import find, substitute
+from weftgrad.ir.target import Target
+from weftgrad.kernel.builder import Builder
+from weftgrad.kernel.loops import (
+    Place,
+    Strip,
+    combine,
+    hoist,
+    loops,
+    parallel,
+    store_all,
+    strips,
+    transposed,
+)
+from weftgrad.kernel.nest import (
+    Anchor,
+    Axes,
+    Fold,
+    Nest,
+    coalesce,
+    is_contiguous,
+    main_load,
+    points,
+    position,
+    rebind,
+)
+from weftgrad.kernel.templates.contraction_schedule import (
+    Product,
+    Schedule,
+    as_product,
+    choose_schedule,
+    stride_in,
+)
+from weftgrad.kernel.templates.map import elementwise
+from weftgrad.kernel.templates.reduction import reduction
+
+
+def contraction(nest: Nest, target: Target, schedule: Schedule | None = None) -> list[Kernel]:
+    (fold,) = find(Fold, nest)
+    product = as_product(nest, fold)
+    if product is None:
+        return reduction(_as_reduction(nest, fold), target)
+    return _Tiled(nest, fold, product, schedule or choose_schedule(product, target), target).build()
+
+
+def _as_reduction(nest: Nest, fold: Fold) -> Nest:
+    """The GEMV form. Each element is used once, so all that counts is to read in memory order."""
+    load = main_load(fold)
+    along = [axis for axis in fold.axes if is_contiguous(load, axis) and points([axis]) >= 8]
+    if not fold.axes or (nest.axes and not along):
+        return nest.replace(anchor=Anchor.MAP)
+    inner = tuple(sorted(fold.axes, key=lambda axis: axis in along[:1]))
+    return Nest(Anchor.ROW, nest.axes, inner, rebind(nest.stores, fold.axes, inner, {}))
+
+
+class _Tiled:
+    def __init__(self, nest: Nest, fold: Fold, p: Product, s: Schedule, target: Target) -> None:
+        self.nest, self.fold, self.p, self.s, self.target = nest, fold, p, s, target
+        self.kernels: list[Kernel] = []
+        # Coordinates of the tiles, and within one.
+        self.strip = Axis("strip", ceil_div(s.row_axis.extent, s.height))
+        self.panel = Axis("panel", ceil_div(p.column.extent, s.width))
+        self.row, self.column = Axis("row", s.height), Axis("column", s.width)
+        self.strip_axes = (*(axis for axis in p.rows if axis is not s.row_axis), self.strip)
+
+    def first_row(self, strip: Size) -> Size:
+        rows, height = self.s.row_axis.extent, self.s.height
+        return minimum(strip * height, rows - height) if isinstance(rows, int) else strip * height
+
+    def copy(self, name: str, axes: Axes, value: Expr) -> Load:
+        """Adds a kernel that lays `value` out densely over `axes`, and gives a load of that."""
+        axes = tuple(axis for axis in axes if axis in value.symbols)
+        store = Store(Buffer(name, value.dtype, points(axes)), position(axes), value)
+        nest = coalesce(Nest(Anchor.MAP, tuple(axes), (), (store,)))
+        kernel = elementwise(nest, self.target)
+        self.kernels.append(kernel.replace(name=f"{name}_{self.nest.name}"))
+        return Load(store.buffer, store.offset)
+
+    def prepare_a(self) -> Expr:
+        """`a` in terms of strip and row. A prologue is declined: it would run once per panel."""
+        p, s, a = self.p, self.s, self.p.a
+        row = minimum(self.first_row(self.strip) + self.row, s.row_axis.extent - 1)
+        tiled = {s.row_axis: row}
+        is_plain = (
+            isinstance(a, Load) and a.mask is TRUE and stride_of(a.offset, p.depth[-1]) is not None
+        )
+        if stride_in(a, s.row_axis) == 1 and stride_in(a, p.depth[-1]) * a.dtype.itemsize >= 1024:
+            # Transposed: in place, every step of the sum would touch another page.
+            is_plain = is_plain and points([self.panel]) == 1
+            if not is_plain:
+                axes = (*p.batch, *self.strip_axes, *p.depth, self.row)
+                return self.copy("pack_a", axes, substitute(a, tiled))
+        return substitute(
+            a if is_plain else self.copy("pack_a", (*p.batch, *p.rows, *p.depth), a), tiled
+        )
+
+    def prepare_b(self) -> Expr | None:
+        """`b` in terms of panel and column, or None if each task is to pack its own part."""
+        p, s = self.p, self.s
+        column = self.panel * s.width + self.column
+        inside = less(column, p.column.extent)
+
+        def guard(node: Expr) -> Expr:
+            return node.replace(mask=all_of(node.mask, inside)) if isinstance(node, Load) else node
+
+        b = substitute(p.b, {p.column: column}, guard)
+        if isinstance(b, Load) and b.mask is TRUE and is_contiguous(b, self.column):
+            is_small = points((p.column, *p.depth)) * b.dtype.itemsize <= self.target.l1_bytes
+            if is_small or stride_in(b, p.depth[-1]) <= 2 * s.width:
+                return b
+        if s.shared_pack:
+            return self.copy("pack_b", (*p.batch, self.panel, *p.depth, self.column), b)
+        return None
+
+    def build(self) -> list[Kernel]:
+        p, s = self.p, self.s
+        a, b = self.prepare_a(), self.prepare_b()
+        self.b = builder = Builder(self.nest.name, self.target)
+        strip_extents = [axis.extent for axis in self.strip_axes]
+        bands = Axis("band", ceil_div(prod(strip_extents), s.strips))
+        groups = Axis("group", ceil_div(self.panel.extent, s.panels))
+        blocks = ceil_div(p.depth[0].extent, s.steps)
+        if not isinstance(blocks, int):
+            blocks = high(blocks)  # The epilogue must run even if there is nothing to add.
+        kept = s.strips if blocks > 1 else 1  # Strips whose sums wait for the next block.
+        sums = builder.scratch(self.fold.dtype, kept * s.height * s.panels * s.width, "sums")
+
+        task_axes = (*p.batch, groups, bands)
+        with (
+            parallel(builder, task_axes, points(task_axes)) as task,
+            builder.loop(0, blocks, "block") as block,
+        ):
+            panels = self.share(task[groups], s.panels, self.panel.extent)
+            steps = self.share(block, s.steps, p.depth[0].extent)
+            my_strips = self.share(task[bands], s.strips, prod(strip_extents))
+            if b is None:
+                b = self.pack_block(substitute(p.b, task), panels, steps)
+            with builder.loop(*my_strips, "strip") as strip:
+                place = task | dict(
+                    zip(self.strip_axes, unflatten(strip, strip_extents), strict=True)
+                )
+
+                def sum_at(row: Size, column: Size) -> Size:
+                    waiting = (strip - my_strips[0]) * s.height if kept > 1 else 0
+                    return (waiting + row) * s.panels * s.width + column - panels[0] * s.width
+
+                with builder.loop(*panels, "panel") as panel:
+                    tile = self.multiply(a, b, place | {self.panel: panel}, steps)
+                    for (row, vector), total in tile.items():
+                        offset = sum_at(row, panel * s.width + vector * s.lanes + Lane(s.lanes))
+                        if blocks > 1:
+                            total = total + Load(sums, offset, less(0, block))
+                        builder.store(sums, offset, total)
+                with builder.if_(less(blocks - 2, block)):
+                    self.epilogue(place, panels, lambda row: Load(sums, sum_at(row, p.column)))
+        return [*self.kernels, builder.finish()]
+
+    @staticmethod
+    def share(number: Size, size: int, total: Size) -> tuple[Size, Size]:
+        return number * size, minimum(number * size + size, total)
+
+    def multiply(
+        self, a: Expr, b: Expr, place: Place, steps: tuple[Size, Size]
+    ) -> dict[tuple[int, int], Expr]:
+        """The inner loop. Gives the tile's sums, by row and vector."""
+        builder, s, depth = self.b, self.s, self.p.depth
+        zero = const(0, self.fold.dtype)
+        cells = [(row, vector) for row in range(s.height) for vector in range(s.vectors)]
+        tile = {cell: builder.local(zero, (s.lanes,), "sum") for cell in cells}
+        with (
+            builder.loop(*steps, "k") as k,
+            loops(builder, depth[1:], place | {depth[0]: k}) as place,
+        ):
+            a, b = substitute((a, b), place)
+            columns = [
+                Strip(self.column, v * s.lanes, s.lanes).vectorize(b) for v in range(s.vectors)
+            ]
+            rows = [substitute(a, {self.row: row}) for row in range(s.height)]
+            for (row, vector), total in tile.items():
+                builder.assign(
+                    total, combine(self.fold.combiner, total, rows[row] * columns[vector])
+                )
+        return dict(tile)
+
+    def pack_block(self, b: Expr, panels: tuple[Size, Size], steps: tuple[Size, Size]) -> Expr:
+        """Copies this task's part of `b`, through its prologue, to where L2 will hold it."""
+        builder, s, column, (depth,) = self.b, self.s, self.p.column, self.p.depth
+        deep = high(ceil_div(s.steps, s.lanes)) * s.lanes
+        packed = builder.scratch(b.dtype, s.panels * deep * s.width, "packed")
+
+        def offset(panel: Size, k: Size, within: Size) -> Size:
+            return flatten((panel - panels[0], k - steps[0], within), (s.panels, deep, s.width))
+
+        load = main_load(b)
+        if is_contiguous(load, depth) and not is_contiguous(load, column):
+            runs = ceil_div(steps[1] - steps[0], s.lanes)
+            with (
+                builder.loop(*panels, "panel") as panel,
+                builder.loop(0, s.vectors, "vector") as vector,
+                builder.loop(0, runs, "k") as run,
+            ):
+                along = Strip.ragged(depth, steps[0] + run * s.lanes, s.lanes)
+                source, first = along.vectorize(b), panel * s.width + vector * s.lanes
+                picks = [minimum(first + i, column.extent - 1) for i in range(s.lanes)]
+                rows = [builder.local(substitute(source, {column: n}), (s.lanes,)) for n in picks]
+                for i, value in enumerate(transposed(rows)):
+                    within = vector * s.lanes + Lane(s.lanes)
+                    builder.store(packed, offset(panel, along.start + i, within), value)
+        else:
+            with builder.loop(*steps, "k") as k:
+                for strip in strips(builder, column, s.width, *panels):
+                    value = strip.vectorize(substitute(b, {depth: k}))
+                    builder.store(packed, offset(strip.start // s.width, k, Lane(s.width)), value)
+        return Load(packed, offset(self.panel, depth, self.column))
+
+    def epilogue(
+        self, place: Place, panels: tuple[Size, Size], sum_of: Callable[[Size], Load]
+    ) -> None:
+        builder, s = self.b, self.s
+        start, first = place[self.strip] * s.height, self.first_row(place[self.strip])
+        registers = 2 if s.vectors % 2 == 0 else 1
+        per_panel = s.vectors // registers
+        with builder.loop(start, minimum(start + s.height, s.row_axis.extent), "row") as row:
+            stores = substitute(self.nest.stores, {self.fold: sum_of(row - first)})
+            stores = hoist(builder, substitute(stores, place | {s.row_axis: row}))
+            vectors = panels[0] * per_panel, panels[1] * per_panel
+            for strip in strips(builder, self.p.column, registers * s.lanes, *vectors):
+                store_all(builder, strip.vectorize(stores))

@@ -1,0 +1,142 @@
+"""Sees a contraction as a batch of matrix products, and picks tile and block sizes for it.
+
+Everything here follows from the shapes and the Target by rule. Nothing is timed.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from weftgrad.ir.expr import Binary, Expr
+from weftgrad.ir.index import Axis, Size, high, stride_of
+from weftgrad.ir.target import Target
+from weftgrad.kernel.loops import task_count
+from weftgrad.kernel.nest import Axes, Fold, Nest, main_load, points
+
+TALLEST_TILE = 12
+DEEPEST_BLOCK = 1024  # Of the sum. A strip of `a` this deep stays in or near the L1 cache.
+
+
+@dataclass(frozen=True)
+class Product:
+    """out[batch, rows, column] = sum over depth of a[batch, rows, depth] * b[batch, depth, column]
+
+    In a convolution, rows are pixels, columns are output channels, and depth is a window.
+    """
+
+    a: Expr  # Broadcast one element at a time.
+    b: Expr  # Read as vectors along `column`.
+    batch: Axes
+    rows: Axes
+    column: Axis
+    depth: Axes
+
+
+def as_product(nest: Nest, fold: Fold) -> Product | None:
+    """None if there is no reuse to exploit, as in a matrix times a vector."""
+    assert isinstance(fold.body, Binary)
+    if not nest.axes or not fold.axes:
+        return None
+    *others, column = nest.axes
+    a, b = sorted(fold.body.inputs, key=lambda operand: column in operand.symbols)
+    rows = tuple(axis for axis in others if axis not in b.symbols)
+    if column in a.symbols or points(rows) < 2:
+        return None
+    depth = sorted(fold.axes, key=lambda axis: -stride_in(a, axis))  # Walks `a` in memory order.
+    return Product(a, b, tuple(x for x in others if x not in rows), rows, column, tuple(depth))
+
+
+def stride_in(operand: Expr, axis: Axis) -> int:
+    """In elements. An irregular step counts as a huge one."""
+    load = main_load(operand)
+    stride: Size | None = stride_of(load.offset, axis) if load else 0
+    return 1 << 40 if stride is None else abs(high(stride))
+
+
+@dataclass(frozen=True)
+class Schedule:
+    row_axis: Axis  # The row axis that a tile runs along.
+    height: int  # A tile is `height` rows by `vectors` registers of `lanes` columns.
+    vectors: int
+    lanes: int
+    steps: int  # Of the outermost depth axis, in one block.
+    panels: int  # A task does this many tile widths,
+    strips: int  # by this many tile heights.
+    shared_pack: bool  # Whether `b` is packed once for all tasks, or by each for itself.
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+
+def _ceil(x: int, by: int) -> int:
+    return -(-x // by)
+
+
+def choose_schedule(p: Product, target: Target) -> Schedule:
+    lanes, itemsize = target.lanes(p.a.dtype), p.a.dtype.itemsize
+    row_axis, height, vectors = _choose_tile(p, target)
+    width = vectors * lanes
+
+    outer, inner = points(p.depth[:1]), points(p.depth[1:])
+    blocks = 1 if outer * inner <= DEEPEST_BLOCK * 3 // 2 else _ceil(outer * inner, DEEPEST_BLOCK)
+    steps = max(1, _ceil(outer, blocks))
+    deep = max(1, steps * inner)
+
+    all_panels = _ceil(points([p.column]), width)
+    all_strips = points(p.rows) // points([row_axis]) * _ceil(points([row_axis]), height)
+    tile_work = height * vectors * points(p.depth)
+    wanted = task_count(target, 16 * tile_work * all_panels * all_strips * points(p.batch))
+    cores = min(target.cores, wanted)
+
+    def seconds(option: tuple[int, int]) -> float:
+        """In multiply-adds of one vector, until the last core is done."""
+        panels, strips = option
+        tasks = points(p.batch) * _ceil(all_panels, panels) * _ceil(all_strips, strips)
+        fetch_b = 6 * panels * vectors * points(p.depth)
+        fetch_a = strips * height * points(p.depth) // 16
+        task = panels * strips * tile_work + fetch_b + fetch_a + 1000
+        # Cores never run evenly, so a long task leaves the others waiting at the end.
+        return task * (_ceil(tasks, cores) + 0.25 * (cores > 1))
+
+    # Half of L2 holds the packed block of `b`, and a quarter the sums that wait for a next block.
+    options = []
+    for panels in range(
+        1, max(1, min(all_panels, target.l2_bytes // 2 // (deep * width * itemsize))) + 1
+    ):
+        tallest = all_strips
+        if blocks > 1:
+            tallest = max(1, target.l2_bytes // 4 // (panels * width * height * itemsize))
+        fewest = _ceil(all_strips, tallest)
+        options += [(panels, _ceil(all_strips, n)) for n in range(fewest, fewest + 2 * wanted)]
+    panels, strips = min(options, key=seconds)
+    shared = len(p.depth) > 1 or (strips < all_strips and strips * height < 128)
+    return Schedule(row_axis, height, vectors, lanes, steps, panels, strips, shared)
+
+
+def _choose_tile(p: Product, target: Target) -> tuple[Axis, int, int]:
+    """The tile that fits the registers and wastes least on ragged edges and on loads."""
+    lanes, columns = target.lanes(p.a.dtype), points([p.column])
+
+    def speed(option: tuple[Axis, int, int]) -> float:
+        axis, height, vectors = option
+        rows, sums = points([axis]), height * vectors
+        used = rows / (_ceil(rows, height) * height)
+        used *= columns / (_ceil(columns, vectors * lanes) * vectors * lanes)
+        busy = min(1, sums / 8)  # Two units of latency four need eight independent sums.
+        # Rows a multiple of 1 KiB apart compete for a few sets of an eight-way cache.
+        row_bytes = stride_in(p.a, axis) * p.a.dtype.itemsize
+        crowded = height > 6 and row_bytes % 2048 == 0
+        scattered = axis is not min(p.rows, key=lambda row: stride_in(p.a, row))
+        return (
+            used * busy / (1 + 0.3 * (height + vectors) / sums + 0.2 * crowded + 0.03 * scattered)
+        )
+
+    options = [
+        (axis, height, vectors)
+        for axis in reversed(p.rows)
+        for vectors in range(1, 5)
+        for height in range(1, min(TALLEST_TILE, points([axis])) + 1)
+        if (height + 1) * vectors + 1 <= target.vector_registers
+    ]
+    return max(options, key=speed)

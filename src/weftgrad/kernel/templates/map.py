@@ -1,0 +1,116 @@
+"""The map template: each lane computes one element of the outputs, along their last axis.
+
+A gather is a map whose offsets hold looked-up indices. A short fold, such as a pooling window,
+runs in each lane on its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, minimum, stride_of
+from weftgrad.ir.kernel import Kernel, Load, Store
+from weftgrad.ir.node import Node, find, substitute
+from weftgrad.ir.target import Target
+from weftgrad.kernel.builder import Builder
+from weftgrad.kernel.loops import (
+    Strip,
+    hoist,
+    lanes_for,
+    parallel,
+    run_folds,
+    store_all,
+    strips,
+    task_count,
+    transposed,
+)
+from weftgrad.kernel.nest import Fold, Nest, is_contiguous, merged, points, work_of
+
+
+def elementwise(nest: Nest, target: Target) -> Kernel:
+    b = Builder(nest.name, target)
+    if not nest.axes:
+        store_all(b, run_folds(b, nest.stores))
+        return b.finish()
+    work = work_of(*nest.stores)
+    tasks = task_count(target, points(nest.axes) * work)
+    if transposing := _as_transposing(nest, target):
+        _transposing_map(b, transposing, tasks)
+        return b.finish()
+
+    *outer, last = nest.axes
+    # Several registers at a time hide latency, until a long body does that by itself.
+    lanes = lanes_for(target, nest, last.extent, 4 if find(Fold, nest) else 2 if work < 100 else 1)
+    vectors = ceil_div(last.extent, lanes)
+    share = max(1, high(ceil_div(high(vectors), ceil_div(tasks, max(1, points(outer))))))
+    part = Axis("part", ceil_div(vectors, share))  # Few rows are cut into parts, to fill the cores.
+    with parallel(b, [*outer, part], tasks) as place:
+        stores = hoist(b, substitute(nest.stores, place))
+        first = place[part] * share
+        for strip in strips(b, last, lanes, first, first + share):
+            store_all(b, run_folds(b, strip.vectorize(stores)))
+    return b.finish()
+
+
+def _dense_run(access: Load | Store, axes: Sequence[Axis]) -> list[Axis]:
+    """The axes over which the access walks through memory without a gap, outermost first."""
+    by_stride = {stride_of(access.offset, axis): axis for axis in axes}
+    run: list[Axis] = []
+    stride: Size = 1
+    while (axis := by_stride.pop(stride, None)) is not None:
+        run.insert(0, axis)
+        stride = stride * axis.extent
+    return run
+
+
+def _as_transposing(nest: Nest, target: Target) -> Nest | None:
+    """If a load is contiguous along other axes than the stores: a nest that ends in those two."""
+    last = nest.axes[-1]
+    load = next((x for x in find(Load, nest) if _crosses(x, nest.axes)), None)
+    if load is None or find(Fold, nest) or not is_contiguous(nest.stores[0], last):
+        return None
+    down = _dense_run(load, nest.axes[:-1])
+    along = _dense_run(nest.stores[0], [axis for axis in nest.axes if axis is not down[-1]])
+    while len(along) > 1 and points(along[1:]) >= 4 * target.lanes(load.dtype):
+        del along[0]
+    down = _dense_run(load, [axis for axis in nest.axes if axis not in along])
+    if min(points(down), points(along)) < 4:
+        return None
+    (row, row_parts), (column, column_parts) = merged(down), merged(along)
+    stores = substitute(nest.stores, row_parts | column_parts)
+    outer = [axis for axis in nest.axes if axis not in (*down, *along)]
+    return Nest(nest.anchor, (*outer, row, column), (), stores)
+
+
+def _crosses(load: Load, axes: Sequence[Axis]) -> bool:
+    strided = axes[-1] in load.symbols and stride_of(load.offset, axes[-1]) not in (1, -1)
+    return strided and any(is_contiguous(load, axis) for axis in axes[:-1])
+
+
+def _transposing_map(b: Builder, nest: Nest, tasks: int) -> None:
+    """Works in square tiles, and turns the tiles of crossing loads over in registers.
+
+    Gathering them instead would fetch a cache line for every element.
+    """
+    *outer, row, column = nest.axes
+    size = lanes_for(b.target, nest, min(high(row.extent), high(column.extent)))
+    crossing = [load for load in find(Load, nest) if _crosses(load, (row, column))]
+    band, tile = (
+        Axis("band", ceil_div(row.extent, size)),
+        Axis("tile", ceil_div(column.extent, size)),
+    )
+    with parallel(b, [*outer, band, tile], tasks) as place:
+        down = Strip.ragged(row, place[band] * size, size)
+        along = Strip.ragged(column, place[tile] * size, size)
+        staged: dict[Node, Load] = {}
+        for load in crossing:
+            source = down.vectorize(substitute(load, place))
+            columns = [minimum(along.start + i, column.extent - 1) for i in range(size)]
+            vectors = [b.local(substitute(source, {column: c}), (size,)) for c in columns]
+            buffer = b.scratch(load.dtype, size * size, "tile")
+            for i, vector in enumerate(transposed(vectors)):
+                b.store(buffer, i * size + Lane(size), vector)
+            staged[load] = Load(buffer, (row - down.start) * size + Lane(size))
+        with b.loop(0, minimum(size, row.extent - down.start), "row") as i:
+            stores = substitute(substitute(nest.stores, staged), place | {row: down.start + i})
+            store_all(b, along.vectorize(stores))

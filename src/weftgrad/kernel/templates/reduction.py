@@ -1,0 +1,203 @@
+"""Row and column reductions.
+
+A row reduction folds along the axis that is contiguous in memory, so lanes hold partial results
+that are combined at the end. A column reduction folds across it, so each lane has its own result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from weftgrad.ir.expr import TRUE, Expr, effort, identity_of
+from weftgrad.ir.index import Axis, Size, ceil_div, high, minimum
+from weftgrad.ir.kernel import Buffer, Kernel, Load, Store
+from weftgrad.ir.node import Node, find, postorder, substitute, walk
+from weftgrad.ir.target import Target
+from weftgrad.kernel.builder import Builder
+from weftgrad.kernel.loops import (
+    Strip,
+    across,
+    combine,
+    hoist,
+    lanes_for,
+    loops,
+    parallel,
+    store_all,
+    strips,
+    task_count,
+)
+from weftgrad.kernel.nest import Anchor, Axes, Fold, Nest, points, position, work_of
+from weftgrad.kernel.templates.map import elementwise
+
+# Longer folds are done in two stages. That gives every core work when there are few results, and
+# keeps rounding errors from piling up. It does not depend on the cores, so neither does a result.
+LONGEST_ROW = 1 << 15
+LONGEST_COLUMN = 1 << 10
+WORTH_KEEPING = 8  # The effort above which a later pass loads a value rather than recomputes it.
+
+
+def reduction(nest: Nest, target: Target, stage: int = 0) -> list[Kernel]:
+    folds = find(Fold, nest)
+    is_row = nest.anchor is Anchor.ROW
+    longest = LONGEST_ROW if is_row else LONGEST_COLUMN
+    if len(folds) == 1 and points(folds[0].axes) > longest and not _row_stores(nest):
+        stages = _split(nest, folds[0], longest // 2, f"partial{stage}")
+        return [kernel for part in stages for kernel in reduction(part, target, stage + 1)]
+    if is_row:
+        return [_rows(nest, target)]
+    if len(folds) == 1 and nest.axes and _is_wide(nest.axes[-1], folds[0], target):
+        return [_wide_columns(nest, folds[0], target)]
+    return [elementwise(nest, target)]
+
+
+def _split(nest: Nest, fold: Fold, most: int, name: str) -> tuple[Nest, Nest]:
+    """A nest that folds chunks of at most `most` elements, and one that folds their results."""
+    cut = next(i for i in range(len(fold.axes)) if points(fold.axes[i + 1 :]) <= most)
+    outer, axis, inner = fold.axes[:cut], fold.axes[cut], fold.axes[cut + 1 :]
+    size = min(1 << (most // points(inner)).bit_length() - 1, high(axis.extent))
+    chunk = Axis(f"{name}_chunk", ceil_div(axis.extent, size))
+    within = Axis(axis.name, minimum(size, axis.extent - chunk * size))
+    body = substitute(fold.body, {axis: chunk * size + within})
+
+    chunks, is_row = (*outer, chunk), nest.anchor is Anchor.ROW
+    axes = (*nest.axes, *chunks) if is_row else (*chunks, *nest.axes)
+    partial = Buffer(name, fold.dtype, points(axes))
+    first = Store(partial, position(axes), Fold(fold.combiner, (within, *inner), body))
+    second = Fold(fold.combiner, chunks, Load(partial, position(axes)))
+    return (
+        Nest(nest.anchor, axes, (within, *inner) if is_row else (), (first,)),
+        Nest(
+            nest.anchor,
+            nest.axes,
+            chunks if is_row else (),
+            substitute(nest.stores, {fold: second}),
+        ),
+    )
+
+
+# ---- Rows ----
+
+
+def _row_stores(nest: Nest) -> list[Store]:
+    """The stores of a whole row, not of one value per row."""
+    return [store for store in nest.stores if not store.symbols.isdisjoint(nest.inner)]
+
+
+def _rows(nest: Nest, target: Target) -> Kernel:
+    """Makes a pass over the row for each level of folds, while the row stays in cache.
+
+    Softmax takes three: the maximum, the exponentials and their sum, and the division.
+    """
+    b = Builder(nest.name, target)
+    work = work_of(*nest.stores) + points(nest.inner) * 3 * len(_row_stores(nest))
+    lanes = lanes_for(target, nest, nest.inner[-1].extent, 4)
+    with parallel(b, nest.axes, task_count(target, points(nest.axes) * work)) as place:
+        stores, inner = substitute((nest.stores, nest.inner), place)
+        while True:
+            stores = hoist(b, stores)
+            ready = [fold for fold in find(Fold, *stores) if not find(Fold, fold.body)]
+            if not ready:
+                break
+            stores = substitute(stores, _fold_pass(b, ready, stores, inner, lanes))
+        if whole_rows := tuple(s for s in stores if not s.symbols.isdisjoint(inner)):
+            for strip, placed in _sweep(b, inner, lanes, whole_rows):
+                store_all(b, strip.vectorize(placed))
+        store_all(b, [store for store in stores if store not in whole_rows])
+    return b.finish()
+
+
+def _sweep(
+    b: Builder, inner: Axes, lanes: int, roots: tuple[Node, ...]
+) -> Iterator[tuple[Strip, tuple[Store, ...]]]:
+    with loops(b, inner[:-1]) as place:
+        for strip in strips(b, inner[-1], lanes):
+            yield strip, substitute(roots, place)
+
+
+def _fold_pass(
+    b: Builder, folds: Sequence[Fold], stores: Sequence[Store], inner: Axes, lanes: int
+) -> dict[Node, Expr]:
+    """Writes one pass. Gives what stands for each fold, and each kept value, in later passes."""
+    keep = {
+        value: Store(b.scratch(value.dtype, points(inner), "row"), position(inner), value)
+        for value in _needed_again(folds, stores, inner)
+    }
+    totals = [b.local(identity_of(f.combiner, f.dtype), (lanes,), "total") for f in folds]
+    roots = (*(fold.body for fold in folds), *keep.values())
+    for strip, placed in _sweep(b, inner, lanes, roots):
+        vectors = strip.vectorize(placed)
+        for fold, total, body in zip(folds, totals, vectors, strict=False):
+            more = combine(fold.combiner, total, body)
+            b.assign(total, more if strip.mask is TRUE else strip.mask.where(more, total))
+        for store in vectors[len(folds) :]:
+            b.add(store)
+    results: dict[Node, Expr] = {v: Load(store.buffer, store.offset) for v, store in keep.items()}
+    for fold, total in zip(folds, totals, strict=True):
+        results[fold] = b.local(across(fold.combiner, total))
+    return results
+
+
+def _needed_again(folds: Sequence[Fold], stores: Sequence[Store], inner: Axes) -> list[Expr]:
+    """The largest dear expressions that this pass computes and a later one uses."""
+    if not 0 < points(inner) <= LONGEST_ROW:
+        return []
+    now = set(walk(*folds))
+    later = postorder(stores, lambda node: () if node in now else node.children)
+    return [
+        node
+        for node in later
+        if node in now
+        and isinstance(node, Expr)
+        and not node.symbols.isdisjoint(inner)
+        and sum(effort(n) + 2 * isinstance(n, Load) for n in walk(node)) >= WORTH_KEEPING
+    ]
+
+
+# ---- Columns ----
+
+
+def _is_wide(columns: Axis, fold: Fold, target: Target) -> bool:
+    """Whether totals in registers would cover so little of each row that prefetching fails."""
+    tall = len(fold.axes) == 1 and points(fold.axes) >= 32 and columns in fold.symbols
+    return tall and points([columns]) > 8 * target.lanes(fold.dtype)
+
+
+def _wide_columns(nest: Nest, fold: Fold, target: Target) -> Kernel:
+    """Keeps the totals in cache, and reads the input in memory order, a few rows at a time."""
+    b = Builder(nest.name, target)
+    *outer, columns = nest.axes
+    lanes = lanes_for(target, nest, columns.extent)
+    tasks = task_count(target, points(nest.axes) * work_of(fold))
+    vectors = high(ceil_div(columns.extent, lanes))
+    fit = target.l1_bytes // 4 // target.vector_bytes
+    parts = max(-(-vectors // fit), -(-min(tasks, target.cores) // max(1, points(outer))))
+    share = -(-vectors // parts)
+    part = Axis("part", ceil_div(columns.extent, share * lanes))
+    totals = b.scratch(fold.dtype, share * lanes, "totals")
+
+    with parallel(b, [*outer, part], tasks) as place:
+        fold, stores = substitute((fold, nest.stores), place)
+        first = place[part] * share
+        total = Load(totals, columns - first * lanes)
+        (rows,) = fold.axes
+
+        def for_each_strip(stores: tuple[Store, ...]) -> None:
+            stores = hoist(b, stores)
+            for strip in strips(b, columns, lanes, first, first + share):
+                store_all(b, strip.vectorize(stores))
+
+        def add_rows(start: Size, stop: Size, step: int) -> None:
+            with b.loop(start, stop, rows.name) as i:
+                value: Expr = total
+                for j in range(step):
+                    value = combine(
+                        fold.combiner, value, substitute(fold.body, {rows: i * step + j})
+                    )
+                for_each_strip((Store(totals, total.offset, value),))
+
+        for_each_strip((Store(totals, total.offset, identity_of(fold.combiner, fold.dtype)),))
+        step = 8 if work_of(fold.body) < 16 else 1
+        add_rows(0, rows.extent // step, step)
+        add_rows(rows.extent // step * step, rows.extent, 1)
+        for_each_strip(substitute(stores, {fold: total}))
+    return b.finish()

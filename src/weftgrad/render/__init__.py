@@ -1,0 +1,1 @@
+"""Internal. Turns kernel IR into source text."""

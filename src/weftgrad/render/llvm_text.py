@@ -1,0 +1,132 @@
+"""The text of one LLVM function: types, constants, and a growing list of instructions."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from dataclasses import dataclass
+
+from weftgrad.ir.dtype import DType, Number, float16
+
+
+@dataclass(frozen=True)
+class Value:
+    """An operand. It formats as LLVM writes it, with its type first."""
+
+    element: str
+    lanes: int  # 0 for a scalar.
+    name: str
+
+    @property
+    def type(self) -> str:
+        return type_of(self.element, self.lanes)
+
+    @property
+    def suffix(self) -> str:
+        """How the type is spelled in the name of an intrinsic."""
+        element = {"float": "f32", "double": "f64", "ptr": "p0"}.get(self.element, self.element)
+        return f"v{self.lanes}{element}" if self.lanes else element
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+def type_of(element: str, lanes: int) -> str:
+    return f"<{lanes} x {element}>" if lanes else element
+
+
+def element_of(dtype: DType) -> str:
+    """Narrow floats are held as bits. LLVM's own types for them call helpers that a JIT lacks."""
+    if dtype.is_float and dtype.bitsize >= 32:
+        return "float" if dtype.bitsize == 32 else "double"
+    return f"i{dtype.bitsize}"
+
+
+def integer(value: int, element: str = "i64") -> Value:
+    half = 1 << int(element[1:]) - 1
+    return Value(element, 0, str((value + half) % (2 * half) - half))
+
+
+def literal(value: Number, dtype: DType) -> Value:
+    element = element_of(dtype)
+    if dtype.kind == "bool":
+        return Value(element, 0, "true" if value else "false")
+    if dtype.is_int:
+        return integer(int(value), element)
+    if dtype.bitsize >= 32:  # Both are written as the bits of a double.
+        return Value(element, 0, "0x" + struct.pack(">d", value).hex().upper())
+    return integer(
+        int.from_bytes(struct.pack(">e" if dtype is float16 else ">f", value)[:2]), element
+    )
+
+
+def integers(values: list[int] | tuple[int, ...], element: str = "i32") -> Value:
+    return Value(element, len(values), f"<{', '.join(f'{element} {v}' for v in values)}>")
+
+
+class Function:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.label = "entry"
+        self._numbers = itertools.count()
+        self.start("entry")
+
+    def fresh(self, hint: str = "t") -> str:
+        return f"{hint}.{next(self._numbers)}"
+
+    def start(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+        self.label = label
+
+    def do(self, instruction: str) -> None:
+        self.lines.append(f"  {instruction}")
+
+    def define(self, element: str, lanes: int, instruction: str) -> Value:
+        value = Value(element, lanes, f"%{self.fresh()}")
+        self.do(f"{value.name} = {instruction}")
+        return value
+
+    def spread(self, x: Value, lanes: int) -> Value:
+        """`x` in every lane, unless it is a vector already."""
+        if x.lanes or not lanes:
+            return x
+        if not x.name.startswith("%"):
+            return Value(x.element, lanes, f"splat ({x})")
+        vector = type_of(x.element, lanes)
+        first = self.define(x.element, lanes, f"insertelement {vector} poison, {x}, i32 0")
+        picks = f"<{lanes} x i32> zeroinitializer"
+        return self.define(x.element, lanes, f"shufflevector {first}, {vector} poison, {picks}")
+
+    def alike(self, *operands: Value) -> list[Value]:
+        lanes = max(x.lanes for x in operands)
+        return [self.spread(x, lanes) for x in operands]
+
+    def binary(self, op: str, a: Value, b: Value | int) -> Value:
+        a, b = self.alike(a, integer(b, a.element) if isinstance(b, int) else b)
+        return self.define("i1" if "cmp" in op else a.element, a.lanes, f"{op} {a}, {b.name}")
+
+    def select(self, condition: Value, yes: Value, no: Value) -> Value:
+        yes, no = self.alike(self.spread(yes, condition.lanes), no)
+        return self.define(yes.element, yes.lanes, f"select {condition}, {yes}, {no}")
+
+    def convert(self, op: str, x: Value, element: str) -> Value:
+        if x.element == element:
+            return x
+        return self.define(element, x.lanes, f"{op} {x} to {type_of(element, x.lanes)}")
+
+    def resize(self, x: Value, element: str, signed: bool = True) -> Value:
+        narrower = int(element[1:]) < int(x.element[1:])
+        return self.convert("trunc" if narrower else "sext" if signed else "zext", x, element)
+
+    def intrinsic(self, name: str, *operands: Value, flag: str = "") -> Value:
+        x, *_ = alike = self.alike(*operands)
+        arguments = ", ".join(map(str, alike)) + flag
+        return self.define(
+            x.element, x.lanes, f"call {x.type} @llvm.{name}.{x.suffix}({arguments})"
+        )
+
+    def shuffle(self, a: Value, b: Value, picks: tuple[int, ...]) -> Value:
+        if len(picks) == 1:
+            source, lane = divmod(picks[0], a.lanes)
+            return self.define(a.element, 0, f"extractelement {(a, b)[source]}, i32 {lane}")
+        return self.define(a.element, len(picks), f"shufflevector {a}, {b}, {integers(picks)}")

@@ -1,0 +1,1 @@
+"""Internal. Runs plans: buffers, the device interface, caches and counters."""

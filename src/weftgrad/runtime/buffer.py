@@ -1,0 +1,119 @@
+"""Device memory: an allocator that keeps freed blocks for reuse, and the buffers that hold them."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import Any, Protocol
+
+from weftgrad.runtime.counters import GlobalCounters
+
+KEPT_BYTES = 256 << 20  # Freed memory beyond this goes back to the system, oldest sizes first.
+
+
+class RawMemory(Protocol):
+    """What a back end provides. A block is freed when its owner object is dropped."""
+
+    def allocate(self, nbytes: int) -> tuple[int, Any]:
+        """The address of a new block, aligned to 64 bytes, and its owner."""
+
+    def copy(self, *, source: int, to: int, nbytes: int) -> None: ...
+
+    def upload(self, *, source: memoryview, to: int) -> None: ...
+
+    def download(self, *, source: int, to: memoryview) -> None: ...
+
+
+class Allocator:
+    """Fresh pages cost a fault each, which takes longer than most kernels take to fill them."""
+
+    def __init__(self, device: str, raw: RawMemory) -> None:
+        self.device, self.raw = device, raw
+        self._free: dict[int, list[tuple[int, Any]]] = {}
+        self._free_bytes = 0
+        self._used = GlobalCounters.mem_used_per_device
+        self._lock = threading.RLock()  # The garbage collector may release a block at any time.
+
+    def allocate(self, nbytes: int) -> Buffer:
+        size = nbytes + -nbytes % 64 or 64
+        with self._lock:
+            if blocks := self._free.get(size):
+                block = blocks.pop()
+                self._free_bytes -= size
+                if not blocks:
+                    self._free.pop(size, None)
+            else:
+                block = self._allocate_fresh(size)
+            self._used[self.device] += nbytes
+        return Buffer(_Allocation(self, block, size, nbytes))
+
+    def _allocate_fresh(self, size: int) -> tuple[int, Any]:
+        for _ in range(2):
+            try:
+                return self.raw.allocate(size)
+            except MemoryError:
+                self._trim(0)
+        raise MemoryError(f"cannot allocate {size:,} bytes on {self.device}")
+
+    def _release(self, allocation: _Allocation) -> None:
+        with self._lock:
+            self._used[self.device] -= allocation.nbytes
+            if allocation.size <= KEPT_BYTES:
+                self._free.setdefault(allocation.size, []).append(allocation.block)
+                self._free_bytes += allocation.size
+                if self._free_bytes > KEPT_BYTES:
+                    self._trim(KEPT_BYTES)
+
+    def _trim(self, most: int) -> None:
+        for size in list(self._free):
+            if self._free_bytes > most:
+                self._free_bytes -= size * len(self._free.pop(size, ()))
+
+    def from_host(self, data: memoryview) -> Buffer:
+        buffer = self.allocate(data.nbytes)
+        self.raw.upload(source=data, to=buffer.address)
+        return buffer
+
+
+class _Allocation:
+    __slots__ = ("allocator", "block", "nbytes", "size")
+
+    def __init__(
+        self, allocator: Allocator, block: tuple[int, Any], size: int, nbytes: int
+    ) -> None:
+        self.allocator, self.block, self.size, self.nbytes = allocator, block, size, nbytes
+
+    def __del__(self) -> None:
+        self.allocator._release(self)
+
+
+class Buffer:
+    """Bytes on a device. They do not change for as long as anyone holds this object."""
+
+    __slots__ = ("__weakref__", "_allocation", "address")
+
+    def __init__(self, allocation: _Allocation) -> None:
+        self._allocation, self.address = allocation, allocation.block[0]
+
+    @property
+    def nbytes(self) -> int:
+        return self._allocation.nbytes
+
+    def read_into(self, host: memoryview) -> None:
+        self._allocation.allocator.raw.download(source=self.address, to=host)
+
+
+def claim(buffers: list[Any], position: int) -> None:
+    """Swaps `buffers[position]` for a buffer with the same bytes that may be overwritten.
+
+    If the list held the last reference, that is the same memory. Otherwise it is a copy, and
+    whoever else holds the old buffer, such as an expression not yet computed, keeps its values.
+    """
+    allocation, others = buffers[position]._allocation, weakref.ref(buffers[position])
+    buffers[position] = None
+    if others() is None:
+        buffers[position] = Buffer(allocation)
+    else:
+        allocator = allocation.allocator
+        buffers[position] = copy = allocator.allocate(allocation.nbytes)
+        allocator.raw.copy(source=allocation.block[0], to=copy.address, nbytes=allocation.nbytes)

@@ -1,0 +1,87 @@
+"""Caches of compiled work: a bounded one in memory, and a disposable one on disk."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import tempfile
+import zlib
+from collections import OrderedDict
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from weftgrad import settings
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class Recent(Generic[K, V]):
+    """Keeps the entries that were used last."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity, self._entries = capacity, OrderedDict[K, V]()
+
+    def get(self, key: K) -> V | None:
+        if (value := self._entries.get(key)) is not None:
+            self._entries.move_to_end(key)
+        return value
+
+    def put(self, key: K, value: V) -> V:
+        self._entries[key] = value
+        if len(self._entries) > self._capacity:
+            self._entries.popitem(last=False)
+        return value
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+
+@cache
+def _source_digest() -> bytes:
+    """Covers every module that has a say in compiled code, so that an edit never meets old code."""
+    root, total = Path(__file__).parent.parent, hashlib.sha256()
+    for folder in ("ir", "graph", "kernel", "compiler", "render", "runtime", "backends"):
+        for path in sorted((root / folder).rglob("*.py")):
+            total.update(path.read_bytes())
+    return total.digest()
+
+
+def make_key(*parts: object) -> str:
+    return hashlib.sha256(_source_digest() + repr(parts).encode()).hexdigest()[:40]
+
+
+def _checksum(key: str, payload: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + payload).digest()
+
+
+def load(key: str) -> Any:
+    """The JSON value stored under `key`, or None if it is missing or damaged."""
+    if not settings.CACHELEVEL:
+        return None
+    try:
+        data = (settings.cache_folder() / key).read_bytes()
+    except OSError:
+        return None
+    checksum, payload = data[:32], data[32:]
+    return json.loads(zlib.decompress(payload)) if checksum == _checksum(key, payload) else None
+
+
+def save(key: str, value: Any) -> None:
+    """Appears whole or not at all. A cache that cannot be written only makes the next start slow."""
+    if not settings.CACHELEVEL:
+        return
+    payload, folder = zlib.compress(json.dumps(value).encode(), 1), settings.cache_folder()
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds code that we will run.
+        handle, partial = tempfile.mkstemp(dir=folder, suffix=".partial")
+        try:
+            with os.fdopen(handle, "wb") as file:
+                file.write(_checksum(key, payload) + payload)
+            os.replace(partial, folder / key)
+        except BaseException:
+            os.unlink(partial)
+            raise

@@ -1,0 +1,150 @@
+"""What a back end must provide, and the registry that finds one by its name."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Protocol
+
+from weftgrad import settings
+from weftgrad.errors import DeviceError
+from weftgrad.ir.cost import Cost
+from weftgrad.ir.index import Size
+from weftgrad.ir.kernel import Kernel
+from weftgrad.ir.plan import Memory, Step
+from weftgrad.ir.target import Target
+from weftgrad.runtime.buffer import Allocator
+
+# Held while a plan is compiled or run. Forking waits for it, so a child never inherits half a run.
+LOCK = threading.RLock()
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+
+
+@dataclass(frozen=True)
+class Code:
+    source: str
+    image: bytes
+    scratch_bytes: int  # Memory that each running task needs.
+
+
+@dataclass(frozen=True)
+class Program:
+    """A compiled kernel, with all that running it needs once the IR is gone."""
+
+    key: str
+    name: str
+    tasks: Size
+    cost: Cost
+    code: Code
+
+
+class Replay(Protocol):
+    def reserve(self) -> None:
+        """Makes room for the temporaries of the run that follows."""
+
+    def __call__(self, addresses: list[int], numbers: Sequence[int]) -> None:
+        """Runs the steps on these regions, but for the arena, which is the back end's own.
+
+        `numbers` has the plan's variables, then the task count of each program whose count is
+        symbolic.
+        """
+
+
+class Backend(Protocol):
+    """One kind of device. It sees kernels and bytes, never tensors."""
+
+    allocator: Allocator
+
+    @property
+    def target(self) -> Target: ...
+
+    @property
+    def identity(self) -> str:
+        """All that compiled code depends on, besides the kernel and weftgrad's own source."""
+
+    def describe(self) -> str: ...
+
+    def compile(self, kernel: Kernel) -> Code: ...
+
+    def link(
+        self, programs: Sequence[Program], steps: Sequence[Step], memory: Memory, variables: int
+    ) -> Replay: ...
+
+    def synchronize(self) -> None: ...
+
+
+# In the order of preference. Each module has a function `open_backend`.
+BACKENDS = {"CPU": "weftgrad.backends.cpu"}
+# Names that tinygrad programs use, for a better answer than "unknown".
+NOT_IMPLEMENTED = {
+    "CUDA": "NVIDIA GPUs",
+    "NV": "NVIDIA GPUs",
+    "AMD": "AMD GPUs",
+    "METAL": "Apple GPUs",
+    "CL": "OpenCL",
+    "WEBGPU": "WebGPU",
+    "QCOM": "Adreno GPUs",
+}
+
+
+@lru_cache(maxsize=256)
+def _canonical(name: str) -> str:
+    match = re.fullmatch(r"([A-Za-z]+)(?::(\d+))?", name)
+    kind = match[1].upper() if match else name
+    if match is None or kind not in BACKENDS:
+        known = NOT_IMPLEMENTED.get(kind)
+        why = f"weftgrad has no back end for {known}" if known else "there is no such device"
+        raise DeviceError(f"cannot use device {name!r}: {why}. Available: {', '.join(BACKENDS)}")
+    return f"{kind}:{int(match[2])}" if int(match[2] or 0) else kind
+
+
+class _Registry:
+    """`Device["CPU"]` is a back end, opened on first use. "CPU:1" is another name for its memory."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, Backend] = {}
+
+    @property
+    def DEFAULT(self) -> str:  # noqa: N802
+        return _canonical(settings.DEV.value or next(iter(BACKENDS)))
+
+    @DEFAULT.setter
+    def DEFAULT(self, name: str) -> None:  # noqa: N802
+        settings.DEV.default = self.canonicalize(name)
+
+    def canonicalize(self, name: str | None) -> str:
+        if name is not None and not isinstance(name, str):
+            raise DeviceError(f"a device is named by a string such as 'CPU', not by {name!r}")
+        return self.DEFAULT if name is None else _canonical(name)
+
+    def __getitem__(self, name: str | None) -> Backend:
+        if name in self._open:
+            return self._open[name]
+        kind = self.canonicalize(name).partition(":")[0]
+        with LOCK:
+            if kind not in self._open:
+                self._open[kind] = importlib.import_module(BACKENDS[kind]).open_backend()
+                if settings.DEBUG >= 1:
+                    print(f"opened {kind}: {self._open[kind].describe()}")
+        return self._open[kind]
+
+    def survey(self) -> Iterator[tuple[str, bool, str]]:
+        """Each device's name, whether it is usable, and a description or the reason why not."""
+        for name in BACKENDS:
+            try:
+                yield name, True, self[name].describe()
+            except (DeviceError, ImportError, OSError) as error:
+                yield name, False, str(error)
+        for name, hardware in NOT_IMPLEMENTED.items():
+            yield name, False, f"weftgrad has no back end for {hardware}"
+
+    def get_available_devices(self) -> list[str]:
+        return [name for name, usable, _ in self.survey() if usable]
+
+
+Device = _Registry()

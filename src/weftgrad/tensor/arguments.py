@@ -1,0 +1,130 @@
+"""Checks the sizes and axes that users pass, and brings them to one form."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from weftgrad.errors import ShapeError
+from weftgrad.ir.index import Bound, Index, Shape, Size, Var, evaluate, high, low, symbols_of
+from weftgrad.ir.node import ir_node
+from weftgrad.tensor.tracing import current
+
+Axes = int | Sequence[int] | None
+
+
+@ir_node
+class Variable(Var):
+    """A size or position that may change without compiling again. Both bounds are inclusive.
+
+    `Variable("n", 1, 128).bind(n)` can be used in slices, shapes and arithmetic.
+    """
+
+    name: str
+    low: int
+    high: int
+
+    def infer(self) -> None:
+        if not (isinstance(self.low, int) and isinstance(self.high, int) and self.low <= self.high):
+            raise ShapeError(
+                f"{self.name} needs whole bounds in order, not {self.low}, {self.high}"
+            )
+        super().infer()
+
+    def bind(self, value: int) -> Bound:
+        if not self.low <= (value := to_int(value)) <= self.high:
+            raise ShapeError(
+                f"cannot bind {self.name} to {value}: it is in [{self.low}, {self.high}]"
+            )
+        return Bound(self, value)
+
+
+def to_int(value: Any) -> int:
+    try:
+        return int(operator.index(value))
+    except TypeError:
+        raise ShapeError(f"expected a whole number, not {value!r:.60}") from None
+
+
+def to_size(value: Any) -> Size:
+    if type(value) is int:
+        return value
+    if isinstance(value, Index):
+        value_of(value)  # Raises for a variable that is not bound.
+        return value
+    return to_int(value)
+
+
+def value_of(size: Size) -> int:
+    """What a size is in this call."""
+    return evaluate(size, {s: s.value for s in symbols_of(size) if isinstance(s, Bound)})
+
+
+def at_least(a: Size, b: Size) -> bool:
+    """a >= b. Where that depends on a variable's value, the JIT is told to check it again."""
+    if type(a) is int and type(b) is int:
+        return a >= b
+    gap = a - b
+    if low(gap) >= 0 or high(gap) < 0:
+        return low(gap) >= 0
+    holds = value_of(gap) >= 0
+    if current.trace:
+        current.trace.assumed.append(gap if holds else -gap - 1)
+    return holds
+
+
+def unpacked(first: Sequence[Any]) -> tuple[Any, ...]:
+    """Accepts both `f(2, 3)` and `f((2, 3))`."""
+    return (
+        tuple(first[0]) if len(first) == 1 and isinstance(first[0], list | tuple) else tuple(first)
+    )
+
+
+def to_shape(sizes: Sequence[Any]) -> Shape:
+    shape = tuple(map(to_size, unpacked(sizes)))
+    if not all(at_least(size, 0) for size in shape):
+        raise ShapeError(f"a shape cannot have a negative size: {shape}")
+    return shape
+
+
+def to_axis(axis: int, shape: Shape, extra: int = 0) -> int:
+    """Counts from the end if negative. A scalar is treated as having one axis."""
+    count, axis = max(1, len(shape) + extra), to_int(axis)
+    if not -count <= axis < count:
+        raise ShapeError(
+            f"axis {axis} is out of bounds for shape {shape}: expected {-count} to {count - 1}"
+        )
+    return axis % count
+
+
+def to_axes(axes: Axes, shape: Shape) -> tuple[int, ...]:
+    """Sorted. None stands for all axes."""
+    if axes is None:
+        return tuple(range(len(shape)))
+    found = sorted(
+        to_axis(axis, shape) for axis in (axes if isinstance(axes, Sequence) else (axes,))
+    )
+    if len(set(found)) < len(found):
+        raise ShapeError(f"axes {axes} of shape {shape} name an axis twice")
+    return tuple(found) if shape else ()
+
+
+def per_axis(value: int | Sequence[int], count: int, name: str) -> tuple[int, ...]:
+    """A positive number for each of `count` axes, from one number or from that many."""
+    values = tuple(map(to_int, value)) if isinstance(value, Sequence) else (to_int(value),) * count
+    if len(values) != count or min(values, default=1) < 1:
+        raise ShapeError(f"{name} must be one positive number or {count} of them, not {value}")
+    return values
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    result = shapes[0]
+    for shape in shapes[1:]:
+        if shape != result:
+            rank = max(len(result), len(shape))
+            pairs = list(zip(*((1,) * (rank - len(s)) + s for s in (result, shape)), strict=True))
+            if any(a != b and a != 1 and b != 1 for a, b in pairs):
+                raise ShapeError(f"cannot broadcast shapes {result} and {shape} together")
+            result = tuple(b if a == 1 else a for a, b in pairs)
+    return result

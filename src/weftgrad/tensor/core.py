@@ -1,0 +1,318 @@
+"""The base of Tensor: making one, reading it, realizing it and writing to it.
+
+Tensor's methods are spread over a chain of classes, a topic to a file, each building on those
+before it: core, movement, elementwise, creation, reductions, indexing, products, layers, tensor.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from weftgrad.errors import DeviceError, DTypeError, JitError, ShapeError
+from weftgrad.graph.primitives import Contiguous, Detach
+from weftgrad.ir.dtype import DType, Number, float32
+from weftgrad.ir.expr import Bitcast
+from weftgrad.ir.index import Index, Size, high, prod
+from weftgrad.runtime.device import LOCK, Device
+from weftgrad.tensor import host
+from weftgrad.tensor.arguments import broadcast, to_axis, to_size
+from weftgrad.tensor.promotion import (
+    DTypeLike,
+    concrete,
+    dtypes,
+    to_dtype,
+    weak_type_of,
+    weakfloat,
+    weakint,
+)
+from weftgrad.tensor.realize import compute
+from weftgrad.tensor.record import Record, apply, scalar
+from weftgrad.tensor.storage import Cell, Storage, View
+from weftgrad.tensor.tracing import current
+
+
+class Core:
+    __array_ufunc__ = None  # Makes `array * tensor` come to us, not loop over the tensor.
+
+    _cell: Cell
+    _weak = False  # Made from Python numbers alone, so it yields to any real dtype.
+    is_param = True  # An optimiser skips the tensors for which this is False.
+
+    def __init__(
+        self,
+        data: Any,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> None:
+        """From a number, nested lists, bytes, a NumPy array or a Tensor. The data is copied."""
+        wanted = None if dtype is None else to_dtype(dtype)
+        place: str | None = Device.canonicalize(device)
+        if isinstance(data, Core):
+            value = data._value.again()
+        elif isinstance(data, np.ndarray | np.generic):
+            value = host.from_array(np.asanyarray(data), Device[place], watch=True)
+        elif isinstance(data, int | float | Index):
+            value, self._weak = _from_number(data, wanted)
+            place = device and place
+        elif isinstance(data, bytes | bytearray):
+            value = host.from_array(_from_bytes(data, wanted or dtypes.uint8), Device[place])
+        elif isinstance(data, list | tuple | range):
+            value = host.from_lists(data, wanted, Device[place])
+        else:
+            raise DTypeError(f"cannot make a tensor from {type(data).__name__} {data!r:.60}")
+        self._attach(Storage(value.cast(wanted or value.dtype), place))
+        self.requires_grad = requires_grad
+
+    def _attach(self, cell: Cell) -> Self:
+        self._cell, cell.tensor = cell, weakref.ref(self)
+        return self
+
+    @classmethod
+    def _of(cls, value: Record, device: str | None) -> Self:
+        """A new tensor with this value, and a Storage of its own."""
+        if value.owner is not None:
+            value = value.again()
+        return cls.__new__(cls)._attach(Storage(value, device))
+
+    def _result(self, value: Record, *operands: Any) -> Self:
+        """A new tensor on the device that this one and the other operands share."""
+        device = self._cell.device
+        for other in operands:
+            if isinstance(other, Core) and (theirs := other._cell.device) and theirs != device:
+                if device is not None:
+                    raise DeviceError(
+                        f"tensors are on different devices, {device} and {theirs}: move one with .to()"
+                    )
+                device = theirs
+        return self._of(value, device)
+
+    def _view(self, value: Record) -> Self:
+        """A tensor that shares this one's Storage. `value` is one view of this one's value."""
+        if value.owner is not None:
+            value = value.again()
+        view = type(self).__new__(type(self))._attach(View(self._cell, value))
+        if self._weak:
+            view._weak = True
+        return view
+
+    @property
+    def _value(self) -> Record:
+        return self._cell.value
+
+    def _tensor(self, other: Any) -> Self:
+        return other if isinstance(other, Core) else type(self)(other, self._cell.device)  # type: ignore[return-value]
+
+    # ---- Attributes ----
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Whole numbers, or expressions where a size depends on a Variable."""
+        return self._cell.value.shape
+
+    @property
+    def dtype(self) -> DType:
+        dtype = self._cell.value.dtype
+        return (weakfloat if dtype.is_float else weakint) if self._weak else dtype
+
+    @property
+    def device(self) -> str:
+        return self._cell.device or Device.DEFAULT
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def requires_grad(self) -> bool | None:
+        """True keeps the history that leads here. False leaves this tensor without a `grad`."""
+        return self._cell.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool | None) -> None:
+        if wanted and not self.dtype.is_float:
+            raise DTypeError(f"only a float tensor can require a gradient, not {self.dtype}")
+        self._cell.requires_grad = None if wanted is None else bool(wanted)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self.requires_grad = requires_grad
+        return self
+
+    def is_param_(self, is_param: bool = True) -> Self:
+        self.is_param = is_param
+        return self
+
+    def numel(self) -> Size:
+        return prod(self.shape)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[to_axis(dim, self.shape)]
+
+    def element_size(self) -> int:
+        return self._value.dtype.itemsize
+
+    def nbytes(self) -> Size:
+        return self.numel() * self.element_size()
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_float
+
+    def __len__(self) -> int:
+        if not self.shape or not isinstance(self.shape[0], int):
+            raise TypeError(f"a tensor of shape {self.shape} has no fixed length")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        raise TypeError("a tensor is lazy and has no truth value: read it with .item()")
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.shape} {self.dtype.name} on {self.device}>"
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        copy = self.detach().clone()
+        copy.requires_grad, copy.is_param = self.requires_grad, self.is_param
+        return copy
+
+    # ---- Computing and reading ----
+
+    def realize(self, *others: Core) -> Self:
+        """Computes this tensor and the others now, in one plan."""
+        roots = [root for tensor in (self, *others) for root in tensor._to_realize()]
+        if current.trace:
+            current.trace.realized.update(roots)
+        else:
+            compute(roots, Device[self.device], realize=True)
+        return self
+
+    def _to_realize(self) -> Sequence[Record]:
+        whole = self._cell.storage.value
+        is_part = high(self.numel()) < high(prod(whole.shape))
+        # A small part of a large expression does not need the rest, unless that has been written.
+        if whole.buffer is None and is_part and not self._cell.storage.version:
+            return [self._value]
+        return [whole]
+
+    def numpy(self) -> np.ndarray[Any, Any]:
+        """A copy of the values. bfloat16, which NumPy lacks, comes as float32."""
+        if current.trace:
+            raise JitError(
+                "a jitted function cannot read a tensor's values (item, numpy, tolist), since "
+                "later calls do not run Python. Return the tensor and read it outside."
+            )
+        with LOCK:
+            value = self._value if self._value.dtype.fmt else self._value.cast(float32)
+            compute([value], Device[self.device], realize=False)
+            return host.to_array(value)
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def item(self) -> Any:
+        if self.numel() != 1:
+            raise ShapeError(f"item() needs exactly one element, but the shape is {self.shape}")
+        return self.numpy().item()
+
+    def data(self) -> memoryview:
+        return self.numpy().data
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if copy is False:
+            raise ValueError("a tensor is always copied when it becomes an array")
+        return np.asarray(self.numpy(), dtype)
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    # ---- Writing and copying ----
+
+    def assign(self, value: Any) -> Self:
+        """Lazily overwrites the elements, also as other views see them. `value` is broadcast."""
+        dtype = self._value.dtype
+        new = value if isinstance(value, Core) else type(self)(value, self._cell.device, dtype)
+        if new._value.dtype is not dtype and not (
+            new._weak and new.dtype.is_float <= dtype.is_float
+        ):
+            raise DTypeError(f"cannot assign {new.dtype} to a tensor of {dtype}: cast it first")
+        if broadcast(self.shape, new.shape) != self.shape:
+            raise ShapeError(f"cannot assign shape {new.shape} to a tensor of shape {self.shape}")
+        if new is not self:
+            with LOCK:
+                self._cell.write(
+                    self._result(new._value.cast(dtype).expand(self.shape), new)._value
+                )
+        return self
+
+    def replace(self, value: Core) -> Self:
+        """Makes this tensor stand for another value of the same shape, in any dtype.
+
+        Unlike `assign`, it leaves other views of the old value as they are.
+        """
+        if value.shape != self.shape:
+            raise ShapeError(f"cannot replace a tensor of shape {self.shape} with {value.shape}")
+        old, self._weak = self._cell, value._weak
+        self._attach(Storage(value._value.again(), value._cell.device))
+        self._cell.requires_grad, self._cell.grad, old.tensor = old.requires_grad, old.grad, None
+        return self
+
+    def clone(self, device: str | None = None) -> Self:
+        copy = self._of(
+            self._value.again(), (device and Device.canonicalize(device)) or self._cell.device
+        )
+        copy._weak = self._weak
+        return copy
+
+    def to(self, device: str | None) -> Self:
+        return (
+            self
+            if Device.canonicalize(device) == self._cell.device
+            else self.clone(Device.canonicalize(device))
+        )
+
+    def to_(self, device: str | None) -> Self:
+        return self.replace(self.to(device))
+
+    def detach(self) -> Self:
+        """The same elements, with no gradient flowing back through them."""
+        return self._view(apply(Detach, [self._value]))
+
+    def contiguous(self) -> Self:
+        """A copy that is stored when computed, rather than fused into its readers."""
+        return self._result(apply(Contiguous, [self._value]))
+
+    # ---- Casts ----
+
+    def cast(self, dtype: DTypeLike) -> Self:
+        """A float becomes an integer by dropping its fraction."""
+        return self._result(self._value.cast(to_dtype(dtype)))
+
+    def bitcast(self, dtype: DTypeLike) -> Self:
+        return self._result(apply(Bitcast, [self._value], to_dtype(dtype)))
+
+
+def _from_number(number: Number | Index, dtype: DType | None) -> tuple[Record, bool]:
+    """Its record, and whether it is weak."""
+    if isinstance(number, Index):
+        return scalar(
+            to_size(number), dtype or host.fitting_integer(number.low, number.high)
+        ), not dtype
+    if dtype is not None:
+        return scalar(number, dtype), False
+    kind = weak_type_of(number)
+    if kind is weakint and (wide := host.fitting_integer(int(number), int(number))) is not concrete(
+        kind
+    ):
+        return scalar(number, wide), False
+    return scalar(number, concrete(kind)), kind is not dtypes.bool
+
+
+def _from_bytes(data: bytes | bytearray, dtype: DType) -> np.ndarray[Any, Any]:
+    if len(data) % dtype.itemsize or dtype.fmt is None:
+        raise DTypeError(f"cannot read {len(data)} bytes as {dtype}")
+    return np.frombuffer(data, dtype.name)

@@ -1,0 +1,145 @@
+"""Decides, once a record is computed, whether it keeps the records that it came from.
+
+History is what a gradient needs, and also what would make a loop's memory grow. So:
+
+- It is kept while it leads to a tensor with `requires_grad=True`, until that tensor is assigned
+  or, after `realize`, until `backward` has run.
+- Otherwise `realize` drops it. Reading a value (`numpy`, `item`) keeps it, through a chain of at
+  most `MOST_GENERATIONS` computed values.
+
+Either way the record's Past notes, weakly, which live tensors it depends on. A gradient that
+would have to cross a dropped history can then raise, rather than silently be zero.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from weftgrad.graph.primitives import Detach
+from weftgrad.ir.node import postorder
+from weftgrad.tensor.record import Record
+from weftgrad.tensor.storage import forget_history
+
+MOST_GENERATIONS = 32
+_MOST_COPIED = 256  # A longer list of sources is linked to, so that a long loop stays linear.
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+Line = tuple[str, int]
+
+
+def users_line() -> Line:
+    """Where the program called into weftgrad."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+class Past:
+    __slots__ = ("earlier", "generation", "line", "realized", "sources")
+
+    def __init__(self, items: Iterable[Record | Past], line: Line, realized: bool) -> None:
+        self.sources: list[weakref.ref[Record]] = []
+        self.earlier: list[Past] = []
+        for item in items:
+            if isinstance(item, Past):
+                self.earlier.append(item)
+            else:
+                self.sources.append(weakref.ref(item))
+        self.line, self.realized, self.generation = line, realized, 0
+
+    def nearest(self) -> list[Record]:
+        return [r for ref in self.sources if (r := ref()) is not None and r.is_current()]
+
+    def everything(self) -> Iterator[Record]:
+        for past in postorder([self], lambda past: past.earlier):
+            yield from past.nearest()
+
+
+def _is_tracked(record: Record) -> bool:
+    cell = record.owner and record.owner()
+    return cell is not None and cell.requires_grad is True
+
+
+def inherited(leaf: Record, spare: int = 0) -> list[Record | Past]:
+    """What a record that reads this computed one comes to depend on."""
+    items: list[Record | Past] = [leaf] if leaf.is_current() else []
+    if (past := leaf.past) is not None:
+        nearest = past.nearest()
+        if len(nearest) > _MOST_COPIED + spare:
+            return [*items, past, *filter(_is_tracked, nearest)]
+        items += nearest + past.earlier
+    return items
+
+
+def settle(order: Sequence[Record], outputs: Mapping[Record, bool]) -> None:
+    """Called before `outputs` get their buffers. Each maps to whether it is being realized.
+
+    `order` is the graph being computed, inputs first. Sets of sources are bit masks, so that this
+    stays cheap with hundreds of outputs.
+    """
+    if not any(record.dtype.is_float for record in outputs):
+        for record in outputs:
+            forget_history(record)
+        return
+    bits: dict[Record | Past, int] = {}
+    behind: dict[Record, int] = {}
+    spent = 1  # The first bit: it leads to a parameter that has since been assigned.
+    generation = 0
+    for record in order:
+        if not record.dtype.is_float:
+            continue
+        mask, items = 0, []
+        if record.buffer is not None:
+            items = inherited(record, len(order))
+            if record.inputs:
+                generation = max(generation, record.past.generation + 1)
+        else:
+            if type(record.op) is not Detach:
+                for x in record.inputs:
+                    mask |= behind.get(x, 0)
+            if record.is_current():
+                items.append(record)
+        for item in items:
+            mask |= bits.setdefault(item, 2 << len(bits))
+        if not items or items[0] is not record:
+            mask |= spent * _is_tracked(record)
+        behind[record] = mask
+
+    by_bit, line = list(bits), users_line()
+    for record, realized in outputs.items():
+        mask = behind.get(record, 0)
+        items = [item for item in _members(mask >> 1, by_bit) if item is not record]
+        record.past = Past(items, line, realized) if items else None
+        readable = not realized and not mask & spent and generation < MOST_GENERATIONS
+        if _keep_for_tracked(record, items) or (items and readable):
+            record.past.generation = generation
+        else:
+            forget_history(record)
+
+
+def _members(mask: int, by_bit: Sequence[Record | Past]) -> Iterator[Record | Past]:
+    while mask:
+        yield by_bit[(mask & -mask).bit_length() - 1]
+        mask &= mask - 1
+
+
+def _keep_for_tracked(record: Record, items: Iterable[Record | Past]) -> bool:
+    tracked = [item for item in items if isinstance(item, Record) and _is_tracked(item)]
+    for source in tracked:
+        storage = source.owner().storage  # type: ignore[misc, union-attr]
+        if storage.dependents is None:
+            storage.dependents = weakref.WeakSet()
+        storage.dependents.add(record)
+    return bool(tracked)
+
+
+def realize_again(record: Record) -> None:
+    """For `realize` on a record that an earlier read has computed."""
+    if record.inputs:
+        record.past.realized, record.past.line = True, users_line()
+        if not any(map(_is_tracked, record.past.nearest())):
+            forget_history(record)

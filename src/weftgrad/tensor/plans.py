@@ -1,0 +1,144 @@
+"""Takes records and gives the executable that computes them, compiling only if it must.
+
+This is the eager hot path. One pass over the records makes a key from their shared `op` nodes, and
+the graph itself is built only on a miss. Scalars are left out of that key: they are compiled in as
+constants at first, and one that is then seen to change becomes an input of the plan.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from weftgrad import settings
+from weftgrad.compiler.pipeline import compile_graph
+from weftgrad.errors import GradientError
+from weftgrad.graph.primitives import Detach, Graph, Identity, Slot
+from weftgrad.ir.dtype import float32
+from weftgrad.ir.expr import Const, Expr
+from weftgrad.ir.index import Bound, Var
+from weftgrad.ir.node import N, Node, digest, substitute, walk
+from weftgrad.kernel.passes import Options
+from weftgrad.runtime.buffer import Buffer
+from weftgrad.runtime.cache import Recent
+from weftgrad.runtime.device import Backend
+from weftgrad.runtime.executable import Executable, load_or_build
+from weftgrad.tensor.record import Record, Unavailable
+
+_COMPILE_SETTINGS = (settings.NOOPT, settings.VERIFY, settings.NUM_CPU_THREADS, settings.CPU_ISA)
+
+
+@dataclass
+class _Entry:
+    constants: list[Const | None]  # None for a scalar that has become an input.
+    executable: Executable
+
+
+_plans: Recent[tuple[Any, ...], _Entry] = Recent(512)
+
+
+@dataclass
+class Launch:
+    """The executable's inputs are the leaves' buffers, then `scalars`."""
+
+    executable: Executable
+    changing: list[Const]
+    scalars: list[Buffer]  # The same values, in memory.
+    bound: list[Bound]  # The values of its variables.
+
+
+def find_plan(
+    order: Sequence[Record],
+    leaves: Sequence[Record],
+    outputs: Sequence[Record],
+    overwrites: tuple[tuple[int, int], ...],
+    backend: Backend,
+) -> Launch:
+    """`order` has the records to compute, inputs first, and not the `leaves` that they read."""
+    variables: dict[Node, Var] = {}
+    key: list[Any] = [backend, settings.snapshot(_COMPILE_SETTINGS), overwrites]
+    key += [unbind(leaf.hole, variables) for leaf in leaves]
+    key.append(None)
+    number = {leaf: i for i, leaf in enumerate(leaves)}
+    constants: list[Const] = []
+    for record in order:
+        op = record.op
+        kind = type(op)
+        if kind is Identity or kind is Detach:
+            number[record] = number[record.inputs[0]]
+            continue
+        number[record] = len(key)
+        if kind is Const:
+            constants.append(op)  # type: ignore[arg-type]
+            key.append(op.dtype)
+        elif kind is Unavailable:
+            raise GradientError(op.reason)  # type: ignore[attr-defined]
+        else:
+            key.append(unbind(op, variables) if op.free else op)
+            for x in record.inputs:
+                key.append(number[x])
+    key.append(tuple([number[record] for record in outputs]))
+
+    entry = _plans.get(frozen := tuple(key))
+    if entry is None or entry.constants != constants:
+        seen = entry.constants if entry else constants
+        fixed = [old if old is new else None for old, new in zip(seen, constants, strict=True)]
+        if entry is None or fixed != entry.constants:
+            graph = _graph(order, leaves, outputs, overwrites, fixed, variables)
+            entry = _plans.put(frozen, _Entry(fixed, _compile(graph, backend)))
+        changing = [new for new, old in zip(constants, fixed, strict=True) if old is None]
+    else:
+        changing = []
+    scalars = [_upload(scalar, backend) for scalar in changing]
+    return Launch(entry.executable, changing, scalars, list(variables))  # type: ignore[arg-type]
+
+
+def unbind(op: N, variables: dict[Node, Var]) -> N:
+    """Puts a Var for each bound variable, named by its order of appearance and not its value."""
+    if not op.symbols:
+        return op
+    for node in walk(op):
+        if isinstance(node, Bound) and node not in variables:
+            variables[node] = Var(f"v{len(variables)}", node.low, node.high)
+    return substitute(op, variables)
+
+
+def _graph(
+    order: Sequence[Record],
+    leaves: Sequence[Record],
+    outputs: Sequence[Record],
+    overwrites: tuple[tuple[int, int], ...],
+    constants: Sequence[Const | None],
+    variables: dict[Node, Var],
+) -> Graph:
+    slots = [Slot(i, *unbind(leaf.hole, variables).fields) for i, leaf in enumerate(leaves)]
+    nodes: dict[Record, Expr] = dict(zip(leaves, slots, strict=True))
+    remaining = iter(constants)
+    for record in order:
+        if isinstance(record.op, Const) and next(remaining) is None:
+            slots.append(Slot(len(slots), record.dtype if record.dtype.fmt else float32, ()))
+            nodes[record] = slots[-1].cast(record.dtype)
+        else:
+            nodes[record] = unbind(record.op, variables).with_inputs(
+                nodes[x] for x in record.inputs
+            )
+    results = tuple(nodes[record] for record in outputs)
+    return Graph(results, tuple(slots), tuple(variables.values()), overwrites)
+
+
+def _upload(scalar: Const, backend: Backend) -> Buffer:
+    return backend.allocator.from_host(
+        memoryview(struct.pack(scalar.dtype.fmt or "f", scalar.value))
+    )
+
+
+def _compile(graph: Graph, backend: Backend) -> Executable:
+    options = Options(optimize=not settings.NOOPT, verify=bool(settings.VERIFY))
+    return load_or_build(
+        digest(graph),
+        lambda: compile_graph(graph, backend.target, options.optimize),
+        backend,
+        options,
+    )

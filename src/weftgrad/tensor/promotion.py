@@ -1,0 +1,151 @@
+"""The `dtypes` namespace, and the promotion lattice.
+
+bool < weakint < integers < weakfloat < {float16, bfloat16} < float32 < float64
+
+Python numbers are weak: they take the other operand's dtype if it is of their kind or above.
+"""
+
+from __future__ import annotations
+
+import builtins
+from functools import cache
+from typing import Any
+
+from weftgrad import settings
+from weftgrad.errors import DTypeError, UnknownDTypeError
+from weftgrad.ir import dtype as types
+from weftgrad.ir.dtype import DType
+
+weakint = DType("weakint", "int", 64)
+weakfloat = DType("weakfloat", "float", 64, mantissa=52)
+DTypeLike = DType | str
+
+
+class _DTypes:
+    bool = types.bool_
+    int8 = char = types.int8
+    int16 = short = types.int16
+    int32 = int = types.int32
+    int64 = long = types.int64
+    uint8 = uchar = types.uint8
+    uint16 = ushort = types.uint16
+    uint32 = uint = types.uint32
+    uint64 = ulong = types.uint64
+    float16 = half = types.float16
+    bfloat16 = types.bfloat16
+    float32 = float = types.float32
+    float64 = double = types.float64
+    weakint = weakint
+    weakfloat = weakfloat
+
+    floats = types.FLOATS
+    sints = tuple(types.SIGNED.values())
+    uints = tuple(types.UNSIGNED.values())
+    ints = uints + sints
+    all = (*floats, *ints, bool)
+
+    @property
+    def default_float(self) -> DType:
+        return to_dtype(settings.DEFAULT_FLOAT.value)
+
+    @default_float.setter
+    def default_float(self, dtype: DTypeLike) -> None:
+        settings.DEFAULT_FLOAT.value = to_dtype(dtype).name
+
+    @property
+    def default_int(self) -> DType:
+        return to_dtype(settings.DEFAULT_INT.value)
+
+    @default_int.setter
+    def default_int(self, dtype: DTypeLike) -> None:
+        settings.DEFAULT_INT.value = to_dtype(dtype).name
+
+    def is_float(self, dtype: DType) -> builtins.bool:
+        return dtype.is_float
+
+    def is_int(self, dtype: DType) -> builtins.bool:
+        return dtype.is_int
+
+    def is_unsigned(self, dtype: DType) -> builtins.bool:
+        return dtype.kind == "uint"
+
+    def is_bool(self, dtype: DType) -> builtins.bool:
+        return dtype.kind == "bool"
+
+    def min(self, dtype: DType) -> types.Number:
+        return dtype.min
+
+    def max(self, dtype: DType) -> types.Number:
+        return dtype.max
+
+    def finfo(self, dtype: DType) -> tuple[builtins.int, builtins.int]:
+        """The bits of a float's exponent and of its mantissa."""
+        if not dtype.is_float:
+            raise DTypeError(f"finfo takes a float dtype, not {dtype}")
+        return dtype.exponent, dtype.mantissa
+
+    def from_py(self, value: Any) -> DType:
+        """The dtype that a tensor made from this number, or from nested lists of them, has."""
+        if isinstance(value, list | tuple):
+            return concrete(promote(*map(self.from_py, value))) if value else self.default_float
+        return concrete(weak_type_of(value))
+
+
+dtypes = _DTypes()
+
+
+def to_dtype(given: DTypeLike) -> DType:
+    """A dtype that values can be stored in, from a dtype or its name."""
+    found = getattr(_DTypes, given.lower(), None) if isinstance(given, str) else given
+    if not isinstance(found, DType):
+        raise UnknownDTypeError(f"{given!r} is not a dtype. They are: {', '.join(types.BY_NAME)}")
+    return concrete(found)
+
+
+def concrete(dtype: DType) -> DType:
+    if dtype is weakfloat:
+        return dtypes.default_float
+    return dtypes.default_int if dtype is weakint else dtype
+
+
+def weak_type_of(value: Any) -> DType:
+    if isinstance(value, bool):
+        return types.bool_
+    if isinstance(value, int | float):
+        return weakfloat if isinstance(value, float) else weakint
+    raise DTypeError(f"expected a Tensor or a number, not {type(value).__name__} {value!r:.60}")
+
+
+def _level(dtype: DType) -> int:
+    return 0 if dtype.kind == "bool" else 2 + 2 * dtype.is_float - (dtype in (weakint, weakfloat))
+
+
+@cache
+def _join(a: DType, b: DType) -> DType:
+    if a is b or _level(a) != _level(b):
+        return max(a, b, key=_level)
+    if a.is_float:
+        return types.float32 if a.bitsize == b.bitsize else max(a, b, key=lambda t: t.bitsize)
+    if a.kind == b.kind:
+        return max(a, b, key=lambda t: t.bitsize)
+    signed, unsigned = (a, b) if a.kind == "int" else (b, a)
+    return types.SIGNED.get(max(signed.bitsize, 2 * unsigned.bitsize), weakfloat)
+
+
+def promote(first: DType, *others: DType) -> DType:
+    """The least dtype above all of these."""
+    for other in others:
+        first = _join(first, other)
+    return first
+
+
+def as_float(dtype: DType) -> DType:
+    """The dtype of a mean, a quotient or an exponential."""
+    return dtype if dtype.is_float else weakfloat if dtype is weakint else dtypes.default_float
+
+
+def sum_type(dtype: DType) -> DType:
+    """Small integers would overflow at once, so they add up in 32 bits."""
+    if dtype.is_float or dtype.bitsize >= 32:
+        return dtype
+    return types.uint32 if dtype.kind == "uint" else types.int32

@@ -1,0 +1,186 @@
+"""Records: what a Tensor operation leaves behind, and what autograd walks.
+
+A record has an identity of its own, so two `ones(3)` are two variables. Its `op` is a graph node
+over Holes, which checks shapes at the user's call and is shared by every record like it. A record
+stands for one value for ever; once computed, it also holds the buffer.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from weftgrad.graph.primitives import Hole, Identity, Iota, Reduce
+from weftgrad.graph.views import Expand, Pad, Permute, Reshape, Slice
+from weftgrad.ir.dtype import DType, Number, int64, widened
+from weftgrad.ir.expr import Binary, Cast, Expr, IndexValue, Op, Unary, Where, const
+from weftgrad.ir.index import Index, Shape, Size
+from weftgrad.ir.node import ir_node
+from weftgrad.runtime.buffer import Buffer
+
+next_serial = itertools.count().__next__
+
+
+@ir_node
+class Unavailable(Expr):
+    """A value that was not kept. Asking for it raises, with the reason."""
+
+    dtype: DType
+    shape: Shape
+    reason: str
+
+
+class Record:
+    __slots__ = (
+        "__weakref__",
+        "buffer",
+        "dtype",
+        "hole",
+        "inputs",
+        "op",
+        "owner",
+        "past",
+        "serial",
+        "shape",
+        "times_inlined",
+    )
+
+    def __init__(self, op: Expr, inputs: tuple[Record, ...] = ()) -> None:
+        self.op, self.inputs, self.dtype, self.shape = op, inputs, op.dtype, op.shape
+        self.hole = Hole(op.dtype, op.shape)
+        self.serial = next_serial()
+        self.buffer: Buffer | None = None
+        self.owner: weakref.ref[Any] | None = (
+            None  # The Storage or View whose value this is or was.
+        )
+        self.past: Any = None  # Once computed, what it depends on: see `history.py`.
+        self.times_inlined = 0
+
+    def is_current(self) -> bool:
+        """Whether some tensor has this value now."""
+        cell = self.owner and self.owner()
+        return cell is not None and cell.holds(self)
+
+    # The operations that gradient rules and Tensor methods are written in. None promotes dtypes,
+    # and only a scalar is broadcast.
+
+    def like(self, value: Operand) -> Record:
+        return value if isinstance(value, Record) else scalar(value, self.dtype)
+
+    def unary(self, op: Op) -> Record:
+        return Record(Unary(op, self.hole), (self,))
+
+    def binary(self, op: Op, other: Operand) -> Record:
+        other = self.like(other)
+        return Record(Binary(op, self.hole, other.hole), (self, other))
+
+    def where(self, yes: Operand, no: Operand) -> Record:
+        model = yes if isinstance(yes, Record) else no
+        assert isinstance(model, Record), "one branch must have a dtype"
+        yes, no = model.like(yes), model.like(no)
+        return Record(Where(self.hole, yes.hole, no.hole, False), (self, yes, no))
+
+    def cast(self, dtype: DType) -> Record:
+        return self if dtype is self.dtype else Record(Cast(self.hole, dtype), (self,))
+
+    def reshape(self, shape: Shape) -> Record:
+        return self if shape == self.shape else Record(Reshape(self.hole, shape), (self,))
+
+    def permute(self, order: tuple[int, ...]) -> Record:
+        return Record(Permute(self.hole, order), (self,))
+
+    def expand(self, shape: Shape) -> Record:
+        """Broadcasts, adding leading axes as needed."""
+        if shape == self.shape:
+            return self
+        padded = self.reshape((1,) * (len(shape) - len(self.shape)) + self.shape)
+        return Record(Expand(padded.hole, shape), (padded,))
+
+    def slice(self, axis: int, start: Size, count: Size, step: int = 1) -> Record:
+        first = scalar(start, int64)
+        return Record(Slice(self.hole, first.hole, axis, count, step), (self, first))
+
+    def pad(self, widths: tuple[tuple[Size, Size], ...], value: Operand = 0) -> Record:
+        fill = self.like(value)
+        return Record(Pad(self.hole, fill.hole, widths), (self, fill))
+
+    def reduce(self, combiner: Op, axes: tuple[int, ...]) -> Record:
+        """Sums and products of narrow floats accumulate in float32."""
+        wide = self.cast(widened(self.dtype))
+        return Record(Reduce(wide.hole, combiner, axes), (wide,)).cast(self.dtype)
+
+    def again(self) -> Record:
+        """The same value as a new variable."""
+        return Record(Identity(self.hole), (self,))
+
+    def __neg__(self) -> Record:
+        return self.unary(Op.NEG)
+
+    def __add__(self, other: Operand) -> Record:
+        return self.binary(Op.ADD, other)
+
+    def __sub__(self, other: Operand) -> Record:
+        return self.binary(Op.SUB, other)
+
+    def __rsub__(self, other: Number) -> Record:
+        return self.like(other) - self
+
+    def __mul__(self, other: Operand) -> Record:
+        return self.binary(Op.MUL, other)
+
+    def __truediv__(self, other: Operand) -> Record:
+        return self.binary(Op.DIV, other)
+
+    def __and__(self, other: Operand) -> Record:
+        return self.binary(Op.AND, other)
+
+    def __or__(self, other: Operand) -> Record:
+        return self.binary(Op.OR, other)
+
+    def __lt__(self, other: Operand) -> Record:
+        return self.binary(Op.LT, other)
+
+    def __le__(self, other: Operand) -> Record:
+        return self.binary(Op.LE, other)
+
+    def __gt__(self, other: Operand) -> Record:
+        return self.like(other) < self
+
+    def __ge__(self, other: Operand) -> Record:
+        return self.like(other) <= self
+
+    def eq(self, other: Operand) -> Record:
+        return self.binary(Op.EQ, other)
+
+    def ne(self, other: Operand) -> Record:
+        return self.binary(Op.NE, other)
+
+
+Operand = Record | Number | Index
+
+
+def apply(kind: Callable[..., Expr], inputs: Sequence[Record], *attributes: Any) -> Record:
+    """Records a primitive whose fields are its inputs, then its attributes."""
+    return Record(kind(*[x.hole for x in inputs], *attributes), tuple(inputs))
+
+
+def scalar(value: Number | Index, dtype: DType) -> Record:
+    return Record(IndexValue(value, dtype) if isinstance(value, Index) else const(value, dtype))
+
+
+def full(shape: Shape, value: Number, dtype: DType) -> Record:
+    return scalar(value, dtype).expand(shape)
+
+
+def positions(shape: Shape, axis: int, dtype: DType = int64) -> Record:
+    """Each element's coordinate along `axis`."""
+    line = tuple(n if i == axis else 1 for i, n in enumerate(shape))
+    return Record(Iota(shape[axis], dtype)).reshape(line).expand(shape)
+
+
+def stored(buffer: Buffer, hole: Hole) -> Record:
+    record = Record(hole)
+    record.buffer = buffer
+    return record

@@ -1,0 +1,149 @@
+"""Tensor methods that fold axes. `axis=None` folds them all, and `keepdim` keeps each as size 1."""
+
+from __future__ import annotations
+
+import math
+from typing import Self
+
+from weftgrad.errors import ShapeError
+from weftgrad.graph.primitives import Detach
+from weftgrad.ir.dtype import DType, bool_, int32, int64, widened
+from weftgrad.ir.expr import Op
+from weftgrad.ir.index import high, prod
+from weftgrad.tensor.arguments import Axes, at_least, to_axes
+from weftgrad.tensor.creation import Creation
+from weftgrad.tensor.promotion import DTypeLike, as_float, concrete, sum_type, to_dtype
+from weftgrad.tensor.record import Record, apply, positions
+
+
+class Reductions(Creation):
+    def _folded(self, value: Record, axes: tuple[int, ...], keepdim: bool) -> Self:
+        shape = tuple(n for i, n in enumerate(value.shape) if keepdim or i not in axes)
+        return self._result(value.reshape(shape))
+
+    def _reduce(self, op: Op, axis: Axes, keepdim: bool, dtype: DType) -> Self:
+        axes = to_axes(axis, self.shape)
+        return self._folded(self._value.cast(dtype).reduce(op, axes), axes, keepdim)
+
+    def _widened(self) -> tuple[Record, DType]:
+        """The values as floats of at least 32 bits, and the dtype that a result returns to."""
+        dtype = concrete(as_float(self.dtype))
+        return self._value.cast(widened(dtype)), dtype
+
+    def sum(self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None) -> Self:
+        wanted = to_dtype(dtype or sum_type(self._value.dtype))
+        return self._reduce(Op.MAX if wanted is bool_ else Op.ADD, axis, keepdim, wanted)
+
+    def prod(
+        self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None
+    ) -> Self:
+        wanted = to_dtype(dtype or self.dtype)
+        return self._reduce(Op.MIN if wanted is bool_ else Op.MUL, axis, keepdim, wanted)
+
+    def _extreme(self, op: Op, axis: Axes, keepdim: bool) -> Self:
+        if not all(at_least(self.shape[i], 1) for i in to_axes(axis, self.shape)):
+            raise ShapeError(f"there is no {op} over axis {axis} of the empty shape {self.shape}")
+        return self._reduce(op, axis, keepdim, self._value.dtype)
+
+    def max(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        """A NaN wins. Equal maxima share the gradient."""
+        return self._extreme(Op.MAX, axis, keepdim)
+
+    def min(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        return self._extreme(Op.MIN, axis, keepdim)
+
+    def any(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        return self._reduce(Op.MAX, axis, keepdim, bool_)
+
+    def all(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        return self._reduce(Op.MIN, axis, keepdim, bool_)
+
+    def allclose(
+        self, other: Self, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+    ) -> Self:
+        return self.isclose(other, rtol, atol, equal_nan).all()
+
+    def _arg(self, op: Op, axis: int | None, keepdim: bool) -> Self:
+        if axis is None or not self.ndim:
+            to_axes(axis, self.shape)
+            return self.flatten()._arg(op, 0, False).reshape((1,) * self.ndim * keepdim)
+        x, axes = self._value, to_axes([axis], self.shape)
+        best = self._extreme(op, axis, True)._value.expand(x.shape)
+        dtype = int32 if high(x.shape[axes[0]]) < 2**31 else int64
+        candidates = (x.eq(best) | x.ne(x)).where(positions(x.shape, axes[0], dtype), dtype.max)
+        return self._folded(candidates.reduce(Op.MIN, axes), axes, keepdim)
+
+    def argmax(self, axis: int | None = None, keepdim: bool = False) -> Self:
+        """The first position of the maximum, or of a NaN."""
+        return self._arg(Op.MAX, axis, keepdim)
+
+    def argmin(self, axis: int | None = None, keepdim: bool = False) -> Self:
+        return self._arg(Op.MIN, axis, keepdim)
+
+    def mean(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        (x, dtype), axes = self._widened(), to_axes(axis, self.shape)
+        return self._folded(mean_of(x, axes).cast(dtype), axes, keepdim)
+
+    def _variance(self, axes: tuple[int, ...], correction: float) -> tuple[Record, DType]:
+        """From the distances to the mean, which do not cancel as a sum of squares would."""
+        x, dtype = self._widened()
+        centered = x - mean_of(x, axes).expand(x.shape)
+        freedom = (x.like(prod(x.shape[i] for i in axes)) - correction).binary(Op.MAX, 0)
+        return (centered * centered).reduce(Op.ADD, axes) / freedom, dtype
+
+    def var(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
+        variance, dtype = self._variance(axes := to_axes(axis, self.shape), correction)
+        return self._folded(variance.cast(dtype), axes, keepdim)
+
+    def std(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
+        variance, dtype = self._variance(axes := to_axes(axis, self.shape), correction)
+        # Where all values are equal the gradient is 0, and not 0 times the root's infinite slope.
+        root = variance.eq(0).where(0, variance).unary(Op.SQRT)
+        return self._folded(root.cast(dtype), axes, keepdim)
+
+    def var_mean(
+        self, axis: Axes = None, keepdim: bool = False, correction: float = 1
+    ) -> tuple[Self, Self]:
+        return self.var(axis, keepdim, correction), self.mean(axis, keepdim)
+
+    def std_mean(
+        self, axis: Axes = None, keepdim: bool = False, correction: float = 1
+    ) -> tuple[Self, Self]:
+        return self.std(axis, keepdim, correction), self.mean(axis, keepdim)
+
+    def logsumexp(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        (x, dtype), axes = self._widened(), to_axes(axis, self.shape)
+        peak = _peak(x, axes)
+        peak = (peak.unary(Op.ABS) < math.inf).where(peak, 0)
+        total = (x - peak.expand(x.shape)).unary(Op.EXP).reduce(Op.ADD, axes)
+        return self._folded((total.unary(Op.LOG) + peak).cast(dtype), axes, keepdim)
+
+    def _shifted(
+        self, axis: Axes, dtype: DTypeLike | None
+    ) -> tuple[Record, tuple[int, ...], DType]:
+        x, final = (self if dtype is None else self.cast(dtype))._widened()
+        axes = to_axes(axis, self.shape)
+        return x - _peak(x, axes).expand(x.shape), axes, final
+
+    def softmax(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
+        x, axes, final = self._shifted(axis, dtype)
+        weights = x.unary(Op.EXP)
+        scale = x.like(1) / weights.reduce(Op.ADD, axes)
+        return self._result((weights * scale.expand(x.shape)).cast(final))
+
+    def log_softmax(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
+        x, axes, final = self._shifted(axis, dtype)
+        total = x.unary(Op.EXP).reduce(Op.ADD, axes)
+        return self._result((x - total.unary(Op.LOG).expand(x.shape)).cast(final))
+
+    def softmin(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
+        return (-self.cast(as_float(self.dtype))).softmax(axis, dtype)
+
+
+def mean_of(x: Record, axes: tuple[int, ...]) -> Record:
+    return x.reduce(Op.ADD, axes) / prod(x.shape[i] for i in axes)
+
+
+def _peak(x: Record, axes: tuple[int, ...]) -> Record:
+    """Subtracted before exp so that nothing overflows. It cancels, so it needs no gradient."""
+    return apply(Detach, [x.reduce(Op.MAX, axes)])

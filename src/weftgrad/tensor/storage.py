@@ -1,0 +1,144 @@
+"""What makes tensors mutable, though records are not.
+
+A Tensor points to a cell: a Storage, or a View of another cell. A write gives the Storage a new
+record. Expressions built earlier still point to the old one, and so keep the old values.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from weftgrad.errors import ShapeError
+from weftgrad.graph.primitives import Hole, Marker, Update
+from weftgrad.graph.views import Expand, Permute, Reshape, Unfold
+from weftgrad.ir.expr import Expr
+from weftgrad.ir.index import high
+from weftgrad.tensor.record import Record, apply, next_serial
+from weftgrad.tensor.tracing import current
+
+
+class Cell:
+    __slots__ = ("__weakref__", "device", "grad", "requires_grad", "serial", "tensor")
+
+    value: Record
+    storage: Storage
+
+    def __init__(self, device: str | None) -> None:
+        self.device = device  # None for a constant, which goes with any device.
+        self.serial = next_serial()
+        self.tensor: weakref.ref[Any] | None = None
+        self.requires_grad: bool | None = None
+        self.grad: Any = None
+
+    def holds(self, record: Record) -> bool:
+        raise NotImplementedError
+
+    def write(self, new: Record) -> None:
+        raise NotImplementedError
+
+
+class Storage(Cell):
+    __slots__ = ("dependents", "previous", "value", "version")
+
+    def __init__(self, value: Record, device: str | None) -> None:
+        super().__init__(device)
+        self.value, self.version = value, 0
+        value.owner = weakref.ref(self)
+        self.previous: weakref.ref[Record] | None = None  # The last value that had a buffer.
+        self.dependents: weakref.WeakSet[Record] | None = None  # They keep history for its sake.
+
+    @property
+    def storage(self) -> Storage:  # type: ignore[override]
+        return self
+
+    def holds(self, record: Record) -> bool:
+        return self.value is record
+
+    def write(self, new: Record) -> None:
+        if (trace := current.trace) and self.serial < trace.start:
+            trace.written.setdefault(self, self.value)
+        if self.value.buffer is not None:
+            self.previous = weakref.ref(self.value)
+        self.set(new.again())
+
+    def set(self, value: Record) -> None:
+        self.value, value.owner = value, weakref.ref(self)
+        self.version += 1
+        if self.dependents:
+            for record in list(self.dependents):
+                forget_history(record)
+            self.dependents = None
+
+
+def forget_history(record: Record) -> None:
+    """For a computed record. `record.past` still tells what it depended on."""
+    record.op, record.inputs = record.hole, ()
+
+
+class View(Cell):
+    """Its value follows its parent's, and a write goes through to the Storage."""
+
+    __slots__ = ("_value", "_version", "arguments", "op", "parent", "storage")
+
+    def __init__(self, parent: Cell, value: Record) -> None:
+        """`value` is a view operation, or a marker, applied to the parent's value."""
+        super().__init__(parent.device)
+        self.parent, self.storage = parent, parent.storage
+        self.op: Expr = value.op
+        self.arguments = value.inputs[1:]
+        self._remember(value)
+
+    def _remember(self, value: Record) -> None:
+        self._value, self._version, value.owner = value, self.storage.version, weakref.ref(self)
+
+    def _chain(self) -> list[View]:
+        """The views from the Storage to this one."""
+        chain: list[View] = [self]
+        while isinstance(parent := chain[-1].parent, View):
+            chain.append(parent)
+        return chain[::-1]
+
+    def _over(self, source: Record) -> Record:
+        return Record(self.op, (source, *self.arguments))
+
+    @property
+    def value(self) -> Record:  # type: ignore[override]
+        if self._version != self.storage.version:
+            for view in self._chain():
+                if view._version != self.storage.version:
+                    view._remember(view._over(view.parent.value))
+        return self._value
+
+    def holds(self, record: Record) -> bool:
+        return self._value is record and self._version == self.storage.version
+
+    def write(self, new: Record) -> None:
+        chain, old = self._chain(), self.storage.value
+        if all(isinstance(view.op, Reshape | Permute | Marker) for view in chain):
+            for view in reversed(chain):  # Every element is replaced, so the old ones are not read.
+                source = view.op.inputs[0]
+                is_permute = isinstance(view.op, Permute)
+                new = new.permute(view.op.inverse) if is_permute else new.reshape(source.shape)  # type: ignore[attr-defined]
+            self.storage.write(new)
+            return
+        region = Record(Hole(old.dtype, old.shape))
+        for view in chain:
+            _check_writable(view.op)
+            if not isinstance(view.op, Marker):
+                region = view._over(region)
+        self.storage.write(apply(Update, (old, region, new)))
+
+
+def _check_writable(op: Expr) -> None:
+    match op:
+        case Expand(source) if source.shape != op.shape:
+            pass
+        case Unfold(_, axis, size, step) if high(size) > step and high(op.shape[axis]) > 1:
+            pass
+        case _:
+            return
+    raise ShapeError(
+        f"cannot write through a view of shape {op.shape} that repeats elements of a tensor of "
+        f"shape {op.inputs[0].shape}. Call .contiguous() on it first."
+    )

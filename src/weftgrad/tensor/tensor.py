@@ -1,0 +1,163 @@
+"""Tensor itself: the end of the chain of classes that starts in `core.py`, with gradients."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+from weftgrad.errors import DTypeError, GradientError, ShapeError
+from weftgrad.ir.dtype import DType
+from weftgrad.settings import TRAINING, Context
+from weftgrad.tensor.layers import Layers
+from weftgrad.tensor.promotion import dtypes
+from weftgrad.tensor.record import Record, Unavailable, full
+from weftgrad.tensor.storage import Cell
+from weftgrad.tensor.tracing import current
+from weftgrad.transforms.gradient import Backward
+
+# Gradients that nobody asked for, and that keep piling up unread, are given up after this many.
+MOST_UNREAD_GRADIENTS = 4
+
+
+class _TensorType(type):
+    @property
+    def training(cls) -> bool:
+        return bool(TRAINING)
+
+    @training.setter
+    def training(cls, on: bool) -> None:
+        TRAINING.value = on
+
+
+class Tensor(Layers, metaclass=_TensorType):
+    """A lazy array. Operations only record what to do, until `realize` or a read needs values."""
+
+    @staticmethod
+    def train(mode: bool = True) -> Context:
+        """The same as `Context(TRAINING=1)`."""
+        return Context(TRAINING=mode)
+
+    @property
+    def grad(self) -> Self | None:
+        grad: Self | None = read_grad(self._cell)
+        if grad is not None and isinstance(op := grad._value.op, Unavailable):
+            raise GradientError(op.reason)
+        return grad
+
+    @grad.setter
+    def grad(self, grad: Self | None) -> None:
+        if grad is not None and grad.shape != self.shape:
+            raise ShapeError(
+                f"a gradient of shape {grad.shape} does not fit a tensor of {self.shape}"
+            )
+        write_grad(self._cell, grad)
+
+    def _backward(self, gradient: Self | None) -> Backward:
+        dtype = _float_type(self, "differentiate")
+        if gradient is None:
+            if self.numel() != 1:
+                raise GradientError(
+                    f"a tensor of shape {self.shape} is not a scalar: sum it, or pass `gradient`"
+                )
+            return Backward(self._value, full(self.shape, 1, dtype))
+        gradient = self._tensor(gradient)
+        if gradient.shape not in (self.shape, (), (1,)):
+            raise ShapeError(
+                f"a gradient of shape {gradient.shape} does not fit a tensor of {self.shape}"
+            )
+        seed = gradient if gradient.shape == self.shape else gradient.reshape(())
+        return Backward(self._value, seed._value.cast(dtype).expand(self.shape))
+
+    def gradient(self, *targets: Self, gradient: Self | None = None) -> list[Self]:
+        """The gradient of this tensor for each target. They can be differentiated again."""
+        for target in targets:
+            _float_type(target, "take a gradient for")
+        found = self._backward(gradient).run([target._cell for target in targets])
+        results = []
+        for target in targets:
+            value = found.get(target._cell) or full(target.shape, 0, target._value.dtype)
+            if isinstance(value.op, Unavailable):
+                raise GradientError(value.op.reason)
+            results.append(target._result(value))
+        return results
+
+    def backward(self, gradient: Self | None = None) -> Self:
+        """Lazily adds to `grad` of every live float tensor that this one was computed from."""
+        backward = self._backward(gradient)
+        cells = [cell for cell in backward.cells if _wants_grad(cell)]
+        any_tracked = any(cell.requires_grad for cell in cells)
+        earlier = []
+        for cell, value in backward.run(cells).items():
+            old = read_grad(cell)
+            if old is not None and isinstance(old._value.op, Unavailable):
+                continue
+            if old is None or isinstance(value.op, Unavailable):
+                write_grad(cell, self._of(value, cell.device))
+            elif old._value.buffer is None and any_tracked and not cell.requires_grad:
+                self._accumulate_unread(cell, old, value)
+            else:
+                earlier.append((old, value))
+        if earlier:  # Computing the sum so far lets go of the graphs that it came from.
+            Tensor.realize(*(old for old, _ in earlier))
+        for old, value in earlier:
+            old.assign(self._of(old._value + value.cast(old._value.dtype), None))
+        backward.release()
+        return self
+
+    def _accumulate_unread(self, cell: Cell, old: Tensor, value: Record) -> None:
+        """For a data set, say, that a training loop reads. Its gradient would hold every step."""
+        if old._cell.storage.version + 1 < MOST_UNREAD_GRADIENTS:
+            old.assign(self._of(old._value + value, None))
+        else:
+            reason = (
+                f"the gradient of this tensor went unread for {MOST_UNREAD_GRADIENTS} calls of "
+                "backward() and was dropped. Set requires_grad=True on the tensor to keep it."
+            )
+            write_grad(cell, self._of(Record(Unavailable(value.dtype, value.shape, reason)), None))
+
+    # These come last, since their names hide the built-in types from the rest of the class.
+
+    def float(self) -> Self:
+        return self.cast(dtypes.float32)
+
+    def double(self) -> Self:
+        return self.cast(dtypes.float64)
+
+    def half(self) -> Self:
+        return self.cast(dtypes.float16)
+
+    def bfloat16(self) -> Self:
+        return self.cast(dtypes.bfloat16)
+
+    def short(self) -> Self:
+        return self.cast(dtypes.int16)
+
+    def int(self) -> Self:
+        return self.cast(dtypes.int32)
+
+    def long(self) -> Self:
+        return self.cast(dtypes.int64)
+
+    def bool(self) -> Self:
+        return self.cast(dtypes.bool)
+
+
+def _float_type(tensor: Tensor, action: str) -> DType:
+    if not tensor.dtype.is_float:
+        raise DTypeError(f"cannot {action} a tensor of {tensor.dtype}: it must be a float")
+    return tensor._value.dtype
+
+
+def _wants_grad(cell: Cell) -> bool:
+    return cell.requires_grad is not False and cell.tensor is not None and cell.tensor() is not None
+
+
+def read_grad(cell: Cell) -> Any:
+    if (trace := current.trace) and cell.serial < trace.start and cell not in trace.grads_set:
+        trace.grads_read.setdefault(cell, cell.grad)
+    return cell.grad
+
+
+def write_grad(cell: Cell, grad: Any) -> None:
+    if (trace := current.trace) and cell.serial < trace.start:
+        trace.grads_set.setdefault(cell, cell.grad)
+    cell.grad = grad

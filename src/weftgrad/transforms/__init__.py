@@ -1,0 +1,1 @@
+"""Internal. Functions of whole programs: gradients and the JIT."""

@@ -1,0 +1,269 @@
+"""Turns one traced call into a plan, and replays that plan on new arguments.
+
+To the plan, a call is a pure function. It takes the arguments, the older tensors that it read and
+fresh random state. It gives the results, new values for the tensors that it wrote, and gradients.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from weftgrad.errors import JitError
+from weftgrad.graph.primitives import Detach
+from weftgrad.ir.dtype import DType
+from weftgrad.ir.index import Bound, Index
+from weftgrad.ir.node import substitute
+from weftgrad.runtime.buffer import Buffer
+from weftgrad.runtime.device import Backend, Device
+from weftgrad.tensor import history
+from weftgrad.tensor.arguments import value_of
+from weftgrad.tensor.plans import find_plan
+from weftgrad.tensor.realize import compute, pending_graph
+from weftgrad.tensor.record import Record, Unavailable
+from weftgrad.tensor.storage import Cell, Storage, View
+from weftgrad.tensor.tensor import Tensor
+from weftgrad.tensor.tracing import Trace
+from weftgrad.transforms.guards import SCALARS
+from weftgrad.transforms.trees import map_results
+
+_NOT_KEPT = (
+    "this gradient was made inside a jitted function, which does not compute it unless the tensor "
+    "has requires_grad=True or the function realizes its grad"
+)
+
+
+@dataclass(frozen=True)
+class _Result:
+    """Stands for a tensor among what the function returned."""
+
+    output: int
+    device: str | None
+
+
+def _grad_kind(grad: Tensor | None) -> Any:
+    """What a capture may assume of a `grad` that it read."""
+    if grad is None or isinstance(grad._value.op, Unavailable):
+        return None if grad is None else Unavailable
+    return grad._value.hole if isinstance(grad._cell, Storage) else grad._cell
+
+
+class Capture:
+    def __init__(
+        self, trace: Trace, proxies: Sequence[Storage], returned: Any, bounds: Sequence[Bound]
+    ) -> None:
+        """`proxies` stood for the arguments. Undoes the call's writes, for a replay to do them."""
+        self.backend: Backend = Device[None]
+        self.bounds, self.assumed = list(bounds), list(dict.fromkeys(trace.assumed))
+        self.outputs: list[Record] = []
+        new_values = {storage: storage.value for storage in trace.written}
+        try:
+            self.returned = map_results(self._add_result, returned)
+            self.grads_set = self._add_gradients(trace)
+        finally:
+            for storage, old in trace.written.items():
+                storage.set(old)
+            for cell, grad in trace.grads_set.items():
+                cell.grad = grad
+        self.grads_read = [(cell, _grad_kind(grad)) for cell, grad in trace.grads_read.items()]
+        first_write = len(self.outputs)
+        self.outputs += new_values.values()
+
+        order, storages, self.constants, self.fed = self._find_inputs(trace)
+        # The cells that are read: arguments, then gradients, whose tensors may change, then others.
+        used = dict.fromkeys([*storages, *new_values])
+        grads = {
+            g._cell: cell
+            for cell, g in trace.grads_read.items()
+            if g is not None and g._cell in used
+        }
+        self.arguments = [i for i, proxy in enumerate(proxies) if proxy in used]
+        self.grad_owners = list(grads.values())
+        self.others: list[Cell] = [s for s in used if s not in grads and s not in proxies]
+        cells: list[Cell] = [*(proxies[i] for i in self.arguments), *grads, *self.others]
+        position = {cell: i for i, cell in enumerate(cells)}
+        self.writes = tuple(
+            (output, position[s]) for output, s in enumerate(new_values, first_write)
+        )
+        self.feeds = [trace.feeds[record] for record in self.fed]
+
+        leaves = [*(cell.value for cell in cells), *self.constants, *self.fed]
+        compute(self.constants, self.backend, realize=False)
+        self.launch = (
+            find_plan(order, leaves, self.outputs, self.writes, self.backend)
+            if self.outputs
+            else None
+        )
+        self.holes = [record.hole for record in self.outputs]
+        self.depends, self.sources = self._differentiable(order, cells)
+        self.outputs.clear()
+
+    def _add_output(self, tensor: Tensor) -> _Result:
+        self.outputs.append(tensor._value)
+        return _Result(len(self.outputs) - 1, tensor._cell.device)
+
+    def _add_result(self, item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return self._add_output(item)
+        if isinstance(item, (*SCALARS, Index, DType)):
+            return item
+        raise JitError(
+            "a jitted function may return tensors, numbers and strings, also within tuples, lists, "
+            f"dicts and dataclasses, but not {type(item).__name__}"
+        )
+
+    def _add_gradients(self, trace: Trace) -> list[tuple[Cell, _Result | Tensor | None]]:
+        """What each `grad` is to be after a call. One that nobody asked for is not computed."""
+        any_tracked = any(cell.requires_grad for cell in trace.grads_set)
+        grads = []
+        for cell in trace.grads_set:
+            grad = cell.grad
+            if _grad_kind(grad) not in (None, Unavailable):
+                if cell.requires_grad or not any_tracked or grad._value in trace.realized:
+                    grad = self._add_output(grad)
+                else:
+                    grad = Tensor._of(
+                        Record(Unavailable(grad._value.dtype, grad.shape, _NOT_KEPT)), None
+                    )
+            grads.append((cell, grad))
+        return grads
+
+    def _find_inputs(
+        self, trace: Trace
+    ) -> tuple[list[Record], list[Storage], list[Record], list[Record]]:
+        """The records to compute, and where their leaves come from: Storages, constants, feeds."""
+
+        def is_leaf(record: Record) -> bool:
+            if record.buffer is not None and record.serial > trace.start:
+                return True
+            cell = record.owner and record.owner()
+            # An older view is followed to its Storage, which may hold other values next time.
+            is_view = isinstance(cell, View) and record.inputs
+            return (
+                record.serial < trace.start
+                and not is_view
+                and bool(record.inputs or cell or record.buffer)
+            )
+
+        order, leaves = pending_graph(self.outputs, is_leaf)
+        storages, constants, fed = [], [], []
+        for leaf in leaves:
+            cell = leaf.owner and leaf.owner()
+            if leaf in trace.feeds:
+                fed.append(leaf)
+            elif isinstance(cell, Storage) and cell.serial < trace.start and cell.holds(leaf):
+                storages.append(cell)
+            else:
+                constants.append(leaf)
+        return order, storages, constants, fed
+
+    def _differentiable(
+        self, order: Sequence[Record], cells: Sequence[Cell]
+    ) -> tuple[list[int], list[int]]:
+        """The outputs that a gradient could flow back from, and the inputs that it would reach."""
+        written = {position for _, position in self.writes}
+        reach = {
+            cell.value: 1 << i
+            for i, cell in enumerate(cells)
+            if i not in written and cell.value.dtype.is_float and cell.requires_grad is not False
+        }
+        for record in order:
+            if record.dtype.is_float and not isinstance(record.op, Detach):
+                for x in record.inputs:
+                    reach[record] = reach.get(record, 0) | reach.get(x, 0)
+        outputs = [i for i, record in enumerate(self.outputs) if reach.get(record)]
+        return outputs, [
+            i for i in range(len(cells)) if any(reach[self.outputs[o]] >> i & 1 for o in outputs)
+        ]
+
+    def fingerprint(self) -> tuple[Any, ...]:
+        """Equal for two traces that do the same thing. Only valid before the first replay."""
+
+        def contents(record: Record) -> bytes:
+            assert record.buffer is not None
+            record.buffer.read_into(memoryview(data := bytearray(record.buffer.nbytes)))
+            return hashlib.sha256(data).digest()
+
+        launch = self.launch
+        values = [contents(record) for record in self.constants]
+        values += [
+            contents(r) for r, feed in zip(self.fed, self.feeds, strict=True) if not feed.is_random
+        ]
+        bound = launch and [self.bounds.index(b) if b in self.bounds else b for b in launch.bound]
+        plan = launch and (launch.executable, launch.changing, bound)
+        returned = repr(
+            map_results(lambda x: "index" if isinstance(x, Index) else x, self.returned)
+        )
+        return plan, self.arguments, self.grad_owners, self.others, self.writes, values, returned
+
+    # ---- Replaying ----
+
+    def applies(self, bounds: Sequence[Bound]) -> bool:
+        if not all(_grad_kind(cell.grad) is kind for cell, kind in self.grads_read):
+            return False
+        rebound = dict(zip(self.bounds, bounds, strict=True))
+        return all(value_of(substitute(gap, rebound)) >= 0 for gap in self.assumed)
+
+    def cells(self, arguments: Sequence[Tensor]) -> list[Cell]:
+        cells = [arguments[i]._cell for i in self.arguments]
+        return cells + [owner.grad._cell for owner in self.grad_owners] + self.others
+
+    def has_hazard(self, cells: Sequence[Cell]) -> bool:
+        """Whether something written is also an input by another name, which the plan cannot know."""
+        if not self.writes:
+            return False
+        storages = [cell.storage for cell in cells]
+        if len(set(storages)) == len(storages):
+            return False
+        return any(storages.count(storages[position]) > 1 for _, position in self.writes)
+
+    def replay(self, cells: Sequence[Cell], bounds: Sequence[Bound]) -> Any:
+        rebound = dict(zip(self.bounds, bounds, strict=True))
+        outputs = [Record(substitute(hole, rebound) if hole.free else hole) for hole in self.holes]
+        if self.launch is not None:
+            self._run(cells, outputs, tuple([rebound.get(b, b).value for b in self.launch.bound]))
+
+        def restore(item: Any) -> Any:
+            if isinstance(item, _Result):
+                return Tensor._of(outputs[item.output], item.device)
+            return substitute(item, rebound) if isinstance(item, Index) else item
+
+        for cell, grad in self.grads_set:
+            cell.grad = restore(grad)
+        return (
+            restore(self.returned)
+            if isinstance(self.returned, _Result)
+            else map_results(restore, self.returned)
+        )
+
+    def _run(
+        self, cells: Sequence[Cell], outputs: Sequence[Record], values: tuple[int, ...]
+    ) -> None:
+        assert self.launch is not None
+        executable = self.launch.executable
+        regions = self._inputs(cells) + self.launch.scalars + executable.allocate()
+        if self.depends:
+            items = [item for i in self.sources for item in history.inherited(cells[i].value)]
+            past = history.Past(dict.fromkeys(items), history.users_line(), realized=True)
+            for i in self.depends:
+                outputs[i].past = past
+        for output, position in self.writes:
+            cell = cells[position]
+            if isinstance(cell, Storage):
+                cell.set(outputs[output])
+            else:
+                cell.write(outputs[output])
+        for record, buffer in zip(outputs, executable.claim(regions), strict=True):
+            record.buffer = buffer
+        executable.run(regions, values)
+
+    def _inputs(self, cells: Sequence[Cell]) -> list[Buffer]:
+        records = [cell.value for cell in cells] + self.constants + self.fed
+        if pending := [record for record in records if record.buffer is None]:
+            compute(pending, self.backend, realize=False)
+        # The call that was traced has drawn its numbers already.
+        fresh = [] if self.fed else [feed.make() for feed in self.feeds]
+        self.fed = []
+        return [record.buffer for record in records] + fresh  # type: ignore[return-value]

@@ -1,0 +1,238 @@
+"""Notes the Python state that a function can reach, so that the JIT sees when any of it changes.
+
+From the function it follows closure cells, defaults, the globals that its code loads, the items of
+containers, and those attributes of objects that any code reached so far mentions by name. Objects
+of the standard library, NumPy and torch are compared by identity, and not entered.
+"""
+
+from __future__ import annotations
+
+import dis
+import operator
+import sys
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache, partial
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from weftgrad.tensor.core import Core
+
+MAX_DEPTH = 24
+MAX_ITEMS = 4096  # Of a longer container or array, only the length is watched.
+MAX_OBJECTS = 100_000
+
+SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
+_OPAQUE = sys.stdlib_module_names - {"types", "argparse"} | {"numpy", "torch", "tqdm", "weftgrad"}
+# Code that uses these may read any attribute.
+_REFLECTION = {
+    "getattr",
+    "vars",
+    "__dict__",
+    "asdict",
+    "astuple",
+    "get_parameters",
+    "get_state_dict",
+}
+_ABSENT = object()
+
+
+def same_value(a: Any, b: Any) -> bool:
+    """1 is not 1.0, and 0.0 is not -0.0, but NaN is NaN."""
+    if a is b:
+        return True
+    if type(a) is tuple and type(b) is tuple:
+        return len(a) == len(b) and all(map(same_value, a, b))
+    return type(a) is type(b) and isinstance(a, SCALARS) and repr(a) == repr(b)
+
+
+class Guard:
+    def __init__(self, *roots: Any) -> None:
+        walker = _Walker(roots)
+        self.tensors: dict[int, Core] = walker.tensors
+        self._labels, self._reads = list(walker.reads), list(walker.reads.values())
+        self._seen = self._read()
+
+    def _read(self) -> list[Any]:
+        values: list[Any] = []
+        for read in self._reads:
+            values += read()
+            values.append(_ABSENT)
+        return values
+
+    def holds(self) -> bool:
+        now, seen = self._read(), self._seen
+        if len(now) != len(seen):
+            return False
+        return all(map(operator.is_, now, seen)) or all(map(same_value, now, seen))
+
+    def what_changed(self) -> str:
+        seen = iter(self._seen)
+        for (label, names), read in zip(self._labels, self._reads, strict=True):
+            for i, value in enumerate([*read(), _ABSENT]):
+                if not same_value(value, next(seen, _ABSENT)):
+                    return f"{label[0]}{names[i]}" if i < len(names) else label[0].rstrip(".")
+        return "nothing"
+
+
+@lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
+    """The globals that the code loads, and every name or string that it mentions."""
+    loaded = [
+        i.argval for i in dis.get_instructions(code) if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+    ]
+    mentioned = set(code.co_names)
+    constants = list(code.co_consts)
+    while constants:
+        constant = constants.pop()
+        if isinstance(constant, str):
+            mentioned.add(constant)
+        elif isinstance(constant, tuple | frozenset):
+            constants += constant
+        elif isinstance(constant, CodeType):
+            inner = _names_in(constant)
+            loaded += inner[0]
+            mentioned |= inner[1]
+    return tuple(dict.fromkeys(loaded)), frozenset(mentioned)
+
+
+def _is_opaque(module: str | None) -> bool:
+    module = module or ""
+    return module.partition(".")[0] in _OPAQUE and not module.startswith("weftgrad.nn")
+
+
+def _contents(cell: CellType) -> tuple[Any, ...]:
+    try:
+        return (cell.cell_contents,)
+    except ValueError:  # The variable has no value yet.
+        return ()
+
+
+class _Walker:
+    def __init__(self, roots: Iterable[Any]) -> None:
+        # Each read gives some current values. Its key has a label, and a name for each value.
+        self.reads: dict[tuple[tuple[str, int], tuple[str, ...]], Callable[[], Iterable[Any]]] = {}
+        self.tensors: dict[int, Core] = {}
+        self.mentioned: set[str] = set()
+        self.visited: dict[int, Any] = {}
+        self.queue = deque(
+            (root, getattr(root, "__name__", type(root).__name__), 0) for root in roots
+        )
+        self.namespaces: list[tuple[Callable[[str], Any], Iterable[str], str, int, set[str]]] = []
+        while self.queue:
+            while self.queue:
+                self.visit(*self.queue.popleft())
+            self.follow_mentioned()
+        for get, _, label, _, followed in self.namespaces:
+            if names := tuple(sorted(followed)):
+                self.watch(f"{label}.", partial(map, get, names), names)
+        cells = operator.attrgetter("_cell", "_cell.requires_grad")
+        tensors = list(self.tensors.values())
+        self.watch("a replaced or frozen tensor", lambda: [x for t in tensors for x in cells(t)])
+
+    def watch(
+        self, label: str, read: Callable[[], Iterable[Any]], names: tuple[str, ...] = ()
+    ) -> None:
+        self.reads[(label, len(self.reads)), names] = read
+
+    def follow_mentioned(self) -> None:
+        reflects = not self.mentioned.isdisjoint(_REFLECTION)
+        for get, present, label, depth, followed in self.namespaces:
+            for name in present:
+                # Operators call special methods without mentioning them.
+                special = name.startswith("__") and name != "__init__" and callable(get(name))
+                wanted = (
+                    name in self.mentioned or special or (reflects and not name.startswith("__"))
+                )
+                if wanted and name not in followed:
+                    followed.add(name)
+                    self.queue.append((get(name), f"{label}.{name}", depth + 1))
+
+    def visit(self, thing: Any, label: str, depth: int) -> None:
+        if isinstance(thing, SCALARS) or id(thing) in self.visited:
+            return
+        if depth > MAX_DEPTH or len(self.visited) > MAX_OBJECTS:
+            message = f"the JIT will not notice changes within {label}: it is too deep or too large"
+            warnings.warn(message, stacklevel=2)
+            self.queue.clear()
+            return
+        self.visited[id(thing)] = thing
+
+        def follow(*things: Any) -> None:
+            self.queue.extend((other, label, depth + 1) for other in things)
+
+        if isinstance(thing, Core):
+            self.tensors[id(thing)] = thing
+        elif isinstance(thing, FunctionType):
+            self.visit_function(thing, depth)
+        elif isinstance(thing, MethodType):
+            follow(thing.__self__, thing.__func__)
+        elif isinstance(thing, partial):
+            follow(thing.func, thing.args, thing.keywords)
+        elif isinstance(thing, property):
+            follow(thing.fget)
+        elif isinstance(thing, np.ndarray):
+            if thing.size <= MAX_ITEMS:
+                self.watch(label, lambda: [thing.tobytes()])
+        elif isinstance(thing, Mapping | list | tuple | set | deque):
+            self.visit_container(thing, label, depth)
+        elif wrapped := getattr(type(thing), "__get__", None) and getattr(
+            thing, "__wrapped__", None
+        ):
+            follow(wrapped)  # A static method, a cached function or another jitted one.
+        if not isinstance(thing, Core | FunctionType):
+            self.visit_attributes(thing, label, depth)
+
+    def visit_container(self, container: Any, label: str, depth: int) -> None:
+        if len(container) > MAX_ITEMS:
+            self.watch(label, lambda: [len(container)])
+            return
+        is_mapping = isinstance(container, Mapping)
+        if not isinstance(container, tuple):
+            self.watch(
+                label,
+                (lambda: [*container, *container.values()]) if is_mapping else container.__iter__,
+            )
+        for key, item in container.items() if is_mapping else enumerate(container):
+            self.queue.append((item, f"{label}[{key!r}]", depth + 1))
+
+    def visit_function(self, function: FunctionType, depth: int) -> None:
+        # A library's decorator is not entered, but its closure leads to the user's function.
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            self.watch(name, partial(_contents, cell))
+            self.queue.extend((value, name, depth + 1) for value in _contents(cell))
+        if _is_opaque(function.__globals__.get("__name__")):
+            return
+        loaded, mentioned = _names_in(function.__code__)
+        self.mentioned |= mentioned
+        if names := tuple(name for name in loaded if name in function.__globals__):
+            self.watch("", partial(map, function.__globals__.get, names), names)
+            self.queue.extend((function.__globals__[name], name, depth + 1) for name in names)
+        for defaults in (function.__defaults__, function.__kwdefaults__):
+            self.queue.append((defaults, f"the defaults of {function.__name__}", depth + 1))
+
+    def visit_attributes(self, thing: Any, label: str, depth: int) -> None:
+        if isinstance(thing, ModuleType | type):
+            if not _is_opaque(
+                thing.__name__ if isinstance(thing, ModuleType) else thing.__module__
+            ):
+                self.namespaces.append((vars(thing).get, list(vars(thing)), label, depth, set()))
+                self.queue.extend((base, label, depth) for base in getattr(thing, "__bases__", ()))
+            return
+        kind = type(thing)
+        if _is_opaque(kind.__module__):
+            return
+        self.queue.append((kind, kind.__name__, depth))
+        if attributes := getattr(thing, "__dict__", None):
+            self.namespaces.append((attributes.get, list(attributes), label, depth, set()))
+        if attributes is not None:
+            self.watch(f"the attributes of {label}", attributes.keys)
+        if slots := [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]:
+            self.namespaces.append(
+                (lambda name: getattr(thing, name, _ABSENT), slots, label, depth, set())
+            )

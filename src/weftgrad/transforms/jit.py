@@ -1,0 +1,211 @@
+"""TinyJit: traces a function into one plan, and replays it for as long as that is safe."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any, Generic, TypeVar
+
+from weftgrad import settings
+from weftgrad.errors import JitError
+from weftgrad.ir.index import Bound, Index, Var
+from weftgrad.ir.node import Node
+from weftgrad.runtime.cache import Recent
+from weftgrad.runtime.device import LOCK
+from weftgrad.tensor.arguments import to_size
+from weftgrad.tensor.plans import unbind
+from weftgrad.tensor.tensor import Tensor
+from weftgrad.tensor.tracing import Trace, current
+from weftgrad.transforms.capture import Capture
+from weftgrad.transforms.guards import SCALARS, Guard
+from weftgrad.transforms.trees import map_leaves
+
+R = TypeVar("R")
+MOST_SIGNATURES = 64
+MOST_VARIANTS = 4  # Captures with the same arguments, and other surroundings.
+PATIENCE = 10  # Traces in a row before a warning.
+
+_GUARDED_SETTINGS = [s for s in settings.SETTINGS.values() if s.name not in ("DEBUG", "CACHELEVEL")]
+
+
+class _Same:
+    """In a key, stands for this very object."""
+
+    __slots__ = ("thing",)
+
+    def __init__(self, thing: Any) -> None:
+        self.thing = thing
+
+    def __hash__(self) -> int:
+        return id(self.thing)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.thing is self.thing
+
+
+class _Call:
+    """A call's arguments, sorted into what a capture is specific to and what it takes as input."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = args, kwargs
+        self.tensors: list[Tensor] = []
+        self.objects: list[Any] = []
+        self._variables: dict[Node, Var] = {}
+        self.key = (
+            settings.snapshot(_GUARDED_SETTINGS),
+            self._describe(args),
+            (kwargs and self._describe(kwargs)) or None,
+        )
+        self.bounds: list[Bound] = list(self._variables)  # type: ignore[arg-type]
+
+    def _describe(self, item: Any) -> Any:
+        if isinstance(item, Tensor):
+            self.tensors.append(item)
+            cell = item._cell
+            if cell.requires_grad:  # Its gradient has to land on this very tensor.
+                return _Same(cell)
+            return unbind(cell.value.hole, self._variables), cell.device, item._weak
+        if isinstance(item, tuple | list):
+            return type(item), *map(self._describe, item)
+        if isinstance(item, dict):
+            return type(item), tuple(item), *map(self._describe, item.values())
+        if isinstance(item, Index):
+            return unbind(to_size(item), self._variables)
+        if isinstance(item, (*SCALARS, slice, range)):
+            return type(item), repr(item)
+        parts = (item.__self__, item.__func__) if isinstance(item, MethodType) else (item,)
+        self.objects += parts
+        return tuple(map(_Same, parts))
+
+
+@dataclass
+class _Variant:
+    capture: Capture
+    guard: Guard
+    pinned: list[tuple[int, Tensor]]  # Arguments that the function also reaches in another way.
+
+    def applies(self, call: _Call) -> bool:
+        if self.pinned and not all(call.tensors[i] is tensor for i, tensor in self.pinned):
+            return False
+        return self.guard.holds() and self.capture.applies(call.bounds)
+
+
+class TinyJit(Generic[R]):
+    """Wraps a function of tensors so that later calls skip Python and run as one native call.
+
+    The first two calls run the function. If they do the same thing, later ones replay it, until
+    an argument's shape or dtype, a Python argument, a setting, or a value that the function can
+    reach through `self`, its closure or globals changes. Then it is traced again. Its Python side
+    effects are not replayed. Results are realized, and later calls never overwrite them.
+    """
+
+    def __init__(self, function: Callable[..., R], prune: bool = False) -> None:
+        """`prune` is accepted for tinygrad's sake: work that nothing needs is always left out."""
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets all captures."""
+        self.cnt = 0  # Calls so far.
+        self._variants: Recent[Any, list[_Variant]] = Recent(MOST_SIGNATURES)
+        self._last_trace: Recent[Any, tuple[Any, ...]] = Recent(MOST_SIGNATURES)
+        self._is_repeatable = False
+        self._traces_in_a_row = 0
+
+    @property
+    def captured(self) -> bool | None:
+        """None until some call can be replayed."""
+        return self._is_repeatable or None
+
+    def __get__(self, instance: Any, _: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __deepcopy__(self, memo: Any) -> TinyJit[R]:
+        return TinyJit(copy.deepcopy(self._function, memo))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> R:
+        if current.trace or not settings.JIT.value:
+            return self._function(*args, **kwargs)  # Within another JIT, it is part of that trace.
+        with LOCK:
+            self.cnt += 1
+            call = _Call(args, kwargs)
+            variants = self._variants.get(call.key) or []
+            for variant in variants:
+                if variant.applies(call):
+                    self._traces_in_a_row, capture = 0, variant.capture
+                    break
+            else:
+                capture = self._trace(call, variants)
+            cells = capture.cells(call.tensors)
+            if capture.has_hazard(cells):
+                return self._function(*args, **kwargs)
+            result: R = capture.replay(cells, call.bounds)
+            return result
+
+    def _trace(self, call: _Call, variants: list[_Variant]) -> Capture:
+        if variants:
+            cause = f"{variants[0].guard.what_changed()} changed"
+        else:
+            cause = "its arguments' shapes or Python values changed"
+        guard = Guard(self._function, *call.objects)
+        pinned = [
+            (i, t) for i, t in enumerate(call.tensors) if t.requires_grad or id(t) in guard.tensors
+        ]
+        capture = _run_traced(self._function, call, {i for i, _ in pinned})
+
+        # A function that changes its surroundings, or asks Python for random numbers, may do
+        # something else next time. Only a second trace that comes out the same shows it does not.
+        is_pure, fingerprint = guard.holds(), capture.fingerprint()
+        earlier = self._last_trace.get(call.key)
+        if earlier == fingerprint or (self._is_repeatable and is_pure):
+            guard = guard if is_pure else Guard(self._function, *call.objects)
+            self._variants.put(
+                call.key, [_Variant(capture, guard, pinned), *variants[: MOST_VARIANTS - 1]]
+            )
+            self._is_repeatable = True
+        elif earlier:
+            cause = (
+                "it does something else each time"
+                if is_pure
+                else f"it changes {guard.what_changed()}"
+            )
+        self._last_trace.put(call.key, fingerprint)
+
+        self._traces_in_a_row += 1
+        if self._traces_in_a_row == PATIENCE:
+            name = getattr(self._function, "__name__", "a jitted function")
+            warnings.warn(
+                f"{name} has been traced {PATIENCE} times in a row, and gains nothing from the JIT: "
+                f"{cause}. Pass what changes as a Tensor or a bound Variable.",
+                stacklevel=3,
+            )
+        return capture
+
+
+def _run_traced(function: Callable[..., Any], call: _Call, pinned: set[int]) -> Capture:
+    """Calls the function on stand-ins, so that arguments can be told from what it closes over."""
+    proxies = [tensor.clone() for tensor in call.tensors]
+    remaining = iter(call.tensors[i] if i in pinned else proxy for i, proxy in enumerate(proxies))
+    args, kwargs = map_leaves(
+        lambda x: next(remaining) if isinstance(x, Tensor) else x, (call.args, call.kwargs)
+    )
+    before = _Call(args, kwargs)
+    cells = [proxy._cell.storage for proxy in proxies]
+    current.trace = trace = Trace()
+    try:
+        returned = function(*args, **kwargs)
+    finally:
+        current.trace = None
+    capture = Capture(trace, cells, returned, call.bounds)
+    after = _Call(args, kwargs)
+    if list(map(id, before.tensors)) != list(map(id, after.tensors)):
+        raise JitError(
+            "a jitted function cannot add, remove or swap the tensors in a list or dict that it "
+            "is given: assign to those tensors, or return new ones"
+        )
+    return capture

@@ -1,0 +1,40 @@
+"""Walks the nested tuples, lists, dicts and dataclasses that functions take and return."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+
+def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    """The same structure with each leaf changed. A part in which nothing changes is not copied."""
+    if isinstance(tree, tuple | list):
+        items = [map_leaves(change, item) for item in tree]
+        if all(new is old for new, old in zip(items, tree, strict=True)):
+            return tree
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if isinstance(tree, dict):
+        changed = {
+            key: new for key, old in tree.items() if (new := map_leaves(change, old)) is not old
+        }
+        if changed:
+            tree = copy.copy(tree)
+            tree.update(changed)
+        return tree
+    return change(tree)
+
+
+def map_results(change: Callable[[Any], Any], tree: Any) -> Any:
+    """Like `map_leaves`, and also enters dataclasses. As arguments, those are models, not data."""
+
+    def leaf(item: Any) -> Any:
+        if not dataclasses.is_dataclass(item) or isinstance(item, type):
+            return change(item)
+        duplicate = copy.copy(item)
+        for field in dataclasses.fields(item):
+            object.__setattr__(duplicate, field.name, map_leaves(leaf, getattr(item, field.name)))
+        return duplicate
+
+    return map_leaves(leaf, tree)

@@ -155,7 +155,8 @@ class Lowering:
         if isinstance(node, Update):
             view = node.region
             while isinstance(view, View):
-                view, at = view.source, self.locate(view, at)
+                at = self.locate(view, at)
+                view = view.source
             return self.store(node, at, value)
         place, found = self.look_up(node.index, at, node.shape[node.axis], TRUE)
         store = self.store(node, with_axis(at, node.axis, place), value, found)

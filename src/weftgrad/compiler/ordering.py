@@ -24,11 +24,11 @@ def order_calls(
     needs = [{writer[b] for b in call.reads if b in writer} for call in calls]
     likes: list[set[int]] = [set() for _ in calls]
     for output, old in overwrites.items():
-        i = writer.get(output)
-        while i is not None:
+        version: Buffer | None = output
+        while version in writer:
+            i = writer[version]
             likes[i].update(reader for reader in readers[old] if reader != i)
-            base = calls[i].base
-            i = writer.get(base) if base else None
+            version = calls[i].base
     followers: list[list[int]] = [[] for _ in calls]
     for i in range(len(calls)):
         for earlier in needs[i] | likes[i]:

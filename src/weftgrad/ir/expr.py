@@ -298,7 +298,7 @@ class IndexValue(Expr):
         self.derive(shape=common_shape(self.index))
 
     @classmethod
-    def make(cls, index: Size, dtype: DType) -> Expr:  # type: ignore[override]
+    def make(cls, index: Size, dtype: DType) -> Expr:
         return const(index, dtype) if isinstance(index, int) else cls(index, dtype)
 
 
@@ -312,7 +312,7 @@ class Negative(Expr):
         self.derive(dtype=bool_, shape=common_shape(self.index))
 
     @classmethod
-    def make(cls, index: Size) -> Expr:  # type: ignore[override]
+    def make(cls, index: Size) -> Expr:
         return TRUE if high(index) < 0 else FALSE if low(index) >= 0 else cls(index)
 
 

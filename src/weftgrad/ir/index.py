@@ -102,7 +102,7 @@ class Bound(Index, Symbol):
 
     def infer(self) -> None:
         self.bounded(self.var.low, self.var.high)
-        self.derive(free=frozenset())
+        self.derive(name=self.var.name, free=frozenset())
 
     def show(self, part: Any) -> str:
         return f"{self.var.name}={self.value}"
@@ -140,7 +140,7 @@ class Lane(Index):
 class Lookup(Index):
     """An integer read from data, clamped to [0, high] so that it is safe in an address."""
 
-    value: Node
+    value: Any  # An integer Expr.
     high: int
 
     def infer(self) -> None:
@@ -161,7 +161,7 @@ class Sum(Index):
         self.bounded(least + self.constant, most + self.constant)
 
     @classmethod
-    def make(cls, terms: tuple[tuple[Size, int], ...], constant: int) -> Size:  # type: ignore[override]
+    def make(cls, terms: tuple[tuple[Size, int], ...], constant: int) -> Size:
         return weighted_sum(terms, constant)
 
     def show(self, part: Any) -> str:
@@ -185,7 +185,7 @@ class Product(Index):
         self.bounded(min(ends), max(ends))
 
     @classmethod
-    def make(cls, factors: tuple[Size, ...]) -> Size:  # type: ignore[override]
+    def make(cls, factors: tuple[Size, ...]) -> Size:
         return prod(factors)
 
     def show(self, part: Any) -> str:
@@ -205,7 +205,7 @@ class FloorDiv(Index):
         self.bounded(min(ends), max(ends))
 
     @classmethod
-    def make(cls, x: Size, by: Size) -> Size:  # type: ignore[override]
+    def make(cls, x: Size, by: Size) -> Size:
         if isinstance(by, int) and by < 0:
             return -x // -by
         if isinstance(x, int) and isinstance(by, int):
@@ -228,7 +228,7 @@ class Mod(Index):
         self.bounded(0, min(most, high(self.x)) if low(self.x) >= 0 else most)
 
     @classmethod
-    def make(cls, x: Size, by: Size) -> Size:  # type: ignore[override]
+    def make(cls, x: Size, by: Size) -> Size:
         if isinstance(by, int) and by < 0:
             return -(-x % -by)
         if isinstance(x, int) and isinstance(by, int):
@@ -248,7 +248,7 @@ class Min(Index):
         self.bounded(min(low(self.a), low(self.b)), min(high(self.a), high(self.b)))
 
     @classmethod
-    def make(cls, a: Size, b: Size) -> Size:  # type: ignore[override]
+    def make(cls, a: Size, b: Size) -> Size:
         return minimum(a, b)
 
     def show(self, part: Any) -> str:

@@ -7,6 +7,7 @@ Every walk here is iterative and visits a shared node once.
 from __future__ import annotations
 
 import hashlib
+import inspect
 import threading
 import weakref
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
@@ -107,6 +108,8 @@ class Node:
 class Symbol(Node):
     """A node that stands for something outside the expression: a variable or a buffer."""
 
+    name: str
+
     @property
     def symbols(self) -> frozenset[Node]:
         return self.free | {self}  # Not stored: a node that held itself would wait for the GC.
@@ -115,10 +118,10 @@ class Symbol(Node):
 @dataclass_transform(eq_default=False, frozen_default=True)
 def ir_node(cls: type[N]) -> type[N]:
     """Makes the annotated names of a Node subclass its fields, in order."""
-    names = tuple(cls.__dict__.get("__annotations__", ()))
+    names = tuple(inspect.get_annotations(cls))
     cls.field_names = names
     cls.defaults = {name: cls.__dict__[name] for name in names if name in cls.__dict__}
-    cls.__match_args__ = names  # type: ignore[attr-defined]
+    cls.__match_args__ = names  # type: ignore[attr-defined, misc]
     return cls
 
 

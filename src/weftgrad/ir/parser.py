@@ -1,4 +1,4 @@
-"""Reads the text that `printer.py` writes. Python's own parser finds the structure; nothing runs."""
+"""Reads the text that `printer.py` writes. Python's parser finds the structure; nothing runs."""
 
 from __future__ import annotations
 
@@ -196,9 +196,9 @@ class _Parser:
             case ast.Call(ast.Name(name), arguments) if name in _FUNCTIONS:
                 return _FUNCTIONS[name](*map(value, arguments))
             case ast.Call(ast.Name(name), arguments):
-                op = Op(name.removesuffix("_"))
-                node: Callable[..., Any] = Unary if op in UNARY else Binary
-                return node(op, *map(value, arguments))
+                operation = Op(name.removesuffix("_"))
+                node: Callable[..., Any] = Unary if operation in UNARY else Binary
+                return node(operation, *map(value, arguments))
         raise _unreadable(source)
 
 

@@ -15,7 +15,7 @@ from __future__ import annotations
 from weftgrad.errors import CompilerError, ShapeError
 from weftgrad.ir.dtype import bool_
 from weftgrad.ir.expr import TRUE, Const, Elementwise, Expr, IndexValue, Negative, common_shape
-from weftgrad.ir.index import Axis, Bound, Index, Size, Var, high, low, prod
+from weftgrad.ir.index import Axis, Bound, Index, Size, high, low, prod
 from weftgrad.ir.kernel import (
     Assign,
     Atomic,
@@ -35,12 +35,12 @@ from weftgrad.ir.kernel import (
     Switch,
     While,
 )
-from weftgrad.ir.node import Node, postorder
+from weftgrad.ir.node import Node, Symbol, postorder
 
 _ALLOWED = Index | Buffer | Const | Elementwise | IndexValue | Negative | Local | Load | Shuffle
 
 
-class _Fault(Exception):
+class _InvalidError(Exception):
     pass
 
 
@@ -55,14 +55,14 @@ def verify(kernel: Kernel, blame: str = "its author") -> None:
             _require(var.low <= 0 and var.high >= high(extent) - 1, f"{var} has wrong bounds")
             checker.declare(var, scope)
         checker.block(kernel.body, scope, in_loop=False)
-    except (_Fault, ShapeError) as fault:
+    except (_InvalidError, ShapeError) as fault:
         place = " > ".join(checker.path) or "its heading"
         raise CompilerError(f"{kernel.name}, after {blame}, at {place}: {fault}") from None
 
 
 def _require(holds: bool, otherwise: str) -> None:
     if not holds:
-        raise _Fault(otherwise)
+        raise _InvalidError(otherwise)
 
 
 class _Checker:
@@ -70,7 +70,7 @@ class _Checker:
         self.path: list[str] = []
         self.seen: set[Node] = set()
 
-    def declare(self, symbol: Buffer | Var | Local, scope: set[Node]) -> None:
+    def declare(self, symbol: Symbol, scope: set[Node]) -> None:
         taken = any(getattr(other, "name", None) == symbol.name for other in scope)
         _require(not taken, f"{symbol.name} is declared twice")
         scope.add(symbol)
@@ -119,7 +119,7 @@ class _Checker:
 
     def expression(self, root: Node, scope: set[Node]) -> None:
         for symbol in root.symbols - scope:
-            raise _Fault(f"{getattr(symbol, 'name', symbol)} is used but not declared")
+            raise _InvalidError(f"{getattr(symbol, 'name', symbol)} is used but not declared")
         for node in postorder([root], lambda n: [c for c in n.children if c not in self.seen]):
             self.seen.add(node)
             match node:

@@ -37,7 +37,7 @@ class BatchNorm:
     def __call__(self, x: Tensor) -> Tensor:
         if x.shape[1:2] != (self.channels,):
             raise ShapeError(
-                f"this BatchNorm takes {self.channels} channels on axis 1, but the input is {x.shape}"
+                f"this BatchNorm takes {self.channels} channels on axis 1, not shape {x.shape}"
             )
         if self.track_running_stats and not TRAINING:
             mean, var = self.running_mean, self.running_var

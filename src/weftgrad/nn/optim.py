@@ -163,9 +163,9 @@ class AdamW(Optimizer):
         self.b2_t.assign(self.b2_t * self.b2)
 
     def _direction(self, i: int, grad: Tensor) -> Tensor:
-        m = self.m[i].assign(self.b1 * self.m[i] + (1 - self.b1) * grad)
-        v = self.v[i].assign(self.b2 * self.v[i] + (1 - self.b2) * (grad * grad))
-        unbias_m, unbias_v = ((1 / (1 - power)).reshape(()) for power in (self.b1_t, self.b2_t))
+        m = self.m[i].assign(self.m[i] * self.b1 + grad * (1 - self.b1))
+        v = self.v[i].assign(self.v[i] * self.b2 + grad * grad * (1 - self.b2))
+        unbias_m, unbias_v = ((-t + 1).reciprocal().reshape(()) for t in (self.b1_t, self.b2_t))
         return m * unbias_m / ((v * unbias_v).sqrt() + self.eps)
 
     def _update(self, i: int, value: Tensor, grad: Tensor, rate: Tensor) -> Tensor:

@@ -71,7 +71,7 @@ def load(key: str) -> Any:
 
 
 def save(key: str, value: Any) -> None:
-    """Appears whole or not at all. A cache that cannot be written only makes the next start slow."""
+    """Appears whole or not at all. An unwritable cache only makes the next start slow."""
     if not settings.CACHELEVEL:
         return
     payload, folder = zlib.compress(json.dumps(value).encode(), 1), settings.cache_folder()

@@ -104,17 +104,17 @@ def _canonical(name: str) -> str:
 
 
 class _Registry:
-    """`Device["CPU"]` is a back end, opened on first use. "CPU:1" is another name for its memory."""
+    """`Device["CPU"]` is a back end, opened on first use. "CPU:1" shares it, by another name."""
 
     def __init__(self) -> None:
         self._open: dict[str, Backend] = {}
 
     @property
-    def DEFAULT(self) -> str:  # noqa: N802
+    def DEFAULT(self) -> str:
         return _canonical(settings.DEV.value or next(iter(BACKENDS)))
 
     @DEFAULT.setter
-    def DEFAULT(self, name: str) -> None:  # noqa: N802
+    def DEFAULT(self, name: str) -> None:
         settings.DEV.default = self.canonicalize(name)
 
     def canonicalize(self, name: str | None) -> str:

@@ -85,9 +85,8 @@ class Executable:
             seconds = max(time.perf_counter() - start, 1e-9)
             ops, _, touched = astuple(program.cost.at(bound))
             rates = f"{ops / seconds / 1e9:8.1f} GFLOP/s {touched / seconds / 1e9:7.1f} GB/s"
-            print(
-                f"{self.backend.allocator.device} {number:5} {program.name:44} {seconds * 1e6:10.1f} us {rates}"
-            )
+            label = f"{self.backend.allocator.device} {number:5} {program.name:44}"
+            print(f"{label} {seconds * 1e6:10.1f} us {rates}")
             total += seconds
         return total
 

@@ -86,7 +86,7 @@ class Core:
             if isinstance(other, Core) and (theirs := other._cell.device) and theirs != device:
                 if device is not None:
                     raise DeviceError(
-                        f"tensors are on different devices, {device} and {theirs}: move one with .to()"
+                        f"tensors are on different devices, {device} and {theirs}: use .to()"
                     )
                 device = theirs
         return self._of(value, device)
@@ -181,7 +181,8 @@ class Core:
 
     def realize(self, *others: Core) -> Self:
         """Computes this tensor and the others now, in one plan."""
-        roots = [root for tensor in (self, *others) for root in tensor._to_realize()]
+        tensors: list[Core] = [self, *others]
+        roots = [root for tensor in tensors for root in tensor._to_realize()]
         if current.trace:
             current.trace.realized.update(roots)
         else:

@@ -112,7 +112,7 @@ class Creation(Functions):
         wanted = to_dtype(dtype or dtypes.default_float)
         if wanted is dtypes.bool:
             raise DTypeError(f"linspace cannot give {wanted}")
-        i = Record(Iota(*to_shape([steps]), float64))
+        i = Record(Iota(to_shape([steps])[0], float64))
         values = i * ((stop - start) / max(steps - 1, 1)) + start
         return cls._create(i.eq(max(steps - 1, 1)).where(stop, values).cast(wanted), **options)
 

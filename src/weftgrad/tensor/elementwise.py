@@ -241,8 +241,8 @@ class Elementwise(Movement):
 
     def isinf(self, detect_positive: bool = True, detect_negative: bool = True) -> Self:
         is_float = self.dtype.is_float
-        positive = (self == math.inf) & (detect_positive and is_float)
-        return positive | ((self == -math.inf) & (detect_negative and is_float))
+        positive = self.eq(math.inf) & (detect_positive and is_float)
+        return positive | (self.eq(-math.inf) & (detect_negative and is_float))
 
     def isfinite(self) -> Self:
         return ~(self.isinf() | self.isnan())

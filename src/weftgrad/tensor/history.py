@@ -60,7 +60,7 @@ class Past:
 
 
 def _is_tracked(record: Record) -> bool:
-    cell = record.owner and record.owner()
+    cell = record.cell()
     return cell is not None and cell.requires_grad is True
 
 
@@ -130,7 +130,7 @@ def _members(mask: int, by_bit: Sequence[Record | Past]) -> Iterator[Record | Pa
 def _keep_for_tracked(record: Record, items: Iterable[Record | Past]) -> bool:
     tracked = [item for item in items if isinstance(item, Record) and _is_tracked(item)]
     for source in tracked:
-        storage = source.owner().storage  # type: ignore[misc, union-attr]
+        storage = source.cell().storage
         if storage.dependents is None:
             storage.dependents = weakref.WeakSet()
         storage.dependents.add(record)

@@ -84,10 +84,10 @@ class Layers(Products):
         losses = -self._result(labels._is_class(self.shape[-1])).where(log_p, 0).sum(-1)
         if label_smoothing:
             losses = losses * (1 - label_smoothing) - log_p.mean(-1) * label_smoothing
-        counted = labels != ignore_index
+        counted = labels.ne(ignore_index)
         return counted.where(losses, 0)._reduced(reduction, counted.sum()).cast(dtype)
 
-    def cross_entropy(self, Y: Self, reduction: str = "mean", label_smoothing: float = 0.0) -> Self:  # noqa: N803
+    def cross_entropy(self, Y: Self, reduction: str = "mean", label_smoothing: float = 0.0) -> Self:
         """Cross-entropy of logits, with the classes on axis 1, against numbers or probabilities."""
         target, axis = self._tensor(Y), min(1, self.ndim - 1)
         if target.shape != self.shape:

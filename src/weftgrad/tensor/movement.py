@@ -76,7 +76,7 @@ class Movement(Core):
         return self.permute([b if i == a else a if i == b else i for i in range(self.ndim)])
 
     @property
-    def T(self) -> Self:  # noqa: N802
+    def T(self) -> Self:
         """The first two axes swapped. A vector or a scalar stays as it is."""
         return self.transpose() if self.ndim > 1 else self.reshape(self.shape)
 

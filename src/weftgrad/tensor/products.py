@@ -119,7 +119,8 @@ class Products(Indexing):
         ]
         if not all(at_least(count, 1) for count in counts):
             raise ShapeError(
-                f"cannot convolve {self.shape} with {weight.shape}: the padded image is smaller than the filter"
+                f"cannot convolve {self.shape} with {weight.shape}: the filter is larger than the "
+                "padded image"
             )
         return self._convolve(
             weight, bias, groups, (image, counts, steps, gaps, pads), dtype, transposed=False
@@ -135,7 +136,7 @@ class Products(Indexing):
         padding: Ints = 0,
         output_padding: Ints = 0,
     ) -> Self:
-        """The gradient of `conv2d` for its input. The weight is (channels, outputs / groups, *taps)."""
+        """`conv2d`'s gradient for its input. The weight is (channels, outputs / groups, *taps)."""
         self._check_convolution(weight, groups, weight.shape[:1] and weight.shape[0])
         taps, counts = weight.shape[2:], self.shape[2:]
         steps, gaps = (
@@ -265,7 +266,8 @@ class _Pooling:
                 count -= 1  # A window may not start in the padding.
             if min(before, after) < 0 or max(before, after) >= span or not at_least(count, 1):
                 raise ShapeError(
-                    f"cannot pool an image of {image} with windows of {tuple(taps)} and padding {tuple(pads)}"
+                    f"cannot pool an image of {image} with windows of {tuple(taps)} and "
+                    f"padding {tuple(pads)}"
                 )
             reach = (count - 1) * s + span - length
             self.overhangs.append((0, reach if at_least(reach, 0) else 0))

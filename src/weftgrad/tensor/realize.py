@@ -45,7 +45,7 @@ def pending_graph(
     order: list[Record] = []
     leaves: list[Record] = []
     seen: set[Record] = set()
-    stack: list[Record | None] = list(roots)[::-1]
+    stack = list[Record | None](roots)[::-1]
     while stack:
         record = stack.pop()
         if record is None:  # A mark: the inputs of the record below it are done.
@@ -73,7 +73,7 @@ def _prepare(
     if computed:
         slots = {leaf: i for i, leaf in enumerate(leaves)}
         old = [_replaced_by(record) for record in computed]
-        overwrites = tuple([(i, slots[leaf]) for i, leaf in enumerate(old) if leaf in slots])  # type: ignore[index]
+        overwrites = tuple([(i, slots[leaf]) for i, leaf in enumerate(old) if leaf in slots])
         launch = find_plan(order, leaves, computed, overwrites, backend)
         regions = [leaf.buffer for leaf in leaves] + launch.scalars + launch.executable.allocate()
     history.settle(leaves + order, outputs)
@@ -91,7 +91,7 @@ def _same_bytes(record: Record) -> Buffer | None:
 
 def _replaced_by(record: Record) -> Record | None:
     """If this is a Storage's value after a write: the value before, whose memory it may take."""
-    cell = record.owner and record.owner()
+    cell = record.cell()
     if isinstance(cell, Storage) and cell.value is record and cell.previous:
         old = cell.previous()
         return old if old is not None and old.hole is record.hole else None

@@ -58,9 +58,13 @@ class Record:
         self.past: Any = None  # Once computed, what it depends on: see `history.py`.
         self.times_inlined = 0
 
+    def cell(self) -> Any:
+        """The owner, if it is still alive."""
+        return None if self.owner is None else self.owner()
+
     def is_current(self) -> bool:
         """Whether some tensor has this value now."""
-        cell = self.owner and self.owner()
+        cell = None if self.owner is None else self.owner()
         return cell is not None and cell.holds(self)
 
     # The operations that gradient rules and Tensor methods are written in. None promotes dtypes,

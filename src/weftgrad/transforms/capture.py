@@ -138,7 +138,7 @@ class Capture:
         def is_leaf(record: Record) -> bool:
             if record.buffer is not None and record.serial > trace.start:
                 return True
-            cell = record.owner and record.owner()
+            cell = record.cell()
             # An older view is followed to its Storage, which may hold other values next time.
             is_view = isinstance(cell, View) and record.inputs
             return (
@@ -150,7 +150,7 @@ class Capture:
         order, leaves = pending_graph(self.outputs, is_leaf)
         storages, constants, fed = [], [], []
         for leaf in leaves:
-            cell = leaf.owner and leaf.owner()
+            cell = leaf.cell()
             if leaf in trace.feeds:
                 fed.append(leaf)
             elif isinstance(cell, Storage) and cell.serial < trace.start and cell.holds(leaf):
@@ -211,7 +211,7 @@ class Capture:
         return cells + [owner.grad._cell for owner in self.grad_owners] + self.others
 
     def has_hazard(self, cells: Sequence[Cell]) -> bool:
-        """Whether something written is also an input by another name, which the plan cannot know."""
+        """Whether something written is also an input by another name, unknown to the plan."""
         if not self.writes:
             return False
         storages = [cell.storage for cell in cells]

@@ -27,12 +27,12 @@ class Backward:
         self.latest: dict[Cell, Record] = {}
         self.cut_off: dict[Cell, Past] = {}  # Those behind a record whose history was dropped.
         for record in self.order:
-            cell = record.owner and record.owner()
+            cell = record.cell()
             if cell is not None and record.serial >= self.latest.get(cell, record).serial:
                 self.latest[cell] = record
             if record.past is not None and not record.inputs:
                 for source in record.past.everything():
-                    self.cut_off[source.owner()] = record.past
+                    self.cut_off[source.cell()] = record.past
 
     @property
     def cells(self) -> list[Cell]:
@@ -40,7 +40,7 @@ class Backward:
         return list(self.latest | self.cut_off)
 
     def run(self, cells: Iterable[Cell]) -> dict[Cell, Record]:
-        """The gradients for those of the cells that have one. One that is cut off is Unavailable."""
+        """The gradients of those cells that have one. One that is cut off is Unavailable."""
         cells = list(cells)
         wanted = {self.latest[cell] for cell in cells if cell in self.latest}
         for record in self.order:

@@ -16,7 +16,7 @@ from weftgrad.ir.index import Bound, Index, Var
 from weftgrad.ir.node import Node
 from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.device import LOCK
-from weftgrad.tensor.arguments import to_size
+from weftgrad.tensor.arguments import value_of
 from weftgrad.tensor.plans import unbind
 from weftgrad.tensor.tensor import Tensor
 from weftgrad.tensor.tracing import Trace, current
@@ -74,7 +74,8 @@ class _Call:
         if isinstance(item, dict):
             return type(item), tuple(item), *map(self._describe, item.values())
         if isinstance(item, Index):
-            return unbind(to_size(item), self._variables)
+            value_of(item)  # Raises for a variable that is not bound.
+            return unbind(item, self._variables)
         if isinstance(item, (*SCALARS, slice, range)):
             return type(item), repr(item)
         parts = (item.__self__, item.__func__) if isinstance(item, MethodType) else (item,)
@@ -180,7 +181,7 @@ class TinyJit(Generic[R]):
         if self._traces_in_a_row == PATIENCE:
             name = getattr(self._function, "__name__", "a jitted function")
             warnings.warn(
-                f"{name} has been traced {PATIENCE} times in a row, and gains nothing from the JIT: "
+                f"{name} has been traced {PATIENCE} times in a row, and is never replayed: "
                 f"{cause}. Pass what changes as a Tensor or a bound Variable.",
                 stacklevel=3,
             )

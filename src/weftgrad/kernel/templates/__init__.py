@@ -5,6 +5,8 @@ A global buffer of those kernels that the nest does not have is scratch, for the
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from weftgrad.ir.kernel import Kernel
 from weftgrad.ir.target import Target
 from weftgrad.kernel.nest import Anchor, Nest, coalesce
@@ -12,7 +14,7 @@ from weftgrad.kernel.templates.contraction import contraction
 from weftgrad.kernel.templates.reduction import reduction
 from weftgrad.kernel.templates.scatter import scatter
 
-_TEMPLATES = {
+_TEMPLATES: dict[Anchor, Callable[[Nest, Target], list[Kernel]]] = {
     Anchor.MAP: reduction,  # A map is a column reduction with nothing to fold.
     Anchor.ROW: reduction,
     Anchor.CONTRACT: contraction,

@@ -111,6 +111,6 @@ def _transposing_map(b: Builder, nest: Nest, tasks: int) -> None:
             for i, vector in enumerate(transposed(vectors)):
                 b.store(buffer, i * size + Lane(size), vector)
             staged[load] = Load(buffer, (row - down.start) * size + Lane(size))
-        with b.loop(0, minimum(size, row.extent - down.start), "row") as i:
-            stores = substitute(substitute(nest.stores, staged), place | {row: down.start + i})
+        with b.loop(0, minimum(size, row.extent - down.start), "row") as within:
+            stores = substitute(substitute(nest.stores, staged), place | {row: down.start + within})
             store_all(b, along.vectorize(stores))

@@ -7,6 +7,7 @@ that are combined at the end. A column reduction folds across it, so each lane h
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from weftgrad.ir.expr import TRUE, Expr, effort, identity_of
 from weftgrad.ir.index import Axis, Size, ceil_div, high, minimum
@@ -108,7 +109,7 @@ def _rows(nest: Nest, target: Target) -> Kernel:
 
 def _sweep(
     b: Builder, inner: Axes, lanes: int, roots: tuple[Node, ...]
-) -> Iterator[tuple[Strip, tuple[Store, ...]]]:
+) -> Iterator[tuple[Strip, tuple[Any, ...]]]:
     with loops(b, inner[:-1]) as place:
         for strip in strips(b, inner[-1], lanes):
             yield strip, substitute(roots, place)
@@ -142,7 +143,7 @@ def _needed_again(folds: Sequence[Fold], stores: Sequence[Store], inner: Axes) -
     if not 0 < points(inner) <= LONGEST_ROW:
         return []
     now = set(walk(*folds))
-    later = postorder(stores, lambda node: () if node in now else node.children)
+    later = postorder(list[Node](stores), lambda node: () if node in now else node.children)
     return [
         node
         for node in later

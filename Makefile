@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint fuzz clean
+
+demo: $(VENV)/has-weftgrad
+	$(BIN)/weftgrad demo
+
+test: $(VENV)/has-test
+	$(BIN)/pytest -n auto --maxprocesses 4 -q
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+fuzz: $(VENV)/has-test
+	FUZZ_PROGRAMS=5000 $(BIN)/pytest -n auto -q tests/fuzz
+
+clean:
+	rm -rf $(VENV) build dist src/*.egg-info
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "weftgrad needs Python 3.11 or later: try make PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); exit 1; }
+
+$(VENV)/has-weftgrad: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	@touch $@
+
+$(VENV)/has-%: $(VENV)/has-weftgrad
+	$(BIN)/python -m pip install -q -e '.[$*]'
+	@touch $@

@@ -1,0 +1,5 @@
+"""`python -m weftgrad` is the `weftgrad` command."""
+
+from weftgrad.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,24 @@
+"""Every test run verifies kernel IR between passes, and starts with an empty compile cache."""
+
+import os
+import shutil
+import tempfile
+
+import pytest
+
+# Set before weftgrad is imported, which reads the environment once. Subprocesses inherit them.
+os.environ["VERIFY"] = "1"
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="weftgrad-tests-")
+
+
+def pytest_unconfigure(config):
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        shutil.rmtree(os.environ["XDG_CACHE_HOME"], ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    from weftgrad import Tensor
+
+    Tensor.manual_seed(0)

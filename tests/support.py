@@ -51,3 +51,33 @@ def run_python(source, **environment):
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, env=env)
     assert done.returncode == 0, f"exit status {done.returncode}\n{done.stderr[-3000:]}"
     return done.stdout
+
+
+def against_torch(ours, theirs, *arrays, gradients=True):
+    """Checks the value, the dtype and every float input's gradient. `theirs` defaults to `ours`."""
+    import torch
+
+    tensors = [Tensor(array) for array in arrays]
+    leaves = [torch.tensor(a, requires_grad=gradients and a.dtype.kind == "f") for a in arrays]
+    got, want = ours(*tensors), (theirs or ours)(*leaves)
+    if want.dtype != torch.int64:  # Indices and sums of integers are 32 bits here.
+        assert f"torch.{got.clone().cast(got.dtype).dtype.name}" == str(want.dtype)
+    if not want.requires_grad:
+        close(got, want)
+        return
+    weights = normal(*want.shape, seed=7)
+    pairs = [(t, leaf) for t, leaf in zip(tensors, leaves, strict=True) if leaf.requires_grad]
+    found = (got * Tensor(weights)).sum().gradient(*(t for t, _ in pairs))
+    loss = (want * torch.tensor(weights)).sum()
+    expected = torch.autograd.grad(loss, [leaf for _, leaf in pairs], materialize_grads=True)
+    got.realize(*found)
+    for mine, right in zip([got, *found], [want, *expected], strict=True):
+        close(mine, right)
+
+
+def supported_isas():
+    from weftgrad.backends.cpu.processor import host
+
+    x86 = ["sse2", "avx2", "avx512"]
+    isa = host("native").isa
+    return x86[: x86.index(isa) + 1] if isa in x86 else [isa]

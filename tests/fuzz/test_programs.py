@@ -1,0 +1,48 @@
+"""Random programs against eager torch. `make fuzz` runs many more."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+from random_programs import Program
+from support import check
+
+from weftgrad import Context, Tensor, TinyJit
+
+FIRST = int(os.environ.get("FUZZ_FIRST", 0))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("FUZZ_PROGRAMS", 150)))
+
+
+def compare(program, arrays, results, inputs):
+    results = [*results, *inputs] if program.writes_inputs else results
+    expected = [x.detach().numpy() for x in program.expected(arrays)]
+    scale = max(float(np.abs(x).max(initial=1)) for x in expected)
+    for got, want in zip(results, expected, strict=True):
+        check(got, want, rtol=1e-4, atol=2e-4 * scale)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_program(seed):
+    program, rng = Program(seed), random.Random(-seed)
+    print(program)
+
+    def interrupt(tensor):
+        if rng.random() < 0.15:
+            tensor.realize() if program.writes_inputs else tensor.numpy()
+
+    with Context(NOOPT=int(seed % 10 == 9), NUM_CPU_THREADS=rng.choice([1, 2, 3])):
+        if seed % 3 == 0:
+            function, calls = TinyJit(program.run), []
+            for arrays in program.inputs:
+                inputs = [Tensor(array) for array in arrays]
+                calls.append((arrays, function(*inputs), inputs))
+            assert function.captured
+            for call in calls:
+                compare(program, *call)
+        else:
+            inputs = [Tensor(array) for array in program.inputs[0]]
+            results = program.run(*inputs, interrupt=interrupt)
+            if seed % 3 == 1:
+                Tensor.realize(*results, *inputs)
+            compare(program, program.inputs[0], results, inputs)

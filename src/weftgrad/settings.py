@@ -102,10 +102,20 @@ class Context(ContextDecorator):
         _overrides.values = _overrides.outer.pop()
 
 
-def snapshot(settings: Collection[Setting[Any]]) -> tuple[Any, ...]:
-    """The current values of several settings, quickly."""
-    values = _overrides.values
-    return tuple([values.get(s.name, s.default) for s in settings])
+class Snapshot:
+    """Gives the current values of several settings, quickly enough for every call of a plan."""
+
+    def __init__(self, *settings: Setting[Any]) -> None:
+        self._settings = settings
+        self._last: tuple[Any, Any, tuple[Any, ...]] = None, None, ()
+
+    def __call__(self) -> tuple[Any, ...]:
+        # Overrides are replaced, never changed, and DEV has the only default that can be set.
+        overrides, device, values = self._last
+        if overrides is not _overrides.values or device is not DEV.default:
+            values = tuple([setting.value for setting in self._settings])
+            self._last = _overrides.values, DEV.default, values
+        return values
 
 
 def getenv(key: str, default: Any = 0) -> Any:
@@ -126,6 +136,8 @@ DEV = Setting("DEV", "")
 TRAINING = Setting("TRAINING", 0, range(2))
 DEBUG = Setting("DEBUG", 0, range(8))
 JIT = Setting("JIT", 1, range(3))
+JIT_CHECK = Setting("JIT_CHECK", 0, range(2))
+CHECK = Setting("CHECK", 0, range(2))
 NOOPT = Setting("NOOPT", 0, range(2))
 VERIFY = Setting("VERIFY", 0, range(2))
 CACHELEVEL = Setting("CACHELEVEL", 2, range(3))

@@ -15,7 +15,6 @@ import numpy as np
 from weftgrad.errors import DeviceError, DTypeError, JitError, ShapeError
 from weftgrad.graph.primitives import Contiguous, Detach
 from weftgrad.ir.dtype import DType, Number, float32
-from weftgrad.ir.expr import Bitcast
 from weftgrad.ir.index import Index, Size, high, prod
 from weftgrad.runtime.device import LOCK, Device
 from weftgrad.tensor import host
@@ -292,9 +291,6 @@ class Core:
     def cast(self, dtype: DTypeLike) -> Self:
         """A float becomes an integer by dropping its fraction."""
         return self._result(self._value.cast(to_dtype(dtype)))
-
-    def bitcast(self, dtype: DTypeLike) -> Self:
-        return self._result(apply(Bitcast, [self._value], to_dtype(dtype)))
 
 
 def _from_number(number: Number | Index, dtype: DType | None) -> tuple[Record, bool]:

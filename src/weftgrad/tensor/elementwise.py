@@ -15,7 +15,16 @@ from weftgrad.ir.index import Index
 from weftgrad.tensor.arguments import broadcast, to_size
 from weftgrad.tensor.core import Core
 from weftgrad.tensor.movement import Movement
-from weftgrad.tensor.promotion import as_float, concrete, promote, weak_type_of, weakfloat, weakint
+from weftgrad.tensor.promotion import (
+    DTypeLike,
+    as_float,
+    concrete,
+    promote,
+    to_dtype,
+    weak_type_of,
+    weakfloat,
+    weakint,
+)
 from weftgrad.tensor.record import Record, apply, scalar
 
 Other = Any  # A Tensor, a number, a bound Variable, or what a Tensor can be made from.
@@ -86,6 +95,9 @@ class Elementwise(Movement):
     def _float(self, build: Callable[[Record], Record]) -> Self:
         """A function of one float, rounded once at the end."""
         return self._combine(build, self, floating=True, wide=True)
+
+    def bitcast(self, dtype: DTypeLike) -> Self:
+        return self._result(apply(Bitcast, [self._value], to_dtype(dtype)))
 
     # ---- Arithmetic ----
 

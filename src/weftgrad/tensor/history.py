@@ -51,6 +51,16 @@ class Past:
                 self.sources.append(weakref.ref(item))
         self.line, self.realized, self.generation = line, realized, 0
 
+    @classmethod
+    def after(cls, inputs: Sequence[Record]) -> Past:
+        """Of what a jitted function computes from the current values of these tensors."""
+        items: Iterable[Record | Past] = inputs
+        for record in inputs:
+            if record.past is not None:
+                items = dict.fromkeys(item for x in inputs for item in inherited(x))
+                break
+        return cls(items, users_line(), realized=True)
+
     def nearest(self) -> list[Record]:
         return [r for ref in self.sources if (r := ref()) is not None and r.is_current()]
 

@@ -20,10 +20,10 @@ from weftgrad.ir.index import Shape, Size, ceil_div, prod
 from weftgrad.tensor.arguments import at_least, broadcast, to_axis, to_int, to_size
 from weftgrad.tensor.core import Core
 from weftgrad.tensor.record import Record, apply, positions, scalar
-from weftgrad.tensor.reductions import Reductions
+from weftgrad.tensor.scans import Scans
 
 
-class Indexing(Reductions):
+class Indexing(Scans):
     def __iter__(self) -> Iterator[Self]:
         return (self[i] for i in range(len(self)))
 

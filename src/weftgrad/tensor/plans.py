@@ -27,7 +27,9 @@ from weftgrad.runtime.device import Backend
 from weftgrad.runtime.executable import Executable, load_or_build
 from weftgrad.tensor.record import Record, Unavailable
 
-_COMPILE_SETTINGS = (settings.NOOPT, settings.VERIFY, settings.NUM_CPU_THREADS, settings.CPU_ISA)
+_compile_settings = settings.Snapshot(
+    settings.NOOPT, settings.VERIFY, settings.NUM_CPU_THREADS, settings.CPU_ISA
+)
 
 
 @dataclass
@@ -58,7 +60,7 @@ def find_plan(
 ) -> Launch:
     """`order` has the records to compute, inputs first, and not the `leaves` that they read."""
     variables: dict[Node, Var] = {}
-    key: list[Any] = [backend, settings.snapshot(_COMPILE_SETTINGS), overwrites]
+    key: list[Any] = [backend, _compile_settings(), overwrites]
     key += [unbind(leaf.hole, variables) for leaf in leaves]
     key.append(None)
     number = {leaf: i for i, leaf in enumerate(leaves)}

@@ -16,6 +16,7 @@ from weftgrad.tensor.record import Record
 from weftgrad.tensor.storage import Storage
 
 DEAR = 64  # The effort per element from which a value is kept rather than computed again.
+MOST_KEPT_WRITES = 8
 MOST_INLINED = 2  # Times that a dear value which no tensor holds is computed and thrown away.
 
 
@@ -65,7 +66,10 @@ def _prepare(
     order, leaves = pending_graph(roots)
     outputs = dict.fromkeys(roots, realize)
     for record in _worth_keeping(order, outputs):
-        outputs[record] = _replaced_by(record) is not None
+        # State that a loop keeps writing, such as a KV cache, is realized along the way. With its
+        # history it would hold on to its old values, and be copied on every write.
+        is_state = _replaced_by(record) is not None
+        outputs[record] = is_state and (realize or record.cell().version > MOST_KEPT_WRITES)
     shared = {record: buffer for record in outputs if (buffer := _same_bytes(record))}
     computed = [record for record in outputs if record not in shared]
 

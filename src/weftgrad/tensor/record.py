@@ -49,12 +49,10 @@ class Record:
 
     def __init__(self, op: Expr, inputs: tuple[Record, ...] = ()) -> None:
         self.op, self.inputs, self.dtype, self.shape = op, inputs, op.dtype, op.shape
-        self.hole = Hole(op.dtype, op.shape)
+        self.hole = op if type(op) is Hole else Hole(op.dtype, op.shape)
         self.serial = next_serial()
         self.buffer: Buffer | None = None
-        self.owner: weakref.ref[Any] | None = (
-            None  # The Storage or View whose value this is or was.
-        )
+        self.owner: weakref.ref[Any] | None = None  # The cell whose value this is or was.
         self.past: Any = None  # Once computed, what it depends on: see `history.py`.
         self.times_inlined = 0
 

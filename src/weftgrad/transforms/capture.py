@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from weftgrad.errors import JitError
@@ -16,7 +15,6 @@ from weftgrad.graph.primitives import Detach
 from weftgrad.ir.dtype import DType
 from weftgrad.ir.index import Bound, Index
 from weftgrad.ir.node import substitute
-from weftgrad.runtime.buffer import Buffer
 from weftgrad.runtime.device import Backend, Device
 from weftgrad.tensor import history
 from weftgrad.tensor.arguments import value_of
@@ -35,12 +33,22 @@ _NOT_KEPT = (
 )
 
 
-@dataclass(frozen=True)
+# Whose `grad` a call reads or sets: a cell, or the argument with this number.
+Owner = Cell | int
+
+
+def _cell_of(owner: Owner, arguments: Sequence[Tensor]) -> Cell:
+    return arguments[owner]._cell if isinstance(owner, int) else owner
+
+
 class _Result:
     """Stands for a tensor among what the function returned."""
 
-    output: int
-    device: str | None
+    def __init__(self, output: int, device: str | None) -> None:
+        self.output, self.device = output, device
+
+    def __repr__(self) -> str:
+        return f"<output {self.output} on {self.device}>"
 
 
 def _grad_kind(grad: Tensor | None) -> Any:
@@ -58,16 +66,17 @@ class Capture:
         self.backend: Backend = Device[None]
         self.bounds, self.assumed = list(bounds), list(dict.fromkeys(trace.assumed))
         self.outputs: list[Record] = []
+        numbers: dict[Cell, Owner] = {proxy: i for i, proxy in enumerate(proxies)}
         new_values = {storage: storage.value for storage in trace.written}
         try:
             self.returned = map_results(self._add_result, returned)
-            self.grads_set = self._add_gradients(trace)
+            self.grads_set = [(numbers.get(c, c), grad) for c, grad in self._add_gradients(trace)]
         finally:
             for storage, old in trace.written.items():
                 storage.set(old)
             for cell, grad in trace.grads_set.items():
                 cell.grad = grad
-        self.grads_read = [(cell, _grad_kind(grad)) for cell, grad in trace.grads_read.items()]
+        self.grads_read = [(numbers.get(c, c), _grad_kind(g)) for c, g in trace.grads_read.items()]
         first_write = len(self.outputs)
         self.outputs += new_values.values()
 
@@ -75,7 +84,7 @@ class Capture:
         # The cells that are read: arguments, then gradients, whose tensors may change, then others.
         used = dict.fromkeys([*storages, *new_values])
         grads = {
-            g._cell: cell
+            g._cell: numbers.get(cell, cell)
             for cell, g in trace.grads_read.items()
             if g is not None and g._cell in used
         }
@@ -200,43 +209,48 @@ class Capture:
 
     # ---- Replaying ----
 
-    def applies(self, bounds: Sequence[Bound]) -> bool:
-        if not all(_grad_kind(cell.grad) is kind for cell, kind in self.grads_read):
-            return False
+    def applies(self, arguments: Sequence[Tensor], bounds: Sequence[Bound]) -> bool:
+        for owner, kind in self.grads_read:
+            if _grad_kind(_cell_of(owner, arguments).grad) is not kind:
+                return False
+        if not self.assumed:
+            return True
         rebound = dict(zip(self.bounds, bounds, strict=True))
         return all(value_of(substitute(gap, rebound)) >= 0 for gap in self.assumed)
 
     def cells(self, arguments: Sequence[Tensor]) -> list[Cell]:
         cells = [arguments[i]._cell for i in self.arguments]
-        return cells + [owner.grad._cell for owner in self.grad_owners] + self.others
+        for owner in self.grad_owners:
+            cells.append(_cell_of(owner, arguments).grad._cell)
+        return cells + self.others
 
     def has_hazard(self, cells: Sequence[Cell]) -> bool:
         """Whether something written is also an input by another name, unknown to the plan."""
-        if not self.writes:
-            return False
         storages = [cell.storage for cell in cells]
         if len(set(storages)) == len(storages):
             return False
         return any(storages.count(storages[position]) > 1 for _, position in self.writes)
 
-    def replay(self, cells: Sequence[Cell], bounds: Sequence[Bound]) -> Any:
-        rebound = dict(zip(self.bounds, bounds, strict=True))
+    def replay(
+        self, arguments: Sequence[Tensor], cells: Sequence[Cell], bounds: Sequence[Bound]
+    ) -> Any:
+        rebound = dict(zip(self.bounds, bounds, strict=True)) if bounds else {}
         outputs = [Record(substitute(hole, rebound) if hole.free else hole) for hole in self.holes]
         if self.launch is not None:
-            self._run(cells, outputs, tuple([rebound.get(b, b).value for b in self.launch.bound]))
+            bound = self.launch.bound
+            self._run(
+                cells, outputs, tuple([rebound.get(b, b).value for b in bound]) if bound else ()
+            )
 
         def restore(item: Any) -> Any:
-            if isinstance(item, _Result):
+            if type(item) is _Result:
                 return Tensor._of(outputs[item.output], item.device)
             return substitute(item, rebound) if isinstance(item, Index) else item
 
-        for cell, grad in self.grads_set:
-            cell.grad = restore(grad)
-        return (
-            restore(self.returned)
-            if isinstance(self.returned, _Result)
-            else map_results(restore, self.returned)
-        )
+        for owner, grad in self.grads_set:
+            _cell_of(owner, arguments).grad = restore(grad)
+        returned = self.returned
+        return restore(returned) if type(returned) is _Result else map_results(restore, returned)
 
     def _run(
         self, cells: Sequence[Cell], outputs: Sequence[Record], values: tuple[int, ...]
@@ -245,8 +259,7 @@ class Capture:
         executable = self.launch.executable
         regions = self._inputs(cells) + self.launch.scalars + executable.allocate()
         if self.depends:
-            items = [item for i in self.sources for item in history.inherited(cells[i].value)]
-            past = history.Past(dict.fromkeys(items), history.users_line(), realized=True)
+            past = history.Past.after([cells[i].value for i in self.sources])
             for i in self.depends:
                 outputs[i].past = past
         for output, position in self.writes:
@@ -255,15 +268,18 @@ class Capture:
                 cell.set(outputs[output])
             else:
                 cell.write(outputs[output])
-        for record, buffer in zip(outputs, executable.claim(regions), strict=True):
+        for record, buffer in zip(outputs, executable.claim(regions), strict=False):
             record.buffer = buffer
         executable.run(regions, values)
 
-    def _inputs(self, cells: Sequence[Cell]) -> list[Buffer]:
-        records = [cell.value for cell in cells] + self.constants + self.fed
-        if pending := [record for record in records if record.buffer is None]:
-            compute(pending, self.backend, realize=False)
-        # The call that was traced has drawn its numbers already.
-        fresh = [] if self.fed else [feed.make() for feed in self.feeds]
-        self.fed = []
-        return [record.buffer for record in records] + fresh  # type: ignore[return-value]
+    def _inputs(self, cells: Sequence[Cell]) -> list[Any]:
+        buffers = [cell.value.buffer for cell in cells]
+        if None in buffers:
+            compute([cell.value for cell in cells], self.backend, realize=False)
+            buffers = [cell.value.buffer for cell in cells]
+        if self.constants:
+            buffers += [record.buffer for record in self.constants]
+        if self.feeds:  # The call that was traced has drawn its numbers already.
+            buffers += [r.buffer for r in self.fed] or [feed.make() for feed in self.feeds]
+            self.fed = []
+        return buffers

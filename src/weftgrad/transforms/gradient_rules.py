@@ -7,7 +7,6 @@ differentiated again. Edge cases follow torch.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,6 +26,11 @@ from weftgrad.ir.dtype import int64, widened
 from weftgrad.ir.expr import Binary, Cast, Const, IndexValue, Op, Unary, Where
 from weftgrad.ir.index import Size
 from weftgrad.tensor.record import Record, apply, full, positions
+from weftgrad.transforms.elementwise_gradients import (
+    binary_gradient,
+    unary_gradient,
+    where_gradient,
+)
 
 Gradients = Sequence[Record | None]
 Rule = Callable[[Any, Record, Record], Gradients]
@@ -51,59 +55,9 @@ def _zeros_like(x: Record) -> Record:
 
 # ---- Elementwise ----
 
-# From x, y = f(x) and g. Where it can, a rule uses y, so that x need not be stored as well.
-_UNARY: dict[Op, Callable[[Record, Record, Record], Record]] = {
-    Op.NEG: lambda x, y, g: -g,
-    Op.ABS: lambda x, y, g: (x > 0).where(g, (x < 0).where(-g, 0)),
-    Op.RELU: lambda x, y, g: (y <= 0).where(0, g),
-    Op.SQRT: lambda x, y, g: g / (y * 2),
-    Op.EXP: lambda x, y, g: g * y,
-    Op.EXP2: lambda x, y, g: g * y * math.log(2),
-    Op.LOG: lambda x, y, g: g / x,
-    Op.SIN: lambda x, y, g: g * x.unary(Op.COS),
-    Op.COS: lambda x, y, g: -g * x.unary(Op.SIN),
-    Op.TANH: lambda x, y, g: g * (1 - y * y),
-    Op.SIGMOID: lambda x, y, g: g * (1 - y) * y,
-    Op.ERF: lambda x, y, g: g * (-x * x).unary(Op.EXP) * (2 / math.sqrt(math.pi)),
-    Op.FLOOR: lambda x, y, g: _zeros_like(x),
-    Op.TRUNC: lambda x, y, g: _zeros_like(x),
-    Op.ROUND: lambda x, y, g: _zeros_like(x),
-}
-
-
-@gradient(Unary)
-def unary_gradient(op: Unary, y: Record, g: Record) -> Gradients:
-    return [_UNARY[op.op](y.inputs[0], y, g)]
-
-
-@gradient(Binary)
-def binary_gradient(op: Binary, y: Record, g: Record) -> Gradients:
-    a, b = y.inputs
-    match op.op:
-        case Op.ADD:
-            return g, g
-        case Op.SUB:
-            return g, -g
-        case Op.MUL:
-            return g * b, g * a
-        case Op.DIV:  # Reusing the quotient avoids b * b, which overflows long before b does.
-            scaled = g / b
-            return scaled, -scaled * y
-        case Op.REM:
-            return g, -g * (a / b).unary(Op.TRUNC)
-        case Op.POW:  # The limits at a zero base are 0, where the formulas would give NaN.
-            by_base = b.eq(0).where(0, b * a.binary(Op.POW, b - 1))
-            by_exponent = (a.eq(0) & (b >= 0)).where(0, y * a.unary(Op.LOG))
-            return g * by_base, g * by_exponent
-    shared = a.eq(b).where(g * 0.5, g)
-    a_loses, b_loses = (a < b, b < a) if op.op is Op.MAX else (b < a, a < b)
-    return a_loses.where(0, shared), b_loses.where(0, shared)
-
-
-@gradient(Where)
-def where_gradient(op: Where, y: Record, g: Record) -> Gradients:
-    condition = y.inputs[0]
-    return None, condition.where(g, 0), condition.where(0, g)
+gradient(Unary)(unary_gradient)
+gradient(Binary)(binary_gradient)
+gradient(Where)(where_gradient)
 
 
 @gradient(Cast, Identity, Contiguous, Reshape)

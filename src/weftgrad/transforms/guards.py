@@ -14,6 +14,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, partial
+from itertools import chain
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -130,8 +131,8 @@ class _Walker:
             if names := tuple(sorted(followed)):
                 self.watch(f"{label}.", partial(map, get, names), names)
         cells = operator.attrgetter("_cell", "_cell.requires_grad")
-        tensors = list(self.tensors.values())
-        self.watch("a replaced or frozen tensor", lambda: [x for t in tensors for x in cells(t)])
+        if tensors := list(self.tensors.values()):
+            self.watch("a replaced or frozen tensor", lambda: chain(*map(cells, tensors)))
 
     def watch(
         self, label: str, read: Callable[[], Iterable[Any]], names: tuple[str, ...] = ()

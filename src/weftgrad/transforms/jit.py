@@ -29,7 +29,9 @@ MOST_SIGNATURES = 64
 MOST_VARIANTS = 4  # Captures with the same arguments, and other surroundings.
 PATIENCE = 10  # Traces in a row before a warning.
 
-_GUARDED_SETTINGS = [s for s in settings.SETTINGS.values() if s.name not in ("DEBUG", "CACHELEVEL")]
+_guarded_settings = settings.Snapshot(
+    *(s for s in settings.SETTINGS.values() if s.name not in ("DEBUG", "CACHELEVEL"))
+)
 
 
 class _Same:
@@ -50,16 +52,15 @@ class _Same:
 class _Call:
     """A call's arguments, sorted into what a capture is specific to and what it takes as input."""
 
+    __slots__ = ("_variables", "args", "bounds", "key", "kwargs", "objects", "tensors")
+
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
         self.tensors: list[Tensor] = []
         self.objects: list[Any] = []
         self._variables: dict[Node, Var] = {}
-        self.key = (
-            settings.snapshot(_GUARDED_SETTINGS),
-            self._describe(args),
-            (kwargs and self._describe(kwargs)) or None,
-        )
+        described = map(self._describe, (*args, kwargs) if kwargs else args)
+        self.key = _guarded_settings(), len(args), *described
         self.bounds: list[Bound] = list(self._variables)  # type: ignore[arg-type]
 
     def _describe(self, item: Any) -> Any:
@@ -68,7 +69,9 @@ class _Call:
             cell = item._cell
             if cell.requires_grad:  # Its gradient has to land on this very tensor.
                 return _Same(cell)
-            return unbind(cell.value.hole, self._variables), cell.device, item._weak
+            hole = cell.value.hole
+            hole = unbind(hole, self._variables) if hole.free else hole
+            return hole, cell.device, cell.requires_grad, item._weak
         if isinstance(item, tuple | list):
             return type(item), *map(self._describe, item)
         if isinstance(item, dict):
@@ -92,7 +95,14 @@ class _Variant:
     def applies(self, call: _Call) -> bool:
         if self.pinned and not all(call.tensors[i] is tensor for i, tensor in self.pinned):
             return False
-        return self.guard.holds() and self.capture.applies(call.bounds)
+        return self.guard.holds() and self.capture.applies(call.tensors, call.bounds)
+
+    def why_not(self, call: _Call) -> str:
+        if not self.guard.holds():
+            return f"{self.guard.what_changed()} changed"
+        if not self.capture.applies(call.tensors, call.bounds):
+            return "a `grad` that it adds to, or the side of a Variable that it took, changed"
+        return "an argument that it also reaches in another way changed"
 
 
 class TinyJit(Generic[R]):
@@ -143,16 +153,14 @@ class TinyJit(Generic[R]):
             else:
                 capture = self._trace(call, variants)
             cells = capture.cells(call.tensors)
-            if capture.has_hazard(cells):
+            if capture.writes and capture.has_hazard(cells):
                 return self._function(*args, **kwargs)
-            result: R = capture.replay(cells, call.bounds)
+            result: R = capture.replay(call.tensors, cells, call.bounds)
             return result
 
     def _trace(self, call: _Call, variants: list[_Variant]) -> Capture:
-        if variants:
-            cause = f"{variants[0].guard.what_changed()} changed"
-        else:
-            cause = "its arguments' shapes or Python values changed"
+        cause = "its arguments' shapes or Python values changed"
+        cause = variants[0].why_not(call) if variants else cause
         guard = Guard(self._function, *call.objects)
         pinned = [
             (i, t) for i, t in enumerate(call.tensors) if t.requires_grad or id(t) in guard.tensors
@@ -191,6 +199,8 @@ class TinyJit(Generic[R]):
 def _run_traced(function: Callable[..., Any], call: _Call, pinned: set[int]) -> Capture:
     """Calls the function on stand-ins, so that arguments can be told from what it closes over."""
     proxies = [tensor.clone() for tensor in call.tensors]
+    for proxy, tensor in zip(proxies, call.tensors, strict=True):
+        proxy._cell.grad, proxy._cell.requires_grad = tensor._cell.grad, tensor._cell.requires_grad
     remaining = iter(call.tensors[i] if i in pinned else proxy for i, proxy in enumerate(proxies))
     args, kwargs = map_leaves(
         lambda x: next(remaining) if isinstance(x, Tensor) else x, (call.args, call.kwargs)

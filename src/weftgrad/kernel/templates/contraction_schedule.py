@@ -94,7 +94,8 @@ def choose_schedule(p: Product, target: Target) -> Schedule:
         panels, strips = option
         tasks = points(p.batch) * _ceil(all_panels, panels) * _ceil(all_strips, strips)
         fetch_b = 6 * panels * vectors * points(p.depth)
-        fetch_a = strips * height * points(p.depth) // 16
+        # Each row of a task is fetched anew, and its results start a run of cache lines.
+        fetch_a = strips * height * (points(p.depth) // 8 + 32)
         task = panels * strips * tile_work + fetch_b + fetch_a + 1000
         # Cores never run evenly, so a long task leaves the others waiting at the end.
         return task * (_ceil(tasks, cores) + 0.25 * (cores > 1))

@@ -1,0 +1,60 @@
+"""The derivative of each elementwise operation, in the form that `gradient_rules.py` describes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from weftgrad.ir.expr import Binary, Op, Unary, Where
+from weftgrad.tensor.record import Record, full
+
+# From x, y = f(x) and g. Where it can, a rule uses y, so that x need not be stored as well.
+_UNARY: dict[Op, Callable[[Record, Record, Record], Record]] = {
+    Op.NEG: lambda x, y, g: -g,
+    Op.ABS: lambda x, y, g: (x > 0).where(g, (x < 0).where(-g, 0)),
+    Op.RELU: lambda x, y, g: (y <= 0).where(0, g),
+    Op.SQRT: lambda x, y, g: g / (y * 2),
+    Op.EXP: lambda x, y, g: g * y,
+    Op.EXP2: lambda x, y, g: g * y * math.log(2),
+    Op.LOG: lambda x, y, g: g / x,
+    Op.SIN: lambda x, y, g: g * x.unary(Op.COS),
+    Op.COS: lambda x, y, g: -g * x.unary(Op.SIN),
+    Op.TANH: lambda x, y, g: g * (1 - y * y),
+    Op.SIGMOID: lambda x, y, g: g * (1 - y) * y,
+    Op.ERF: lambda x, y, g: g * (-x * x).unary(Op.EXP) * (2 / math.sqrt(math.pi)),
+    Op.FLOOR: lambda x, y, g: full(x.shape, 0, x.dtype),
+    Op.TRUNC: lambda x, y, g: full(x.shape, 0, x.dtype),
+    Op.ROUND: lambda x, y, g: full(x.shape, 0, x.dtype),
+}
+
+
+def unary_gradient(op: Unary, y: Record, g: Record) -> Sequence[Record | None]:
+    return [_UNARY[op.op](y.inputs[0], y, g)]
+
+
+def binary_gradient(op: Binary, y: Record, g: Record) -> Sequence[Record | None]:
+    a, b = y.inputs
+    match op.op:
+        case Op.ADD:
+            return g, g
+        case Op.SUB:
+            return g, -g
+        case Op.MUL:
+            return g * b, g * a
+        case Op.DIV:  # Reusing the quotient avoids b * b, which overflows long before b does.
+            scaled = g / b
+            return scaled, -scaled * y
+        case Op.REM:
+            return g, -g * (a / b).unary(Op.TRUNC)
+        case Op.POW:  # The limits at a zero base are 0, where the formulas would give NaN.
+            by_base = b.eq(0).where(0, b * a.binary(Op.POW, b - 1))
+            by_exponent = (a.eq(0) & (b >= 0)).where(0, y * a.unary(Op.LOG))
+            return g * by_base, g * by_exponent
+    shared = a.eq(b).where(g * 0.5, g)
+    a_loses, b_loses = (a < b, b < a) if op.op is Op.MAX else (b < a, a < b)
+    return a_loses.where(0, shared), b_loses.where(0, shared)
+
+
+def where_gradient(op: Where, y: Record, g: Record) -> Sequence[Record | None]:
+    condition = y.inputs[0]
+    return None, condition.where(g, 0), condition.where(0, g)

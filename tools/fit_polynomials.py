@@ -7,12 +7,10 @@ import numpy as np
 erf, erfc = np.vectorize(math.erf), np.vectorize(math.erfc)
 
 
-def fit(name, low, high, terms, basis, target, weight):
+def fit(name, terms, variable, target, weight):
     """Minimises the largest weighted error, by Lawson's reweighted least squares."""
-    x = (low + high) / 2 + (high - low) / 2 * np.cos(np.linspace(0, np.pi, 2000))
-    x = x[np.abs(x) > 1e-3]
-    powers = np.vander(basis(x), terms, increasing=True) * weight(x)[:, None]
-    wanted, emphasis = target(x) * weight(x), np.ones_like(x)
+    powers = np.vander(variable, terms, increasing=True) * weight[:, None]
+    wanted, emphasis = target * weight, np.ones_like(variable)
     for _ in range(300):
         root = np.sqrt(emphasis)
         coefficients = np.linalg.lstsq(powers * root[:, None], wanted * root)[0]
@@ -22,52 +20,30 @@ def fit(name, low, high, terms, basis, target, weight):
     print(f"_{name} = ({shown})  # relative error {error.max():.1e}")
 
 
-def same(x):
-    return x
+def points(low, high):
+    """Chebyshev nodes, without those so near 0 that the targets below would cancel."""
+    x = (low + high) / 2 + (high - low) / 2 * np.cos(np.linspace(0, np.pi, 2000))
+    return x[np.abs(x) > 1e-3]
 
 
-def odd(name, function, high, terms):
+def fit_odd(name, terms, function, high):
     """function(x) = x + x**3 * P(x**2)"""
-    fit(
-        name,
-        0,
-        high,
-        terms,
-        np.square,
-        lambda x: (function(x) - x) / x**3,
-        lambda x: x**3 / function(x),
-    )
+    x = points(0, high)
+    fit(name, terms, x * x, (function(x) - x) / x**3, x**3 / function(x))
 
 
-half_ln2, quarter = math.log(2) / 2 + 1e-3, math.pi / 4 + 1e-3
-fit(
-    "EXP",
-    -half_ln2,
-    half_ln2,
-    5,
-    same,
-    lambda r: (np.expm1(r) - r) / r**2,
-    lambda r: r**2 / np.exp(r),
-)
-fit(
-    "LOG",
-    0.5**0.5 - 1,
-    2**0.5 - 1,
-    8,
-    same,
-    lambda f: (np.log1p(f) - f + f * f / 2) / f**3,
-    lambda f: np.abs(f**3 / np.log1p(f)),
-)
-odd("SIN", np.sin, quarter, 3)
-fit(
-    "COS",
-    0,
-    quarter,
-    3,
-    np.square,
-    lambda x: (np.cos(x) - 1 + x * x / 2) / x**4,
-    lambda x: x**4 / np.cos(x),
-)
-odd("TANH", np.tanh, 0.625, 5)
-fit("ERF_NEAR", 0, 1, 7, np.square, lambda x: erf(x) / x - 1, lambda x: x / erf(x))
-fit("ERF_FAR", 1, 4, 7, lambda x: x - 1, lambda x: np.log(erfc(x)), lambda x: erfc(x) / erf(x))
+half_ln2, quarter_pi = math.log(2) / 2 + 1e-3, math.pi / 4 + 1e-3
+
+x = points(-half_ln2, half_ln2)
+fit("EXP", 5, x, (np.expm1(x) - x) / x**2, x**2 / np.exp(x))
+x = points(0.5**0.5 - 1, 2**0.5 - 1)
+fit("LOG", 8, x, (np.log1p(x) - x + x * x / 2) / x**3, np.abs(x**3 / np.log1p(x)))
+fit_odd("SIN", 3, np.sin, quarter_pi)
+x = points(0, quarter_pi)
+fit("COS", 3, x * x, (np.cos(x) - 1 + x * x / 2) / x**4, x**4 / np.cos(x))
+fit_odd("TANH", 5, np.tanh, 0.625)
+fit_odd("ATAN", 9, np.arctan, 1)
+x = points(0, 1)
+fit("ERF_NEAR", 7, x * x, erf(x) / x - 1, x / erf(x))
+x = points(1, 4)
+fit("ERF_FAR", 7, x - 1, np.log(erfc(x)), erfc(x) / erf(x))

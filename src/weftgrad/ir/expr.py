@@ -27,10 +27,22 @@ class Op(StrEnum):
     SQRT = auto()
     EXP = auto()
     EXP2 = auto()
+    EXPM1 = auto()
     LOG = auto()
+    LOG2 = auto()
+    LOG10 = auto()
+    LOG1P = auto()
     SIN = auto()
     COS = auto()
+    ASIN = auto()
+    ACOS = auto()
+    ATAN = auto()
+    SINH = auto()
+    COSH = auto()
     TANH = auto()
+    ASINH = auto()
+    ACOSH = auto()
+    ATANH = auto()
     SIGMOID = auto()
     ERF = auto()
     FLOOR = auto()
@@ -43,6 +55,8 @@ class Op(StrEnum):
     DIV = auto()  # Integers round towards zero, and x / 0 is 0.
     REM = auto()  # Takes the dividend's sign. For integers, x rem 0 is 0.
     POW = auto()
+    ATAN2 = auto()
+    LOGADDEXP = auto()
     MAX = auto()  # A NaN wins.
     MIN = auto()
     AND = auto()
@@ -58,9 +72,13 @@ class Op(StrEnum):
 
 
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE})
-TRANSCENDENTAL = frozenset({Op.EXP, Op.EXP2, Op.LOG, Op.SIN, Op.COS, Op.TANH, Op.SIGMOID, Op.ERF})
+TRANSCENDENTAL = frozenset(
+    {Op.EXP, Op.EXP2, Op.EXPM1, Op.LOG, Op.LOG2, Op.LOG10, Op.LOG1P, Op.SIGMOID, Op.ERF}
+    | {Op.SIN, Op.COS, Op.ASIN, Op.ACOS, Op.ATAN}
+    | {Op.SINH, Op.COSH, Op.TANH, Op.ASINH, Op.ACOSH, Op.ATANH}
+)
 UNARY = TRANSCENDENTAL | {Op.NEG, Op.ABS, Op.NOT, Op.RELU, Op.SQRT, Op.FLOOR, Op.TRUNC, Op.ROUND}
-_FLOAT_ONLY = TRANSCENDENTAL | {Op.SQRT, Op.FLOOR, Op.TRUNC, Op.ROUND}
+_FLOAT_ONLY = TRANSCENDENTAL | {Op.SQRT, Op.FLOOR, Op.TRUNC, Op.ROUND, Op.ATAN2, Op.LOGADDEXP}
 _NEVER_FLOAT = {Op.NOT, Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR, Op.THREEFRY}
 _TAKE_BOOL = COMPARISONS | {Op.NOT, Op.AND, Op.OR, Op.XOR, Op.MAX, Op.MIN}
 
@@ -78,9 +96,8 @@ class Expr(Node):
 
     def with_inputs(self, inputs: Iterable[Expr]) -> Expr:
         new = iter(inputs)
-        return type(self)(
-            *map_nested(self.fields, lambda c: next(new) if isinstance(c, Expr) else c)
-        )
+        fields = map_nested(self.fields, lambda c: next(new) if isinstance(c, Expr) else c)
+        return type(self)(*fields)
 
     def like(self, value: Expr | Number) -> Expr:
         return value if isinstance(value, Expr) else const(value, self.dtype)
@@ -202,9 +219,8 @@ class Const(Expr):
 
     def __new__(cls, value: Number, dtype: DType) -> Self:
         # As keys, 0.0 and -0.0 would be equal, and a NaN would not equal itself.
-        return cls.intern(
-            (cls, value if value and value == value else str(value), dtype), (value, dtype)
-        )
+        key = value if value and value == value else str(value)
+        return cls.intern((cls, key, dtype), (value, dtype))
 
     def infer(self) -> None:
         self.derive(shape=())
@@ -353,6 +369,8 @@ def effort(node: Node) -> int:
     match node:
         case Unary(op) if op in TRANSCENDENTAL:
             return 20
+        case Binary(Op.ATAN2 | Op.LOGADDEXP):
+            return 40
         case Binary(Op.POW | Op.THREEFRY):
             return 80
         case Unary(Op.SQRT) | Binary(Op.DIV | Op.REM):

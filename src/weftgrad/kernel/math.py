@@ -1,7 +1,8 @@
 """Transcendental functions as straight-line vector code: reduce the range, then a polynomial.
 
-In float32 each is within 4 ulp. `tools/fit_polynomials.py` made the coefficients. In float64,
-exp and log use their series, and the rest stay for the device's maths library.
+Each is within 4 ulp. `tools/fit_polynomials.py` made the float32 coefficients. In float64, exp and
+log use their series, and only sin, cos, tanh, erf, atan2 and pow stay for the device's maths
+library. Every branch is computed in every lane, and `where` picks one.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from weftgrad.ir.dtype import SIGNED, UNSIGNED, DType, float32, float64, int32
-from weftgrad.ir.expr import Binary, Expr, Op, Unary, Where, const
+from weftgrad.ir.expr import Binary, Expr, Op, Unary, Where
 from weftgrad.ir.rewrite import RuleSet, rule
 
 _EXP = (0.49999994, 0.1666652, 0.041668408, 0.008368914, 0.0013814191)
@@ -22,6 +23,10 @@ _LOG = (
 _SIN = (-0.16666655, 0.008332155, -0.00019514453)
 _COS = (0.041666646, -0.0013887308, 2.443221e-05)
 _TANH = (-0.3333328, 0.13331442, -0.053739715, 0.020639084, -0.0057049827)
+_ATAN = (
+    -0.333333, 0.19998549, -0.14264242, 0.10952185, -0.08403449,
+    0.057957567, -0.031177815, 0.010914587, -0.0017936173,
+)  # fmt: skip
 _ERF_NEAR = (
     0.12837917, -0.37612626, 0.112835854, -0.026853813, 0.0051883277,
     -0.0008010194, 7.853862e-05,
@@ -32,8 +37,10 @@ _ERF_FAR = (
 )  # fmt: skip
 
 _LN2 = Fraction("0.6931471805599453094172321214581765680755")
+_LN10 = Fraction("2.3025850929940456840179914546843642076011")
 _HALF_PI = Fraction("1.5707963267948966192313216916397514420986")
 LARGEST_REDUCED_ANGLE = 1e6
+_TINY = 2.0**-56  # Too small to change 1, even in float64.
 
 
 def _split(value: Fraction, dtype: DType) -> tuple[float, float]:
@@ -76,23 +83,36 @@ def _with_sign_of(magnitude: Expr, x: Expr) -> Expr:
     return (_bits(magnitude) ^ (bits & bits.dtype.min)).bitcast(x.dtype)
 
 
+# ---- Exponentials ----
+
+
+def _power_of_two(exponent: Expr, dtype: DType) -> Expr:
+    return ((exponent + dtype.bias) << dtype.mantissa).bitcast(dtype)
+
+
+def _exp_series(dtype: DType) -> Sequence[float]:
+    """P in exp(r) = 1 + r + r**2 * P(r), for |r| <= ln(2) / 2."""
+    return _EXP if dtype is float32 else [1 / math.factorial(k) for k in range(2, 14)]
+
+
+def _split_off_ln2(x: Expr) -> tuple[Expr, Expr]:
+    """r and the integer n in x = r + n ln 2."""
+    n, exponent = _nearest_whole(x, float(1 / _LN2))
+    head, tail = _split(_LN2, x.dtype)
+    return n.fma(-tail, n.fma(-head, x)), exponent
+
+
 def _exp_reduced(r: Expr, exponent: Expr) -> Expr:
-    """exp(r) * 2**exponent, for |r| <= ln(2) / 2."""
-    dtype = r.dtype
-    series = _EXP if dtype is float32 else [1 / math.factorial(k) for k in range(2, 14)]
-    result = _horner(r, (1, 1, *series))
+    """exp(r) * 2**exponent."""
+    result = _horner(r, (1, 1, *_exp_series(r.dtype)))
     # Scaling in two halves gets subnormal results, zero and infinity right.
     half = exponent >> 1
-    for part in (half, exponent - half):
-        result = result * ((part + dtype.bias) << dtype.mantissa).bitcast(dtype)
-    return result
+    return result * _power_of_two(half, r.dtype) * _power_of_two(exponent - half, r.dtype)
 
 
 def exp(x: Expr) -> Expr:
     x = _clamp(x, -104, 89) if x.dtype is float32 else _clamp(x, -746, 710)
-    n, exponent = _nearest_whole(x, float(1 / _LN2))
-    head, tail = _split(_LN2, x.dtype)
-    return _exp_reduced(n.fma(-tail, n.fma(-head, x)), exponent)
+    return _exp_reduced(*_split_off_ln2(x))
 
 
 def exp2(x: Expr) -> Expr:
@@ -101,8 +121,52 @@ def exp2(x: Expr) -> Expr:
     return _exp_reduced((x - n) * float(_LN2), exponent)
 
 
-def log(x: Expr) -> Expr:
-    """x = 2**n * (1 + f) with 1 + f in [sqrt(1/2), sqrt(2)), so log x = n ln 2 + log(1 + f)."""
+def expm1(x: Expr) -> Expr:
+    """2**n * expm1(r) + (2**n - 1), at half scale, since 2**n overflows before the result."""
+    r, exponent = _split_off_ln2(_clamp(x, -40, 89 if x.dtype is float32 else 710))
+    small = (r * r).fma(_horner(r, _exp_series(x.dtype)), r)
+    scale = _power_of_two(exponent - 1, x.dtype)
+    return (abs(x) < _TINY).where(x, scale.fma(small, scale - 0.5) * 2)
+
+
+def _half_exp(a: Expr) -> Expr:
+    """exp(a) / 2 for a >= 0, which is finite a little further than exp(a)."""
+    limit = 90 if a.dtype is float32 else 711
+    r, exponent = _split_off_ln2((a > limit).where(limit, a))
+    return _exp_reduced(r, exponent - 1)
+
+
+def sinh(x: Expr) -> Expr:
+    a, square = abs(x), x * x
+    series = [1 / math.factorial(k) for k in range(3, 13 if x.dtype is float32 else 21, 2)]
+    near = (a * square).fma(_horner(square, series), a)
+    half = _half_exp(a)
+    return _with_sign_of((a < 1).where(near, half - 0.25 / half), x)
+
+
+def cosh(x: Expr) -> Expr:
+    half = _half_exp(abs(x))
+    return half + 0.25 / half
+
+
+def tanh(x: Expr) -> Expr:
+    a, square = abs(x), x * x
+    near = (a * square).fma(_horner(square, _TANH), a)
+    return _with_sign_of((a < 0.625).where(near, 1 - 2 / (exp(a + a) + 1)), x)
+
+
+def erf(x: Expr) -> Expr:
+    a = abs(x)
+    near = a.fma(_horner(x * x, _ERF_NEAR), a)
+    far = 1 - exp(_horner((a > 4).where(4, a) - 1, _ERF_FAR))  # The fit is of log(1 - erf).
+    return _with_sign_of((a < 1).where(near, far), x)
+
+
+# ---- Logarithms ----
+
+
+def _log_parts(x: Expr) -> tuple[Expr, Expr, Expr]:
+    """n, f and c, where x = 2**n * (1 + f) and log(1 + f) = f + c. 1 + f is within sqrt(2) of 1."""
     dtype = x.dtype
     subnormal = x < 2.0 ** (1 - dtype.bias)
     bits = _bits(subnormal.where(x * 2.0**dtype.mantissa, x))
@@ -111,14 +175,68 @@ def log(x: Expr) -> Expr:
     n = exponent.cast(int32).cast(dtype)
     n = subnormal.where(n - dtype.mantissa, n)
     if dtype is float32:
-        correction = f * f * _horner(f, (-0.5, *_LOG))
-    else:  # log(1 + f) = 2 atanh(s), and 2s = f - s*f.
-        s = f / (f + 2)
-        correction = s * (s * s).fma(_horner(s * s, [2 / k for k in range(3, 25, 2)]), -f)
-    head, tail = _split(_LN2, dtype)
-    result = n.fma(head, n.fma(tail, correction) + f)
+        return n, f, f * f * _horner(f, (-0.5, *_LOG))
+    s = f / (f + 2)  # log(1 + f) = 2 atanh(s), and 2s = f - s*f.
+    return n, f, s * (s * s).fma(_horner(s * s, [2 / k for k in range(3, 25, 2)]), -f)
+
+
+def _with_log_limits(result: Expr, x: Expr) -> Expr:
+    """`result` for a positive, finite x, and elsewhere what any logarithm gives."""
     special = x.eq(0).where(-math.inf, (x < 0).where(math.nan, x))
     return ((x > 0) & (x < math.inf)).where(result, special)
+
+
+def log(x: Expr) -> Expr:
+    n, f, c = _log_parts(x)
+    head, tail = _split(_LN2, x.dtype)
+    return _with_log_limits(n.fma(head, n.fma(tail, c) + f), x)
+
+
+def _log_to_base(x: Expr, ln_base: Fraction) -> Expr:
+    """Exact at whole powers of 2 or 10, which `floor(log10(x))` relies on."""
+    n, f, c = _log_parts(x)
+    head, tail = _split(_LN2 / ln_base, x.dtype)
+    scale = float(1 / ln_base)
+    return _with_log_limits(n.fma(head, f.fma(scale, n.fma(tail, c * scale))), x)
+
+
+def log1p(x: Expr) -> Expr:
+    """log(1 + x), plus what rounding the sum lost, times the logarithm's slope."""
+    rounded = x + 1
+    lost = (x - (rounded - 1)) / rounded
+    return x.eq(0).where(x, _with_log_limits(log(rounded) + lost, rounded))
+
+
+def logaddexp(a: Expr, b: Expr) -> Expr:
+    gap = a.eq(b).where(0, abs(a - b))  # Equal infinities are 0 apart.
+    return a.apply(Op.MAX, b) + log1p(exp(-gap))
+
+
+def _log_of_sum(a: Expr, excess: Expr) -> Expr:
+    """log(a + sqrt(a*a +- 1)), given that sum less 1. Before a*a overflows, the sum is 2a."""
+    is_large = a > 1 / _TINY
+    result = log1p(is_large.where(a, excess))
+    return is_large.where(result + float(_LN2), result)
+
+
+def asinh(x: Expr) -> Expr:
+    a, square = abs(x), x * x
+    excess = a + square / ((square + 1).apply(Op.SQRT) + 1)
+    return _with_sign_of(_log_of_sum(a, excess), x)
+
+
+def acosh(x: Expr) -> Expr:
+    above = x - 1
+    excess = above + above.fma(above, above + above).apply(Op.SQRT)
+    return (x < 1).where(math.nan, _log_of_sum(x, excess))
+
+
+def atanh(x: Expr) -> Expr:
+    a = abs(x)
+    return _with_sign_of(log1p((a + a) / (1 - a)) * 0.5, x)
+
+
+# ---- Angles ----
 
 
 def _sine(x: Expr, op: Op) -> Expr:
@@ -138,17 +256,24 @@ def _sine(x: Expr, op: Op) -> Expr:
     return Where(abs(x) > LARGEST_REDUCED_ANGLE, wide.apply(op).cast(float32), result, rare=True)
 
 
-def tanh(x: Expr) -> Expr:
-    a, square = abs(x), x * x
-    near = (a * square).fma(_horner(square, _TANH), a)
-    return _with_sign_of((a < 0.625).where(near, 1 - 2 / (exp(a + a) + 1)), x)
+def atan2(y: Expr, x: Expr) -> Expr:
+    """The angle within the first eighth of the circle, reflected to where (x, y) is."""
+    rise, run = abs(y), abs(x)
+    steep = rise > run
+    slope = steep.where(run, rise) / steep.where(rise, run)
+    slope = rise.eq(run).where(rise.ne(0).cast(x.dtype), slope)  # For 0 / 0 and inf / inf.
+    square = slope * slope
+    angle = (slope * square).fma(_horner(square, _ATAN), slope)
+    angle = steep.where(math.pi / 2 - angle, angle)
+    return _with_sign_of((_bits(x) < 0).where(math.pi - angle, angle), y)
 
 
-def erf(x: Expr) -> Expr:
-    a = abs(x)
-    near = a.fma(_horner(x * x, _ERF_NEAR), a)
-    far = 1 - exp(_horner((a > 4).where(4, a) - 1, _ERF_FAR))  # The fit is of log(1 - erf).
-    return _with_sign_of((a < 1).where(near, far), x)
+def _other_leg(x: Expr) -> Expr:
+    """sqrt(1 - x*x), which factored does not cancel near 1."""
+    return ((1 - x) * (x + 1)).apply(Op.SQRT)
+
+
+# ---- Powers and random bits ----
 
 
 def _float_power(x: Expr, y: Expr) -> Expr:
@@ -184,33 +309,49 @@ def threefry(counter: Expr, key: Expr) -> Expr:
     return a.cast(double) | (b.cast(double) << 32)
 
 
-_ANY_WIDTH: dict[Op, Callable[[Expr], Expr]] = {
+_ANY_WIDTH: dict[Op, Callable[..., Expr]] = {
     Op.EXP: exp,
     Op.EXP2: exp2,
+    Op.EXPM1: expm1,
     Op.LOG: log,
+    Op.LOG2: lambda x: _log_to_base(x, _LN2),
+    Op.LOG10: lambda x: _log_to_base(x, _LN10),
+    Op.LOG1P: log1p,
+    Op.LOGADDEXP: logaddexp,
     Op.SIGMOID: lambda x: 1 / (exp(-x) + 1),
+    Op.SINH: sinh,
+    Op.COSH: cosh,
+    Op.ASINH: asinh,
+    Op.ACOSH: acosh,
+    Op.ATANH: atanh,
+    Op.ASIN: lambda x: x.apply(Op.ATAN2, _other_leg(x)),
+    Op.ACOS: lambda x: _other_leg(x).apply(Op.ATAN2, x),
+    Op.ATAN: lambda x: x.apply(Op.ATAN2, 1),
 }
-_FLOAT32: dict[Op, Callable[[Expr], Expr]] = _ANY_WIDTH | {
+_FLOAT32: dict[Op, Callable[..., Expr]] = _ANY_WIDTH | {
     Op.SIN: lambda x: _sine(x, Op.SIN),
     Op.COS: lambda x: _sine(x, Op.COS),
     Op.TANH: tanh,
     Op.ERF: erf,
+    Op.ATAN2: atan2,
+    Op.POW: _float_power,
 }
 
 
-@rule(Unary)
-def expand_function(node: Unary) -> Expr | None:
-    if node.op is Op.RELU:
-        return (node.x < 0).where(const(0, node.dtype), node.x)
+@rule(Unary, Binary)
+def expand_function(node: Unary | Binary) -> Expr | None:
     function = {float32: _FLOAT32, float64: _ANY_WIDTH}.get(node.dtype, {}).get(node.op)
-    return function(node.x) if function else None
+    return function(*node.inputs) if function else None
+
+
+@rule(Unary)
+def expand_relu(node: Unary) -> Expr | None:
+    return (node.x < 0).where(0, node.x) if node.op is Op.RELU else None
 
 
 @rule(Binary)
-def expand_power(node: Binary) -> Expr | None:
-    if node.op is Op.POW and node.dtype.is_int:
-        return _integer_power(node.a, node.b)
-    return _float_power(node.a, node.b) if node.op is Op.POW and node.dtype is float32 else None
+def expand_integer_power(node: Binary) -> Expr | None:
+    return _integer_power(node.a, node.b) if node.op is Op.POW and node.dtype.is_int else None
 
 
 @rule(Binary)
@@ -218,4 +359,4 @@ def expand_threefry(node: Binary) -> Expr | None:
     return threefry(node.a, node.b) if node.op is Op.THREEFRY else None
 
 
-EXPAND_MATH = RuleSet(expand_function, expand_power, expand_threefry)
+EXPAND_MATH = RuleSet(expand_function, expand_relu, expand_integer_power, expand_threefry)

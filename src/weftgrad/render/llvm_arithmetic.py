@@ -31,6 +31,7 @@ _FLOAT_INTRINSICS = {
     Op.SIN: "sin",
     Op.COS: "cos",
     Op.TANH: "tanh",
+    Op.ATAN2: "atan2",
     Op.POW: "pow",
 }
 

@@ -92,9 +92,9 @@ class Elementwise(Movement):
     def _unary(self, op: Op) -> Self:
         return self._combine(lambda x: x.unary(op), self)
 
-    def _float(self, build: Callable[[Record], Record]) -> Self:
-        """A function of one float, rounded once at the end."""
-        return self._combine(build, self, floating=True, wide=True)
+    def _float(self, build: Callable[..., Record], *others: Other) -> Self:
+        """A function of floats, rounded once at the end."""
+        return self._combine(build, self, *others, floating=True, wide=True)
 
     def bitcast(self, dtype: DTypeLike) -> Self:
         return self._result(apply(Bitcast, [self._value], to_dtype(dtype)))

@@ -1,14 +1,16 @@
 """Every setting, and the only place where the environment is read.
 
 A setting starts from the environment variable of its name. `Context` overrides it for one thread.
+A value that a setting does not take raises, unless it was plainly meant for another program.
 """
 
 from __future__ import annotations
 
 import os
+import re
 import threading
 from collections.abc import Callable, Collection
-from contextlib import ContextDecorator
+from contextlib import ContextDecorator, suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -24,6 +26,9 @@ class _Overrides(threading.local):
 
 
 _overrides = _Overrides()
+# How other tools use DEBUG and DEV: as a switch, as a build type, or with patterns of modules.
+_FOR_OTHER_TOOLS = re.compile(r"true|false|yes|no|on|off|debug|release|.*[*,].*", re.IGNORECASE)
+_SWITCH = {"1": True, "true": True, "0": False, "false": False}
 SETTINGS: dict[str, Setting[Any]] = {}
 
 
@@ -34,22 +39,30 @@ class Setting(Generic[T]):
         self.name = name
         self.allowed: Collection[T] | None = allowed
         self.convert: Callable[[Any], T] = type(default)
-        self.default: T = self.parse(os.environ.get(name) or default)
+        self.default: T = default
+        if (text := os.environ.get(name)) and not self.ignores(text):
+            self.default = self.parse(text, "weftgrad reads the environment variable ")
         SETTINGS[name] = self
 
-    def parse(self, given: Any) -> T:
-        try:
-            value = self.convert(getattr(given, "name", given))  # A dtype is given by its name.
-        except (TypeError, ValueError):
-            pass
-        else:
-            if self.allowed is None or value in self.allowed:
+    def ignores(self, text: str) -> bool:
+        """Whether this value of the environment variable is meant for another program."""
+        return False
+
+    def parse(self, given: Any, origin: str = "") -> T:
+        plain = given.value if isinstance(given, Setting) else given
+        plain = getattr(plain, "name", plain)  # A dtype is given by its name.
+        with suppress(TypeError, ValueError, OverflowError):
+            value = self.convert(plain)
+            is_exact = isinstance(plain, str) or value == plain
+            if is_exact and (self.allowed is None or value in self.allowed):
                 return value
         if isinstance(self.allowed, range):
             expected = f"a whole number from {self.allowed[0]} to {self.allowed[-1]}"
+        elif self.allowed is None:
+            expected = f"a value of type {type(self.default).__name__}"
         else:
-            expected = "one of " + ", ".join(map(str, self.allowed or ()))
-        raise SettingError(f"{self.name}={given!r} is not valid: expected {expected}")
+            expected = "one of " + ", ".join(map(str, self.allowed))
+        raise SettingError(f"{origin}{self.name}={given!r}, but it must be {expected}")
 
     @property
     def value(self) -> T:
@@ -63,6 +76,9 @@ class Setting(Generic[T]):
 
     def __bool__(self) -> bool:
         return bool(self.value)
+
+    def __int__(self) -> int:
+        return int(self.value)
 
     def __eq__(self, other: object) -> bool:
         return self.value == other
@@ -84,6 +100,24 @@ class Setting(Generic[T]):
 
     def __repr__(self) -> str:
         return f"{self.name}={self.value!r}"
+
+
+class Contested(Setting[T]):
+    """A setting whose name is so common that a shell may well have it set for something else."""
+
+    def ignores(self, text: str) -> bool:
+        is_namespace = self.convert is int and ":" in text  # DEBUG=app:server, but not DEV=CPU:1.
+        return is_namespace or _FOR_OTHER_TOOLS.fullmatch(text) is not None
+
+
+class Hint(Setting[int]):
+    """One of tinygrad's tuning switches. Programs may set and read it, and it has no effect."""
+
+    def __init__(self, name: str, default: int = 0) -> None:
+        super().__init__(name, default)
+
+    def ignores(self, text: str) -> bool:
+        return re.fullmatch(r"-?[0-9]{1,9}", text) is None  # IMAGE=ubuntu, PARALLEL=-j4
 
 
 class Context(ContextDecorator):
@@ -120,8 +154,14 @@ class Snapshot:
 
 def getenv(key: str, default: Any = 0) -> Any:
     """An environment variable of the user's own, converted to the type of `default`."""
-    given = os.environ.get(key)
-    return default if given is None else type(default)(given)
+    text, kind = os.environ.get(key), str if default is None else type(default)
+    if text is None or (not text and kind is not str):
+        return default
+    try:
+        return _SWITCH[text.lower()] if kind is bool else kind(text)  # bool("0") would be True.
+    except (KeyError, ValueError):
+        problem = f"the environment variable {key}={text!r} is not a valid {kind.__name__}"
+        raise SettingError(f"{problem}, which its default {default!r} asks for") from None
 
 
 def cache_folder() -> Path:
@@ -132,12 +172,14 @@ def cache_folder() -> Path:
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64", "half", "float", "double")
 
-DEV = Setting("DEV", "")
+DEV = Contested("DEV", "")
 TRAINING = Setting("TRAINING", 0, range(2))
-DEBUG = Setting("DEBUG", 0, range(8))
+DEBUG = Contested("DEBUG", 0, range(8))
 JIT = Setting("JIT", 1, range(3))
 JIT_CHECK = Setting("JIT_CHECK", 0, range(2))
 CHECK = Setting("CHECK", 0, range(2))
+NO_GRAD = Setting("NO_GRAD", 0, range(2))
+AUTOCAST = Setting("AUTOCAST", "off", ("off", "bfloat16", "float16"))
 NOOPT = Setting("NOOPT", 0, range(2))
 VERIFY = Setting("VERIFY", 0, range(2))
 CACHELEVEL = Setting("CACHELEVEL", 2, range(3))
@@ -145,3 +187,19 @@ DEFAULT_FLOAT = Setting("DEFAULT_FLOAT", "float32", _FLOATS)
 DEFAULT_INT = Setting("DEFAULT_INT", "int32", ("int8", "int16", "int32", "int64", "int", "long"))
 NUM_CPU_THREADS = Setting("NUM_CPU_THREADS", 0, range(1025))
 CPU_ISA = Setting("CPU_ISA", "native", ("native", "avx512", "avx2", "sse2", "neon"))
+OPTIM_DTYPE = Setting("OPTIM_DTYPE", "float32", _FLOATS)
+
+# None of these changes what the CPU back end does.
+BEAM = Hint("BEAM")
+IGNORE_BEAM_CACHE = Hint("IGNORE_BEAM_CACHE")
+PARALLEL = Hint("PARALLEL")
+WINO = Hint("WINO")
+TC = Hint("TC", 1)
+ALLOW_TF32 = Hint("ALLOW_TF32")
+IMAGE = Hint("IMAGE")
+FLOAT16 = Hint("FLOAT16")
+FUSE_OPTIM = Hint("FUSE_OPTIM")
+VIZ = Hint("VIZ")
+PROFILE = Hint("PROFILE")
+# `helpers.colored` obeys this one. By convention (no-color.org) any text in it counts.
+NO_COLOR = Hint("NO_COLOR", int(bool(os.environ.get("NO_COLOR"))))

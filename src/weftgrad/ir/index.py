@@ -194,7 +194,7 @@ class Product(Index):
 
 @ir_node
 class FloorDiv(Index):
-    """x // by. A symbolic divisor that is zero, as in an empty loop, acts as one."""
+    """x // by, for by >= 0. A divisor of zero, as in an empty loop, acts as one."""
 
     x: Size
     by: Size
@@ -206,7 +206,7 @@ class FloorDiv(Index):
 
     @classmethod
     def make(cls, x: Size, by: Size) -> Size:
-        if isinstance(by, int) and by < 0:
+        if _is_negative_divisor(by):
             return -x // -by
         if isinstance(x, int) and isinstance(by, int):
             return x // max(by, 1)
@@ -229,7 +229,7 @@ class Mod(Index):
 
     @classmethod
     def make(cls, x: Size, by: Size) -> Size:
-        if isinstance(by, int) and by < 0:
+        if _is_negative_divisor(by):
             return -(-x % -by)
         if isinstance(x, int) and isinstance(by, int):
             return x % max(by, 1)
@@ -258,7 +258,17 @@ class Min(Index):
 def _bracket(x: Size, part: Any) -> str:
     text: str = part(x)
     compound = isinstance(x, Sum | Product | FloorDiv | Mod) and not text.isidentifier()
-    return f"({text})" if compound else text
+    return f"({text})" if compound or text.startswith("-") else text
+
+
+def _is_negative_divisor(by: Size) -> bool:
+    """One whose bounds allow both signs, like the length n - 2 of a slice, counts as positive."""
+    if low(by) >= 0 or high(by) <= 0:
+        return low(by) < 0
+    value = substitute(by, {s: s.value for s in symbols_of(by) if isinstance(s, Bound)})
+    if isinstance(value, int) and value < 0:
+        raise ShapeError(f"cannot divide by {by}: it is negative, but its range allows both signs")
+    return False
 
 
 # ---- Questions ----
@@ -378,6 +388,8 @@ def divide_exactly(x: Size, by: Size) -> Size | None:
     """x / by, where that is a whole number whatever values the variables take."""
     if x == by:
         return 1
+    if by == 0:
+        return None
     whole, rest = _split_multiples(x, by)
     return whole if rest == 0 else None
 

@@ -46,9 +46,15 @@ class Node:
 
     def __new__(cls, *fields: Any, **named: Any) -> Self:
         if named or len(fields) != len(cls.field_names):
-            given = cls.defaults | named
-            fields += tuple([given[name] for name in cls.field_names[len(fields) :]])
+            fields = cls._complete(fields, named)
         return cls.intern((cls, fields), fields)
+
+    @classmethod
+    def _complete(cls, fields: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        missing, given = cls.field_names[len(fields) :], cls.defaults | named
+        if len(fields) > len(cls.field_names) or not named.keys() <= set(missing) <= given.keys():
+            raise TypeError(f"{cls.__name__} has the fields {', '.join(cls.field_names)}")
+        return (*fields, *[given[name] for name in missing])
 
     @classmethod
     def intern(cls, key: tuple[Any, ...], fields: tuple[Any, ...]) -> Self:
@@ -92,7 +98,7 @@ class Node:
         return self if fields == self.fields else self.make(*fields)
 
     def replace(self, **changes: Any) -> Self:
-        return type(self)(*map(changes.get, self.field_names, self.fields))
+        return type(self)(**dict(zip(self.field_names, self.fields, strict=True)) | changes)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"{type(self).__name__} is immutable")

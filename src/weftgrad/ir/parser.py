@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from weftgrad.errors import CompilerError, WeftgradError
-from weftgrad.ir.dtype import BY_NAME
+from weftgrad.ir.dtype import BY_NAME, DType
 from weftgrad.ir.expr import (
     UNARY,
     Binary,
     Bitcast,
     Cast,
+    Expr,
     Fma,
     IndexValue,
     Op,
@@ -50,6 +51,13 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Mult: operator.mul,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
+}
+_KINDS: dict[Any, str] = {
+    Expr: "a typed value",
+    Size: "an index",
+    Local: "a local",
+    Buffer: "a buffer",
+    DType: "a dtype",
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "lane": Lane,
@@ -97,8 +105,8 @@ class _Parser:
                 case ast.Subscript(ast.Name("int"), ast.Tuple([low, high])):
                     variables.append(Var(parameter.arg, self.value(low), self.value(high)))
                     self.names[parameter.arg] = variables[-1]
-                case ast.Subscript(dtype, size):
-                    self.declare(Buffer(parameter.arg, self.value(dtype), self.value(size)))
+                case ast.Subscript(dtype, ast.Constant(int(size))):
+                    self.declare(Buffer(parameter.arg, self.read(dtype, DType), size))
                 case _:
                     raise _unreadable(parameter)
         body = self.block(source.body)
@@ -119,7 +127,7 @@ class _Parser:
         return tuple(s for s in statements if s is not None)
 
     def statement(self, source: ast.stmt) -> Statement | None:
-        value = self.value
+        value, read = self.value, self.read
         match source:
             case ast.Pass():
                 pass
@@ -133,41 +141,47 @@ class _Parser:
             case ast.AnnAssign(ast.Name(name), annotation, x) if x is not None:
                 match annotation:
                     case ast.Subscript(dtype, lanes):
-                        self.names[name] = Local(name, value(dtype), (value(lanes),))
+                        self.names[name] = Local(name, read(dtype, DType), (value(lanes),))
                     case _:
-                        self.names[name] = Local(name, value(annotation))
-                return Assign(self.names[name], value(x))
+                        self.names[name] = Local(name, read(annotation, DType))
+                return Assign(self.names[name], read(x, Expr))
             case ast.Assign([ast.Name(name)], x) if name.startswith("_"):
                 self.names[name] = value(x)
             case ast.Assign([ast.Name() as local], x):
-                return Assign(value(local), value(x))
+                return Assign(read(local, Local), read(x, Expr))
             case ast.Assign([ast.Subscript() as element], x):
                 place = value(element)
-                return Store(place.buffer, place.offset, value(x), place.mask)
+                return Store(place.buffer, place.offset, read(x, Expr), place.mask)
             case ast.Expr(ast.Call(ast.Name("atomic"), [ast.Name(op), element, x])):
                 place = value(element)
-                return Atomic(Op(op), place.buffer, place.offset, value(x))
+                return Atomic(Op(op), place.buffer, place.offset, read(x, Expr))
             case ast.Expr(ast.Call(ast.Name("barrier"), buffers)):
                 return Barrier(tuple(map(value, buffers)))
             case ast.Break():
                 return Break()
             case ast.For(ast.Name(name), ast.Call(ast.Name("range"), [start, stop]), body, []):
-                self.names[name] = var = counter(name, value(start), value(stop))
-                return Loop(var, value(start), value(stop), self.block(body))
+                first, end = read(start, Size), read(stop, Size)
+                self.names[name] = var = counter(name, first, end)
+                return Loop(var, first, end, self.block(body))
             case ast.While(condition, body, []):
-                return While(value(condition), self.block(body))
+                return While(read(condition, Expr), self.block(body))
             case ast.If(condition, yes, no):
-                return If(value(condition), self.block(yes), self.block(no))
+                return If(read(condition, Expr), self.block(yes), self.block(no))
             case ast.Match(x, [*cases, ast.match_case(ast.MatchAs(None, None), None, default)]):
-                subject = value(x)
+                subject = read(x, Expr)
                 blocks = tuple((value(c.pattern), self.block(c.body)) for c in cases)
                 return Switch(subject, blocks, self.block(default))
             case _:
                 raise _unreadable(source)
         return None
 
+    def read(self, source: ast.expr, kind: Any) -> Any:
+        if not isinstance(found := self.value(source), kind):
+            raise _unreadable(source, _KINDS[kind])
+        return found
+
     def value(self, source: ast.AST) -> Any:
-        value = self.value
+        value, read = self.value, self.read
         match source:
             case ast.Constant(str(text)):
                 return float(text)  # 'nan' and the infinities.
@@ -188,9 +202,9 @@ class _Parser:
             case ast.Compare(a, [ast.Lt()], [b]):
                 return less(value(a), value(b))
             case ast.Subscript(buffer, ast.Tuple([offset, mask])):
-                return Load(value(buffer), value(offset), value(mask))
+                return Load(read(buffer, Buffer), read(offset, Size), read(mask, Expr))
             case ast.Subscript(buffer, offset):
-                return Load(value(buffer), value(offset))
+                return Load(read(buffer, Buffer), read(offset, Size))
             case ast.Call(ast.Name(name), [x]) if name in BY_NAME:
                 return const(value(x), BY_NAME[name])
             case ast.Call(ast.Name(name), arguments) if name in _FUNCTIONS:
@@ -202,5 +216,5 @@ class _Parser:
         raise _unreadable(source)
 
 
-def _unreadable(source: Any) -> CompilerError:
-    return CompilerError(f"line {source.lineno}: `{ast.unparse(source)}` is not kernel IR")
+def _unreadable(source: Any, wanted: str = "kernel IR") -> CompilerError:
+    return CompilerError(f"line {source.lineno}: `{ast.unparse(source)}` is not {wanted}")

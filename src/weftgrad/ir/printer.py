@@ -87,12 +87,14 @@ class _Printer:
         if heading:
             self.line(heading)
         self.depth += 1
+        outer = set(self.declared)
         with self.names.scope():
             for statement in block:
                 self.statement(statement)
                 self.names.overwrite(statement.writes)
             if not block:
                 self.line("pass")
+        self.declared = outer
         self.depth -= 1
 
     def statement(self, statement: Statement) -> None:

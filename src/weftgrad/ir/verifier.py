@@ -5,7 +5,9 @@
 2. Only the nodes of kernel IR occur: no axes, folds or tensor operations are left.
 3. What is assigned or stored has the dtype and lanes of its destination.
 4. Conditions, loop ends and atomic operands are scalars, and `break` is inside a loop.
+   An atomic's result does not depend on order, and a switch's cases are distinct values.
 5. A loop's variable has the bounds of its range, because simplification relies on them.
+   The grid follows from the arguments alone.
 6. An unconditional access is not provably outside its buffer.
 7. A shuffle picks lanes that exist, and a matrix instruction's operands fill their tiles.
 """
@@ -14,8 +16,8 @@ from __future__ import annotations
 
 from weftgrad.errors import CompilerError, ShapeError
 from weftgrad.ir.dtype import bool_
-from weftgrad.ir.expr import TRUE, Const, Elementwise, Expr, IndexValue, Negative, common_shape
-from weftgrad.ir.index import Axis, Bound, Index, Size, high, low, prod
+from weftgrad.ir.expr import TRUE, Const, Elementwise, Expr, IndexValue, Negative, Op, common_shape
+from weftgrad.ir.index import Axis, Bound, Index, Size, high, low, prod, symbols_of
 from weftgrad.ir.kernel import (
     Assign,
     Atomic,
@@ -38,6 +40,7 @@ from weftgrad.ir.kernel import (
 from weftgrad.ir.node import Node, Symbol, postorder
 
 _ALLOWED = Index | Buffer | Const | Elementwise | IndexValue | Negative | Local | Load | Shuffle
+_ATOMIC = (Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR)
 
 
 class _InvalidError(Exception):
@@ -53,6 +56,8 @@ def verify(kernel: Kernel, blame: str = "its author") -> None:
             checker.declare(symbol, scope)
         for var, extent in (*kernel.grid, *kernel.block):
             _require(var.low <= 0 and var.high >= high(extent) - 1, f"{var} has wrong bounds")
+            is_known = symbols_of(extent) <= set(kernel.variables) and not common_shape(extent)
+            _require(is_known, f"the extent of {var} is not a scalar known at launch")
             checker.declare(var, scope)
         checker.block(kernel.body, scope, in_loop=False)
     except (_InvalidError, ShapeError) as fault:
@@ -97,7 +102,9 @@ class _Checker:
                 _require(value.dtype is buffer.dtype, f"{buffer.name} cannot hold {value.dtype}")
                 lanes = common_shape(offset, value, mask)
                 _require(lanes == common_shape(offset), "a vector is stored at a single offset")
-                _require(isinstance(statement, Store) or not lanes, "an atomic takes a scalar")
+                if isinstance(statement, Atomic):
+                    _require(not lanes, "an atomic takes a scalar")
+                    _require(statement.op in _ATOMIC, f"an atomic cannot {statement.op}")
                 _check_access(buffer, offset, mask)
             case Barrier(buffers):
                 _require(scope.issuperset(buffers), "a buffer is not declared")
@@ -114,6 +121,8 @@ class _Checker:
             case Switch(value, cases):
                 _require(value.dtype.is_int and not value.shape, "a switch takes a scalar integer")
                 _require(len(dict(cases)) == len(cases), "a case occurs twice")
+                fits = all(value.dtype.min <= number <= value.dtype.max for number, _ in cases)
+                _require(fits, f"a case does not fit {value.dtype}")
         for block in statement.blocks():
             self.block(block, scope, in_loop or isinstance(statement, Loop | While))
 

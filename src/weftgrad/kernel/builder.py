@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
+from weftgrad.errors import CompilerError
 from weftgrad.ir.dtype import DType
 from weftgrad.ir.expr import FALSE, TRUE, Expr, Op
-from weftgrad.ir.index import Shape, Size, Var, counter, high
+from weftgrad.ir.index import Shape, Size, Var, counter, high, symbols_of
 from weftgrad.ir.kernel import (
     Assign,
     Atomic,
     Barrier,
+    Block,
     Break,
     Buffer,
     If,
@@ -22,6 +24,7 @@ from weftgrad.ir.kernel import (
     Space,
     Statement,
     Store,
+    Switch,
     While,
     statements_in,
 )
@@ -36,20 +39,22 @@ class Builder:
         self._block: list[tuple[Var, int]] = []
         self._statements: list[Statement] = []
         self._numbers = itertools.count()
+        self._last_condition: Expr | None = None  # Of the `if_` that has just ended.
 
     def _fresh(self, hint: str) -> str:
         return f"{hint}_{next(self._numbers)}"
 
     @contextmanager
     def _collecting(self) -> Iterator[list[Statement]]:
-        outer, self._statements = self._statements, []
+        outer, self._statements, self._last_condition = self._statements, [], None
         try:
             yield self._statements
         finally:
-            self._statements = outer
+            self._statements, self._last_condition = outer, None
 
     def add(self, statement: Statement) -> None:
         self._statements.append(statement)
+        self._last_condition = None
 
     def task(self, count: Size) -> Size:
         """Adds an axis to the grid, and gives the running task's place on it."""
@@ -87,8 +92,12 @@ class Builder:
     @contextmanager
     def loop(self, start: Size, stop: Size, hint: str = "i") -> Iterator[Size]:
         """Gives the counter. A loop of exactly one trip leaves just its body."""
-        if stop - start == 1:
-            yield start
+        if stop - start == 1 and all(isinstance(s, Var) for s in symbols_of(start)):
+            with self._collecting() as body:
+                yield start
+            if _breaks_out(body):  # Without a loop of its own, it would leave the enclosing one.
+                body = [Loop(counter(self._fresh(hint), 0, 1), 0, 1, tuple(body))]
+            self._statements += body
             return
         var = counter(self._fresh(hint), start, stop)
         with self._collecting() as body:
@@ -113,6 +122,33 @@ class Builder:
             self._statements += body
         elif condition is not FALSE:
             self.add(If(condition, tuple(body)))
+        self._last_condition = condition
+
+    @contextmanager
+    def else_(self) -> Iterator[None]:
+        if (condition := self._last_condition) is None:
+            raise CompilerError(f"in {self.name}, else_ does not come right after an if_")
+        with self._collecting() as body:
+            yield
+        if condition is FALSE:
+            self._statements += body
+        elif condition is not TRUE:
+            self.add(self._statements.pop().replace(no=tuple(body)))
+
+    @contextmanager
+    def switch(self, value: Expr) -> Iterator[Callable[[int], AbstractContextManager[None]]]:
+        """Gives `case`, for `with case(3):`. Statements outside any case are the default."""
+        cases: list[tuple[int, Block]] = []
+
+        @contextmanager
+        def case(number: int) -> Iterator[None]:
+            with self._collecting() as body:
+                yield
+            cases.append((number, tuple(body)))
+
+        with self._collecting() as default:
+            yield case
+        self.add(Switch(value, tuple(cases), tuple(default)))
 
     def finish(self) -> Kernel:
         """The kernel. Its arguments are the buffers and variables that it uses, sorted by name."""
@@ -126,6 +162,15 @@ class Builder:
         buffers.sort(key=lambda buffer: buffer.space is not Space.GLOBAL)
         grid, block = tuple(self._grid), tuple(self._block)
         return Kernel(self.name, tuple(buffers), tuple(variables), grid, block, body)
+
+
+def _breaks_out(block: Iterable[Statement]) -> bool:
+    """Whether the block has a `break` that no loop within it catches."""
+    return any(
+        isinstance(statement, Break) or any(map(_breaks_out, statement.blocks()))
+        for statement in block
+        if not isinstance(statement, Loop | While)
+    )
 
 
 def _by_name(symbol: Buffer | Var) -> tuple[int, str]:

@@ -92,9 +92,8 @@ class _Renderer(Expressions):
             self.symbols[symbol] = Value(element, 0, f"%{symbol.name}.argument")
             f.do(f"%{symbol.name}.argument = load {element}, {place}")
         for buffer, offset in scratch_layout(kernel)[0].items():
-            self.symbols[buffer] = f.define(
-                "ptr", 0, f"getelementptr i8, ptr %scratch, i64 {offset}"
-            )
+            start = f"getelementptr i8, ptr %scratch, i64 {offset}"
+            self.symbols[buffer] = f.define("ptr", 0, start)
         extents = [extent for _, extent in kernel.grid]
         task = counter("<task>", 0, prod(extents))
         self.symbols[task] = Value("i64", 0, "%task")
@@ -133,10 +132,8 @@ class _Renderer(Expressions):
                 self.branches(statement, labels)
             case Switch(value, cases):
                 subject, labels = self.value(value), [f.fresh("case") for _ in statement.blocks()]
-                pairs = zip(cases, labels, strict=False)
-                table = " ".join(
-                    f"{integer(n, subject.element)}, label %{to}" for (n, _), to in pairs
-                )
+                numbers = [integer(number, subject.element) for number, _ in cases]
+                table = " ".join(map("{}, label %{}".format, numbers, labels))
                 f.do(f"switch {subject}, label %{labels[-1]} [{table}]")
                 self.branches(statement, labels)
 
@@ -159,9 +156,8 @@ class _Renderer(Expressions):
             return
         if not contiguous:
             pointer = self.advance(pointer, store.buffer, self.value(spread))
-        name = (
-            f"@llvm.masked.{'store' if contiguous else 'scatter'}.{value.suffix}.{pointer.suffix}"
-        )
+        kind = "store" if contiguous else "scatter"
+        name = f"@llvm.masked.{kind}.{value.suffix}.{pointer.suffix}"
         mask = f.spread(mask, lanes)
         f.do(f"call void {name}({value}, {pointer.type} align {size} {pointer.name}, {mask})")
 
@@ -177,9 +173,8 @@ class _Renderer(Expressions):
             raise CompilerError(f"a CPU has no atomic {atomic.op} of {dtype}")
         pointer, _ = self.address(atomic.buffer, atomic.offset)
         value = self.value(atomic.value)
-        self.f.define(
-            value.element, 0, f"atomicrmw {names[atomic.op]} {pointer}, {value} monotonic"
-        )
+        instruction = f"atomicrmw {names[atomic.op]} {pointer}, {value} monotonic"
+        self.f.define(value.element, 0, instruction)
 
     # ---- Control flow ----
 

@@ -48,7 +48,6 @@ from weftgrad.render.llvm_text import (
     integer,
     integers,
     literal,
-    type_of,
 )
 
 ZERO_BYTES = 1024  # The size of @zeros, which a load reads when its mask is off for all lanes.
@@ -81,9 +80,8 @@ class Expressions:
             return self.symbols[root]
         for node in postorder([root], self.needed_first):
             if node not in self.known and node not in self.symbols:
-                self.known[node] = (
-                    self.index(node) if isinstance(node, Index) else self.compute(node)
-                )
+                emitted = self.index(node) if isinstance(node, Index) else self.compute(node)
+                self.known[node] = emitted
         return self.known[root]
 
     def needed_first(self, node: Node) -> tuple[Node, ...]:
@@ -127,9 +125,8 @@ class Expressions:
         condition, usual = self.value(node.condition), f.spread(self.value(node.no), lanes_of(node))
         any_lane = condition
         if condition.lanes:
-            any_lane = f.define(
-                "i1", 0, f"call i1 @llvm.vector.reduce.or.{condition.suffix}({condition})"
-            )
+            reduce = f"@llvm.vector.reduce.or.{condition.suffix}"
+            any_lane = f.define("i1", 0, f"call i1 {reduce}({condition})")
         before, rare, after = f.label, f.fresh("rare"), f.fresh("after")
         f.do(f"br {any_lane}, label %{rare}, label %{after}, !prof !0")
         f.start(rare)
@@ -209,9 +206,8 @@ class Expressions:
         return pointer, weighted_sum(pair for pair in terms if pair[0].shape)
 
     def advance(self, pointer: Value, buffer: Buffer, by: Value) -> Value:
-        return self.f.define(
-            "ptr", by.lanes, f"getelementptr {stored_as(buffer.dtype)}, {pointer}, {by}"
-        )
+        element = stored_as(buffer.dtype)
+        return self.f.define("ptr", by.lanes, f"getelementptr {element}, {pointer}, {by}")
 
     def load(self, node: Load) -> Value:
         f, lanes = self.f, lanes_of(node)
@@ -232,16 +228,12 @@ class Expressions:
         else:
             if node.mask is not TRUE:
                 pointer = f.select(mask, pointer, Value("ptr", 0, "@zeros"))
-            result = f.define(
-                element, lanes, f"load {type_of(element, lanes)}, {pointer}, align {size}"
-            )
+            result = f.define(element, lanes, f"load {result.type}, {pointer}, align {size}")
         if backwards:
             result = f.shuffle(result, result, reverse)
         return f.binary("icmp ne", result, 0) if node.dtype is bool_ else result
 
     def masked_load(self, kind: str, pointer: Value, size: int, mask: Value, zero: Value) -> Value:
         name = f"@llvm.masked.{kind}.{zero.suffix}.{pointer.suffix}"
-        call = (
-            f"call {zero.type} {name}({pointer.type} align {size} {pointer.name}, {mask}, {zero})"
-        )
-        return self.f.define(zero.element, zero.lanes, call)
+        arguments = f"{pointer.type} align {size} {pointer.name}, {mask}, {zero}"
+        return self.f.define(zero.element, zero.lanes, f"call {zero.type} {name}({arguments})")

@@ -94,8 +94,9 @@ NOT_IMPLEMENTED = {
 
 @lru_cache(maxsize=256)
 def _canonical(name: str) -> str:
-    match = re.fullmatch(r"([A-Za-z]+)(?::(\d+))?", name)
-    kind = match[1].upper() if match else name
+    # tinygrad's DEV may name a renderer too, and this is the one that we have.
+    match = re.fullmatch(r"([A-Z]+)(?::([0-9]+)|:LLVM)?", name.upper())
+    kind = match[1] if match else name
     if match is None or kind not in BACKENDS:
         known = NOT_IMPLEMENTED.get(kind)
         why = f"weftgrad has no back end for {known}" if known else "there is no such device"
@@ -111,7 +112,10 @@ class _Registry:
 
     @property
     def DEFAULT(self) -> str:
-        return _canonical(settings.DEV.value or next(iter(BACKENDS)))
+        try:
+            return _canonical(settings.DEV.value or next(iter(BACKENDS)))
+        except DeviceError as error:
+            raise DeviceError(f"the setting {settings.DEV} is not valid: {error}") from None
 
     @DEFAULT.setter
     def DEFAULT(self, name: str) -> None:
@@ -123,7 +127,7 @@ class _Registry:
         return self.DEFAULT if name is None else _canonical(name)
 
     def __getitem__(self, name: str | None) -> Backend:
-        if name in self._open:
+        if isinstance(name, str) and name in self._open:
             return self._open[name]
         kind = self.canonicalize(name).partition(":")[0]
         with LOCK:

@@ -48,9 +48,8 @@ class HostMemory:
         to[:] = _bytes_at(source, to.nbytes)
 
 
-_memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
-    ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)
+_FROM_MEMORY = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)
+_memory_view = _FROM_MEMORY(("PyMemoryView_FromMemory", ctypes.pythonapi))
 
 
 def _bytes_at(address: int, nbytes: int) -> memoryview:
@@ -73,9 +72,8 @@ class Arena:
             try:
                 self.address, self._block = HostMemory().allocate(nbytes)
             except MemoryError:
-                raise MemoryError(
-                    f"cannot allocate {nbytes:,} bytes of temporaries on CPU"
-                ) from None
+                message = f"cannot allocate {nbytes:,} bytes of temporaries on CPU"
+                raise MemoryError(message) from None
             self.nbytes = nbytes
         return self.address
 

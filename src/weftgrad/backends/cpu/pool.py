@@ -21,12 +21,9 @@ _REPLAY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char
 
 
 def pool_source(isa: str) -> str:
-    relax = (
-        "call void @llvm.aarch64.hint(i32 1)"
-        if isa == "neon"
-        else "call void @llvm.x86.sse2.pause()"
-    )
-    return Path(__file__).with_name("pool.ll").read_text().replace("$relax", relax)
+    relax = "aarch64.hint(i32 1)" if isa == "neon" else "x86.sse2.pause()"
+    template = Path(__file__).with_name("pool.ll").read_text()
+    return template.replace("$relax", f"call void @llvm.{relax}")
 
 
 def _keep_forever(thing: object) -> None:
@@ -38,9 +35,8 @@ def _keep_forever(thing: object) -> None:
 def _entry_points() -> dict[str, int]:
     processor = host("native")
     source = pool_source(processor.isa)
-    key = cache.make_key(
-        "pool", source, llvm.llvm_version_info, processor.name, processor.feature_string
-    )
+    compiler = llvm.llvm_version_info, processor.name, processor.feature_string
+    key = cache.make_key("pool", source, compiler)
     if (encoded := cache.load(key)) is None:
         cache.save(key, encoded := base64.b64encode(compile_object(source, processor)).decode())
     library = Loader(processor).load(base64.b64decode(encoded), "work", "replay")

@@ -34,9 +34,8 @@ class Processor:
 
     @property
     def feature_string(self) -> str:
-        return ",".join(
-            [f"+{f}" for f in sorted(self.features)] + [f"-{f}" for f in sorted(self.disabled)]
-        )
+        enabled = [f"+{name}" for name in sorted(self.features)]
+        return ",".join(enabled + [f"-{name}" for name in sorted(self.disabled)])
 
     def target(self, cores: int) -> Target:
         return Target(
@@ -69,9 +68,8 @@ def host(isa: str) -> Processor:
     with suppress(RuntimeError):  # LLVM cannot tell on every system, and then the name must do.
         flags = llvm.get_host_cpu_features()
     present = frozenset(name for name, is_on in flags.items() if is_on)
-    found = Processor(
-        llvm.get_process_triple(), llvm.get_host_cpu_name(), present, frozenset(flags) - present
-    )
+    absent = frozenset(flags) - present
+    found = Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), present, absent)
     if isa == "native" or isa == found.isa:
         return found
     if isa == "neon" or not BASELINES[isa].features <= present:
@@ -96,10 +94,9 @@ def _usable_cores() -> int:
         return os.cpu_count() or 1
     cores = set()
     for cpu in os.sched_getaffinity(0):
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         try:  # Two threads on one core would only take turns at its multiply-add units.
-            cores.add(
-                Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
-            )
+            cores.add(siblings.read_text())
         except OSError:
             cores.add(str(cpu))
     with suppress(OSError, ValueError):

@@ -1,0 +1,100 @@
+import stat
+
+import pytest
+from support import run_python
+
+from weftgrad import Context, settings
+from weftgrad.runtime import cache
+
+# Prints a result with a symbolic size, its estimated cost, and how many kernels were compiled.
+PROGRAM = """
+    from weftgrad import Device, GlobalCounters, Tensor, Variable
+    backend, compiled = Device["CPU"], []
+    compile = backend.compile
+    backend.compile = lambda kernel: compiled.append(kernel) or compile(kernel)
+    x = Tensor([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])[: Variable("n", 1, 3).bind(2)]
+    print((x @ x.T).sum().item(), GlobalCounters.global_ops, len(compiled))"""
+
+
+def start(folder, **environment):
+    result, ops, compiled = run_python(PROGRAM, XDG_CACHE_HOME=folder, **environment).split()
+    assert result == "52.0"
+    return int(ops), int(compiled)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return tmp_path / "weftgrad"
+
+
+def test_a_second_process_starts_warm_and_repairs_what_is_damaged(tmp_path):
+    ops, compiled = start(tmp_path)
+    assert compiled > 0
+    assert start(tmp_path, PYTHONHASHSEED=7) == (ops, 0)
+    for entry in (tmp_path / "weftgrad").iterdir():
+        entry.write_bytes(entry.read_bytes()[:-9])
+    assert start(tmp_path) == (ops, compiled)
+    assert start(tmp_path) == (ops, 0)
+
+
+def test_a_plan_whose_kernels_are_gone_is_compiled_again(folder):
+    cold = start(folder.parent)
+    for entry in list(folder.iterdir()):
+        if "code" in (stored := cache.load(entry.name)) and isinstance(stored, dict):
+            entry.unlink()
+    assert start(folder.parent) == cold
+
+
+def test_other_settings_do_not_meet_the_same_code(tmp_path):
+    start(tmp_path)
+    assert start(tmp_path, NOOPT=1)[1] > 0
+
+
+def test_an_unwritable_folder_only_makes_it_cold(tmp_path):
+    (blocked := tmp_path / "a file").touch()  # Unlike permissions, this also stops root.
+    assert start(blocked)[1] > 0
+
+
+def test_cachelevel_0_neither_writes_nor_reads(folder):
+    start(folder.parent, CACHELEVEL=0)
+    assert not folder.exists()
+    cache.save("key", 1)
+    with Context(CACHELEVEL=0):
+        assert cache.load("key") is None
+
+
+def test_damage_anywhere_in_an_entry_is_a_miss(folder):
+    cache.save("key", {"a": [1, 2]})
+    assert cache.load("key") == {"a": [1, 2]}
+    good = (folder / "key").read_bytes()
+    for i in range(len(good)):
+        for bad in (good[:i], good[:i] + bytes([good[i] ^ 1]) + good[i + 1 :]):
+            (folder / "key").write_bytes(bad)
+            assert cache.load("key") is None
+    (folder / "other").write_bytes(good)
+    assert cache.load("other") is None
+
+
+def test_the_folder_is_private_and_a_failed_write_leaves_nothing(folder):
+    cache.save("first", 1)
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    (folder / "key").mkdir()
+    cache.save("key", 1)
+    assert cache.load("key") is None
+    assert sorted(entry.name for entry in folder.iterdir()) == ["first", "key"]
+
+
+@pytest.mark.parametrize("given", ["", "relative/path"])
+def test_without_a_valid_xdg_cache_home_it_is_under_home(given, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", given)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert settings.cache_folder() == tmp_path / ".cache" / "weftgrad"
+
+
+def test_recent_drops_the_entry_that_was_used_least_recently():
+    recent = cache.Recent(2)
+    recent.put("a", 1), recent.put("b", 2), recent.get("a"), recent.put("c", 3)
+    assert [recent.get(key) for key in "abc"] == [1, None, 3]
+    recent.put("a", 4), recent.put("d", 5)
+    assert [recent.get(key) for key in "acd"] == [4, None, 5]

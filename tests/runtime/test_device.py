@@ -1,0 +1,47 @@
+import pytest
+from support import run_python
+
+from weftgrad import Context, Device, Tensor
+from weftgrad.errors import DeviceError
+from weftgrad.runtime import device
+
+
+@pytest.mark.parametrize(
+    ("name", "canonical"),
+    [(None, "CPU"), ("cpu", "CPU"), ("CPU:0", "CPU"), ("cpu:02", "CPU:2"), ("CPU:LLVM", "CPU")],
+)
+def test_names(name, canonical):
+    assert Device.canonicalize(name) == Tensor([1], name).device == canonical
+    assert Device[name] is Device["CPU"]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("TPU", "'TPU': there is no such device. Available: CPU"),
+        ("CPU:-1", "no such device"),
+        ("", "no such device"),
+        ("cuda:1", "no back end for NVIDIA GPUs"),
+        (0, "a string such as 'CPU', not by 0"),
+        (["CPU"], "a string"),
+    ],
+)
+def test_bad_names(name, message):
+    for use in (Device.__getitem__, lambda name: Tensor([1], name)):
+        with pytest.raises(DeviceError, match=message):
+            use(name)
+
+
+def test_the_default_follows_dev():
+    with Context(DEV="cpu:1"):
+        assert Device.DEFAULT == Tensor([1]).device == "CPU:1"
+    with Context(DEV="TPU"), pytest.raises(DeviceError, match="DEV='TPU'"):
+        Tensor([1])
+    source = "from weftgrad import Device; print(Device.DEFAULT); Device.DEFAULT = 'cpu:3'"
+    assert run_python(f"{source}; print(Device.DEFAULT)", DEV="CPU:2").split() == ["CPU:2", "CPU:3"]
+
+
+def test_a_back_end_that_cannot_open_is_listed_with_the_reason(monkeypatch):
+    monkeypatch.setitem(device.BACKENDS, "BROKEN", "weftgrad.backends.absent")
+    assert ("BROKEN", False, "No module named 'weftgrad.backends.absent'") in Device.survey()
+    assert Device.get_available_devices() == ["CPU"]

@@ -9,6 +9,10 @@ class ShapeError(WeftgradError, ValueError, RuntimeError, IndexError):
     """A wrong shape, axis or index. Handlers written for tinygrad or torch both catch it."""
 
 
+class ConvolutionError(ShapeError, AssertionError):
+    """Shapes that cannot be convolved. tinygrad programs catch these as failed assertions."""
+
+
 class DTypeError(WeftgradError, TypeError, ValueError, RuntimeError):
     """A dtype that the operation does not take."""
 

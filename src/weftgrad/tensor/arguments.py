@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from weftgrad.errors import ShapeError
@@ -11,7 +11,8 @@ from weftgrad.ir.index import Bound, Index, Shape, Size, Var, evaluate, high, lo
 from weftgrad.ir.node import ir_node
 from weftgrad.tensor.tracing import current
 
-Axes = int | Sequence[int] | None
+Ints = int | Sequence[int]
+Axes = Ints | None
 
 
 @ir_node
@@ -27,16 +28,14 @@ class Variable(Var):
 
     def infer(self) -> None:
         if not (isinstance(self.low, int) and isinstance(self.high, int) and self.low <= self.high):
-            raise ShapeError(
-                f"{self.name} needs whole bounds in order, not {self.low}, {self.high}"
-            )
+            bounds = f"{self.low}, {self.high}"
+            raise ShapeError(f"{self.name} needs whole bounds in order, not {bounds}")
         super().infer()
 
     def bind(self, value: int) -> Bound:
         if not self.low <= (value := to_int(value)) <= self.high:
-            raise ShapeError(
-                f"cannot bind {self.name} to {value}: it is in [{self.low}, {self.high}]"
-            )
+            bounds = f"[{self.low}, {self.high}]"
+            raise ShapeError(f"cannot bind {self.name} to {value}: it is in {bounds}")
         return Bound(self, value)
 
 
@@ -76,9 +75,8 @@ def at_least(a: Size, b: Size) -> bool:
 
 def unpacked(first: Sequence[Any]) -> tuple[Any, ...]:
     """Accepts both `f(2, 3)` and `f((2, 3))`."""
-    return (
-        tuple(first[0]) if len(first) == 1 and isinstance(first[0], list | tuple) else tuple(first)
-    )
+    is_packed = len(first) == 1 and isinstance(first[0], list | tuple | range)
+    return tuple(first[0] if is_packed else first)
 
 
 def to_shape(sizes: Sequence[Any]) -> Shape:
@@ -102,20 +100,37 @@ def to_axes(axes: Axes, shape: Shape) -> tuple[int, ...]:
     """Sorted. None stands for all axes."""
     if axes is None:
         return tuple(range(len(shape)))
-    found = sorted(
-        to_axis(axis, shape) for axis in (axes if isinstance(axes, Sequence) else (axes,))
-    )
+    found = sorted(to_axis(axis, shape) for axis in unpacked([axes]))
     if len(set(found)) < len(found):
         raise ShapeError(f"axes {axes} of shape {shape} name an axis twice")
     return tuple(found) if shape else ()
 
 
-def per_axis(value: int | Sequence[int], count: int, name: str) -> tuple[int, ...]:
+def per_axis(value: Ints, count: int, name: str) -> tuple[int, ...]:
     """A positive number for each of `count` axes, from one number or from that many."""
-    values = tuple(map(to_int, value)) if isinstance(value, Sequence) else (to_int(value),) * count
+    values = tuple(map(to_int, unpacked([value])))
+    values = values * count if len(values) == 1 else values
     if len(values) != count or min(values, default=1) < 1:
         raise ShapeError(f"{name} must be one positive number or {count} of them, not {value}")
     return values
+
+
+def padding_pairs(padding: Ints, rank: int) -> list[tuple[int, int]]:
+    """From one number, one for each axis, or before and after for each axis from the last."""
+    if isinstance(padding, str):
+        raise ShapeError(f"padding is given in numbers here, not as {padding!r}")
+    amounts = list(map(to_int, unpacked([padding])))
+    if len(amounts) in (1, rank):
+        return [(n, n) for n in amounts] * (rank // len(amounts))
+    if len(amounts) != 2 * rank:
+        counts = f"1, {rank} or {2 * rank}"
+        raise ShapeError(f"padding for {rank} axes has {counts} numbers, not {padding}")
+    return list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
+
+
+def check_choice(name: str, given: Any, choices: Collection[Any]) -> None:
+    if given not in choices:
+        raise ShapeError(f"{name} is one of {', '.join(map(repr, choices))}, not {given!r}")
 
 
 def broadcast(*shapes: Shape) -> Shape:
@@ -128,3 +143,9 @@ def broadcast(*shapes: Shape) -> Shape:
                 raise ShapeError(f"cannot broadcast shapes {result} and {shape} together")
             result = tuple(b if a == 1 else a for a, b in pairs)
     return result
+
+
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    """Whether broadcasting the two gives `target`."""
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(n in (1, wanted) for n, wanted in pairs)

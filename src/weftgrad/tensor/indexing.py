@@ -1,93 +1,136 @@
-"""Indexing, gather and scatter.
+"""Square brackets, and selecting by a mask.
 
-Ints, slices, None and Ellipsis give views. Lists and tensors of integers pick elements; one that
-is out of range reads 0 and writes nothing.
+Ints, slices, None and Ellipsis give views. Lists and tensors pick elements, into a copy. Among
+those, a negative integer counts from the end, and one that is out of range reads 0 and writes
+nothing, or raises if CHECK=1. A mask of booleans stands for the positions where it is true.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 
-from weftgrad.errors import DTypeError, ShapeError
-from weftgrad.graph.primitives import Gather, Scatter
+from weftgrad.errors import DTypeError, JitError, ShapeError
+from weftgrad.graph.primitives import Gather, Iota, Scatter, position_type
 from weftgrad.graph.views import with_axis
-from weftgrad.ir.dtype import bool_, int32, int64, uint64
+from weftgrad.ir.dtype import Number, bool_, int32, int64, uint64
 from weftgrad.ir.expr import Op
-from weftgrad.ir.index import Shape, Size, ceil_div, prod
-from weftgrad.tensor.arguments import at_least, broadcast, to_axis, to_int, to_size
+from weftgrad.ir.index import Index, Shape, Size, ceil_div, prod
+from weftgrad.tensor.arguments import at_least, broadcast, broadcasts_to, to_int, to_shape, to_size
 from weftgrad.tensor.core import Core
-from weftgrad.tensor.record import Record, apply, positions, scalar
-from weftgrad.tensor.scans import Scans
+from weftgrad.tensor.record import Record, apply, full, scalar
+from weftgrad.tensor.scattering import Scattering
+from weftgrad.tensor.tracing import current
+
+_PICKS = (Core, list, tuple, range, np.ndarray, bool, np.bool_)
 
 
-class Indexing(Scans):
+class Indexing(Scattering):
     def __iter__(self) -> Iterator[Self]:
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, key: Any) -> Self:
-        view, picks = self._basic_index(key)
-        if not picks:
-            return view
-        flat, axis, index, shape = view._flat_index(picks)
-        return self._result(
-            apply(Gather, [flat._value, index], axis).reshape(shape), *picks.values()
-        )
+        view, picks = self._basic_index(self._items(key))
+        return view._pick(view._as_positions(picks)) if picks else self._own_view(view)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """Of several writes to one element, the last stays."""
-        view, picks = self._basic_index(key)
-        dtype = self._value.dtype
-        new = (
-            value.cast(dtype)
-            if isinstance(value, Core)
-            else type(self)(value, self._cell.device, dtype)
-        )
+        items, dtype = self._items(key), self._value.dtype
+        view, picks = self._basic_index(items)
+        is_tensor = isinstance(value, Core)
+        new = value.cast(dtype) if is_tensor else type(self)(value, self._cell.device, dtype)
         if not picks:
-            view.assign(_fitted(new, view.shape))
+            view.assign(new._fitted(view.shape))
             return
-        flat, axis, index, shape = view._flat_index(picks)
-        values = _fitted(new, shape)._value.expand(shape).reshape(index.shape)
-        flat.assign(self._result(apply(Scatter, [flat._value, index, values], axis, None), new))
+        if len(picks) == 1 and view._fill_by_mask(*next(iter(picks.items())), new):
+            return
+        picks = view._as_positions(picks)
+        if view.numel() == self.numel() and _side_by_side(list(picks)):
+            flat, axis, index, shape = view._flat_index(picks)
+        else:
+            # Scattering into a strided view would copy all of it out and back. Instead, index the
+            # elements' own numbers to find where each value goes. They start at 1, as 0 is a miss.
+            numbers = self._result(Record(Iota(self.numel(), int64)) + 1).reshape(self.shape)
+            places = numbers._basic_index(items)[0]._pick(picks)
+            flat, axis, shape = self.flatten(), 0, places.shape
+            index = places.flatten()._value - 1
+        values = new._fitted(shape)._value.expand(shape).reshape(index.shape)
+        written = apply(Scatter, [flat._value, index, values], axis, None)
+        flat.assign(self._result(written, new, *picks.values()))
 
-    def _basic_index(self, key: Any) -> tuple[Self, dict[int, Self]]:
-        """The view that ints and slices select, and the integer tensors for its axes."""
-        items = list(key) if isinstance(key, tuple) else [key]
+    # ---- Reading the key ----
+
+    def _items(self, key: Any) -> list[Any]:
+        """The parts of the key, with tensors for lists and whole slices for the ellipsis."""
+        # A list that cannot be an array of indices is a tuple, as in torch.
+        is_mixed = isinstance(key, list) and any(map(_belongs_in_a_tuple, key))
+        parts = key if isinstance(key, tuple) or is_mixed else [key]
+        items = [self._index_tensor(item) if isinstance(item, _PICKS) else item for item in parts]
         ellipses = [i for i, item in enumerate(items) if item is Ellipsis]
-        given = sum(item is not None for item in items) - len(ellipses)
         if len(ellipses) > 1:
             raise ShapeError("an index can only have a single ellipsis")
+        given = sum(map(_axes_taken, items))
         if given > self.ndim:
             raise ShapeError(f"too many indices for shape {self.shape}: {given}")
         at = ellipses[0] if ellipses else len(items)
         items[at : at + 1] = [slice(None)] * (self.ndim - given)
+        return items
 
+    def _index_tensor(self, item: Any) -> Self:
+        index = self._tensor(item)
+        if isinstance(item, list | tuple | range) and index.numel() == 0:
+            return index.cast(int32)
+        if index.dtype.is_float:
+            raise ShapeError(f"an index must hold integers or booleans, not {index.dtype}")
+        return index
+
+    def _basic_index(self, items: list[Any]) -> tuple[Self, dict[int, Self]]:
+        """The view that ints and slices select, and the tensors that pick along its axes.
+
+        The axes that a mask covers are merged into one, and the mask is flattened to match.
+        """
         view, shape, picks, axis = self, list[Size](), {}, 0
         for item in items:
             if item is None:
                 shape.append(1)
                 continue
-            size = self.shape[axis]
             if isinstance(item, slice):
-                view = view._slice(axis, *_slice_of(item, size))
+                view = view._slice(axis, *_slice_of(item, self.shape[axis]))
                 shape.append(view.shape[axis])
-            elif isinstance(item, Core | list | tuple | range | np.ndarray):
-                picks[len(shape)] = self._integer_index(item)
-                shape.append(size)
-            else:
+            elif not isinstance(item, Core):
                 view = view._slice(axis, _position_of(item, axis, self.shape), 1)
-            axis += 1
-        return view.reshape(shape) if view is self or tuple(shape) != view.shape else view, picks
+            elif item.dtype is bool_:
+                if item.shape != self.shape[axis : axis + item.ndim]:
+                    where = f"shape {self.shape} from axis {axis} on"
+                    raise ShapeError(f"a mask of shape {item.shape} does not fit {where}")
+                picks[len(shape)] = self._tensor(item).flatten()
+                shape.append(item.numel())
+            else:
+                picks[len(shape)] = self._tensor(item)
+                shape.append(self.shape[axis])
+            axis += _axes_taken(item)
+        return view.reshape(shape) if tuple(shape) != view.shape else view, picks
 
-    def _integer_index(self, item: Any) -> Self:
-        index = self._tensor(item)
-        if isinstance(item, list | tuple) and index.numel() == 0:
-            return index.cast(int32)
-        if not index.dtype.is_int:
-            raise ShapeError(f"an index must hold integers, not {index.dtype}")
-        return index
+    # ---- Picking elements ----
+
+    def _as_positions(self, picks: dict[int, Self]) -> dict[int, Self]:
+        """With integers in place of masks."""
+        found = {}
+        for axis, index in picks.items():
+            if index.dtype is bool_:
+                found[axis] = index._true_positions(None, "indexing with a mask", "use `where`")
+            else:
+                index._check_range(self.shape[axis], wraps=True)
+                found[axis] = index
+        return found
+
+    def _pick(self, picks: dict[int, Self]) -> Self:
+        flat, axis, index, shape = self._flat_index(picks)
+        picked = apply(Gather, [flat._value, index], axis)
+        return self._result(picked.reshape(shape), *picks.values())
 
     def _flat_index(self, picks: dict[int, Self]) -> tuple[Self, int, Record, Shape]:
         """Merges the picked axes into one.
@@ -105,88 +148,88 @@ class Indexing(Scans):
 
         # As in NumPy, the new axes stay in place only if the picked ones are side by side.
         rest = [axis for axis in range(self.ndim) if axis not in picks]
-        at = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+        at = axes[0] if _side_by_side(axes) else 0
         before, after = (tuple(self.shape[i] for i in part) for part in (rest[:at], rest[at:]))
         flat = self.permute(*rest[:at], *axes, *rest[at:])
         flat = flat.reshape(*before, prod(self.shape[i] for i in axes), *after)
         line = position.reshape((prod(picked),) + (1,) * len(after))
         return flat, at, line.expand((*before, prod(picked), *after)), (*before, *picked, *after)
 
-    def _lined_up(self, dim: int, index: Self) -> tuple[Self, int]:
-        """The part of this tensor that `index` covers, and the axis."""
-        axis = to_axis(dim, self.shape)
-        if not index.dtype.is_int:
-            raise DTypeError(f"an index must hold integers, not {index.dtype}")
-        covered = with_axis(index.shape, axis, self.shape[axis]) if self.ndim else ()
-        if index.ndim != self.ndim or not all(map(at_least, self.shape, covered)):
-            raise ShapeError(
-                f"indices of shape {index.shape} do not fit {self.shape} along axis {dim}"
-            )
-        return self.shrink_to(covered), axis
+    def _fitted(self, shape: Shape) -> Self:
+        """Drops leading axes of size 1 that the destination lacks, and checks that the rest fit."""
+        x = self
+        while x.ndim > len(shape) and x.shape[0] == 1:
+            x = x.squeeze(0)
+        if not broadcasts_to(x.shape, shape):
+            raise ShapeError(f"cannot write values of shape {self.shape} to elements of {shape}")
+        return x
 
-    def gather(self, dim: int, index: Self) -> Self:
-        """out[i, j] = self[index[i, j], j] for dim 0, and so on."""
-        if not self.ndim and not index.ndim:
-            return self.reshape(1).gather(dim, index.reshape(1)).reshape(())
-        source, axis = self._lined_up(dim, index)
-        return self._result(apply(Gather, [source._value, index._value], axis), index)
+    # ---- Masks ----
 
-    def scatter(self, dim: int, index: Self, src: Any, reduce: str | None = None) -> Self:
-        """A copy with out[index[i, j], j] = src[i, j] for dim 0, or with `reduce="add"`, +=."""
-        combiners = {None: None, "add": Op.ADD}
-        if reduce not in combiners:
-            raise DTypeError(f"scatter's reduce is None or 'add', not {reduce!r}")
-        dtype = self._value.dtype
-        if not isinstance(src, Core):
-            src = self.full(index.shape, src, dtype)
-        if src._value.dtype is not dtype:
-            raise DTypeError(f"cannot scatter {src.dtype} into {dtype}")
-        if src.ndim != index.ndim or not all(map(at_least, src.shape, index.shape)):
-            raise ShapeError(f"cannot scatter values of shape {src.shape} by indices {index.shape}")
-        if not self.ndim and not index.ndim:
-            return (
-                self.reshape(1).scatter(dim, index.reshape(1), src.reshape(1), reduce).reshape(())
-            )
-        result = self.clone()
-        target, axis = result._lined_up(dim, index)
-        operands = [target._value, index._value, src.shrink_to(index.shape)._value]
-        target.assign(self._result(apply(Scatter, operands, axis, combiners[reduce]), index, src))
-        return result
+    def _fill_by_mask(self, axis: int, mask: Self, value: Self) -> bool:
+        """Does the write if every selected place gets the same value, which needs no count."""
+        trailing = self.ndim - axis - 1
+        is_varied = value.ndim > trailing and value.shape[-trailing - 1] != 1
+        if mask.dtype is not bool_ or is_varied:
+            return False
+        fill = value._fitted(with_axis(self.shape, axis, 1))
+        self.assign(mask.reshape(mask.shape + (1,) * trailing).where(fill, self))
+        return True
 
-    def one_hot(self, num_classes: int) -> Self:
-        if not self.dtype.is_int:
-            raise DTypeError(f"one_hot takes integers, not {self.dtype}")
-        if to_int(num_classes) < 0:
-            raise ShapeError(f"one_hot needs the number of classes, not {num_classes}")
-        return self._result(self._is_class(to_int(num_classes)).cast(int32))
+    def _true_positions(self, size: int | None, action: str, remedy: str = "pass `size`") -> Self:
+        """The first `size` positions at which this flat mask is true, and then -1s."""
+        dtype = position_type(self.numel())
+        ones = self.cast(dtype)
+        if size is None:
+            if current.trace:
+                raise JitError(
+                    f"{action} gives a size that depends on the data, which a jitted function "
+                    f"cannot read: {remedy} instead"
+                )
+            size = ones.sum().item()
+        slots = self._value.where(ones.cumsum(0)._value - 1, -1)
+        unfilled = full(to_shape([size]), -1, dtype)
+        found = apply(Scatter, [unfilled, slots, Record(Iota(self.numel(), dtype))], 0, None)
+        return self._result(found)
 
-    def _is_class(self, classes: Size) -> Record:
-        """Along a new last axis: whether each element is that class."""
-        shape, dtype = (
-            (*self.shape, classes),
-            int64 if self.element_size() >= 4 and self._value.dtype is not int32 else int32,
-        )
-        return (
-            self._value.cast(dtype)
-            .reshape((*self.shape, 1))
-            .expand(shape)
-            .eq(positions(shape, self.ndim, dtype))
-        )
+    def masked_select(self, mask: Self, size: int | None = None, fill_value: Number = 0) -> Self:
+        """The elements where `mask` is true, as a vector.
 
-    def _triangle(self, diagonal: Size, upper: bool) -> Self:
-        if self.ndim < 2:
-            raise ShapeError(f"a triangle needs at least two axes, but the shape is {self.shape}")
-        offset = positions(self.shape, self.ndim - 1, int32) - positions(
-            self.shape, self.ndim - 2, int32
-        )
-        keep = offset >= to_size(diagonal) if upper else offset <= to_size(diagonal)
-        return self._result(keep.where(self._value, 0))
+        With `size`, that is cut or filled to this length, and nothing is computed at the call.
+        """
+        mask = self._tensor(mask)
+        if mask.dtype is not bool_:
+            raise DTypeError(f"masked_select takes a mask of {bool_}, not {mask.dtype}")
+        shape = broadcast(self.shape, mask.shape)
+        places = mask.expand(shape).flatten()._true_positions(size, "masked_select")
+        picked = self.expand(shape).flatten()._taken(0, places)
+        return picked._result((places._value < 0).where(fill_value, picked._value))
 
-    def triu(self, diagonal: Size = 0) -> Self:
-        return self._triangle(diagonal, upper=True)
+    def nonzero(self, size: int | None = None, fill_value: int = 0) -> Self:
+        """A row of coordinates for each element that is not 0. `size` is as in `masked_select`."""
+        places = self.cast(bool_).flatten()._true_positions(size, "nonzero")
+        if not self.ndim:
+            return places.unsqueeze(1)[:, :0].clone()
+        rest, coordinates = places._value, list[Self]()
+        for length in reversed(self.shape):
+            coordinate = (places._value < 0).where(fill_value, rest.binary(Op.REM, length))
+            coordinates.insert(0, self._result(coordinate))
+            rest = rest / length
+        return coordinates[0].stack(*coordinates[1:], dim=1)
 
-    def tril(self, diagonal: Size = 0) -> Self:
-        return self._triangle(diagonal, upper=False)
+
+def _belongs_in_a_tuple(item: Any) -> bool:
+    return item is None or item is Ellipsis or isinstance(item, Core | slice)
+
+
+def _axes_taken(item: Any) -> int:
+    if isinstance(item, Core) and item.dtype is bool_:
+        return item.ndim
+    return int(item is not None and item is not Ellipsis)
+
+
+def _side_by_side(axes: list[int]) -> bool:
+    return axes[-1] - axes[0] < len(axes)
 
 
 def _signed(index: Record) -> Record:
@@ -194,19 +237,7 @@ def _signed(index: Record) -> Record:
     return (index.binary(Op.MIN, int64.max) if index.dtype is uint64 else index).cast(int64)
 
 
-def _fitted(value: Any, shape: Shape) -> Any:
-    """Drops leading axes of size 1 that the destination lacks, and checks that the rest fit."""
-    given = value.shape
-    while value.ndim > len(shape) and value.shape[0] == 1:
-        value = value.squeeze(0)
-    if broadcast(shape, value.shape) != shape:
-        raise ShapeError(f"cannot write values of shape {given} to elements of shape {shape}")
-    return value
-
-
 def _position_of(item: Any, axis: int, shape: Shape) -> Size:
-    if isinstance(item, bool | np.bool_):
-        raise ShapeError(f"cannot index with {item!r}: use an integer")
     i = to_size(item)
     position = i if at_least(i, 0) else i + shape[axis]
     if not at_least(position, 0) or at_least(position, shape[axis]):
@@ -216,6 +247,9 @@ def _position_of(item: Any, axis: int, shape: Shape) -> Size:
 
 def _slice_of(item: slice, size: Size) -> tuple[Size, Size, int]:
     """Start, count and step, by Python's rules for negative and overlong ends."""
+    for part in (item.start, item.stop, item.step):
+        if part is not None and not isinstance(part, int | Index | Integral):
+            raise DTypeError(f"a slice takes integers and bound Variables, not {part!r:.60}")
     step = 1 if item.step is None else to_int(item.step)
     if step == 0:
         raise ShapeError("a slice's step cannot be zero")

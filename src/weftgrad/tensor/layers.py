@@ -1,50 +1,61 @@
-"""Normalisation, dropout and losses."""
+"""Layers without weights of their own: normalisation and dropout."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
-from weftgrad.errors import DTypeError, ShapeError
-from weftgrad.ir.dtype import float32
+from weftgrad.errors import ShapeError
+from weftgrad.ir.dtype import float32, widened
 from weftgrad.ir.expr import Op
+from weftgrad.ir.index import prod
 from weftgrad.settings import TRAINING
-from weftgrad.tensor.arguments import Axes, to_axes
-from weftgrad.tensor.products import Products
-from weftgrad.tensor.reductions import mean_of
+from weftgrad.tensor.arguments import Axes, Ints, broadcasts_to, to_axes
+from weftgrad.tensor.losses import Losses
+from weftgrad.tensor.promotion import as_float, concrete, promote
+from weftgrad.tensor.reductions import mean_of, norm_of
 
 
-class Layers(Products):
-    def sequential(self, layers: Iterable[Callable[[Any], Any]]) -> Any:
+class Layers(Losses):
+    def sequential(self, callables: Iterable[Callable[[Any], Any]]) -> Any:
+        """Passes this tensor through each in turn."""
         x = self
-        for layer in layers:
+        for layer in callables:
             x = layer(x)
         return x
 
+    def normalize(self, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> Self:
+        """Divides by the p-norm along `dim`, or by `eps` if that is more."""
+        (x, dtype), axes = self._widened(), to_axes(dim, self.shape)
+        length = norm_of(x, p, axes)
+        return self._result((x / (length < eps).where(eps, length).expand(x.shape)).cast(dtype))
+
     def layernorm(self, axis: Axes = -1, eps: float = 1e-5) -> Self:
+        """Shifts and scales to a mean of 0 and a variance of 1 along `axis`."""
         (x, dtype), axes = self._widened(), to_axes(axis, self.shape)
         centered = x - mean_of(x, axes).expand(x.shape)
         scale = x.like(1) / (mean_of(centered * centered, axes) + eps).unary(Op.SQRT)
         return self._result((centered * scale.expand(x.shape)).cast(dtype))
 
     def batchnorm(
-        self,
-        weight: Self | None,
-        bias: Self | None,
-        mean: Self,
-        invstd: Self,
-        axis: int | Sequence[int] = 1,
+        self, weight: Self | None, bias: Self | None, mean: Self, invstd: Self, axis: Ints = 1
     ) -> Self:
         """(x - mean) * invstd * weight + bias, each of those given along `axis`."""
         axes = to_axes(axis, self.shape)
-        shape = [n if i in axes else 1 for i, n in enumerate(self.shape)]
-        scale = (
-            invstd.reshape(shape)
-            if weight is None
-            else invstd.reshape(shape) * weight.reshape(shape)
-        )
-        x = (self - mean.reshape(shape)) * scale
-        return x if bias is None else x + bias.reshape(shape)
+        shape = tuple(n if i in axes else 1 for i, n in enumerate(self.shape))
+        given = [x for x in (self, weight, bias, mean, invstd) if x is not None]
+        dtype = concrete(as_float(promote(*(x.dtype for x in given))))
+
+        def lined_up(x: Self) -> Self:
+            if x.numel() == prod(shape):
+                x = x.reshape(shape)
+            elif x.ndim != self.ndim or not broadcasts_to(x.shape, self.shape):
+                raise ShapeError(f"shape {x.shape} does not fit axis {axis} of {self.shape}")
+            return x.cast(widened(dtype))
+
+        scale = lined_up(invstd) if weight is None else lined_up(invstd) * lined_up(weight)
+        y = (self.cast(widened(dtype)) - lined_up(mean)) * scale
+        return (y if bias is None else y + lined_up(bias)).cast(dtype)
 
     def dropout(self, p: float = 0.5) -> Self:
         """In training, zeroes each element with probability `p` and scales up the rest."""
@@ -54,50 +65,3 @@ class Layers(Products):
             return self.clone()
         kept = self.rand_like(dtype=float32) >= p
         return kept.where(self * (1 / (1 - p) if p < 1 else 0.0), 0)
-
-    def _reduced(self, reduction: str, count: Any = None) -> Self:
-        if reduction == "mean":
-            return self.mean() if count is None else self.sum() / count
-        if reduction not in ("sum", "none"):
-            raise ValueError(f"reduction is 'mean', 'sum' or 'none', not {reduction!r}")
-        return self.sum() if reduction == "sum" else self
-
-    def sparse_categorical_crossentropy(
-        self,
-        Y: Self,
-        ignore_index: int = -1,
-        label_smoothing: float = 0.0,
-        reduction: str = "mean",
-    ) -> Self:
-        """Cross-entropy of logits, with the classes last, against class numbers."""
-        labels = self._tensor(Y)
-        if not labels.dtype.is_int:
-            raise DTypeError(f"labels must be integers, not {labels.dtype}")
-        if not self.ndim or labels.shape != self.shape[:-1]:
-            raise ShapeError(
-                f"logits of shape {self.shape} need labels of {self.shape[:-1]}, not {labels.shape}"
-            )
-        _check_smoothing(label_smoothing)
-        x, dtype = self._widened()
-        log_p = self._result(x, labels).log_softmax()
-        # Masking, unlike a gather, keeps the loss and its gradient within the softmax's row kernel.
-        losses = -self._result(labels._is_class(self.shape[-1])).where(log_p, 0).sum(-1)
-        if label_smoothing:
-            losses = losses * (1 - label_smoothing) - log_p.mean(-1) * label_smoothing
-        counted = labels.ne(ignore_index)
-        return counted.where(losses, 0)._reduced(reduction, counted.sum()).cast(dtype)
-
-    def cross_entropy(self, Y: Self, reduction: str = "mean", label_smoothing: float = 0.0) -> Self:
-        """Cross-entropy of logits, with the classes on axis 1, against numbers or probabilities."""
-        target, axis = self._tensor(Y), min(1, self.ndim - 1)
-        if target.shape != self.shape:
-            logits = self._move_axis(axis, -1)
-            return logits.sparse_categorical_crossentropy(target, -100, label_smoothing, reduction)
-        _check_smoothing(label_smoothing)
-        target = target * (1 - label_smoothing) + label_smoothing / self.shape[axis]
-        return -(self.log_softmax(axis) * target).sum(axis)._reduced(reduction)
-
-
-def _check_smoothing(amount: float) -> None:
-    if not 0 <= amount <= 1:
-        raise ValueError(f"label_smoothing must be between 0 and 1, not {amount}")

@@ -6,17 +6,17 @@ import math
 from typing import Self
 
 from weftgrad.errors import ShapeError
-from weftgrad.graph.primitives import Detach
-from weftgrad.ir.dtype import DType, bool_, int32, int64, widened
+from weftgrad.graph.primitives import Detach, position_type
+from weftgrad.ir.dtype import DType, bool_, widened
 from weftgrad.ir.expr import Op
-from weftgrad.ir.index import high, prod
+from weftgrad.ir.index import prod
 from weftgrad.tensor.arguments import Axes, at_least, to_axes
-from weftgrad.tensor.creation import Creation
+from weftgrad.tensor.distributions import Distributions
 from weftgrad.tensor.promotion import DTypeLike, as_float, concrete, sum_type, to_dtype
 from weftgrad.tensor.record import Record, apply, positions
 
 
-class Reductions(Creation):
+class Reductions(Distributions):
     def _folded(self, value: Record, axes: tuple[int, ...], keepdim: bool) -> Self:
         shape = tuple(n for i, n in enumerate(value.shape) if keepdim or i not in axes)
         return self._result(value.reshape(shape))
@@ -69,7 +69,7 @@ class Reductions(Creation):
             return self.flatten()._arg(op, 0, False).reshape((1,) * self.ndim * keepdim)
         x, axes = self._value, to_axes([axis], self.shape)
         best = self._extreme(op, axis, True)._value.expand(x.shape)
-        dtype = int32 if high(x.shape[axes[0]]) < 2**31 else int64
+        dtype = position_type(x.shape[axes[0]])
         candidates = (x.eq(best) | x.ne(x)).where(positions(x.shape, axes[0], dtype), dtype.max)
         return self._folded(candidates.reduce(Op.MIN, axes), axes, keepdim)
 
@@ -97,9 +97,7 @@ class Reductions(Creation):
 
     def std(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
         variance, dtype = self._variance(axes := to_axes(axis, self.shape), correction)
-        # Where all values are equal the gradient is 0, and not 0 times the root's infinite slope.
-        root = variance.eq(0).where(0, variance).unary(Op.SQRT)
-        return self._folded(root.cast(dtype), axes, keepdim)
+        return self._folded(_root(variance).cast(dtype), axes, keepdim)
 
     def var_mean(
         self, axis: Axes = None, keepdim: bool = False, correction: float = 1
@@ -110,6 +108,21 @@ class Reductions(Creation):
         self, axis: Axes = None, keepdim: bool = False, correction: float = 1
     ) -> tuple[Self, Self]:
         return self.std(axis, keepdim, correction), self.mean(axis, keepdim)
+
+    def norm(
+        self, p: float | str = 2, axis: Axes = None, keepdim: bool = False, *, dim: Axes = None
+    ) -> Self:
+        """The p-norm of the elements along `axis`, which torch calls `dim`. "fro" is p=2.
+
+        Where the norm is 0, so is its gradient.
+        """
+        if isinstance(p, str) and p != "fro":
+            raise ShapeError(f"norm's p is a number or 'fro', not {p!r}")
+        if axis is not None and dim is not None:
+            raise ShapeError(f"norm takes one of axis and dim, not both {axis} and {dim}")
+        (x, dtype), axes = self._widened(), to_axes(dim if axis is None else axis, self.shape)
+        order = 2 if p == "fro" else float(p)
+        return self._folded(norm_of(x, order, axes).cast(dtype), axes, keepdim)
 
     def logsumexp(self, axis: Axes = None, keepdim: bool = False) -> Self:
         (x, dtype), axes = self._widened(), to_axes(axis, self.shape)
@@ -142,6 +155,36 @@ class Reductions(Creation):
 
 def mean_of(x: Record, axes: tuple[int, ...]) -> Record:
     return x.reduce(Op.ADD, axes) / prod(x.shape[i] for i in axes)
+
+
+def norm_of(x: Record, p: float, axes: tuple[int, ...]) -> Record:
+    size = x.unary(Op.ABS)
+    if p == 0:
+        return x.ne(0).cast(x.dtype).reduce(Op.ADD, axes)
+    if p == 1:
+        return size.reduce(Op.ADD, axes)
+    if p == 2:
+        return _root((x * x).reduce(Op.ADD, axes))
+    if p == -math.inf:
+        return size.reduce(Op.MIN, axes)
+    largest = size.reduce(Op.MAX, axes)
+    largest = (largest < 0).where(0, largest)  # Of no elements.
+    if p == math.inf:
+        return largest
+    # A high power overflows soon, unless the element that weighs most is first scaled to 1.
+    scale = apply(Detach, [largest if p > 0 else size.reduce(Op.MIN, axes)])
+    scale = ((scale > 0) & (scale < math.inf)).where(scale, 1)
+    return _power(_power(size / scale.expand(x.shape), p).reduce(Op.ADD, axes), 1 / p) * scale
+
+
+def _root(x: Record) -> Record:
+    """At 0 its gradient is 0, and not 0 times an infinite slope."""
+    return x.eq(0).where(0, x).unary(Op.SQRT)
+
+
+def _power(x: Record, exponent: float) -> Record:
+    """At 0 its gradient is 0, as for `_root`."""
+    return x.eq(0).where(0, x).binary(Op.POW, exponent)
 
 
 def _peak(x: Record, axes: tuple[int, ...]) -> Record:

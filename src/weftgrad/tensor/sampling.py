@@ -1,0 +1,54 @@
+"""Random draws that need sorting: permutations, and samples by weight."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Self
+
+from weftgrad.errors import ShapeError
+from weftgrad.ir.dtype import float64, int64
+from weftgrad.settings import CHECK
+from weftgrad.tensor.arguments import at_least, to_int
+from weftgrad.tensor.indexing import Indexing
+from weftgrad.tensor.promotion import DTypeLike, dtypes, to_dtype
+
+
+class Sampling(Indexing):
+    @classmethod
+    def randperm(
+        cls, n: int, device: str | None = None, dtype: DTypeLike | None = None, **options: Any
+    ) -> Self:
+        """0 to n - 1 in random order: the order that sorts n keys of 64 bits, which hardly tie."""
+        wanted = to_dtype(dtype or dtypes.default_int)
+        if to_int(n) - 1 > wanted.max:
+            raise OverflowError(f"randperm up to {n} does not fit {wanted}")
+        keys = cls.randint(n, low=int(int64.min), high=2**63, dtype=int64, device=device)
+        return cls._create(keys.argsort()._value.cast(wanted), keys.device, **options)
+
+    def multinomial(self, num_samples: int = 1, replacement: bool = False) -> Self:
+        """Draws positions along the last axis, in proportion to these weights.
+
+        With CHECK=1, weights that cannot give that many draws raise.
+        """
+        count = to_int(num_samples)
+        needed = 1 if replacement else count
+        if self.ndim not in (1, 2) or count < 1 or not at_least(self.shape[-1], needed):
+            how = "with" if replacement else "without"
+            raise ShapeError(f"cannot draw {count} {how} replacement by weights of {self.shape}")
+        weights = self.detach().cast(float64)
+        if CHECK:
+            weights._check_weights(needed)
+        if replacement:
+            bounds = weights.cumsum(-1)
+            draws = self.rand(*self.shape[:-1], count, dtype=float64, device=self.device)
+            return bounds.searchsorted(draws * bounds[..., -1:], right=True)
+        # A race: each position waits an exponential time at its weight's rate, and the first win.
+        speeds = (weights > 0).where(weights / -weights.rand_like().log(), -1)
+        return speeds.argmax(-1, keepdim=True) if count == 1 else speeds.topk(count)[1]
+
+    def _check_weights(self, needed: int) -> None:
+        wrong = self.masked_select(~((self >= 0) & (self < math.inf)))
+        if wrong.numel():
+            raise ShapeError(f"weights must be finite and not negative, not {wrong[0].item()}")
+        if ((self > 0).sum(-1) < needed).any().item():
+            raise ShapeError(f"each row of the weights needs at least {needed} above 0")

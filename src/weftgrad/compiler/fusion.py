@@ -12,12 +12,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from weftgrad.compiler.lowering import Lowering, fold_axes
-from weftgrad.compiler.partition import elements, is_anchor
-from weftgrad.graph.primitives import Contract, Empty, Reduce, Scatter, Slot, Update, Write
+from weftgrad.compiler.partition import Sweep, elements, is_anchor
+from weftgrad.graph.attention import Attention
+from weftgrad.graph.primitives import Argsort, Contract, Empty, Reduce, Scatter, Slot, Update, Write
+from weftgrad.graph.views import After
 from weftgrad.ir.expr import TRUE, Expr, effort
 from weftgrad.ir.index import Axis, Shape, Size, high, prod, stride_of, symbols_of
 from weftgrad.ir.kernel import Buffer, Load, Store
-from weftgrad.ir.node import Node, find, substitute, walk
+from weftgrad.ir.node import Node, find, postorder, substitute, walk
 from weftgrad.kernel.nest import Anchor, Axes, Fold, Nest, points
 from weftgrad.kernel.templates.reduction import LONGEST_ROW
 
@@ -71,7 +73,7 @@ def fuse(lowering: Lowering, outputs: Collection[Buffer], merge: bool) -> list[C
     fuser = _Fuser(lowering)
     for node in lowering.buffers:
         if not isinstance(node, Slot | Empty) and elements(node):
-            fuser.add(node, merge)
+            fuser.add(node, merge and not _must_wait(node, lowering.buffers))
     groups = sorted(dict.fromkeys(fuser.writer.values()), key=lambda group: group.position)
     needed, calls = set(outputs), []
     for group in reversed(groups):
@@ -79,6 +81,12 @@ def fuse(lowering: Lowering, outputs: Collection[Buffer], merge: bool) -> list[C
             calls.append(Call(_nest(group, needed), group.base))
             needed.update(calls[-1].reads)
     return calls[::-1]
+
+
+def _must_wait(node: Expr, stored: Collection[Expr]) -> bool:
+    """Whether it reads through an After, and so may not be done early in another's kernel."""
+    inlined = postorder([node], lambda x: [y for y in x.inputs if y not in stored])
+    return any(isinstance(x, After) for x in inlined)
 
 
 def _nest(group: Group, needed: Collection[Buffer]) -> Nest:
@@ -106,6 +114,7 @@ class _Fuser:
         self.lowering, self.layout = lowering, lowering.layout
         self.writer: dict[Buffer, Group] = {}
         self.last_reader: dict[Buffer, Group] = {}
+        self.attentions: dict[tuple[Expr, ...], Group] = {}
         self.positions = itertools.count()
 
     def add(self, node: Expr, merge: bool) -> None:
@@ -121,6 +130,9 @@ class _Fuser:
         siblings = [self.last_reader[b] for b in large]
         siblings = [group for group in siblings if group.domain.anchor is not Anchor.CONTRACT]
         candidates = [*sorted(producers, key=lambda group: -group.position), *siblings[:2]]
+        if isinstance(node, Attention):
+            candidates = [self.attentions.setdefault(node.operands, alone)]
+            merge = candidates != [alone]
         for group in candidates if merge else ():
             # A group that nobody reads yet can move to the end, behind the other producers.
             if (group.position >= latest or not group.is_read) and self.join(group, node, alone):
@@ -137,6 +149,10 @@ class _Fuser:
     def start_group(self, node: Expr) -> Group:
         if isinstance(node, Update | Scatter):
             return self.start_write(node)
+        if isinstance(node, Sweep):
+            return self.start_sweep(node)
+        if isinstance(node, Attention):
+            return self.start_attention(node)
         domain = Domain(Anchor.MAP, _axes(self.layout.extents(node)))
         if isinstance(node, Reduce) and (rows := self.row_domain(node)):
             domain = rows
@@ -158,6 +174,20 @@ class _Fuser:
         base = None if isinstance(node.old, Empty) else self.lowering.buffers[node.old]
         return Group(domain, {node: store}, base=base)
 
+    def start_sweep(self, node: Sweep) -> Group:
+        every = _axes(node.shape)
+        along = every[node.axis]
+        used = tuple(axis for axis in every if axis.extent != 1 or axis is along)
+        at = tuple(axis if axis in used else 0 for axis in every)
+        anchor = Anchor.SORT if isinstance(node, Argsort) else Anchor.SCAN
+        domain = Domain(anchor, tuple(axis for axis in used if axis is not along), (along,), used)
+        return Group(domain, {node: self.lowering.store(node, at, self.lowering.compute(node, at))})
+
+    def start_attention(self, node: Attention) -> Group:
+        batch, five = _axes(node.extents[0]), fold_axes(node.extents[1])
+        domain = Domain(Anchor.ATTENTION, batch, five)
+        return Group(domain, {node: self.lowering.attend(node, batch, five)})
+
     def row_domain(self, node: Reduce) -> Domain | None:
         """None unless the reduction runs along memory."""
         shape, order = node.source.shape, self.layout.order(node.source)
@@ -177,7 +207,10 @@ class _Fuser:
         """`node` over `domain`, or None if its shape does not fit."""
         if isinstance(node, Reduce) and domain.anchor is Anchor.ROW:
             return self.lower_row_reduction(node, domain)
-        for axes in (domain.axes, domain.elements or domain.axes):
+        is_sweep = domain.anchor in (Anchor.SCAN, Anchor.SORT)
+        for axes in (
+            (domain.elements,) if is_sweep else (domain.axes, domain.elements or domain.axes)
+        ):
             if _volume(axes) == prod(node.shape):
                 at = self.layout.coordinates(node, axes)
                 return self.lowering.store(node, at, self.lowering.compute(node, at))
@@ -202,7 +235,11 @@ class _Fuser:
         first = next(iter(group.members))
         limit = LARGEST_EPILOGUE if group.domain.anchor is Anchor.CONTRACT else LARGEST_KERNEL
         is_row = alone.domain.anchor is Anchor.ROW
-        if isinstance(first, Write) or (is_anchor(node) and not is_row):
+        if isinstance(first, Attention) and isinstance(node, Attention):
+            if is_twin := node.replace(part=first.part) is first:
+                group.members |= alone.members
+            return is_twin
+        if isinstance(first, Write | Attention) or (is_anchor(node) and not is_row):
             return False
         if group.effort + alone.effort > limit:
             return False
@@ -223,9 +260,8 @@ class _Fuser:
         if store is None:
             return False
         # A row is passed over again only if it fits in cache; a longer one is split instead.
-        if points(domain.inner) > LONGEST_ROW and (
-            is_anchor(node) or store.symbols & {*domain.inner}
-        ):
+        is_long = domain.anchor is Anchor.ROW and points(domain.inner) > LONGEST_ROW
+        if is_long and (is_anchor(node) or store.symbols & {*domain.inner}):
             return False
         written = {member.buffer: member.offset for member in members.values()}
         loads = find(Load, store)

@@ -35,7 +35,7 @@ def share_memory(
         if old in outputs or last_read.get(old, -1) > writer[new]:
             return False
         offsets = {load.offset for load in call.loads if load.buffer is old}
-        if call.nest.anchor is Anchor.SCATTER:
+        if call.nest.anchor in (Anchor.SCATTER, Anchor.ATTENTION):
             return not offsets
         return offsets <= {store.offset for store in call.nest.stores if store.buffer is new}
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from weftgrad.graph.primitives import Contiguous, Contract, Overlap, Reduce
-from weftgrad.graph.views import Expand, Pad, Permute, Reshape, Slice, Unfold
+from weftgrad.graph.views import After, Expand, Pad, Permute, Reshape, Slice, Unfold
 from weftgrad.ir.coordinates import flatten, matching_runs, reshape_coordinates
 from weftgrad.ir.expr import Elementwise, Expr
 from weftgrad.ir.index import Axis, Shape, Size, high
@@ -76,7 +76,7 @@ class Layout:
                 return _dense(node.shape, self.order(source))
             case Overlap(source):
                 return strides[:-1]
-            case Slice() | Pad():
+            case Slice() | Pad() | After():
                 return strides
             case Permute(_, order):
                 return tuple(strides[axis] for axis in order)

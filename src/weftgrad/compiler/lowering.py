@@ -10,18 +10,23 @@ from collections.abc import Mapping
 
 from weftgrad.compiler.layout import Layout
 from weftgrad.errors import CompilerError
+from weftgrad.graph.attention import Attention
 from weftgrad.graph.primitives import (
+    Argsort,
     Contiguous,
     Contract,
     Empty,
     Gather,
     Iota,
     Overlap,
+    Recurrence,
     Reduce,
+    Scan,
     Scatter,
     Update,
 )
 from weftgrad.graph.views import Pad, Slice, View, with_axis
+from weftgrad.ir.attention import OPERANDS, shape_of
 from weftgrad.ir.dtype import int64, widened
 from weftgrad.ir.expr import (
     FALSE,
@@ -38,7 +43,7 @@ from weftgrad.ir.expr import (
 )
 from weftgrad.ir.index import Axis, Lookup, Shape, Size, ceil_div, high, low, minimum
 from weftgrad.ir.kernel import Buffer, Load, Store
-from weftgrad.kernel.nest import Axes, Fold
+from weftgrad.kernel.nest import Attend, Axes, Fold, Ranked, Running
 
 
 def fold_axes(extents: Shape) -> Axes:
@@ -105,6 +110,14 @@ class Lowering:
                 return self.contract(node, at)
             case Overlap():
                 return self.overlap(node, at, valid)
+            case Scan(source, combiner):
+                return Running(combiner, self.read(source, at))
+            case Recurrence(source, decay):
+                return Running(Op.ADD, self.read(source, at), self.read(decay, at))
+            case Argsort(keys, axis):
+                (along,) = fold_axes((keys.shape[axis],))
+                key = self.read(keys, with_axis(at, axis, along))
+                return Ranked(along, key, at[axis], node.dtype)
         raise CompilerError(f"{type(node).__name__} should have been rewritten before lowering")
 
     def locate(self, view: View, at: Shape) -> Shape:
@@ -148,6 +161,14 @@ class Lowering:
         if isinstance(back, Axis):
             return Fold(Op.ADD, (back,), value.cast(widened(node.dtype))).cast(node.dtype)
         return value
+
+    def attend(self, node: Attention, batch: Shape, five: Shape) -> Store:
+        operands = tuple(
+            self.read(x, shape_of(letters, batch, five)).cast(widened(x.dtype))
+            for x, letters in zip(node.operands, OPERANDS.values(), strict=False)
+        )
+        value = Attend(operands, node.part, node.scale, node.causal).cast(node.dtype)
+        return self.store(node, shape_of(node.part.letters, batch, five), value)
 
     def write(self, node: Update | Scatter, at: Shape) -> Store:
         """The store for the element at `at` of what is written."""

@@ -9,17 +9,21 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from weftgrad.graph.attention import Attention
 from weftgrad.graph.primitives import (
+    Argsort,
     Contiguous,
     Contract,
     Gather,
     Hole,
     Overlap,
+    Recurrence,
     Reduce,
+    Scan,
     Slot,
     Write,
 )
-from weftgrad.graph.views import Expand, Unfold, View
+from weftgrad.graph.views import After, Expand, Unfold, View
 from weftgrad.ir.expr import Expr, effort
 from weftgrad.ir.index import high, prod
 
@@ -29,6 +33,8 @@ CHEAP_TO_SHARE = 8  # Less than this is redone by each reader.
 LARGEST_INLINED = 200
 DEEPEST_INLINED = 48  # Lowering recurses this far.
 
+Sweep = Scan | Recurrence | Argsort  # These work along one axis, and keep it.
+
 
 def elements(node: Expr) -> int:
     return high(prod(map(high, node.shape)))
@@ -36,7 +42,12 @@ def elements(node: Expr) -> int:
 
 def is_anchor(node: Expr) -> bool:
     adds_windows = isinstance(node, Overlap) and not node.is_disjoint
-    return adds_windows or isinstance(node, Reduce | Contract | Write)
+    return adds_windows or isinstance(node, Reduce | Contract | Write | Sweep | Attention)
+
+
+def operands(node: Expr) -> tuple[Expr, ...]:
+    """The inputs whose values the node reads."""
+    return (node.source,) if isinstance(node, After) else node.inputs
 
 
 @dataclass
@@ -64,6 +75,10 @@ def _uses(users: Mapping[Expr, Sequence[Expr]]) -> dict[Expr, _Use]:
     for node in reversed(list(users)):
         use = uses[node] = _Use()
         for user in users[node]:
+            if node not in operands(user):
+                continue
+            if isinstance(user, Attention) and node in user.operands[:3]:
+                use.contracted = use.repeated = True  # Keys are read for each block of queries.
             through = uses[user] if isinstance(user, View) else _Use()
             use.count += max(through.count, 1)
             use.contracted |= through.contracted or isinstance(user, Contract)
@@ -85,7 +100,7 @@ def choose_stored(
         if isinstance(node, Hole) or (isinstance(node, View) and node.source in regions):
             regions.add(node)  # Says where an Update writes, and has no value.
             continue
-        parts = [inlined[x] for x in dict.fromkeys(node.inputs) if x not in regions]
+        parts = [inlined[x] for x in dict.fromkeys(operands(node)) if x not in regions]
         whole = _Inlined(
             effort(node) + sum(part.effort for part in parts),
             1 + max((part.depth for part in parts), default=0),

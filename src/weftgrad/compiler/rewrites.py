@@ -6,11 +6,10 @@ from weftgrad.graph.primitives import (
     Concat,
     Contiguous,
     Contract,
-    Detach,
     Empty,
     Gather,
     Hole,
-    Identity,
+    Marker,
     Overlap,
     Reduce,
     Slot,
@@ -49,8 +48,8 @@ def drop_empty_tensors(node: Expr) -> Expr | None:
     return None
 
 
-@rule(Identity, Detach, Contiguous)
-def drop_marker(node: Identity | Detach | Contiguous) -> Expr | None:
+@rule(Marker)
+def drop_marker(node: Marker) -> Expr | None:
     if isinstance(node, Contiguous) and not isinstance(node.source, Slot | Contiguous | Write):
         return None
     return node.source

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from weftgrad.errors import ShapeError
 from weftgrad.graph.views import with_axis
-from weftgrad.ir.dtype import DType, int64
-from weftgrad.ir.expr import Expr, Op, common_dtype
-from weftgrad.ir.index import Shape, Size, Var, add
+from weftgrad.ir.dtype import DType, float32, int32, int64
+from weftgrad.ir.expr import Expr, Op, common_dtype, common_shape
+from weftgrad.ir.index import Shape, Size, Var, add, high
 from weftgrad.ir.node import Node, ir_node
 
 # ---- Leaves ----
@@ -79,6 +79,25 @@ class Contiguous(Marker):
     """Its value is stored, not recomputed by each reader."""
 
     source: Expr
+
+
+@ir_node
+class Bundle(Expr):
+    """The inputs of a call that has a gradient rule of its own. It is never computed."""
+
+    operands: tuple[Expr, ...]
+
+    def infer(self) -> None:
+        self.derive(dtype=float32, shape=())
+
+
+@ir_node
+class Returned(Marker):
+    """Result `number` of such a call. Its gradient goes to the rule, and not into `source`."""
+
+    source: Expr
+    call: Expr
+    number: int
 
 
 # ---- Anchors: what a kernel is built around ----
@@ -159,6 +178,47 @@ class Overlap(Expr):
         """Whether each element comes from at most one window, so that nothing is added."""
         size = self.source.shape[-1]
         return self.dilation == 1 and isinstance(size, int) and size <= self.step
+
+
+@ir_node
+class Scan(Expr):
+    """y[i] = combiner(y[i - 1], source[i]) along `axis`."""
+
+    source: Expr
+    combiner: Op
+    axis: int
+
+    def infer(self) -> None:
+        self.derive(dtype=self.source.dtype, shape=self.source.shape)
+
+
+@ir_node
+class Recurrence(Expr):
+    """y[i] = decay[i] * y[i - 1] + source[i], from zero. Its gradient is one run backwards."""
+
+    source: Expr
+    decay: Expr
+    axis: int
+
+    def infer(self) -> None:
+        self.derive(dtype=common_dtype(*self.inputs), shape=common_shape(*self.inputs))
+
+
+@ir_node
+class Argsort(Expr):
+    """The positions of the `count` smallest unsigned `keys` along `axis`. Equal ones keep order."""
+
+    keys: Expr
+    axis: int
+    count: Size
+
+    def infer(self) -> None:
+        dtype = position_type(self.keys.shape[self.axis])
+        self.derive(dtype=dtype, shape=with_axis(self.keys.shape, self.axis, self.count))
+
+
+def position_type(length: Size) -> DType:
+    return int32 if high(length) < 2**31 else int64
 
 
 @ir_node

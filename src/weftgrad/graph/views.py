@@ -140,3 +140,20 @@ class Unfold(View):
 
     def locate(self, at: Shape) -> Shape:
         return with_axis(at[:-1], self.axis, at[self.axis] * self.step + at[-1] * self.dilation)
+
+
+@ir_node
+class After(View):
+    """The same elements, to be read only once `trigger` has been computed.
+
+    Work on it is not shared with equal work on `source`, which is how a checkpoint recomputes.
+    """
+
+    source: Expr
+    trigger: Expr
+
+    def infer(self) -> None:
+        self.typed(self.source.shape)
+
+    def locate(self, at: Shape) -> Shape:
+        return at

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from weftgrad.ir.coordinates import unflatten
 from weftgrad.ir.dtype import float32
-from weftgrad.ir.expr import TRUE, Binary, Const, Expr, Op, all_of, identity_of, less
+from weftgrad.ir.expr import TRUE, Binary, Const, Expr, Op, all_of, common_shape, identity_of, less
 from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, minimum, prod
 from weftgrad.ir.kernel import Load, Local, Shuffle, Store
 from weftgrad.ir.node import Node, postorder, substitute, walk
@@ -92,6 +92,8 @@ class Strip:
         """Puts the lanes for the axis, and keeps the lanes beyond its end away from memory."""
 
         def guard(node: Any) -> Any:
+            if isinstance(node, Store) and not common_shape(node.offset):
+                node = node.replace(offset=node.offset + self.at)  # Offsets omit an axis of size 1.
             if isinstance(node, Store) or (isinstance(node, Load) and node.shape):
                 return node.replace(mask=all_of(node.mask, self.mask))
             return node

@@ -11,7 +11,9 @@ from collections.abc import Mapping, Sequence
 from enum import StrEnum, auto
 from typing import Any, TypeVar
 
+from weftgrad.ir.attention import Part
 from weftgrad.ir.coordinates import flatten
+from weftgrad.ir.dtype import DType
 from weftgrad.ir.expr import Expr, Op, effort
 from weftgrad.ir.index import Axis, FloorDiv, Index, Mod, Size, high, prod, stride_of, symbols_of
 from weftgrad.ir.kernel import Load, Store
@@ -34,11 +36,52 @@ class Fold(Expr):
         self.derive(dtype=self.body.dtype, shape=self.body.shape, free=self.free - set(self.axes))
 
 
+@ir_node
+class Running(Expr):
+    """Combines `body` along the nest's inner axis up to here, scaling by `decay` at each step."""
+
+    combiner: Op
+    body: Expr
+    decay: Expr | None = None
+
+    def infer(self) -> None:
+        self.derive(dtype=self.body.dtype, shape=self.body.shape)
+
+
+@ir_node
+class Ranked(Expr):
+    """Where along `axis` the `key` lies that has this `rank`, counting from the smallest."""
+
+    axis: Axis
+    key: Expr
+    rank: Size
+    dtype: DType
+
+    def infer(self) -> None:
+        self.derive(shape=())
+
+
+@ir_node
+class Attend(Expr):
+    """An element of one of attention's results. The nest's inner axes are attention's five."""
+
+    operands: tuple[Expr, ...]
+    part: Part
+    scale: float
+    causal: bool
+
+    def infer(self) -> None:
+        self.derive(dtype=self.operands[0].dtype, shape=())
+
+
 class Anchor(StrEnum):
     MAP = auto()  # Any folds are independent from one element to the next: a column reduction.
     ROW = auto()  # All folds run over `inner`, and may use each other. Stores may use `inner` too.
     CONTRACT = auto()  # One fold, a sum of products.
     SCATTER = auto()  # Stores may collide along `inner`, which must run in order.
+    SCAN = auto()  # One Running.
+    SORT = auto()  # One Ranked, whose rank is `inner`.
+    ATTENTION = auto()  # Each store is of an Attend.
 
 
 @ir_node

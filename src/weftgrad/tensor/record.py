@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from weftgrad.graph.primitives import Hole, Identity, Iota, Reduce
+from weftgrad.graph.primitives import Bundle, Detach, Hole, Identity, Iota, Reduce, Returned
 from weftgrad.graph.views import Expand, Pad, Permute, Reshape, Slice
 from weftgrad.ir.dtype import DType, Number, int64, widened
 from weftgrad.ir.expr import Binary, Cast, Expr, IndexValue, Op, Unary, Where, const
@@ -30,6 +30,14 @@ class Unavailable(Expr):
     dtype: DType
     shape: Shape
     reason: str
+
+
+@ir_node
+class Example(Expr):
+    """Any one example of a batch, while `vmap` runs its function. It has no values."""
+
+    dtype: DType
+    shape: Shape
 
 
 class Record:
@@ -108,10 +116,23 @@ class Record:
         fill = self.like(value)
         return Record(Pad(self.hole, fill.hole, widths), (self, fill))
 
+    def flip(self, axis: int) -> Record:
+        return self.slice(axis, self.shape[axis] - 1, self.shape[axis], -1)
+
+    def shifted(self, axis: int, by: int, fill: Number) -> Record:
+        """Element i is the old element i - by, or `fill` where there is none."""
+        around = max(by, 0), max(-by, 0)
+        widths = tuple(around if i == axis else (0, 0) for i in range(len(self.shape)))
+        return self.pad(widths, fill).slice(axis, around[1], self.shape[axis])
+
     def reduce(self, combiner: Op, axes: tuple[int, ...]) -> Record:
         """Sums and products of narrow floats accumulate in float32."""
         wide = self.cast(widened(self.dtype))
         return Record(Reduce(wide.hole, combiner, axes), (wide,)).cast(self.dtype)
+
+    def with_inputs(self, inputs: Sequence[Record]) -> Record:
+        """The same operation on other inputs, whose shapes it must be able to take."""
+        return Record(self.op.with_inputs([x.hole for x in inputs]), tuple(inputs))
 
     def again(self) -> Record:
         """The same value as a new variable."""
@@ -161,6 +182,21 @@ class Record:
 
 
 Operand = Record | Number | Index
+# From the gradient of each result of a call, or None, to that of each of its inputs, or None.
+Pullback = Callable[[Sequence[Record | None]], Sequence[Record | None]]
+
+
+class Call(Record):
+    """Stands for a call of a function whose gradient is not found from what it recorded."""
+
+    __slots__ = ("count", "pullback")
+
+    def __init__(self, inputs: Sequence[Record], count: int, pullback: Pullback) -> None:
+        super().__init__(Bundle(tuple([x.hole for x in inputs])), tuple(inputs))
+        self.count, self.pullback = count, pullback
+
+    def returned(self, number: int, value: Record) -> Record:
+        return apply(Returned, [apply(Detach, [value]), self], number)
 
 
 def apply(kind: Callable[..., Expr], inputs: Sequence[Record], *attributes: Any) -> Record:

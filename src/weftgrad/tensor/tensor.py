@@ -7,7 +7,7 @@ from typing import Any, Self
 from weftgrad.errors import DTypeError, GradientError, ShapeError
 from weftgrad.ir.dtype import DType
 from weftgrad.settings import TRAINING, Context
-from weftgrad.tensor.layers import Layers
+from weftgrad.tensor.attention import Attending
 from weftgrad.tensor.promotion import dtypes
 from weftgrad.tensor.record import Record, Unavailable, full
 from weftgrad.tensor.storage import Cell
@@ -28,7 +28,7 @@ class _TensorType(type):
         TRAINING.value = on
 
 
-class Tensor(Layers, metaclass=_TensorType):
+class Tensor(Attending, metaclass=_TensorType):
     """A lazy array. Operations only record what to do, until `realize` or a read needs values."""
 
     @staticmethod
@@ -58,14 +58,14 @@ class Tensor(Layers, metaclass=_TensorType):
                 raise GradientError(
                     f"a tensor of shape {self.shape} is not a scalar: sum it, or pass `gradient`"
                 )
-            return Backward(self._value, full(self.shape, 1, dtype))
+            return Backward((self._value, full(self.shape, 1, dtype)))
         gradient = self._tensor(gradient)
         if gradient.shape not in (self.shape, (), (1,)):
             raise ShapeError(
                 f"a gradient of shape {gradient.shape} does not fit a tensor of {self.shape}"
             )
         seed = gradient if gradient.shape == self.shape else gradient.reshape(())
-        return Backward(self._value, seed._value.cast(dtype).expand(self.shape))
+        return Backward((self._value, seed._value.cast(dtype).expand(self.shape)))
 
     def gradient(self, *targets: Self, gradient: Self | None = None) -> list[Self]:
         """The gradient of this tensor for each target. They can be differentiated again."""

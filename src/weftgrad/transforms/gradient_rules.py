@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from weftgrad.graph.attention import Attention
 from weftgrad.graph.primitives import (
     Concat,
     Contiguous,
@@ -17,14 +18,18 @@ from weftgrad.graph.primitives import (
     Gather,
     Identity,
     Overlap,
+    Recurrence,
     Reduce,
+    Scan,
     Scatter,
     Update,
 )
-from weftgrad.graph.views import Expand, Pad, Permute, Reshape, Slice, Unfold
+from weftgrad.graph.views import After, Expand, Pad, Permute, Reshape, Slice, Unfold
+from weftgrad.ir.attention import Part
 from weftgrad.ir.dtype import int64, widened
 from weftgrad.ir.expr import Binary, Cast, Const, IndexValue, Op, Unary, Where
 from weftgrad.ir.index import Size
+from weftgrad.tensor.attention import attend, weights_and_slopes
 from weftgrad.tensor.record import Record, apply, full, positions
 from weftgrad.transforms.elementwise_gradients import (
     binary_gradient,
@@ -33,11 +38,12 @@ from weftgrad.transforms.elementwise_gradients import (
 )
 
 Gradients = Sequence[Record | None]
-Rule = Callable[[Any, Record, Record], Gradients]
+Rule = Callable[[Any, Record, Record], Gradients | None]
 _RULES: dict[type, Rule] = {}
 
 
-def gradients_of(y: Record, g: Record) -> Gradients:
+def gradients_of(y: Record, g: Record) -> Gradients | None:
+    """None for a fused operation that is to be differentiated through its definition."""
     return _RULES[type(y.op)](y.op, y, g)
 
 
@@ -69,6 +75,11 @@ def unchanged_gradient(op: Any, y: Record, g: Record) -> Gradients:
 # ---- Views ----
 
 
+@gradient(After)
+def after_gradient(op: After, y: Record, g: Record) -> Gradients:
+    return g, None
+
+
 @gradient(Permute)
 def permute_gradient(op: Permute, y: Record, g: Record) -> Gradients:
     return [g.permute(op.inverse)]
@@ -97,7 +108,7 @@ def slice_gradient(op: Slice, y: Record, g: Record) -> Gradients:
         region = Record(op, (Record(x.hole), first))
         return apply(Update, (_zeros_like(x), region, g)), None
     if op.step < 0:
-        g, start = g.slice(op.axis, op.count - 1, op.count, -1), start - op.count + 1
+        g, start = g.flip(op.axis), start - op.count + 1
     around = start, x.shape[op.axis] - start - op.count
     return g.pad(tuple(around if i == op.axis else (0, 0) for i in range(len(x.shape)))), None
 
@@ -131,23 +142,48 @@ def reduce_gradient(op: Reduce, y: Record, g: Record) -> Gradients:
     if op.combiner is Op.ADD:
         return [g.expand(x.shape)]
     if op.combiner is Op.MUL:
-        return [g.expand(x.shape) * _product_of_the_others(x, op.axes)]
+        is_zero = x.eq(0)
+        parts = (is_zero.where(1, x), is_zero.where(x, 0), is_zero.cast(int64))
+        combiners = zip(parts, (Op.MUL, Op.ADD, Op.ADD), strict=True)
+        totals = [part.reduce(combiner, op.axes).expand(x.shape) for part, combiner in combiners]
+        return [g.expand(x.shape) * _without_own_factor(totals, x)]
     winners = x.eq(y.expand(x.shape)) | x.ne(x)
     count = winners.cast(widened(x.dtype)).reduce(Op.ADD, op.axes).cast(x.dtype)
     return [winners.where((g / count).expand(x.shape), 0)]
 
 
-def _product_of_the_others(x: Record, axes: tuple[int, ...]) -> Record:
-    """y / x, except that zeros are kept out of both and multiplied back in.
+def _without_own_factor(totals: Sequence[Record], x: Record) -> Record:
+    """A product without its factor x, from its nonzero factors' product, zeros' sum and count.
 
-    Their product is their sum where there is one, with the right derivative, and else flat.
+    The other zeros' product is their sum where there is one, with the right derivative, else flat.
     """
+    product, zero_sum, zeros = totals
     is_zero = x.eq(0)
-    nonzero, zero = is_zero.where(1, x), is_zero.where(x, 0)
-    rest = nonzero.reduce(Op.MUL, axes).expand(x.shape) / nonzero
-    others = is_zero.cast(int64).reduce(Op.ADD, axes).expand(x.shape) - is_zero.cast(int64)
-    other_zero = zero.reduce(Op.ADD, axes).expand(x.shape) - zero
+    rest, others = product / is_zero.where(1, x), zeros - is_zero.cast(int64)
+    other_zero = zero_sum - is_zero.where(x, 0)
     return others.eq(0).where(rest, others.eq(1).where(rest * other_zero, 0))
+
+
+@gradient(Scan)
+def scan_gradient(op: Scan, y: Record, g: Record) -> Gradients:
+    """Of sums and products. Running extremes are only used to find positions."""
+    (x,), axis = y.inputs, op.axis
+    if op.combiner is Op.ADD:
+        return [apply(Scan, [g.flip(axis)], Op.ADD, axis).flip(axis)]
+    assert op.combiner is Op.MUL
+    return [_carried_back(g, x, axis) * y.shifted(axis, 1, 1)]  # No division, so zeros are fine.
+
+
+@gradient(Recurrence)
+def recurrence_gradient(op: Recurrence, y: Record, g: Record) -> Gradients:
+    total = _carried_back(g, y.inputs[1], op.axis)
+    return total, total * y.shifted(op.axis, 1, 0)
+
+
+def _carried_back(g: Record, decay: Record, axis: int) -> Record:
+    """r[i] = g[i] + decay[i + 1] * r[i + 1]: what element i's result is worth, all told."""
+    following = decay.shifted(axis, -1, 0)
+    return apply(Recurrence, [g.flip(axis), following.flip(axis)], axis).flip(axis)
 
 
 @gradient(Contract)
@@ -175,6 +211,25 @@ def scatter_gradient(op: Scatter, y: Record, g: Record) -> Gradients:
     picked = apply(Gather, (g, index), op.axis)
     if op.combiner is Op.ADD:
         return g, None, picked
+
+    def count(of_old: Record, of_new: Record) -> Record:
+        return apply(Scatter, (of_old, index, of_new), op.axis, Op.ADD)
+
+    def pick(x: Record) -> Record:
+        return apply(Gather, (x, index), op.axis)
+
+    if op.combiner is Op.MUL:  # As for a product: zeros are kept out, and multiplied back in.
+        nonzero = [x.eq(0).where(1, x) for x in (old, new)]
+        zero = [x.eq(0).where(x, 0) for x in (old, new)]
+        is_zero = [x.eq(0).cast(int64) for x in (old, new)]
+        product = apply(Scatter, (nonzero[0], index, nonzero[1]), op.axis, Op.MUL)
+        totals = product, count(*zero), count(*is_zero)
+        by_old = _without_own_factor(totals, old)
+        return g * by_old, None, picked * _without_own_factor(tuple(map(pick, totals)), new)
+    if op.combiner is not None:  # Equal winners share.
+        winners = old.eq(y) | old.ne(old), new.eq(pick(y)) | new.ne(new)
+        share = g / count(*(x.cast(int64) for x in winners)).cast(g.dtype)
+        return winners[0].where(share, 0), None, winners[1].where(pick(share), 0)
     # Of the values written to one place, only the last is in the result.
     turn = positions(new.shape, op.axis)
     last = apply(Scatter, (full(old.shape, -1, int64), index, turn), op.axis, None)
@@ -192,3 +247,17 @@ def update_gradient(op: Update, y: Record, g: Record) -> Gradients:
     for view in reversed(views[:-1]):
         seen = Record(view.op, (seen, *view.inputs[1:]))
     return apply(Update, (g, region, _zeros_like(new))), None, seen
+
+
+@gradient(Attention)
+def attention_gradient(op: Attention, y: Record, g: Record) -> Gradients | None:
+    if op.part is not Part.OUTPUT:
+        return None
+    wide, options = widened(y.dtype), (op.scale, op.causal)
+    overlap = (g.cast(wide) * y.cast(wide)).reduce(Op.ADD, (len(y.shape) - 1,))
+    logsumexp = attend(y.inputs, Part.LOGSUMEXP, *options)
+    operands = (*y.inputs, g, logsumexp, overlap.reshape(logsumexp.shape))
+    parts = (Part.Q_GRADIENT, Part.K_GRADIENT, Part.V_GRADIENT)
+    return *(attend(operands, part, *options) for part in parts), weights_and_slopes(op, operands)[
+        1
+    ]

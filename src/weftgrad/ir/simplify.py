@@ -2,6 +2,7 @@
 
 There is no fast-math: a rule must give the same bits for every input, NaN, infinities and the
 sign of zero included. That is why `x * 0`, `x - x` and `x + 0.0` stay as they are for floats.
+Only a NaN's own sign and payload are free, as they are between processors.
 """
 
 from __future__ import annotations
@@ -43,6 +44,7 @@ _EXACT: dict[Op, Callable[..., Any]] = {
     Op.EQ: operator.eq,
     Op.NE: operator.ne,
 }
+_IDENTITIES = {Op.MUL: 1, Op.DIV: 1, Op.SUB: 0, Op.ADD: -0.0, Op.OR: 0, Op.XOR: 0}
 
 
 @rule(Unary, Binary)
@@ -69,7 +71,7 @@ def fold_constant_cast(node: Cast) -> Expr | None:
 @rule(Binary)
 def drop_identity_operand(node: Binary) -> Expr | None:
     """x * 1, x / 1, x - 0, x + -0.0, x & true, x | false -> x."""
-    identity = {Op.MUL: 1, Op.DIV: 1, Op.SUB: 0, Op.ADD: -0.0, Op.OR: 0, Op.XOR: 0}.get(node.op)
+    identity = _IDENTITIES.get(node.op)
     if node.op is Op.AND and node.dtype is bool_:
         identity = True
     if identity is None:
@@ -107,7 +109,8 @@ def pick_known_branch(node: Where) -> Expr | None:
 def _holds(wide: DType, narrow: DType) -> bool:
     """Whether every value of `narrow` is a value of `wide`."""
     if narrow.is_float:
-        return wide.is_float and wide.mantissa >= narrow.mantissa and wide.bias >= narrow.bias
+        is_wider = wide.is_float and wide.bitsize > narrow.bitsize
+        return is_wider and wide.mantissa >= narrow.mantissa and wide.bias >= narrow.bias
     return not wide.is_float and wide.min <= narrow.min and narrow.max <= wide.max
 
 

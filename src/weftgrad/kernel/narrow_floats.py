@@ -1,4 +1,4 @@
-"""Rules that leave float16 and bfloat16 as storage formats only.
+"""Rules that leave the floats of 8 and 16 bits as storage formats only.
 
 Each operation is done in float32 and rounded back, so a fused chain rounds exactly as separate
 kernels would. Conversions that the target lacks become integer arithmetic on the bits.
@@ -6,7 +6,7 @@ kernels would. Conversions that the target lacks become integer arithmetic on th
 
 from __future__ import annotations
 
-from weftgrad.ir.dtype import UNSIGNED, DType, bfloat16, bool_, float16, float32, uint32, widened
+from weftgrad.ir.dtype import UNSIGNED, DType, bool_, float16, float32, uint32, widened
 from weftgrad.ir.expr import Binary, Cast, Expr, Fma, IndexValue, Unary
 from weftgrad.ir.rewrite import RuleSet, rule
 from weftgrad.ir.target import Target
@@ -45,40 +45,53 @@ def _decode(x: Expr) -> Expr:
     moved = magnitude << float32.mantissa - dtype.mantissa
     # Multiplying corrects the exponent's bias, and normalises subnormals on the way.
     finite = (moved.bitcast(float32) * 2.0 ** (float32.bias - dtype.bias)).bitcast(uint32)
-    is_finite = magnitude < (1 << dtype.exponent) - 1 << dtype.mantissa
-    return (is_finite.where(finite, moved | 0x7F800000) | (bits >> top << 31)).bitcast(float32)
+    if dtype.encoding == "fnuz":
+        result = bits.eq(dtype.nan_bits).where(float32.nan_bits, finite)
+    else:  # Filling the exponent gives infinity if the fraction is 0, and else NaN.
+        result = (magnitude <= dtype.largest_bits).where(finite, moved | 0x7F800000)
+    return (result | (bits >> top << 31)).bitcast(float32)
+
+
+def _to_nearest_even(bits: Expr, dropped: int) -> Expr:
+    return (bits + ((bits >> dropped) & 1) + ((1 << dropped - 1) - 1)) >> dropped
+
+
+def _encode_magnitude(size: Expr, dtype: DType) -> Expr:
+    """Overflow is as in torch: "fn" saturates, and the others go on to the next pattern.
+
+    That is infinity, or for "fnuz" NaN.
+    """
+    dropped = float32.mantissa - dtype.mantissa
+    rebiased = size.bitcast(uint32) - (float32.bias - dtype.bias << float32.mantissa)
+    normal = _to_nearest_even(rebiased, dropped)
+    overflow = dtype.largest_bits + (dtype.encoding != "fn")
+    normal = (normal < overflow).where(normal, overflow)
+    # Beside this number, float32's last place is the narrow type's smallest subnormal.
+    large = size.like(2.0 ** (1 - dtype.bias + dropped))
+    subnormal = (size + large).bitcast(uint32) - large.bitcast(uint32)
+    return (size < 2.0 ** (1 - dtype.bias)).where(subnormal, normal)
 
 
 def _encode(x: Expr, dtype: DType) -> Expr:
-    dropped = float32.mantissa - dtype.mantissa
-    infinity = (1 << dtype.exponent) - 1 << dtype.mantissa
     bits = x.bitcast(uint32)
-
-    def to_nearest_even(value: Expr) -> Expr:
-        return (value + ((value >> dropped) & 1) + ((1 << dropped - 1) - 1)) >> dropped
-
     if dtype.exponent == float32.exponent:
-        result = to_nearest_even(bits)
+        result = x.ne(x).where(dtype.nan_bits, _to_nearest_even(bits, 32 - dtype.bitsize))
     else:
-        rebiased = (bits & 0x7FFFFFFF) - (float32.bias - dtype.bias << float32.mantissa)
-        normal = to_nearest_even(rebiased)
-        normal = (normal < infinity).where(normal, infinity)
-        # Beside this number, float32's last place is the narrow type's smallest subnormal.
-        large = x.like(2.0 ** (1 - dtype.bias + dropped))
-        subnormal = (abs(x) + large).bitcast(uint32) - large.bitcast(uint32)
-        result = (abs(x) < 2.0 ** (1 - dtype.bias)).where(subnormal, normal)
-        result = result | (bits >> 31 << dtype.bitsize - 1)
-    result = x.ne(x).where(infinity | 1 << dtype.mantissa - 1, result)
+        magnitude = x.ne(x).where(dtype.nan_bits, _encode_magnitude(abs(x), dtype))
+        result = magnitude | (bits >> 31 << dtype.bitsize - 1)
+        if dtype.encoding == "fnuz":
+            result = magnitude.eq(0).where(0, result)
     return result.cast(UNSIGNED[dtype.bitsize]).bitcast(dtype)
 
 
 def narrow_float_rules(target: Target) -> RuleSet:
-    missing = (bfloat16,) if target.converts_float16 else (bfloat16, float16)
+    def is_missing(dtype: DType) -> bool:
+        return _is_narrow(dtype) and not (dtype is float16 and target.converts_float16)
 
     @rule(Cast)
     def convert_by_bits(node: Cast) -> Expr | None:
-        if node.x.dtype in missing:
+        if is_missing(node.x.dtype):
             return _decode(node.x)
-        return _encode(node.x, node.dtype) if node.dtype in missing else None
+        return _encode(node.x, node.dtype) if is_missing(node.dtype) else None
 
     return RuleSet(compute_in_float32, convert_through_float32, convert_by_bits)

@@ -6,7 +6,7 @@ LLVM leaves some results undefined, and integer division can trap. Here every in
 from __future__ import annotations
 
 from weftgrad.errors import CompilerError
-from weftgrad.ir.dtype import DType, bool_, float16, float32, int32, int64, uint32, uint64
+from weftgrad.ir.dtype import DType, bool_, float16, float32, truncated_in, uint64
 from weftgrad.ir.expr import Op
 from weftgrad.render.llvm_text import Function, Value, element_of, integer, literal
 
@@ -130,7 +130,7 @@ def cast(f: Function, x: Value, source: DType, target: DType) -> Value:
 
 def _float_to_integer(f: Function, x: Value, source: DType, target: DType) -> Value:
     """Truncates and wraps. NaN and huge values act as the smallest integer, as torch's on x86."""
-    via = int64 if target.bitsize == 64 or target is uint32 else int32
+    via = truncated_in(target)
     size = f.intrinsic("fabs", x)
     fits = f.binary("fcmp olt", size, literal(2.0 ** (via.bitsize - 1), source))
     result = f.select(fits, f.convert("fptosi", x, element_of(via)), literal(via.min, via))

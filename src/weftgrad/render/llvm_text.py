@@ -6,7 +6,7 @@ import itertools
 import struct
 from dataclasses import dataclass
 
-from weftgrad.ir.dtype import DType, Number, float16
+from weftgrad.ir.dtype import DType, Number
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,7 @@ def literal(value: Number, dtype: DType) -> Value:
         return integer(int(value), element)
     if dtype.bitsize >= 32:  # Both are written as the bits of a double.
         return Value(element, 0, "0x" + struct.pack(">d", value).hex().upper())
-    return integer(
-        int.from_bytes(struct.pack(">e" if dtype is float16 else ">f", value)[:2]), element
-    )
+    return integer(dtype.bits_of(value), element)
 
 
 def integers(values: list[int] | tuple[int, ...], element: str = "i32") -> Value:
@@ -121,9 +119,8 @@ class Function:
     def intrinsic(self, name: str, *operands: Value, flag: str = "") -> Value:
         x, *_ = alike = self.alike(*operands)
         arguments = ", ".join(map(str, alike)) + flag
-        return self.define(
-            x.element, x.lanes, f"call {x.type} @llvm.{name}.{x.suffix}({arguments})"
-        )
+        call = f"call {x.type} @llvm.{name}.{x.suffix}({arguments})"
+        return self.define(x.element, x.lanes, call)
 
     def shuffle(self, a: Value, b: Value, picks: tuple[int, ...]) -> Value:
         if len(picks) == 1:

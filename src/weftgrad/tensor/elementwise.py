@@ -1,37 +1,68 @@
-"""Tensor arithmetic, comparisons and logic, with broadcasting and dtype promotion."""
+"""Tensor arithmetic and logic, with broadcasting and dtype promotion."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import Any, Self
 
 import numpy as np
 
 from weftgrad.errors import DTypeError
-from weftgrad.ir.dtype import SIGNED, DType, Number, bool_, int64, widened
+from weftgrad.graph.primitives import Detach
+from weftgrad.ir.dtype import SIGNED, DType, Number, bool_, weakint, widened
 from weftgrad.ir.expr import Bitcast, Op
-from weftgrad.ir.index import Index
+from weftgrad.ir.index import Index, high, low
 from weftgrad.tensor.arguments import broadcast, to_size
+from weftgrad.tensor.bitcast import reinterpret
 from weftgrad.tensor.core import Core
+from weftgrad.tensor.host import fitting_integer
 from weftgrad.tensor.movement import Movement
-from weftgrad.tensor.promotion import (
-    DTypeLike,
-    as_float,
-    concrete,
-    promote,
-    to_dtype,
-    weak_type_of,
-    weakfloat,
-    weakint,
-)
+from weftgrad.tensor.promotion import DTypeLike, as_float, concrete, promote, to_dtype, weak_type_of
 from weftgrad.tensor.record import Record, apply, scalar
 
 Other = Any  # A Tensor, a number, a bound Variable, or what a Tensor can be made from.
+Item = Core | Number | Index
 
 
-def _dtype_of(x: Core | Number | Index) -> DType:
+class Misfit(Enum):
+    """What an integer operation does with a Python integer that its dtype cannot hold."""
+
+    WRAP = auto()  # For sums, products and logic, whose result would wrap to the same value.
+    WIDEN = auto()  # Computes in a type that holds it, and wraps only the result.
+    REFUSE = auto()  # Where the number itself may be the result.
+    REFUSE_UNLESS_BITS = auto()  # But as in torch, -1 may stand for all ones in an unsigned type.
+
+
+_NOT_MODULAR = {Op.REM, Op.POW, Op.SHL, Op.SHR}
+
+
+def _dtype_of(x: Item) -> DType:
     return x.dtype if isinstance(x, Core) else weakint if isinstance(x, Index) else weak_type_of(x)
+
+
+def _float_type(dtype: DType, items: Sequence[Item]) -> DType:
+    """An integer tensor gives the default float, and only weak operands give a weak one."""
+    is_weak = all(x._weak for x in items if isinstance(x, Core))
+    return as_float(dtype) if is_weak else concrete(as_float(dtype))
+
+
+def _integer_types(dtype: DType, items: Sequence[Item], misfit: Misfit) -> tuple[DType, DType]:
+    """The result's dtype and the one to compute in, given the Python integers among `items`."""
+    final = concrete(dtype)
+    ends = [end(x) for x in items if isinstance(x, int | Index) for end in (low, high)]
+    least, most = min(ends, default=0), max(ends, default=0)
+    if final.min <= least and most <= final.max:
+        return dtype, final
+    if dtype is weakint:  # No tensor asked for the default, so it gives way as in Tensor(2**40).
+        return (fitting_integer(least, most),) * 2
+    as_bits = misfit is Misfit.REFUSE_UNLESS_BITS and -final.max <= least and most <= final.max
+    if misfit is Misfit.WRAP or as_bits:
+        return final, final
+    holder = fitting_integer(min(least, int(final.min)), max(most, int(final.max)))
+    if misfit is not Misfit.WIDEN or holder.is_float:
+        raise OverflowError(f"{most if most > final.max else least} does not fit {final}")
+    return final, holder
 
 
 def _reflected_and_in_place(
@@ -47,7 +78,7 @@ def _reflected_and_in_place(
 
 
 class Elementwise(Movement):
-    def _operand(self, x: Other) -> Core | Number | Index:
+    def _operand(self, x: Other) -> Item:
         if isinstance(x, np.generic):
             return x.item()  # type: ignore[no-any-return]
         if isinstance(x, list | tuple | np.ndarray):
@@ -60,7 +91,7 @@ class Elementwise(Movement):
         *operands: Other,
         floating: bool = False,
         wide: bool = False,
-        at_least: DType = bool_,
+        misfit: Misfit = Misfit.REFUSE,
     ) -> Self:
         """Promotes and broadcasts the operands, and gives `build` of their records.
 
@@ -68,14 +99,22 @@ class Elementwise(Movement):
         composite, or a Python number, is not rounded to a narrow float on the way.
         """
         items = [x if isinstance(x, Core | float) else self._operand(x) for x in operands]
-        dtype = promote(at_least, *map(_dtype_of, items))
-        dtype = as_float(dtype) if floating else dtype
+        common = promote(*map(_dtype_of, items))
+        dtype = _float_type(common, items) if floating else common
+        if dtype.is_int:
+            dtype, working = _integer_types(dtype, items, misfit)
+        else:
+            working = widened(concrete(dtype)) if wide else concrete(dtype)
         final = concrete(dtype)
-        working = widened(final) if wide else final
         shape = broadcast(*[x.shape for x in items if isinstance(x, Core)], ())
         records = []
         for x in items:
-            record = x._value.cast(working) if isinstance(x, Core) else scalar(x, working)
+            if not isinstance(x, Core):
+                records.append(scalar(x, working))
+                continue
+            # An integer tensor beside a narrow float is rounded to it first, as in torch.
+            record = x._value.cast(final) if common is final and not x._weak else x._value
+            record = record.cast(working)
             records.append(record.expand(shape) if record.shape else record)
         value = build(*records)
         result = self._result(value.cast(final) if value.dtype is working else value, *items)
@@ -83,11 +122,15 @@ class Elementwise(Movement):
             result._weak = True
         return result
 
+    def _pair(self, other: Other, reverse: bool) -> tuple[Other, Other]:
+        return (other, self) if reverse else (self, other)
+
     def _arithmetic(self, op: Op, other: Other, reverse: bool, on_bool: Op | None = None) -> Self:
         def build(a: Record, b: Record) -> Record:
             return a.binary(on_bool if on_bool and a.dtype is bool_ else op, b)
 
-        return self._combine(build, *((other, self) if reverse else (self, other)), wide=True)
+        misfit = Misfit.WIDEN if op in _NOT_MODULAR else Misfit.WRAP
+        return self._combine(build, *self._pair(other, reverse), wide=True, misfit=misfit)
 
     def _unary(self, op: Op) -> Self:
         return self._combine(lambda x: x.unary(op), self)
@@ -97,7 +140,8 @@ class Elementwise(Movement):
         return self._combine(build, self, *others, floating=True, wide=True)
 
     def bitcast(self, dtype: DTypeLike) -> Self:
-        return self._result(apply(Bitcast, [self._value], to_dtype(dtype)))
+        """The same bytes read as `dtype`. If its size differs, the last axis is rescaled."""
+        return self._result(reinterpret(self._value, to_dtype(dtype)))
 
     # ---- Arithmetic ----
 
@@ -115,43 +159,58 @@ class Elementwise(Movement):
         modes = {None: Record.__truediv__, "trunc": _truncated_quotient, "floor": _floor_quotient}
         if rounding_mode not in modes:
             raise DTypeError(f"rounding_mode is None, 'trunc' or 'floor', not {rounding_mode!r}")
-        operands = (other, self) if reverse else (self, other)
-        return self._combine(modes[rounding_mode], *operands, floating=not rounding_mode, wide=True)
+        build, operands, exact = modes[rounding_mode], self._pair(other, reverse), not rounding_mode
+        return self._combine(build, *operands, floating=exact, wide=True, misfit=Misfit.WIDEN)
+
+    def idiv(self, other: Other, reverse: bool = False) -> Self:
+        """The quotient rounded towards zero."""
+        return self.div(other, reverse, "trunc")
 
     def mod(self, other: Other, reverse: bool = False) -> Self:
         """The remainder that has the divisor's sign, as with Python's %."""
-        return self._combine(
-            _floor_remainder, *((other, self) if reverse else (self, other)), wide=True
-        )
+        operands = self._pair(other, reverse)
+        return self._combine(_floor_remainder, *operands, wide=True, misfit=Misfit.WIDEN)
 
     def fmod(self, other: Other) -> Self:
         """The remainder that has the dividend's sign."""
         return self._arithmetic(Op.REM, other, False)
 
     def pow(self, other: Other, reverse: bool = False) -> Self:
-        exponent = None if reverse else self._operand(other)
-        if isinstance(exponent, int) and exponent < 0 and not self.dtype.is_float:
-            raise DTypeError(f"cannot raise {self.dtype} to the negative power {exponent}")
-        if isinstance(exponent, int | float) and exponent in _SIMPLE_POWERS:
-            return self._combine(
-                lambda x, _: _SIMPLE_POWERS[exponent](x), self, exponent, wide=True
-            )
+        """An integer to a tensor's negative power is 0, unless it is 1 or -1."""
+        other = self._operand(other)
+        if not reverse and isinstance(other, int | float):
+            if isinstance(other, int) and other < 0 and not self.dtype.is_float:
+                raise DTypeError(f"cannot raise {self.dtype} to the negative power {other}")
+            if simple := _SIMPLE_POWERS.get(other):
+                return self._combine(lambda x, _: simple(x), self, other, wide=True)
         return self._arithmetic(Op.POW, other, reverse)
 
+    def _bound(self, bound: Other, side: Op) -> Other:
+        """A Python integer that no element reaches is as good as the end of the dtype's range."""
+        bound, dtype = self._operand(bound), self.dtype
+        if not isinstance(bound, int) or not dtype.is_int or dtype is weakint:
+            return bound
+        return max(bound, dtype.min) if side is Op.MAX else min(bound, dtype.max)
+
+    def _extreme_of_two(self, op: Op, other: Other) -> Self:
+        return self._combine(lambda a, b: a.binary(op, b), self, self._bound(other, op))
+
     def maximum(self, other: Other) -> Self:
-        return self._combine(lambda a, b: a.binary(Op.MAX, b), self, other)
+        """A NaN wins. Equal elements share the gradient."""
+        return self._extreme_of_two(Op.MAX, other)
 
     def minimum(self, other: Other) -> Self:
-        return self._combine(lambda a, b: a.binary(Op.MIN, b), self, other)
+        """A NaN wins. Equal elements share the gradient."""
+        return self._extreme_of_two(Op.MIN, other)
 
     def clamp(self, min_: Other = None, max_: Other = None) -> Self:
         """An element that equals a bound keeps its whole gradient."""
         if min_ is None and max_ is None:
             raise DTypeError("clamp needs at least one of min_ and max_")
         if min_ is not None:
-            self = self._combine(lambda x, b: ((x < b) | b.ne(b)).where(b, x), self, min_)
+            self = self._combine(_at_least, self, self._bound(min_, Op.MAX))
         if max_ is not None:
-            self = self._combine(lambda x, b: ((x > b) | b.ne(b)).where(b, x), self, max_)
+            self = self._combine(_at_most, self, self._bound(max_, Op.MIN))
         return self
 
     clip = clamp
@@ -165,31 +224,44 @@ class Elementwise(Movement):
             condition, yes, no = (r.expand(shape) if r.shape else r for r in operands)
             return condition.where(yes, no)
 
-        return self._combine(build, x, y)
+        return self._combine(build, x, y, misfit=Misfit.REFUSE_UNLESS_BITS)
 
-    def masked_fill(self, mask: Self, value: Other) -> Self:
-        return mask.where(value, self)
+    def masked_fill(self, mask: Other, value: Other) -> Self:
+        """`value` where `mask` is true, and this tensor elsewhere."""
+        return self._tensor(mask).where(value, self)
 
     def lerp(self, end: Other, weight: Other) -> Self:
-        return self._combine(
-            lambda a, b, w: a + (b - a) * w, self, end, weight, floating=True, wide=True
-        )
+        """The point that is the fraction `weight` of the way to `end`."""
+
+        def build(a: Record, b: Record, w: Record) -> Record:
+            near_start = w.unary(Op.ABS) < 0.5  # Going from the nearer end makes both ends exact.
+            return near_start.where(a, b) + (b - a) * near_start.where(w, w - 1)
+
+        return self._float(build, end, weight)
 
     def copysign(self, other: Other) -> Self:
+        """This tensor's magnitudes with the signs of `other`, whose zeros have signs too."""
+
         def build(x: Record, sign: Record) -> Record:
             negative = apply(Bitcast, [sign], SIGNED[sign.dtype.bitsize]) < 0
-            return negative.where(-x.unary(Op.ABS), x.unary(Op.ABS))
+            return x.unary(Op.ABS) * _stepwise(negative.where(-1, x.like(1)), sign)
 
-        return self._combine(build, self, other, floating=True)
+        return self._float(build, other)
 
     def neg(self) -> Self:
+        """For bool, the logical opposite."""
         return self._unary(Op.NOT if self.dtype is bool_ else Op.NEG)
 
     def abs(self) -> Self:
         return self.clone() if self.dtype is bool_ else self._unary(Op.ABS)
 
     def sign(self) -> Self:
-        return self._combine(lambda x: (x > 0).where(1, (x < 0).where(-1, x.like(0))), self)
+        """-1, 0 or 1. A NaN gives 0."""
+
+        def build(x: Record) -> Record:
+            return _stepwise((x > 0).where(1, (x < 0).where(-1, x.like(0))), x)
+
+        return self._combine(build, self)
 
     def square(self) -> Self:
         return self * self
@@ -210,64 +282,7 @@ class Elementwise(Movement):
         """Halves go to the even neighbour."""
         return self._rounded(Op.ROUND)
 
-    # ---- Comparisons and logic ----
-
-    def _compare(self, op: Op, other: Other, reverse: bool = False) -> Self:
-        other, dtype = self._operand(other), self._value.dtype
-        at_least = bool_
-        if type(other) is int and dtype.is_int and not dtype.min <= other <= dtype.max:
-            at_least = (
-                int64 if dtype.bitsize < 64 and abs(other) < 2**63 else weakfloat
-            )  # It must not wrap.
-        operands = (other, self) if reverse else (self, other)
-        return self._combine(lambda a, b: a.binary(op, b), *operands, at_least=at_least)
-
-    def eq(self, other: Other) -> Self:
-        return self._compare(Op.EQ, other)
-
-    def ne(self, other: Other) -> Self:
-        return self._compare(Op.NE, other)
-
-    def __eq__(self, other: Other) -> Self:  # type: ignore[override]
-        return NotImplemented if other is None or isinstance(other, str) else self.eq(other)
-
-    def __ne__(self, other: Other) -> Self:  # type: ignore[override]
-        return NotImplemented if other is None or isinstance(other, str) else self.ne(other)
-
-    __hash__ = object.__hash__
-
-    def __lt__(self, other: Other) -> Self:
-        return self._compare(Op.LT, other)
-
-    def __le__(self, other: Other) -> Self:
-        return self._compare(Op.LE, other)
-
-    def __gt__(self, other: Other) -> Self:
-        return self._compare(Op.LT, other, reverse=True)
-
-    def __ge__(self, other: Other) -> Self:
-        return self._compare(Op.LE, other, reverse=True)
-
-    def isnan(self) -> Self:
-        return self != self
-
-    def isinf(self, detect_positive: bool = True, detect_negative: bool = True) -> Self:
-        is_float = self.dtype.is_float
-        positive = self.eq(math.inf) & (detect_positive and is_float)
-        return positive | (self.eq(-math.inf) & (detect_negative and is_float))
-
-    def isfinite(self) -> Self:
-        return ~(self.isinf() | self.isnan())
-
-    def isclose(
-        self, other: Other, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
-    ) -> Self:
-        def build(a: Record, b: Record) -> Record:
-            gap = (a - b).unary(Op.ABS)
-            close = a.eq(b) | ((gap < math.inf) & (gap <= b.unary(Op.ABS) * rtol + atol))
-            return close | (a.ne(a) & b.ne(b)) if equal_nan else close
-
-        return self._combine(build, self, other, floating=True, wide=True)
+    # ---- Logic ----
 
     def logical_not(self) -> Self:
         return self.cast(bool_).bitwise_not()
@@ -302,6 +317,9 @@ class Elementwise(Movement):
             raise DTypeError(f"cannot update a tensor of {want} in place with {have}")
         return self.assign(result.cast(want))
 
+    def __pos__(self) -> Self:
+        return self
+
     __neg__, __abs__, __invert__ = neg, abs, bitwise_not
     __add__, __sub__, __mul__, __truediv__, __mod__, __pow__ = add, sub, mul, div, mod, pow
     __and__, __or__, __xor__ = bitwise_and, bitwise_or, bitwise_xor
@@ -321,8 +339,26 @@ class Elementwise(Movement):
     __rrshift__, __irshift__ = _reflected_and_in_place(rshift)
 
 
+def _stepwise(value: Record, *operands: Record) -> Record:
+    """`value`, whose gradient for each operand is zero, however it was computed from them."""
+    if not value.dtype.is_float:
+        return value
+    value, never = apply(Detach, [value]), scalar(False, bool_)
+    for operand in operands:
+        value = never.where(operand, value)
+    return value
+
+
+def _at_least(x: Record, bound: Record) -> Record:
+    return ((x < bound) | bound.ne(bound)).where(bound, x)
+
+
+def _at_most(x: Record, bound: Record) -> Record:
+    return ((x > bound) | bound.ne(bound)).where(bound, x)
+
+
 def _truncated_quotient(a: Record, b: Record) -> Record:
-    return (a / b).unary(Op.TRUNC) if a.dtype.is_float else a / b
+    return _stepwise((a / b).unary(Op.TRUNC), a, b) if a.dtype.is_float else a / b
 
 
 def _rounds_wrong_way(remainder: Record, divisor: Record) -> Record:
@@ -331,10 +367,14 @@ def _rounds_wrong_way(remainder: Record, divisor: Record) -> Record:
 
 def _floor_quotient(a: Record, b: Record) -> Record:
     remainder = a.binary(Op.REM, b)
+    too_high = _rounds_wrong_way(remainder, b).cast(a.dtype)
+    if not a.dtype.is_float:
+        return a / b - too_high
     # floor(a / b) would be off by one where the division rounds up to a whole number.
-    whole = ((a - remainder) / b).unary(Op.ROUND) if a.dtype.is_float else a / b
-    whole = _rounds_wrong_way(remainder, b).where(whole - 1, whole)
-    return b.eq(0).where(_truncated_quotient(a, b), whole) if a.dtype.is_float else whole
+    nearly = (a - remainder) / b - too_high
+    below = nearly.unary(Op.FLOOR)
+    whole = (nearly - below > 0.5).where(below + 1, below)
+    return _stepwise((b.eq(0) | whole.eq(0)).where((a / b).unary(Op.TRUNC), whole), a, b)
 
 
 def _floor_remainder(a: Record, b: Record) -> Record:
@@ -342,6 +382,12 @@ def _floor_remainder(a: Record, b: Record) -> Record:
     return _rounds_wrong_way(remainder, b).where(remainder + b, remainder)
 
 
+def _inverse_square(x: Record) -> Record:
+    inverse = x.like(1) / x  # First, since x * x overflows while the result is still above 0.
+    return inverse * inverse
+
+
+# As in torch, a square root keeps its own results at -0 and -inf, which are not those of C's pow.
 _SIMPLE_POWERS: dict[float, Callable[[Record], Record]] = {
     1: Record.again,
     2: lambda x: x * x,
@@ -349,5 +395,5 @@ _SIMPLE_POWERS: dict[float, Callable[[Record], Record]] = {
     0.5: lambda x: x.unary(Op.SQRT),
     -0.5: lambda x: x.like(1) / x.unary(Op.SQRT),
     -1: lambda x: x.like(1) / x,
-    -2: lambda x: x.like(1) / (x * x),
+    -2: _inverse_square,
 }

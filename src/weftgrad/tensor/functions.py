@@ -11,11 +11,12 @@ from typing import Self
 from weftgrad.errors import ShapeError
 from weftgrad.ir.dtype import bool_
 from weftgrad.ir.expr import Op
-from weftgrad.tensor.elementwise import Elementwise, Other
+from weftgrad.tensor.comparisons import Comparisons
+from weftgrad.tensor.elementwise import Other
 from weftgrad.tensor.record import Operand, Record
 
 
-class Functions(Elementwise):
+class Functions(Comparisons):
     def _function(self, op: Op) -> Self:
         return self._float(lambda x: x.unary(op))
 

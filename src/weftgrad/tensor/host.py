@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from weftgrad.errors import DTypeError, ShapeError
 from weftgrad.graph.primitives import Hole
-from weftgrad.ir.dtype import BY_NAME, DType, bool_, float64, int64, uint64
+from weftgrad.ir.dtype import BY_NAME, FP8S, DType, bool_, float32, float64, int64, uint64, widened
 from weftgrad.runtime.buffer import Buffer
 from weftgrad.runtime.device import Backend
 from weftgrad.tensor.arguments import value_of
-from weftgrad.tensor.promotion import dtypes
+from weftgrad.tensor.promotion import dtypes, promote, weak_type_of
 from weftgrad.tensor.record import Record, stored
 from weftgrad.tensor.tracing import Feed, current
+
+# The names that NumPy and ml_dtypes use. Knowing them spares us importing ml_dtypes.
+_FP8_NAMES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+_BY_ARRAY_NAME = {name: dtype for name, dtype in BY_NAME.items() if dtype not in FP8S}
+_BY_ARRAY_NAME |= dict(zip(_FP8_NAMES, FP8S, strict=True))
 
 
 def from_array(array: np.ndarray[Any, Any], backend: Backend, watch: bool = False) -> Record:
     """Copies at once. With `watch`, a jitted function copies the array again on every call."""
-    if (dtype := BY_NAME.get(array.dtype.name)) is None:
-        raise DTypeError(f"cannot make a tensor from {array.dtype}. It takes {', '.join(BY_NAME)}")
+    if (dtype := _BY_ARRAY_NAME.get(array.dtype.name)) is None:
+        known = ", ".join(_BY_ARRAY_NAME)
+        raise DTypeError(f"cannot make a tensor from {array.dtype}. It takes {known}")
     if isinstance(array, np.ma.MaskedArray):
         raise DTypeError("a tensor has no mask: call .filled(value) on the masked array first")
 
@@ -39,21 +46,37 @@ def from_lists(data: Any, dtype: DType | None, backend: Backend) -> Record:
         array = np.array(data)
     except ValueError:
         raise ShapeError(f"nested lists must all have the same lengths: {data!r:.80}") from None
+    # NumPy holds [1, 2**63] as floats and [2**64] as objects. Python's own integers stay exact.
+    if array.dtype.kind == "O" or (array.dtype.kind == "f" and _has_huge_numbers(array)):
+        return _from_numbers(np.array(data, object), dtype, backend)
     if array.dtype.kind not in "biuf":
-        raise DTypeError(f"a tensor holds numbers of up to 64 bits, not {data!r:.80}")
-    if dtype is uint64 and array.dtype.kind == "f":  # NumPy takes [1, 2**63] for floats.
-        array = np.array(data, np.uint64)
-    dtype = dtype or _default_type(array)
-    if dtype.fmt is None or (array.dtype.kind == "f" and dtype.is_int):
+        raise DTypeError(f"a tensor holds real numbers, not {data!r:.80}")
+    if dtype is None and array.dtype.kind in "iu":
+        dtype = fitting_integer(int(array.min(initial=0)), int(array.max(initial=0)))
+    dtype = dtype or (bool_ if array.dtype.kind == "b" else dtypes.default_float)
+    if array.dtype.kind == "f" and dtype.is_int:
         return from_array(array, backend).cast(dtype)
     with np.errstate(over="ignore"):
-        return from_array(array.astype(dtype.name), backend)
+        if widened(dtype) is not dtype:  # Through float32, as a cast goes.
+            array = array.astype(float32.name)
+        return from_array(array.astype(dtype.name) if dtype.fmt else array, backend).cast(dtype)
 
 
-def _default_type(array: np.ndarray[Any, Any]) -> DType:
-    if array.dtype.kind in "bf":
-        return bool_ if array.dtype.kind == "b" else dtypes.default_float
-    return fitting_integer(int(array.min(initial=0)), int(array.max(initial=0)))
+def _has_huge_numbers(array: np.ndarray[Any, Any]) -> bool:
+    sizes = np.abs(array[np.isfinite(array)])
+    return float(sizes.max(initial=0)) >= 2**53
+
+
+def _from_numbers(objects: np.ndarray[Any, Any], dtype: DType | None, backend: Backend) -> Record:
+    numbers = [x.item() if isinstance(x, np.generic) else x for x in objects.flat]
+    if promote(*set(map(weak_type_of, numbers))).is_float:
+        dtype = dtype or dtypes.default_float
+    dtype = dtype or fitting_integer(min(numbers), max(numbers))
+    if dtype.is_int:
+        # Floats that are not finite cast as any that is too large does.
+        numbers = [dtype.convert(x if abs(x) < math.inf else 2.0**64) for x in numbers]
+    exact = np.array(numbers, dtype.name if dtype.is_int else float64.name)
+    return from_array(exact.reshape(objects.shape), backend).cast(dtype)
 
 
 def fitting_integer(least: int, most: int) -> DType:

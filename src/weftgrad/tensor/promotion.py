@@ -1,6 +1,6 @@
 """The `dtypes` namespace, and the promotion lattice.
 
-bool < weakint < integers < weakfloat < {float16, bfloat16} < float32 < float64
+bool < weakint < integers < weakfloat < fp8s < {float16, bfloat16} < float32 < float64
 
 Python numbers are weak: they take the other operand's dtype if it is of their kind or above.
 """
@@ -8,7 +8,7 @@ Python numbers are weak: they take the other operand's dtype if it is of their k
 from __future__ import annotations
 
 import builtins
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 from weftgrad import settings
@@ -16,8 +16,7 @@ from weftgrad.errors import DTypeError, UnknownDTypeError
 from weftgrad.ir import dtype as types
 from weftgrad.ir.dtype import DType
 
-weakint = DType("weakint", "int", 64)
-weakfloat = DType("weakfloat", "float", 64, mantissa=52)
+weakint, weakfloat = types.weakint, types.weakfloat
 DTypeLike = DType | str
 
 
@@ -31,13 +30,19 @@ class _DTypes:
     uint16 = ushort = types.uint16
     uint32 = uint = types.uint32
     uint64 = ulong = types.uint64
+    fp8e4m3 = types.fp8e4m3
+    fp8e5m2 = types.fp8e5m2
+    fp8e4m3fnuz = types.fp8e4m3fnuz
+    fp8e5m2fnuz = types.fp8e5m2fnuz
     float16 = half = types.float16
     bfloat16 = types.bfloat16
     float32 = float = types.float32
     float64 = double = types.float64
     weakint = weakint
     weakfloat = weakfloat
+    void = types.void
 
+    fp8s = types.FP8S
     floats = types.FLOATS
     sints = tuple(types.SIGNED.values())
     uints = tuple(types.UNSIGNED.values())
@@ -85,7 +90,7 @@ class _DTypes:
         return dtype.exponent, dtype.mantissa
 
     def from_py(self, value: Any) -> DType:
-        """The dtype that a tensor made from this number, or from nested lists of them, has."""
+        """The default dtype for the kind of this number, or of nested lists of them."""
         if isinstance(value, list | tuple):
             return concrete(promote(*map(self.from_py, value))) if value else self.default_float
         return concrete(weak_type_of(value))
@@ -96,9 +101,11 @@ dtypes = _DTypes()
 
 def to_dtype(given: DTypeLike) -> DType:
     """A dtype that values can be stored in, from a dtype or its name."""
-    found = getattr(_DTypes, given.lower(), None) if isinstance(given, str) else given
+    found = getattr(dtypes, given.lower(), None) if isinstance(given, str) else given
     if not isinstance(found, DType):
         raise UnknownDTypeError(f"{given!r} is not a dtype. They are: {', '.join(types.BY_NAME)}")
+    if found is types.void:
+        raise DTypeError(f"a tensor cannot have {found}, which has no values")
     return concrete(found)
 
 
@@ -120,23 +127,22 @@ def _level(dtype: DType) -> int:
     return 0 if dtype.kind == "bool" else 2 + 2 * dtype.is_float - (dtype in (weakint, weakfloat))
 
 
-@cache
 def _join(a: DType, b: DType) -> DType:
     if a is b or _level(a) != _level(b):
         return max(a, b, key=_level)
-    if a.is_float:
-        return types.float32 if a.bitsize == b.bitsize else max(a, b, key=lambda t: t.bitsize)
+    if a.is_float and a.bitsize == b.bitsize:
+        return types.float16 if a.bitsize == 8 else types.float32
     if a.kind == b.kind:
         return max(a, b, key=lambda t: t.bitsize)
     signed, unsigned = (a, b) if a.kind == "int" else (b, a)
     return types.SIGNED.get(max(signed.bitsize, 2 * unsigned.bitsize), weakfloat)
 
 
-def promote(first: DType, *others: DType) -> DType:
+@cache
+def promote(*given: DType) -> DType:
     """The least dtype above all of these."""
-    for other in others:
-        first = _join(first, other)
-    return first
+    # Widest first, since two fp8s alone give float16, which is not below bfloat16.
+    return reduce(_join, sorted(given, key=lambda dtype: -dtype.bitsize))
 
 
 def as_float(dtype: DType) -> DType:

@@ -24,15 +24,15 @@ _UNARY: dict[Op, Callable[[Record, Record, Record], Record]] = {
     Op.LOG1P: lambda x, y, g: g / (x + 1),
     Op.SIN: lambda x, y, g: g * x.unary(Op.COS),
     Op.COS: lambda x, y, g: -g * x.unary(Op.SIN),
-    Op.ASIN: lambda x, y, g: g / ((1 - x) * (x + 1)).unary(Op.SQRT),
-    Op.ACOS: lambda x, y, g: -g / ((1 - x) * (x + 1)).unary(Op.SQRT),
+    Op.ASIN: lambda x, y, g: g / (1 - x * x).unary(Op.SQRT),
+    Op.ACOS: lambda x, y, g: -g / (1 - x * x).unary(Op.SQRT),
     Op.ATAN: lambda x, y, g: g / (x * x + 1),
     Op.SINH: lambda x, y, g: g * x.unary(Op.COSH),
     Op.COSH: lambda x, y, g: g * x.unary(Op.SINH),
     Op.TANH: lambda x, y, g: g * (1 - y * y),
     Op.ASINH: lambda x, y, g: g / (x * x + 1).unary(Op.SQRT),
-    Op.ACOSH: lambda x, y, g: g / ((x - 1) * (x + 1)).unary(Op.SQRT),
-    Op.ATANH: lambda x, y, g: g / ((1 - x) * (x + 1)),
+    Op.ACOSH: lambda x, y, g: g / (x * x - 1).unary(Op.SQRT),
+    Op.ATANH: lambda x, y, g: g / (1 - x * x),
     Op.SIGMOID: lambda x, y, g: g * (1 - y) * y,
     Op.ERF: lambda x, y, g: g * (-x * x).unary(Op.EXP) * (2 / math.sqrt(math.pi)),
     Op.FLOOR: lambda x, y, g: full(x.shape, 0, x.dtype),
@@ -56,10 +56,12 @@ def binary_gradient(op: Binary, y: Record, g: Record) -> Sequence[Record | None]
             return g * b, g * a
         case Op.DIV:  # Reusing the quotient avoids b * b, which overflows long before b does.
             return g / b, -g * (y / b)
-        case Op.REM:
-            return g, -g * (a / b).unary(Op.TRUNC)
+        case Op.REM:  # trunc(a / b) would be off by one where the division rounds up.
+            whole = ((a - y.ne(y).where(0, y)) / b).unary(Op.ROUND)
+            return g, -g * apply(Detach, [whole])
         case Op.POW:  # The limits at a zero base are 0, where the formulas would give NaN.
-            by_base = b.eq(0).where(0, b * a.binary(Op.POW, b - 1))
+            lowered = b.eq(0).where(0, b - 1)
+            by_base = b.eq(0).where(0, b * a.binary(Op.POW, lowered))
             by_exponent = (a.eq(0) & (b >= 0)).where(0, y * a.unary(Op.LOG))
             return g * by_base, g * by_exponent
         case Op.ATAN2:

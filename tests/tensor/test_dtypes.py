@@ -25,6 +25,7 @@ def test_arrays_and_lists_keep_their_values(dtype):
     assert_same(Tensor(values), values)
     assert_same(Tensor(values[::-2]), values[::-2])
     assert_same(Tensor(values.tolist(), dtype=dtype), values)
+    assert_same(Tensor(list(values), dtype=dtype), values)
     assert_same(Tensor(values[1]), np.array(values[1]))
     assert Tensor(values).numpy().dtype == (values.dtype if dtype.fmt else np.float32)
 

@@ -54,6 +54,8 @@ class Comparisons(Elementwise):
 
     def _compare_integers(self, op: Op, other: Other, reverse: bool) -> Self:
         mine, theirs = self._value.dtype, other._value.dtype  # As stored: a weak one would wrap.
+        if mine is theirs:
+            return self._compare_promoted(op, other, reverse)
         if not (common := promote(mine, theirs)).is_float:
             return self.cast(common)._compare_promoted(op, other.cast(common), reverse)
         # No type holds both uint64 and a signed integer, but a negative one settles the matter.

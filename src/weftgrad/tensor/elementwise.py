@@ -50,8 +50,10 @@ def _float_type(dtype: DType, items: Sequence[Item]) -> DType:
 def _integer_types(dtype: DType, items: Sequence[Item], misfit: Misfit) -> tuple[DType, DType]:
     """The result's dtype and the one to compute in, given the Python integers among `items`."""
     final = concrete(dtype)
-    ends = [end(x) for x in items if isinstance(x, int | Index) for end in (low, high)]
-    least, most = min(ends, default=0), max(ends, default=0)
+    least = most = 0
+    for x in items:
+        if not isinstance(x, Core | float):
+            least, most = min(least, low(x)), max(most, high(x))
     if final.min <= least and most <= final.max:
         return dtype, final
     if dtype is weakint:  # No tensor asked for the default, so it gives way as in Tensor(2**40).

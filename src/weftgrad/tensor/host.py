@@ -46,6 +46,8 @@ def from_lists(data: Any, dtype: DType | None, backend: Backend) -> Record:
         array = np.array(data)
     except ValueError:
         raise ShapeError(f"nested lists must all have the same lengths: {data!r:.80}") from None
+    if array.dtype.kind == "V" and array.dtype.name in _BY_ARRAY_NAME:  # From ml_dtypes.
+        array = array.astype(float32.name)
     # NumPy holds [1, 2**63] as floats and [2**64] as objects. Python's own integers stay exact.
     if array.dtype.kind == "O" or (array.dtype.kind == "f" and _has_huge_numbers(array)):
         return _from_numbers(np.array(data, object), dtype, backend)

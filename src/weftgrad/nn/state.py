@@ -1,13 +1,34 @@
-"""Finds the tensors of a model."""
+"""A model's tensors by name: finding them, loading new values into them, and checkpoints."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from types import FunctionType, MethodType, ModuleType
+import sys
+from collections import deque
+from collections.abc import Iterable, Mapping, MutableMapping
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
+from weftgrad.errors import DTypeError, ShapeError, WeftgradError
+from weftgrad.formats.safetensors import CheckpointError, safe_load, safe_load_metadata, safe_save
 from weftgrad.tensor import Tensor
 from weftgrad.transforms.jit import TinyJit
+
+__all__ = [
+    "CheckpointError",
+    "MissingWeightError",
+    "get_parameters",
+    "get_state_dict",
+    "load_state_dict",
+    "safe_load",
+    "safe_load_metadata",
+    "safe_save",
+]
+
+
+class MissingWeightError(WeftgradError, KeyError, RuntimeError):
+    """A state dict without a tensor that the model has."""
+
+    __str__ = Exception.__str__  # KeyError would put the message in quotes.
 
 
 def get_state_dict(obj: Any, prefix: str = "") -> dict[str, Tensor]:
@@ -15,13 +36,14 @@ def get_state_dict(obj: Any, prefix: str = "") -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     enclosing: set[int] = set()  # A layer may refer back to its model.
 
-    def visit(thing: Any, name: str) -> None:
+    def visit(thing: Any, path: str) -> None:
         if isinstance(thing, Tensor):
-            found[name.rstrip(".")] = thing
+            if found.setdefault(name := path.removesuffix("."), thing) is not thing:
+                raise ValueError(f"two different tensors would both be named {name!r}")
         elif id(thing) not in enclosing:
             enclosing.add(id(thing))
             for key, part in _parts(thing):
-                visit(part, f"{name}{key}.")
+                visit(part, f"{path}{key}.")
             enclosing.remove(id(thing))
 
     visit(obj, prefix)
@@ -31,13 +53,87 @@ def get_state_dict(obj: Any, prefix: str = "") -> dict[str, Tensor]:
 def _parts(thing: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(thing, Mapping):
         return thing.items()
-    if isinstance(thing, list | tuple):
+    if isinstance(thing, list | tuple | deque):
         return zip(getattr(thing, "_fields", range(len(thing))), thing, strict=True)
     if isinstance(thing, type | ModuleType | FunctionType | MethodType | TinyJit):
         return ()
-    return getattr(thing, "__dict__", {}).items()
+    attributes = dict(getattr(thing, "__dict__", {}))
+    for base in type(thing).__mro__:
+        for name, member in vars(base).items() if "__slots__" in vars(base) else ():
+            if isinstance(member, MemberDescriptorType):
+                attributes[name] = getattr(thing, name, None)
+    return attributes.items()
 
 
 def get_parameters(obj: Any) -> list[Tensor]:
     """The values of `get_state_dict`, statistics included. An optimiser tells them apart."""
     return list(get_state_dict(obj).values())
+
+
+def load_state_dict(
+    model: Any,
+    state_dict: Mapping[str, Tensor],
+    strict: bool = True,
+    verbose: bool = True,
+    consume: bool = False,
+    realize: bool = True,
+) -> list[Tensor]:
+    """Gives the model's tensors these values and dtypes, all or none, and returns those tensors.
+
+    They stay the same objects, so optimisers and jitted functions follow. Extra names are ignored.
+    With `strict`, a missing one raises, unless the same tensor is there by another name. `consume`
+    removes what was loaded from `state_dict`.
+    """
+    if not isinstance(state_dict, MutableMapping if consume else Mapping):
+        raise TypeError(f"a state dict is a dict, as safe_load gives, not {state_dict!r:.60}")
+    wanted = get_state_dict(model)
+    targets = {name: tensor for name, tensor in wanted.items() if name in state_dict}
+    loaded = {id(tensor): tensor for tensor in targets.values()}
+    missing = [name for name, tensor in wanted.items() if id(tensor) not in loaded]
+    if strict and missing:
+        raise MissingWeightError(
+            f"the state dict lacks {_some(missing)}; it has {_some(list(state_dict))}. "
+            "Pass strict=False to keep the present values."
+        )
+    # Whatever can fail comes before the first write.
+    values = [_fitted(name, state_dict[name], target) for name, target in targets.items()]
+    if realize and values:
+        Tensor.realize(*values)
+    for target, value in zip(targets.values(), values, strict=True):
+        _overwrite(target, value)
+    if realize and values:
+        Tensor.realize(*loaded.values())
+    if consume and isinstance(state_dict, MutableMapping):
+        for name in targets:
+            del state_dict[name]
+    if verbose:
+        skipped = f", and found no values for {_some(missing)}" if missing else ""
+        print(f"loaded {len(loaded)} tensors{skipped}", file=sys.stderr)
+    return list(loaded.values())
+
+
+def _some(names: list[str], most: int = 5) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return (", ".join(map(repr, names[:most])) or "nothing") + rest
+
+
+def _fitted(name: str, given: Any, target: Tensor) -> Tensor:
+    """A copy of `given` in the target's shape and on its device, which no gradient leaves."""
+    value = given if isinstance(given, Tensor) else Tensor(given)
+    if value.shape != target.shape and {value.shape, target.shape} != {(), (1,)}:
+        shapes = f"{target.shape} in the model, but {value.shape} in the state dict"
+        raise ShapeError(f"{name!r} has shape {shapes}")
+    if target.requires_grad and not value.dtype.is_float:
+        raise DTypeError(f"{name!r} is trained as {target.dtype}, and cannot become {value.dtype}")
+    return value.detach().reshape(target.shape).cast(value.dtype).clone(target.device)
+
+
+def _overwrite(target: Tensor, value: Tensor) -> None:
+    """In place if it can be, so that views of the target follow and nothing is traced again."""
+    if value.dtype is not target.dtype:
+        target.replace(value).grad = None
+        return
+    try:
+        target.assign(value)
+    except ShapeError:  # It is a view that repeats elements, so it needs memory of its own.
+        target.replace(value)

@@ -1,0 +1,200 @@
+import json
+import os
+import random
+import stat
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from support import check, normal, run_python
+
+from weftgrad import Tensor, Variable, dtypes, nn
+from weftgrad.errors import DTypeError
+from weftgrad.nn.state import CheckpointError, safe_load, safe_load_metadata, safe_save
+
+TORCH_NAMES = {
+    "fp8e4m3": "float8_e4m3fn",
+    "fp8e5m2": "float8_e5m2",
+    "fp8e4m3fnuz": "float8_e4m3fnuz",
+    "fp8e5m2fnuz": "float8_e5m2fnuz",
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+@pytest.mark.parametrize("dtype", dtypes.all, ids=lambda dtype: dtype.name)
+def test_every_dtype_goes_to_and_from_torch_bit_for_bit(dtype, path):
+    bits = np.random.default_rng(0).integers(0, 2 if dtype is dtypes.bool else 256, 4096, np.uint8)
+    flat = torch.tensor(bits).view(getattr(torch, TORCH_NAMES.get(dtype.name, dtype.name)))
+    theirs = {"matrix": flat.reshape(4, -1), "scalar": flat[3].clone()}
+    theirs["empty"] = torch.empty(0, 3, dtype=flat.dtype)
+    safetensors.torch.save_file(theirs, path)
+    original, ours = path.read_bytes(), safe_load(path)
+    for name, want in theirs.items():
+        assert ours[name].dtype is dtype
+        check(ours[name], want.float() if dtype.fmt is None else want)
+    safe_save(ours, path)
+    assert path.read_bytes() == original
+
+
+def test_views_lazy_values_and_tied_weights(path):
+    a = normal(3, 4)
+    x = Tensor(a, requires_grad=True)
+    tensors = {"x": x, "tied": x, "view": x.T[::2], "lazy": x * 2, "wide": x[:1].expand(2, 4)}
+    tensors |= {"weak": Tensor(3), "part": x[: Variable("n", 1, 3).bind(2)], "größe/1": x[0, 0]}
+    safe_save(tensors, str(path))
+    loaded = safe_load(str(path))
+    wanted = [a, a, a.T[::2], a * 2, a[[0, 0]], 3, a[:2], a[0, 0]]
+    for name, want in zip(tensors, wanted, strict=True):
+        check(loaded[name], want)
+    assert loaded["weak"].dtype is dtypes.int32
+
+
+@pytest.mark.parametrize("metadata", [None, {}, {"epoch": "3"}])
+@pytest.mark.parametrize("tensors", [{}, {"x": [1, 2]}])
+def test_metadata_and_each_kind_of_source(metadata, tensors, path):
+    safe_save({name: Tensor(value) for name, value in tensors.items()}, path, metadata)
+    for source in (path, str(path), Tensor(path.read_bytes())):
+        data, start, header = safe_load_metadata(source)
+        assert header.pop("__metadata__", {}) == (metadata or {})
+        assert header.keys() == tensors.keys()
+        assert data.numpy().tobytes() == path.read_bytes()
+        assert data.numpy()[start:].view(np.int32).tolist() == tensors.get("x", [])
+        assert {name: t.tolist() for name, t in safe_load(source).items()} == tensors
+
+
+def test_a_model_survives_the_trip(path):
+    first, second, x = nn.Conv1d(2, 3, 2), nn.Conv1d(2, 3, 2), Tensor(normal(1, 2, 5))
+    safe_save(nn.state.get_state_dict(first), path)
+    nn.state.load_state_dict(second, safe_load(path), verbose=False)
+    check(second(x), first(x).numpy())
+
+
+def test_loaded_tensors_and_their_file_are_independent(path):
+    safe_save({"x": Tensor([1.0, 2.0])}, path)
+    loaded = safe_load(path)
+    safe_save({"pad": Tensor.zeros(9), "x": loaded["x"] + 1}, path)
+    safe_load(path)["x"].assign(0).realize()
+    assert safe_load(path)["x"].tolist() == [2, 3]
+    path.write_bytes(b"")
+    assert loaded["x"].tolist() == [1, 2]
+
+
+def test_permissions_and_links_are_kept(path):
+    (plain := path.with_name("plain")).touch()
+    safe_save({}, path)
+    assert path.stat().st_mode == plain.stat().st_mode
+    path.chmod(0o640)
+    (link := path.with_name("latest")).symlink_to(path.name)
+    safe_save({"x": Tensor([1])}, link)
+    assert link.is_symlink() and stat.S_IMODE(path.stat().st_mode) == 0o640
+    assert list(safe_load(path)) == ["x"] and len(os.listdir(path.parent)) == 3
+
+
+def test_a_write_that_fails_half_way_leaves_the_old_file(path):
+    safe_save({"x": Tensor([1])}, path)
+    source = f"""
+        import resource
+        from weftgrad import Tensor, nn
+        large = Tensor.ones(1 << 18).contiguous().realize()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
+        try:
+            nn.state.safe_save({{"x": large}}, {str(path)!r})
+        except OSError as error:
+            print(error)"""
+    assert f"cannot write {path}" in run_python(source)
+    assert safe_load(path)["x"].tolist() == [1] and os.listdir(path.parent) == [path.name]
+
+
+def test_the_data_is_on_disk_before_the_rename(path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append((os.fstat(fd).st_ino, path.exists())))
+    safe_save({"x": Tensor([1])}, path)
+    assert synced == [(path.stat().st_ino, False), (path.parent.stat().st_ino, True)]
+
+
+def test_bad_arguments(path):
+    x = Tensor([1])
+    wrong = [(nn.Linear(1, 1), None), ({"x": 1}, None), ({1: x}, None), ({}, {"a": 1})]
+    for tensors, metadata in wrong:
+        with pytest.raises(TypeError, match=r"safe_save takes|only strings"):
+            safe_save(tensors, path, metadata)
+    with pytest.raises(ValueError, match="reserves"):
+        safe_save({"__metadata__": x}, path)
+    with pytest.raises(FileNotFoundError, match=r"model\.safetensors/x"):
+        safe_save({}, path / "x")
+    with pytest.raises(FileNotFoundError):
+        safe_load(path)
+    with pytest.raises(DTypeError, match="uint8"):
+        safe_load(x)
+
+
+@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
+def test_what_is_not_a_file_is_neither_read_nor_replaced(make, path):
+    make(path)
+    with pytest.raises(CheckpointError, match="not a regular file"):
+        safe_load(path)
+    with pytest.raises(OSError, match="not a regular file"):
+        safe_save({}, path)
+
+
+def framed(header, data=bytes(8)):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + data
+
+
+def entry(dtype="F32", shape=(2,), offsets=(0, 8)):
+    return {"dtype": dtype, "shape": shape, "data_offsets": offsets}
+
+
+DAMAGED = {
+    "empty": b"",
+    "text": b"version https://git-lfs.github.com/spec/v1\n",
+    "huge header": (2**63).to_bytes(8, "little") + b"{}",
+    "not json": framed(b"{nope"),
+    "not utf-8": framed(b'{"\xff": 1}'),
+    "a list": framed([]),
+    "deep": framed(b'{"x":' + b"[" * 100_000),
+    "entry as a list": framed({"x": ["F32", [2], [0, 8]]}),
+    "short": framed({"x": entry()}, bytes(7)),
+    "long": framed({"x": entry()}, bytes(9)),
+    "overlap": framed({"x": entry(), "y": entry()}),
+    "backwards": framed({"x": entry(offsets=(8, 0))}),
+    "wrong size": framed({"x": entry(shape=(3,))}),
+    "negative": framed({"x": entry(shape=(-1, -2))}),
+    "terabytes": framed({"x": entry(shape=(2**40,), offsets=(0, 2**42))}),
+    "overflow": framed({"x": entry(shape=(2**63 + 1, 2))}),
+    "vast and empty": framed({"x": entry(shape=(0, 2**62, 2**62), offsets=(0, 0))}, b""),
+    "many axes": framed({"x": entry(shape=(2, *[1] * 1000))}),
+    "unknown dtype": framed({"x": entry("F33")}),
+    "complex": framed({"x": entry("C64", (1,))}),
+    "not bools": framed({"x": entry("BOOL", (8,))}, bytes(range(8))),
+}
+
+
+@pytest.mark.parametrize("name", DAMAGED)
+def test_a_damaged_file_gets_a_clear_error(name, path):
+    path.write_bytes(DAMAGED[name])
+    with pytest.raises(CheckpointError, match=r"cannot read .*model\.safetensors as safetensors"):
+        safe_load(path)
+    with pytest.raises(CheckpointError, match="cannot read"):
+        safe_load(Tensor(DAMAGED[name]))
+
+
+def test_every_truncation_is_refused_and_no_change_of_a_byte_crashes(path):
+    safe_save({"a": Tensor([1.0, 2.0]), "b": Tensor([[True]])}, path, {"k": "v"})
+    good, rng, refused = path.read_bytes(), random.Random(0), 0
+    for i in range(len(good)):
+        path.write_bytes(good[:i])
+        with pytest.raises(CheckpointError):
+            safe_load(path)
+        path.write_bytes(good[:i] + bytes([rng.randrange(256)]) + good[i + 1 :])
+        try:
+            assert sum(t.nbytes() for t in safe_load(path).values()) == 9
+        except CheckpointError:
+            refused += 1
+    assert refused > len(good) * 0.8

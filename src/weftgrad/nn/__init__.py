@@ -1,8 +1,26 @@
 """Layers, optimisers and state. A layer is a plain class, and its attributes name its weights."""
 
-from weftgrad.nn import datasets, optim, state
-from weftgrad.nn.layers import Conv1d, Conv2d, Embedding, Linear
-from weftgrad.nn.norms import BatchNorm, BatchNorm2d, BatchNorm3d, LayerNorm
+from weftgrad.nn import datasets, optim, schedules, state
+from weftgrad.nn.clipping import clip_grad_norm_, clip_grad_value_
+from weftgrad.nn.layers import (
+    Conv1d,
+    Conv2d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    Embedding,
+    Linear,
+    LSTMCell,
+)
+from weftgrad.nn.norms import (
+    BatchNorm,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm,
+    LayerNorm,
+    LayerNorm2d,
+    RMSNorm,
+)
 
 __all__ = [
     "BatchNorm",
@@ -10,10 +28,20 @@ __all__ = [
     "BatchNorm3d",
     "Conv1d",
     "Conv2d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
     "Embedding",
+    "GroupNorm",
+    "InstanceNorm",
+    "LSTMCell",
     "LayerNorm",
+    "LayerNorm2d",
     "Linear",
+    "RMSNorm",
+    "clip_grad_norm_",
+    "clip_grad_value_",
     "datasets",
     "optim",
+    "schedules",
     "state",
 ]

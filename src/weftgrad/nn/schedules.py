@@ -1,0 +1,227 @@
+"""Learning-rate schedules, with torch's names and arguments.
+
+A schedule counts its steps in a tensor, computes the rate from that, and assigns `optimizer.lr`.
+So a jitted step follows it without being traced again, it can itself be stepped inside one, and
+`get_state_dict(schedule)` saves its place along with the optimiser.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+from weftgrad.errors import JitError
+from weftgrad.nn.optim import Optimizer, OptimizerGroup, check_not_negative
+from weftgrad.tensor import Tensor, dtypes
+
+
+def _members(optimizer: Optimizer) -> list[Optimizer]:
+    if isinstance(optimizer, OptimizerGroup):
+        return [member for inner in optimizer.optimizers for member in _members(inner)]
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"a schedule takes an optimiser, not {optimizer!r:.60}")
+    return [optimizer]
+
+
+def _check_positive(**numbers: float) -> None:
+    for name, number in numbers.items():
+        if not number > 0:
+            raise ValueError(f"{name} must be above 0, not {number}")
+
+
+def _cosine(start: Tensor | float, end: float, progress: Tensor) -> Tensor:
+    return ((progress * math.pi).cos() + 1) / 2 * (start - end) + end
+
+
+def _linear(start: float, end: float, progress: Tensor) -> Tensor:
+    return progress * (end - start) + start
+
+
+class Schedule:
+    """Sets the rate for step 0 at once, and for the next on each `step()`. Subclasses give `rate`.
+
+    With `warmup`, the first so many steps rise linearly to the schedule's first rate, and the
+    schedule starts after them. An optimiser follows only the schedule that was made for it last.
+    """
+
+    def __init__(self, optimizer: Optimizer, warmup: int = 0) -> None:
+        check_not_negative(warmup=warmup)
+        self.optimizers, self.warmup = _members(optimizer), warmup
+        self.initial = [o.lr.double().requires_grad_(False) for o in self.optimizers]
+        self.steps = Tensor([0], dtype=dtypes.int64)
+        self._move_to(self.steps)
+        for member in self.optimizers:
+            member.schedules_made += 1
+        self._numbers = [member.schedules_made for member in self.optimizers]
+
+    def rate(self, step: Tensor, initial: Tensor) -> Tensor:
+        """The rate after `step` steps, for an optimiser that had the rate `initial`."""
+        raise NotImplementedError(f"{type(self).__name__} must define rate")
+
+    def step(self) -> None:
+        if self._numbers != [member.schedules_made for member in self.optimizers]:
+            raise RuntimeError(
+                "a newer schedule has taken over this optimiser. Schedules do not chain: to warm "
+                "up, pass warmup=steps, and for anything else use LambdaLR."
+            )
+        self._move_to(self.steps + 1)
+
+    def _move_to(self, steps: Tensor) -> None:
+        rates = []
+        for member, initial in zip(self.optimizers, self.initial, strict=True):
+            count = steps.double().to(member.lr.device)
+            rate = self.rate((count - self.warmup).maximum(0), initial)
+            if self.warmup:
+                rate = rate * ((count + 1) / (self.warmup + 1)).minimum(1)
+            rates.append(rate.cast(member.lr.dtype).reshape(member.lr.shape))
+        assigned = [o.lr.assign(rate) for o, rate in zip(self.optimizers, rates, strict=True)]
+        self.steps.assign(steps).realize(*assigned, *self.initial)
+
+    def get_last_lr(self) -> list[float]:
+        """Each optimiser's present rate."""
+        return [member.lr.item() for member in self.optimizers]
+
+
+class StepLR(Schedule):
+    """Multiplies the rate by `gamma` every `step_size` steps."""
+
+    def __init__(
+        self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, *, warmup: int = 0
+    ) -> None:
+        _check_positive(step_size=step_size)
+        check_not_negative(gamma=gamma)
+        self.step_size, self.gamma = step_size, gamma
+        super().__init__(optimizer, warmup)
+
+    def rate(self, step: Tensor, initial: Tensor) -> Tensor:
+        return initial * (step / self.step_size).floor().pow(self.gamma, reverse=True)
+
+
+class ExponentialLR(StepLR):
+    """Multiplies the rate by `gamma` on every step."""
+
+    def __init__(self, optimizer: Optimizer, gamma: float, *, warmup: int = 0) -> None:
+        super().__init__(optimizer, 1, gamma, warmup=warmup)
+
+
+class MultiStepLR(Schedule):
+    """Multiplies the rate by `gamma` at each of the steps in `milestones`."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        milestones: Iterable[int],
+        gamma: float = 0.1,
+        *,
+        warmup: int = 0,
+    ) -> None:
+        check_not_negative(gamma=gamma)
+        self.milestones: Sequence[int] = tuple(milestones)
+        self.gamma = gamma
+        super().__init__(optimizer, warmup)
+
+    def rate(self, step: Tensor, initial: Tensor) -> Tensor:
+        rate = initial
+        for milestone in self.milestones:
+            rate = (step >= milestone).where(rate * self.gamma, rate)
+        return rate
+
+
+class LinearLR(Schedule):
+    """Scales the rate by a factor that changes linearly for `total_iters` steps, and then stays."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        start_factor: float = 1 / 3,
+        end_factor: float = 1.0,
+        total_iters: int = 5,
+        *,
+        warmup: int = 0,
+    ) -> None:
+        _check_positive(total_iters=total_iters)
+        check_not_negative(start_factor=start_factor, end_factor=end_factor)
+        self.start_factor, self.end_factor, self.total_iters = start_factor, end_factor, total_iters
+        super().__init__(optimizer, warmup)
+
+    def rate(self, step: Tensor, initial: Tensor) -> Tensor:
+        progress = (step / self.total_iters).minimum(1)
+        return initial * _linear(self.start_factor, self.end_factor, progress)
+
+
+class CosineAnnealingLR(Schedule):
+    """Falls to `eta_min` along half a cosine of `T_max` steps. After that it rises again."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        T_max: int,  # noqa: N803
+        eta_min: float = 0.0,
+        *,
+        warmup: int = 0,
+    ) -> None:
+        _check_positive(T_max=T_max)
+        check_not_negative(eta_min=eta_min)
+        self.T_max, self.eta_min = T_max, eta_min
+        super().__init__(optimizer, warmup)
+
+    def rate(self, step: Tensor, initial: Tensor) -> Tensor:
+        return _cosine(initial, self.eta_min, step / self.T_max)
+
+
+class OneCycleLR(Schedule):
+    """Rises from max_lr / div_factor to `max_lr`, then falls to final_div_factor below its start.
+
+    It stays there after `total_steps`. Unlike torch's, it leaves the momentum alone.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        max_lr: float,
+        total_steps: int,
+        *,
+        pct_start: float = 0.3,
+        anneal_strategy: str = "cos",
+        div_factor: float = 25.0,
+        final_div_factor: float = 1e4,
+    ) -> None:
+        _check_positive(max_lr=max_lr, total_steps=total_steps)
+        _check_positive(div_factor=div_factor, final_div_factor=final_div_factor)
+        if not 0 <= pct_start <= 1:
+            raise ValueError(f"pct_start must be between 0 and 1, not {pct_start}")
+        if anneal_strategy not in ("cos", "linear"):
+            raise ValueError(f"anneal_strategy is 'cos' or 'linear', not {anneal_strategy!r}")
+        self.first_lr, self.max_lr = max_lr / div_factor, max_lr
+        self.last_lr = self.first_lr / final_div_factor
+        self.peak, self.end = pct_start * total_steps - 1, total_steps - 1
+        self.anneal_strategy = anneal_strategy
+        super().__init__(optimizer)
+
+    def rate(self, step: Tensor, initial: Tensor) -> Tensor:
+        curve = _cosine if self.anneal_strategy == "cos" else _linear
+        rising = curve(self.first_lr, self.max_lr, step / self.peak)
+        fallen = (step > self.peak).where((step - self.peak) / (self.end - self.peak), 0)
+        falling = curve(self.max_lr, self.last_lr, fallen.minimum(1))
+        return (step < self.peak).where(rising, falling)
+
+
+class LambdaLR(Schedule):
+    """Scales the rate by `lr_lambda(step)`. That is Python, so step it outside any JIT."""
+
+    def __init__(
+        self, optimizer: Optimizer, lr_lambda: Callable[[int], float], *, warmup: int = 0
+    ) -> None:
+        self.lr_lambda = lr_lambda
+        super().__init__(optimizer, warmup)
+
+    def rate(self, step: Tensor, initial: Tensor) -> Tensor:
+        try:
+            count = int(step.item())
+        except JitError:
+            raise JitError(
+                "a LambdaLR cannot step inside a jitted function, since later calls do not run "
+                "Python. Step it outside, or subclass Schedule and write `rate` with tensors."
+            ) from None
+        check_not_negative(lr_lambda=(factor := float(self.lr_lambda(count))))
+        return initial * factor

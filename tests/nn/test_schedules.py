@@ -1,0 +1,127 @@
+import numpy as np
+import pytest
+import torch
+from support import check
+
+from weftgrad import Context, Tensor, TinyJit
+from weftgrad.errors import JitError
+from weftgrad.nn import optim, schedules
+from weftgrad.nn.state import get_state_dict, load_state_dict
+
+STEPS = 12
+CASES = [
+    ("StepLR", (3, 0.5), {}),
+    ("MultiStepLR", ([7, 2, 2],), {}),
+    ("ExponentialLR", (0.9,), {}),
+    ("LinearLR", (), {}),
+    ("LinearLR", (1.0, 0.0, 10), {}),
+    ("CosineAnnealingLR", (8, 0.01), {}),
+    ("OneCycleLR", (2.0, 13), {}),
+    ("OneCycleLR", (2.0, 13), {"pct_start": 0.5, "anneal_strategy": "linear", "div_factor": 4}),
+    ("OneCycleLR", (2.0, 13), {"pct_start": 0.0}),
+    ("LambdaLR", (lambda step: 1 / (1 + step) if step < 5 else 0.1,), {}),
+]
+
+
+def descent(lr=0.5):
+    return optim.SGD([Tensor([0.0])], lr=lr)
+
+
+def rates(schedule, count=STEPS):
+    found = []
+    for _ in range(count):
+        found += schedule.get_last_lr()
+        schedule.step()
+    return np.array(found)
+
+
+def torch_rates(name, args, options):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.5)
+    schedule = getattr(torch.optim.lr_scheduler, name)(optimizer, *args, **options)
+    optimizer.step()
+    return rates(schedule)
+
+
+@pytest.mark.parametrize(("name", "args", "options"), CASES)
+def test_rates_are_torchs(name, args, options):
+    got = rates(getattr(schedules, name)(descent(), *args, **options))
+    check(got, torch_rates(name, args, options), rtol=1e-6, atol=1e-12)
+
+
+@pytest.mark.parametrize(("name", "args", "options"), [CASES[0], CASES[5], CASES[6]])
+@pytest.mark.parametrize("inside", [False, True])
+@Context(TRAINING=1)
+def test_a_jitted_step_follows_without_new_traces(name, args, options, inside, capsys):
+    optimizer = descent()
+    (w,), schedule = optimizer.params, getattr(schedules, name)(optimizer, *args, **options)
+
+    @TinyJit
+    def step():
+        print("traced")
+        optimizer.zero_grad()
+        w.sum().backward()
+        optimizer.step()
+        if inside:
+            schedule.step()
+
+    path = []
+    for _ in range(STEPS):
+        step()
+        if not inside:
+            schedule.step()
+        path.append(-w.item())
+    check(path, torch_rates(name, args, options).cumsum(), rtol=1e-5)
+    assert capsys.readouterr().out.count("traced") == 2
+
+
+def test_a_lambda_is_refused_inside_a_jit_and_nothing_changes():
+    schedule = schedules.LambdaLR(descent(), lambda step: 0.5**step)
+    with pytest.raises(JitError, match="Step it outside"):
+        TinyJit(schedule.step)()
+    check(rates(schedule, 3), [0.5, 0.25, 0.125])
+
+
+def test_warmup_comes_before_the_schedule():
+    got = rates(schedules.ExponentialLR(descent(1.0), 0.5, warmup=3), 6)
+    check(got, [0.25, 0.5, 0.75, 1, 0.5, 0.25])
+
+
+def test_one_cycle_stays_at_its_last_rate():
+    got = rates(schedules.OneCycleLR(descent(), 1.0, 4, pct_start=0.5, final_div_factor=4), 6)
+    check(got[3:], [0.01] * 3, rtol=1e-6)
+
+
+def test_each_optimiser_of_a_group_keeps_its_own_scale():
+    group = optim.OptimizerGroup(descent(1.0), descent(4.0))
+    check(rates(schedules.ExponentialLR(group, 0.5), 3), [1, 4, 0.5, 2, 0.25, 1])
+
+
+def test_a_schedule_resumes_from_its_state_dict():
+    first, second = (schedules.CosineAnnealingLR(descent(lr), 9) for lr in (0.5, 7.0))
+    rates(first, 4)
+    load_state_dict(second, get_state_dict(first), verbose=False)
+    check(rates(second, 4), rates(first, 4))
+
+
+def test_a_newer_schedule_takes_over_from_the_present_rate():
+    optimizer = descent(1.0)
+    older = schedules.ExponentialLR(optimizer, 0.5)
+    older.step()
+    check(rates(schedules.ExponentialLR(optimizer, 0.25), 2), [0.5, 0.125])
+    with pytest.raises(RuntimeError, match="a newer schedule"):
+        older.step()
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "message"),
+    [
+        ("StepLR", (0,), "step_size must be above 0, not 0"),
+        ("ExponentialLR", (-0.5,), "gamma must be 0 or more"),
+        ("CosineAnnealingLR", (0,), "T_max"),
+        ("OneCycleLR", (0.1, 0), "total_steps"),
+        ("LambdaLR", (lambda step: -1,), "lr_lambda must be 0 or more"),
+    ],
+)
+def test_bad_arguments(name, args, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(schedules, name)(descent(), *args)

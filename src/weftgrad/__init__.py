@@ -5,12 +5,19 @@ Public are the names below and the modules `nn`, `helpers`, `errors`, `dtype`, `
 """
 
 from weftgrad import nn
+from weftgrad.helpers import fetch
 from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.runtime.device import Device
 from weftgrad.settings import Context, getenv
 from weftgrad.tensor import Tensor, dtypes
 from weftgrad.tensor.arguments import Variable
+from weftgrad.tensor.modes import autocast, no_grad
+from weftgrad.transforms.batching import vmap
+from weftgrad.transforms.custom import checkpoint, custom_gradient, function
+from weftgrad.transforms.differentiate import grad, jvp, value_and_grad
 from weftgrad.transforms.jit import TinyJit
+
+from_dlpack = Tensor.from_dlpack
 
 __all__ = [
     "Context",
@@ -19,7 +26,18 @@ __all__ = [
     "Tensor",
     "TinyJit",
     "Variable",
+    "autocast",
+    "checkpoint",
+    "custom_gradient",
     "dtypes",
+    "fetch",
+    "from_dlpack",
+    "function",
     "getenv",
+    "grad",
+    "jvp",
     "nn",
+    "no_grad",
+    "value_and_grad",
+    "vmap",
 ]

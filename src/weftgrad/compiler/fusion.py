@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from weftgrad.compiler.lowering import Lowering, fold_axes
 from weftgrad.compiler.partition import Sweep, elements, is_anchor
+from weftgrad.compiler.rewrites import bytes_of
 from weftgrad.graph.attention import Attention
 from weftgrad.graph.primitives import Argsort, Contract, Empty, Reduce, Scatter, Slot, Update, Write
 from weftgrad.graph.views import After
@@ -171,7 +172,8 @@ class _Fuser:
         free = [axis for axis in axes if axis.extent != 1 and axis not in ordered]
         free.sort(key=lambda axis: stride_of(store.offset, axis) == 1)
         domain = Domain(Anchor.SCATTER if ordered else Anchor.MAP, tuple(free), ordered)
-        base = None if isinstance(node.old, Empty) else self.lowering.buffers[node.old]
+        old = bytes_of(node.old)
+        base = None if isinstance(old, Empty) else self.lowering.buffers[old]
         return Group(domain, {node: store}, base=base)
 
     def start_sweep(self, node: Sweep) -> Group:

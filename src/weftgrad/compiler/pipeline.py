@@ -14,9 +14,9 @@ from weftgrad.compiler.lowering import Lowering
 from weftgrad.compiler.memory import pack
 from weftgrad.compiler.ordering import order_calls
 from weftgrad.compiler.partition import choose_stored, elements
-from weftgrad.compiler.rewrites import GRAPH_RULES
+from weftgrad.compiler.rewrites import GRAPH_RULES, bytes_of
 from weftgrad.graph.primitives import Contiguous, Empty, Graph, Slot, Write
-from weftgrad.graph.views import Reshape, View
+from weftgrad.graph.views import View
 from weftgrad.ir.expr import Const, Expr
 from weftgrad.ir.index import high, low
 from weftgrad.ir.kernel import Buffer, Kernel, Load, Store
@@ -33,9 +33,10 @@ _generate = lru_cache(maxsize=512)(generate)
 
 
 def compile_graph(graph: Graph, target: Target, optimize: bool = True) -> Plan:
-    results = [_bytes_of(node) for node in rewrite(graph.outputs, _RULES)]
+    results = [bytes_of(node) for node in rewrite(graph.outputs, _RULES)]
     users = _users(results)
-    layout = Layout(users, {*results, *(node.old for node in users if isinstance(node, Write))})
+    written_over = [bytes_of(node.old) for node in users if isinstance(node, Write)]
+    layout = Layout(users, {*results, *written_over})
     results = _give_each_a_buffer(results, layout)
 
     stored = dict.fromkeys([*graph.slots, *choose_stored(_users(results), set(results), optimize)])
@@ -62,10 +63,6 @@ def _users(results: Sequence[Expr]) -> dict[Expr, list[Expr]]:
         for operand in dict.fromkeys(node.inputs):
             users[operand].append(node)
     return users
-
-
-def _bytes_of(node: Expr) -> Expr:
-    return node.source if isinstance(node, Reshape) else node
 
 
 def _give_each_a_buffer(results: Sequence[Expr], layout: Layout) -> list[Expr]:

@@ -31,6 +31,11 @@ def sliced(x: Expr, axis: int, start: Size, count: Size, step: int = 1) -> Expr:
     return Slice(x, IndexValue.make(start, int64), axis, count, step)
 
 
+def bytes_of(node: Expr) -> Expr:
+    """The node whose buffer, if row-major, holds this one too."""
+    return node.source if isinstance(node, Reshape) else node
+
+
 @rule(Expr)
 def drop_empty_tensors(node: Expr) -> Expr | None:
     """After this, no kernel has a loop that is known to be empty."""
@@ -115,7 +120,7 @@ def write_parts_in_place(node: Concat) -> Expr:
 def store_what_is_written_to(node: Write) -> Expr | None:
     if isinstance(node, Update) and isinstance(node.region, Hole):
         return node.new
-    stored = isinstance(node.old, Slot | Empty | Contiguous | Write)
+    stored = isinstance(bytes_of(node.old), Slot | Empty | Contiguous | Write)
     return None if stored else node.replace(old=Contiguous(node.old))
 
 

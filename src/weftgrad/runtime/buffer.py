@@ -69,6 +69,12 @@ class Allocator:
             if self._free_bytes > most:
                 self._free_bytes -= size * len(self._free.pop(size, ()))
 
+    def borrow(self, address: int, nbytes: int, owner: Any) -> Buffer:
+        """Another library's memory, which stays valid for as long as `owner` lives."""
+        allocation = _Allocation(self, (address, owner), 0, nbytes)
+        allocation.is_shared = True
+        return Buffer(allocation)
+
     def from_host(self, data: memoryview) -> Buffer:
         buffer = self.allocate(data.nbytes)
         self.raw.upload(source=data, to=buffer.address)
@@ -76,19 +82,26 @@ class Allocator:
 
 
 class _Allocation:
-    __slots__ = ("allocator", "block", "nbytes", "size")
+    __slots__ = ("allocator", "block", "is_shared", "nbytes", "size")
 
     def __init__(
         self, allocator: Allocator, block: tuple[int, Any], size: int, nbytes: int
     ) -> None:
         self.allocator, self.block, self.size, self.nbytes = allocator, block, size, nbytes
+        self.is_shared = False
 
     def __del__(self) -> None:
-        self.allocator._release(self)
+        if self.size:  # Borrowed memory has none.
+            self.allocator._release(self)
+
+    def copy(self) -> Buffer:
+        copy = self.allocator.allocate(self.nbytes)
+        self.allocator.raw.copy(source=self.block[0], to=copy.address, nbytes=self.nbytes)
+        return copy
 
 
 class Buffer:
-    """Bytes on a device. They do not change for as long as anyone holds this object."""
+    """Bytes on a device. Unless shared, they do not change while anyone holds this object."""
 
     __slots__ = ("__weakref__", "_allocation", "address")
 
@@ -98,6 +111,11 @@ class Buffer:
     @property
     def nbytes(self) -> int:
         return self._allocation.nbytes
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether another library sees this memory, and may write to it."""
+        return self._allocation.is_shared
 
     def read_into(self, host: memoryview) -> None:
         self._allocation.allocator.raw.download(source=self.address, to=host)
@@ -111,9 +129,27 @@ def claim(buffers: list[Any], position: int) -> None:
     """
     allocation, others = buffers[position]._allocation, weakref.ref(buffers[position])
     buffers[position] = None
-    if others() is None:
-        buffers[position] = Buffer(allocation)
-    else:
-        allocator = allocation.allocator
-        buffers[position] = copy = allocator.allocate(allocation.nbytes)
-        allocator.raw.copy(source=allocation.block[0], to=copy.address, nbytes=allocation.nbytes)
+    is_ours = others() is None and not allocation.is_shared  # Two shared inputs may overlap.
+    buffers[position] = others() or Buffer(allocation)  # What stays, should the copy fail.
+    if not is_ours:
+        buffers[position] = allocation.copy()
+
+
+class Home:
+    """Memory at a fixed address that another library sees, and that each new value is moved to."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self._allocation, self._resident = buffer._allocation, weakref.ref(buffer)
+        self._allocation.is_shared = True
+
+    def take_in(self, new: Buffer) -> Buffer:
+        """Gives the same bytes at home. Whoever still holds the old ones gets a copy of them."""
+        home, old = self._allocation, self._resident()
+        if old is new:
+            return new
+        if old is not None:
+            moved = home.copy()
+            old._allocation, old.address = moved._allocation, moved.address
+        home.allocator.raw.copy(source=new.address, to=home.block[0], nbytes=home.nbytes)
+        self._resident = weakref.ref(resident := Buffer(home))
+        return resident

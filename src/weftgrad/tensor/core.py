@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +18,7 @@ from weftgrad.graph.primitives import Contiguous, Detach
 from weftgrad.ir.dtype import DType, Number, float32
 from weftgrad.ir.index import Index, Size, high, prod
 from weftgrad.runtime.device import LOCK, Device
+from weftgrad.settings import NO_GRAD
 from weftgrad.tensor import host
 from weftgrad.tensor.arguments import broadcast, to_axis, to_size
 from weftgrad.tensor.promotion import (
@@ -29,7 +31,7 @@ from weftgrad.tensor.promotion import (
     weakint,
 )
 from weftgrad.tensor.realize import compute
-from weftgrad.tensor.record import Record, apply, scalar
+from weftgrad.tensor.record import Call, Record, apply, scalar
 from weftgrad.tensor.storage import Cell, Storage, View
 from weftgrad.tensor.tracing import current
 
@@ -48,18 +50,19 @@ class Core:
         dtype: DTypeLike | None = None,
         requires_grad: bool | None = None,
     ) -> None:
-        """From a number, nested lists, bytes, a NumPy array or a Tensor. The data is copied."""
+        """Copies a number, nested lists, bytes, a file's bytes, a NumPy array or a Tensor."""
         wanted = None if dtype is None else to_dtype(dtype)
         place: str | None = Device.canonicalize(device)
         if isinstance(data, Core):
-            value = data._value.again()
+            value = apply(Detach, [data._value]) if NO_GRAD.value else data._value.again()
         elif isinstance(data, np.ndarray | np.generic):
-            value = host.from_array(np.asanyarray(data), Device[place], watch=True)
+            value = host.from_array(np.asanyarray(data), Device[place])
         elif isinstance(data, int | float | Index):
             value, self._weak = _from_number(data, wanted)
             place = device and place
-        elif isinstance(data, bytes | bytearray):
-            value = host.from_array(_from_bytes(data, wanted or dtypes.uint8), Device[place])
+        elif isinstance(data, bytes | bytearray | Path):
+            raw = data.read_bytes() if isinstance(data, Path) else data
+            value = host.from_bytes(raw, wanted or dtypes.uint8, Device[place])
         elif isinstance(data, list | tuple | range):
             value = host.from_lists(data, wanted, Device[place])
         else:
@@ -74,7 +77,9 @@ class Core:
     @classmethod
     def _of(cls, value: Record, device: str | None) -> Self:
         """A new tensor with this value, and a Storage of its own."""
-        if value.owner is not None:
+        if NO_GRAD.value and value.inputs:
+            value = apply(Detach, [value])
+        elif value.owner is not None:
             value = value.again()
         return cls.__new__(cls)._attach(Storage(value, device))
 
@@ -94,7 +99,10 @@ class Core:
         """A tensor that shares this one's Storage. `value` is one view of this one's value."""
         if value.owner is not None:
             value = value.again()
-        view = type(self).__new__(type(self))._attach(View(self._cell, value))
+        cell = View(self._cell, value)
+        if NO_GRAD.value:
+            cell = View(cell, apply(Detach, [value]))
+        view = type(self).__new__(type(self))._attach(cell)
         if self._weak:
             view._weak = True
         return view
@@ -171,10 +179,17 @@ class Core:
     def __repr__(self) -> str:
         return f"<Tensor {self.shape} {self.dtype.name} on {self.device}>"
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: Any = None) -> Self:
         copy = self.detach().clone()
         copy.requires_grad, copy.is_param = self.requires_grad, self.is_param
         return copy
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For pickle, which multiprocessing uses. The values travel, and no history."""
+        arguments = self.numpy(), self.device, self._value.dtype.name, self.requires_grad
+        return type(self), arguments, {"is_param": self.is_param}
 
     # ---- Computing and reading ----
 
@@ -184,7 +199,7 @@ class Core:
         roots = [root for tensor in tensors for root in tensor._to_realize()]
         if current.trace:
             current.trace.realized.update(roots)
-        else:
+        elif not current.scopes:
             compute(roots, Device[self.device], realize=True)
         return self
 
@@ -197,7 +212,7 @@ class Core:
         return [whole]
 
     def numpy(self) -> np.ndarray[Any, Any]:
-        """A copy of the values. bfloat16, which NumPy lacks, comes as float32."""
+        """A copy of the values. bfloat16 and fp8, which NumPy lacks, come as float32."""
         if current.trace:
             raise JitError(
                 "a jitted function cannot read a tensor's values (item, numpy, tolist), since "
@@ -236,17 +251,15 @@ class Core:
         """Lazily overwrites the elements, also as other views see them. `value` is broadcast."""
         dtype = self._value.dtype
         new = value if isinstance(value, Core) else type(self)(value, self._cell.device, dtype)
-        if new._value.dtype is not dtype and not (
-            new._weak and new.dtype.is_float <= dtype.is_float
-        ):
+        yields = new._weak and new.dtype.is_float <= dtype.is_float
+        if new._value.dtype is not dtype and not yields:
             raise DTypeError(f"cannot assign {new.dtype} to a tensor of {dtype}: cast it first")
         if broadcast(self.shape, new.shape) != self.shape:
             raise ShapeError(f"cannot assign shape {new.shape} to a tensor of shape {self.shape}")
         if new is not self:
+            fitted = self._result(new._value.cast(dtype).expand(self.shape), new)
             with LOCK:
-                self._cell.write(
-                    self._result(new._value.cast(dtype).expand(self.shape), new)._value
-                )
+                self._cell.write(fitted._value)
         return self
 
     def replace(self, value: Core) -> Self:
@@ -262,21 +275,18 @@ class Core:
         return self
 
     def clone(self, device: str | None = None) -> Self:
-        copy = self._of(
-            self._value.again(), (device and Device.canonicalize(device)) or self._cell.device
-        )
+        place = self._cell.device if device is None else Device.canonicalize(device)
+        copy = self._of(self._value.again(), place)
         copy._weak = self._weak
         return copy
 
     def to(self, device: str | None) -> Self:
-        return (
-            self
-            if Device.canonicalize(device) == self._cell.device
-            else self.clone(Device.canonicalize(device))
-        )
+        place = Device.canonicalize(device)
+        return self if place == self._cell.device else self.clone(place)
 
     def to_(self, device: str | None) -> Self:
-        return self.replace(self.to(device))
+        moved = self.to(device)
+        return self if moved is self else self.replace(moved)
 
     def detach(self) -> Self:
         """The same elements, with no gradient flowing back through them."""
@@ -285,6 +295,11 @@ class Core:
     def contiguous(self) -> Self:
         """A copy that is stored when computed, rather than fused into its readers."""
         return self._result(apply(Contiguous, [self._value]))
+
+    def contiguous_backward(self) -> Self:
+        """The same values, whose gradient is stored when computed."""
+        call = Call([self._value], 1, lambda gs: [g and apply(Contiguous, [g]) for g in gs])
+        return self._result(call.returned(0, self._value))
 
     # ---- Casts ----
 
@@ -296,20 +311,12 @@ class Core:
 def _from_number(number: Number | Index, dtype: DType | None) -> tuple[Record, bool]:
     """Its record, and whether it is weak."""
     if isinstance(number, Index):
-        return scalar(
-            to_size(number), dtype or host.fitting_integer(number.low, number.high)
-        ), not dtype
+        fitting = host.fitting_integer(number.low, number.high)
+        return scalar(to_size(number), dtype or fitting), not dtype
     if dtype is not None:
         return scalar(number, dtype), False
     kind = weak_type_of(number)
-    if kind is weakint and (wide := host.fitting_integer(int(number), int(number))) is not concrete(
-        kind
-    ):
-        return scalar(number, wide), False
-    return scalar(number, concrete(kind)), kind is not dtypes.bool
-
-
-def _from_bytes(data: bytes | bytearray, dtype: DType) -> np.ndarray[Any, Any]:
-    if len(data) % dtype.itemsize or dtype.fmt is None:
-        raise DTypeError(f"cannot read {len(data)} bytes as {dtype}")
-    return np.frombuffer(data, dtype.name)
+    stored_as = (
+        host.fitting_integer(int(number), int(number)) if kind is weakint else concrete(kind)
+    )
+    return scalar(number, stored_as), stored_as is concrete(kind) and kind is not dtypes.bool

@@ -10,12 +10,10 @@ import numpy as np
 from weftgrad.errors import DTypeError, ShapeError
 from weftgrad.graph.primitives import Hole
 from weftgrad.ir.dtype import BY_NAME, FP8S, DType, bool_, float32, float64, int64, uint64, widened
-from weftgrad.runtime.buffer import Buffer
 from weftgrad.runtime.device import Backend
 from weftgrad.tensor.arguments import value_of
 from weftgrad.tensor.promotion import dtypes, promote, weak_type_of
 from weftgrad.tensor.record import Record, stored
-from weftgrad.tensor.tracing import Feed, current
 
 # The names that NumPy and ml_dtypes use. Knowing them spares us importing ml_dtypes.
 _FP8_NAMES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
@@ -23,22 +21,23 @@ _BY_ARRAY_NAME = {name: dtype for name, dtype in BY_NAME.items() if dtype not in
 _BY_ARRAY_NAME |= dict(zip(_FP8_NAMES, FP8S, strict=True))
 
 
-def from_array(array: np.ndarray[Any, Any], backend: Backend, watch: bool = False) -> Record:
-    """Copies at once. With `watch`, a jitted function copies the array again on every call."""
+def from_array(array: np.ndarray[Any, Any], backend: Backend) -> Record:
+    """Copies at once, so later writes to the array are not seen."""
     if (dtype := _BY_ARRAY_NAME.get(array.dtype.name)) is None:
         known = ", ".join(_BY_ARRAY_NAME)
         raise DTypeError(f"cannot make a tensor from {array.dtype}. It takes {known}")
     if isinstance(array, np.ma.MaskedArray):
         raise DTypeError("a tensor has no mask: call .filled(value) on the masked array first")
+    dense = np.ascontiguousarray(array, None if array.dtype.isnative else array.dtype.name)
+    buffer = backend.allocator.from_host(dense.reshape(-1).view(np.uint8).data)
+    return stored(buffer, Hole(dtype, array.shape))
 
-    def upload() -> Buffer:
-        dense = np.ascontiguousarray(array, None if array.dtype.isnative else array.dtype.name)
-        return backend.allocator.from_host(dense.reshape(-1).view(np.uint8).data)
 
-    record = stored(upload(), Hole(dtype, array.shape))
-    if current.trace and watch:
-        current.trace.feeds[record] = Feed(upload, is_random=False)
-    return record
+def from_bytes(data: bytes | bytearray, dtype: DType, backend: Backend) -> Record:
+    if len(data) % dtype.itemsize:
+        raise DTypeError(f"cannot read {len(data)} bytes as {dtype}")
+    buffer = backend.allocator.from_host(memoryview(data))
+    return stored(buffer, Hole(dtype, (len(data) // dtype.itemsize,)))
 
 
 def from_lists(data: Any, dtype: DType | None, backend: Backend) -> Record:

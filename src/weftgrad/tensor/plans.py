@@ -14,7 +14,7 @@ from typing import Any
 
 from weftgrad import settings
 from weftgrad.compiler.pipeline import compile_graph
-from weftgrad.errors import GradientError
+from weftgrad.errors import GradientError, TransformError
 from weftgrad.graph.primitives import Detach, Graph, Identity, Slot
 from weftgrad.ir.dtype import float32
 from weftgrad.ir.expr import Const, Expr
@@ -25,10 +25,15 @@ from weftgrad.runtime.buffer import Buffer
 from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.device import Backend
 from weftgrad.runtime.executable import Executable, load_or_build
-from weftgrad.tensor.record import Record, Unavailable
+from weftgrad.tensor.record import Example, Record, Unavailable
 
 _compile_settings = settings.Snapshot(
     settings.NOOPT, settings.VERIFY, settings.NUM_CPU_THREADS, settings.CPU_ISA
+)
+
+_NO_VALUES = (
+    "this tensor was made under vmap and stands for every example at once, so it has no values to "
+    "read. Return it from the mapped function."
 )
 
 
@@ -46,9 +51,9 @@ class Launch:
     """The executable's inputs are the leaves' buffers, then `scalars`."""
 
     executable: Executable
-    changing: list[Const]
-    scalars: list[Buffer]  # The same values, in memory.
+    scalars: list[Buffer]
     bound: list[Bound]  # The values of its variables.
+    meaning: tuple[Any, ...]  # Equal for equal graphs, whichever scalars have become inputs.
 
 
 def find_plan(
@@ -75,8 +80,12 @@ def find_plan(
         if kind is Const:
             constants.append(op)  # type: ignore[arg-type]
             key.append(op.dtype)
-        elif kind is Unavailable:
-            raise GradientError(op.reason)  # type: ignore[attr-defined]
+        elif kind is Unavailable or kind is Example:
+            raise (
+                GradientError(op.reason)
+                if isinstance(op, Unavailable)
+                else TransformError(_NO_VALUES)
+            )
         else:
             key.append(unbind(op, variables) if op.free else op)
             for x in record.inputs:
@@ -94,7 +103,7 @@ def find_plan(
     else:
         changing = []
     scalars = [_upload(scalar, backend) for scalar in changing]
-    return Launch(entry.executable, changing, scalars, list(variables))  # type: ignore[arg-type]
+    return Launch(entry.executable, scalars, list(variables), (frozen, constants))  # type: ignore[arg-type]
 
 
 def unbind(op: N, variables: dict[Node, Var]) -> N:

@@ -17,8 +17,8 @@ from weftgrad.ir.expr import Op
 from weftgrad.ir.index import Shape, high, prod
 from weftgrad.runtime.buffer import Buffer
 from weftgrad.runtime.device import Device
-from weftgrad.tensor.record import Record, stored
-from weftgrad.tensor.tracing import Feed, current
+from weftgrad.tensor.record import Example, Record, stored
+from weftgrad.tensor.tracing import current
 
 
 class _Generator:
@@ -43,10 +43,16 @@ generator = _Generator()
 
 def random_bits(shape: Shape, device: str) -> Record:
     """64 fresh bits for each element."""
+    batches = [(scope, scope.examples) for scope in current.scopes if scope.examples is not None]
+    shape = (*(examples for _, examples in batches), *shape)
     count = prod(shape)
     reserve = partial(generator.reserve, high(count), device)
     state = stored(reserve(), Hole(uint64, (2,)))
     if current.trace:
-        current.trace.feeds[state] = Feed(reserve, is_random=True)
+        current.trace.draws[state] = reserve
     seed, start = (state.slice(0, i, 1).reshape(()) for i in range(2))
-    return (Record(Iota(count, uint64)).reshape(shape) + start).binary(Op.THREEFRY, seed)
+    bits = (Record(Iota(count, uint64)).reshape(shape) + start).binary(Op.THREEFRY, seed)
+    for scope, _ in batches:  # Under vmap, each example gets numbers of its own.
+        example = Record(Example(uint64, bits.shape[1:]))
+        scope.batched[example], bits = bits, example
+    return bits

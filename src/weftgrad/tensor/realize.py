@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from weftgrad.compiler.partition import elements, is_anchor
-from weftgrad.graph.primitives import Hole, Iota, Marker
+from weftgrad.graph.primitives import Bundle, Hole, Iota, Marker
 from weftgrad.graph.views import Reshape, View
 from weftgrad.ir.expr import effort
 from weftgrad.runtime.buffer import Buffer
@@ -13,7 +13,7 @@ from weftgrad.runtime.device import LOCK, Backend
 from weftgrad.tensor import history
 from weftgrad.tensor.plans import Launch, find_plan
 from weftgrad.tensor.record import Record
-from weftgrad.tensor.storage import Storage
+from weftgrad.tensor.storage import Storage, publish_writes
 
 DEAR = 64  # The effort per element from which a value is kept rather than computed again.
 MOST_KEPT_WRITES = 8
@@ -37,6 +37,7 @@ def compute(roots: Iterable[Record], backend: Backend, realize: bool) -> None:
             for record, buffer in zip(outputs, launch.executable.claim(regions), strict=True):
                 record.buffer = buffer
             launch.executable.run(regions, tuple([bound.value for bound in launch.bound]))
+        publish_writes()
 
 
 def pending_graph(
@@ -90,7 +91,7 @@ def _same_bytes(record: Record) -> Buffer | None:
     """A reshaped or renamed buffer needs no kernel. Sharing is safe, as a write claims it first."""
     while record.buffer is None and isinstance(record.op, Marker | Reshape):
         record = record.inputs[0]
-    return record.buffer
+    return None if record.buffer is None or record.buffer.is_shared else record.buffer
 
 
 def _replaced_by(record: Record) -> Record | None:
@@ -135,7 +136,9 @@ def _worth_keeping(order: Sequence[Record], roots: Collection[Record]) -> list[R
         if _replaced_by(record):
             return True
         cost, largest = costs[record]
-        if isinstance(record.op, View | Hole) or cost < DEAR or elements(record.hole) > largest:
+        if isinstance(record.op, View | Hole | Bundle):
+            return False
+        if cost < DEAR or elements(record.hole) > largest:
             return False
         return record.is_current() or record in frontier
 

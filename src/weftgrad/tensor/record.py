@@ -15,9 +15,9 @@ from typing import Any
 from weftgrad.graph.primitives import Bundle, Detach, Hole, Identity, Iota, Reduce, Returned
 from weftgrad.graph.views import Expand, Pad, Permute, Reshape, Slice
 from weftgrad.ir.dtype import DType, Number, int64, widened
-from weftgrad.ir.expr import Binary, Cast, Expr, IndexValue, Op, Unary, Where, const
+from weftgrad.ir.expr import Binary, Cast, Const, Expr, IndexValue, Op, Unary, Where, const
 from weftgrad.ir.index import Index, Shape, Size
-from weftgrad.ir.node import ir_node
+from weftgrad.ir.node import ir_node, map_nested
 from weftgrad.runtime.buffer import Buffer
 
 next_serial = itertools.count().__next__
@@ -63,6 +63,12 @@ class Record:
         self.owner: weakref.ref[Any] | None = None  # The cell whose value this is or was.
         self.past: Any = None  # Once computed, what it depends on: see `history.py`.
         self.times_inlined = 0
+
+    @property
+    def size(self) -> Size:
+        """What a record made by `scalar` from a whole number or a Variable stands for."""
+        assert isinstance(self.op, Const | IndexValue)
+        return int(self.op.value) if isinstance(self.op, Const) else self.op.index
 
     def cell(self) -> Any:
         """The owner, if it is still alive."""
@@ -130,9 +136,11 @@ class Record:
         wide = self.cast(widened(self.dtype))
         return Record(Reduce(wide.hole, combiner, axes), (wide,)).cast(self.dtype)
 
-    def with_inputs(self, inputs: Sequence[Record]) -> Record:
-        """The same operation on other inputs, whose shapes it must be able to take."""
-        return Record(self.op.with_inputs([x.hole for x in inputs]), tuple(inputs))
+    def with_inputs(self, inputs: Sequence[Record], **changes: Any) -> Record:
+        """The same operation on other inputs, with some of its attributes changed."""
+        holes, op = (x.hole for x in inputs), self.op
+        fields = map_nested(op.fields, lambda x: next(holes) if isinstance(x, Expr) else x)
+        return Record(type(op)(*map(changes.get, op.field_names, fields)), tuple(inputs))
 
     def again(self) -> Record:
         """The same value as a new variable."""

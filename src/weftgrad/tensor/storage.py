@@ -14,6 +14,8 @@ from weftgrad.graph.primitives import Hole, Marker, Update
 from weftgrad.graph.views import Expand, Permute, Reshape, Unfold
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.index import high
+from weftgrad.runtime.buffer import Home
+from weftgrad.runtime.device import LOCK
 from weftgrad.tensor.record import Record, apply, next_serial
 from weftgrad.tensor.tracing import current
 
@@ -39,7 +41,7 @@ class Cell:
 
 
 class Storage(Cell):
-    __slots__ = ("dependents", "previous", "value", "version")
+    __slots__ = ("dependents", "home", "previous", "value", "version")
 
     def __init__(self, value: Record, device: str | None) -> None:
         super().__init__(device)
@@ -47,6 +49,7 @@ class Storage(Cell):
         value.owner = weakref.ref(self)
         self.previous: weakref.ref[Record] | None = None  # The last value that had a buffer.
         self.dependents: weakref.WeakSet[Record] | None = None  # They keep history for its sake.
+        self.home: Home | None = None  # Memory that another library sees: see `sharing.py`.
 
     @property
     def storage(self) -> Storage:  # type: ignore[override]
@@ -56,8 +59,9 @@ class Storage(Cell):
         return self.value is record
 
     def write(self, new: Record) -> None:
-        if (trace := current.trace) and self.serial < trace.start:
-            trace.written.setdefault(self, self.value)
+        for watcher in (current.trace, *current.scopes):
+            if watcher and self.serial < watcher.start:
+                watcher.written.setdefault(self, self.value)
         if self.value.buffer is not None:
             self.previous = weakref.ref(self.value)
         self.set(new.again())
@@ -65,10 +69,25 @@ class Storage(Cell):
     def set(self, value: Record) -> None:
         self.value, value.owner = value, weakref.ref(self)
         self.version += 1
+        if self.home is not None:
+            _away_from_home.add(weakref.ref(self))
         if self.dependents:
             for record in list(self.dependents):
                 forget_history(record)
             self.dependents = None
+
+
+_away_from_home: set[weakref.ref[Storage]] = set()
+
+
+def publish_writes() -> None:
+    """Moves newly computed values to the memory that other libraries see, where there is any."""
+    for reference in tuple(_away_from_home):
+        if (storage := reference()) is not None and storage.home is not None:
+            if storage.value.buffer is None:
+                continue
+            storage.value.buffer = storage.home.take_in(storage.value.buffer)
+        _away_from_home.discard(reference)
 
 
 def forget_history(record: Record) -> None:
@@ -88,11 +107,13 @@ class View(Cell):
         self.op: Expr = value.op
         self.arguments = value.inputs[1:]
         self._remember(value)
+        if value.inputs[0] is not parent.value:
+            self._version = -1  # Another thread has just written to it.
 
     def _remember(self, value: Record) -> None:
         self._value, self._version, value.owner = value, self.storage.version, weakref.ref(self)
 
-    def _chain(self) -> list[View]:
+    def chain(self) -> list[View]:
         """The views from the Storage to this one."""
         chain: list[View] = [self]
         while isinstance(parent := chain[-1].parent, View):
@@ -105,21 +126,23 @@ class View(Cell):
     @property
     def value(self) -> Record:  # type: ignore[override]
         if self._version != self.storage.version:
-            for view in self._chain():
-                if view._version != self.storage.version:
-                    view._remember(view._over(view.parent.value))
+            with LOCK:
+                for view in self.chain():
+                    if view._version != self.storage.version:
+                        view._remember(view._over(view.parent.value))
         return self._value
 
     def holds(self, record: Record) -> bool:
         return self._value is record and self._version == self.storage.version
 
     def write(self, new: Record) -> None:
-        chain, old = self._chain(), self.storage.value
+        chain, old = self.chain(), self.storage.value
         if all(isinstance(view.op, Reshape | Permute | Marker) for view in chain):
             for view in reversed(chain):  # Every element is replaced, so the old ones are not read.
-                source = view.op.inputs[0]
-                is_permute = isinstance(view.op, Permute)
-                new = new.permute(view.op.inverse) if is_permute else new.reshape(source.shape)  # type: ignore[attr-defined]
+                if isinstance(view.op, Permute):
+                    new = new.permute(view.op.inverse)
+                else:
+                    new = new.reshape(view.op.inputs[0].shape)
             self.storage.write(new)
             return
         region = Record(Hole(old.dtype, old.shape))

@@ -2,23 +2,42 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any, Self, TypeVar
 
 from weftgrad.errors import DTypeError, GradientError, ShapeError
 from weftgrad.ir.dtype import DType
-from weftgrad.settings import TRAINING, Context
-from weftgrad.tensor.attention import Attending
+from weftgrad.runtime.device import LOCK
+from weftgrad.settings import NO_GRAD, TRAINING, Context
+from weftgrad.tensor import modes
 from weftgrad.tensor.promotion import dtypes
 from weftgrad.tensor.record import Record, Unavailable, full
+from weftgrad.tensor.sharing import Sharing
 from weftgrad.tensor.storage import Cell
 from weftgrad.tensor.tracing import current
 from weftgrad.transforms.gradient import Backward
+
+T = TypeVar("T", bound="Tensor")
 
 # Gradients that nobody asked for, and that keep piling up unread, are given up after this many.
 MOST_UNREAD_GRADIENTS = 4
 
 
+class _NoGrad(int):
+    """Older programs set `Tensor.no_grad` as a flag, and torch's users call it."""
+
+    __call__ = staticmethod(modes.no_grad)
+
+
 class _TensorType(type):
+    @property
+    def no_grad(cls) -> Any:
+        return _NoGrad(NO_GRAD.value)
+
+    @no_grad.setter
+    def no_grad(cls, on: bool) -> None:
+        NO_GRAD.value = int(on)
+
     @property
     def training(cls) -> bool:
         return bool(TRAINING)
@@ -28,13 +47,18 @@ class _TensorType(type):
         TRAINING.value = on
 
 
-class Tensor(Attending, metaclass=_TensorType):
+class Tensor(Sharing, metaclass=_TensorType):
     """A lazy array. Operations only record what to do, until `realize` or a read needs values."""
 
     @staticmethod
     def train(mode: bool = True) -> Context:
         """The same as `Context(TRAINING=1)`."""
         return Context(TRAINING=mode)
+
+    @staticmethod
+    def test(mode: bool = True) -> Context:
+        """The same as `no_grad()`."""
+        return Context(NO_GRAD=mode)
 
     @property
     def grad(self) -> Self | None:
@@ -67,22 +91,23 @@ class Tensor(Attending, metaclass=_TensorType):
         seed = gradient if gradient.shape == self.shape else gradient.reshape(())
         return Backward((self._value, seed._value.cast(dtype).expand(self.shape)))
 
-    def gradient(self, *targets: Self, gradient: Self | None = None) -> list[Self]:
-        """The gradient of this tensor for each target. They can be differentiated again."""
-        for target in targets:
-            _float_type(target, "take a gradient for")
-        found = self._backward(gradient).run([target._cell for target in targets])
-        results = []
-        for target in targets:
-            value = found.get(target._cell) or full(target.shape, 0, target._value.dtype)
-            if isinstance(value.op, Unavailable):
-                raise GradientError(value.op.reason)
-            results.append(target._result(value))
-        return results
+    def gradient(
+        self, *targets: Self, gradient: Self | None = None, materialize_grads: bool = True
+    ) -> list[Self]:
+        """The gradient of this tensor for each target. They can be differentiated again.
+
+        An unrelated target gets zeros, whatever `materialize_grads` is.
+        """
+        with LOCK:
+            return gradients_for(self._backward(gradient), targets)
 
     def backward(self, gradient: Self | None = None) -> Self:
         """Lazily adds to `grad` of every live float tensor that this one was computed from."""
-        backward = self._backward(gradient)
+        with LOCK:  # Threads that share a model add to the same gradients.
+            self._accumulate(self._backward(gradient))
+        return self
+
+    def _accumulate(self, backward: Backward) -> None:
         cells = [cell for cell in backward.cells if _wants_grad(cell)]
         any_tracked = any(cell.requires_grad for cell in cells)
         earlier = []
@@ -101,7 +126,6 @@ class Tensor(Attending, metaclass=_TensorType):
         for old, value in earlier:
             old.assign(self._of(old._value + value.cast(old._value.dtype), None))
         backward.release()
-        return self
 
     def _accumulate_unread(self, cell: Cell, old: Tensor, value: Record) -> None:
         """For a data set, say, that a training loop reads. Its gradient would hold every step."""
@@ -145,6 +169,17 @@ def _float_type(tensor: Tensor, action: str) -> DType:
     if not tensor.dtype.is_float:
         raise DTypeError(f"cannot {action} a tensor of {tensor.dtype}: it must be a float")
     return tensor._value.dtype
+
+
+def gradients_for(backward: Backward, targets: Sequence[T]) -> list[T]:
+    types = [_float_type(target, "take a gradient for") for target in targets]
+    found, results = backward.run([target._cell for target in targets]), []
+    for target, dtype in zip(targets, types, strict=True):
+        value = found.get(target._cell) or full(target.shape, 0, dtype)
+        if isinstance(value.op, Unavailable):
+            raise GradientError(value.op.reason)
+        results.append(target._result(value))
+    return results
 
 
 def _wants_grad(cell: Cell) -> bool:

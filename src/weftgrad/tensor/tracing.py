@@ -1,4 +1,4 @@
-"""What the JIT learns by watching a function run. Tensors report to the current thread's Trace."""
+"""What the JIT and the other transforms learn by watching a function run in the current thread."""
 
 from __future__ import annotations
 
@@ -12,14 +12,6 @@ from weftgrad.runtime.buffer import Buffer
 from weftgrad.tensor.record import Record, next_serial
 
 
-@dataclass(frozen=True)
-class Feed:
-    """Makes an input anew for every replay: random state, or an array's current contents."""
-
-    make: Callable[[], Buffer]
-    is_random: bool
-
-
 @dataclass
 class Trace:
     """While one is active, nothing is computed: the whole call becomes one graph."""
@@ -29,12 +21,32 @@ class Trace:
     realized: set[Record] = field(default_factory=set)
     grads_read: dict[Any, Any] = field(default_factory=dict)  # Older cell: its `grad` before.
     grads_set: dict[Any, Any] = field(default_factory=dict)
-    feeds: dict[Record, Feed] = field(default_factory=dict)
+    # Each random state that was drawn, and how to draw the next.
+    draws: dict[Record, Callable[[], Buffer]] = field(default_factory=dict)
+    targets: set[Any] = field(default_factory=set)  # Older cells that a gradient was taken for.
     assumed: list[Size] = field(default_factory=list)  # Python branched on these being >= 0.
+
+
+@dataclass
+class Scope:
+    """A call under `grad`, `vmap` or the like. In it, `realize` and the JIT do nothing."""
+
+    start: int = field(default_factory=next_serial)
+    written: dict[Any, Record] = field(default_factory=dict)
+    examples: Size | None = None  # For `vmap`, how many there are,
+    batched: dict[Record, Record] = field(default_factory=dict)  # and each record for all of them.
+
+    def __enter__(self) -> Scope:
+        current.scopes += (self,)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        current.scopes = current.scopes[:-1]
 
 
 class _Current(threading.local):
     trace: Trace | None = None
+    scopes: tuple[Scope, ...] = ()
 
 
 current = _Current()

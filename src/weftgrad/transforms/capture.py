@@ -21,9 +21,10 @@ from weftgrad.tensor.arguments import value_of
 from weftgrad.tensor.plans import find_plan
 from weftgrad.tensor.realize import compute, pending_graph
 from weftgrad.tensor.record import Record, Unavailable
-from weftgrad.tensor.storage import Cell, Storage, View
+from weftgrad.tensor.storage import Cell, Storage, View, publish_writes
 from weftgrad.tensor.tensor import Tensor
 from weftgrad.tensor.tracing import Trace
+from weftgrad.transforms.gradient import Backward
 from weftgrad.transforms.guards import SCALARS
 from weftgrad.transforms.trees import map_results
 
@@ -60,13 +61,24 @@ def _grad_kind(grad: Tensor | None) -> Any:
 
 class Capture:
     def __init__(
-        self, trace: Trace, proxies: Sequence[Storage], returned: Any, bounds: Sequence[Bound]
+        self,
+        trace: Trace,
+        proxies: Sequence[Storage],
+        pinned: dict[int, Tensor],
+        returned: Any,
+        bounds: Sequence[Bound],
     ) -> None:
-        """`proxies` stood for the arguments. Undoes the call's writes, for a replay to do them."""
+        """Undoes the call's writes, for a replay to do them.
+
+        `proxies` stood for the arguments, but for those `pinned`: the function also reaches them
+        in another way, so it was given the tensors themselves.
+        """
         self.backend: Backend = Device[None]
+        self.pinned = pinned
         self.bounds, self.assumed = list(bounds), list(dict.fromkeys(trace.assumed))
         self.outputs: list[Record] = []
         numbers: dict[Cell, Owner] = {proxy: i for i, proxy in enumerate(proxies)}
+        self.targets = [numbers.get(cell, cell) for cell in trace.targets]
         new_values = {storage: storage.value for storage in trace.written}
         try:
             self.returned = map_results(self._add_result, returned)
@@ -80,7 +92,7 @@ class Capture:
         first_write = len(self.outputs)
         self.outputs += new_values.values()
 
-        order, storages, self.constants, self.fed = self._find_inputs(trace)
+        order, storages, self.constants, self.drawn = self._find_inputs(trace)
         # The cells that are read: arguments, then gradients, whose tensors may change, then others.
         used = dict.fromkeys([*storages, *new_values])
         grads = {
@@ -96,9 +108,9 @@ class Capture:
         self.writes = tuple(
             (output, position[s]) for output, s in enumerate(new_values, first_write)
         )
-        self.feeds = [trace.feeds[record] for record in self.fed]
+        self.draws = [trace.draws[record] for record in self.drawn]
 
-        leaves = [*(cell.value for cell in cells), *self.constants, *self.fed]
+        leaves = [*(cell.value for cell in cells), *self.constants, *self.drawn]
         compute(self.constants, self.backend, realize=False)
         self.launch = (
             find_plan(order, leaves, self.outputs, self.writes, self.backend)
@@ -142,7 +154,7 @@ class Capture:
     def _find_inputs(
         self, trace: Trace
     ) -> tuple[list[Record], list[Storage], list[Record], list[Record]]:
-        """The records to compute, and where their leaves come from: Storages, constants, feeds."""
+        """The records to compute, and where their leaves come from: Storages, constants, draws."""
 
         def is_leaf(record: Record) -> bool:
             if record.buffer is not None and record.serial > trace.start:
@@ -157,16 +169,16 @@ class Capture:
             )
 
         order, leaves = pending_graph(self.outputs, is_leaf)
-        storages, constants, fed = [], [], []
+        storages, constants, drawn = [], [], []
         for leaf in leaves:
             cell = leaf.cell()
-            if leaf in trace.feeds:
-                fed.append(leaf)
+            if leaf in trace.draws:
+                drawn.append(leaf)
             elif isinstance(cell, Storage) and cell.serial < trace.start and cell.holds(leaf):
                 storages.append(cell)
             else:
                 constants.append(leaf)
-        return order, storages, constants, fed
+        return order, storages, constants, drawn
 
     def _differentiable(
         self, order: Sequence[Record], cells: Sequence[Cell]
@@ -197,11 +209,8 @@ class Capture:
 
         launch = self.launch
         values = [contents(record) for record in self.constants]
-        values += [
-            contents(r) for r, feed in zip(self.fed, self.feeds, strict=True) if not feed.is_random
-        ]
         bound = launch and [self.bounds.index(b) if b in self.bounds else b for b in launch.bound]
-        plan = launch and (launch.executable, launch.changing, bound)
+        plan = launch and (launch.meaning, bound)
         returned = repr(
             map_results(lambda x: "index" if isinstance(x, Index) else x, self.returned)
         )
@@ -230,6 +239,19 @@ class Capture:
         if len(set(storages)) == len(storages):
             return False
         return any(storages.count(storages[position]) > 1 for _, position in self.writes)
+
+    def leaks_gradient(self, arguments: Sequence[Tensor]) -> bool:
+        """Whether a gradient would have to flow on from an argument, to what it was made from."""
+        targets = [(owner, _cell_of(owner, arguments)) for owner in self.targets]
+        for i, argument in enumerate(arguments):
+            if i in self.pinned or not (value := argument._value).dtype.is_float:
+                continue
+            behind = Backward((value, value)).latest if value.inputs else (argument._cell,)
+            if any(cell in behind for owner, cell in targets if owner != i):
+                return True
+            if i in self.targets and any(cell.requires_grad for cell in behind):
+                return True
+        return False
 
     def replay(
         self, arguments: Sequence[Tensor], cells: Sequence[Cell], bounds: Sequence[Bound]
@@ -271,6 +293,8 @@ class Capture:
         for record, buffer in zip(outputs, executable.claim(regions), strict=False):
             record.buffer = buffer
         executable.run(regions, values)
+        if self.writes:
+            publish_writes()
 
     def _inputs(self, cells: Sequence[Cell]) -> list[Any]:
         buffers = [cell.value.buffer for cell in cells]
@@ -279,7 +303,7 @@ class Capture:
             buffers = [cell.value.buffer for cell in cells]
         if self.constants:
             buffers += [record.buffer for record in self.constants]
-        if self.feeds:  # The call that was traced has drawn its numbers already.
-            buffers += [r.buffer for r in self.fed] or [feed.make() for feed in self.feeds]
-            self.fed = []
+        if self.draws:  # The call that was traced has drawn its numbers already.
+            buffers += [r.buffer for r in self.drawn] or [draw() for draw in self.draws]
+            self.drawn = []
         return buffers

@@ -13,6 +13,7 @@ from weftgrad.tensor.attention import define
 from weftgrad.tensor.history import Past
 from weftgrad.tensor.record import Call, Record, Unavailable
 from weftgrad.tensor.storage import Cell, forget_history
+from weftgrad.tensor.tracing import current
 from weftgrad.transforms.gradient_rules import Gradients, gradients_of
 
 Totals = dict[Record, Record]
@@ -106,6 +107,8 @@ class Backward:
     def run(self, cells: Iterable[Cell]) -> dict[Cell, Record]:
         """The gradients of those cells that have one. One that is cut off is Unavailable."""
         cells = list(cells)
+        if trace := current.trace:
+            trace.targets.update(cell for cell in cells if cell.serial < trace.start)
         ends = [self.latest[cell] for cell in cells if cell in self.latest]
         totals = _propagate(self.order, self.seeds, ends)
         found = {c: totals[self.latest[c]] for c in cells if self.latest.get(c) in totals}

@@ -26,8 +26,8 @@ from weftgrad.graph.primitives import (
 )
 from weftgrad.graph.views import After, Expand, Pad, Permute, Reshape, Slice, Unfold
 from weftgrad.ir.attention import Part
-from weftgrad.ir.dtype import int64, widened
-from weftgrad.ir.expr import Binary, Cast, Const, IndexValue, Op, Unary, Where
+from weftgrad.ir.dtype import bool_, int64, widened
+from weftgrad.ir.expr import Binary, Cast, Op, Unary, Where
 from weftgrad.ir.index import Size
 from weftgrad.tensor.attention import attend, weights_and_slopes
 from weftgrad.tensor.record import Record, apply, full, positions
@@ -102,8 +102,7 @@ def pad_gradient(op: Pad, y: Record, g: Record) -> Gradients:
 @gradient(Slice)
 def slice_gradient(op: Slice, y: Record, g: Record) -> Gradients:
     x, first = y.inputs
-    assert isinstance(first.op, Const | IndexValue)
-    start: Size = int(first.op.value) if isinstance(first.op, Const) else first.op.index
+    start = first.size
     if abs(op.step) > 1 or op.count == 0:
         region = Record(op, (Record(x.hole), first))
         return apply(Update, (_zeros_like(x), region, g)), None
@@ -224,8 +223,9 @@ def scatter_gradient(op: Scatter, y: Record, g: Record) -> Gradients:
         is_zero = [x.eq(0).cast(int64) for x in (old, new)]
         product = apply(Scatter, (nonzero[0], index, nonzero[1]), op.axis, Op.MUL)
         totals = product, count(*zero), count(*is_zero)
-        by_old = _without_own_factor(totals, old)
-        return g * by_old, None, picked * _without_own_factor(tuple(map(pick, totals)), new)
+        by_new = picked * _without_own_factor(tuple(map(pick, totals)), new)
+        in_range = pick(full(old.shape, True, bool_))
+        return g * _without_own_factor(totals, old), None, in_range.where(by_new, 0)
     if op.combiner is not None:  # Equal winners share.
         winners = old.eq(y) | old.ne(old), new.eq(pick(y)) | new.ne(new)
         share = g / count(*(x.cast(int64) for x in winners)).cast(g.dtype)

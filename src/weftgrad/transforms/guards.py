@@ -7,10 +7,14 @@ of the standard library, NumPy and torch are compared by identity, and not enter
 
 from __future__ import annotations
 
+import array
 import dis
 import operator
+import pickle
+import random
 import sys
 import warnings
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, partial
@@ -23,7 +27,6 @@ import numpy as np
 from weftgrad.tensor.core import Core
 
 MAX_DEPTH = 24
-MAX_ITEMS = 4096  # Of a longer container or array, only the length is watched.
 MAX_OBJECTS = 100_000
 
 SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
@@ -56,6 +59,12 @@ class Guard:
         self.tensors: dict[int, Core] = walker.tensors
         self._labels, self._reads = list(walker.reads), list(walker.reads.values())
         self._seen = self._read()
+        self._generators = [random, np.random, *walker.generators]
+        self._draws = list(map(_state_of, self._generators))
+
+    def saw_a_draw(self) -> bool:
+        """Whether Python or NumPy has given out random numbers since this guard was made."""
+        return self._draws != list(map(_state_of, self._generators))
 
     def _read(self) -> list[Any]:
         values: list[Any] = []
@@ -79,12 +88,30 @@ class Guard:
         return "nothing"
 
 
+def _state_of(generator: Any) -> bytes:
+    if isinstance(generator, np.random.Generator):
+        return pickle.dumps(generator.bit_generator.state)
+    if isinstance(generator, random.SystemRandom):
+        return generator.randbytes(16)  # It has no state to compare, so every call counts.
+    return pickle.dumps(
+        generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+    )
+
+
+def _checksum(memory: Any) -> tuple[Any, ...]:
+    """Reads all of it on every call. A function that should be fast takes a Tensor instead."""
+    if isinstance(memory, np.ndarray):
+        is_dense = memory.flags.c_contiguous and memory.dtype.kind in "biufc"
+        return memory.shape, memory.dtype, zlib.crc32(memory.data if is_dense else memory.tobytes())
+    return (zlib.crc32(memory),)
+
+
 @lru_cache(maxsize=4096)
 def _names_in(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
-    """The globals that the code loads, and every name or string that it mentions."""
-    loaded = [
-        i.argval for i in dis.get_instructions(code) if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")
-    ]
+    """The globals and modules that the code loads, and every name or string that it mentions."""
+    instructions = list(dis.get_instructions(code))
+    loaded = [i.argval for i in instructions if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    loaded += [f"import {i.argval}" for i in instructions if i.opname == "IMPORT_NAME"]
     mentioned = set(code.co_names)
     constants = list(code.co_consts)
     while constants:
@@ -112,11 +139,16 @@ def _contents(cell: CellType) -> tuple[Any, ...]:
         return ()
 
 
+def _items(mapping: Mapping[Any, Any]) -> Iterable[Any]:
+    return chain(mapping, mapping.values())
+
+
 class _Walker:
     def __init__(self, roots: Iterable[Any]) -> None:
         # Each read gives some current values. Its key has a label, and a name for each value.
         self.reads: dict[tuple[tuple[str, int], tuple[str, ...]], Callable[[], Iterable[Any]]] = {}
         self.tensors: dict[int, Core] = {}
+        self.generators: list[Any] = []
         self.mentioned: set[str] = set()
         self.visited: dict[int, Any] = {}
         self.queue = deque(
@@ -175,30 +207,24 @@ class _Walker:
             follow(thing.func, thing.args, thing.keywords)
         elif isinstance(thing, property):
             follow(thing.fget)
-        elif isinstance(thing, np.ndarray):
-            if thing.size <= MAX_ITEMS:
-                self.watch(label, lambda: [thing.tobytes()])
+        elif isinstance(thing, np.ndarray | bytearray | array.array):
+            self.watch(label, partial(_checksum, thing))
+        elif isinstance(thing, random.Random | np.random.Generator | np.random.RandomState):
+            self.generators.append(thing)
         elif isinstance(thing, Mapping | list | tuple | set | deque):
             self.visit_container(thing, label, depth)
-        elif wrapped := getattr(type(thing), "__get__", None) and getattr(
-            thing, "__wrapped__", None
-        ):
-            follow(wrapped)  # A static method, a cached function or another jitted one.
+        elif hasattr(type(thing), "__get__") and hasattr(thing, "__wrapped__"):
+            follow(thing.__wrapped__)  # A static method, a cached function or another jitted one.
         if not isinstance(thing, Core | FunctionType):
             self.visit_attributes(thing, label, depth)
 
     def visit_container(self, container: Any, label: str, depth: int) -> None:
-        if len(container) > MAX_ITEMS:
-            self.watch(label, lambda: [len(container)])
-            return
         is_mapping = isinstance(container, Mapping)
         if not isinstance(container, tuple):
-            self.watch(
-                label,
-                (lambda: [*container, *container.values()]) if is_mapping else container.__iter__,
-            )
+            self.watch(label, partial(_items, container) if is_mapping else container.__iter__)
         for key, item in container.items() if is_mapping else enumerate(container):
-            self.queue.append((item, f"{label}[{key!r}]", depth + 1))
+            if not isinstance(item, SCALARS):
+                self.queue.append((item, f"{label}[{key!r}]", depth + 1))
 
     def visit_function(self, function: FunctionType, depth: int) -> None:
         # A library's decorator is not entered, but its closure leads to the user's function.
@@ -214,6 +240,12 @@ class _Walker:
         if names := tuple(name for name in loaded if name in function.__globals__):
             self.watch("", partial(map, function.__globals__.get, names), names)
             self.queue.extend((function.__globals__[name], name, depth + 1) for name in names)
+        imported = [name.removeprefix("import ") for name in loaded if " " in name]
+        self.queue.extend((sys.modules.get(name), name, depth + 1) for name in imported)
+        if attributes := vars(function):
+            self.namespaces.append(
+                (attributes.get, list(attributes), function.__name__, depth, set())
+            )
         for defaults in (function.__defaults__, function.__kwdefaults__):
             self.queue.append((defaults, f"the defaults of {function.__name__}", depth + 1))
 

@@ -89,12 +89,13 @@ class _Call:
 @dataclass
 class _Variant:
     capture: Capture
+    fingerprint: tuple[Any, ...]
     guard: Guard
-    pinned: list[tuple[int, Tensor]]  # Arguments that the function also reaches in another way.
 
     def applies(self, call: _Call) -> bool:
-        if self.pinned and not all(call.tensors[i] is tensor for i, tensor in self.pinned):
-            return False
+        for i, tensor in self.capture.pinned.items():
+            if call.tensors[i] is not tensor:
+                return False
         return self.guard.holds() and self.capture.applies(call.tensors, call.bounds)
 
     def why_not(self, call: _Call) -> str:
@@ -124,7 +125,7 @@ class TinyJit(Generic[R]):
         """Forgets all captures."""
         self.cnt = 0  # Calls so far.
         self._variants: Recent[Any, list[_Variant]] = Recent(MOST_SIGNATURES)
-        self._last_trace: Recent[Any, tuple[Any, ...]] = Recent(MOST_SIGNATURES)
+        self._last_trace: Recent[Any, tuple[Any, Guard]] = Recent(MOST_SIGNATURES)
         self._is_repeatable = False
         self._traces_in_a_row = 0
 
@@ -140,8 +141,9 @@ class TinyJit(Generic[R]):
         return TinyJit(copy.deepcopy(self._function, memo))
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
-        if current.trace or not settings.JIT.value:
-            return self._function(*args, **kwargs)  # Within another JIT, it is part of that trace.
+        # Within another transform it is part of that one's graph. Checks need to read values.
+        if current.trace or current.scopes or not settings.JIT.value or settings.CHECK.value:
+            return self._function(*args, **kwargs)
         with LOCK:
             self.cnt += 1
             call = _Call(args, kwargs)
@@ -149,59 +151,75 @@ class TinyJit(Generic[R]):
             for variant in variants:
                 if variant.applies(call):
                     self._traces_in_a_row, capture = 0, variant.capture
+                    if settings.JIT_CHECK.value:
+                        capture = self._check(call, variant)
                     break
             else:
                 capture = self._trace(call, variants)
             cells = capture.cells(call.tensors)
-            if capture.writes and capture.has_hazard(cells):
+            # A plan takes its inputs to be separate leaves. Where they are not, Python runs.
+            is_entangled = capture.writes and capture.has_hazard(cells)
+            if is_entangled or (capture.targets and capture.leaks_gradient(call.tensors)):
                 return self._function(*args, **kwargs)
             result: R = capture.replay(call.tensors, cells, call.bounds)
             return result
+
+    @property
+    def _name(self) -> str:
+        return getattr(self._function, "__name__", "a jitted function")
+
+    def _check(self, call: _Call, variant: _Variant) -> Capture:
+        capture = _run_traced(self._function, call, variant.capture.pinned)
+        if capture.fingerprint() != variant.fingerprint:
+            raise JitError(
+                f"{self._name} now does something else than when it was captured, though nothing "
+                "that the JIT watches has changed. Pass what differs as an argument."
+            )
+        variant.guard = Guard(self._function, *call.objects)  # Its side effects have run again.
+        return capture
 
     def _trace(self, call: _Call, variants: list[_Variant]) -> Capture:
         cause = "its arguments' shapes or Python values changed"
         cause = variants[0].why_not(call) if variants else cause
         guard = Guard(self._function, *call.objects)
-        pinned = [
-            (i, t) for i, t in enumerate(call.tensors) if t.requires_grad or id(t) in guard.tensors
-        ]
-        capture = _run_traced(self._function, call, {i for i, _ in pinned})
+        numbered = enumerate(call.tensors)
+        pinned = {i: t for i, t in numbered if t.requires_grad or id(t) in guard.tensors}
+        capture = _run_traced(self._function, call, pinned)
 
-        # A function that changes its surroundings, or asks Python for random numbers, may do
-        # something else next time. Only a second trace that comes out the same shows it does not.
+        # A function that changes its surroundings, or reads a clock, may do something else next
+        # time. Only a second trace that comes out the same shows that it does not.
         is_pure, fingerprint = guard.holds(), capture.fingerprint()
-        earlier = self._last_trace.get(call.key)
-        if earlier == fingerprint or (self._is_repeatable and is_pure):
+        earlier, last_guard = self._last_trace.get(call.key) or (None, guard)
+        if guard.saw_a_draw():
+            cause = "it draws random numbers in Python"
+        elif earlier == fingerprint or (self._is_repeatable and is_pure):
             guard = guard if is_pure else Guard(self._function, *call.objects)
-            self._variants.put(
-                call.key, [_Variant(capture, guard, pinned), *variants[: MOST_VARIANTS - 1]]
-            )
+            variant = _Variant(capture, fingerprint, guard)
+            self._variants.put(call.key, [variant, *variants[: MOST_VARIANTS - 1]])
             self._is_repeatable = True
+        elif not is_pure:
+            cause = f"it changes {guard.what_changed()}"
         elif earlier:
-            cause = (
-                "it does something else each time"
-                if is_pure
-                else f"it changes {guard.what_changed()}"
-            )
-        self._last_trace.put(call.key, fingerprint)
+            cause = "it does something else each time"
+            cause = cause if last_guard.holds() else f"{last_guard.what_changed()} changed"
+        self._last_trace.put(call.key, (fingerprint, guard))
 
         self._traces_in_a_row += 1
         if self._traces_in_a_row == PATIENCE:
-            name = getattr(self._function, "__name__", "a jitted function")
             warnings.warn(
-                f"{name} has been traced {PATIENCE} times in a row, and is never replayed: "
+                f"{self._name} has been traced {PATIENCE} times in a row, and is never replayed: "
                 f"{cause}. Pass what changes as a Tensor or a bound Variable.",
                 stacklevel=3,
             )
         return capture
 
 
-def _run_traced(function: Callable[..., Any], call: _Call, pinned: set[int]) -> Capture:
+def _run_traced(function: Callable[..., Any], call: _Call, pinned: dict[int, Tensor]) -> Capture:
     """Calls the function on stand-ins, so that arguments can be told from what it closes over."""
-    proxies = [tensor.clone() for tensor in call.tensors]
+    proxies = [tensor.detach().clone() for tensor in call.tensors]
     for proxy, tensor in zip(proxies, call.tensors, strict=True):
         proxy._cell.grad, proxy._cell.requires_grad = tensor._cell.grad, tensor._cell.requires_grad
-    remaining = iter(call.tensors[i] if i in pinned else proxy for i, proxy in enumerate(proxies))
+    remaining = (pinned.get(i, proxy) for i, proxy in enumerate(proxies))
     args, kwargs = map_leaves(
         lambda x: next(remaining) if isinstance(x, Tensor) else x, (call.args, call.kwargs)
     )
@@ -212,11 +230,12 @@ def _run_traced(function: Callable[..., Any], call: _Call, pinned: set[int]) -> 
         returned = function(*args, **kwargs)
     finally:
         current.trace = None
-    capture = Capture(trace, cells, returned, call.bounds)
+    capture = Capture(trace, cells, pinned, returned, call.bounds)
     after = _Call(args, kwargs)
-    if list(map(id, before.tensors)) != list(map(id, after.tensors)):
+    is_replaced = any(proxy._cell is not cell for proxy, cell in zip(proxies, cells, strict=True))
+    if is_replaced or list(map(id, before.tensors)) != list(map(id, after.tensors)):
         raise JitError(
-            "a jitted function cannot add, remove or swap the tensors in a list or dict that it "
-            "is given: assign to those tensors, or return new ones"
+            "a jitted function cannot replace the tensors that it is given, or add, remove or swap "
+            "those in a list or dict: assign to them, or return new ones"
         )
     return capture

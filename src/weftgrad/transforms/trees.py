@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 
@@ -38,3 +38,20 @@ def map_results(change: Callable[[Any], Any], tree: Any) -> Any:
         return duplicate
 
     return map_leaves(leaf, tree)
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    """In the order that `with_leaves` takes. None counts as an empty tree."""
+    found: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    map_results(note, tree)
+    return [leaf for leaf in found if leaf is not None]
+
+
+def with_leaves(tree: Any, leaves: Iterable[Any]) -> Any:
+    remaining = iter(leaves)
+    return map_results(lambda leaf: None if leaf is None else next(remaining), tree)

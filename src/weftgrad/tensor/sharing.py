@@ -1,0 +1,195 @@
+"""Memory shared with other libraries, without a copy: DLPack both ways, and raw addresses.
+
+A shared Storage keeps its address. Their writes show in whatever is computed afterwards, even in
+an expression built earlier. Ours show once they are realized.
+
+NumPy makes and takes the DLPack capsules, and so manages their lifetimes. Types that it lacks pass
+as unsigned integers, with the type code in the capsule changed on the way.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from types import SimpleNamespace
+from typing import Any, Self
+
+import numpy as np
+
+from weftgrad.errors import DeviceError, DTypeError, JitError, ShapeError
+from weftgrad.graph import views
+from weftgrad.graph.primitives import Hole
+from weftgrad.ir.coordinates import flatten
+from weftgrad.ir.dtype import BY_NAME, UNSIGNED, DType
+from weftgrad.ir.index import Axis, Shape, evaluate, stride_of, symbols_of
+from weftgrad.runtime.buffer import Home, claim
+from weftgrad.runtime.device import LOCK, Device
+from weftgrad.tensor import host
+from weftgrad.tensor.arguments import to_int, to_shape
+from weftgrad.tensor.attention import Attending
+from weftgrad.tensor.promotion import DTypeLike, dtypes, to_dtype
+from weftgrad.tensor.realize import compute
+from weftgrad.tensor.record import stored
+from weftgrad.tensor.storage import Cell, Storage, View
+from weftgrad.tensor.tracing import current
+
+# From dlpack.h: kDLCPU, kDLUInt, and the DLDataTypeCode of each float that NumPy lacks.
+_CPU, _UNSIGNED = 1, 1
+_CODES = {"bfloat16": 4, "fp8e4m3": 10, "fp8e4m3fnuz": 11, "fp8e5m2": 12, "fp8e5m2fnuz": 13}
+_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _type_code(capsule: Any) -> ctypes.c_uint8:
+    if (name := _capsule_name(capsule)) not in _CODE_OFFSETS:
+        raise BufferError(f"a capsule named {name!r} is used up, or is not DLPack's")
+    return ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _CODE_OFFSETS[name])
+
+
+class Sharing(Attending):
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _CPU, 0
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        """Realizes and shares. A view that strides cannot describe is copied."""
+        if current.trace:
+            raise JitError(
+                "a jitted function cannot share a tensor: return it, and share it outside"
+            )
+        layout = None if copy else _strided(self._cell)
+        if layout is None and copy is False:
+            raise BufferError(f"this view of shape {self.shape} cannot be shared without a copy")
+        cell = self._cell if layout else self.clone()._cell
+        layout = layout or _strided(cell)
+        if layout is None:
+            raise ShapeError(f"cannot share a tensor of the symbolic shape {self.shape}")
+        dtype, (start, strides) = cell.value.dtype, layout
+        address, owner = _pin(cell.storage)
+        interface = {
+            "version": 3,
+            "data": (address + start * dtype.itemsize, False),
+            "typestr": np.dtype((dtype if dtype.fmt else UNSIGNED[dtype.bitsize]).name).str,
+            "shape": self.shape,
+            "strides": tuple(stride * dtype.itemsize for stride in strides),
+        }
+        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+        capsule = array.__dlpack__(**options)
+        if not dtype.fmt:
+            _type_code(capsule).value = _CODES[dtype.name]
+        return capsule
+
+    @classmethod
+    def from_dlpack(cls, source: Any, *, copy: bool | None = None) -> Self:
+        """Shares the memory of a NumPy array, a torch tensor or the like.
+
+        Memory with gaps, repeats or a backward axis is copied, unless `copy` is False. Writes to
+        a tensor over read-only memory go to memory of its own.
+        """
+        if isinstance(source, cls):
+            return source.clone() if copy else source.detach()
+        array, dtype = _borrow(source)
+        order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+        dense = array.transpose(order)
+        if not copy and dense.flags.c_contiguous and dense.flags.aligned:
+            whole = cls._over(dense.ctypes.data, dense.shape, dtype, dense, dense.flags.writeable)
+            return whole if order == sorted(order) else whole.permute(np.argsort(order).tolist())
+        if copy is False:
+            raise BufferError(f"cannot share shape {array.shape} with strides {array.strides}")
+        return cls._of(host.from_array(array, Device["CPU"]), "CPU").bitcast(dtype)
+
+    @classmethod
+    def from_blob(
+        cls, ptr: int, shape: Any, dtype: DTypeLike | None = None, device: str | None = None
+    ) -> Self:
+        """Shares dense memory at an address, which must stay valid while anything may read it."""
+        sizes, dtype = (
+            tuple(map(to_int, to_shape([shape]))),
+            to_dtype(dtype or dtypes.default_float),
+        )
+        if to_int(ptr) <= 0 or ptr % dtype.itemsize:
+            raise ValueError(
+                f"{ptr:#x} is not an address of {dtype}, a multiple of {dtype.itemsize}"
+            )
+        return cls._over(int(ptr), sizes, dtype, None, True, Device.canonicalize(device))
+
+    @classmethod
+    def _over(
+        cls,
+        address: int,
+        shape: tuple[int, ...],
+        dtype: DType,
+        owner: Any,
+        writable: bool,
+        device: str = "CPU",
+    ) -> Self:
+        buffer = Device[device].allocator.borrow(address, math.prod(shape) * dtype.itemsize, owner)
+        tensor = cls._of(stored(buffer, Hole(dtype, shape)), device)
+        tensor._cell.storage.home = Home(buffer) if writable else None
+        return tensor
+
+
+def _borrow(source: Any) -> tuple[np.ndarray[Any, Any], DType]:
+    """An array over the source's memory, and the dtype that its bits stand for."""
+    if not hasattr(source, "__dlpack__"):
+        raise DTypeError(f"{type(source).__name__} has no __dlpack__: copy it with Tensor(...)")
+    if (device := tuple(map(int, source.__dlpack_device__())))[0] != _CPU:
+        raise DeviceError(f"only CPU memory can be shared, not that of DLPack device {device}")
+    names: list[str] = []
+
+    def disguised(**options: Any) -> Any:
+        capsule = source.__dlpack__(**options)
+        code = _type_code(capsule)
+        names.extend(name for name, number in _CODES.items() if number == code.value)
+        code.value = _UNSIGNED if names else code.value
+        return capsule
+
+    methods = {"__dlpack__": staticmethod(disguised), "__dlpack_device__": lambda _: device}
+    array = np.from_dlpack(type("Disguised", (), methods)())
+    if (dtype := BY_NAME.get(names[0] if names else array.dtype.name)) is None:
+        raise DTypeError(f"cannot make a tensor from {array.dtype}. It takes {', '.join(BY_NAME)}")
+    return array, dtype
+
+
+def _pin(storage: Storage) -> tuple[int, Any]:
+    """Gives the Storage a fixed address. Also gives what keeps that memory alive."""
+    with LOCK:
+        record = storage.value
+        compute([record], Device[storage.device], realize=True)
+        if storage.home is None:
+            buffers, record.buffer = [record.buffer], None
+            try:
+                claim(buffers, 0)  # A clone may have had the same bytes until now.
+            finally:
+                record.buffer = buffers[0]
+        assert record.buffer is not None
+        storage.home = storage.home or Home(record.buffer)
+        return record.buffer.address, storage.home
+
+
+def _strided(cell: Cell) -> tuple[int, list[int]] | None:
+    """Where the cell's first element is in its Storage, and each axis's stride, if it has any."""
+    axes = tuple(Axis(f"i{i}", size) for i, size in enumerate(cell.value.shape))
+    at: Shape = axes
+    if cell.value.hole.free or cell.storage.value.hole.free:
+        return None
+    for view in reversed(cell.chain() if isinstance(cell, View) else []):
+        if isinstance(view.op, views.Slice):
+            at = view.op.locate(at, view.arguments[0].size)
+        elif isinstance(view.op, views.View):
+            at = view.op.locate(at)
+    offset = flatten(at, cell.storage.value.shape)
+    strides = [n for axis in axes if isinstance(n := stride_of(offset, axis), int)]
+    if len(strides) < len(axes) or not symbols_of(offset) <= set(axes):
+        return None
+    # torch aborts the process when it is given a negative stride.
+    return (
+        (evaluate(offset, dict.fromkeys(axes, 0)), strides)
+        if min(strides, default=0) >= 0
+        else None
+    )

@@ -1,0 +1,215 @@
+"""`vmap`: runs a function on one stand-in example, then gives every record a batch axis.
+
+That axis comes first. A rule takes a record and its inputs, of which some have the axis, and gives
+the record with the axis. So a loop of matrix-vector products becomes one matrix product.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from weftgrad.errors import ShapeError, TransformError
+from weftgrad.graph.attention import Attention
+from weftgrad.graph.primitives import Contract, Gather, Hole, Reduce, Returned, Update
+from weftgrad.graph.views import After, Expand, Pad, Permute, Reshape, Slice, with_axis
+from weftgrad.ir.expr import Elementwise, Op
+from weftgrad.ir.index import Size
+from weftgrad.ir.node import postorder
+from weftgrad.tensor.arguments import to_axis
+from weftgrad.tensor.record import Call, Example, Record, apply
+from weftgrad.tensor.tensor import Tensor
+from weftgrad.tensor.tracing import Scope
+from weftgrad.transforms.gradient_rules import Gradients
+from weftgrad.transforms.trees import map_results
+
+
+def _moved(x: Record, axis: int, to: int) -> Record:
+    order = [i for i in range(len(x.shape)) if i != axis]
+    order.insert(to, axis)
+    return x if axis == to else x.permute(tuple(order))
+
+
+class _Batch:
+    def __init__(self, size: Size, start: int, batched: dict[Record, Record]) -> None:
+        self.size, self.start, self.batched = size, start, batched
+        self.same: dict[Record, Record] = {}  # What is the same for all examples.
+
+    def visit(self, root: Record) -> bool:
+        """Whether `root` differs from one example to the next."""
+
+        def unvisited(record: Record) -> list[Record]:
+            inputs = record.inputs if record.serial > self.start else ()
+            return [x for x in inputs if x not in self.batched and x not in self.same]
+
+        for record in postorder([root], unvisited):
+            if record in self.batched or record in self.same:
+                continue
+            inputs = record.inputs if record.serial > self.start else ()
+            if any(
+                x in self.batched for x in inputs[: 1 if isinstance(record.op, After) else None]
+            ):
+                self.batched[record] = self.rule(record)
+            elif any(self.either(x) is not x for x in inputs):
+                self.same[record] = self.rebuilt(record)  # Only what it waits for has changed.
+            else:
+                self.same[record] = record
+        return root in self.batched
+
+    def rebuilt(self, record: Record) -> Record:
+        inputs = [self.either(x) for x in record.inputs]
+        if isinstance(record, Call):
+            return Call(inputs, record.count, record.pullback)
+        return record.with_inputs(inputs)
+
+    def either(self, x: Record) -> Record:
+        return self.batched.get(x) or self.same[x]
+
+    def lifted(self, x: Record) -> Record:
+        """With the batch axis, which is only a view if `x` is the same for all."""
+        return self.batched.get(x) or self.same[x].expand((self.size, *x.shape))
+
+    def rule(self, record: Record) -> Record:
+        op, inputs, shape = record.op, record.inputs, (self.size, *record.shape)
+        if isinstance(record, Call):
+            return self.call(record)
+        match op:
+            case Elementwise() | Attention():
+                return record.with_inputs([self.operand(x, record) for x in inputs])
+            case Reshape() | Expand() | Permute() | Slice() | Pad() | After() | Returned():
+                return self.view(record, self.lifted(inputs[0]))
+            case Reduce(axes=axes):
+                return record.with_inputs([self.lifted(inputs[0])], axes=tuple(i + 1 for i in axes))
+            case Contract():
+                label = (len(op.sizes),)
+                left, right = (label * (x in self.batched) for x in inputs)
+                labels = left + op.left_labels, right + op.right_labels, label + op.labels
+                operands = [self.either(x) for x in inputs]
+                return apply(Contract, operands, *labels, (*op.sizes, self.size), op.windows)
+            case Gather(axis=axis) if inputs[0] not in self.batched:
+                # As one long lookup, so that a table's gradient is not made for each example.
+                index = _moved(self.batched[inputs[1]], 0, axis)
+                line = index.reshape(with_axis(op.shape, axis, self.size * op.shape[axis]))
+                picked = apply(Gather, [self.same[inputs[0]], line], axis)
+                return _moved(picked.reshape(index.shape), axis, 0)
+            case Update():
+                region = self.region(inputs[1], Record(Hole(op.dtype, shape)))
+                return apply(Update, [self.lifted(inputs[0]), region, self.lifted(inputs[2])])
+        # The rest keep every axis, or work along one.
+        changes = {"axis": op.axis + 1} if hasattr(op, "axis") else {}
+        return record.with_inputs([self.lifted(x) for x in inputs], **changes)
+
+    def operand(self, x: Record, user: Record) -> Record:
+        """A scalar goes with every element, but with a batch axis it is no longer a scalar."""
+        if x.shape:
+            return self.lifted(x)
+        if x not in self.batched:
+            return self.same[x]
+        spread = self.batched[x].reshape((self.size,) + (1,) * len(user.shape))
+        return spread.expand((self.size, *user.shape))
+
+    def view(self, record: Record, source: Record) -> Record:
+        changes: dict[str, Any] = {"shape": (self.size, *record.shape)}
+        match record.op:
+            case Permute(order=order):
+                changes["order"] = (0, *(axis + 1 for axis in order))
+            case Pad(widths=widths):
+                changes["widths"] = ((0, 0), *widths)
+            case op if hasattr(op, "axis"):
+                changes["axis"] = op.axis + 1
+        return record.with_inputs([source, *map(self.either, record.inputs[1:])], **changes)
+
+    def region(self, record: Record, whole: Record) -> Record:
+        return self.view(record, self.region(record.inputs[0], whole)) if record.inputs else whole
+
+    def call(self, call: Call) -> Call:
+        """Its pullback is mapped over the examples too."""
+
+        def pullback(gradients: Gradients) -> Gradients:
+            examples = [g and Record(Example(g.dtype, g.shape[1:])) for g in gradients]
+            self.batched.update((x, g) for x, g in zip(examples, gradients, strict=True) if x and g)
+            parts: list[Record | None] = []
+            for x, part in zip(call.inputs, call.pullback(examples), strict=True):
+                if part is not None:
+                    self.visit(part)
+                    part = self.lifted(part)
+                    if x not in self.batched:
+                        part = part.reduce(Op.ADD, (0,)).reshape(x.shape)
+                parts.append(part)
+            return parts
+
+        return Call([self.either(x) for x in call.inputs], call.count, pullback)
+
+
+def _map_with_axes(change: Callable[[Tensor, Any], Tensor], tree: Any, axes: Any) -> Any:
+    """`axes` is an axis or None for the whole tree, or has one such thing for each of its parts."""
+    if axes is None or isinstance(axes, int):
+        return map_results(lambda x: change(x, axes) if isinstance(x, Tensor) else x, tree)
+    if isinstance(tree, dict) and isinstance(axes, dict) and axes.keys() == tree.keys():
+        return {key: _map_with_axes(change, item, axes[key]) for key, item in tree.items()}
+    if isinstance(tree, tuple | list) and isinstance(axes, Sequence) and len(axes) == len(tree):
+        items = [_map_with_axes(change, *pair) for pair in zip(tree, axes, strict=True)]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    raise ShapeError(f"vmap's axes {axes} do not match the structure of {tree!r:.120}")
+
+
+def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+    """Makes a function that applies `function` to each slice along an axis, and stacks the results.
+
+    `in_axes` is that axis, or one for each positional argument, with None for one that is passed
+    whole, as keyword arguments are. Each example draws its own random numbers.
+    """
+
+    @functools.wraps(function, updated=())
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        batched: dict[Record, Record] = {}
+
+        def example_of(tensor: Tensor, axis: int | None) -> Tensor:
+            if axis is None:
+                return tensor
+            if not tensor.ndim:
+                raise ShapeError(
+                    f"cannot map over axis {axis} of a scalar: give it an axis of None"
+                )
+            whole = _moved(tensor._value, to_axis(axis, tensor.shape), 0)
+            batched[example := Record(Example(whole.dtype, whole.shape[1:]))] = whole
+            return tensor._result(example)
+
+        examples = _map_with_axes(example_of, args, in_axes)
+        sizes = list(dict.fromkeys(whole.shape[0] for whole in batched.values()))
+        if len(sizes) != 1:
+            raise ShapeError(f"vmap needs tensors whose mapped axes have one size, not {sizes}")
+        scope = Scope(examples=sizes[0], batched=batched)
+        batch = _Batch(sizes[0], scope.start, batched)
+        try:
+            with scope:
+                result = function(*examples, **kwargs)
+        finally:
+            _refuse_writes(scope, batch)
+
+        def stacked(tensor: Tensor, axis: int | None) -> Tensor:
+            value = tensor._value
+            if batch.visit(value) and axis is None:
+                raise ShapeError("a result with an out axis of None differs between examples")
+            if axis is None:
+                return tensor._result(batch.same[value])
+            return tensor._result(
+                _moved(batch.lifted(value), 0, to_axis(axis, value.shape, extra=1))
+            )
+
+        return _map_with_axes(stacked, result, out_axes)
+
+    return mapped
+
+
+def _refuse_writes(scope: Scope, batch: _Batch) -> None:
+    """A write that differs by example has no one meaning. It is undone, so that nothing is lost."""
+    wrong = {s: old for s, old in scope.written.items() if batch.visit(s.value) or batch.visit(old)}
+    for storage, old in wrong.items():
+        storage.set(old)
+    if wrong:
+        raise TransformError(
+            "a function under vmap cannot write to its mapped arguments, or write values that "
+            "depend on them to a tensor from outside. Clone it first, or return the new value."
+        )

@@ -1,0 +1,193 @@
+"""Functions whose backward pass is not the one that their operations would give.
+
+Each makes a `Call` record over what the function read. The results take their values from what the
+function recorded, and send their gradients to the Call's pullback.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from weftgrad.errors import GradientError, ShapeError
+from weftgrad.graph.views import After
+from weftgrad.ir.node import postorder
+from weftgrad.tensor.record import Call, Example, Pullback, Record, apply, full
+from weftgrad.tensor.tensor import Tensor
+from weftgrad.tensor.tracing import Scope
+from weftgrad.transforms.gradient import pull_back
+from weftgrad.transforms.gradient_rules import Gradients
+from weftgrad.transforms.trees import leaves_of, map_results
+
+Function = Callable[..., Any]
+
+
+def _tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Tensor)]
+
+
+def _region(values: Sequence[Record], scope: Scope) -> tuple[list[Record], list[Record]]:
+    """The records that a call made on the way to `values`, inputs first, and those that it read."""
+
+    def is_outside(record: Record) -> bool:
+        cell = record.cell()
+        if cell is not None and (cell.serial < scope.start or cell.requires_grad):
+            return True
+        is_data = isinstance(record.op, Example) or (record.buffer and not record.inputs)
+        # An older view's start, say, is a constant that no tensor holds.
+        return bool(is_data or (record.serial < scope.start and (record.inputs or cell)))
+
+    order = postorder(values, lambda record: () if is_outside(record) else record.inputs)
+    return [r for r in order if not is_outside(r)], [r for r in order if is_outside(r)]
+
+
+def _returned(result: Any, inputs: Sequence[Record], pullback: Pullback) -> Any:
+    """`result`, with the gradients of its tensors going to `pullback`."""
+    tensors = _tensors_in(result)
+    call, numbers = Call(inputs, len(tensors), pullback), iter(range(len(tensors)))
+
+    def redirect(leaf: Any) -> Any:
+        is_tensor = isinstance(leaf, Tensor)
+        return leaf._result(call.returned(next(numbers), leaf._value)) if is_tensor else leaf
+
+    return map_results(redirect, result)
+
+
+def checkpoint(function: Function, *args: Any, **kwargs: Any) -> Any:
+    """Makes a function whose intermediate values are computed again for the backward pass.
+
+    That trades time for memory. Python runs only once, so the random numbers are the same and
+    writes happen once. Given arguments as well, it calls the new function on them.
+    """
+
+    @functools.wraps(function, updated=())
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        with Scope() as scope:
+            result = function(*args, **kwargs)
+        values = [tensor._value for tensor in _tensors_in(result)]
+        inside, read = _region(values, scope)
+        # Noted now, since computing a record may clear its inputs.
+        steps = [(record, record.op, record.inputs) for record in inside]
+
+        def pullback(gradients: Gradients) -> Gradients:
+            trigger = next(g for g in gradients if g is not None)
+            again = {x: apply(After, [x, trigger]) for x in read}
+            for record, op, inputs in steps:
+                new = tuple(again[x] for x in inputs)
+                if isinstance(record, Call):
+                    again[record] = Call(new, record.count, record.pullback)
+                else:
+                    again[record] = Record(op, new)
+            seeds = zip((again[value] for value in values), gradients, strict=True)
+            return pull_back(seeds, [again[x] for x in read])
+
+        return _returned(result, read, pullback)
+
+    return checkpointed(*args, **kwargs) if args or kwargs else checkpointed
+
+
+def custom_gradient(function: Function) -> Function:
+    """Makes a function from one that gives its result and also its own backward function.
+
+    `backward` takes the gradient of each tensor in the result, and gives one for each positional
+    argument: a tensor, the same structure of tensors, or None. It may leave out the arguments that
+    hold no tensor. Tensors that reach the function in another way get their ordinary gradients.
+    """
+
+    @functools.wraps(function, updated=())
+    def customized(*args: Any, **kwargs: Any) -> Any:
+        # Copies tell an argument from the same tensor in a closure, and are safe from later writes.
+        args = map_results(lambda x: x.clone() if isinstance(x, Tensor) else x, args)
+        arguments = [tensor._value for tensor in _tensors_in(args)]
+        with Scope() as scope:
+            pair = function(*args, **kwargs)
+        if not (isinstance(pair, tuple) and len(pair) == 2 and callable(pair[1])):
+            raise GradientError(f"expected (result, backward function), not {pair!r:.80}")
+        result, backward = pair
+        outputs = [(tensor._value, tensor._cell.device) for tensor in _tensors_in(result)]
+        values = [value for value, _ in outputs]
+        others = [record for record in _region(values, scope)[1] if record not in arguments]
+
+        def pullback(gradients: Gradients) -> Gradients:
+            upstream = [
+                Tensor._of(g or full(value.shape, 0, value.dtype), device)
+                for g, (value, device) in zip(gradients, outputs, strict=True)
+            ]
+            ordinary = pull_back(zip(values, gradients, strict=True), others, stop=arguments)
+            return *_checked(backward(*upstream), args), *ordinary
+
+        return _returned(result, [*arguments, *others], pullback)
+
+    return customized
+
+
+def _checked(given: Any, args: Sequence[Any]) -> Gradients:
+    """What a user's backward function gave, as one gradient for each tensor in `args`."""
+    holders = [arg for arg in args if _tensors_in(arg)]
+    entries = given if isinstance(given, tuple | list) else [given]
+    if len(holders) == 1 and len(entries) not in (1, len(args)):
+        entries = [given]  # The only argument is itself a tuple or a list.
+    if len(entries) not in (len(args), len(holders)):
+        raise GradientError(f"a backward function gave {len(entries)} gradients, not {len(args)}")
+    gradients: list[Record | None] = []
+    for entry, arg in zip(entries, args if len(entries) == len(args) else holders, strict=True):
+        tensors = _tensors_in(arg)
+        if entry is None or not tensors:
+            gradients += [None] * len(tensors)
+            continue
+        parts = _tensors_in(entry)
+        if (got := [g.shape for g in parts]) != (wanted := [x.shape for x in tensors]):
+            raise ShapeError(f"a backward function gave gradients of shapes {got}, not {wanted}")
+        gradients += [g._value.cast(x._value.dtype) for g, x in zip(parts, tensors, strict=True)]
+    return gradients
+
+
+@dataclass(frozen=True)
+class FunctionCall:
+    """What `function`'s `grad_fxn` is told of the call that it differentiates."""
+
+    inputs: tuple[Tensor, ...]  # The tensors among the positional arguments.
+    output: Any
+
+
+def function(
+    body: Function | None = None,
+    *,
+    precompile: bool = False,
+    precompile_backward: bool = False,
+    allow_implicit: bool = False,
+    grad_fxn: Function | None = None,
+) -> Any:
+    """tinygrad's decorator. `grad_fxn(gradient, call)` gives a gradient for each of `call.inputs`.
+
+    The other options change nothing: equal layers always share kernels, and closures always work.
+    """
+
+    def decorate(body: Function) -> Function:
+        if grad_fxn is None:
+            return body
+
+        @functools.wraps(body, updated=())
+        def with_backward(*args: Any, **kwargs: Any) -> tuple[Any, Function]:
+            call = FunctionCall(tuple(_tensors_in(args)), body(*args, **kwargs))
+
+            def backward(*upstream: Tensor) -> Any:
+                given = grad_fxn(*upstream, call)
+                given = list(given) if isinstance(given, tuple | list) else [given]
+                if len(given) != len(call.inputs):
+                    raise GradientError(
+                        f"grad_fxn gave {len(given)} gradients for {len(call.inputs)} inputs"
+                    )
+                filled = (
+                    x.zeros_like() if g is None else g
+                    for g, x in zip(given, call.inputs, strict=True)
+                )
+                return map_results(lambda x: next(filled) if isinstance(x, Tensor) else None, args)
+
+            return call.output, backward
+
+        return custom_gradient(with_backward)
+
+    return decorate if body is None else decorate(body)

@@ -1,0 +1,65 @@
+"""What is fused into one kernel, and what is not."""
+
+import pytest
+from support import close, kernels_for, normal, stored
+
+from weftgrad import Context, GlobalCounters, Tensor, nn
+
+# Functions of two 64 x 64 matrices, and the kernels that each takes.
+KERNELS = {
+    "chain": (lambda x, y: ((x + y).gelu() * x.T[::-1]).pad((1, 1)).half(), 1),
+    "reduction between maps": (lambda x, y: (x * y).exp().sum(1).log(), 1),
+    "column reduction": (lambda x, y: (x * y).max(0) + 1, 1),
+    "softmax": (lambda x, y: (x + y).softmax(), 1),
+    "norm then softmax": (lambda x, y: ((x + y).layernorm() * y[0]).log_softmax(), 1),
+    "gradient of softmax": (lambda x, y: x.softmax().gradient(x, gradient=y)[0], 1),
+    "gradient of a norm": (lambda x, y: x.layernorm().gradient(x, gradient=y)[0], 1),
+    "epilogue": (lambda x, y: (x @ y + y[0]).relu() + x, 1),
+    "two products": (lambda x, y: (x @ y).gelu() @ y, 2),
+    "product written out": (lambda x, y: (x[:, :, None] * y[None]).sum(1), 1),
+    "positions, then rows": (lambda x, y: x[Tensor.arange(9) * 2].relu(), 2),
+    "a copy that was asked for": (lambda x, y: (x + y).contiguous().T * 2, 2),
+    "a reshape": (lambda x, y: x.reshape(-1), 0),
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_kernel_count(name):
+    (function, count), x, y = KERNELS[name], stored(normal(64, 64)), stored(normal(64, 64, seed=1))
+    fused = function(x, y)
+    assert kernels_for(fused) == count
+    with Context(NOOPT=1):
+        close(fused, function(x, y).numpy())
+
+
+def test_an_optimiser_updates_a_weight_and_its_moments_in_one_pass():
+    weight = stored(normal(5000))
+    optimizer, weight.grad = nn.optim.Adam([weight]), stored(normal(5000, seed=1))
+    GlobalCounters.reset()
+    with Tensor.train():
+        optimizer.step()
+    assert GlobalCounters.global_mem < 7.1 * weight.nbytes()  # Reads four tensors and writes three.
+
+
+def test_dear_work_is_not_repeated_for_each_element_of_a_broadcast():
+    x, y = stored(normal(100, 1)), stored(normal(100, 1000))
+    GlobalCounters.reset()
+    (x.exp().sin().tanh() + y).realize()
+    assert GlobalCounters.global_ops < 1.1 * y.numel()
+
+
+def test_a_long_chain_is_cut_into_kernels_of_bounded_size():
+    x = y = stored(normal(8))
+    for _ in range(500):
+        y = (y + x).tanh()
+    assert 10 < kernels_for(y) < 200
+
+
+def test_writing_a_few_elements_touches_only_those():
+    x, i = stored(normal(300, 300)), stored([3, 7])
+    GlobalCounters.reset()
+    x[i, i] = 1
+    x[5, 5] = 2
+    x.realize()
+    assert GlobalCounters.global_mem < 1000
+    assert x.diagonal()[[3, 5, 7]].tolist() == [1, 2, 1]

@@ -1,0 +1,102 @@
+"""Training mode, `no_grad` and `autocast`."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F  # noqa: N812
+from support import check, normal
+
+from weftgrad import Context, Tensor, TinyJit, autocast, dtypes, nn, no_grad
+from weftgrad.errors import DTypeError
+
+A = np.array([1, -2, 3], np.float32)
+
+
+def test_every_way_to_switch_training_on():
+    for mode in (Context(TRAINING=1), Tensor.train()):
+        with mode:
+            assert Tensor.training
+        assert not Tensor.training
+        assert mode(lambda: Tensor.training)()
+    with Context():
+        Tensor.training = True
+        assert Tensor.ones(100).dropout().min().item() == 0
+
+
+@pytest.mark.parametrize("mode", [no_grad, Tensor.no_grad, Tensor.test])
+@pytest.mark.parametrize(
+    "op", [Tensor.exp, Tensor.clone, Tensor, lambda x: x[::-1], lambda x: x.flip(0)[:]]
+)
+def test_no_grad_detaches_every_kind_of_result(mode, op):
+    x = Tensor(A)
+    with mode():
+        y = op(x)
+    check((y + x).sum().gradient(x)[0], [1, 1, 1])
+
+
+def test_no_grad_as_a_decorator_and_as_a_flag():
+    x = Tensor(A)
+    results = [no_grad(Tensor.exp)(x), no_grad()(Tensor.exp)(x)]
+    with Context():
+        Tensor.no_grad = True
+        assert Tensor.no_grad
+        results.append(x.exp())
+    assert not Tensor.no_grad
+    check(sum(results).sum().gradient(x)[0], [0, 0, 0])
+
+
+def test_a_training_loop_written_as_in_torch():
+    weight = Tensor(A, requires_grad=True)
+    for _ in range(3):
+        (weight * weight).sum().backward()
+        with no_grad():
+            weight -= 0.25 * weight.grad
+            weight[0] = 8
+        weight.grad = None
+    check(weight, [8, -0.25, 0.375])
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "shapes"),
+    [
+        (Tensor.matmul, torch.matmul, [(5, 64), (64, 7)]),
+        (lambda x, w, b: x.linear(w.T, b), F.linear, [(5, 64), (7, 64), (7,)]),
+        (Tensor.conv2d, F.conv2d, [(2, 3, 6, 6), (4, 3, 3, 3), (4,)]),
+        (Tensor.scaled_dot_product_attention, F.scaled_dot_product_attention, [(2, 9, 8)] * 3),
+    ],
+)
+def test_autocast_narrows_products_as_torch_does(ours, theirs, shapes):
+    arrays = [normal(*shape, seed=i) for i, shape in enumerate(shapes)]
+    tensors = list(map(Tensor, arrays))
+    with autocast(), torch.autocast("cpu", torch.bfloat16):
+        got, want = ours(*tensors), theirs(*map(torch.tensor, arrays))
+        assert ours(*(x.double() for x in tensors)).dtype == dtypes.float64
+        with autocast(enabled=False):
+            assert ours(*tensors).dtype == dtypes.float32
+    assert (got.dtype, want.dtype) == (dtypes.bfloat16, torch.bfloat16)
+    check(got, want.float(), rtol=0.02, atol=0.03)
+    assert {g.dtype for g in got.sum().gradient(*tensors)} == {dtypes.float32}
+
+
+def test_a_model_trains_under_autocast_with_float32_weights_and_loss():
+    layer, x = nn.Linear(8, 3), Tensor(normal(32, 8)).realize()
+    optimizer, labels = nn.optim.Adam(nn.state.get_parameters(layer), 0.1), x[:, :3].argmax(1)
+
+    @TinyJit
+    @Tensor.train()
+    def step():
+        optimizer.zero_grad()
+        with autocast():
+            loss = layer(x).cross_entropy(labels)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    losses = [step() for _ in range(40)]
+    assert losses[-1].dtype == layer.weight.dtype == dtypes.float32
+    assert losses[-1].item() < losses[0].item() / 5
+
+
+def test_autocast_takes_only_16_bit_floats():
+    with pytest.raises(DTypeError, match="int8"):
+        autocast("int8")

@@ -1,0 +1,160 @@
+"""DLPack and raw addresses: both sides see one memory, and nothing else changes with it."""
+
+import gc
+
+import numpy as np
+import pytest
+import torch
+from support import check, stored
+
+from weftgrad import Tensor, TinyJit, dtypes, from_dlpack
+from weftgrad.errors import DeviceError, DTypeError
+
+A = np.arange(12, dtype=np.float32).reshape(3, 4)
+TORCH_NAMES = {"fp8e4m3": "float8_e4m3fn", "fp8e5m2": "float8_e5m2"}
+
+
+@pytest.mark.parametrize("dtype", dtypes.all, ids=str)
+def test_every_dtype_goes_both_ways_at_one_address(dtype):
+    name = TORCH_NAMES.get(dtype.name, dtype.name.replace("fp8", "float8_"))
+    theirs = torch.tensor([0.0, 1, 1]).to(getattr(torch, name))
+    ours = from_dlpack(theirs)
+    assert ours.dtype == dtype
+    check(ours.float(), [0, 1, 1])
+    back = torch.from_dlpack(ours)
+    assert (back.dtype, back.data_ptr()) == (theirs.dtype, theirs.data_ptr())
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (2, 0), (1, 1)])
+def test_scalars_and_empty_tensors(shape):
+    check(np.from_dlpack(Tensor.ones(shape)), np.ones(shape))
+    check(from_dlpack(np.ones(shape)) + 1, np.full(shape, 2))
+
+
+def imported():
+    array = A.copy()
+    return from_dlpack(array), array
+
+
+def exported():
+    tensor = Tensor(A)
+    return tensor, torch.from_dlpack(tensor).numpy()
+
+
+def from_blob():
+    array = A.copy()
+    return Tensor.from_blob(array.ctypes.data, (3, 4)), array
+
+
+@pytest.mark.parametrize("make", [imported, exported, from_blob])
+def test_writes_show_on_both_sides_and_copies_stay_apart(make):
+    tensor, array = make()
+    copies = [tensor.clone().realize(), tensor.contiguous().realize()]
+    array += 1
+    check(tensor * 1, A + 1)
+    pending = tensor * 2
+    tensor[0] = 0
+    tensor.realize()
+    check(array[0], np.zeros(4))
+    tensor.assign(source := stored(A * 3)).realize()
+    check(array, A * 3)
+    array[:] = 7
+    check(pending, (A + 1) * 2)
+    check(source, A * 3)
+    for copy in copies:
+        check(copy, A)
+
+
+@pytest.mark.parametrize("make", [imported, exported])
+def test_a_jitted_function_reads_and_writes_shared_memory(make):
+    tensor, array = make()
+    double = TinyJit(lambda: tensor.assign(tensor * 2))
+    results = []
+    for i in range(5):
+        array[:] = i
+        results.append(double())
+        check(array, np.full((3, 4), 2 * i))
+    assert [result.max().item() for result in results] == [0, 2, 4, 6, 8]
+
+
+def test_a_clone_from_before_the_export_is_not_shared():
+    tensor = stored(A)
+    clone = tensor.clone().realize()
+    torch.from_dlpack(tensor).zero_()
+    check(tensor, A * 0)
+    check(clone, A)
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x.T, lambda x: x[1:, ::2], lambda x: x[2], lambda x: x.reshape(2, 6)]
+)
+def test_strided_views_are_exported_in_place(view):
+    tensor, want = Tensor(A) + 0, A.copy()
+    theirs = torch.from_dlpack(view(tensor))
+    check(theirs, view(A))
+    theirs.fill_(-1)
+    view(want)[...] = -1
+    check(tensor, want)
+
+
+@pytest.mark.parametrize("view", [lambda x: x.T.reshape(12), lambda x: x[::-1]])
+def test_other_layouts_are_copied_or_refused(view):
+    check(torch.from_dlpack(view(Tensor(A))), view(A))
+    with pytest.raises(BufferError, match="without a copy"):
+        view(Tensor(A)).__dlpack__(copy=False)
+
+
+def test_imported_layouts():
+    array = A.copy()
+    turned, gaps, copied = (
+        from_dlpack(array.T),
+        from_dlpack(array[:, ::2]),
+        from_dlpack(array, copy=True),
+    )
+    array += 1
+    check(turned, A.T + 1)
+    check(gaps, A[:, ::2])
+    check(copied, A)
+    with pytest.raises(BufferError, match="strides"):
+        from_dlpack(array[:, ::2], copy=False)
+
+
+def test_read_only_memory_is_never_written():
+    array = A.copy()
+    array.flags.writeable = False
+    tensor = from_dlpack(array)
+    tensor += 1
+    check(tensor.realize(), A + 1)
+    check(array, A)
+
+
+def test_two_imports_of_one_memory():
+    array = np.arange(1000, dtype=np.float32)
+    first, second = from_dlpack(array), from_dlpack(array)
+    first.assign(first + second.flip(0)).realize()
+    check(array, np.full(1000, 999))
+
+
+def test_memory_lives_as_long_as_either_side():
+    theirs, ours = np.from_dlpack(Tensor(A) + 1), from_dlpack(torch.tensor(A) + 2)
+    gc.collect()
+    others = [(stored(A * 0), torch.zeros(3, 4)) for _ in range(20)]
+    check(theirs, A + 1)
+    check(ours + others[0][0], A + 2)
+
+
+def test_what_cannot_be_shared():
+    class OnGpu:
+        __dlpack__ = None
+
+        def __dlpack_device__(self):
+            return 2, 0
+
+    with pytest.raises(DeviceError, match=r"\(2, 0\)"):
+        from_dlpack(OnGpu())
+    with pytest.raises(DTypeError, match="list"):
+        from_dlpack([1.0])
+    with pytest.raises(DTypeError, match="complex64"):
+        from_dlpack(np.ones(2, np.complex64))
+    with pytest.raises(ValueError, match="0x0"):
+        Tensor.from_blob(0, (2,))

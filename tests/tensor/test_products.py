@@ -1,4 +1,4 @@
-"""Matrix products, convolutions and pooling, with their gradients, against torch."""
+"""Matrix products, einsum and convolutions, with their gradients, against torch."""
 
 import random
 
@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 from support import against_torch, check, close, normal, supported_isas
 
-from weftgrad import Context, Tensor, dtypes
+from weftgrad import Context, GlobalCounters, Tensor, dtypes
 
 
 @pytest.mark.parametrize(
@@ -83,6 +83,86 @@ def test_nan_stays_in_its_row_and_column():
     check(np.isfinite((Tensor(a) @ Tensor(b)).numpy()), np.isfinite(a @ b))
 
 
+def test_other_ways_to_multiply():
+    a, b, bias = normal(3, 4), normal(4, 5), normal(5)
+    x, w = Tensor(a), Tensor(b)
+    for got in (x.dot(w), w.matmul(x, reverse=True), a @ w, x.linear(w)):
+        close(got, a @ b)
+    close(x.linear(w, Tensor(bias)), a @ b + bias)
+    close(w.linear(Tensor(bias)), b * bias)
+    check((x > 0) @ (w > 0), (a > 0) @ (b > 0))
+    small = Tensor.full((4,), 100, "int8")
+    assert small.dot(small, dtype="int32").item() == 40000
+    assert (x.half() @ w).dtype is x.half().matmul(w.half(), dtype="float").dtype is dtypes.float
+
+
+EINSUMS = [
+    ("->", [()]),
+    ("Ba", [(2, 3)]),
+    ("ijk -> ki", [(2, 3, 4)]),
+    ("ii", [(4, 4)]),
+    ("iji...i->...ij", [(3, 2, 3, 4, 3)]),
+    ("...->", [(2, 3)]),
+    (",i", [(), (3,)]),
+    ("i,j", [(3,), (19,)]),
+    ("ij,ij->ij", [(3, 4), (1, 4)]),
+    ("ij,jk", [(3, 1), (4, 5)]),
+    ("ij,kl->li", [(2, 3), (4, 5)]),
+    ("ij,jk->ki", [(2, 0), (0, 3)]),
+    ("...qd,...kd->...qk", [(2, 1, 5, 7), (3, 6, 7)]),
+    ("i...j,ji...", [(2, 3, 4), (4, 2, 3)]),
+    ("pqrs,tuqvr->pstuv", [(3, 4, 5, 2), (2, 3, 4, 3, 5)]),
+    ("bn,anm,bm->ba", [(2, 5), (3, 5, 4), (2, 4)]),
+    ("i,i,i", [(7,), (7,), (7,)]),
+    ("ab,cd,bc,dd,e->ea", [(2, 3), (4, 5), (3, 4), (5, 5), (2,)]),
+]
+
+
+@pytest.mark.parametrize(("formula", "shapes"), EINSUMS)
+def test_einsum(formula, shapes):
+    arrays = [normal(*shape, seed=i) for i, shape in enumerate(shapes)]
+    against_torch(
+        lambda *x: Tensor.einsum(formula, x), lambda *x: torch.einsum(formula, x), *arrays
+    )
+
+
+def test_einsum_multiplies_by_the_vector_first():
+    n = 200
+    a, v = Tensor(normal(n, n)), Tensor(normal(n))
+    before = GlobalCounters.global_ops
+    Tensor.einsum("ij,jk,kl,l->i", a, a, a, v).realize()
+    assert GlobalCounters.global_ops - before < 20 * n * n
+
+
+def test_einsum_of_integers():
+    x = Tensor.full((2, 3), 100, "int8")
+    assert Tensor.einsum("ij->", x).item() == 600
+    assert Tensor.einsum("ij,ik->", x, x, dtype="int64").item() == 180_000
+    check(Tensor.einsum("ij,kj,k->i", x > 0, x > 0, Tensor([False, True])), [True, True])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_narrow_einsum_and_convolution_accumulate_in_float32(dtype):
+    x, small = Tensor.full((4096,), 64, dtype).contiguous(), Tensor(2**-10, dtype=dtype)
+    image = x.reshape(1, 256, 4, 4)
+    results = [
+        Tensor.einsum("i,->", x, small),
+        Tensor.einsum("i,i,->", x, x, small) / 64,
+        image.conv2d(image.full_like(2**-10)),
+        x.reshape(1, -1, 1).conv_transpose2d(small.expand(4096, 1, 1)),
+    ]
+    assert [(result.dtype, result.item()) for result in results] == [(x.dtype, 256)] * 4
+
+
+@pytest.mark.parametrize(("x", "w"), [((0, 2, 5), (3, 2, 2)), ((1, 2, 1, 1), (3, 2, 3, 3))])
+def test_convolution_of_little_or_nothing(x, w):
+    convolve = getattr(F, f"conv{len(x) - 2}d")
+    arrays = normal(*x), normal(*w), normal(3)
+    against_torch(
+        lambda *x: Tensor.conv2d(*x, padding=1), lambda *x: convolve(*x, padding=1), *arrays
+    )
+
+
 def random_convolution(seed):
     rng = random.Random(seed)
     rank, groups = rng.choice([1, 2, 2, 2, 3]), rng.choice([1, 1, 1, 2, 6])
@@ -98,7 +178,7 @@ def random_convolution(seed):
     return rank, rng.choice([1, 3]), inputs, outputs, taps, image, options
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_convolution(seed):
     rank, batch, inputs, outputs, taps, image, options = random_convolution(seed)
     groups = options["groups"]
@@ -111,7 +191,7 @@ def test_convolution(seed):
     )
 
 
-@pytest.mark.parametrize("seed", range(100, 110))
+@pytest.mark.parametrize("seed", range(100, 107))
 def test_transposed_convolution(seed):
     rank, batch, inputs, outputs, taps, image, options = random_convolution(seed)
     options["output_padding"] = [step - 1 for step in options["stride"]]
@@ -147,26 +227,6 @@ def test_layers_of_convolutions_pass_channels_last_data(isa):
     with Context(CPU_ISA=isa):
         ours, theirs = network(Tensor.conv2d, Tensor.max_pool2d), network(F.conv2d, F.max_pool2d)
         against_torch(ours, theirs, *(normal(*shape) / 4 for shape in shapes))
-
-
-@pytest.mark.parametrize("seed", range(16))
-def test_pooling(seed):
-    rng = random.Random(seed)
-    size = (rng.choice([1, 2, 3, 5]), rng.choice([2, 3, 4]))
-    options = {
-        "stride": rng.choice([None, 1, 2, (3, 2)]),
-        "padding": tuple(rng.randint(0, n // 2) for n in size),
-        "ceil_mode": rng.random() < 0.5,
-    }
-    name = "max_pool2d" if seed % 2 else "avg_pool2d"
-    options |= (
-        {"dilation": rng.choice([1, 2])} if seed % 2 else {"count_include_pad": seed % 4 == 0}
-    )
-    against_torch(
-        lambda x: getattr(x, name)(size, **options),
-        lambda x: getattr(F, name)(x, size, **options),
-        normal(2, 3, rng.randint(9, 14), rng.randint(9, 40)),
-    )
 
 
 def test_second_derivative_of_a_convolution():

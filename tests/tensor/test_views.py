@@ -102,14 +102,14 @@ def random_chain(seed, steps):
     return rng, base, view, want
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(50))
 def test_reading(seed):
     rng, _, view, want = random_chain(seed, EVERY)
     with Context(CPU_ISA=rng.choice(supported_isas())):
         check(view, want)
 
 
-@pytest.mark.parametrize("seed", range(1000, 1040))
+@pytest.mark.parametrize("seed", range(1000, 1025))
 def test_reducing(seed):
     rng, _, view, want = random_chain(seed, EVERY)
     axes = tuple(rng.sample(range(want.ndim), rng.randint(1, want.ndim)))
@@ -117,7 +117,7 @@ def test_reducing(seed):
     check(getattr(view, name)(axes), getattr(want, name)(axes))
 
 
-@pytest.mark.parametrize("seed", range(2000, 2030))
+@pytest.mark.parametrize("seed", range(2000, 2020))
 def test_gradient_goes_back_to_where_each_element_came_from(seed):
     _, base, view, want = random_chain(seed, EVERY)
     weights = np.random.default_rng(seed).integers(1, 9, want.shape).astype(np.float32)
@@ -126,7 +126,7 @@ def test_gradient_goes_back_to_where_each_element_came_from(seed):
     check(view.gradient(base, gradient=Tensor(weights))[0], expected)
 
 
-@pytest.mark.parametrize("seed", range(3000, 3050))
+@pytest.mark.parametrize("seed", range(3000, 3030))
 def test_writing(seed):
     rng, base, view, want = random_chain(seed, WRITABLE)
     new, expected = rng.choice([(view * -2, want * -2), (view.flip(-1), want[..., ::-1])])

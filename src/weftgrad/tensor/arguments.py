@@ -90,9 +90,8 @@ def to_axis(axis: int, shape: Shape, extra: int = 0) -> int:
     """Counts from the end if negative. A scalar is treated as having one axis."""
     count, axis = max(1, len(shape) + extra), to_int(axis)
     if not -count <= axis < count:
-        raise ShapeError(
-            f"axis {axis} is out of bounds for shape {shape}: expected {-count} to {count - 1}"
-        )
+        expected = f"expected {-count} to {count - 1}"
+        raise ShapeError(f"axis {axis} is out of bounds for shape {shape}: {expected}")
     return axis % count
 
 

@@ -11,17 +11,17 @@ import math
 from collections.abc import Sequence
 from typing import Self
 
-from weftgrad.errors import ShapeError
+from weftgrad.errors import JitError, ShapeError, TransformError
 from weftgrad.ir.dtype import DType, float64
 from weftgrad.tensor.arguments import check_choice, to_int
 from weftgrad.tensor.pooling import Pooling
 from weftgrad.tensor.promotion import as_float, concrete
-from weftgrad.tensor.tracing import current
 
 VANISHING = 1e-200  # A squared length below this is taken for 0, well before it would underflow.
 NEGLIGIBLE = 1e-14  # Relative to the whole, this much is rounding error.
 SMALLEST_GAP = 1e-9  # Singular values that are relatively closer are taken to be equal.
-MOST_SWEEPS = 40
+MOST_SWEEPS = 60
+SPARE_SWEEPS = 8  # Where convergence cannot be watched, it gets log2(columns) sweeps and these.
 
 
 class LinearAlgebra(Pooling):
@@ -57,7 +57,8 @@ class LinearAlgebra(Pooling):
     def svd(self, full_matrices: bool = True) -> tuple[Self, Self, Self]:
         """U, S and Vh with U @ diag(S) @ Vh = self. The singular values S are in falling order.
 
-        Outside a jitted function this computes at the call, so as to stop once it has converged.
+        Where it can, this computes at the call, so as to stop once it has converged. Under TinyJit
+        or vmap it takes a fixed number of steps, and gives NaN if they were not enough.
         """
         rows, columns = self._matrix_shape("svd")
         if rows < columns:
@@ -130,24 +131,37 @@ class LinearAlgebra(Pooling):
 
         The columns meet as in a round-robin tournament, so that each round is one batch.
         """
-        *batch, rows, columns = self.shape
-        if columns < 2:
-            return self._identity(columns, columns), self.norm(axis=-2)
-        count = columns + columns % 2
-        # Each line is a column, followed by the column of V that the same rotations build up.
-        lines = self._mirrored().cat(self._identity(columns, columns), dim=-1)
-        lines = lines.pad((0, 0, 0, count - columns))
+        *batch, _, size = self.shape
+        if size < 2:
+            return self._identity(size, size), self.norm(axis=-2)
+        # Two factorisations leave a square whose columns are far closer to orthogonal, without
+        # which an ill-conditioned matrix takes several times as many sweeps.
+        start, upper = self._householder(size)[1]._mirrored()._householder(size)
+        # Each line is a column of that square, and then the column of V that turns with it.
+        count = size + size % 2
+        lines = upper.cat(start._mirrored(), dim=-1).pad((0, 0, 0, count - size))
         seats = self._tensor([0, count - 1, *range(1, count - 1)])
-        # Convergence is quadratic. A jitted function cannot look, so it takes a safe number.
-        for _ in range(count.bit_length() + 6 if current.trace else MOST_SWEEPS):
+        is_eager = lines._is_readable()
+        for _ in range(MOST_SWEEPS if is_eager else count.bit_length() + SPARE_SWEEPS):
             for _ in range(count - 1):
-                lines = lines._rotated(rows)[..., seats, :]
-                lines = lines.contiguous() if current.trace else lines.realize()
-            if not current.trace and lines[..., :rows]._is_orthogonal():
+                lines = lines._rotated(size)[..., seats, :].contiguous()
+                if is_eager:
+                    lines.realize()
+            if is_eager and not lines[..., :size]._is_skewed(NEGLIGIBLE).any().item():
                 break
-        values, order = lines[..., :columns, :rows].norm(axis=-1).sort(descending=True)
-        order = order.unsqueeze(-1).expand(*batch, columns, columns)
-        return lines[..., :columns, rows:]._taken(-2, order)._mirrored(), values
+        square, vh = lines[..., :size, :].split(size, -1)
+        failed = square._is_skewed(NEGLIGIBLE * 100)
+        values, order = failed.where(math.nan, square).norm(axis=-1).sort(descending=True)
+        order = order.unsqueeze(-1).expand(*batch, size, size)
+        return failed.where(math.nan, vh)._taken(-2, order)._mirrored(), values
+
+    def _is_readable(self) -> bool:
+        """False in a jitted or a mapped function, where there are no values yet."""
+        try:
+            self.numpy()
+        except (JitError, TransformError):
+            return False
+        return True
 
     def _rotated(self, width: int) -> Self:
         """Turns each line and its opposite so that their first `width` elements are orthogonal."""
@@ -161,11 +175,11 @@ class LinearAlgebra(Pooling):
         tangent = tangent.cat(-tangent.flip(-2), dim=-2)
         return (self - self.flip(-2) * tangent) * (tangent.square() + 1).rsqrt()
 
-    def _is_orthogonal(self) -> bool:
-        """Of the lines of a scaled matrix. One with NaN counts, since it will get no better."""
-        lengths = self.norm(axis=-1, keepdim=True) + NEGLIGIBLE
-        allowed = lengths * lengths._mirrored() * (NEGLIGIBLE * self.shape[-1] ** 0.5)
-        return not ((self @ self._mirrored()).triu(1).abs() > allowed).any().item()
+    def _is_skewed(self, tolerance: float) -> Self:
+        """For each matrix, whether some rows are not yet orthogonal. NaN would get no better."""
+        lengths = self.norm(axis=-1, keepdim=True)
+        allowed = (lengths + lengths._mirrored()) * lengths.max(-2, keepdim=True) * tolerance
+        return ((self @ self._mirrored()).triu(1).abs() > allowed).any((-2, -1), keepdim=True)
 
     def _refined(self, v: Self, values: Self) -> Self:
         """A step of Newton's method towards the v that gives self @ v orthogonal columns."""

@@ -165,6 +165,15 @@ def reduce_step(rng, i, shape):
         Step("mean", (i,), lambda x: x.mean(axes, keep), exact=False),
         Step("max", (i,), lambda x: x.max(axes, keep), lambda x: x.amax(axes, keep), jumps=True),
         Step("argmin", (i,), lambda x: x.argmin(axis, keep).float(), jumps=True),
+        Step("cumsum", (i,), lambda x: x.cumsum(axis)),
+        Step("cummax", (i,), lambda x: x.cummax(axis)[0], jumps=True),
+        Step(
+            "sort",
+            (i,),
+            lambda x: x.sort(axis)[0],
+            lambda x: x.sort(dim=axis, stable=True)[0],
+            jumps=True,
+        ),
         Step("softmax", (i,), lambda x: x.softmax(axis), exact=False),
         Step("logsumexp", (i,), lambda x: x.logsumexp(axes, keep), exact=False),
         Step("centered", (i,), lambda x: x - x.mean(axes, True), exact=False),
@@ -179,6 +188,11 @@ def reduce_step(rng, i, shape):
     step = rng.choice(options[:1] if 0 in shape else options)
     step.text += f"({axes}, {keep})"
     return step
+
+
+def _places(like, size):
+    index = np.asarray(np.random.default_rng(0).integers(0, size, like.shape))
+    return Tensor(index) if isinstance(like, Tensor) else torch.tensor(index)
 
 
 def rearranging_step(rng, i, j, shape):
@@ -212,6 +226,22 @@ def rearranging_step(rng, i, j, shape):
                 lambda x, y: F.conv2d(x, y, padding=1),
             ),
             Step("avg_pool", (i,), lambda x: x.avg_pool2d(2, 1), lambda x: F.avg_pool2d(x, 2, 1)),
+            Step(f"roll({axis})", (i,), lambda x: x.roll(3, axis)),
+            Step(
+                f"scatter({axis})",
+                (i, j),
+                lambda x, y: x.scatter(axis, _places(y, shape[axis]), y, reduce="add"),
+                lambda x, y: x.scatter_add(axis, _places(y, shape[axis]), y),
+            ),
+            Step(
+                "attention",
+                (i, j),
+                lambda x, y: x.scaled_dot_product_attention(y, y, is_causal=bool(fill), scale=0.1),
+                lambda x, y: F.scaled_dot_product_attention(
+                    x, y, y, is_causal=bool(fill), scale=0.1
+                ),
+                exact=False,
+            ),
             Step("tril", (i,), lambda x: x.tril(1)),
         ]
     )
@@ -315,6 +345,10 @@ class Program:
             values = [pool[-1].value for pool in pools]
         if step.text == "conv" and len(shapes[0]) != 4:
             return
+        if step.text.startswith("scatter") and (len(shapes[0]) != len(shapes[1]) or 0 in shapes[1]):
+            return  # torch lets these through.
+        if step.text == "attention" and 0 in shapes[1]:
+            return
         if (
             values[0].numel() > LARGEST
             or values[0].dim() > 5
@@ -346,12 +380,15 @@ class Program:
         loss = sum((x * torch.tensor(self.weights(x.shape))).sum() for x in results)
         return results + list(torch.autograd.grad(loss + sum(x.sum() * 0 for x in leaves), leaves))
 
-    def run(self, *inputs, interrupt=lambda tensor: None):
+    def forward(self, *inputs, interrupt):
         pool = list(inputs)
         for step in self.steps:
             pool.append(step.ours(*(pool[i] for i in step.operands)))
             interrupt(pool[-1])
-        results = [pool[i] for i in self.outputs]
+        return [pool[i] for i in self.outputs]
+
+    def run(self, *inputs, interrupt=lambda tensor: None, wrap=lambda function: function):
+        results = wrap(self.forward)(*inputs, interrupt=interrupt)
         if self.writes_inputs:
             return results
         loss = sum((x * Tensor(self.weights(x.shape))).sum() for x in results)

@@ -33,6 +33,10 @@ class JitError(WeftgradError, RuntimeError):
     """Something that a jitted function may not do."""
 
 
+class TransformError(WeftgradError, RuntimeError):
+    """Something that a function may not do under `vmap`, `grad` or the like."""
+
+
 class SettingError(WeftgradError, ValueError, KeyError):
     """An unknown setting, or a value that a setting does not take."""
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from tqdm import tqdm, trange
 
-from weftgrad.formats.download import DownloadError, fetch
+from weftgrad.files.download import DownloadError, fetch
 from weftgrad.ir.index import prod
 from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.settings import (

@@ -8,7 +8,7 @@ import pytest
 from random_programs import Program
 from support import check
 
-from weftgrad import Context, Tensor, TinyJit
+from weftgrad import Context, Tensor, TinyJit, checkpoint, vmap
 
 FIRST = int(os.environ.get("FUZZ_FIRST", 0))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("FUZZ_PROGRAMS", 150)))
@@ -40,9 +40,16 @@ def test_random_program(seed):
             assert function.captured
             for call in calls:
                 compare(program, *call)
+        elif seed % 6 == 1 and not program.writes_inputs:
+            batches = [Tensor(np.stack(arrays)) for arrays in zip(*program.inputs, strict=True)]
+            results = vmap(program.run)(*batches)
+            Tensor.realize(*results)
+            for n, arrays in enumerate(program.inputs):
+                compare(program, arrays, [result.numpy()[n] for result in results], None)
         else:
             inputs = [Tensor(array) for array in program.inputs[0]]
-            results = program.run(*inputs, interrupt=interrupt)
+            options = {"wrap": checkpoint} if seed % 5 == 0 else {}
+            results = program.run(*inputs, interrupt=interrupt, **options)
             if seed % 3 == 1:
                 Tensor.realize(*results, *inputs)
             compare(program, program.inputs[0], results, inputs)

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 
 from weftgrad.compiler.lowering import Lowering, fold_axes
 from weftgrad.compiler.partition import Sweep, elements, is_anchor
@@ -54,16 +55,16 @@ class Call:
 
     nest: Nest
     base: Buffer | None = None
-    loads: list[Load] = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.loads = find(Load, self.nest)
+    @cached_property
+    def loads(self) -> list[Load]:
+        return find(Load, self.nest)
 
-    @property
+    @cached_property
     def writes(self) -> list[Buffer]:
         return [store.buffer for store in self.nest.stores]
 
-    @property
+    @cached_property
     def reads(self) -> list[Buffer]:
         read = [load.buffer for load in self.loads] + ([self.base] if self.base else [])
         return [buffer for buffer in dict.fromkeys(read) if buffer not in self.writes]
@@ -107,7 +108,7 @@ def _axes(extents: Shape) -> Axes:
 
 
 def _volume(axes: Axes) -> Size:
-    return prod(axis.extent for axis in axes)
+    return prod([axis.extent for axis in axes])
 
 
 class _Fuser:
@@ -121,10 +122,13 @@ class _Fuser:
     def add(self, node: Expr, merge: bool) -> None:
         alone = self.start_group(node)
         (store,) = alone.members.values()
-        reads = [load.buffer for load in find(Load, store)] + ([alone.base] if alone.base else [])
+        nodes = walk(store)
+        reads = [n.buffer for n in nodes if isinstance(n, Load)] + (
+            [alone.base] if alone.base else []
+        )
         producers = list(dict.fromkeys(self.writer[b] for b in reads if b in self.writer))
         latest = max((group.position for group in producers), default=-1)
-        alone.effort = sum(effort(n) + isinstance(n, Load) for n in walk(store))
+        alone.effort = sum(effort(n) + isinstance(n, Load) for n in nodes)
 
         # Besides producers: a group that reads the same large input, as an optimiser's moments do.
         large = [b for b in reads if b.size >= elements(node) and b in self.last_reader]

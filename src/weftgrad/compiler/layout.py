@@ -37,6 +37,7 @@ class Layout:
         """`users` lists the nodes, each after its inputs. Anchors ignore `row_major`."""
         self._users = users
         self._strides: dict[Expr, Strides] = {}
+        self._orders: dict[Expr, list[int]] = {}
         for node in users:
             fixed = node in row_major and not isinstance(node, Contract | Reduce)
             strides = None if fixed else self._infer(node)
@@ -44,10 +45,12 @@ class Layout:
 
     def order(self, node: Expr) -> list[int]:
         """The axes that are longer than one, outermost first."""
-        axes, strides = _long_axes(node.shape), self._strides.get(node)
-        if strides is None or not all(strides[axis] for axis in axes):
-            return axes
-        return sorted(axes, key=lambda axis: -strides[axis])
+        if node not in self._orders:
+            axes, strides = _long_axes(node.shape), self._strides.get(node)
+            if strides is not None and all(strides[axis] for axis in axes):
+                axes.sort(key=lambda axis: -strides[axis])
+            self._orders[node] = axes
+        return self._orders[node]
 
     def is_row_major(self, node: Expr) -> bool:
         return self.order(node) == _long_axes(node.shape)

@@ -6,7 +6,7 @@ buffer disappears again.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from weftgrad.graph.attention import Attention
@@ -32,6 +32,9 @@ CHEAP_TO_REPEAT = 5  # Less effort than this is redone for every element of a br
 CHEAP_TO_SHARE = 8  # Less than this is redone by each reader.
 LARGEST_INLINED = 200
 DEEPEST_INLINED = 48  # Lowering recurses this far.
+PATTERN_DEPTH = 10
+MOST_PATTERNS = 2500
+LARGEST_SMALL = 1 << 18
 
 Sweep = Scan | Recurrence | Argsort  # These work along one axis, and keep it.
 
@@ -129,3 +132,23 @@ def _is_worth_storing(node: Expr, whole: _Inlined, use: _Use, fuse: bool) -> boo
     # Between two contractions, elementwise work is best done once, in the first one's epilogue.
     as_epilogue = use.contracted and whole.follows_anchor
     return as_epilogue or (use.count > 1 and whole.effort >= CHEAP_TO_SHARE) or not fuse
+
+
+def is_worth_fusing(nodes: Iterable[Expr]) -> bool:
+    """False for a long graph of small tensors that does not repeat itself, as a model's layers do.
+
+    Fusing would give thousands of different kernels, each of which takes far longer to compile
+    than it could save. Unfused, the operations share a few dozen.
+    """
+    # Each node gets a number for its pattern: its operation, and what is a few steps behind it.
+    patterns: dict[Expr, list[int]] = {}
+    small = set()
+    for node in nodes:
+        own = hash((type(node), node.dtype, node.shape, getattr(node, "op", None)))
+        behind = [patterns[x] for x in node.inputs]
+        patterns[node] = [own] + [
+            hash((own, *(p[i] for p in behind))) for i in range(PATTERN_DEPTH)
+        ]
+        if elements(node) <= LARGEST_SMALL:
+            small.add(patterns[node][-1])
+    return len(small) <= MOST_PATTERNS

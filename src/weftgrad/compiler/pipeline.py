@@ -13,14 +13,14 @@ from weftgrad.compiler.layout import Layout
 from weftgrad.compiler.lowering import Lowering
 from weftgrad.compiler.memory import pack
 from weftgrad.compiler.ordering import order_calls
-from weftgrad.compiler.partition import choose_stored, elements
+from weftgrad.compiler.partition import choose_stored, elements, is_worth_fusing
 from weftgrad.compiler.rewrites import GRAPH_RULES, bytes_of
 from weftgrad.graph.primitives import Contiguous, Empty, Graph, Slot, Write
 from weftgrad.graph.views import View
 from weftgrad.ir.expr import Const, Expr
 from weftgrad.ir.index import high, low
 from weftgrad.ir.kernel import Buffer, Kernel, Load, Store
-from weftgrad.ir.node import postorder, substitute, walk
+from weftgrad.ir.node import postorder, substitute
 from weftgrad.ir.plan import Access, Memory, Plan, Step
 from weftgrad.ir.rewrite import rewrite
 from weftgrad.ir.simplify import SIMPLIFY
@@ -35,6 +35,7 @@ _generate = lru_cache(maxsize=512)(generate)
 def compile_graph(graph: Graph, target: Target, optimize: bool = True) -> Plan:
     results = [bytes_of(node) for node in rewrite(graph.outputs, _RULES)]
     users = _users(results)
+    optimize = optimize and is_worth_fusing(users)
     written_over = [bytes_of(node.old) for node in users if isinstance(node, Write)]
     layout = Layout(users, {*results, *written_over})
     results = _give_each_a_buffer(results, layout)
@@ -78,26 +79,26 @@ def _give_each_a_buffer(results: Sequence[Expr], layout: Layout) -> list[Expr]:
     return list(taken)
 
 
-def _generalize(nest: Nest) -> tuple[Nest, dict[Buffer, tuple[Buffer, int]]]:
+def _generalize(call: Call) -> tuple[Nest, dict[Buffer, tuple[Buffer, int]]]:
     """Numbers the buffers by first use, and cuts each down to the part that is accessed.
 
     Equal layers, and equal work on different slices, then give the same nest. Also gives, for
     each new buffer, the old one and the element of it where the new one starts.
     """
     ends: dict[Buffer, list[int]] = {}
-    for node in walk(nest):
-        if isinstance(node, Load | Store):
-            ends.setdefault(node.buffer, []).extend((low(node.offset), high(node.offset)))
+    accesses: list[Load | Store] = [*call.loads, *call.nest.stores]
+    for access in accesses:
+        ends.setdefault(access.buffer, []).extend((low(access.offset), high(access.offset)))
     parts: dict[Buffer, tuple[Buffer, int]] = {}
     for old, offsets in ends.items():
         start, last = (min(max(end, 0), old.size - 1) for end in (min(offsets), max(offsets)))
         parts[Buffer(f"b{len(parts)}", old.dtype, last + 1 - start)] = old, start
 
     def shift(node: Any) -> Any:
-        is_access = isinstance(node, Load | Store)
-        return node.replace(offset=node.offset - parts[node.buffer][1]) if is_access else node
+        start = parts[node.buffer][1] if isinstance(node, Load | Store) else 0
+        return node.replace(offset=node.offset - start) if start else node
 
-    return substitute(nest, {old: new for new, (old, _) in parts.items()}, shift), parts
+    return substitute(call.nest, {old: new for new, (old, _) in parts.items()}, shift), parts
 
 
 def _steps(
@@ -110,7 +111,7 @@ def _steps(
     """Generates the kernels, and finds each of their arguments a place."""
     launches: list[tuple[Kernel, list[tuple[Buffer, int]]]] = []
     for number, call in enumerate(calls):
-        nest, parts = _generalize(call.nest)
+        nest, parts = _generalize(call)
         for kernel in _generate(nest, target):
             # What a template adds is scratch, which needs a name of its own for each call.
             places = [

@@ -1,1 +1,1 @@
-"""Internal. Files: checkpoints and downloads. Programs reach them by `nn.state` and `helpers`."""
+"""Internal. Checkpoint formats. Programs reach them through `nn.state`."""

@@ -19,7 +19,7 @@ import numpy as np
 import safetensors
 
 from weftgrad.errors import DTypeError, WeftgradError
-from weftgrad.formats.atomic import replacing
+from weftgrad.files.atomic import replacing
 from weftgrad.ir.dtype import UNSIGNED, DType
 from weftgrad.tensor import Tensor, dtypes
 

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from weftgrad.ir.index import Shape, Size, add, divide_exactly, prod
 
 
 def flatten(coordinates: Sequence[Size], shape: Sequence[Size]) -> Size:
     """The row-major position of an element."""
+    return _flatten(tuple(coordinates), tuple(shape))
+
+
+@lru_cache(1024)  # A graph has few distinct shapes, so the same sums come up again and again.
+def _flatten(coordinates: Shape, shape: Shape) -> Size:
     parts: list[Size] = []
     stride: Size = 1
     for coordinate, size in zip(reversed(coordinates), reversed(shape), strict=True):
@@ -51,6 +57,11 @@ def _divides(x: Size, y: Size) -> bool:
 
 def reshape_coordinates(coordinates: Sequence[Size], shape: Shape, to: Shape) -> Shape:
     """Where the element at `coordinates` of `shape` lies once reshaped to `to`."""
+    return _reshape_coordinates(tuple(coordinates), shape, to)
+
+
+@lru_cache(1024)
+def _reshape_coordinates(coordinates: Shape, shape: Shape, to: Shape) -> Shape:
     result: list[Size] = [0] * len(to)
     for old, new in matching_runs(shape, to):
         position = flatten([coordinates[i] for i in old], [shape[i] for i in old])

@@ -110,7 +110,10 @@ def load_or_build(
     programs = [compile_program(kernel, backend, options) for kernel in plan.kernels]
     stored = {
         "programs": [program.key for program in programs],
-        "steps": [astuple(step) for step in plan.steps],
+        "steps": [
+            (s.kernel, [list(vars(a).values()) for a in s.accesses], s.variables)
+            for s in plan.steps
+        ],
         "memory": astuple(plan.memory),
         "variables": [var.fields for var in plan.variables],
     }

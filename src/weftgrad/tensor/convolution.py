@@ -105,7 +105,7 @@ class Convolution(Products):
         channels = self.shape[1]
         if bias.shape != (channels,):
             raise ConvolutionError(f"a bias of shape {bias.shape} does not fit {channels} channels")
-        return self + bias.reshape(channels, *[1] * (self.ndim - 2))
+        return self + bias._as_product_operand().reshape(channels, *[1] * (self.ndim - 2))
 
 
 def _slides(taps: Shape, stride: Ints, dilation: Ints, padding: Ints) -> list[_Slide]:

@@ -1,7 +1,7 @@
 """The base of Tensor: making one, reading it, realizing it and writing to it.
 
 Tensor's methods are spread over a chain of classes, a topic to a file, each building on those
-before it: core, movement, elementwise, creation, reductions, indexing, products, layers, tensor.
+before it. The chain starts here and ends in `tensor.py`.
 """
 
 from __future__ import annotations

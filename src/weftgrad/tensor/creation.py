@@ -11,6 +11,7 @@ from numbers import Integral
 from typing import Any, Self
 
 from weftgrad.errors import DTypeError, ShapeError
+from weftgrad.files.download import fetch
 from weftgrad.graph.primitives import Iota
 from weftgrad.ir.dtype import DType, Number, float64
 from weftgrad.ir.index import Index, Size, high, low
@@ -30,6 +31,11 @@ class Creation(Functions):
         tensor = cls._of(value, None if device is None else Device.canonicalize(device))
         tensor.requires_grad = requires_grad
         return tensor
+
+    @classmethod
+    def from_url(cls, url: str, gunzip: bool = False, **options: Any) -> Self:
+        """The bytes of a file, which is downloaded once and then cached."""
+        return cls(fetch(url, gunzip=gunzip), **options)
 
     @classmethod
     def full(

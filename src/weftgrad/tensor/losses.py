@@ -11,6 +11,7 @@ from weftgrad.errors import DTypeError, ShapeError
 from weftgrad.ir.dtype import DType, widened
 from weftgrad.tensor.arguments import broadcasts_to, check_choice
 from weftgrad.tensor.linalg import LinearAlgebra
+from weftgrad.tensor.modes import statistic_type
 from weftgrad.tensor.promotion import as_float, concrete, promote
 
 LOWEST_LOG = -100.0  # As in torch, so that a confident mistake costs much, but not infinity.
@@ -26,7 +27,7 @@ class Losses(LinearAlgebra):
     def _with_wide(self, other: Self | None = None) -> tuple[Self, DType]:
         """This tensor in the dtype to work in, and the dtype of the loss."""
         dtype = concrete(as_float(promote(self.dtype, (self if other is None else other).dtype)))
-        return self.cast(widened(dtype)), dtype
+        return self.cast(widened(dtype)), statistic_type(dtype)
 
     # ---- One class out of many ----
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from weftgrad.errors import DTypeError
-from weftgrad.ir.dtype import BY_NAME, DType, bfloat16, float16, float64
+from weftgrad.ir.dtype import BY_NAME, DType, bfloat16, float16, float64, widened
 from weftgrad.settings import AUTOCAST, Context
 from weftgrad.tensor.promotion import DTypeLike, to_dtype
 
@@ -21,7 +21,7 @@ def autocast(dtype: DTypeLike = bfloat16, enabled: bool = True) -> Context:
     """A `with` block or a decorator in which products round their operands to a 16-bit float.
 
     Those are matrix products, convolutions and attention. Weights and their gradients keep their
-    dtype, and so does float64. Softmax, norms, means and losses give float32.
+    dtype, and so does float64. Softmax, means and losses give float32.
     """
     if (narrow := to_dtype(dtype)) not in (bfloat16, float16):
         raise DTypeError(f"autocast takes bfloat16 or float16, not {narrow}")
@@ -31,3 +31,8 @@ def autocast(dtype: DTypeLike = bfloat16, enabled: bool = True) -> Context:
 def product_type(dtype: DType) -> DType:
     """The dtype in which a product takes an operand of this one."""
     return BY_NAME.get(AUTOCAST.value, dtype) if dtype.is_float and dtype is not float64 else dtype
+
+
+def statistic_type(dtype: DType) -> DType:
+    """The dtype of a softmax, a mean or a loss of floats of this one."""
+    return dtype if AUTOCAST == "off" else widened(dtype)

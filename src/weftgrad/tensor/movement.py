@@ -199,7 +199,7 @@ class Movement(Views):
 
 
 def _positive_part(size: Size) -> Size:
-    return size if at_least(size, 0) else 0
+    return 0 if high(size) <= 0 or not at_least(size, 0) else size
 
 
 def _listed(first: Any, others: Sequence[Any]) -> tuple[Any, ...]:

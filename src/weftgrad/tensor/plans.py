@@ -7,8 +7,11 @@ constants at first, and one that is then seen to change becomes an input of the 
 
 from __future__ import annotations
 
+import gc
 import struct
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +19,7 @@ from weftgrad import settings
 from weftgrad.compiler.pipeline import compile_graph
 from weftgrad.errors import GradientError, TransformError
 from weftgrad.graph.primitives import Detach, Graph, Identity, Slot
+from weftgrad.graph.views import Slice
 from weftgrad.ir.dtype import float32
 from weftgrad.ir.expr import Const, Expr
 from weftgrad.ir.index import Bound, Var
@@ -30,6 +34,7 @@ from weftgrad.tensor.record import Example, Record, Unavailable
 _compile_settings = settings.Snapshot(
     settings.NOOPT, settings.VERIFY, settings.NUM_CPU_THREADS, settings.CPU_ISA
 )
+MOST_VARIANTS = 32
 
 _NO_VALUES = (
     "this tensor was made under vmap and stands for every example at once, so it has no values to "
@@ -94,16 +99,43 @@ def find_plan(
 
     entry = _plans.get(frozen := tuple(key))
     if entry is None or entry.constants != constants:
-        seen = entry.constants if entry else constants
+        seen = entry.constants if entry else _worth_compiling_in(order)
         fixed = [old if old is new else None for old, new in zip(seen, constants, strict=True)]
         if entry is None or fixed != entry.constants:
-            graph = _graph(order, leaves, outputs, overwrites, fixed, variables)
-            entry = _plans.put(frozen, _Entry(fixed, _compile(graph, backend)))
+            with _collector_paused():
+                graph = _graph(order, leaves, outputs, overwrites, fixed, variables)
+                entry = _plans.put(frozen, _Entry(fixed, _compile(graph, backend)))
         changing = [new for new, old in zip(constants, fixed, strict=True) if old is None]
     else:
         changing = []
     scalars = [_upload(scalar, backend) for scalar in changing]
     return Launch(entry.executable, scalars, list(variables), (frozen, constants))  # type: ignore[arg-type]
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes many nodes and no cycles. Searching for some takes a third of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _worth_compiling_in(order: Sequence[Record]) -> list[Const | None]:
+    """The graph's scalars, but None for those that make one operation come in many variants.
+
+    Each would need a kernel of its own, as in a stack of x * 1, x * 2, x * 3 and so on.
+    """
+    variants: defaultdict[Expr, list[Record]] = defaultdict(list)
+    for record in order:
+        if not isinstance(record.op, Slice):  # Slices share a kernel anyway.
+            variants[record.op] += [x for x in record.inputs if isinstance(x.op, Const)]
+    crowds = [group for group in variants.values() if len({x.op for x in group}) > MOST_VARIANTS]
+    loaded = {x for group in crowds for x in group}
+    return [None if r in loaded else r.op for r in order if isinstance(r.op, Const)]
 
 
 def unbind(op: N, variables: dict[Node, Var]) -> N:

@@ -12,6 +12,7 @@ from weftgrad.ir.dtype import bool_, int32, widened
 from weftgrad.ir.index import Shape, Size, high, prod
 from weftgrad.tensor.arguments import broadcast, unpacked
 from weftgrad.tensor.formulas import Names, parse_einsum
+from weftgrad.tensor.modes import product_type
 from weftgrad.tensor.promotion import DTypeLike, concrete, promote, sum_type, to_dtype
 from weftgrad.tensor.record import apply
 from weftgrad.tensor.sampling import Sampling
@@ -33,12 +34,19 @@ class Products(Sampling):
         final = to_dtype(dtype) if dtype else concrete(promote(self.dtype, other.dtype))
         working = concrete(promote(self.dtype, other.dtype, final))
         working = int32 if working is bool_ else working
+        if dtype is None and final.is_float:
+            final = working = product_type(final)
         operands = [
             x._value.cast(working).reshape(tuple([sizes[i] for i in own]))
             for x, own in zip((self, other), labels, strict=False)
         ]
         product = apply(Contract, operands, *map(tuple, labels), sizes, tuple(windows))
         return self._result(product.cast(final), other)
+
+    def _as_product_operand(self) -> Self:
+        """For a bias, which must not widen a product that `autocast` has narrowed."""
+        dtype = self._value.dtype
+        return self if product_type(dtype) is dtype else self.cast(product_type(dtype))
 
     def dot(self, w: Self, dtype: DTypeLike | None = None) -> Self:
         """The matrix product, broadcast over leading axes. A vector acts as a row or a column."""
@@ -85,7 +93,7 @@ class Products(Sampling):
     def linear(self, weight: Self, bias: Self | None = None) -> Self:
         """`weight` is (inputs, outputs), or a vector to scale by."""
         x = self * weight if weight.ndim == 1 else self.dot(weight)
-        return x if bias is None else x + bias
+        return x if bias is None else x + self._tensor(bias)._as_product_operand()
 
     # ---- Einsum ----
 
@@ -99,6 +107,8 @@ class Products(Sampling):
         shapes = [x.shape for x in tensors]
         inputs, output = parse_einsum(formula, shapes)
         sizes = _label_sizes(formula, inputs, shapes)
+        if len(tensors) > 1 and not dtype:
+            tensors = [x._as_product_operand() for x in tensors]
         final = to_dtype(dtype or promote(*(x.dtype for x in tensors)))
         if len(tensors) == 1 and len(sizes) > len(output) and not dtype:
             final = sum_type(final)

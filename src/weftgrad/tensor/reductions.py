@@ -12,6 +12,7 @@ from weftgrad.ir.expr import Op
 from weftgrad.ir.index import prod
 from weftgrad.tensor.arguments import Axes, at_least, to_axes
 from weftgrad.tensor.distributions import Distributions
+from weftgrad.tensor.modes import statistic_type
 from weftgrad.tensor.promotion import DTypeLike, as_float, concrete, sum_type, to_dtype
 from weftgrad.tensor.record import Record, apply, positions
 
@@ -28,7 +29,7 @@ class Reductions(Distributions):
     def _widened(self) -> tuple[Record, DType]:
         """The values as floats of at least 32 bits, and the dtype that a result returns to."""
         dtype = concrete(as_float(self.dtype))
-        return self._value.cast(widened(dtype)), dtype
+        return self._value.cast(widened(dtype)), statistic_type(dtype)
 
     def sum(self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None) -> Self:
         wanted = to_dtype(dtype or sum_type(self._value.dtype))

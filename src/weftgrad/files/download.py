@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from weftgrad import settings
 from weftgrad.errors import WeftgradError
-from weftgrad.formats.atomic import replacing
+from weftgrad.files.atomic import replacing
 
 TIMEOUT_SECONDS = 30  # Of silence, not for the whole download.
 

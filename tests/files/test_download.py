@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from weftgrad import Tensor
 from weftgrad.helpers import DownloadError, fetch
 
 DATA = bytes(range(256)) * 2000
@@ -47,6 +48,10 @@ def test_a_file_is_downloaded_once_into_the_cache(server, tmp_path):
     assert stat.S_IMODE((tmp_path / "weftgrad").stat().st_mode) == 0o700
     assert fetch(f"{server.url}/data") == path and len(server.seen) == 1
     assert fetch(f"{server.url}/data", allow_caching=False) == path and len(server.seen) == 2
+
+
+def test_a_tensor_from_a_url(server):
+    assert Tensor.from_url(f"{server.url}/data.gz", gunzip=True).numpy().tobytes() == DATA
 
 
 def test_names_and_folders(server, tmp_path):

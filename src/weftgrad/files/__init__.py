@@ -1,0 +1,1 @@
+"""Internal. Getting files and writing them safely, whatever is in them."""

@@ -75,11 +75,14 @@ def fuse(lowering: Lowering, outputs: Collection[Buffer], merge: bool) -> list[C
     fuser = _Fuser(lowering)
     for node in lowering.buffers:
         if not isinstance(node, Slot | Empty) and elements(node):
-            fuser.add(node, merge and not _must_wait(node, lowering.buffers))
+            if merge:
+                fuser.add(node, not _must_wait(node, lowering.buffers))
+            else:
+                fuser.add_alone(node)
     groups = sorted(dict.fromkeys(fuser.writer.values()), key=lambda group: group.position)
     needed, calls = set(outputs), []
     for group in reversed(groups):
-        if needed.intersection(store.buffer for store in group.members.values()):
+        if not needed.isdisjoint([store.buffer for store in group.members.values()]):
             calls.append(Call(_nest(group, needed), group.base))
             needed.update(calls[-1].reads)
     return calls[::-1]
@@ -150,6 +153,10 @@ class _Fuser:
             producer.is_read |= producer is not group
         self.writer[store.buffer] = group
         self.last_reader.update(dict.fromkeys(reads, group))
+
+    def add_alone(self, node: Expr) -> None:
+        self.writer[self.lowering.buffers[node]] = group = self.start_group(node)
+        group.position = next(self.positions)
 
     def start_group(self, node: Expr) -> Group:
         if isinstance(node, Update | Scatter):

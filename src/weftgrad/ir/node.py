@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import inspect
+import operator
 import threading
 import weakref
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
@@ -27,6 +28,7 @@ class _Entry(weakref.ref["Node"]):
 _table: dict[tuple[Any, ...], _Entry] = {}
 _table_lock = threading.RLock()
 _NO_SYMBOLS: frozenset[Node] = frozenset()
+_children_of = operator.attrgetter("children")
 
 
 def _forget(entry: _Entry, remove: Any = _remove_dead_weakref, table: Any = _table) -> None:
@@ -67,8 +69,8 @@ class Node:
         for child in children:
             if not (more := child.symbols) <= free:
                 free = free | more if free else more
-        node.__dict__.update(zip(cls.field_names, fields, strict=True))
-        node.derive(fields=fields, children=tuple(children), free=free)
+        named = zip(cls.field_names, fields, strict=False)
+        node.__dict__.update(named, fields=fields, children=tuple(children), free=free)
         node.infer()
         with _table_lock:
             if (entry := _table.get(key)) is not None and (known := entry()) is not None:
@@ -175,7 +177,7 @@ def postorder(roots: Iterable[T], below: Callable[[T], Iterable[T]]) -> list[T]:
 
 def walk(*roots: Node) -> list[Node]:
     """All nodes under `roots`, children first."""
-    return postorder(roots, lambda node: node.children)
+    return postorder(roots, _children_of)
 
 
 def find(kind: type[N], *roots: Node) -> list[N]:

@@ -35,7 +35,8 @@ class Allocator:
         self._lock = threading.RLock()  # The garbage collector may release a block at any time.
 
     def allocate(self, nbytes: int) -> Buffer:
-        size = nbytes + -nbytes % 64 or 64
+        # Eight sizes to an octave, so that blocks are reused even if no shape comes twice.
+        size = nbytes + -nbytes % max(64, 1 << nbytes.bit_length() >> 4) or 64
         with self._lock:
             if blocks := self._free.get(size):
                 block = blocks.pop()

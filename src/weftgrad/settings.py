@@ -187,15 +187,18 @@ DEFAULT_FLOAT = Setting("DEFAULT_FLOAT", "float32", _FLOATS)
 DEFAULT_INT = Setting("DEFAULT_INT", "int32", ("int8", "int16", "int32", "int64", "int", "long"))
 NUM_CPU_THREADS = Setting("NUM_CPU_THREADS", 0, range(1025))
 CPU_ISA = Setting("CPU_ISA", "native", ("native", "avx512", "avx2", "sse2", "neon"))
+EMU_TARGET = Setting(
+    "EMU_TARGET", "sm_80", ("sm_75", "sm_80", "rdna3", "rdna4", "cdna3", "metal", "intel", "amx")
+)
+ALLOW_TF32 = Setting("ALLOW_TF32", 0, range(2))
 OPTIM_DTYPE = Setting("OPTIM_DTYPE", "float32", _FLOATS)
 
-# None of these changes what the CPU back end does.
+# None of these changes anything.
 BEAM = Hint("BEAM")
 IGNORE_BEAM_CACHE = Hint("IGNORE_BEAM_CACHE")
 PARALLEL = Hint("PARALLEL")
 WINO = Hint("WINO")
 TC = Hint("TC", 1)
-ALLOW_TF32 = Hint("ALLOW_TF32")
 IMAGE = Hint("IMAGE")
 FLOAT16 = Hint("FLOAT16")
 FUSE_OPTIM = Hint("FUSE_OPTIM")

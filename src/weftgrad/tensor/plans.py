@@ -32,7 +32,12 @@ from weftgrad.runtime.executable import Executable, load_or_build
 from weftgrad.tensor.record import Example, Record, Unavailable
 
 _compile_settings = settings.Snapshot(
-    settings.NOOPT, settings.VERIFY, settings.NUM_CPU_THREADS, settings.CPU_ISA
+    settings.NOOPT,
+    settings.VERIFY,
+    settings.NUM_CPU_THREADS,
+    settings.CPU_ISA,
+    settings.EMU_TARGET,
+    settings.ALLOW_TF32,
 )
 MOST_VARIANTS = 32
 

@@ -79,7 +79,7 @@ def _give_each_a_buffer(results: Sequence[Expr], layout: Layout) -> list[Expr]:
     return list(taken)
 
 
-def _generalize(call: Call) -> tuple[Nest, dict[Buffer, tuple[Buffer, int]]]:
+def _generalize(call: Call, alignment: int) -> tuple[Nest, dict[Buffer, tuple[Buffer, int]]]:
     """Numbers the buffers by first use, and cuts each down to the part that is accessed.
 
     Equal layers, and equal work on different slices, then give the same nest. Also gives, for
@@ -92,6 +92,7 @@ def _generalize(call: Call) -> tuple[Nest, dict[Buffer, tuple[Buffer, int]]]:
     parts: dict[Buffer, tuple[Buffer, int]] = {}
     for old, offsets in ends.items():
         start, last = (min(max(end, 0), old.size - 1) for end in (min(offsets), max(offsets)))
+        start -= start % max(1, alignment // old.dtype.itemsize)
         parts[Buffer(f"b{len(parts)}", old.dtype, last + 1 - start)] = old, start
 
     def shift(node: Any) -> Any:
@@ -111,7 +112,7 @@ def _steps(
     """Generates the kernels, and finds each of their arguments a place."""
     launches: list[tuple[Kernel, list[tuple[Buffer, int]]]] = []
     for number, call in enumerate(calls):
-        nest, parts = _generalize(call)
+        nest, parts = _generalize(call, target.alignment)
         for kernel in _generate(nest, target):
             # What a template adds is scratch, which needs a name of its own for each call.
             places = [

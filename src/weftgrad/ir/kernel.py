@@ -12,7 +12,7 @@ from enum import StrEnum, auto
 from functools import cached_property
 
 from weftgrad.errors import ShapeError
-from weftgrad.ir.dtype import DType
+from weftgrad.ir.dtype import DType, int32
 from weftgrad.ir.expr import TRUE, Expr, Op, common_dtype, common_shape
 from weftgrad.ir.index import Shape, Size, Var
 from weftgrad.ir.node import Node, Symbol, ir_node
@@ -78,8 +78,24 @@ class Shuffle(Expr):
 
 
 @ir_node
+class Exchange(Expr):
+    """What the scalar `value` is in thread `lane` of this warp. The whole warp must take part."""
+
+    value: Expr
+    lane: Expr  # An int32 from 0 to the warp's size.
+
+    def infer(self) -> None:
+        if common_shape(self.value, self.lane) or self.lane.dtype is not int32:
+            raise ShapeError("an exchange takes a scalar, and an int32 for the lane")
+        self.derive(dtype=self.value.dtype, shape=())
+
+
+@ir_node
 class MatrixMultiply(Expr):
-    """c + a @ b on an m x k and a k x n tile, whose elements the `warp` threads hold in parts."""
+    """c + a @ b on an m x k and a k x n tile, whose elements the `warp` threads hold in parts.
+
+    It is the target's instruction of this shape and dtype. The whole warp must take part.
+    """
 
     a: Expr
     b: Expr
@@ -143,7 +159,7 @@ class Store(Statement):
 
 @ir_node
 class Atomic(Statement):
-    """Combines a scalar into memory, safely against other threads and tasks."""
+    """Combines a scalar of 32 or 64 bits into memory, safely against other threads and tasks."""
 
     op: Op
     buffer: Buffer

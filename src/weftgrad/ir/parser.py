@@ -31,6 +31,7 @@ from weftgrad.ir.kernel import (
     Block,
     Break,
     Buffer,
+    Exchange,
     If,
     Kernel,
     Load,
@@ -70,6 +71,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "bitcast": Bitcast,
     "value": IndexValue.make,
     "shuffle": lambda a, b, *picks: Shuffle(a, b, picks),
+    "exchange": Exchange,
     "mma": MatrixMultiply,
 }
 

@@ -31,6 +31,7 @@ from weftgrad.ir.kernel import (
     Block,
     Break,
     Buffer,
+    Exchange,
     If,
     Kernel,
     Load,
@@ -184,6 +185,8 @@ class _Printer:
                 return f"{self.value(index)} < 0"
             case Shuffle(a, b, picks):
                 return call("shuffle", a, b, *picks)
+            case Exchange():
+                return call("exchange", *node.inputs)
             case MatrixMultiply():
                 return call("mma", *node.fields)
         raise CompilerError(f"{type(node).__name__} does not belong in a kernel")

@@ -5,17 +5,42 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from weftgrad.ir.dtype import DType
+from weftgrad.ir.matrix import MatrixInstruction
+
+
+@dataclass(frozen=True)
+class Threads:
+    """Of a device whose tasks are blocks of threads. Warps are runs of threads in row-major order."""
+
+    warp: int
+    most_per_task: int
+    most_tasks: int  # In one launch.
+    shared_bytes: int  # For one task.
+    has_float64: bool = True  # Without it, templates do not bring it in by themselves.
 
 
 @dataclass(frozen=True)
 class Target:
-    vector_bytes: int
+    vector_bytes: int  # Of a register, or with threads, of one thread's widest access.
     vector_registers: int
     cores: int  # Tasks that run at the same time.
     l1_bytes: int  # Data cache of one core.
     l2_bytes: int
     masked_memory: bool  # A load or store under a lane mask costs no more than a plain one.
     converts_float16: bool  # It has instructions between float16 and float32.
+
+    threads: Threads | None = None
+    matrix: tuple[MatrixInstruction, ...] = ()  # The best first.
+
+    @property
+    def alignment(self) -> int:
+        """Every argument of a kernel starts at a multiple of this many bytes, or of an element."""
+        return self.vector_bytes if self.threads else 1
+
+    def instruction_for(self, dtype: DType) -> MatrixInstruction | None:
+        return next(
+            (instruction for instruction in self.matrix if instruction.dtype is dtype), None
+        )
 
     def lanes(self, dtype: DType) -> int:
         """Elements per register. Narrow types count as 32 bits, which they are widened to."""

@@ -25,6 +25,7 @@ from weftgrad.ir.kernel import (
     Block,
     Break,
     Buffer,
+    Exchange,
     If,
     Kernel,
     Load,
@@ -39,7 +40,9 @@ from weftgrad.ir.kernel import (
 )
 from weftgrad.ir.node import Node, Symbol, postorder
 
-_ALLOWED = Index | Buffer | Const | Elementwise | IndexValue | Negative | Local | Load | Shuffle
+_ALLOWED = (
+    Index | Buffer | Const | Elementwise | IndexValue | Negative | Local | Load | Shuffle | Exchange
+)
 _ATOMIC = (Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR)
 
 

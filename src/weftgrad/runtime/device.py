@@ -79,7 +79,7 @@ class Backend(Protocol):
 
 
 # In the order of preference. Each module has a function `open_backend`.
-BACKENDS = {"CPU": "weftgrad.backends.cpu"}
+BACKENDS = {"CPU": "weftgrad.backends.cpu", "EMU": "weftgrad.backends.emulator"}
 # Names that tinygrad programs use, for a better answer than "unknown".
 NOT_IMPLEMENTED = {
     "CUDA": "NVIDIA GPUs",

@@ -1,0 +1,1 @@
+"""Runs kernel IR for any target, with NumPy."""

@@ -1,1 +1,11 @@
-"""Runs kernel IR for any target, with NumPy."""
+"""Runs kernel IR for any target, with NumPy. It is the definition of what a kernel means.
+
+In reading order: `values`, `arithmetic` and `fma`, `indices`, `memory`, `buffers`, `warps`,
+`steps`, `expressions`, `statements`, `launch` and `backend`.
+"""
+
+from weftgrad.backends.emulator.backend import open_backend
+from weftgrad.backends.emulator.faults import EmulationError
+from weftgrad.backends.emulator.launch import run_kernel
+
+__all__ = ["EmulationError", "open_backend", "run_kernel"]

@@ -1,0 +1,251 @@
+"""A kernel's buffers while it runs: loads, stores and atomics, and the checks on them.
+
+Threads run in lockstep here, so a race would always turn out well. Races are therefore found
+from records of who has touched each element since the last barrier, and not from results.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from weftgrad.backends.emulator.faults import Fault, first, require_defined
+from weftgrad.backends.emulator.memory import POISON, Region
+from weftgrad.backends.emulator.values import (
+    COMPUTED,
+    EVERYONE,
+    Array,
+    Mark,
+    Value,
+    held_as,
+    listed,
+    unless_defined,
+)
+from weftgrad.ir.dtype import bool_
+from weftgrad.ir.kernel import Buffer
+
+_UNWRITTEN = -2  # In place of a mark, which the read that finds it will supply.
+_NO_THREAD = np.iinfo(np.int32).max
+
+
+class Visitors:
+    """For each element, the lowest and the highest number among those who have touched it.
+
+    That is enough to tell whether anyone else has.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size, self.is_empty = size, True
+
+    def add(self, places: Array, who: Array) -> None:
+        if self.is_empty:
+            self.lowest = np.full(self.size, _NO_THREAD, np.int32)
+            self.highest = np.full(self.size, -1, np.int32)
+            self.is_empty = False
+        np.minimum.at(self.lowest, places, who)
+        np.maximum.at(self.highest, places, who)
+
+    def other_than(self, places: Array, who: Array) -> Array:
+        """For each access, someone else who has touched its element, or -1."""
+        if self.is_empty:
+            return np.full(1, -1)
+        lowest, highest = self.lowest.take(places), self.highest.take(places)
+        return np.where(lowest < who, lowest, np.where(highest > who, highest, -1))
+
+    def forget(self, elements: Array) -> None:
+        if elements.all():
+            self.is_empty = True
+        elif not self.is_empty:
+            self.lowest[elements], self.highest[elements] = _NO_THREAD, -1
+
+
+class Elements(ABC):
+    """Methods take offsets, the lanes that are `on`, and the number of each thread."""
+
+    def __init__(self, buffer: Buffer, data: Array) -> None:
+        self.buffer = buffer
+        self.data = data.view(np.uint8 if buffer.dtype is bool_ else held_as(buffer.dtype))
+
+    def locate(self, offsets: Array, on: Array, threads: Array, verb: str) -> Array:
+        """Places in `data`. A lane that is off gets a harmless one."""
+        if on is not EVERYONE:
+            offsets = offsets * on
+        name, size = self.buffer.name, self.buffer.size
+        if offsets.view(np.uint64).max() >= size:  # Unsigned, a negative offset is huge.
+            thread, offset = first(on & ((offsets < 0) | (offsets >= size)), threads, offsets)
+            raise Fault(f"out of bounds: it {verb} {name}[{offset}], of {size} elements", thread)
+        return offsets
+
+    def load(self, offsets: Array, on: Array, threads: Array, mark: int) -> Value:
+        """`mark` goes on elements that nothing has written."""
+        places = self.locate(offsets, on, threads, "reads")
+        self.note_read(places, on, threads)
+        data, marks = self.data.take(places), self.marks_at(places, mark)
+        if self.buffer.dtype is bool_:
+            data = data != 0
+        if on is EVERYONE:
+            return Value(data, marks)
+        return Value(np.where(on, data, data.dtype.type(0)), _kept(marks, on))
+
+    def store(self, offsets: Array, value: Value, on: Array, threads: Array) -> None:
+        places = self.locate(offsets, on, threads, "writes")
+        data = value.data.view(self.data.dtype)
+        self.write(*listed(on, places, data, value.all_marks, threads))
+
+    def atomic(
+        self, op: np.ufunc, offsets: Array, value: Value, on: Array, threads: Array, mark: int
+    ) -> None:
+        places = self.locate(offsets, on, threads, "updates")
+        places, data, marks, threads = listed(on, places, value.data, value.all_marks, threads)
+        if (old_marks := self.marks_at(places, mark)) is not None:
+            marks = np.maximum(marks, old_marks)
+        self.note_atomic(places, marks | (marks != 0), threads)
+        op.at(self.data, places, data)
+
+    @abstractmethod
+    def marks_at(self, places: Array, mark: int) -> Array | None: ...
+
+    @abstractmethod
+    def write(self, places: Array, data: Array, marks: Array, threads: Array) -> None:
+        """Takes flat arrays. Of equal places, the last one wins."""
+
+    @abstractmethod
+    def note_atomic(self, places: Array, marks: Array, threads: Array) -> None: ...
+
+    def note_read(self, places: Array, on: Array, threads: Array) -> None:
+        return None
+
+    def barrier(self, arrived: Array, tasks: Array) -> None:
+        """Those of the running `tasks` that have `arrived` have passed a barrier on this buffer."""
+        return None
+
+
+def _kept(marks: Array | None, on: Array) -> Array | None:
+    return None if marks is None else unless_defined(marks * on)
+
+
+class Scratch(Elements):
+    """A buffer of which each owner has a copy: each thread of registers, each task of shared."""
+
+    def __init__(self, buffer: Buffer, owners: tuple[int, int]) -> None:
+        count = owners[0] * owners[1]
+        super().__init__(buffer, np.full(count * buffer.nbytes, POISON, np.uint8))
+        self.starts = np.arange(count).reshape(1, *owners) * buffer.size
+        self.marks = np.full(self.data.size, _UNWRITTEN, Mark)
+
+    def locate(self, offsets: Array, on: Array, threads: Array, verb: str) -> Array:
+        places: Array = super().locate(offsets, on, threads, verb) + self.starts
+        return places
+
+    def marks_at(self, places: Array, mark: int) -> Array | None:
+        marks = self.marks.take(places)
+        return np.where(marks == _UNWRITTEN, mark, marks) if marks.any() else None
+
+    def write(self, places: Array, data: Array, marks: Array, threads: Array) -> None:
+        self.data[places], self.marks[places] = data, marks
+
+    def note_atomic(self, places: Array, marks: Array, threads: Array) -> None:
+        np.maximum.at(self.marks, places, marks)
+
+
+class Shared(Scratch):
+    """Between two barriers, threads may share an element only to read it, or only in atomics."""
+
+    def __init__(self, buffer: Buffer, tasks: int) -> None:
+        super().__init__(buffer, (tasks, 1))
+        self.visitors = {kind: Visitors(self.data.size) for kind in ("read", "write", "atomic")}
+
+    def visit(self, kind: str, places: Array, threads: Array) -> None:
+        self.visitors[kind].add(places, threads)
+        for earlier, visitors in self.visitors.items():
+            if visitors.is_empty or earlier == kind != "write":
+                continue
+            others = visitors.other_than(places, threads)
+            if others.max() >= 0:
+                thread, other, place = first(others >= 0, threads, others, places)
+                element = f"{self.buffer.name}[{place % self.buffer.size}]"
+                what = f"a race on {element}: no barrier parts its {kind} from the {earlier} of"
+                raise Fault(what, thread, other=other)
+
+    def note_read(self, places: Array, on: Array, threads: Array) -> None:
+        self.visit("read", *listed(on, places, threads))
+
+    def write(self, places: Array, data: Array, marks: Array, threads: Array) -> None:
+        self.visit("write", places, threads)
+        super().write(places, data, marks, threads)
+
+    def note_atomic(self, places: Array, marks: Array, threads: Array) -> None:
+        self.visit("atomic", places, threads)
+        super().note_atomic(places, marks, threads)
+
+    def barrier(self, arrived: Array, tasks: Array) -> None:
+        for visitors in self.visitors.values():
+            visitors.forget(np.repeat(arrived, self.buffer.size))
+
+
+class Argument(Elements):
+    """Global memory, for one launch. Threads may store to one element only if they agree.
+
+    A barrier lifts that rule among the threads of a task, but nothing does among tasks.
+    """
+
+    def __init__(self, buffer: Buffer, region: Region, threads_per_task: int) -> None:
+        super().__init__(buffer, region.data)
+        self.bits = region.data.view(f"u{buffer.dtype.itemsize}")
+        self.undefined = region.undefined.view(self.bits.dtype)
+        self.threads_per_task = threads_per_task
+        self.writers = Visitors(buffer.size)
+        self.earlier_writers = Visitors(buffer.size)  # Before a barrier. Each task's first thread.
+
+    def marks_at(self, places: Array, mark: int) -> Array | None:
+        undefined = self.undefined.take(places)
+        return (undefined != 0) * Mark(mark) if undefined.any() else None
+
+    def rivals(self, places: Array, threads: Array) -> Array:
+        """For each access, a thread whose store to the element is not ordered with it, or -1."""
+        others = self.writers.other_than(places, threads)
+        if self.earlier_writers.is_empty:
+            return others
+        leaders = threads - threads % self.threads_per_task
+        return np.maximum(others, self.earlier_writers.other_than(places, leaders))
+
+    def write(self, places: Array, data: Array, marks: Array, threads: Array) -> None:
+        self.refuse_computed(marks, threads)
+        bits = data.view(self.bits.dtype)
+        self.require_agreement(places, bits, threads)  # With earlier statements.
+        self.bits[places] = bits
+        every_byte = self.bits.dtype.type(int.from_bytes(b"\1" * bits.itemsize))
+        self.undefined[places] = (marks != 0) * every_byte
+        self.writers.add(places, threads)
+        self.require_agreement(places, bits, threads)  # Within this one.
+
+    def require_agreement(self, places: Array, bits: Array, threads: Array) -> None:
+        if (differs := self.bits.take(places) != bits).any():
+            others = self.rivals(places, threads)
+            self.refuse(differs & (others >= 0), places, threads, others, "value differs from")
+
+    def note_atomic(self, places: Array, marks: Array, threads: Array) -> None:
+        self.refuse_computed(marks, threads)
+        others = self.rivals(places, threads)
+        self.refuse(others >= 0, places, threads, others, "atomic may come before")
+
+    def refuse(self, racing: Array, places: Array, threads: Array, others: Array, how: str) -> None:
+        if racing.any():
+            thread, other, place = first(racing, threads, others, places)
+            what = f"a race on {self.buffer.name}[{place}]: its {how} the store of"
+            raise Fault(what, thread, other=other)
+
+    def refuse_computed(self, marks: Array, threads: Array) -> None:
+        if marks.any():
+            use = f"went into what it stores in {self.buffer.name}"
+            require_defined(marks, marks & COMPUTED != 0, threads, use)
+
+    def barrier(self, arrived: Array, tasks: Array) -> None:
+        if self.writers.is_empty:
+            return
+        writers, size = self.writers, self.threads_per_task
+        task = writers.highest // size
+        settled = np.isin(task, tasks[arrived]) & (writers.lowest // size == task)
+        self.earlier_writers.add(np.flatnonzero(settled), task[settled] * size)
+        writers.forget(settled)

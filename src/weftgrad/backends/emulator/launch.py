@@ -1,0 +1,134 @@
+"""Takes a lowered kernel and its arguments, checks the launch, and runs its tasks in batches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from weftgrad.backends.emulator.buffers import Argument, Elements, Scratch, Shared
+from weftgrad.backends.emulator.expressions import lanes_of
+from weftgrad.backends.emulator.faults import EmulationError, Fault, quote
+from weftgrad.backends.emulator.memory import Region
+from weftgrad.backends.emulator.statements import Group
+from weftgrad.backends.emulator.steps import Steps
+from weftgrad.backends.emulator.values import Array, Value
+from weftgrad.ir.index import Var, evaluate
+from weftgrad.ir.kernel import Buffer, Kernel, Space
+from weftgrad.ir.target import Target
+
+# A batch is large enough to hide what a call to NumPy costs, and small enough to stay in memory.
+BATCH_THREADS = 1 << 14
+BATCH_ELEMENTS = 1 << 24
+
+
+def run_kernel(
+    kernel: Kernel,
+    target: Target,
+    arguments: Sequence[Region | Array],
+    variables: Sequence[int] = (),
+    tasks: int | None = None,
+) -> None:
+    """Runs a lowered kernel, or raises an EmulationError. By default it runs the whole grid.
+
+    An argument is an array, which is changed in place, or a `DeviceMemory.region` at an address.
+    """
+    given, taken = (len(arguments), len(variables)), (len(kernel.arguments), len(kernel.variables))
+    if given != taken:
+        raise EmulationError(f"{kernel.name} takes {taken} buffers and variables, not {given}")
+    launch = _Launch(kernel, target, dict(zip(kernel.variables, variables, strict=True)))
+    tasks = math.prod(launch.grid.values()) if tasks is None else tasks
+    launch.check_limits(tasks)
+    for buffer, argument in zip(kernel.arguments, arguments, strict=True):
+        launch.add(buffer, argument if isinstance(argument, Region) else Region.of(argument))
+    steps, batch = _prepare(kernel)
+    with np.errstate(all="ignore"):
+        for start in range(0, tasks, batch):
+            launch.run(steps, np.arange(start, min(start + batch, tasks)))
+
+
+@lru_cache(maxsize=256)
+def _prepare(kernel: Kernel) -> tuple[Steps, int]:
+    """A kernel's steps, and how many of its tasks to run at once."""
+    steps, threads = Steps(kernel), math.prod(extent for _, extent in kernel.block)
+    copies = {Space.GLOBAL: 0, Space.SHARED: 1, Space.REGISTER: threads}
+    elements = sum(buffer.size * copies[buffer.space] for buffer in kernel.buffers)
+    elements += threads * sum(map(lanes_of, steps.nodes))
+    return steps, max(1, min(BATCH_THREADS // threads, BATCH_ELEMENTS // max(elements, 1)))
+
+
+class _Launch:
+    def __init__(self, kernel: Kernel, target: Target, variables: dict[Var, int]) -> None:
+        self.kernel, self.target = kernel, target
+        self.variables = {var: int(number) for var, number in variables.items()}
+        for var, number in self.variables.items():
+            bounds = f"its bounds [{var.low}, {var.high}]"
+            self.require(var.low <= number <= var.high, f"{var} is {number}, outside {bounds}")
+        self.grid = {var: max(evaluate(extent, self.variables), 0) for var, extent in kernel.grid}
+        self.threads = math.prod(extent for _, extent in kernel.block)
+        self.arguments: dict[Buffer, Elements] = {}
+
+    def require(self, holds: bool, otherwise: str) -> None:
+        if not holds:
+            raise EmulationError(f"cannot launch {self.kernel.name}: {otherwise}")
+
+    def check_limits(self, tasks: int) -> None:
+        points = math.prod(self.grid.values())
+        self.require(0 <= tasks <= points, f"{tasks} tasks do not fit its grid of {points}")
+        if (limits := self.target.threads) is None:
+            self.require(not self.kernel.block, "it has threads, and the target has none")
+            return
+        sizes = [buffer.nbytes for buffer in self.kernel.buffers if buffer.space is Space.SHARED]
+        shared = sum(size + -size % self.target.alignment for size in sizes)
+        for what, wanted, most in (
+            ("tasks", tasks, limits.most_tasks),
+            ("threads in a task", self.threads, limits.most_per_task),
+            ("bytes of shared memory", shared, limits.shared_bytes),
+        ):
+            self.require(wanted <= most, f"it has {wanted} {what}, and the target allows {most}")
+
+    def add(self, buffer: Buffer, region: Region) -> None:
+        alignment = max(self.target.alignment, buffer.dtype.itemsize)
+        place = f"{region.address:#x} is not a multiple of {alignment}"
+        self.require(region.address % alignment == 0, f"{buffer.name} is misaligned: {place}")
+        short = f"{buffer.name} has {region.data.size} bytes, and needs {buffer.nbytes}"
+        self.require(region.data.size >= buffer.nbytes, short)
+        self.arguments[buffer] = Argument(buffer, region.part(0, buffer.nbytes), self.threads)
+
+    def run(self, steps: Steps, tasks: Array) -> None:
+        buffers = dict(self.arguments)
+        for buffer in self.kernel.buffers:
+            if buffer.space is Space.SHARED and self.threads > 1:
+                buffers[buffer] = Shared(buffer, len(tasks))
+            elif buffer.space is not Space.GLOBAL:
+                buffers[buffer] = Scratch(buffer, (len(tasks), self.threads))
+        task, thread = tasks.reshape(1, -1, 1), np.arange(self.threads).reshape(1, 1, -1)
+        group = Group(self.target, (task * self.threads + thread).astype(np.int32), buffers)
+        places = _unflatten(task, self.grid) | _unflatten(thread, dict(self.kernel.block))
+        try:
+            for var, place in places.items():
+                group.bind(var, Value(place.item() if place.size == 1 else place))
+            group.values |= {var: Value(number) for var, number in self.variables.items()}
+            group.evaluate(steps.prologue)
+            group.run(steps.body, group.active)
+        except Fault as fault:
+            raise EmulationError(self.explain(fault, group)) from None
+
+    def explain(self, fault: Fault, group: Group) -> str:
+        def who(number: int) -> str:
+            return "task {}, thread {}".format(*divmod(number, self.threads))
+
+        what = fault.what if fault.other is None else f"{fault.what} {who(fault.other)}"
+        lines = [f"{self.kernel.name}, {who(fault.thread)}: {what}"]
+        if group.statement is not None:
+            lines += ["in the statement", quote(group.statement)]
+        if fault.mark:
+            statement, buffer = list(group.reads)[fault.mark // 2 - 1]
+            lines += [f"The value comes from the read of {buffer.name} in", quote(statement)]
+        return "\n".join(lines)
+
+
+def _unflatten(number: Array, extents: dict[Var, int]) -> dict[Var, Array]:
+    return dict(zip(extents, np.unravel_index(number, tuple(extents.values()) or 1), strict=False))

@@ -1,0 +1,145 @@
+"""Runs statements for a group of threads, in lockstep.
+
+Where threads part ways, each path runs in turn with only its own threads active, and they meet
+again at the end of the statement. A Group holds only what its threads own, and shares its buffers,
+so warps with different roles can become several groups that take turns.
+"""
+
+from __future__ import annotations
+
+import itertools
+from functools import reduce
+
+import numpy as np
+
+from weftgrad.backends.emulator.arithmetic import ATOMIC
+from weftgrad.backends.emulator.buffers import Elements
+from weftgrad.backends.emulator.expressions import Expressions
+from weftgrad.backends.emulator.faults import Fault, first
+from weftgrad.backends.emulator.steps import Step
+from weftgrad.backends.emulator.values import NOBODY, Array, Value, choose, narrowed, spread
+from weftgrad.backends.emulator.warps import require_whole_groups
+from weftgrad.ir.expr import TRUE
+from weftgrad.ir.index import Var
+from weftgrad.ir.kernel import (
+    Assign,
+    Atomic,
+    Barrier,
+    Break,
+    Buffer,
+    If,
+    Local,
+    Loop,
+    Store,
+    Switch,
+    While,
+)
+from weftgrad.ir.target import Target
+
+
+class Group(Expressions):
+    def __init__(self, target: Target, threads: Array, buffers: dict[Buffer, Elements]) -> None:
+        super().__init__(target, threads, buffers)
+        self.owners: dict[Local, Array] = {}  # The threads that declared each local.
+
+    def bind(self, var: Var, value: Value) -> None:
+        """The compiler has relied on a variable's bounds, so they must be true."""
+        self.values[var] = value
+        if isinstance(value.data, int) and var.low <= value.data <= var.high:
+            return
+        if (outside := ((value.array < var.low) | (value.array > var.high)) & self.active).any():
+            thread, number = first(outside, self.threads, value.array)
+            raise Fault(f"{var} is {number}, outside its bounds [{var.low}, {var.high}]", thread)
+
+    def run(self, steps: list[Step], active: Array) -> Array:
+        """Gives the threads that reach the end: `active` itself, unless some break out."""
+        self.active = active
+        for step in steps:
+            if self.active is NOBODY:
+                break
+            self.step(step)
+        return self.active
+
+    def step(self, step: Step) -> None:
+        self.statement = statement = step.statement
+        self.evaluate(step.nodes)
+        match statement:
+            case Assign(local, value):
+                self.assign(local, self.values[value], step.declares)
+            case Store(buffer, offset, value, mask):
+                offsets, on = self.access(offset, mask)
+                if on is not NOBODY:
+                    self.buffers[buffer].store(offsets, self.values[value], on, self.threads)
+            case Loop():
+                self.loop(statement, step)
+            case If(condition):
+                holds = self.decisive(self.values[condition], "a branch")
+                self.branch(step, [holds, ~holds])
+            case Barrier():
+                self.barrier(statement)
+            case Atomic():
+                self.atomic(statement)
+            case While():
+                self.repeat(statement, step)
+            case Switch(value, cases):
+                subject = self.decisive(self.values[value], "a branch")
+                matches = [subject == number for number, _ in cases]
+                self.branch(step, [*matches, ~reduce(np.logical_or, matches, NOBODY)])
+            case Break():
+                self.active = NOBODY
+
+    def assign(self, local: Local, value: Value, declares: bool) -> None:
+        if declares:
+            self.owners[local] = self.active
+        elif self.active is not self.owners[local]:  # The others keep what they had.
+            value = choose(self.active, value, self.values[local])
+        self.values[local] = value
+
+    def atomic(self, atomic: Atomic) -> None:
+        op, buffer, value = ATOMIC[atomic.op], atomic.buffer, self.values[atomic.value]
+        if buffer.dtype.bitsize < 32 or (buffer.dtype.is_float and "bitwise" in op.__name__):
+            raise self.refuse(f"there is no atomic {atomic.op} of {buffer.dtype}")
+        offsets, on = self.access(atomic.offset, TRUE)
+        self.buffers[buffer].atomic(op, offsets, value, on, self.threads, self.mark_for(buffer))
+
+    def barrier(self, barrier: Barrier) -> None:
+        threads, size = self.threads, self.threads.shape[2]
+        require_whole_groups(self.active, threads, size, "task reach this barrier")
+        arrived, tasks = spread(self.active, threads.shape)[0, :, 0], threads[0, :, 0] // size
+        for buffer in barrier.buffers:
+            self.buffers[buffer].barrier(arrived, tasks)
+
+    # ---- Control flow ----
+
+    def branch(self, step: Step, conditions: list[Array]) -> None:
+        before = self.active
+        entered = [narrowed(before, condition) for condition in conditions]
+        left = [self.run(*path) for path in zip(step.blocks, entered, strict=True)]
+        some_broke_out = any(a is not b for a, b in zip(entered, left, strict=True))
+        self.active = narrowed(before, reduce(np.logical_or, left)) if some_broke_out else before
+
+    def loop(self, loop: Loop, step: Step) -> None:
+        before = running = self.active
+        start = self.decisive(self.size(loop.start), "the start of a loop")
+        stop = self.decisive(self.size(loop.stop), "the end of a loop")
+        for trip in itertools.count():
+            goes_on = start + trip < stop
+            if goes_on is not True:
+                running = NOBODY if goes_on is False else narrowed(running, goes_on)
+            if running is NOBODY:
+                break
+            self.statement, self.active = loop, running
+            self.bind(loop.var, Value(start + trip))
+            self.evaluate(step.each_trip)
+            running = self.run(step.blocks[0], running)
+        self.active = before
+
+    def repeat(self, loop: While, step: Step) -> None:
+        before = self.active
+        while True:
+            goes_on = self.decisive(self.values[loop.condition], "a branch")
+            if self.run(step.blocks[0], narrowed(self.active, goes_on)) is NOBODY:
+                break
+            self.statement = loop
+            self.evaluate(step.nodes)
+        self.active = before

@@ -17,6 +17,23 @@ def pytest_unconfigure(config):
         shutil.rmtree(os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def dirty_memory():
+    """Fresh memory is NaN, and not the zeros that would hide a read past a buffer's end."""
+    from weftgrad.backends.cpu.backend import HostMemory
+
+    allocate = HostMemory.allocate
+
+    def dirty(self, nbytes):
+        address, block = allocate(self, nbytes + 256)
+        block[: 1 << 24] = 0xFF
+        return address, block
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(HostMemory, "allocate", dirty)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     from weftgrad import Tensor

@@ -347,6 +347,8 @@ class Program:
             return
         if step.text.startswith("scatter") and (len(shapes[0]) != len(shapes[1]) or 0 in shapes[1]):
             return  # torch lets these through.
+        if step.text.startswith("cat") and len(shapes[0]) != len(shapes[1]):
+            return
         if step.text == "attention" and 0 in shapes[1]:
             return
         if (

@@ -87,6 +87,13 @@ def test_a_query_that_sees_no_key_gives_zeros(queries):
     compare([*arrays, mask])
 
 
+def test_a_query_whose_keys_are_all_masked_with_a_huge_number_takes_their_mean():
+    q, k, v = map(Tensor, operands((), 16, 20, 8, 8))
+    result = ours(q, k, v, Tensor.full((16, 20), -1e30))
+    close(result, v.mean(0).expand(16, 8).numpy())
+    close(result.sum().gradient(v)[0], np.full((20, 8), 16 / 20))
+
+
 def test_huge_scores_and_nan():
     q, k, v = operands((1,), 20, 100, 8, 8)
     check(ours(Tensor(q * 1e4), Tensor(k), Tensor(v)), v[:, (q @ k.mT)[0].argmax(-1)], atol=1e-5)

@@ -84,3 +84,10 @@ def test_variables_are_checked():
         x[n.bind(6)]
     with pytest.raises(ShapeError, match="in order"):
         Variable("n", 3, 2)
+
+
+def test_python_compares_a_variable_only_where_its_bounds_decide():
+    n = Variable("n", 1, 8).bind(3)
+    assert (n > 0, n >= 1, n < 9, n + 1 <= 1, max(n, 1)) == (True, True, True, False, n)
+    with pytest.raises(ShapeError, match="both answers"):
+        _ = n > 2

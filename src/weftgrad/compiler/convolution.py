@@ -39,13 +39,20 @@ def _swapped(node: Contract) -> Contract:
 
 
 @rule(Contract)
+def widen_convolution(node: Contract) -> Expr | None:
+    """For a core, which reads the image in its inner loop and cannot afford to convert it there."""
+    if not node.windows or (wide := widened(node.dtype)) is node.dtype:
+        return None
+    return node.with_inputs(x.cast(wide) for x in node.inputs).cast(node.dtype)
+
+
+@rule(Contract)
 def unfold_image(node: Contract) -> Expr | None:
     if not node.windows or node.windows[0].image in node.labels:
         return None
     if node.windows[0].image not in node.left_labels:
         return _swapped(node)
-    wide = widened(node.dtype)
-    image, labels, sizes = node.left.cast(wide), list(node.left_labels), node.sizes
+    image, labels, sizes = node.left, list(node.left_labels), node.sizes
     for w in node.windows:
         span = (sizes[w.position] - 1) * w.stride + (sizes[w.tap] - 1) * w.dilation + 1
         axis = labels.index(w.image)
@@ -60,8 +67,7 @@ def unfold_image(node: Contract) -> Expr | None:
         )
         labels[axis] = w.position
         labels.append(w.tap)
-    product = Contract(image, node.right.cast(wide), tuple(labels), *node.fields[3:6])
-    return product.cast(node.dtype)
+    return Contract(image, node.right, tuple(labels), *node.fields[3:6])
 
 
 def _is_irregular(image: Expr) -> bool:

@@ -23,7 +23,7 @@ from weftgrad.ir.index import Axis, Shape, Size, high, prod, stride_of, symbols_
 from weftgrad.ir.kernel import Buffer, Load, Store
 from weftgrad.ir.node import Node, find, postorder, substitute, walk
 from weftgrad.kernel.nest import Anchor, Axes, Fold, Nest, points
-from weftgrad.kernel.templates.reduction import LONGEST_ROW
+from weftgrad.kernel.templates.forms import LONGEST_ROW
 
 # In effort. Larger kernels spill registers, and take LLVM more than their share of time.
 LARGEST_KERNEL = 400

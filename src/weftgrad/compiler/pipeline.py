@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from weftgrad.compiler.convolution import CONVOLUTION_RULES
+from weftgrad.compiler.convolution import CONVOLUTION_RULES, widen_convolution
 from weftgrad.compiler.fusion import Call, fuse
 from weftgrad.compiler.in_place import share_memory
 from weftgrad.compiler.layout import Layout
@@ -22,18 +22,20 @@ from weftgrad.ir.index import high, low
 from weftgrad.ir.kernel import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import postorder, substitute
 from weftgrad.ir.plan import Access, Memory, Plan, Step
-from weftgrad.ir.rewrite import rewrite
+from weftgrad.ir.rewrite import RuleSet, rewrite
 from weftgrad.ir.simplify import SIMPLIFY
 from weftgrad.ir.target import Target
 from weftgrad.kernel.nest import Nest
 from weftgrad.kernel.templates import generate
 
 _RULES = GRAPH_RULES + CONVOLUTION_RULES + SIMPLIFY
+_RULES_FOR_CORES = RuleSet(widen_convolution) + _RULES
 _generate = lru_cache(maxsize=512)(generate)
 
 
 def compile_graph(graph: Graph, target: Target, optimize: bool = True) -> Plan:
-    results = [bytes_of(node) for node in rewrite(graph.outputs, _RULES)]
+    rules = _RULES if target.threads else _RULES_FOR_CORES
+    results = [bytes_of(node) for node in rewrite(graph.outputs, rules)]
     users = _users(results)
     optimize = optimize and is_worth_fusing(users)
     written_over = [bytes_of(node.old) for node in users if isinstance(node, Write)]

@@ -29,7 +29,7 @@ class Attention(Expr):
         for operand, letters in zip(self.operands, OPERANDS.values(), strict=False):
             if operand.shape not in ((), expected := shape_of(letters, batch, sizes)):
                 raise ShapeError(f"an operand of attention is {operand.shape}, not {expected}")
-        dtype = widened(q.dtype) if self.part is Part.LOGSUMEXP else q.dtype
+        dtype = widened(q.dtype) if self.part in (Part.PEAK, Part.TOTAL) else q.dtype
         self.derive(dtype=dtype, shape=shape_of(self.part.letters, batch, sizes))
 
     @property

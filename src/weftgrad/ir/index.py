@@ -60,6 +60,22 @@ class Index(Node):
     __radd__ = __add__
     __rmul__ = __mul__
 
+    def __lt__(self, other: Size) -> bool:
+        if not isinstance(other, int | Index):
+            return NotImplemented
+        if low(gap := self - other) < 0 <= high(gap):
+            raise ShapeError(f"cannot branch on {self} < {other}: the bounds allow both answers")
+        return high(gap) < 0
+
+    def __le__(self, other: Size) -> bool:
+        return self < other + 1
+
+    def __gt__(self, other: Size) -> bool:
+        return not self <= other
+
+    def __ge__(self, other: Size) -> bool:
+        return not self < other
+
     def __bool__(self) -> bool:
         if self.low <= 0 <= self.high:
             raise ShapeError(f"cannot branch on {self}: it may or may not be zero")

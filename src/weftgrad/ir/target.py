@@ -10,7 +10,7 @@ from weftgrad.ir.matrix import MatrixInstruction
 
 @dataclass(frozen=True)
 class Threads:
-    """Of a device whose tasks are blocks of threads. Warps are runs of threads in row-major order."""
+    """Of a device whose tasks are blocks of threads. A warp is a row-major run of them."""
 
     warp: int
     most_per_task: int

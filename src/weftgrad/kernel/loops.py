@@ -1,4 +1,4 @@
-"""The pieces that CPU templates are made of: tasks, vector loops, accumulators, transposes."""
+"""The pieces that templates are made of: tasks, vector loops, accumulators, transposes."""
 
 from __future__ import annotations
 

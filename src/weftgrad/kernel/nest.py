@@ -7,7 +7,7 @@ same object and share their kernels.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum, auto
 from typing import Any, TypeVar
 
@@ -16,9 +16,10 @@ from weftgrad.ir.coordinates import flatten
 from weftgrad.ir.dtype import DType
 from weftgrad.ir.expr import Expr, Op, effort
 from weftgrad.ir.index import Axis, FloorDiv, Index, Mod, Size, high, prod, stride_of, symbols_of
-from weftgrad.ir.kernel import Load, Store
+from weftgrad.ir.kernel import Kernel, Load, Store
 from weftgrad.ir.node import Node, find, ir_node, substitute, walk
 from weftgrad.ir.rewrite import RuleSet, rewrite, rule
+from weftgrad.ir.target import Target
 
 T = TypeVar("T")
 Axes = tuple[Axis, ...]
@@ -99,6 +100,9 @@ class Nest(Node):
         kind = "column" if folded and self.anchor is Anchor.MAP else self.anchor
         axes = (*self.axes, *(self.inner or folded))
         return "_".join([kind, *(str(high(axis.extent)) for axis in axes)])
+
+
+Template = Callable[[Nest, Target], list[Kernel]]
 
 
 def points(axes: Sequence[Axis]) -> int:

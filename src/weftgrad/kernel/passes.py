@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from weftgrad.ir.kernel import Kernel
+from weftgrad.ir.coordinates import unflatten
+from weftgrad.ir.index import ceil_div, counter, high, minimum, prod
+from weftgrad.ir.kernel import Barrier, Kernel, Loop, Space
+from weftgrad.ir.node import substitute
 from weftgrad.ir.rewrite import rewrite
 from weftgrad.ir.simplify import SIMPLIFY
 from weftgrad.ir.target import Target
@@ -38,7 +41,24 @@ def expand_math(kernel: Kernel, target: Target) -> Kernel:
     return rewrite(kernel, EXPAND_MATH)
 
 
+def fold_grid(kernel: Kernel, target: Target) -> Kernel:
+    """Where there are more tasks than one launch can have, each does several in turn."""
+    extents = [extent for _, extent in kernel.grid]
+    if target.threads is None or high(count := prod(extents)) <= target.threads.most_tasks:
+        return kernel
+    most = target.threads.most_tasks
+    task = counter("folded_task", 0, most)
+    turn = counter("turn", 0, turns := ceil_div(count - task, most))
+    places = zip(kernel.grid, unflatten(turn * most + task, extents), strict=True)
+    # The minimum changes no value. It gives each the bounds that its variable had.
+    body = substitute(kernel.body, {var: minimum(place, var.high) for (var, _), place in places})
+    if shared := tuple(buffer for buffer in kernel.buffers if buffer.space is Space.SHARED):
+        body += (Barrier(shared),)
+    return kernel.replace(grid=((task, minimum(count, most)),), body=(Loop(turn, 0, turns, body),))
+
+
 LOWERING = (
+    Pass(fold_grid),
     Pass(simplify, optional=True),
     Pass(widen_narrow_floats),
     Pass(expand_math),  # After widening: it knows only float32 and float64.

@@ -143,7 +143,7 @@ class _Renderer(Expressions):
         if store.buffer.dtype is bool_:
             value = f.resize(value, stored_as(bool_), signed=False)
         pointer, spread = self.address(store.buffer, store.offset)
-        mask, contiguous = self.value(store.mask), not lanes or spread == Lane(lanes)
+        mask, contiguous = self.lane_mask(store.mask), not lanes or spread == Lane(lanes)
         if contiguous and not mask.lanes:
             if store.mask is not TRUE:
                 then, after = f.fresh("store"), f.fresh("after")

@@ -209,11 +209,23 @@ class Expressions:
         element = stored_as(buffer.dtype)
         return self.f.define("ptr", by.lanes, f"getelementptr {element}, {pointer}, {by}")
 
+    def lane_mask(self, node: Expr) -> Value:
+        """The mask of an access. LLVM is kept from seeing which lanes of a mixed one are constant.
+
+        LLVM 22 aborts, or drops the mask, when half of a wide load turns out to be off only after
+        it has been split, as with a condition on the row and a constant one on the lanes.
+        """
+        mask = self.value(node)
+        if not mask.lanes or not node.symbols:
+            return mask
+        never = self.f.binary("icmp slt", Value("i64", 0, "%task"), 0)
+        return self.f.binary("xor", mask, never)
+
     def load(self, node: Load) -> Value:
         f, lanes = self.f, lanes_of(node)
         element, size = stored_as(node.dtype), node.dtype.itemsize
         pointer, spread = self.address(node.buffer, node.offset)
-        mask = self.value(node.mask)
+        mask = self.lane_mask(node.mask)
         backwards = lanes > 0 and spread == -Lane(lanes)
         if backwards:
             reverse = tuple(reversed(range(lanes)))

@@ -5,28 +5,12 @@ A global buffer of those kernels that the nest does not have is scratch, for the
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from weftgrad.ir.kernel import Kernel
 from weftgrad.ir.target import Target
-from weftgrad.kernel.nest import Anchor, Nest, coalesce
-from weftgrad.kernel.templates.attention import attention
-from weftgrad.kernel.templates.contraction import contraction
-from weftgrad.kernel.templates.reduction import reduction
-from weftgrad.kernel.templates.scan import scan
-from weftgrad.kernel.templates.scatter import scatter
-from weftgrad.kernel.templates.sort import sort
-
-_TEMPLATES: dict[Anchor, Callable[[Nest, Target], list[Kernel]]] = {
-    Anchor.MAP: reduction,  # A map is a column reduction with nothing to fold.
-    Anchor.ROW: reduction,
-    Anchor.CONTRACT: contraction,
-    Anchor.SCATTER: scatter,
-    Anchor.SCAN: scan,
-    Anchor.SORT: sort,
-    Anchor.ATTENTION: attention,
-}
+from weftgrad.kernel.nest import Nest, coalesce
+from weftgrad.kernel.templates import cpu, gpu
 
 
 def generate(nest: Nest, target: Target) -> list[Kernel]:
-    return _TEMPLATES[nest.anchor](coalesce(nest), target)
+    templates = gpu.TEMPLATES if target.threads else cpu.TEMPLATES
+    return templates[nest.anchor](coalesce(nest), target)

@@ -7,50 +7,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from weftgrad.ir.expr import Binary, Expr
-from weftgrad.ir.index import Axis, Size, high, stride_of
+from weftgrad.ir.index import Axis
+from weftgrad.ir.matrix import MatrixInstruction
 from weftgrad.ir.target import Target
 from weftgrad.kernel.loops import task_count
-from weftgrad.kernel.nest import Axes, Fold, Nest, main_load, points
+from weftgrad.kernel.nest import points
+from weftgrad.kernel.templates.forms import Product, stride_in
 
 TALLEST_TILE = 12
 DEEPEST_BLOCK = 1024  # Of the sum. A strip of `a` this deep stays in or near the L1 cache.
-
-
-@dataclass(frozen=True)
-class Product:
-    """out[batch, rows, column] = sum over depth of a[batch, rows, depth] * b[batch, depth, column]
-
-    In a convolution, rows are pixels, columns are output channels, and depth is a window.
-    """
-
-    a: Expr  # Broadcast one element at a time.
-    b: Expr  # Read as vectors along `column`.
-    batch: Axes
-    rows: Axes
-    column: Axis
-    depth: Axes
-
-
-def as_product(nest: Nest, fold: Fold) -> Product | None:
-    """None if there is no reuse to exploit, as in a matrix times a vector."""
-    assert isinstance(fold.body, Binary)
-    if not nest.axes or not fold.axes:
-        return None
-    *others, column = nest.axes
-    a, b = sorted(fold.body.inputs, key=lambda operand: column in operand.symbols)
-    rows = tuple(axis for axis in others if axis not in b.symbols)
-    if column in a.symbols or points(rows) < 2:
-        return None
-    depth = sorted(fold.axes, key=lambda axis: -stride_in(a, axis))  # Walks `a` in memory order.
-    return Product(a, b, tuple(x for x in others if x not in rows), rows, column, tuple(depth))
-
-
-def stride_in(operand: Expr, axis: Axis) -> int:
-    """In elements. An irregular step counts as a huge one."""
-    load = main_load(operand)
-    stride: Size | None = stride_of(load.offset, axis) if load else 0
-    return 1 << 40 if stride is None else abs(high(stride))
 
 
 @dataclass(frozen=True)
@@ -63,6 +28,7 @@ class Schedule:
     panels: int  # A task does this many tile widths,
     strips: int  # by this many tile heights.
     shared_pack: bool  # Whether `b` is packed once for all tasks, or by each for itself.
+    instruction: MatrixInstruction | None = None  # It does a whole tile.
 
     @property
     def width(self) -> int:
@@ -76,6 +42,11 @@ def _ceil(x: int, by: int) -> int:
 def choose_schedule(p: Product, target: Target) -> Schedule:
     lanes, itemsize = target.lanes(p.a.dtype), p.a.dtype.itemsize
     row_axis, height, vectors = _choose_tile(p, target)
+    instruction = target.instruction_for(p.a.dtype)
+    if instruction and points([row_axis]) >= instruction.m and points([p.column]) >= instruction.n:
+        height, vectors, lanes = instruction.m, 1, instruction.n
+    else:
+        instruction = None
     width = vectors * lanes
 
     outer, inner = points(p.depth[:1]), points(p.depth[1:])
@@ -112,7 +83,7 @@ def choose_schedule(p: Product, target: Target) -> Schedule:
         options += [(panels, _ceil(all_strips, n)) for n in range(fewest, fewest + 2 * wanted)]
     panels, strips = min(options, key=seconds)
     shared = len(p.depth) > 1 or (strips < all_strips and strips * height < 128)
-    return Schedule(row_axis, height, vectors, lanes, steps, panels, strips, shared)
+    return Schedule(row_axis, height, vectors, lanes, steps, panels, strips, shared, instruction)
 
 
 def _choose_tile(p: Product, target: Target) -> tuple[Axis, int, int]:

@@ -20,7 +20,7 @@ from weftgrad.ir.target import Target
 from weftgrad.kernel.builder import Builder
 from weftgrad.kernel.loops import Place, Strip, parallel, task_count
 from weftgrad.kernel.nest import Attend, Nest, points
-from weftgrad.kernel.tiles import Tile
+from weftgrad.kernel.templates.cpu.tiles import Tile
 
 BLOCK_SIZES = (48, 64, 32, 16)  # Best first: 48 divides into the tallest register tiles.
 
@@ -146,10 +146,10 @@ class _Attention:
 
             with totals.vectors() as lanes:  # A query that sees no key gives zeros.
                 totals.put(0, lanes, totals.at(0, lanes).eq(0).where(1, totals.at(0, lanes)))
-                if Part.LOGSUMEXP in self.stores:
-                    store, result = self.store(Part.LOGSUMEXP, place)
-                    value = totals.at(0, lanes).apply(Op.LOG) + _finite(peaks.at(0, lanes))
-                    b.add(self.per_query(substitute(store, {result: value}), first, lanes))
+                found = {Part.PEAK: _finite(peaks.at(0, lanes)), Part.TOTAL: totals.at(0, lanes)}
+                for part in (part for part in found if part in self.stores):
+                    store, result = self.store(part, place)
+                    b.add(self.per_query(substitute(store, {result: found[part]}), first, lanes))
             if Part.OUTPUT in self.stores:
                 output.transpose(lambda e, i: sums.at(e, i) / totals.at(0, i))
                 output.write(*self.store(Part.OUTPUT, place), self.i, first, self.e)
@@ -185,18 +185,19 @@ class _Attention:
             self.v.read(self.operand("v", place), self.j, start, self.e)
             slopes.multiply(self.v.at, turned, self.e.extent)
             with weights.vectors() as lanes:
-                logsumexp, overlap = (
+                peak, total, overlap = (
                     b.local(self.per_query(self.operand(name, place), first, lanes), hint=name)
-                    for name in ("logsumexp", "overlap")
+                    for name in ("peak", "total", "overlap")
                 )
+                share = b.local(1 / total, hint="share")
                 with b.loop(0, count, "key") as key:
                     score = self.score(place, first, start, key, lanes)
-                    weight = b.local((score - logsumexp).apply(Op.EXP), hint="weight")
+                    weight = b.local((score - peak).apply(Op.EXP) * share, hint="weight")
                     weights.put(key, lanes, weight)
                     slopes.put(key, lanes, weight * (slopes.at(key, lanes) - overlap))
                 with b.loop(count, self.keys, "key") as key:
-                    weights.put(key, lanes, logsumexp.like(0))
-                    slopes.put(key, lanes, logsumexp.like(0))
+                    weights.put(key, lanes, peak.like(0))
+                    slopes.put(key, lanes, peak.like(0))
             if Part.Q_GRADIENT in self.stores:
                 dq.multiply(self.k.turned, slopes, count, dq.at)
             if Part.K_GRADIENT in self.stores:

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from weftgrad.ir.expr import TRUE, Expr, effort, identity_of
-from weftgrad.ir.index import Axis, Size, ceil_div, high, minimum
-from weftgrad.ir.kernel import Buffer, Kernel, Load, Store
+from weftgrad.ir.index import Axis, Size, ceil_div, high
+from weftgrad.ir.kernel import Kernel, Load, Store
 from weftgrad.ir.node import Node, find, postorder, substitute, walk
 from weftgrad.ir.target import Target
 from weftgrad.kernel.builder import Builder
@@ -28,11 +28,11 @@ from weftgrad.kernel.loops import (
     task_count,
 )
 from weftgrad.kernel.nest import Anchor, Axes, Fold, Nest, points, position, work_of
-from weftgrad.kernel.templates.map import elementwise
+from weftgrad.kernel.templates.cpu.map import elementwise
+from weftgrad.kernel.templates.forms import LONGEST_ROW, row_stores, split_fold
 
 # Longer folds are done in two stages. That gives every core work when there are few results, and
 # keeps rounding errors from piling up. It does not depend on the cores, so neither does a result.
-LONGEST_ROW = 1 << 15
 LONGEST_COLUMN = 1 << 10
 WORTH_KEEPING = 8  # The effort above which a later pass loads a value rather than recomputes it.
 
@@ -41,8 +41,8 @@ def reduction(nest: Nest, target: Target, stage: int = 0) -> list[Kernel]:
     folds = find(Fold, nest)
     is_row = nest.anchor is Anchor.ROW
     longest = LONGEST_ROW if is_row else LONGEST_COLUMN
-    if len(folds) == 1 and points(folds[0].axes) > longest and not _row_stores(nest):
-        stages = _split(nest, folds[0], longest // 2, f"partial{stage}")
+    if len(folds) == 1 and points(folds[0].axes) > longest and not row_stores(nest):
+        stages = split_fold(nest, folds[0], longest // 2, f"partial{stage}")
         return [kernel for part in stages for kernel in reduction(part, target, stage + 1)]
     if is_row:
         return [_rows(nest, target)]
@@ -51,37 +51,7 @@ def reduction(nest: Nest, target: Target, stage: int = 0) -> list[Kernel]:
     return [elementwise(nest, target)]
 
 
-def _split(nest: Nest, fold: Fold, most: int, name: str) -> tuple[Nest, Nest]:
-    """A nest that folds chunks of at most `most` elements, and one that folds their results."""
-    cut = next(i for i in range(len(fold.axes)) if points(fold.axes[i + 1 :]) <= most)
-    outer, axis, inner = fold.axes[:cut], fold.axes[cut], fold.axes[cut + 1 :]
-    size = min(1 << (most // points(inner)).bit_length() - 1, high(axis.extent))
-    chunk = Axis(f"{name}_chunk", ceil_div(axis.extent, size))
-    within = Axis(axis.name, minimum(size, axis.extent - chunk * size))
-    body = substitute(fold.body, {axis: chunk * size + within})
-
-    chunks, is_row = (*outer, chunk), nest.anchor is Anchor.ROW
-    axes = (*nest.axes, *chunks) if is_row else (*chunks, *nest.axes)
-    partial = Buffer(name, fold.dtype, points(axes))
-    first = Store(partial, position(axes), Fold(fold.combiner, (within, *inner), body))
-    second = Fold(fold.combiner, chunks, Load(partial, position(axes)))
-    return (
-        Nest(nest.anchor, axes, (within, *inner) if is_row else (), (first,)),
-        Nest(
-            nest.anchor,
-            nest.axes,
-            chunks if is_row else (),
-            substitute(nest.stores, {fold: second}),
-        ),
-    )
-
-
 # ---- Rows ----
-
-
-def _row_stores(nest: Nest) -> list[Store]:
-    """The stores of a whole row, not of one value per row."""
-    return [store for store in nest.stores if not store.symbols.isdisjoint(nest.inner)]
 
 
 def _rows(nest: Nest, target: Target) -> Kernel:
@@ -90,7 +60,7 @@ def _rows(nest: Nest, target: Target) -> Kernel:
     Softmax takes three: the maximum, the exponentials and their sum, and the division.
     """
     b = Builder(nest.name, target)
-    work = work_of(*nest.stores) + points(nest.inner) * 3 * len(_row_stores(nest))
+    work = work_of(*nest.stores) + points(nest.inner) * 3 * len(row_stores(nest))
     lanes = lanes_for(target, nest, nest.inner[-1].extent, 4)
     with parallel(b, nest.axes, task_count(target, points(nest.axes) * work)) as place:
         stores, inner = substitute((nest.stores, nest.inner), place)

@@ -6,10 +6,8 @@ runs in each lane on its own.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, minimum, stride_of
-from weftgrad.ir.kernel import Kernel, Load, Store
+from weftgrad.ir.index import Axis, Lane, ceil_div, high, minimum
+from weftgrad.ir.kernel import Kernel, Load
 from weftgrad.ir.node import Node, find, substitute
 from weftgrad.ir.target import Target
 from weftgrad.kernel.builder import Builder
@@ -24,7 +22,8 @@ from weftgrad.kernel.loops import (
     task_count,
     transposed,
 )
-from weftgrad.kernel.nest import Fold, Nest, is_contiguous, merged, points, work_of
+from weftgrad.kernel.nest import Fold, Nest, points, work_of
+from weftgrad.kernel.templates.forms import as_transposing, crosses
 
 
 def elementwise(nest: Nest, target: Target) -> Kernel:
@@ -34,7 +33,7 @@ def elementwise(nest: Nest, target: Target) -> Kernel:
         return b.finish()
     work = work_of(*nest.stores)
     tasks = task_count(target, points(nest.axes) * work)
-    if transposing := _as_transposing(nest, target):
+    if transposing := as_transposing(nest, target):
         _transposing_map(b, transposing, tasks)
         return b.finish()
 
@@ -52,41 +51,6 @@ def elementwise(nest: Nest, target: Target) -> Kernel:
     return b.finish()
 
 
-def _dense_run(access: Load | Store, axes: Sequence[Axis]) -> list[Axis]:
-    """The axes over which the access walks through memory without a gap, outermost first."""
-    by_stride = {stride_of(access.offset, axis): axis for axis in axes}
-    run: list[Axis] = []
-    stride: Size = 1
-    while (axis := by_stride.pop(stride, None)) is not None:
-        run.insert(0, axis)
-        stride = stride * axis.extent
-    return run
-
-
-def _as_transposing(nest: Nest, target: Target) -> Nest | None:
-    """If a load is contiguous along other axes than the stores: a nest that ends in those two."""
-    last = nest.axes[-1]
-    load = next((x for x in find(Load, nest) if _crosses(x, nest.axes)), None)
-    if load is None or find(Fold, nest) or not is_contiguous(nest.stores[0], last):
-        return None
-    down = _dense_run(load, nest.axes[:-1])
-    along = _dense_run(nest.stores[0], [axis for axis in nest.axes if axis is not down[-1]])
-    while len(along) > 1 and points(along[1:]) >= 4 * target.lanes(load.dtype):
-        del along[0]
-    down = _dense_run(load, [axis for axis in nest.axes if axis not in along])
-    if min(points(down), points(along)) < 4:
-        return None
-    (row, row_parts), (column, column_parts) = merged(down), merged(along)
-    stores = substitute(nest.stores, row_parts | column_parts)
-    outer = [axis for axis in nest.axes if axis not in (*down, *along)]
-    return Nest(nest.anchor, (*outer, row, column), (), stores)
-
-
-def _crosses(load: Load, axes: Sequence[Axis]) -> bool:
-    strided = axes[-1] in load.symbols and stride_of(load.offset, axes[-1]) not in (1, -1)
-    return strided and any(is_contiguous(load, axis) for axis in axes[:-1])
-
-
 def _transposing_map(b: Builder, nest: Nest, tasks: int) -> None:
     """Works in square tiles, and turns the tiles of crossing loads over in registers.
 
@@ -94,7 +58,7 @@ def _transposing_map(b: Builder, nest: Nest, tasks: int) -> None:
     """
     *outer, row, column = nest.axes
     size = lanes_for(b.target, nest, min(high(row.extent), high(column.extent)))
-    crossing = [load for load in find(Load, nest) if _crosses(load, (row, column))]
+    crossing = [load for load in find(Load, nest) if crosses(load, (row, column))]
     band, tile = (
         Axis("band", ceil_div(row.extent, size)),
         Axis("tile", ceil_div(column.extent, size)),

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from weftgrad.ir.coordinates import flatten, unflatten
 from weftgrad.ir.expr import TRUE, Expr, all_of, const, less
 from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, minimum, prod, stride_of
-from weftgrad.ir.kernel import Buffer, Kernel, Load, Store
+from weftgrad.ir.kernel import Buffer, Kernel, Load, MatrixMultiply, Shuffle, Store
 from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
 from weftgrad.kernel.builder import Builder
@@ -41,35 +41,19 @@ from weftgrad.kernel.nest import (
     main_load,
     points,
     position,
-    rebind,
 )
-from weftgrad.kernel.templates.contraction_schedule import (
-    Product,
-    Schedule,
-    as_product,
-    choose_schedule,
-    stride_in,
-)
-from weftgrad.kernel.templates.map import elementwise
-from weftgrad.kernel.templates.reduction import reduction
+from weftgrad.kernel.templates.cpu.contraction_schedule import Schedule, choose_schedule
+from weftgrad.kernel.templates.cpu.map import elementwise
+from weftgrad.kernel.templates.cpu.reduction import reduction
+from weftgrad.kernel.templates.forms import Product, as_product, as_reduction, stride_in
 
 
 def contraction(nest: Nest, target: Target, schedule: Schedule | None = None) -> list[Kernel]:
     (fold,) = find(Fold, nest)
     product = as_product(nest, fold)
     if product is None:
-        return reduction(_as_reduction(nest, fold), target)
+        return reduction(as_reduction(nest, fold), target)
     return _Tiled(nest, fold, product, schedule or choose_schedule(product, target), target).build()
-
-
-def _as_reduction(nest: Nest, fold: Fold) -> Nest:
-    """The GEMV form. Each element is used once, so all that counts is to read in memory order."""
-    load = main_load(fold)
-    along = [axis for axis in fold.axes if is_contiguous(load, axis) and points([axis]) >= 8]
-    if not fold.axes or (nest.axes and not along):
-        return nest.replace(anchor=Anchor.MAP)
-    inner = tuple(sorted(fold.axes, key=lambda axis: axis in along[:1]))
-    return Nest(Anchor.ROW, nest.axes, inner, rebind(nest.stores, fold.axes, inner, {}))
 
 
 class _Tiled:
@@ -184,6 +168,8 @@ class _Tiled:
         """The inner loop. Gives the tile's sums, by row and vector."""
         builder, s, depth = self.b, self.s, self.p.depth
         zero = const(0, self.fold.dtype)
+        if s.instruction:
+            return self.multiply_outer(a, b, place, steps)
         cells = [(row, vector) for row in range(s.height) for vector in range(s.vectors)]
         tile = {cell: builder.local(zero, (s.lanes,), "sum") for cell in cells}
         with (
@@ -200,6 +186,21 @@ class _Tiled:
                     total, combine(self.fold.combiner, total, rows[row] * columns[vector])
                 )
         return dict(tile)
+
+    def multiply_outer(
+        self, a: Expr, b: Expr, place: Place, steps: tuple[Size, Size]
+    ) -> dict[tuple[int, int], Expr]:
+        """The same for a core whose matrix unit adds a column times a row to a row-major tile."""
+        builder, m, n, depth = self.b, self.s.height, self.s.width, self.p.depth
+        tile = builder.local(const(0, self.fold.dtype), (m * n,), "sums")
+        with (
+            builder.loop(*steps, "k") as k,
+            loops(builder, depth[1:], place | {depth[0]: k}) as place,
+        ):
+            a, b = substitute((a, b), place | {self.row: Lane(m), self.column: Lane(n)})
+            column, row = builder.local(a, (m,)), builder.local(b, (n,))
+            builder.assign(tile, MatrixMultiply(column, row, tile, m, n, 1, 1))
+        return {(i, 0): Shuffle(tile, tile, tuple(range(i * n, i * n + n))) for i in range(m)}
 
     def pack_block(self, b: Expr, panels: tuple[Size, Size], steps: tuple[Size, Size]) -> Expr:
         """Copies this task's part of `b`, through its prologue, to where L2 will hold it."""

@@ -1,0 +1,14 @@
+"""Templates for a core with vector registers: a task is one thread."""
+
+from weftgrad.kernel.nest import Anchor, Template
+from weftgrad.kernel.templates.cpu import attention, contraction, reduction, scan, scatter, sort
+
+TEMPLATES: dict[Anchor, Template] = {
+    Anchor.MAP: reduction.reduction,  # A map is a column reduction with nothing to fold.
+    Anchor.ROW: reduction.reduction,
+    Anchor.CONTRACT: contraction.contraction,
+    Anchor.SCATTER: scatter.scatter,
+    Anchor.SCAN: scan.scan,
+    Anchor.SORT: sort.sort,
+    Anchor.ATTENTION: attention.attention,
+}

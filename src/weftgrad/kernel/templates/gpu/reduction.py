@@ -1,0 +1,114 @@
+"""Row and column reductions.
+
+A row is shared among a run of threads, which join their totals by exchanges and shared memory. A
+column belongs to one thread. Where that would leave most of the device idle, a first kernel folds
+chunks and a second one folds their results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from weftgrad.ir.coordinates import unflatten
+from weftgrad.ir.expr import Expr, identity_of, less
+from weftgrad.ir.index import Axis, Size, ceil_div, high, minimum, prod
+from weftgrad.ir.kernel import Kernel
+from weftgrad.ir.node import Node, find, substitute
+from weftgrad.ir.target import Target
+from weftgrad.kernel.builder import Builder
+from weftgrad.kernel.loops import across, combine, hoist, store_all
+from weftgrad.kernel.nest import Anchor, Fold, Nest, merged, points, rebind
+from weftgrad.kernel.templates.forms import LONGEST_ROW, row_stores, split_fold
+from weftgrad.kernel.templates.gpu.map import elementwise
+from weftgrad.kernel.templates.gpu.threads import (
+    BLOCK,
+    THREADS_PER_CORE,
+    across_threads,
+    lanes_along,
+    placed,
+    placed_store,
+    power_of_two,
+    run_of,
+    threads_of,
+)
+
+WIDEST_ROW = 512  # Threads. With more, each would have few registers.
+UNROLLED_TRIPS = 4
+
+
+def reduction(nest: Nest, target: Target, stage: int = 0) -> list[Kernel]:
+    folds = find(Fold, nest)
+    if len(folds) == 1 and not row_stores(nest):
+        length = points(folds[0].axes)
+        if length > 2 * (chunk := _chunk_length(nest, length, target)):
+            stages = split_fold(nest, folds[0], chunk, f"partial{stage}")
+            return [kernel for part in stages for kernel in reduction(part, target, stage + 1)]
+    return [_rows(nest, target) if nest.anchor is Anchor.ROW else elementwise(nest, target)]
+
+
+def _chunk_length(nest: Nest, length: int, target: Target) -> int:
+    """Short enough to give every thread work, and to keep rounding errors from piling up."""
+    per_thread = points(nest.axes) * length // (target.cores * THREADS_PER_CORE)
+    if nest.anchor is Anchor.ROW:
+        return min(max(per_thread * BLOCK, 16 * BLOCK), LONGEST_ROW // 2)
+    return min(max(per_thread, 32), 512)
+
+
+def _rows(nest: Nest, target: Target) -> Kernel:
+    """Makes a pass for each level of folds. Unrolled ones find their values in registers."""
+    b, limits = Builder(nest.name, target), threads_of(target)
+    inner, mapping = merged(nest.inner)
+    stores = substitute(rebind(nest.stores, nest.inner, (inner,), mapping), mapping)
+    lanes = lanes_along(nest.replace(stores=stores), inner, target)
+    runs = high(ceil_div(points([inner]), lanes))
+    width = power_of_two(max(min(runs, limits.warp), runs // UNROLLED_TRIPS))
+    width = min(width, WIDEST_ROW, limits.most_per_task, limits.warp**2)
+
+    # A task's spare threads repeat the last row, since they must still reach the exchanges.
+    together = max(1, limits.warp // width, min(BLOCK // width, power_of_two(points(nest.axes))))
+    count = prod(extents := [axis.extent for axis in nest.axes])
+    task, thread = b.task(ceil_div(count, together)), b.thread(together * width)
+    row = task * together + thread // width
+    place = dict(zip(nest.axes, unflatten(minimum(row, count - 1), extents), strict=True))
+    stores, inner = substitute((stores, inner), place)
+
+    while ready := [fold for fold in find(Fold, *stores) if not find(Fold, fold.body)]:
+        shape = (lanes,) if lanes > 1 else ()
+        totals = [b.local(identity_of(f.combiner, f.dtype), shape, "total") for f in ready]
+        for at, inside in _sweep(b, inner, thread % width, width, lanes):
+            for fold, total in zip(ready, totals, strict=True):
+                more = combine(fold.combiner, total, placed(fold.body, inner, at, inside))
+                b.assign(total, inside.where(more, total))
+        results: dict[Node, Expr] = {
+            fold: across_threads(b, fold.combiner, across(fold.combiner, total), thread, width)
+            for fold, total in zip(ready, totals, strict=True)
+        }
+        stores = substitute(stores, results)
+
+    whole_rows = [store for store in stores if inner in store.symbols]
+    single = [store for store in stores if store not in whole_rows]
+    if whole_rows and single:
+        # One thread's result may replace an input that the others read, so all read it first.
+        stores = hoist(b, (*whole_rows, *single))
+        whole_rows, single = stores[: len(whole_rows)], stores[len(whole_rows) :]
+        b.barrier()
+    with b.if_(less(row, count)):
+        for at, inside in _sweep(b, inner, thread % width, width, lanes) if whole_rows else ():
+            store_all(b, [placed_store(store, inner, at, inside) for store in whole_rows])
+        if single:
+            with b.if_(less(thread % width, 1)):
+                store_all(b, single)
+    return b.finish()
+
+
+def _sweep(
+    b: Builder, axis: Axis, thread: Size, width: int, lanes: int
+) -> Iterator[tuple[Size, Expr]]:
+    """Covers an axis with `width` threads. The caller's `for` body writes the trips."""
+    trips = ceil_div(axis.extent, width * lanes)
+    if high(trips) <= UNROLLED_TRIPS:
+        for trip in range(high(trips)):
+            yield run_of(axis, (trip * width + thread) * lanes, lanes)
+    else:
+        with b.loop(0, trips, "trip") as counter:
+            yield run_of(axis, (counter * width + thread) * lanes, lanes)

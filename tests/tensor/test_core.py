@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import check, kernels_for, normal, stored
 
-from weftgrad import GlobalCounters, Tensor, dtypes
+from weftgrad import GlobalCounters, Tensor, TinyJit, dtypes
 from weftgrad.errors import DTypeError, ShapeError
 
 A = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -118,3 +118,10 @@ def test_writes_that_are_refused_change_nothing():
     with pytest.raises(ShapeError, match=r"\(3, 4\).*\(4,\)"):
         x[0].assign(x)
     check(x, A)
+
+
+def test_keywords_and_hints_that_tinygrad_programs_use():
+    x = Tensor([1.0, 2.0])
+    check(x.assign(x=x + 1).kernelize(), [2, 3])
+    check(x.replace(x=x * 2).fuse(), [4, 6])
+    check(TinyJit(fn=Tensor.neg, prune=True)(x), [-4, -6])

@@ -123,3 +123,88 @@ def test_loops_hold_no_more_memory_as_they_go(step):
         x = step(x, weight, optimizer)
         held.append(GlobalCounters.mem_used)
     assert max(held[70:]) <= max(held[:70])
+
+
+def _by_assign(w):
+    w.assign(w - 0.1 * w.grad).realize()
+
+
+def _in_place_and_lazy(w):
+    w -= 0.1 * w.grad
+
+
+def _by_replace(w):
+    w.replace(w - 0.1 * w.grad).realize()
+
+
+def _through_a_view(w):
+    w[:] = w - 0.1 * w.grad
+    w.realize()
+
+
+def _through_a_velocity(w):
+    velocity = (0.1 * w.grad).realize()
+    w.assign(w - velocity).realize()
+
+
+@pytest.mark.parametrize("tracked", [None, True])
+@pytest.mark.parametrize(
+    "step", [_by_assign, _in_place_and_lazy, _by_replace, _through_a_view, _through_a_velocity]
+)
+def test_a_hand_written_step_is_not_differentiated_later(step, tracked):
+    generator, critic = Tensor(A, requires_grad=tracked), Tensor(A + 1, requires_grad=tracked)
+    (generator * critic).square().sum().backward()
+    step(critic)
+    (gradient,) = (generator * critic).sum().gradient(generator)
+    check(gradient, (A + 1) * (1 - 0.2 * A * A), rtol=1e-6)
+
+
+def test_a_penalty_on_a_grad_may_be_added_in_place():
+    w, x = Tensor([2.0]), Tensor([3.0])
+    loss = (w * x * x).sum().backward()
+    loss += x.grad.square().sum()
+    check(loss.gradient(w)[0], [9 + 8 * 2 * 9])
+
+
+@pytest.mark.parametrize("tracked", [None, True])
+def test_a_weight_that_began_as_a_copy_is_a_leaf(tracked):
+    first = Tensor(A, requires_grad=tracked)
+    second = (first * 2).realize()
+    nn.optim.SGD([first, second])
+    (first + 10 * second).sum().backward()
+    check(first.grad, [1, 1, 1])
+
+
+@pytest.mark.parametrize("write", [Tensor.assign, Tensor.replace])
+def test_a_write_to_a_trained_weight_leaves_it_a_leaf(write):
+    first, second = Tensor(A), Tensor(A)
+    nn.optim.SGD([first, second])
+    for _ in range(2):
+        write(second, first * 2).realize()
+        check((first + 10 * second).sum().gradient(first)[0], [1, 1, 1])
+
+
+@pytest.mark.parametrize("tracked", [None, True])
+def test_a_gradient_lost_to_a_write_is_not_zero(tracked):
+    x, unrelated = Tensor(A, requires_grad=tracked), Tensor(A)
+    loss = (x * x).sum().realize()
+    x.assign(1).realize()
+    with pytest.raises(GradientError, match="before writing"):
+        loss.gradient(x)
+    check(loss.gradient(unrelated)[0], [0, 0, 0])
+
+
+def test_what_a_step_does_not_need_holds_no_old_weights_or_batches():
+    """Here that is a sum of losses, and the statistics of a layer that no optimiser holds."""
+    norm, weight, total = nn.BatchNorm(1000), stored(normal(1000)), Tensor(0.0)
+    optimizer, held = nn.optim.SGD([weight]), []
+    with Tensor.train():
+        for i in range(20):
+            optimizer.zero_grad()
+            loss = (norm(Tensor(normal(4, 1000, seed=i))) * weight).square().mean().backward()
+            optimizer.step()
+            total += loss
+            held.append(GlobalCounters.mem_used)
+    assert held[-1] - held[9] < weight.nbytes()
+    assert kernels_for(loss, norm.running_mean, norm.num_batches_tracked) == 0
+    assert norm.num_batches_tracked.item() == 20

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from weftgrad.errors import ShapeError
 from weftgrad.settings import TRAINING
 from weftgrad.tensor import Tensor, dtypes
+from weftgrad.tensor.realize import compute_soon
 
 
 def _statistic(tensor: Tensor) -> Tensor:
@@ -88,6 +89,8 @@ class BatchNorm:
         for running, new in ((self.running_mean, mean), (self.running_var, unbiased)):
             running.assign((running + (new - running) * self.momentum).cast(running.dtype))
         self.num_batches_tracked += 1
+        for statistic in (self.running_mean, self.running_var, self.num_batches_tracked):
+            compute_soon(statistic._cell.storage)  # This layer may be in no optimiser.
 
 
 BatchNorm2d = BatchNorm3d = BatchNorm

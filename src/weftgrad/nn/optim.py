@@ -9,6 +9,7 @@ from typing import Any
 from weftgrad.errors import GradientError, WeftgradError
 from weftgrad.settings import OPTIM_DTYPE, TRAINING
 from weftgrad.tensor import Tensor, dtypes
+from weftgrad.tensor.history import start_training
 from weftgrad.tensor.storage import Cell, View
 
 
@@ -67,8 +68,9 @@ class Optimizer:
         check_not_negative(lr=lr)
         if not self.params:
             raise ValueError("an optimiser needs at least one float tensor to train")
-        Tensor.realize(*self.params)  # Before they are tracked, so that each is a leaf.
+        Tensor.realize(*self.params)
         for param in self.params:
+            start_training(param._cell.storage)
             param.requires_grad = True
         self.device = device or self.params[0].device
         is_double = any(p.dtype is dtypes.float64 for p in self.params)

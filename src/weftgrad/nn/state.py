@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -34,20 +34,20 @@ class MissingWeightError(WeftgradError, KeyError, RuntimeError):
 def get_state_dict(obj: Any, prefix: str = "") -> dict[str, Tensor]:
     """Every tensor in attributes, lists, tuples and dicts, under dotted names."""
     found: dict[str, Tensor] = {}
-    enclosing: set[int] = set()  # A layer may refer back to its model.
-
-    def visit(thing: Any, path: str) -> None:
-        if isinstance(thing, Tensor):
-            if found.setdefault(name := path.removesuffix("."), thing) is not thing:
-                raise ValueError(f"two different tensors would both be named {name!r}")
-        elif id(thing) not in enclosing:
-            enclosing.add(id(thing))
-            for key, part in _parts(thing):
-                visit(part, f"{path}{key}.")
-            enclosing.remove(id(thing))
-
-    visit(obj, prefix)
+    for name, tensor in _named_tensors(obj, prefix, set()):
+        if found.setdefault(name, tensor) is not tensor:
+            raise ValueError(f"two different tensors would both be named {name!r}")
     return found
+
+
+def _named_tensors(thing: Any, path: str, enclosing: set[int]) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(thing, Tensor):
+        yield path.removesuffix("."), thing
+    elif id(thing) not in enclosing:  # A layer may refer back to its model.
+        enclosing.add(id(thing))
+        for key, part in _parts(thing):
+            yield from _named_tensors(part, f"{path}{key}.", enclosing)
+        enclosing.remove(id(thing))
 
 
 def _parts(thing: Any) -> Iterable[tuple[Any, Any]]:

@@ -23,14 +23,14 @@ class Variable(Var):
     """
 
     name: str
-    low: int
-    high: int
+    min_val: int
+    max_val: int
 
     def infer(self) -> None:
-        if not (isinstance(self.low, int) and isinstance(self.high, int) and self.low <= self.high):
-            bounds = f"{self.low}, {self.high}"
-            raise ShapeError(f"{self.name} needs whole bounds in order, not {bounds}")
-        super().infer()
+        least, most = self.min_val, self.max_val
+        if not (isinstance(least, int) and isinstance(most, int) and least <= most):
+            raise ShapeError(f"{self.name} needs whole bounds in order, not {least}, {most}")
+        self.bounded(least, most)
 
     def bind(self, value: int) -> Bound:
         if not self.low <= (value := to_int(value)) <= self.high:

@@ -19,7 +19,7 @@ from weftgrad.ir.dtype import DType, Number, float32
 from weftgrad.ir.index import Index, Size, high, prod
 from weftgrad.runtime.device import LOCK, Device
 from weftgrad.settings import NO_GRAD
-from weftgrad.tensor import host
+from weftgrad.tensor import history, host
 from weftgrad.tensor.arguments import broadcast, to_axis, to_size
 from weftgrad.tensor.promotion import (
     DTypeLike,
@@ -247,10 +247,10 @@ class Core:
 
     # ---- Writing and copying ----
 
-    def assign(self, value: Any) -> Self:
-        """Lazily overwrites the elements, also as other views see them. `value` is broadcast."""
+    def assign(self, x: Any) -> Self:
+        """Lazily overwrites the elements, also as other views see them. `x` is broadcast."""
         dtype = self._value.dtype
-        new = value if isinstance(value, Core) else type(self)(value, self._cell.device, dtype)
+        new = x if isinstance(x, Core) else type(self)(x, self._cell.device, dtype)
         yields = new._weak and new.dtype.is_float <= dtype.is_float
         if new._value.dtype is not dtype and not yields:
             raise DTypeError(f"cannot assign {new.dtype} to a tensor of {dtype}: cast it first")
@@ -259,20 +259,29 @@ class Core:
         if new is not self:
             fitted = self._result(new._value.cast(dtype).expand(self.shape), new)
             with LOCK:
-                self._cell.write(fitted._value)
+                self._cell.write(self._detached_if_weight(fitted._value))
         return self
 
-    def replace(self, value: Core) -> Self:
+    def _detached_if_weight(self, new: Record) -> Record:
+        """After `w -= lr * w.grad`, later gradients must stop at w, and not enter the last loss."""
+        storage = self._cell.storage
+        grads = [cell.grad._value for cell in {self._cell, storage} if cell.grad is not None]
+        if storage.is_trained or any(history.reads(new, grad) for grad in grads):
+            return apply(Detach, [new])
+        return new
+
+    def replace(self, x: Core) -> Self:
         """Makes this tensor stand for another value of the same shape, in any dtype.
 
         Unlike `assign`, it leaves other views of the old value as they are.
         """
-        if value.shape != self.shape:
-            raise ShapeError(f"cannot replace a tensor of shape {self.shape} with {value.shape}")
-        old, self._weak = self._cell, value._weak
-        self._attach(Storage(value._value.again(), value._cell.device))
-        self._cell.requires_grad, self._cell.grad, old.tensor = old.requires_grad, old.grad, None
-        return self
+        if x.shape != self.shape:
+            raise ShapeError(f"cannot replace a tensor of shape {self.shape} with {x.shape}")
+        old, self._weak = self._cell, x._weak
+        new = Storage(self._detached_if_weight(x._value).again(), x._cell.device)
+        new.requires_grad, new.grad, old.tensor = old.requires_grad, old.grad, None
+        new.is_trained = old.storage.is_trained
+        return self._attach(new)
 
     def clone(self, device: str | None = None) -> Self:
         place = self._cell.device if device is None else Device.canonicalize(device)
@@ -295,6 +304,12 @@ class Core:
     def contiguous(self) -> Self:
         """A copy that is stored when computed, rather than fused into its readers."""
         return self._result(apply(Contiguous, [self._value]))
+
+    def kernelize(self, *others: Core) -> Self:
+        """Does nothing: the compiler decides where kernels end. Older tinygrad programs call it."""
+        return self
+
+    fuse = kernelize
 
     def contiguous_backward(self) -> Self:
         """The same values, whose gradient is stored when computed."""

@@ -9,6 +9,9 @@ History is what a gradient needs, and also what would make a loop's memory grow.
 
 Either way the record's Past notes, weakly, which live tensors it depends on. A gradient that
 would have to cross a dropped history can then raise, rather than silently be zero.
+
+Weights stay leaves. A write has no history if an optimiser holds its target, or if it reads the
+target's own `grad`.
 """
 
 from __future__ import annotations
@@ -21,7 +24,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from weftgrad.graph.primitives import Detach
 from weftgrad.ir.node import postorder
 from weftgrad.tensor.record import Record
-from weftgrad.tensor.storage import forget_history
+from weftgrad.tensor.storage import Cell, Storage, forget_history
 
 MOST_GENERATIONS = 32
 _MOST_COPIED = 256  # A longer list of sources is linked to, so that a long loop stays linear.
@@ -39,16 +42,18 @@ def users_line() -> Line:
 
 
 class Past:
-    __slots__ = ("earlier", "generation", "line", "realized", "sources")
+    __slots__ = ("earlier", "generation", "line", "owners", "realized", "sources")
 
     def __init__(self, items: Iterable[Record | Past], line: Line, realized: bool) -> None:
         self.sources: list[weakref.ref[Record]] = []
+        self.owners: list[weakref.ref[Cell] | None] = []  # Known also after they are written to.
         self.earlier: list[Past] = []
         for item in items:
             if isinstance(item, Past):
                 self.earlier.append(item)
             else:
                 self.sources.append(weakref.ref(item))
+                self.owners.append(item.owner)
         self.line, self.realized, self.generation = line, realized, 0
 
     @classmethod
@@ -67,6 +72,11 @@ class Past:
     def everything(self) -> Iterator[Record]:
         for past in postorder([self], lambda past: past.earlier):
             yield from past.nearest()
+
+    def involves(self, cell: Cell) -> bool:
+        """Whether it depends on this cell's present value, or on one that it had."""
+        pasts = postorder([self], lambda past: past.earlier)
+        return any(weakref.ref(cell) in past.owners for past in pasts)
 
 
 def _is_tracked(record: Record) -> bool:
@@ -145,6 +155,25 @@ def _keep_for_tracked(record: Record, items: Iterable[Record | Past]) -> bool:
             storage.dependents = weakref.WeakSet()
         storage.dependents.add(record)
     return bool(tracked)
+
+
+def reads(value: Record, source: Record) -> bool:
+    """Whether a gradient of `value` could reach `source`, which is some tensor's current value."""
+
+    def below(record: Record) -> Sequence[Record]:
+        if record.serial <= source.serial or type(record.op) is Detach:
+            return ()
+        return record.past.nearest() if record.past is not None else record.inputs
+
+    return source in postorder([value], below)
+
+
+def start_training(storage: Storage) -> None:
+    """Makes it a leaf: a weight that began as a copy of another passes no gradient on to that."""
+    storage.is_trained = True
+    if storage.value.buffer is not None:
+        forget_history(storage.value)
+        storage.value.past = None
 
 
 def realize_again(record: Record) -> None:

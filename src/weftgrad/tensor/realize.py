@@ -9,11 +9,12 @@ from weftgrad.graph.primitives import Bundle, Hole, Iota, Marker
 from weftgrad.graph.views import Reshape, View
 from weftgrad.ir.expr import effort
 from weftgrad.runtime.buffer import Buffer
-from weftgrad.runtime.device import LOCK, Backend
+from weftgrad.runtime.device import LOCK, Backend, Device
 from weftgrad.tensor import history
 from weftgrad.tensor.plans import Launch, find_plan
 from weftgrad.tensor.record import Record
 from weftgrad.tensor.storage import Storage, publish_writes
+from weftgrad.tensor.tracing import current
 
 DEAR = 64  # The effort per element from which a value is kept rather than computed again.
 MOST_KEPT_WRITES = 8
@@ -40,6 +41,26 @@ def compute(roots: Iterable[Record], backend: Backend, realize: bool) -> None:
         publish_writes()
 
 
+def compute_soon(storage: Storage) -> None:
+    """Has its value computed, as by a read, along with whatever is computed next.
+
+    For what a training step makes but does not need: a loss, or running statistics. Left lazy, it
+    would hold on to that step's inputs and weights, and repeat its work when it is read.
+    """
+    # A jitted function computes all that it writes or returns, and under vmap there are no values.
+    if not current.trace and all(scope.examples is None for scope in current.scopes):
+        current.due.add(storage)
+
+
+def _take_due(backend: Backend) -> list[Record]:
+    if not current.due or current.scopes:
+        return []
+    due = [storage for storage in current.due if Device[storage.device] is backend]
+    current.due -= due
+    due.sort(key=lambda storage: storage.serial)  # The same order finds the same plan.
+    return [storage.value for storage in due if storage.value.buffer is None]
+
+
 def pending_graph(
     roots: Iterable[Record], is_leaf: Callable[[Record], bool] | None = None
 ) -> tuple[list[Record], list[Record]]:
@@ -64,8 +85,10 @@ def pending_graph(
 def _prepare(
     roots: Sequence[Record], backend: Backend, realize: bool
 ) -> tuple[Launch | None, list[Buffer], list[Record]]:
-    order, leaves = pending_graph(roots)
     outputs = dict.fromkeys(roots, realize)
+    for record in _take_due(backend):
+        outputs.setdefault(record, False)
+    order, leaves = pending_graph(outputs)
     for record in _worth_keeping(order, outputs):
         # State that a loop keeps writing, such as a KV cache, is realized along the way. With its
         # history it would hold on to its old values, and be copied on every write.

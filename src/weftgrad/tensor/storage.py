@@ -41,7 +41,7 @@ class Cell:
 
 
 class Storage(Cell):
-    __slots__ = ("dependents", "home", "previous", "value", "version")
+    __slots__ = ("dependents", "home", "is_trained", "previous", "value", "version")
 
     def __init__(self, value: Record, device: str | None) -> None:
         super().__init__(device)
@@ -50,6 +50,7 @@ class Storage(Cell):
         self.previous: weakref.ref[Record] | None = None  # The last value that had a buffer.
         self.dependents: weakref.WeakSet[Record] | None = None  # They keep history for its sake.
         self.home: Home | None = None  # Memory that another library sees: see `sharing.py`.
+        self.is_trained = False  # An optimiser holds it, so gradients end here.
 
     @property
     def storage(self) -> Storage:  # type: ignore[override]
@@ -64,14 +65,15 @@ class Storage(Cell):
                 watcher.written.setdefault(self, self.value)
         if self.value.buffer is not None:
             self.previous = weakref.ref(self.value)
-        self.set(new.again())
+        self.set(new.again(), provisional=current.trace is not None)
 
-    def set(self, value: Record) -> None:
+    def set(self, value: Record, provisional: bool = False) -> None:
+        """A traced write is provisional, as is its undoing: they leave others' history alone."""
         self.value, value.owner = value, weakref.ref(self)
         self.version += 1
         if self.home is not None:
             _away_from_home.add(weakref.ref(self))
-        if self.dependents:
+        if self.dependents and not provisional:
             for record in list(self.dependents):
                 forget_history(record)
             self.dependents = None
@@ -155,7 +157,7 @@ class View(Cell):
 
 def _check_writable(op: Expr) -> None:
     match op:
-        case Expand(source) if source.shape != op.shape:
+        case Expand(source) if source.shape != op.shape and 0 not in op.shape:
             pass
         case Unfold(_, axis, size, step) if high(size) > step and high(op.shape[axis]) > 1:
             pass

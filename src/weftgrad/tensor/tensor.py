@@ -11,9 +11,10 @@ from weftgrad.runtime.device import LOCK
 from weftgrad.settings import NO_GRAD, TRAINING, Context
 from weftgrad.tensor import modes
 from weftgrad.tensor.promotion import dtypes
+from weftgrad.tensor.realize import compute_soon
 from weftgrad.tensor.record import Record, Unavailable, full
 from weftgrad.tensor.sharing import Sharing
-from weftgrad.tensor.storage import Cell
+from weftgrad.tensor.storage import Cell, Storage
 from weftgrad.tensor.tracing import current
 from weftgrad.transforms.gradient import Backward
 
@@ -105,6 +106,8 @@ class Tensor(Sharing, metaclass=_TensorType):
         """Lazily adds to `grad` of every live float tensor that this one was computed from."""
         with LOCK:  # Threads that share a model add to the same gradients.
             self._accumulate(self._backward(gradient))
+        if gradient is None and isinstance(self._cell, Storage):
+            compute_soon(self._cell)
         return self
 
     def _accumulate(self, backward: Backward) -> None:
@@ -116,7 +119,9 @@ class Tensor(Sharing, metaclass=_TensorType):
             if old is not None and isinstance(old._value.op, Unavailable):
                 continue
             if old is None or isinstance(value.op, Unavailable):
-                write_grad(cell, self._of(value, cell.device))
+                # A record of its own tells a use of this `grad` from a use of the other gradients.
+                own = value if isinstance(value.op, Unavailable) else value.again()
+                write_grad(cell, self._of(own, cell.device))
             elif old._value.buffer is None and any_tracked and not cell.requires_grad:
                 self._accumulate_unread(cell, old, value)
             else:
@@ -175,7 +180,8 @@ def gradients_for(backward: Backward, targets: Sequence[T]) -> list[T]:
     types = [_float_type(target, "take a gradient for") for target in targets]
     found, results = backward.run([target._cell for target in targets]), []
     for target, dtype in zip(targets, types, strict=True):
-        value = found.get(target._cell) or full(target.shape, 0, dtype)
+        value = found.get(target._cell) or backward.lost(target._cell)
+        value = value or full(target.shape, 0, dtype)
         if isinstance(value.op, Unavailable):
             raise GradientError(value.op.reason)
         results.append(target._result(value))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,7 @@ class Trace:
     # Each random state that was drawn, and how to draw the next.
     draws: dict[Record, Callable[[], Buffer]] = field(default_factory=dict)
     targets: set[Any] = field(default_factory=set)  # Older cells that a gradient was taken for.
+    reached: set[Any] = field(default_factory=set)  # Those that one was taken for or through.
     assumed: list[Size] = field(default_factory=list)  # Python branched on these being >= 0.
 
 
@@ -47,6 +49,9 @@ class Scope:
 class _Current(threading.local):
     trace: Trace | None = None
     scopes: tuple[Scope, ...] = ()
+
+    def __init__(self) -> None:
+        self.due: weakref.WeakSet[Any] = weakref.WeakSet()  # Storages: see `compute_soon`.
 
 
 current = _Current()

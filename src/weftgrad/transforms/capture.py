@@ -79,13 +79,14 @@ class Capture:
         self.outputs: list[Record] = []
         numbers: dict[Cell, Owner] = {proxy: i for i, proxy in enumerate(proxies)}
         self.targets = [numbers.get(cell, cell) for cell in trace.targets]
+        self.reached = [numbers.get(cell, cell) for cell in trace.reached]
         new_values = {storage: storage.value for storage in trace.written}
         try:
             self.returned = map_results(self._add_result, returned)
             self.grads_set = [(numbers.get(c, c), grad) for c, grad in self._add_gradients(trace)]
         finally:
             for storage, old in trace.written.items():
-                storage.set(old)
+                storage.set(old, provisional=True)
             for cell, grad in trace.grads_set.items():
                 cell.grad = grad
         self.grads_read = [(numbers.get(c, c), _grad_kind(g)) for c, g in trace.grads_read.items()]
@@ -216,6 +217,10 @@ class Capture:
         )
         return plan, self.arguments, self.grad_owners, self.others, self.writes, values, returned
 
+    def assume_value(self, bound: Bound) -> None:
+        """Makes it apply only while this argument has the value that it has now."""
+        self.assumed += [bound - bound.value, bound.value - bound]
+
     # ---- Replaying ----
 
     def applies(self, arguments: Sequence[Tensor], bounds: Sequence[Bound]) -> bool:
@@ -241,15 +246,21 @@ class Capture:
         return any(storages.count(storages[position]) > 1 for _, position in self.writes)
 
     def leaks_gradient(self, arguments: Sequence[Tensor]) -> bool:
-        """Whether a gradient would have to flow on from an argument, to what it was made from."""
-        targets = [(owner, _cell_of(owner, arguments)) for owner in self.targets]
-        for i, argument in enumerate(arguments):
-            if i in self.pinned or not (value := argument._value).dtype.is_float:
+        """Whether a gradient would have to flow on from an input, to what it was made from."""
+        for owner in self.reached:
+            is_argument = isinstance(owner, int)
+            start = _cell_of(owner, arguments)
+            value = start.value if is_argument else start.storage.value
+            if not is_argument and not value.inputs and value.past is None:
                 continue
-            behind = Backward((value, value)).latest if value.inputs else (argument._cell,)
-            if any(cell in behind for owner, cell in targets if owner != i):
+            backward = Backward((value, value))
+            behind = backward.latest | backward.cut_off
+            targets = [_cell_of(other, arguments) for other in self.targets if other != owner]
+            if not is_argument:  # A data set may well be made from another, which nobody trains.
+                targets = [c for c in targets if c.requires_grad and c is not start.storage]
+            elif owner in self.targets and any(c.requires_grad for c in backward.latest):
                 return True
-            if i in self.targets and any(cell.requires_grad for cell in behind):
+            if any(cell in behind for cell in targets):
                 return True
         return False
 

@@ -18,6 +18,11 @@ from weftgrad.transforms.gradient_rules import Gradients, gradients_of
 
 Totals = dict[Record, Record]
 
+_KEEP_OR_DETACH = (
+    "To keep it, set requires_grad=True on the source beforehand and differentiate inside any "
+    "jitted function. To stop the gradient there on purpose, call detach()."
+)
+
 
 def _differentiable_inputs(record: Record) -> list[Record]:
     return [] if type(record.op) is Detach else [x for x in record.inputs if x.dtype.is_float]
@@ -91,11 +96,13 @@ class Backward:
         # A tensor that was written to is here in several versions. Its gradient is the latest's.
         self.latest: dict[Cell, Record] = {}
         self.cut_off: dict[Cell, Past] = {}  # Those behind a record whose history was dropped.
+        self._dropped: list[Past] = []
         for record in self.order:
             cell = record.cell()
             if cell is not None and record.serial >= self.latest.get(cell, record).serial:
                 self.latest[cell] = record
             if record.past is not None and not record.inputs:
+                self._dropped.append(record.past)
                 for source in record.past.everything():
                     self.cut_off[source.cell()] = record.past
 
@@ -109,23 +116,31 @@ class Backward:
         cells = list(cells)
         if trace := current.trace:
             trace.targets.update(cell for cell in cells if cell.serial < trace.start)
+            trace.reached.update(cell for cell in self.latest if cell.serial < trace.start)
         ends = [self.latest[cell] for cell in cells if cell in self.latest]
         totals = _propagate(self.order, self.seeds, ends)
         found = {c: totals[self.latest[c]] for c in cells if self.latest.get(c) in totals}
         return found | {c: _refusal(c, self.cut_off[c]) for c in cells if c in self.cut_off}
 
+    def lost(self, cell: Cell) -> Record | None:
+        """Unavailable, if the root depends on an earlier value of the cell by a dropped history."""
+        for past in self._dropped:
+            if past.involves(cell):
+                return _refusal(cell, past, "Take the gradient before writing to the source.")
+        return None
+
     def release(self) -> None:
         """Lets go of the history that realized tensors kept for this pass."""
+        if current.trace:  # The function may yet have to run without the JIT.
+            return
         for record in self.order:
             if record.past is not None and record.past.realized:
                 forget_history(record)
 
 
-def _refusal(cell: Cell, past: Past) -> Record:
+def _refusal(cell: Cell, past: Past, advice: str = _KEEP_OR_DETACH) -> Record:
     reason = (
         f"this gradient has to pass through a tensor that was computed at {past.line[0]}:"
-        f"{past.line[1]} (by realize, a jitted function or a read), whose history is gone. To keep "
-        "it, set requires_grad=True on the source beforehand and differentiate inside any jitted "
-        "function. To stop the gradient there on purpose, call detach()."
+        f"{past.line[1]} (by realize, a jitted function or a read), whose history is gone. {advice}"
     )
     return Record(Unavailable(cell.value.dtype, cell.value.shape, reason))

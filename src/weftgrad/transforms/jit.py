@@ -18,6 +18,7 @@ from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.device import LOCK
 from weftgrad.tensor.arguments import value_of
 from weftgrad.tensor.plans import unbind
+from weftgrad.tensor.record import next_serial
 from weftgrad.tensor.tensor import Tensor
 from weftgrad.tensor.tracing import Trace, current
 from weftgrad.transforms.capture import Capture
@@ -106,26 +107,34 @@ class _Variant:
         return "an argument that it also reaches in another way changed"
 
 
+@dataclass
+class _LastTrace:
+    fingerprint: tuple[Any, ...]
+    guard: Guard
+    steady: list[Bound | None]  # The Variables that all traces like it had one value for.
+
+
 class TinyJit(Generic[R]):
     """Wraps a function of tensors so that later calls skip Python and run as one native call.
 
     The first two calls run the function. If they do the same thing, later ones replay it, until
     an argument's shape or dtype, a Python argument, a setting, or a value that the function can
     reach through `self`, its closure or globals changes. Then it is traced again. Its Python side
-    effects are not replayed. Results are realized, and later calls never overwrite them.
+    effects are not replayed, but one that keeps a new tensor stops it from being replayed at all.
+    Results are realized, and later calls never overwrite them.
     """
 
-    def __init__(self, function: Callable[..., R], prune: bool = False) -> None:
+    def __init__(self, fn: Callable[..., R], prune: bool = False) -> None:
         """`prune` is accepted for tinygrad's sake: work that nothing needs is always left out."""
-        functools.update_wrapper(self, function, updated=())
-        self._function = function
+        functools.update_wrapper(self, fn, updated=())
+        self._function = fn
         self.reset()
 
     def reset(self) -> None:
         """Forgets all captures."""
         self.cnt = 0  # Calls so far.
         self._variants: Recent[Any, list[_Variant]] = Recent(MOST_SIGNATURES)
-        self._last_trace: Recent[Any, tuple[Any, Guard]] = Recent(MOST_SIGNATURES)
+        self._last_trace: Recent[Any, _LastTrace] = Recent(MOST_SIGNATURES)
         self._is_repeatable = False
         self._traces_in_a_row = 0
 
@@ -159,7 +168,7 @@ class TinyJit(Generic[R]):
             cells = capture.cells(call.tensors)
             # A plan takes its inputs to be separate leaves. Where they are not, Python runs.
             is_entangled = capture.writes and capture.has_hazard(cells)
-            if is_entangled or (capture.targets and capture.leaks_gradient(call.tensors)):
+            if is_entangled or (capture.reached and capture.leaks_gradient(call.tensors)):
                 return self._function(*args, **kwargs)
             result: R = capture.replay(call.tensors, cells, call.bounds)
             return result
@@ -184,25 +193,37 @@ class TinyJit(Generic[R]):
         guard = Guard(self._function, *call.objects)
         numbered = enumerate(call.tensors)
         pinned = {i: t for i, t in numbered if t.requires_grad or id(t) in guard.tensors}
+        start = next_serial()
         capture = _run_traced(self._function, call, pinned)
 
         # A function that changes its surroundings, or reads a clock, may do something else next
         # time. Only a second trace that comes out the same shows that it does not.
         is_pure, fingerprint = guard.holds(), capture.fingerprint()
-        earlier, last_guard = self._last_trace.get(call.key) or (None, guard)
-        if guard.saw_a_draw():
+        after = guard if is_pure else Guard(self._function, *call.objects)
+        last = self._last_trace.get(call.key)
+        steady: list[Bound | None] = list(call.bounds)
+        if is_repeat := last is not None and last.fingerprint == fingerprint:
+            steady = [a if a is b else None for a, b in zip(steady, last.steady, strict=True)]
+
+        if kept := [t for t in after.tensors.values() if t._cell.serial > start]:
+            Tensor.realize(*kept)  # A replay could not put new ones in their place.
+            cause = f"it keeps a new tensor in {guard.what_changed()}, instead of assigning to one"
+        elif guard.saw_a_draw():
             cause = "it draws random numbers in Python"
-        elif earlier == fingerprint or (self._is_repeatable and is_pure):
-            guard = guard if is_pure else Guard(self._function, *call.objects)
-            variant = _Variant(capture, fingerprint, guard)
+        elif is_repeat or (self._is_repeatable and is_pure):
+            # Until it has changed, an argument cannot be told from an equal Variable in a closure.
+            for bound in steady:
+                if bound is not None:
+                    capture.assume_value(bound)
+            variant = _Variant(capture, fingerprint, guard := after)
             self._variants.put(call.key, [variant, *variants[: MOST_VARIANTS - 1]])
             self._is_repeatable = True
         elif not is_pure:
             cause = f"it changes {guard.what_changed()}"
-        elif earlier:
+        elif last:
             cause = "it does something else each time"
-            cause = cause if last_guard.holds() else f"{last_guard.what_changed()} changed"
-        self._last_trace.put(call.key, (fingerprint, guard))
+            cause = cause if last.guard.holds() else f"{last.guard.what_changed()} changed"
+        self._last_trace.put(call.key, _LastTrace(fingerprint, guard, steady))
 
         self._traces_in_a_row += 1
         if self._traces_in_a_row == PATIENCE:

@@ -34,7 +34,9 @@ def map_results(change: Callable[[Any], Any], tree: Any) -> Any:
             return change(item)
         duplicate = copy.copy(item)
         for field in dataclasses.fields(item):
-            object.__setattr__(duplicate, field.name, map_leaves(leaf, getattr(item, field.name)))
+            # Calling `leaf` here would make a cycle, which keeps what `change` holds until a GC.
+            value = map_results(change, getattr(item, field.name))
+            object.__setattr__(duplicate, field.name, value)
         return duplicate
 
     return map_leaves(leaf, tree)

@@ -1,0 +1,116 @@
+"""A jitted function's dealings with what is outside it: tensors, Variables, history and memory."""
+
+import gc
+from types import SimpleNamespace
+
+import pytest
+from support import check, normal, stored
+
+from weftgrad import GlobalCounters, Tensor, TinyJit, Variable, nn
+from weftgrad.errors import GradientError
+
+KEEPERS = {
+    "attribute": (lambda s, y: setattr(s, "last", y), lambda s: s.last),
+    "dict": (lambda s, y: s.log.update(y=y.realize()), lambda s: s.log["y"]),
+    "list": (lambda s, y: s.all.append(y), lambda s: s.all[-1]),
+    "replace": (lambda s, y: s.last.replace(y), lambda s: s.last),
+}
+
+
+@pytest.mark.parametrize("way", KEEPERS)
+def test_a_tensor_that_it_keeps_is_never_stale(way):
+    keep, find = KEEPERS[way]
+    state = SimpleNamespace(last=Tensor([0.0]), log={}, all=[])
+
+    @TinyJit
+    def step(x):
+        keep(state, x * 2)
+        return x + 1, state.last.shape
+
+    with pytest.warns(UserWarning, match="keeps a new tensor"):
+        for i in range(12):
+            step(Tensor([float(i)]))
+            check(find(state), [2 * i])
+
+
+@pytest.mark.parametrize("where", ["closure", "inside", "shape"])
+def test_an_argument_is_not_confused_with_an_equal_variable(where):
+    variable, x = Variable("i", min_val=1, max_val=9), Tensor.arange(10).realize()
+    two = variable.bind(2)
+    head = x[1:][:two]
+    others = {
+        "closure": lambda: x[two],
+        "inside": lambda: x[variable.bind(2)],
+        "shape": lambda: head.max(),
+    }
+    jitted = TinyJit(lambda i: x[i] * 10 + others[where]())
+    for i in (2, 2, 2, 3, 4, 5, 2):
+        assert jitted(variable.bind(i)).item() == i * 10 + 2
+
+
+def test_variables_that_change_in_turn_end_up_replayed():
+    x, runs = Tensor.arange(10).realize(), memoryview(bytearray(1))
+
+    @TinyJit
+    def pair(i, j):
+        runs[0] += 1
+        return x[i] * 10 + x[j]
+
+    for i in range(5):
+        for j in range(5):
+            assert (
+                pair(Variable("i", 0, 9).bind(i), Variable("j", 0, 9).bind(j)).item() == 10 * i + j
+            )
+    assert runs[0] == 3
+
+
+def test_a_gradient_through_another_jitted_result_raises_unless_detached():
+    w = Tensor([3.0], requires_grad=True)
+    square = TinyJit(lambda: w * w)
+    slope = TinyJit(lambda y: (y * w).sum().gradient(w)[0])
+    held = TinyJit(lambda y: (y.detach() * w).sum().gradient(w)[0])
+    for _ in range(4):
+        check(slope(square().detach()), [9])
+        check(held(square()), [9])
+    with pytest.raises(GradientError, match="history is gone"):
+        slope(square())
+
+
+def test_a_gradient_follows_history_that_a_closed_over_tensor_gains():
+    w, factor = Tensor([3.0], requires_grad=True), stored([1.0]).float().realize()
+    slope = TinyJit(lambda: (factor * w).sum().gradient(w)[0])
+    for _ in range(3):
+        check(slope(), [1])
+    factor.assign(w * w)
+    check(slope(), [27])
+
+
+def test_tracing_a_step_leaves_the_history_of_its_argument():
+    w = Tensor([3.0])
+    optimizer = nn.optim.SGD([w], lr=0.25)
+
+    @TinyJit
+    @Tensor.train()
+    def step(y):
+        optimizer.zero_grad()
+        (y + w).sum().backward()
+        optimizer.step()
+
+    for expected in (1.25, 0.375, -0.0625):
+        step((w * w).realize())
+        check(w, [expected])
+
+
+def test_replays_free_old_values_without_the_collector():
+    w = stored(normal(1000))
+    jitted, held = TinyJit(lambda: {"old": w * 2, "new": w.assign(w + 1)}), []
+    gc.collect()
+    gc.disable()
+    try:
+        for _ in range(12):
+            jitted()
+            nn.state.get_state_dict([stored(normal(1000))])
+            held.append(GlobalCounters.mem_used)
+    finally:
+        gc.enable()
+    assert held[-1] == held[4]

@@ -131,4 +131,8 @@ class _Launch:
 
 
 def _unflatten(number: Array, extents: dict[Var, int]) -> dict[Var, Array]:
-    return dict(zip(extents, np.unravel_index(number, tuple(extents.values()) or 1), strict=False))
+    """Row-major. Not `np.unravel_index`, which NumPy 2.4 gets wrong on long columns."""
+    places = {}
+    for var, extent in reversed(extents.items()):
+        number, places[var] = np.divmod(number, extent)
+    return places

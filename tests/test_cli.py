@@ -12,8 +12,10 @@ from weftgrad.cli.main import main
 
 def test_devices_says_what_is_usable_and_why_the_rest_is_not(capsys):
     assert main(["devices"]) == 0
-    cpu, *others = capsys.readouterr().out.splitlines()
+    cpu, cuda, emulator, *others = capsys.readouterr().out.splitlines()
     assert re.fullmatch(r"CPU +usable +.* threads?, LLVM [\d.]+", cpu)
+    assert re.fullmatch(r"CUDA +(not )?usable +\w.*", cuda)
+    assert re.fullmatch(r"EMU +usable +\w.*", emulator)
     assert others and all(re.fullmatch(r"\w+ +not usable +\w.*", line) for line in others)
 
 
@@ -33,7 +35,7 @@ def test_the_example_is_the_demo():
 def test_an_unusable_device_is_one_line(capsys):
     with Context(DEV="METAL"):
         assert main(["demo"]) == 1
-    assert re.fullmatch(r"weftgrad: .*DEV='METAL'.*Available: CPU\n", capsys.readouterr().err)
+    assert re.fullmatch(r"weftgrad: .*DEV='METAL'.*Available: CPU.*\n", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(("arguments", "status"), [([], 2), (["train"], 2), (["--help"], 0)])

@@ -1,9 +1,9 @@
 import pytest
 
 from weftgrad import GlobalCounters, Tensor
-from weftgrad.backends.cpu.backend import Arena, HostMemory
+from weftgrad.backends.cpu.backend import HostMemory
 from weftgrad.runtime import buffer
-from weftgrad.runtime.buffer import Allocator, claim
+from weftgrad.runtime.buffer import Allocator, Arena, claim
 
 
 class CountedMemory(HostMemory):
@@ -39,8 +39,8 @@ def test_live_buffers_are_aligned_apart_and_counted(allocator):
     assert GlobalCounters.mem_used_per_device["TEST"] == 0
 
 
-def test_freed_blocks_are_reused_up_to_a_limit(allocator, monkeypatch):
-    monkeypatch.setattr(buffer, "KEPT_BYTES", 2048)
+def test_freed_blocks_are_reused_up_to_a_limit(allocator):
+    allocator.kept_bytes = 2048
     for nbytes, fresh in [(1000, 1), (1024, 1), (512, 2), (1000, 2), (4096, 3), (4096, 4)]:
         allocator.allocate(nbytes)
         assert allocator.raw.fresh == fresh
@@ -75,8 +75,8 @@ def test_a_tensor_too_large_to_hold_raises_and_the_process_goes_on():
     assert (Tensor([1, 2]) * 2).tolist() == [2, 4]
 
 
-def test_the_arena_grows_at_once_and_shrinks_with_patience():
-    arena = Arena()
+def test_the_arena_grows_at_once_and_shrinks_with_patience(allocator):
+    arena = Arena(allocator)
     arena.reserve(large := 2 * buffer.KEPT_BYTES)
     for _ in range(Arena.PATIENCE):
         arena.reserve(64)

@@ -21,7 +21,7 @@ def test_names(name, canonical):
         ("TPU", "'TPU': there is no such device. Available: CPU"),
         ("CPU:-1", "no such device"),
         ("", "no such device"),
-        ("cuda:1", "no back end for NVIDIA GPUs"),
+        ("amd:1", "no back end for AMD GPUs"),
         (0, "a string such as 'CPU', not by 0"),
         (["CPU"], "a string"),
     ],
@@ -44,4 +44,11 @@ def test_the_default_follows_dev():
 def test_a_back_end_that_cannot_open_is_listed_with_the_reason(monkeypatch):
     monkeypatch.setitem(device.BACKENDS, "BROKEN", "weftgrad.backends.absent")
     assert ("BROKEN", False, "No module named 'weftgrad.backends.absent'") in Device.survey()
-    assert Device.get_available_devices() == ["CPU"]
+    assert {"CPU", "EMU"} <= set(Device.get_available_devices()) <= {"CPU", "CUDA", "EMU"}
+
+
+def test_aliases_and_indices():
+    names = ["nv", "NV:1", "cuda:0", "python", "PYTHON:2"]
+    assert list(map(Device.canonicalize, names)) == ["CUDA", "CUDA:1", "CUDA", "EMU", "EMU:2"]
+    assert Device["PYTHON"] is Device["EMU:0"] is not Device["EMU:1"]
+    assert Device["EMU:1"].allocator.device == "EMU:1"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 
 from weftgrad.cli import demo
 from weftgrad.errors import WeftgradError
@@ -22,9 +22,16 @@ def list_devices() -> None:
         print(f"{name:8}{'usable' if usable else 'not usable':12}{detail}")
 
 
+def installed_version() -> str:
+    try:
+        return version("weftgrad")
+    except PackageNotFoundError:
+        return "not installed: run from its source"
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="weftgrad", description="Tensors on generated kernels.")
-    parser.add_argument("--version", action="version", version=version("weftgrad"))
+    parser.add_argument("--version", action="version", version=installed_version())
     commands = parser.add_subparsers(required=True, metavar="command")
     for name, run, summary in (
         ("demo", train_digits, "train a small network on handwritten digits"),

@@ -25,10 +25,13 @@ class RawMemory(Protocol):
 
 
 class Allocator:
-    """Fresh pages cost a fault each, which takes longer than most kernels take to fill them."""
+    """Fresh pages cost a fault each, which takes longer than most kernels take to fill them.
 
-    def __init__(self, device: str, raw: RawMemory) -> None:
-        self.device, self.raw = device, raw
+    A device runs its work in order, so a block may be reused while its last use is still queued.
+    """
+
+    def __init__(self, device: str, raw: RawMemory, kept_bytes: int = KEPT_BYTES) -> None:
+        self.device, self.raw, self.kept_bytes = device, raw, kept_bytes
         self._free: dict[int, list[tuple[int, Any]]] = {}
         self._free_bytes = 0
         self._used = GlobalCounters.mem_used_per_device
@@ -44,26 +47,28 @@ class Allocator:
                 if not blocks:
                     self._free.pop(size, None)
             else:
-                block = self._allocate_fresh(size)
+                block = self.allocate_fresh(size)
             self._used[self.device] += nbytes
         return Buffer(_Allocation(self, block, size, nbytes))
 
-    def _allocate_fresh(self, size: int) -> tuple[int, Any]:
+    def allocate_fresh(self, size: int, what: str = "bytes") -> tuple[int, Any]:
+        """A block that is neither counted nor kept. If memory is full, those kept make room."""
         for _ in range(2):
             try:
                 return self.raw.allocate(size)
             except MemoryError:
-                self._trim(0)
-        raise MemoryError(f"cannot allocate {size:,} bytes on {self.device}")
+                with self._lock:
+                    self._trim(0)
+        raise MemoryError(f"cannot allocate {size:,} {what} on {self.device}")
 
     def _release(self, allocation: _Allocation) -> None:
         with self._lock:
             self._used[self.device] -= allocation.nbytes
-            if allocation.size <= KEPT_BYTES:
+            if allocation.size <= self.kept_bytes:
                 self._free.setdefault(allocation.size, []).append(allocation.block)
                 self._free_bytes += allocation.size
-                if self._free_bytes > KEPT_BYTES:
-                    self._trim(KEPT_BYTES)
+                if self._free_bytes > self.kept_bytes:
+                    self._trim(self.kept_bytes)
 
     def _trim(self, most: int) -> None:
         for size in list(self._free):
@@ -80,6 +85,23 @@ class Allocator:
         buffer = self.allocate(data.nbytes)
         self.raw.upload(source=data, to=buffer.address)
         return buffer
+
+
+class Arena:
+    """Temporaries and scratch. Plans run one at a time, so they all share it."""
+
+    PATIENCE = 100  # Runs in a row that leave most of a large arena idle, before it shrinks.
+
+    def __init__(self, allocator: Allocator) -> None:
+        self._allocator = allocator
+        self.nbytes, self.address, self._block, self._idle = 0, 0, None, 0
+
+    def reserve(self, nbytes: int) -> None:
+        self._idle = self._idle + 1 if self.nbytes > self._allocator.kept_bytes + 2 * nbytes else 0
+        if nbytes > self.nbytes or self._idle > self.PATIENCE:
+            self.nbytes, self._block = 0, None
+            block = self._allocator.allocate_fresh(nbytes, "bytes of temporaries")
+            (self.address, self._block), self.nbytes = block, nbytes
 
 
 class _Allocation:
@@ -110,6 +132,10 @@ class Buffer:
         self._allocation, self.address = allocation, allocation.block[0]
 
     @property
+    def allocator(self) -> Allocator:
+        return self._allocation.allocator
+
+    @property
     def nbytes(self) -> int:
         return self._allocation.nbytes
 
@@ -119,7 +145,7 @@ class Buffer:
         return self._allocation.is_shared
 
     def read_into(self, host: memoryview) -> None:
-        self._allocation.allocator.raw.download(source=self.address, to=host)
+        self.allocator.raw.download(source=self.address, to=host)
 
 
 def claim(buffers: list[Any], position: int) -> None:

@@ -6,10 +6,11 @@ import importlib
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from weftgrad import settings
 from weftgrad.errors import DeviceError
@@ -30,6 +31,8 @@ class Code:
     source: str
     image: bytes
     scratch_bytes: int  # Memory that each running task needs.
+    entry: str = ""  # The function's name in the image, where that varies.
+    threads: int = 1  # Of each task.
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Replay(Protocol):
 
 
 class Backend(Protocol):
-    """One kind of device. It sees kernels and bytes, never tensors."""
+    """One device. It sees kernels and bytes, never tensors."""
 
     allocator: Allocator
 
@@ -78,12 +81,34 @@ class Backend(Protocol):
     def synchronize(self) -> None: ...
 
 
-# In the order of preference. Each module has a function `open_backend`.
-BACKENDS = {"CPU": "weftgrad.backends.cpu", "EMU": "weftgrad.backends.emulator"}
+@runtime_checkable
+class Accelerator(Protocol):
+    """What a back end adds if its compiler is slow, and a replay only queues work."""
+
+    def compile_all(self, kernels: Iterable[Kernel]) -> list[Code]:
+        """In parallel."""
+
+    def assembly(self, code: Code) -> str: ...
+
+    def measure(self, run: Callable[[], object]) -> float:
+        """Waits for the work that `run` queues, and gives the seconds that the device took."""
+
+    def hand_over(self, stream: int) -> None:
+        """Makes another library's stream wait for all that has been queued."""
+
+
+# Each module has a function `open_backend`, which takes the device's index, but for the CPU's.
+BACKENDS = {
+    "CPU": "weftgrad.backends.cpu",
+    "CUDA": "weftgrad.backends.cuda",
+    "EMU": "weftgrad.backends.emulator",
+}
+ALIASES = {"NV": "CUDA", "PYTHON": "EMU"}
+# The devices that are preferred to the CPU. Without one of its driver's files (here for Linux and
+# for WSL) a device is not even tried, since loading its libraries takes a while.
+DRIVER_FILES = {"CUDA": ("/dev/nvidiactl", "/dev/dxg")}
 # Names that tinygrad programs use, for a better answer than "unknown".
 NOT_IMPLEMENTED = {
-    "CUDA": "NVIDIA GPUs",
-    "NV": "NVIDIA GPUs",
     "AMD": "AMD GPUs",
     "METAL": "Apple GPUs",
     "CL": "OpenCL",
@@ -96,7 +121,7 @@ NOT_IMPLEMENTED = {
 def _canonical(name: str) -> str:
     # tinygrad's DEV may name a renderer too, and this is the one that we have.
     match = re.fullmatch(r"([A-Z]+)(?::([0-9]+)|:LLVM)?", name.upper())
-    kind = match[1] if match else name
+    kind = ALIASES.get(match[1], match[1]) if match else name
     if match is None or kind not in BACKENDS:
         known = NOT_IMPLEMENTED.get(kind)
         why = f"weftgrad has no back end for {known}" if known else "there is no such device"
@@ -105,15 +130,28 @@ def _canonical(name: str) -> str:
 
 
 class _Registry:
-    """`Device["CPU"]` is a back end, opened on first use. "CPU:1" shares it, by another name."""
+    """`Device["CPU"]` is a back end, opened on first use.
+
+    "CPU:1" shares it, by another name. "CUDA:1" is another device than "CUDA".
+    """
 
     def __init__(self) -> None:
         self._open: dict[str, Backend] = {}
+        self._preferred: str | None = None
+
+    def _find_preferred(self) -> str:
+        for kind, files in DRIVER_FILES.items():
+            if any(map(os.path.exists, files)):
+                with suppress(DeviceError):  # `survey` gives the reason.
+                    return self[kind].allocator.device
+        return "CPU"
 
     @property
     def DEFAULT(self) -> str:
+        if not (name := settings.DEV.value or self._preferred):
+            name = self._preferred = self._find_preferred()
         try:
-            return _canonical(settings.DEV.value or next(iter(BACKENDS)))
+            return _canonical(name)
         except DeviceError as error:
             raise DeviceError(f"the setting {settings.DEV} is not valid: {error}") from None
 
@@ -129,13 +167,21 @@ class _Registry:
     def __getitem__(self, name: str | None) -> Backend:
         if isinstance(name, str) and name in self._open:
             return self._open[name]
-        kind = self.canonicalize(name).partition(":")[0]
+        name = self.canonicalize(name)
+        kind, _, index = name.partition(":")
+        if kind == "CPU":
+            name, index = kind, ""
         with LOCK:
-            if kind not in self._open:
-                self._open[kind] = importlib.import_module(BACKENDS[kind]).open_backend()
+            if name not in self._open:
+                open_backend = importlib.import_module(BACKENDS[kind]).open_backend
+                self._open[name] = open_backend(int(index)) if index else open_backend()
                 if settings.DEBUG >= 1:
-                    print(f"opened {kind}: {self._open[kind].describe()}")
-        return self._open[kind]
+                    print(f"opened {name}: {self._open[name].describe()}")
+        return self._open[name]
+
+    @property
+    def several_are_open(self) -> bool:
+        return len(self._open) > 1
 
     def survey(self) -> Iterator[tuple[str, bool, str]]:
         """Each device's name, whether it is usable, and a description or the reason why not."""

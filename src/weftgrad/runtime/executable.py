@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
+from functools import partial
 from typing import Any
 
 from weftgrad import settings
@@ -15,8 +16,8 @@ from weftgrad.kernel.passes import Options
 from weftgrad.runtime import cache
 from weftgrad.runtime.buffer import Buffer, claim
 from weftgrad.runtime.counters import GlobalCounters
-from weftgrad.runtime.device import Backend, Program
-from weftgrad.runtime.programs import compile_program, find_program
+from weftgrad.runtime.device import Accelerator, Backend, Program
+from weftgrad.runtime.programs import compile_programs, find_program
 
 
 class Executable:
@@ -79,16 +80,21 @@ class Executable:
                 self._shown.add(program.key)
                 print(program.code.source)
             replay = self.backend.link(self.programs, [step], self.memory, len(self.variables))
-            start = time.perf_counter()
-            replay(addresses, numbers)
-            self.backend.synchronize()
-            seconds = max(time.perf_counter() - start, 1e-9)
+            seconds = max(self._measure(partial(replay, addresses, numbers)), 1e-9)
             ops, _, touched = astuple(program.cost.at(bound))
             rates = f"{ops / seconds / 1e9:8.1f} GFLOP/s {touched / seconds / 1e9:7.1f} GB/s"
             label = f"{self.backend.allocator.device} {number:5} {program.name:44}"
             print(f"{label} {seconds * 1e6:10.1f} us {rates}")
             total += seconds
         return total
+
+    def _measure(self, run: Callable[[], None]) -> float:
+        if isinstance(self.backend, Accelerator):
+            return self.backend.measure(run)
+        start = time.perf_counter()
+        run()
+        self.backend.synchronize()
+        return time.perf_counter() - start
 
 
 def load_or_build(
@@ -107,7 +113,7 @@ def load_or_build(
             memory = Memory(inputs, tuple(fresh), tuple(results), arena_bytes)
             return Executable(backend, found, steps, memory, [Var(*v) for v in stored["variables"]])
     plan = build()
-    programs = [compile_program(kernel, backend, options) for kernel in plan.kernels]
+    programs = compile_programs(plan.kernels, backend, options)
     stored = {
         "programs": [program.key for program in programs],
         "steps": [

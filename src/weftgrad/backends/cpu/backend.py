@@ -21,7 +21,7 @@ from weftgrad.ir.kernel import Kernel
 from weftgrad.ir.plan import Memory, Step
 from weftgrad.ir.target import Target
 from weftgrad.render.llvm import ENTRY, render, scratch_layout
-from weftgrad.runtime.buffer import KEPT_BYTES, Allocator
+from weftgrad.runtime.buffer import Allocator, Arena
 from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.device import Code, Program
 
@@ -57,31 +57,10 @@ def _bytes_at(address: int, nbytes: int) -> memoryview:
     return view
 
 
-class Arena:
-    """Temporaries and scratch. Plans run one at a time, so they all share it."""
-
-    PATIENCE = 100  # Runs in a row that leave most of a large arena idle, before it shrinks.
-
-    def __init__(self) -> None:
-        self.nbytes, self.address, self._block, self._idle = 0, 0, None, 0
-
-    def reserve(self, nbytes: int) -> int:
-        self._idle = self._idle + 1 if self.nbytes > KEPT_BYTES + 2 * nbytes else 0
-        if nbytes > self.nbytes or self._idle > self.PATIENCE:
-            self.nbytes, self._block = 0, None
-            try:
-                self.address, self._block = HostMemory().allocate(nbytes)
-            except MemoryError:
-                message = f"cannot allocate {nbytes:,} bytes of temporaries on CPU"
-                raise MemoryError(message) from None
-            self.nbytes = nbytes
-        return self.address
-
-
 class CpuBackend:
     def __init__(self) -> None:
         self.allocator = Allocator("CPU", HostMemory())
-        self._arena = Arena()
+        self._arena = Arena(self.allocator)
         self._loader = Loader(host("native"))
         self._libraries: Recent[str, Library] = Recent(1024)
 

@@ -1,0 +1,163 @@
+"""One NVIDIA GPU: what the compiler may know of it, and how kernels get onto it."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from cuda.bindings import driver as cu
+
+from weftgrad import settings
+from weftgrad.backends.cuda.compiler import Compiler
+from weftgrad.backends.cuda.driver import STREAM, Context, call
+from weftgrad.backends.cuda.function import Function
+from weftgrad.backends.cuda.memory import DeviceMemory
+from weftgrad.backends.cuda.replay import Commands
+from weftgrad.errors import CompilerError, DeviceError
+from weftgrad.ir import matrix
+from weftgrad.ir.dtype import float16
+from weftgrad.ir.kernel import Kernel
+from weftgrad.ir.plan import Memory, Step
+from weftgrad.ir.target import Target, Threads
+from weftgrad.render.c import entry_of, render, shared_layout, threads_of
+from weftgrad.render.c_dialects import CUDA
+from weftgrad.render.c_lanes import ALIGNMENT
+from weftgrad.runtime.buffer import Allocator, Arena
+from weftgrad.runtime.cache import Recent
+from weftgrad.runtime.device import LOCK, Code, Program
+
+OLDEST = 75  # Turing.
+MOST_COMPILING = 16  # Kernels at once. Python renders them one by one, so more would idle.
+
+
+def target_of(attribute: Callable[[str], int], capability: int, allow_tf32: bool) -> Target:
+    if capability < 80:
+        instructions = tuple(i for i in matrix.CUDA_16_8_8 if i.dtype is float16)
+    else:
+        instructions = matrix.CUDA_16_8_16 + matrix.CUDA_16_8_8 + (matrix.CUDA_TF32,) * allow_tf32
+    threads = Threads(
+        warp=attribute("WARP_SIZE"),
+        most_per_task=attribute("MAX_THREADS_PER_BLOCK"),
+        most_tasks=attribute("MAX_GRID_DIM_X"),
+        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+    )
+    return Target(
+        vector_bytes=ALIGNMENT,
+        vector_registers=255,
+        cores=attribute("MULTIPROCESSOR_COUNT"),
+        l1_bytes=attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+        l2_bytes=attribute("L2_CACHE_SIZE"),
+        masked_memory=True,
+        converts_float16=True,
+        threads=threads,
+        matrix=instructions,
+    )
+
+
+class CudaBackend:
+    def __init__(self, index: int) -> None:
+        self.context = context = Context(index)
+        self._name = call(cu.cuDeviceGetName, 256, context.device).split(b"\0")[0].decode()
+        major, minor = (context.attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
+        if (capability := 10 * major + minor) < OLDEST:
+            raise DeviceError(f"{self._name} is sm_{capability}, and weftgrad needs sm_{OLDEST}")
+        self.compiler = Compiler(capability)
+        self._driver = divmod(call(cu.cuDriverGetVersion) // 10, 100)
+        if self._driver[0] < self.compiler.version[0]:
+            have, need = "{}.{}".format(*self._driver), self.compiler.version[0]
+            raise DeviceError(f"NVIDIA's driver is for CUDA {have}, and NVRTC needs CUDA {need}")
+        self._targets = [target_of(context.attribute, capability, tf32) for tf32 in (False, True)]
+        self._total_bytes: int = call(cu.cuDeviceTotalMem, context.device)
+
+        context.retain()
+        memory = DeviceMemory(context, self._total_bytes)
+        # Allocating and freeing wait for the GPU, so much more is kept than on a CPU.
+        self.allocator = Allocator(context.name, memory, kept_bytes=self._total_bytes // 2)
+        self._arena = Arena(self.allocator)
+        self._functions: Recent[str, Function] = Recent(1024)
+        with context:
+            self._start, self._end = (context.event(self, timed=True) for _ in range(2))
+            self._ready = context.event(self)
+
+    @property
+    def target(self) -> Target:
+        return self._targets[settings.ALLOW_TF32.value]
+
+    @property
+    def identity(self) -> str:
+        return self.compiler.describe()
+
+    def describe(self) -> str:
+        card = f"{self._name}, {self.target.cores} multiprocessors, {self._total_bytes >> 20} MiB"
+        return f"{card}, driver {self._driver[0]}.{self._driver[1]}, {self.compiler.describe()}"
+
+    # ---- Compiling ----
+
+    def compile(self, kernel: Kernel) -> Code:
+        return self._with_image(self._render(kernel))
+
+    def compile_all(self, kernels: Iterable[Kernel]) -> list[Code]:
+        if not threading.main_thread().is_alive():  # Python is ending, and starts no threads.
+            return list(map(self.compile, kernels))
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_COMPILING))
+        try:  # NVRTC lets go of the GIL, so it works while the next kernel is rendered.
+            return list(pool.map(self._with_image, map(self._render, kernels)))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _render(self, kernel: Kernel) -> Code:
+        limits, threads, shared = self.target.threads, threads_of(kernel), shared_layout(kernel)[1]
+        assert limits is not None
+        if threads > limits.most_per_task or shared > limits.shared_bytes:
+            raise CompilerError(
+                f"{kernel.name} takes {threads} threads and {shared} bytes of shared memory, but "
+                f"{self._name} has {limits.most_per_task} and {limits.shared_bytes}"
+            )
+        return Code(render(kernel, CUDA), b"", shared, entry_of(kernel), threads)
+
+    def _with_image(self, code: Code) -> Code:
+        return replace(code, image=self.compiler.image(code.source, code.entry))
+
+    def assembly(self, code: Code) -> str:
+        return self.compiler.ptx(code.source, code.entry)
+
+    # ---- Running ----
+
+    def load(self, image: bytes | str, name: str, shared_bytes: int = 0) -> Function:
+        """The kernel `name` of a cubin or of PTX. Its launches get this much dynamic memory."""
+        return Function(self.context, image, name, shared_bytes)
+
+    def link(
+        self, programs: Sequence[Program], steps: Sequence[Step], memory: Memory, variables: int
+    ) -> Commands:
+        functions = [
+            self._functions.get(p.key)
+            or self._functions.put(
+                p.key, self.load(p.code.image, p.code.entry, p.code.scratch_bytes)
+            )
+            for p in programs
+        ]
+        return Commands(self.context, self._arena, programs, functions, steps, memory, variables)
+
+    def synchronize(self) -> None:
+        with self.context:
+            self.context.wait()
+
+    def measure(self, run: Callable[[], object]) -> float:
+        with LOCK:
+            with self.context:
+                call(cu.cuEventRecord, self._start, STREAM)
+            run()
+            with self.context:
+                call(cu.cuEventRecord, self._end, STREAM)
+                self.context.wait()
+                return float(call(cu.cuEventElapsedTime, self._start, self._end)) / 1000
+
+    def hand_over(self, stream: int) -> None:
+        if stream != int(STREAM):
+            with LOCK, self.context:
+                call(cu.cuEventRecord, self._ready, STREAM)
+                call(cu.cuStreamWaitEvent, cu.CUstream(stream), self._ready, 0)

@@ -1,0 +1,64 @@
+"""A kernel that is loaded on a GPU: a generated one, or ready-made PTX or cubin."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from weftgrad.backends.cuda.driver import STREAM, Context, call
+from weftgrad.errors import DeviceError
+from weftgrad.runtime.buffer import Buffer
+
+Extents = int | tuple[int, ...]
+
+
+class Function:
+    """The code stays loaded for as long as this object is held."""
+
+    def __init__(self, context: Context, image: bytes | str, name: str, shared_bytes: int) -> None:
+        self.name, self.shared_bytes, self._context = name, shared_bytes, context
+        data = image.encode() if isinstance(image, str) else bytes(image)
+        with context:
+            module = call(cu.cuModuleLoadData, data + b"\0", about=name)  # PTX is a C string.
+            context.release_with(self, cu.cuModuleUnload, module)
+            self.handle = call(cu.cuModuleGetFunction, module, name.encode(), about=name)
+            if shared_bytes:  # More than 48 KiB, static memory included, must be asked for.
+                limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                call(cu.cuFuncSetAttribute, self.handle, limit, shared_bytes, about=name)
+
+    def enqueue(self, grid: tuple[int, ...], block: tuple[int, ...], parameters: int) -> None:
+        """`parameters` is the address of an array of pointers to values, which are copied now."""
+        sizes = *grid, *block, self.shared_bytes
+        call(cu.cuLaunchKernel, self.handle, *sizes, STREAM, parameters, 0, about=self.name)
+
+    def launch(self, grid: Extents, block: Extents, *arguments: Any) -> None:
+        """Queues a run. Arguments are Buffers, NumPy scalars or ctypes values, which have sizes."""
+        values = [self._value_of(argument) for argument in arguments]
+        pointers = (ctypes.c_void_p * (len(values) + 1))(*map(ctypes.addressof, values))
+        tasks, threads = _three(grid), _three(block)
+        if 0 not in tasks:
+            with self._context:
+                self._context.last_kernels = (self.name,)
+                self.enqueue(tasks, threads, ctypes.addressof(pointers))
+
+    def _value_of(self, argument: Any) -> Any:
+        if isinstance(argument, Buffer):
+            if (device := argument.allocator.device) != self._context.name:
+                raise DeviceError(f"{self.name} is on {self._context.name}, a buffer on {device}")
+            return ctypes.c_uint64(argument.address)
+        if isinstance(argument, np.generic):
+            return ctypes.create_string_buffer(argument.tobytes())
+        if isinstance(argument, ctypes._SimpleCData | ctypes.Array | ctypes.Structure):
+            return argument
+        kinds = "a Buffer, a NumPy scalar or a ctypes value"
+        raise TypeError(f"an argument of {self.name} must be {kinds}, not {argument!r}")
+
+
+def _three(extents: Extents) -> tuple[int, ...]:
+    given = extents if isinstance(extents, tuple) else (extents,)
+    if len(given) > 3 or not all(0 <= extent < 2**31 for extent in given):
+        raise ValueError(f"a launch takes up to three extents from 0 to 2**31 - 1, not {extents}")
+    return (*map(int, given), 1, 1, 1)[:3]

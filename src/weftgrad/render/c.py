@@ -1,0 +1,217 @@
+"""Takes a lowered kernel and gives a function in a language of the C family, for a GPU.
+
+Its parameters are the buffers' addresses and then the variables, 64 bits each. It is launched
+over one axis of tasks and one of threads, with the shared memory that `shared_layout` asks for.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from weftgrad.errors import CompilerError
+from weftgrad.ir.coordinates import unflatten
+from weftgrad.ir.dtype import UNSIGNED
+from weftgrad.ir.expr import Op
+from weftgrad.ir.index import Size, Var, counter, prod, symbols_of
+from weftgrad.ir.kernel import (
+    Assign,
+    Atomic,
+    Barrier,
+    Block,
+    Break,
+    Buffer,
+    If,
+    Kernel,
+    Load,
+    Loop,
+    Space,
+    Statement,
+    Store,
+    Switch,
+    While,
+)
+from weftgrad.ir.node import Node, walk
+from weftgrad.render.c_arithmetic import (
+    from_bits,
+    literal,
+    operation,
+    stored_as,
+    to_bits,
+    to_words,
+    type_of,
+)
+from weftgrad.render.c_dialects import Dialect
+from weftgrad.render.c_expressions import Expressions, identifier, index_dtype, is_packed, lanes_of
+from weftgrad.render.c_lanes import ALIGNMENT
+
+
+def entry_of(kernel: Kernel) -> str:
+    return f"kernel_{identifier(kernel.name)}"
+
+
+def threads_of(kernel: Kernel) -> int:
+    return math.prod(extent for _, extent in kernel.block)
+
+
+def shared_layout(kernel: Kernel) -> tuple[dict[Buffer, int], int]:
+    """Where each shared buffer starts, and the total size."""
+    offsets, size = {}, 0
+    for buffer in kernel.buffers:
+        if buffer.space is Space.SHARED:
+            offsets[buffer] = size + -size % ALIGNMENT
+            size = offsets[buffer] + buffer.nbytes
+    return offsets, size
+
+
+def render(kernel: Kernel, dialect: Dialect) -> str:
+    """The function alone. It compiles after `dialect.prelude`, which several may share."""
+    renderer = _Renderer(dialect, _register_indices(kernel))
+    parameters = ", ".join(renderer.bind_arguments(kernel))
+    renderer.declare_scratch(kernel)
+    renderer.bind_axes("task", kernel.grid)
+    renderer.bind_axes("thread", kernel.block)
+    renderer.block(kernel.body)
+    name, threads = entry_of(kernel), threads_of(kernel)
+    heading = dialect.heading.format(name=name, threads=threads, parameters=parameters)
+    return "\n".join([f"{heading} {{", *renderer.lines, "}", ""])
+
+
+def _register_indices(kernel: Kernel) -> set[Node]:
+    """A small array stays in registers only if the loops over these variables are unrolled."""
+    accesses = [node for node in walk(kernel) if isinstance(node, Load | Store)]
+    offsets = [access.offset for access in accesses if access.buffer.space is Space.REGISTER]
+    return {symbol for offset in offsets for symbol in symbols_of(offset)}
+
+
+class _Renderer(Expressions):
+    def __init__(self, dialect: Dialect, unrolled: set[Node]) -> None:
+        super().__init__(dialect)
+        self.unrolled = unrolled
+
+    def bind_arguments(self, kernel: Kernel) -> list[str]:
+        """Gives the parameters. No pointer is `restrict`, since an update may be in place."""
+        parameters = []
+        for buffer in kernel.arguments:
+            self.symbols[buffer] = [name := self.fresh(buffer.name)]
+            parameters.append(f"{self.pointer(buffer, stored_as(buffer.dtype))} {name}")
+        for var in kernel.variables:
+            parameters.append(f"i64 {(name := self.fresh(var.name))}")
+            self.bind(var, name)
+        return parameters
+
+    def bind(self, var: Var, text: str) -> None:
+        self.symbols[var] = [self.define(type_of(index_dtype(var)), text, var.name)]
+
+    def declare_scratch(self, kernel: Kernel) -> None:
+        for buffer, offset in shared_layout(kernel)[0].items():
+            pointer = self.pointer(buffer, stored_as(buffer.dtype))
+            start = f"({pointer})(shared_memory() + {offset})"
+            self.symbols[buffer] = [self.define(pointer, start, buffer.name)]
+        for buffer in kernel.buffers:
+            if buffer.space is Space.REGISTER:
+                self.symbols[buffer] = [name := self.fresh(buffer.name)]
+                self.write(f"{stored_as(buffer.dtype)} {name}[{max(buffer.size, 1)}] = {{0}};")
+
+    def bind_axes(self, kind: str, axes: Sequence[tuple[Var, Size]]) -> None:
+        extents = [extent for _, extent in axes]
+        position = counter(f"{kind} number", 0, prod(extents))
+        self.bind(position, f"{kind}_index()")
+        for (var, _), place in zip(axes, unflatten(position, extents), strict=True):
+            self.bind(var, self.index(place))
+
+    def block(self, block: Block) -> None:
+        for statement in block:
+            self.statement(statement)
+            self.known.overwrite(statement.writes)
+
+    def statement(self, statement: Statement) -> None:
+        match statement:
+            case Assign():
+                self.assign(statement)
+            case Store():
+                self.store(statement)
+            case Atomic():
+                self.atomic(statement)
+            case Barrier():
+                self.write("barrier();")
+            case Loop():
+                self.loop(statement)
+            case While(condition, body):
+                self.known.overwrite(statement.writes)
+                with self.braces("while (true)"):
+                    self.write(f"if (!{self.scalar(condition)}) break;")
+                    self.block(body)
+            case Break():
+                self.write("break;")
+            case If(condition, yes, no):
+                self.branches([(self.scalar(condition), yes)], no)
+            case Switch(value, cases, default):  # C's own would catch a `break`.
+                subject = self.scalar(value)
+                tests = [(f"{subject} == {literal(n, value.dtype)}", body) for n, body in cases]
+                self.branches(tests, default)
+            case _:
+                raise CompilerError(f"the C renderer cannot run {type(statement).__name__}")
+
+    def assign(self, assign: Assign) -> None:
+        local = assign.local
+        kind, parts = type_of(local.dtype), self.value(assign.value, lanes_of(local))
+        if is_packed(local):
+            kind, parts = "u32", to_words(parts, local.dtype)
+        if local not in self.symbols:
+            self.symbols[local] = [self.define(kind, part, local.name) for part in parts]
+            return
+        for name, part in zip(self.symbols[local], parts, strict=True):
+            self.write(f"{name} = {part};")
+
+    def store(self, store: Store) -> None:
+        lanes = lanes_of(store.offset)
+        values = self.value(store.value, lanes)
+        # Listed first, since an offset may be read from the very buffer that is being written.
+        accesses = list(self.accesses(store.buffer, store.offset, store.mask, lanes))
+        for run, mask, place, kind in accesses:
+            value = values[run.start]
+            if kind is not None:
+                words = ", ".join(to_words(values[run], store.buffer.dtype))
+                value = self.define(kind, f"{{{words}}}")
+            self.write(f"if ({mask}) " * (mask != "true") + f"{place} = {value};")
+
+    def atomic(self, atomic: Atomic) -> None:
+        op, buffer, dtype = atomic.op, atomic.buffer, atomic.buffer.dtype
+        if dtype.bitsize < 32:
+            raise CompilerError(f"a GPU has no atomic {op} of {dtype}")
+        x, place = self.scalar(atomic.value), self.element(buffer, atomic.offset)
+        bits = type_of(UNSIGNED[dtype.bitsize])
+        as_bits = f"({self.pointer(buffer, bits)})&{place}"
+        if buffer.space is Space.REGISTER:
+            self.write(f"{place} = {operation(op, dtype, place, x)};")
+        elif op in ((Op.ADD,) if dtype.is_float else (Op.MAX, Op.MIN)):
+            self.write(f"atomic_{op}(&{place}, {x});")
+        elif dtype.is_int and op is not Op.MUL:  # These are the same with and without a sign.
+            self.write(f"atomic_{op}({as_bits}, {to_bits(x, dtype)});")
+        else:  # Bits are compared, since a NaN would never equal itself.
+            seen = self.define(bits, to_bits(place, dtype))
+            with self.braces("while (true)"):
+                expected = self.define(bits, seen)
+                old = self.define(type_of(dtype), from_bits(seen, dtype))
+                new = to_bits(self.define(type_of(dtype), operation(op, dtype, old, x)), dtype)
+                self.write(f"{seen} = compare_and_swap({as_bits}, {expected}, {new});")
+                self.write(f"if ({seen} == {expected}) break;")
+
+    def branches(self, cases: Sequence[tuple[str, Block]], otherwise: Block) -> None:
+        for number, (test, body) in enumerate(cases):
+            with self.braces(f"{'else if' if number else 'if'} ({test})"):
+                self.block(body)
+        if otherwise:
+            with self.braces("else" if cases else "if (true)"):
+                self.block(otherwise)
+
+    def loop(self, loop: Loop) -> None:
+        start, stop, name = self.index(loop.start), self.index(loop.stop), self.fresh(loop.var.name)
+        kind = type_of(index_dtype(loop.start, loop.stop, loop.var))
+        self.known.overwrite(loop.writes)
+        if loop.var in self.unrolled and isinstance(loop.stop - loop.start, int):
+            self.write("#pragma unroll")
+        with self.braces(f"for ({kind} {name} = {start}; {name} < {stop}; {name}++)"):
+            self.symbols[loop.var], self.depth[loop.var] = [name], self.indent
+            self.block(loop.body)

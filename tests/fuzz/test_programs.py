@@ -8,7 +8,7 @@ import pytest
 from random_programs import Program
 from support import check
 
-from weftgrad import Context, Tensor, TinyJit, checkpoint, vmap
+from weftgrad import Context, Tensor, TinyJit, checkpoint, settings, vmap
 
 FIRST = int(os.environ.get("FUZZ_FIRST", 0))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("FUZZ_PROGRAMS", 150)))
@@ -24,6 +24,17 @@ def compare(program, arrays, results, inputs):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_program(seed):
+    with Context(DEV=os.environ.get("TEST_DEVICE", "CPU")):
+        run(seed)
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+def test_random_program_on_the_emulator(seed):
+    with Context(DEV="EMU", EMU_TARGET=random.Random(seed).choice(settings.EMU_TARGET.allowed)):
+        run(seed)
+
+
+def run(seed):
     program, rng = Program(seed), random.Random(-seed)
     print(program)
 

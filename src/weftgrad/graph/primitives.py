@@ -82,6 +82,15 @@ class Contiguous(Marker):
 
 
 @ir_node
+class Transfer(Marker):
+    """A copy from one device to another. It lies between two plans, so no compiler sees it."""
+
+    source: Expr
+    origin: str
+    destination: str
+
+
+@ir_node
 class Bundle(Expr):
     """The inputs of a call that has a gradient rule of its own. It is never computed."""
 

@@ -156,7 +156,8 @@ class _Parser:
                 return Store(place.buffer, place.offset, read(x, Expr), place.mask)
             case ast.Expr(ast.Call(ast.Name("atomic"), [ast.Name(op), element, x])):
                 place = value(element)
-                return Atomic(Op(op), place.buffer, place.offset, read(x, Expr))
+                combiner = Op(op.removesuffix("_"))
+                return Atomic(combiner, place.buffer, place.offset, read(x, Expr))
             case ast.Expr(ast.Call(ast.Name("barrier"), buffers)):
                 return Barrier(tuple(map(value, buffers)))
             case ast.Break():

@@ -53,6 +53,10 @@ def print_kernel(kernel: Kernel) -> str:
     return _Printer(kernel).text()
 
 
+def _name_of(op: str) -> str:
+    return f"{op}_" if op in ("and", "or", "not", "min") else op  # Python, or an index, has these.
+
+
 def _range_of(var: Var) -> str:
     return f"{var.low}, {var.high}"
 
@@ -110,7 +114,9 @@ class _Printer:
             case Store(buffer, offset, x, mask):
                 self.line(f"{self.element(buffer, offset, mask)} = {value(x)}")
             case Atomic(op, buffer, offset, x):
-                self.line(f"atomic({op}, {self.element(buffer, offset, TRUE)}, {value(x)})")
+                self.line(
+                    f"atomic({_name_of(op)}, {self.element(buffer, offset, TRUE)}, {value(x)})"
+                )
             case Barrier(buffers):
                 self.line(f"barrier({', '.join(b.name for b in buffers)})")
             case Break():
@@ -172,7 +178,7 @@ class _Printer:
             case Load(buffer, offset, mask):
                 return self.element(buffer, offset, mask)
             case Unary(op) | Binary(op):
-                return call(f"{op}_" if op in ("and", "or", "not", "min") else op, *node.inputs)
+                return call(_name_of(op), *node.inputs)
             case Where(rare=rare):
                 return call("rarely" if rare else "where", *node.inputs)
             case Fma():

@@ -65,7 +65,7 @@ class Attending(Layers):
         if is_regular and high(pairs[0]) >= FEWEST_FUSED_QUERIES and not drops:
             result = attend((q, k, v, bias), Part.OUTPUT, float(scale), bool(is_causal))
         else:
-            weights, _ = _softmax(_scores((q, k, v, bias), scale, is_causal))
+            weights, _, _ = _softmax(_scores((q, k, v, bias), scale, is_causal))
             if drops:
                 weights = self._result(weights).dropout(dropout_p)._value
             result = _product("gij,je->gie", weights, v).cast(dtype)
@@ -122,26 +122,23 @@ def _scores(operands: Sequence[Record], scale: float, causal: bool) -> Record:
     return (query < key).where(-math.inf, scores)
 
 
-def _softmax(scores: Record) -> tuple[Record, Record]:
-    """The weights, and their logsumexp. Both are 0 for a query that sees no key."""
+def _softmax(scores: Record) -> tuple[Record, Record, Record]:
+    """The weights, and each query's peak and total."""
     last = (len(scores.shape) - 1,)
     peak = apply(Detach, [scores.reduce(Op.MAX, last)])
     peak = peak.eq(-math.inf).where(0, peak)
     weights = (scores - peak.expand(scores.shape)).unary(Op.EXP)
     total = weights.reduce(Op.ADD, last)
     total = total.eq(0).where(1, total)
-    logsumexp = (total.unary(Op.LOG) + peak).reshape(scores.shape[:-1])
-    return weights / total.expand(scores.shape), logsumexp
+    return weights / total.expand(scores.shape), peak, total
 
 
 def weights_and_slopes(op: Attention, operands: Sequence[Record]) -> tuple[Record, Record]:
     """From the backward pass's operands: the weights, and the gradient of the scores."""
-    _, _, v, _, upstream, logsumexp, overlap = operands
+    _, _, v, _, upstream, *per_query = operands
     scores = _scores(operands, op.scale, op.causal)
-    logsumexp, overlap = (
-        x.reshape((*x.shape, 1)).expand(scores.shape) for x in (logsumexp, overlap)
-    )
-    weights = (scores - logsumexp).unary(Op.EXP)
+    peak, total, overlap = (x.reshape((*x.shape, 1)).expand(scores.shape) for x in per_query)
+    weights = (scores - peak).unary(Op.EXP) / total
     return weights, weights * (_product("gie,je->gij", upstream, v) - overlap)
 
 
@@ -149,8 +146,10 @@ def define(op: Attention, operands: Sequence[Record]) -> Record:
     """What the fused kernels compute, with the scores stored. Higher derivatives go through it."""
     q, k, v = operands[:3]
     if len(operands) < len(OPERANDS):
-        weights, logsumexp = _softmax(_scores(operands, op.scale, op.causal))
-        result = _product("gij,je->gie", weights, v) if op.part is Part.OUTPUT else logsumexp
+        weights, peak, total = _softmax(_scores(operands, op.scale, op.causal))
+        if op.part is not Part.OUTPUT:
+            return (peak if op.part is Part.PEAK else total).reshape(op.shape)
+        result = _product("gij,je->gie", weights, v)
     else:
         weights, slopes = weights_and_slopes(op, operands)
         if op.part is Part.V_GRADIENT:

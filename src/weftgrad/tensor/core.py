@@ -7,7 +7,6 @@ before it. The chain starts here and ends in `tensor.py`.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -34,6 +33,7 @@ from weftgrad.tensor.realize import compute
 from weftgrad.tensor.record import Call, Record, apply, scalar
 from weftgrad.tensor.storage import Cell, Storage, View
 from weftgrad.tensor.tracing import current
+from weftgrad.tensor.transfers import moved
 
 
 class Core:
@@ -54,7 +54,8 @@ class Core:
         wanted = None if dtype is None else to_dtype(dtype)
         place: str | None = Device.canonicalize(device)
         if isinstance(data, Core):
-            value = apply(Detach, [data._value]) if NO_GRAD.value else data._value.again()
+            place = place if device else data._cell.device
+            value = data.clone(place)._value.again()
         elif isinstance(data, np.ndarray | np.generic):
             value = host.from_array(np.asanyarray(data), Device[place])
         elif isinstance(data, int | float | Index):
@@ -194,22 +195,24 @@ class Core:
     # ---- Computing and reading ----
 
     def realize(self, *others: Core) -> Self:
-        """Computes this tensor and the others now, in one plan."""
+        """Computes this tensor and the others now, in one plan for each device."""
         tensors: list[Core] = [self, *others]
-        roots = [root for tensor in tensors for root in tensor._to_realize()]
+        roots = [tensor._to_realize() for tensor in tensors]
         if current.trace:
             current.trace.realized.update(roots)
         elif not current.scopes:
-            compute(roots, Device[self.device], realize=True)
+            for backend in dict.fromkeys(backends := [Device[t.device] for t in tensors]):
+                pairs = zip(roots, backends, strict=True)
+                compute([root for root, its in pairs if its is backend], backend, realize=True)
         return self
 
-    def _to_realize(self) -> Sequence[Record]:
+    def _to_realize(self) -> Record:
         whole = self._cell.storage.value
         is_part = high(self.numel()) < high(prod(whole.shape))
         # A small part of a large expression does not need the rest, unless that has been written.
         if whole.buffer is None and is_part and not self._cell.storage.version:
-            return [self._value]
-        return [whole]
+            return self._value
+        return whole
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """A copy of the values. bfloat16 and fp8, which NumPy lacks, come as float32."""
@@ -259,6 +262,8 @@ class Core:
         if new is not self:
             fitted = self._result(new._value.cast(dtype).expand(self.shape), new)
             with LOCK:
+                for cell in (self._cell, self._cell.storage):  # A constant takes on a device.
+                    cell.device = cell.device or fitted._cell.device
                 self._cell.write(self._detached_if_weight(fitted._value))
         return self
 
@@ -285,7 +290,7 @@ class Core:
 
     def clone(self, device: str | None = None) -> Self:
         place = self._cell.device if device is None else Device.canonicalize(device)
-        copy = self._of(self._value.again(), place)
+        copy = self._of(moved(self._value, self._cell.device, place), place)
         copy._weak = self._weak
         return copy
 

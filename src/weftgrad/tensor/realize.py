@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
 
 from weftgrad.compiler.partition import elements, is_anchor
-from weftgrad.graph.primitives import Bundle, Hole, Iota, Marker
+from weftgrad.graph.primitives import Bundle, Hole, Iota, Marker, Transfer
 from weftgrad.graph.views import Reshape, View
 from weftgrad.ir.expr import effort
 from weftgrad.runtime.buffer import Buffer
@@ -15,6 +16,7 @@ from weftgrad.tensor.plans import Launch, find_plan
 from weftgrad.tensor.record import Record
 from weftgrad.tensor.storage import Storage, publish_writes
 from weftgrad.tensor.tracing import current
+from weftgrad.tensor.transfers import local
 
 DEAR = 64  # The effort per element from which a value is kept rather than computed again.
 MOST_KEPT_WRITES = 8
@@ -30,6 +32,9 @@ def compute(roots: Iterable[Record], backend: Backend, realize: bool) -> None:
                 pending.append(record)
             elif realize:
                 history.realize_again(record)
+        if pending and Device.several_are_open:
+            _transfer(pending, realize)
+            pending = [record for record in pending if record.buffer is None]
         if not pending:
             return
         # Preparing has a frame of its own, so that its references to old values are gone by now.
@@ -39,6 +44,18 @@ def compute(roots: Iterable[Record], backend: Backend, realize: bool) -> None:
                 record.buffer = buffer
             launch.executable.run(regions, tuple([bound.value for bound in launch.bound]))
         publish_writes()
+
+
+def _transfer(roots: Sequence[Record], realize: bool) -> None:
+    """Does the copies between devices that the roots need, each after the plan for its source."""
+    for record in pending_graph(roots)[0]:
+        if isinstance(op := record.op, Transfer):
+            (source,) = record.inputs
+            compute([source], Device[op.origin], realize=False)
+            assert source.buffer is not None
+            copy = local(source.buffer, Device[op.destination])
+            history.settle([source, record], {record: realize and record in roots})
+            record.buffer = copy
 
 
 def compute_soon(storage: Storage) -> None:
@@ -86,15 +103,18 @@ def _prepare(
     roots: Sequence[Record], backend: Backend, realize: bool
 ) -> tuple[Launch | None, list[Buffer], list[Record]]:
     outputs = dict.fromkeys(roots, realize)
-    for record in _take_due(backend):
-        outputs.setdefault(record, False)
+    if (due := _take_due(backend)) and Device.several_are_open:
+        _transfer(due, realize=False)
+    for record in due:
+        if record.buffer is None:
+            outputs.setdefault(record, False)
     order, leaves = pending_graph(outputs)
     for record in _worth_keeping(order, outputs):
         # State that a loop keeps writing, such as a KV cache, is realized along the way. With its
         # history it would hold on to its old values, and be copied on every write.
         is_state = _replaced_by(record) is not None
         outputs[record] = is_state and (realize or record.cell().version > MOST_KEPT_WRITES)
-    shared = {record: buffer for record in outputs if (buffer := _same_bytes(record))}
+    shared = {record: buffer for record in outputs if (buffer := _same_bytes(record, backend))}
     computed = [record for record in outputs if record not in shared]
 
     launch, regions = None, []
@@ -103,18 +123,29 @@ def _prepare(
         old = [_replaced_by(record) for record in computed]
         overwrites = tuple([(i, slots[leaf]) for i, leaf in enumerate(old) if leaf in slots])
         launch = find_plan(order, leaves, computed, overwrites, backend)
-        regions = [leaf.buffer for leaf in leaves] + launch.scalars + launch.executable.allocate()
+        regions = buffers_of(leaves, backend) + launch.scalars + launch.executable.allocate()
     history.settle(leaves + order, outputs)
     for record, buffer in shared.items():
         record.buffer = buffer
-    return launch, regions, computed  # type: ignore[return-value]
+    return launch, regions, computed
 
 
-def _same_bytes(record: Record) -> Buffer | None:
+def buffers_of(records: Iterable[Record], backend: Backend) -> list[Buffer]:
+    """Of computed records. A constant belongs to no device, and may have been computed on any."""
+    buffers: list[Any] = [record.buffer for record in records]
+    return [local(buffer, backend) for buffer in buffers] if Device.several_are_open else buffers
+
+
+def _same_bytes(record: Record, backend: Backend) -> Buffer | None:
     """A reshaped or renamed buffer needs no kernel. Sharing is safe, as a write claims it first."""
     while record.buffer is None and isinstance(record.op, Marker | Reshape):
         record = record.inputs[0]
-    return None if record.buffer is None or record.buffer.is_shared else record.buffer
+    buffer = record.buffer
+    return (
+        buffer
+        if buffer and buffer.allocator is backend.allocator and not buffer.is_shared
+        else None
+    )
 
 
 def _replaced_by(record: Record) -> Record | None:

@@ -11,19 +11,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from weftgrad.errors import JitError
-from weftgrad.graph.primitives import Detach
+from weftgrad.graph.primitives import Detach, Transfer
 from weftgrad.ir.dtype import DType
 from weftgrad.ir.index import Bound, Index
 from weftgrad.ir.node import substitute
+from weftgrad.runtime.buffer import Buffer
 from weftgrad.runtime.device import Backend, Device
 from weftgrad.tensor import history
 from weftgrad.tensor.arguments import value_of
 from weftgrad.tensor.plans import find_plan
-from weftgrad.tensor.realize import compute, pending_graph
+from weftgrad.tensor.realize import buffers_of, compute, pending_graph
 from weftgrad.tensor.record import Record, Unavailable
 from weftgrad.tensor.storage import Cell, Storage, View, publish_writes
 from weftgrad.tensor.tensor import Tensor
 from weftgrad.tensor.tracing import Trace
+from weftgrad.tensor.transfers import local
 from weftgrad.transforms.gradient import Backward
 from weftgrad.transforms.guards import SCALARS
 from weftgrad.transforms.trees import map_results
@@ -73,8 +75,8 @@ class Capture:
         `proxies` stood for the arguments, but for those `pinned`: the function also reaches them
         in another way, so it was given the tensors themselves.
         """
-        self.backend: Backend = Device[None]
         self.pinned = pinned
+        self._devices = {storage.device for storage in trace.written}
         self.bounds, self.assumed = list(bounds), list(dict.fromkeys(trace.assumed))
         self.outputs: list[Record] = []
         numbers: dict[Cell, Owner] = {proxy: i for i, proxy in enumerate(proxies)}
@@ -112,18 +114,20 @@ class Capture:
         self.draws = [trace.draws[record] for record in self.drawn]
 
         leaves = [*(cell.value for cell in cells), *self.constants, *self.drawn]
+        backends = {Device[name] for name in self._devices | {c.device for c in cells} if name}
+        self.spans_devices = len(backends) > 1 or any(isinstance(r.op, Transfer) for r in order)
+        self.backend: Backend = backends.pop() if backends else Device[None]
         compute(self.constants, self.backend, realize=False)
-        self.launch = (
-            find_plan(order, leaves, self.outputs, self.writes, self.backend)
-            if self.outputs
-            else None
-        )
+        self.launch = None
+        if self.outputs and not self.spans_devices:
+            self.launch = find_plan(order, leaves, self.outputs, self.writes, self.backend)
         self.holes = [record.hole for record in self.outputs]
         self.depends, self.sources = self._differentiable(order, cells)
         self.outputs.clear()
 
     def _add_output(self, tensor: Tensor) -> _Result:
         self.outputs.append(tensor._value)
+        self._devices.add(tensor._cell.device)
         return _Result(len(self.outputs) - 1, tensor._cell.device)
 
     def _add_result(self, item: Any) -> Any:
@@ -307,14 +311,11 @@ class Capture:
         if self.writes:
             publish_writes()
 
-    def _inputs(self, cells: Sequence[Cell]) -> list[Any]:
-        buffers = [cell.value.buffer for cell in cells]
-        if None in buffers:
-            compute([cell.value for cell in cells], self.backend, realize=False)
-            buffers = [cell.value.buffer for cell in cells]
-        if self.constants:
-            buffers += [record.buffer for record in self.constants]
-        if self.draws:  # The call that was traced has drawn its numbers already.
-            buffers += [r.buffer for r in self.drawn] or [draw() for draw in self.draws]
-            self.drawn = []
-        return buffers
+    def _inputs(self, cells: Sequence[Cell]) -> list[Buffer]:
+        records = [cell.value for cell in cells] + self.constants + self.drawn
+        if None in [record.buffer for record in records]:
+            compute(records, self.backend, realize=False)
+        # The call that was traced has drawn its numbers already.
+        fresh = [] if self.drawn else [local(draw(), self.backend) for draw in self.draws]
+        self.drawn = []
+        return buffers_of(records, self.backend) + fresh

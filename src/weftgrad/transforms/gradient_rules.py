@@ -22,6 +22,7 @@ from weftgrad.graph.primitives import (
     Reduce,
     Scan,
     Scatter,
+    Transfer,
     Update,
 )
 from weftgrad.graph.views import After, Expand, Pad, Permute, Reshape, Slice, Unfold
@@ -78,6 +79,11 @@ def unchanged_gradient(op: Any, y: Record, g: Record) -> Gradients:
 @gradient(After)
 def after_gradient(op: After, y: Record, g: Record) -> Gradients:
     return g, None
+
+
+@gradient(Transfer)
+def transfer_gradient(op: Transfer, y: Record, g: Record) -> Gradients:
+    return [apply(Transfer, [g], op.destination, op.origin)]
 
 
 @gradient(Permute)
@@ -255,8 +261,8 @@ def attention_gradient(op: Attention, y: Record, g: Record) -> Gradients | None:
         return None
     wide, options = widened(y.dtype), (op.scale, op.causal)
     overlap = (g.cast(wide) * y.cast(wide)).reduce(Op.ADD, (len(y.shape) - 1,))
-    logsumexp = attend(y.inputs, Part.LOGSUMEXP, *options)
-    operands = (*y.inputs, g, logsumexp, overlap.reshape(logsumexp.shape))
+    peak, total = (attend(y.inputs, part, *options) for part in (Part.PEAK, Part.TOTAL))
+    operands = (*y.inputs, g, peak, total, overlap.reshape(total.shape))
     parts = (Part.Q_GRADIENT, Part.K_GRADIENT, Part.V_GRADIENT)
     return *(attend(operands, part, *options) for part in parts), weights_and_slopes(op, operands)[
         1

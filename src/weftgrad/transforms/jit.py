@@ -166,8 +166,8 @@ class TinyJit(Generic[R]):
             else:
                 capture = self._trace(call, variants)
             cells = capture.cells(call.tensors)
-            # A plan takes its inputs to be separate leaves. Where they are not, Python runs.
-            is_entangled = capture.writes and capture.has_hazard(cells)
+            # A plan takes its inputs to be separate leaves on one device. Otherwise Python runs.
+            is_entangled = capture.spans_devices or (capture.writes and capture.has_hazard(cells))
             if is_entangled or (capture.reached and capture.leaks_gradient(call.tensors)):
                 return self._function(*args, **kwargs)
             result: R = capture.replay(call.tensors, cells, call.bounds)

@@ -42,9 +42,9 @@ def _ceil(x: int, by: int) -> int:
 def choose_schedule(p: Product, target: Target) -> Schedule:
     lanes, itemsize = target.lanes(p.a.dtype), p.a.dtype.itemsize
     row_axis, height, vectors = _choose_tile(p, target)
-    instruction = target.instruction_for(p.a.dtype)
-    if instruction and points([row_axis]) >= instruction.m and points([p.column]) >= instruction.n:
-        height, vectors, lanes = instruction.m, 1, instruction.n
+    instruction, longest = target.instruction_for(p.a.dtype), max(p.rows, key=lambda x: x.high)
+    if instruction and points([longest]) >= instruction.m and points([p.column]) >= instruction.n:
+        row_axis, height, vectors, lanes = longest, instruction.m, 1, instruction.n
     else:
         instruction = None
     width = vectors * lanes

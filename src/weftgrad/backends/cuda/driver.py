@@ -11,6 +11,7 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -115,11 +116,10 @@ class Context:
     def wait(self) -> None:
         """Until all queued work is done. The context must be current."""
         unused = []
-        try:
+        with suppress(IndexError):
             while True:  # Before waiting: what dies later may have work queued later.
                 unused.append(self._garbage.popleft())
-        except IndexError:
-            call(cu.cuStreamSynchronize, STREAM)
+        call(cu.cuStreamSynchronize, STREAM)
         for release, handle in unused:
             call(release, handle)
 

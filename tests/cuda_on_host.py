@@ -1,0 +1,113 @@
+"""Compiles rendered CUDA kernels for the host: the same text, after another prelude."""
+
+import ctypes
+import re
+import subprocess
+import tempfile
+import threading
+from functools import cache
+from pathlib import Path
+
+from weftgrad import settings
+
+PRELUDE = """
+typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;
+typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32;
+typedef unsigned long long u64; typedef float f32; typedef double f64;
+struct alignas(8) uint2 { u32 x, y; };
+struct alignas(16) uint4 { u32 x, y, z, w; };
+#define __global__
+#define __launch_bounds__(threads)
+extern "C" {
+u32 task_index(), thread_index(), exchange(u32, i32);
+u8* shared_memory();
+f32 from_half(u16);
+u16 to_half(f32);
+void barrier(), multiply(f32*, const u32*, int, char);
+}
+#define BITS(To, From) inline To as_##To(From x) { return __builtin_bit_cast(To, x); }
+BITS(f32, u32) BITS(u32, f32) BITS(f64, u64) BITS(u64, f64)
+#define MATHS(F) \\
+  template <class... T> f32 F(f32 x, T... y) { return __builtin_##F##f(x, y...); } \\
+  template <class... T> f64 F(f64 x, T... y) { return __builtin_##F(x, y...); }
+MATHS(fabs) MATHS(sqrt) MATHS(floor) MATHS(trunc) MATHS(rint) MATHS(fmod) MATHS(fma)
+MATHS(sin) MATHS(cos) MATHS(tanh) MATHS(erf) MATHS(atan2) MATHS(pow)
+#define ATOMIC(op, result) template <class T> void atomic_##op(T* p, T x) { *p = result; }
+ATOMIC(add, *p + x) ATOMIC(max, *p > x ? *p : x) ATOMIC(min, *p < x ? *p : x)
+ATOMIC(and, *p & x) ATOMIC(or, *p | x) ATOMIC(xor, *p ^ x)
+template <class T> T compare_and_swap(T* p, T old, T x) {
+  T seen = *p;
+  if (seen == old) *p = x;
+  return seen;
+}
+#define MMA(k, type, kind) template <class... T> void mma_16x8x##k##_##type(f32* c, T... words) { \\
+  u32 all[] = {(u32)words...}; \\
+  multiply(c, all, k, kind); \\
+}
+MMA(16, float16, 'h') MMA(16, bfloat16, 'b') MMA(8, float16, 'h') MMA(8, bfloat16, 'b')
+MMA(8, float32, 't')
+"""
+CHECKS = (
+    "-fsanitize=signed-integer-overflow,shift,integer-divide-by-zero,float-cast-overflow",
+    "-fsanitize=alignment,bounds,kernel-address",
+    "--param=asan-instrumentation-with-call-threshold=0",
+    "--param=asan-stack=0",
+    "--param=asan-globals=0",
+)
+_running = threading.Lock()  # The fibers are shared.
+
+
+class KernelFaultError(Exception):
+    pass
+
+
+@cache
+def _folder():
+    settings.cache_folder().mkdir(parents=True, exist_ok=True)
+    return tempfile.mkdtemp(dir=settings.cache_folder())  # The test run removes it.
+
+
+def build(source, *flags):
+    """The path of a shared library."""
+    path = Path(tempfile.mkdtemp(dir=_folder()), "library.so")
+    command = ["g++", "-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-xc++", "-", "-xnone"]
+    done = subprocess.run([*command, *flags, "-o", path], input=source.encode(), stderr=-1)
+    assert done.returncode == 0, done.stderr.decode()[:3000]
+    return path
+
+
+@cache
+def _runtime():
+    path = build(Path(__file__).with_suffix(".cpp").read_text(), "-O1")
+    launch = ctypes.CDLL(path).launch
+    pointer, unsigned = ctypes.c_void_p, ctypes.c_uint
+    launch.argtypes = pointer, unsigned, unsigned, ctypes.c_size_t, pointer, pointer, ctypes.c_int
+    launch.restype = ctypes.c_char_p
+    return path, launch
+
+
+def heading_of(source):
+    """A rendered kernel's launch bound, name and parameter types."""
+    threads, name, parameters = re.search(r"bounds__\((\d+)\) (\w+)\((.*)\)", source).groups()
+    return int(threads), name, [part.split()[0] for part in parameters.split(",") if part]
+
+
+@cache
+def _compiled(source):
+    _, name, kinds = heading_of(source)
+    arguments = ", ".join(f"({kind})words[{i}]" for i, kind in enumerate(kinds))
+    caller = f'extern "C" void call(const i64* words) {{ {name}({arguments}); }}'
+    flags = ("-ffp-contract=off", "-fno-strict-aliasing", *CHECKS, "-nostdlib", _runtime()[0])
+    return ctypes.CDLL(build(PRELUDE + source + caller, *flags)).call
+
+
+def run(source, tasks, threads, shared_bytes, words, ranges):
+    """`words` are the arguments, and `ranges` the (address, size) that the kernel may touch."""
+    arguments = (ctypes.c_int64 * len(words))(*words)
+    ranges = [*ranges, (ctypes.addressof(arguments), 8 * len(words))]
+    allowed = (ctypes.c_uint64 * (2 * len(ranges)))(*(x for pair in ranges for x in pair))
+    function, launch = _compiled(source), _runtime()[1]
+    with _running:
+        fault = launch(function, tasks, threads, shared_bytes, arguments, allowed, len(ranges))
+    if fault:
+        raise KernelFaultError(f"{heading_of(source)[1]}: {fault.decode()}")

@@ -28,6 +28,8 @@ def _divide(x: Array, y: Array) -> Array:
 def _shift(shift: Operation) -> Operation:
     def shifted(x: Array, count: Array) -> Array:
         last = 8 * x.itemsize - 1
+        if count.size == 1 and 0 <= count.item() <= last:
+            return shift(x, count)
         everything_out = shift(shift(x, last), 1)
         return np.where((count >= 0) & (count <= last), shift(x, count & last), everything_out)
 

@@ -3,33 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache
 
 from weftgrad import settings
 from weftgrad.backends.emulator.faults import EmulationError
 from weftgrad.backends.emulator.launch import run_kernel
 from weftgrad.backends.emulator.memory import DeviceMemory
-from weftgrad.backends.emulator.targets import TARGETS
+from weftgrad.backends.emulator.targets import TF32_SUFFIX, VARIANTS
 from weftgrad.ir.kernel import Kernel
-from weftgrad.ir.matrix import CUDA_TF32
 from weftgrad.ir.parser import parse_kernel
 from weftgrad.ir.plan import Memory, Step
 from weftgrad.ir.printer import print_kernel
 from weftgrad.ir.target import Target
-from weftgrad.runtime.buffer import Allocator
+from weftgrad.runtime.buffer import Allocator, Arena
 from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.device import Code, Program
 
-_WITH_TF32 = "sm_80 with tf32"
 _kernels: Recent[str, Kernel] = Recent(1024)  # By their text, to spare parsing it.
-
-
-@cache
-def _target_named(name: str) -> Target:
-    if name == _WITH_TF32:
-        return replace(TARGETS["sm_80"], matrix=(*TARGETS["sm_80"].matrix, CUDA_TF32))
-    return TARGETS[name]
 
 
 def open_backend(index: int = 0) -> EmulatorBackend:
@@ -40,17 +29,18 @@ class EmulatorBackend:
     def __init__(self, device: str) -> None:
         self.memory = DeviceMemory()
         self.allocator = Allocator(device, self.memory)
-        self.arena = self.memory.allocate(0)[1]  # Plans run one at a time, so they all share it.
+        self.arena = Arena(self.allocator)
         self.run_is_starting = False
 
     @property
     def identity(self) -> str:
         name: str = settings.EMU_TARGET.value
-        return _WITH_TF32 if name == "sm_80" and settings.ALLOW_TF32 else name
+        has_tf32 = settings.ALLOW_TF32 and name + TF32_SUFFIX in VARIANTS
+        return name + TF32_SUFFIX if has_tf32 else name
 
     @property
     def target(self) -> Target:
-        return _target_named(self.identity)
+        return VARIANTS[self.identity]
 
     def describe(self) -> str:
         return f"an emulator of {self.identity}"
@@ -80,13 +70,11 @@ class EmulatedPlan:
     ) -> None:
         self._backend, self._steps, self._memory = backend, steps, memory
         self._kernels = [_kernel_of(program.code) for program in programs]
-        self._targets = [_target_named(program.code.image.decode()) for program in programs]
+        self._targets = [VARIANTS[program.code.image.decode()] for program in programs]
 
     def reserve(self) -> None:
-        backend = self._backend
-        if self._memory.arena_bytes > backend.arena.data.size:
-            backend.arena = backend.memory.allocate(self._memory.arena_bytes)[1]
-        backend.run_is_starting = True
+        self._backend.arena.reserve(max(self._memory.arena_bytes, 1))  # So that it has an address.
+        self._backend.run_is_starting = True
 
     def __call__(self, addresses: list[int], numbers: Sequence[int]) -> None:
         backend, memory = self._backend, self._memory

@@ -20,6 +20,7 @@ from weftgrad.backends.emulator.values import (
     Value,
     held_as,
     listed,
+    some,
     unless_defined,
 )
 from weftgrad.ir.dtype import bool_
@@ -72,7 +73,7 @@ class Elements(ABC):
         if on is not EVERYONE:
             offsets = offsets * on
         name, size = self.buffer.name, self.buffer.size
-        if offsets.view(np.uint64).max() >= size:  # Unsigned, a negative offset is huge.
+        if some(offsets.view(np.uint64) >= size):  # Unsigned, a negative offset is huge.
             thread, offset = first(on & ((offsets < 0) | (offsets >= size)), threads, offsets)
             raise Fault(f"out of bounds: it {verb} {name}[{offset}], of {size} elements", thread)
         return offsets
@@ -140,7 +141,7 @@ class Scratch(Elements):
 
     def marks_at(self, places: Array, mark: int) -> Array | None:
         marks = self.marks.take(places)
-        return np.where(marks == _UNWRITTEN, mark, marks) if marks.any() else None
+        return np.where(marks == _UNWRITTEN, mark, marks) if some(marks) else None
 
     def write(self, places: Array, data: Array, marks: Array, threads: Array) -> None:
         self.data[places], self.marks[places] = data, marks
@@ -162,7 +163,7 @@ class Shared(Scratch):
             if visitors.is_empty or earlier == kind != "write":
                 continue
             others = visitors.other_than(places, threads)
-            if others.max() >= 0:
+            if some(others >= 0):
                 thread, other, place = first(others >= 0, threads, others, places)
                 element = f"{self.buffer.name}[{place % self.buffer.size}]"
                 what = f"a race on {element}: no barrier parts its {kind} from the {earlier} of"
@@ -200,7 +201,7 @@ class Argument(Elements):
 
     def marks_at(self, places: Array, mark: int) -> Array | None:
         undefined = self.undefined.take(places)
-        return (undefined != 0) * Mark(mark) if undefined.any() else None
+        return (undefined != 0) * Mark(mark) if some(undefined) else None
 
     def rivals(self, places: Array, threads: Array) -> Array:
         """For each access, a thread whose store to the element is not ordered with it, or -1."""
@@ -221,7 +222,7 @@ class Argument(Elements):
         self.require_agreement(places, bits, threads)  # Within this one.
 
     def require_agreement(self, places: Array, bits: Array, threads: Array) -> None:
-        if (differs := self.bits.take(places) != bits).any():
+        if some(differs := self.bits.take(places) != bits):
             others = self.rivals(places, threads)
             self.refuse(differs & (others >= 0), places, threads, others, "value differs from")
 
@@ -231,13 +232,13 @@ class Argument(Elements):
         self.refuse(others >= 0, places, threads, others, "atomic may come before")
 
     def refuse(self, racing: Array, places: Array, threads: Array, others: Array, how: str) -> None:
-        if racing.any():
+        if some(racing):
             thread, other, place = first(racing, threads, others, places)
             what = f"a race on {self.buffer.name}[{place}]: its {how} the store of"
             raise Fault(what, thread, other=other)
 
     def refuse_computed(self, marks: Array, threads: Array) -> None:
-        if marks.any():
+        if some(marks):
             use = f"went into what it stores in {self.buffer.name}"
             require_defined(marks, marks & COMPUTED != 0, threads, use)
 

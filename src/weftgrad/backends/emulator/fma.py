@@ -11,7 +11,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from weftgrad.backends.emulator.values import Array
+from weftgrad.backends.emulator.values import Array, some
 
 _SAFE = 2.0**900  # Between its inverse and it, the steps below neither overflow nor underflow.
 
@@ -25,8 +25,12 @@ def fma(a: Array, b: Array, c: Array) -> Array:
 def _fma32(a: Array, b: Array, c: Array) -> Array:
     product = np.multiply(a, b, dtype=np.float64)  # Exact: it has 48 bits.
     total: Array = product + c
-    may_be_a_tie = not (total.view(np.int64) & (1 << 28) - 1).all()
-    return (_add_to_odd(product, c) if may_be_a_tie else total).astype(np.float32)
+    rounded = total.astype(np.float32)
+    # A tie has only one bit more than a float32 has. Most batches hold none.
+    is_short = total.view(np.int64) & (1 << 28) - 1 == 0
+    if some(is_short) and some(is_short & (abs(total - rounded) > 0)):
+        return _add_to_odd(product, c).astype(np.float32)
+    return rounded
 
 
 def _fma64(a: Array, b: Array, c: Array) -> Array:

@@ -41,7 +41,7 @@ def _number(node: Index, values: Mapping[Node, Value]) -> Any:
         case Min(a, b):
             return _plain(np.minimum(of(a), of(b)))
         case Lookup(x, most):
-            return _plain(values[x].data.astype(np.int64).clip(0, most))
+            return _plain(np.minimum(np.maximum(values[x].data.astype(np.int64), 0), most))
     raise CompilerError(f"{node} has no value in this kernel")
 
 

@@ -7,6 +7,7 @@ counters it does not use.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from weftgrad.ir.available import Available
@@ -37,15 +38,14 @@ class Step:
 
 class Steps:
     def __init__(self, kernel: Kernel) -> None:
-        self.prologue: list[Node] = []
-        self.nodes: set[Node] = set()
+        self.nodes: set[Node] = set()  # All that are evaluated anywhere.
         self._known: Available[None] = Available()
         self._declared: set[Local] = set()
         self._impure: set[Node] = set()
         # For the kernel and each open loop: its counter, and the nodes that have moved to its top.
         self._levels: list[tuple[Node | None, dict[Node, None]]] = [(None, {})]
         self.body = self._block(kernel.body)
-        self.prologue = list(self._levels[0][1])
+        self.prologue = list(self._levels[0][1])  # What no loop changes.
 
     def _block(self, block: Block) -> list[Step]:
         outer = set(self._declared)
@@ -90,7 +90,7 @@ class Steps:
                 here.append(node)
         return here
 
-    def _missing(self, nodes: list[Node] | tuple[Node, ...]) -> list[Node]:
+    def _missing(self, nodes: Iterable[Node]) -> list[Node]:
         return [
             node
             for node in nodes

@@ -5,6 +5,8 @@ Each has few cores, so that small tests already take the paths that large proble
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from weftgrad.ir import matrix
 from weftgrad.ir.dtype import float16
 from weftgrad.ir.matrix import MatrixInstruction
@@ -29,4 +31,11 @@ TARGETS = {
     "metal": _gpu(Threads(32, 1024, 2**31 - 1, 32 << 10, has_float64=False), matrix.METAL),
     "intel": _gpu(Threads(8, 256, 65535, 64 << 10, has_float64=False), matrix.INTEL),
     "amx": Target(16, 32, CORES, 128 << 10, 4 << 20, False, True, matrix=(matrix.AMX,)),
+}
+
+# tf32 drops bits of float32 operands, so a target has it only when the user allows that.
+TF32_SUFFIX = "+tf32"
+_AMPERE = TARGETS["sm_80"]
+VARIANTS = TARGETS | {
+    "sm_80" + TF32_SUFFIX: replace(_AMPERE, matrix=(*_AMPERE.matrix, matrix.CUDA_TF32))
 }

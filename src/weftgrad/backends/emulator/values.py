@@ -66,8 +66,13 @@ def computed(data: Any, *operands: Value) -> Value:
     return Value(data, worst | (worst != 0))
 
 
+def some(array: Array) -> bool:
+    """`array.any()`, which takes several times as long on the small arrays that are usual here."""
+    return bool(np.count_nonzero(array))
+
+
 def unless_defined(marks: Array) -> Array | None:
-    return marks if marks.any() else None
+    return marks if some(marks) else None
 
 
 def choose(condition: Array, yes: Value, no: Value) -> Value:
@@ -82,12 +87,12 @@ def choose(condition: Array, yes: Value, no: Value) -> Value:
 
 def narrowed(threads: Array, condition: Array) -> Array:
     """Those of `threads` that meet `condition`. It is the same object if they all do."""
-    if threads is NOBODY or condition.all():
+    if threads is NOBODY or not some(~condition):
         return threads
     remaining: Array = threads & condition
-    if not remaining.any():
+    if not some(remaining):
         return NOBODY
-    return threads if threads is not EVERYONE and (remaining == threads).all() else remaining
+    return remaining if threads is EVERYONE or some(remaining != threads) else threads
 
 
 def spread(array: Array, shape: tuple[int, ...]) -> Array:

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint fuzz clean
+.PHONY: demo test lint fuzz gpu-check clean
 
 demo: $(VENV)/has-weftgrad
 	$(BIN)/weftgrad demo
@@ -18,6 +18,10 @@ lint: $(VENV)/has-lint
 
 fuzz: $(VENV)/has-test
 	FUZZ_PROGRAMS=5000 $(BIN)/pytest -n auto -q tests/fuzz
+
+# For a machine with a GPU and perhaps no network, so it uses the Python that is there as it is.
+gpu-check:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) tools/gpu_check.py $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist src/*.egg-info

@@ -1,5 +1,7 @@
 """What must be the same on every device, beyond the values of single programs."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -77,6 +79,14 @@ def test_writes_in_place():
     close(centered, a + a.T - a[0][:, None] - (a + a.T).mean(1, keepdims=True))
     close(means, a[0] + (a + a.T).mean(1))
     check(before, a)
+
+
+def test_memory_that_the_garbage_collector_gives_back_is_still_there():
+    cycle = [stored(normal(777))]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    check(stored(normal(777)) + 0, normal(777))
 
 
 def test_random_numbers_are_those_of_the_cpu():

@@ -34,6 +34,9 @@ class Allocator:
         self.device, self.raw, self.kept_bytes = device, raw, kept_bytes
         self._free: dict[int, list[tuple[int, Any]]] = {}
         self._free_bytes = 0
+        # Were a block held only by a buffer in a cycle, the garbage collector would finalize its
+        # owner, and so free it, even as it came back here for reuse.
+        self._lent: dict[int, tuple[int, Any]] = {}
         self._used = GlobalCounters.mem_used_per_device
         self._lock = threading.RLock()  # The garbage collector may release a block at any time.
 
@@ -49,6 +52,7 @@ class Allocator:
             else:
                 block = self.allocate_fresh(size)
             self._used[self.device] += nbytes
+            self._lent[block[0]] = block
         return Buffer(_Allocation(self, block, size, nbytes))
 
     def allocate_fresh(self, size: int, what: str = "bytes") -> tuple[int, Any]:
@@ -64,6 +68,7 @@ class Allocator:
     def _release(self, allocation: _Allocation) -> None:
         with self._lock:
             self._used[self.device] -= allocation.nbytes
+            del self._lent[allocation.block[0]]
             if allocation.size <= self.kept_bytes:
                 self._free.setdefault(allocation.size, []).append(allocation.block)
                 self._free_bytes += allocation.size

@@ -71,6 +71,11 @@ def test_only_its_own_live_addresses_are_valid():
         memory.upload(source=host.data, to=address + 1)
 
 
+def test_a_tensor_too_large_to_emulate_is_refused():
+    with pytest.raises(MemoryError, match=r"cannot allocate .* on EMU"):
+        Tensor.ones(1 << 28, device="EMU").contiguous().realize()
+
+
 def test_a_copy_keeps_what_is_undefined():
     memory = DeviceMemory()
     (source, _kept), (to, block) = memory.allocate(4), memory.allocate(4)

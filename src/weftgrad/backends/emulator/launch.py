@@ -77,6 +77,8 @@ class _Launch:
     def check_limits(self, tasks: int) -> None:
         points = math.prod(self.grid.values())
         self.require(0 <= tasks <= points, f"{tasks} tasks do not fit its grid of {points}")
+        total = tasks * self.threads
+        self.require(total < 2**31, f"{total} threads are too many to emulate")
         if (limits := self.target.threads) is None:
             self.require(not self.kernel.block, "it has threads, and the target has none")
             return

@@ -12,6 +12,7 @@ from weftgrad.backends.emulator.faults import EmulationError
 from weftgrad.backends.emulator.values import Array
 
 POISON = 0xFF  # In undefined bytes: a NaN as a float, so that a result which was missed shows.
+LARGEST_BLOCK = 512 << 20  # With the records of a launch, a byte may take ten of the host's.
 
 # Each block has a range of addresses to itself, far above any that a processor maps, and never
 # used again. So an address from another device, or of a freed block, is always noticed.
@@ -51,7 +52,7 @@ class DeviceMemory:
         self._blocks: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary()
 
     def allocate(self, nbytes: int) -> tuple[int, Region]:
-        if nbytes > _RANGE:
+        if nbytes > LARGEST_BLOCK:
             raise MemoryError(f"cannot allocate {nbytes:,} bytes in the emulator")
         number = next(_ranges)
         block = Region(number * _RANGE, np.empty(nbytes, np.uint8), np.empty(nbytes, np.uint8))

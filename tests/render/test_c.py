@@ -2,6 +2,7 @@
 
 import random
 from functools import reduce
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -251,3 +252,28 @@ def test_matrix_instructions(gpu, instruction):
     narrow = NUMPY[instruction.dtype]
     got = run_on(gpu, builder.finish(), a=a.astype(narrow), b=b.astype(narrow), c=c)
     check(got["c"], a @ b + c)
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [
+        ("m16n8k16_f16_f32", "float16"),
+        ("m16n8k16_bf16_f32", "bfloat16"),
+        ("m16n8k8_f16_f32", "float16"),
+        ("m16n8k8_tf32_f32_lowbits", "float32"),
+    ],
+)
+def test_registers_recorded_on_an_h100(gpu, case, dtype):
+    if gpu.compiler.capability < 80 and case != "m16n8k8_f16_f32":
+        pytest.skip("this card lacks it")
+    with np.load(Path(__file__).parent.parent / "backends/data/mma_golden.npz") as recorded:
+        a, b, c, d = (recorded[f"mma_{case}.{field}"] for field in "abcd")
+    narrow = NUMPY[BY_NAME[dtype]]
+    arrays = {"a": a.view(narrow), "b": b.view(narrow), "c": c.view(np.float32)}
+    heading = (
+        f"a: {dtype}[{arrays['a'].size}], b: {dtype}[{arrays['b'].size}], c: float32[{c.size}]"
+    )
+    held = [f"{name}[{x.shape[2]}*t + lane({x.shape[2]})]" for name, x in arrays.items()]
+    product = f"mma({', '.join(held)}, 16, 8, {16 if 'k16' in case else 8}, 32)"
+    kernel = parsed(heading, f"t: block[{32 * len(c)}]\n{held[2]} = {product}")
+    check(run_on(gpu, kernel, **arrays)["c"].view(np.uint32), d)

@@ -291,11 +291,14 @@ class Expressions:
         """For each run: its lanes, its mask, its place, and if it is wide, the type to move."""
         masks, offsets = self.value(mask, lanes), [at_lane(offset, i) for i in range(lanes)]
         for run in runs(buffer, offsets, masks):
-            place, count = self.element(buffer, offsets[run.start]), run.stop - run.start
-            words = _WORDS[count * buffer.dtype.itemsize] if count > 1 else None
-            if words:
-                place = f"*({self.pointer(buffer, words)})&{place}"
-            yield run, masks[run.start], place, words
+            first, count = offsets[run.start], run.stop - run.start
+            if count == 1:
+                yield run, masks[run.start], self.element(buffer, first), None
+                continue
+            # Indexed as an array of the wide type. NVRTC splits some accesses through `&x[i]`.
+            kind = _WORDS[count * buffer.dtype.itemsize]
+            array = f"(({self.pointer(buffer, kind)}){self.symbols[buffer][0]})"
+            yield run, masks[run.start], f"{array}[{self.index(first // count)}]", kind
 
     def load(self, node: Load) -> Lanes:
         dtype, texts = node.dtype, list[str]()

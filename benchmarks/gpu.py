@@ -164,8 +164,8 @@ def milliseconds(run, wait, seconds):
 
 def error_of(got, want):
     """The norm of the difference, relative to the result's. NaN counts as infinite."""
-    want = want.double().cpu()
-    error = (torch.from_numpy(got.numpy()).double() - want).norm() / want.norm()
+    assert got.shape == want.shape, f"the result has shape {got.shape}, not {want.shape}"
+    error = (got.to(want.device).double() - want.double()).norm() / want.double().norm()
     return error.nan_to_num(nan=torch.inf).item()
 
 
@@ -196,12 +196,14 @@ def measure(name, device, tiny):
 
     their_inputs, our_inputs = inputs()  # New ones, which the replay must be pointed at.
     exact = theirs(*(x.float() for x in their_inputs))
-    error = max(map(error_of, ours(*our_inputs), exact))
-    # A narrow type can change which element a maximum picks, and with it a gradient.
-    tolerance = 1e-4 if dtype == "float32" else 5e-2 if workload.gradients else 2e-2
+    results = [torch.from_numpy(result.numpy()) for result in ours(*our_inputs)]
+    error = max(map(error_of, results, exact))
+    # A narrow type can change which element a maximum picks, so torch's own error is a guide.
+    their_error = max(map(error_of, theirs(*their_inputs), exact))
+    tolerance = max(1e-4 if dtype == "float32" else 2e-2, 3 * their_error)
     return {
         "name": name,
-        "right": error <= tolerance,
+        "right": error <= tolerance < 0.5,
         "error": error,
         "ms": our_time,
         "torch_ms": their_time,

@@ -27,7 +27,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PROBE_SECONDS, TEST_SECONDS, BENCHMARK_SECONDS = 30, 210, 220
 ONE_BENCHMARK_SECONDS = 50
-MOST_AT_ONCE = 10
+MOST_AT_ONCE = 12
 SUITE_SHARES = 4
 WORKLOADS = (
     *("matmul", "pointwise", "norm_softmax", "attention", "mlp", "convolution", "sort_scan"),
@@ -110,17 +110,17 @@ def pytest_command(*paths, share=0, shares=1):
 
 def test_jobs(device, sanitizer):
     jobs = []
-    if sanitizer:  # First, as the slowest. Tests make driver calls fail on purpose.
-        for tool in ("memcheck", "racecheck"):
-            checked = [sanitizer, f"--tool={tool}", "--error-exitcode=9", "--report-api-errors=no"]
-            for share in range(2):
-                tests = pytest_command("tests/devices/test_programs.py", share=share, shares=2)
-                jobs.append(Job(f"{tool} {share + 1}/2", checked + tests, pytest_summary))
     for share in range(SUITE_SHARES):
         tests = pytest_command("tests/devices", share=share, shares=SUITE_SHARES)
         jobs.append(Job(f"device suite {share + 1}/{SUITE_SHARES}", tests, pytest_summary))
     if device == "CUDA":
         jobs += [Job(k, pytest_command(path), pytest_summary) for k, path in CARD_TESTS.items()]
+    if sanitizer:  # The bindings ask for functions that an older driver lacks.
+        for tool in ("memcheck", "racecheck"):
+            checked = [sanitizer, f"--tool={tool}", "--error-exitcode=9", "--report-api-errors=no"]
+            for share in range(2):
+                tests = pytest_command("tests/devices/test_programs.py", share=share, shares=2)
+                jobs.append(Job(f"{tool} {share + 1}/2", checked + tests, pytest_summary))
     return jobs
 
 
@@ -149,9 +149,11 @@ def run(job, deadline, environment, logs):
                 os.killpg(process.pid, signal.SIGKILL)  # The group is this job's alone.
                 with suppress(subprocess.TimeoutExpired):  # One that is stuck in the driver.
                     process.wait(1)
-    seconds = time.monotonic() - start
+    seconds, output = time.monotonic() - start, log.read_text(errors="replace")
+    if re.search(r"^=====.*Device not supported", output, re.M):  # As in some sandboxes.
+        return Row(job.name, "skipped", "compute-sanitizer does not support this device", seconds)
     print(f"{job.name}: {verdict}", file=sys.stderr, flush=True)
-    return Row(job.name, verdict, job.summary(log.read_text(errors="replace")), seconds)
+    return Row(job.name, verdict, job.summary(output), seconds)
 
 
 def check(options, logs):

@@ -234,7 +234,7 @@ def test_a_forked_child_and_the_exit_make_no_calls(driver):
                 x.tolist()
             except DeviceError as error:
                 del x
-                Device["CUDA"].allocator._trim(0), gc.collect()
+                Device["CUDA"].allocator.free_cache(), gc.collect()
                 print("spawn" in str(error), Tensor([3], "CPU").tolist(), len(driver.calls))
             sys.stdout.flush()
             os._exit(0)

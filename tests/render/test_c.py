@@ -51,6 +51,10 @@ def test_every_operation_cast_and_literal_is_as_on_the_cpu(gpu, dtype):
                     results[op] = a.apply(op, None if op in UNARY else b)
                 except DTypeError:
                     continue
+        if dtype.is_int:  # A GPU's registers are wider than some types, and results must wrap.
+            wrapped = {"neg": -a, "abs": abs(a), "sum": a + b, "product": a * b, "quotient": a / b}
+            results |= {f"{name} as a float": x.cast(float32) for name, x in wrapped.items()}
+            results |= {f"{name} compared": x < b for name, x in wrapped.items()}
         results |= {other: a.cast(other) for other in BY_NAME.values()}
         twins = [other for other in BY_NAME.values() if other.bitsize == dtype.bitsize]
         results |= {f"bits as {other}": a.bitcast(other) for other in twins}

@@ -61,8 +61,7 @@ class Allocator:
             try:
                 return self.raw.allocate(size)
             except MemoryError:
-                with self._lock:
-                    self._trim(0)
+                self.free_cache()
         raise MemoryError(f"cannot allocate {size:,} {what} on {self.device}")
 
     def _release(self, allocation: _Allocation) -> None:
@@ -74,6 +73,11 @@ class Allocator:
                 self._free_bytes += allocation.size
                 if self._free_bytes > self.kept_bytes:
                     self._trim(self.kept_bytes)
+
+    def free_cache(self) -> None:
+        """Lets go of the blocks that are kept. A GPU frees them when it is next waited for."""
+        with self._lock:
+            self._trim(0)
 
     def _trim(self, most: int) -> None:
         for size in list(self._free):

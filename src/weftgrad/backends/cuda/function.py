@@ -20,9 +20,10 @@ class Function:
 
     def __init__(self, context: Context, image: bytes | str, name: str, shared_bytes: int) -> None:
         self.name, self.shared_bytes, self._context = name, shared_bytes, context
-        data = image.encode() if isinstance(image, str) else bytes(image)
+        # PTX is a C string. It is held, since the driver may load code only when it is needed.
+        self._image = (image.encode() if isinstance(image, str) else bytes(image)) + b"\0"
         with context:
-            module = call(cu.cuModuleLoadData, data + b"\0", about=name)  # PTX is a C string.
+            module = call(cu.cuModuleLoadData, self._image, about=name)
             context.release_with(self, cu.cuModuleUnload, module)
             self.handle = call(cu.cuModuleGetFunction, module, name.encode(), about=name)
             if shared_bytes:  # More than 48 KiB, static memory included, must be asked for.

@@ -8,6 +8,7 @@ import pytest
 
 # Set before weftgrad is imported, which reads the environment once. Subprocesses inherit them.
 os.environ["VERIFY"] = "1"
+os.environ.setdefault("DEV", "CPU")  # Also where there is a GPU: tests/devices is for that.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="weftgrad-tests-")
 

@@ -182,13 +182,14 @@ PROGRAMS = {
     "epilogue": _forward(
         lambda a, b, c: (a.relu() @ b + c).tanh(), None, (35, 20), (20, 36), (36,)
     ),
+    "tiny matmul": _forward(lambda a, b: a @ b, None, (8, 32), (32, 32)),
     "batches": _forward(lambda a, b: a @ b, None, (2, 3, 17, 8), (3, 8, 21), dtype="float16"),
     "split sum": _forward(
         lambda a, b: (a.T @ b).relu(), None, (1100, 20), (1100, 24), dtype="float16"
     ),
     "matrix and vector": _both(lambda a, v: a @ v, None, (50, 200), (200,)),
-    "double matmul": _forward(lambda a, b: a @ b, None, (20, 18), (18, 33), dtype="float64"),
-    "integer matmul": _forward(lambda a, b: a @ b, None, (20, 18), (18, 33), dtype="int32"),
+    "double matmul": _forward(lambda a, b: a @ b, None, (30, 18), (18, 33), dtype="float64"),
+    "integer matmul": _forward(lambda a, b: a @ b, None, (30, 18), (18, 33), dtype="int32"),
     "convolution": _convolution((2, 3, 9, 9), (20, 3, 3, 3), (20,), padding=1),
     "half strided convolution": _convolution(
         (2, 8, 10, 9), (16, 8, 3, 3), stride=2, padding=1, dtype="float16"

@@ -76,3 +76,12 @@ def test_generated_kernels_cost_what_the_mathematics_does(isa):
     a, b, c = Tensor(normal(192, 100)), Tensor(normal(100, 192)), Tensor(normal(1003))
     assert total(a @ b).ops == pytest.approx(2 * 192 * 100 * 192, rel=0.05)
     assert total(c * c + 1) == Cost(2 * 1003, 8 * 1003, 8 * 1003)
+
+
+def test_a_triangle_counts_as_half_a_square():
+    body = """
+        for i in range(0, 8):
+            for j in range(0, i + 1):
+                y[j] = neg(y[j])
+    """
+    assert estimate(parsed("y: float32[8]", body)).ops == 36

@@ -1,8 +1,9 @@
 """Cost estimates, read off kernel IR.
 
 Work is multiplied through loops and the launch grid. Estimates add up, and are symbolic where
-extents are. Where trips differ, as at a ragged edge, all but the last count as the first. A branch
-on data counts as its dearest arm, and a `while` as one trip.
+extents are. Where trips differ, they are taken to change evenly, as under a causal mask, or only in
+the last, as at a ragged edge. A branch on data counts as its dearest arm, and a `while` as one
+trip.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from weftgrad.ir.index import (
     add,
     evaluate,
     high,
+    low,
     maximum,
     minimum,
     prod,
@@ -84,7 +86,9 @@ def _repeat(tally: _Tally, var: Var, start: Size, stop: Size) -> _Tally:
     def total(n: Size) -> Size:
         if var not in symbols_of(n):
             return n * trips
-        first, last = substitute(n, {var: start}), substitute(n, {var: stop - 1})
+        first, second, last = (substitute(n, {var: i}) for i in (start, start + 1, stop - 1))
+        if second != first and second != last and low(trips) > 2:
+            return (first + last) * trips // 2
         return first * trips + (last - first) * minimum(trips, 1)
 
     return {key: total(n) for key, n in tally.items()}

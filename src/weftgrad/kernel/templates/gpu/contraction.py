@@ -29,6 +29,7 @@ from weftgrad.kernel.templates.gpu.tiles import Operand, Sums, Team, narrowed
 SIDES = (128, 64, 32)
 MOST_SUM_BYTES = 64 << 10  # A quarter of a core's registers.
 SHORTEST_SPLIT = 256
+MOST_UNTILED = 1 << 14  # So few products are done before a tile would be through its barriers.
 
 
 def contraction(nest: Nest, target: Target) -> list[Kernel]:
@@ -36,6 +37,9 @@ def contraction(nest: Nest, target: Target) -> list[Kernel]:
     product = as_product(nest, fold)
     if product is None:
         return reduction(as_reduction(nest, fold), target)
+    has_instruction = target.instruction_for(narrowed(fold.body.inputs, target)[0].dtype)
+    if not has_instruction and points(nest.axes + fold.axes) <= MOST_UNTILED:
+        return reduction(nest.replace(anchor=Anchor.MAP), target)
     (row, rows), (depth, depths) = merged(product.rows), merged(product.depth)
     stores = substitute(rebind(nest.stores, fold.axes, (depth,), depths), rows)
     nest = Nest(Anchor.CONTRACT, (*product.batch, row, product.column), (), stores)

@@ -64,12 +64,14 @@ def test_a_replay_follows_new_inputs_and_keeps_old_results():
 
 
 def test_a_replay_follows_symbolic_sizes_down_to_zero():
-    x, w = stored(array := normal(300, 8)), stored(weights := normal(8, 8))
-    step = TinyJit(lambda n: (x[:n] @ w).contiguous().relu().sum(0))
-    sizes = [5, 300, 17, 200, 0, 200, 1, 0, 299]
-    results = [step(Variable("n", 0, 300).bind(n)) for n in sizes]
-    for n, result in zip(sizes, results, strict=True):
-        close(result, np.maximum(array[:n] @ weights, 0).sum(0))
+    w = stored(weights := normal(8, 8))
+    step = TinyJit(lambda x, n: (x[:n] @ w).contiguous().relu().sum(0))
+    sizes = [5, 900, 17, 700, 0, 200, 1, 0, 899]
+    arrays = [normal(900, 8, seed=i) for i in range(len(sizes))]
+    n = Variable("n", 0, 900)
+    results = [step(stored(x), n.bind(size)) for x, size in zip(arrays, sizes, strict=True)]
+    for x, size, result in zip(arrays, sizes, results, strict=True):
+        close(result, np.maximum(x[:size] @ weights, 0).sum(0))
 
 
 def test_a_replay_follows_the_arena_when_it_moves():

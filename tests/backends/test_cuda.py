@@ -153,6 +153,8 @@ READY_MADE = """extern "C" __global__ void turn(float* x, float scale, int count
 @on_card_only
 @pytest.mark.parametrize("form", [Compiler.image, Compiler.ptx])
 def test_ready_made_code_runs(gpu, form):
+    if form is Compiler.ptx and gpu.driver_version < gpu.compiler.version:
+        pytest.skip("this NVRTC's PTX is too new for the driver")
     function = gpu.load(form(gpu.compiler, READY_MADE, "turn"), "turn", shared_bytes=61_000)
     buffer = gpu.allocator.from_host((x := normal(64)).view(np.uint8).data)
     function.launch(1, (64, 1), buffer, np.float32(2), ctypes.c_int(64))

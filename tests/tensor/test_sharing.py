@@ -148,9 +148,9 @@ def test_what_cannot_be_shared():
         __dlpack__ = None
 
         def __dlpack_device__(self):
-            return 2, 0
+            return 8, 0
 
-    with pytest.raises(DeviceError, match=r"\(2, 0\)"):
+    with pytest.raises(DeviceError, match=r"\(8, 0\)"):
         from_dlpack(OnGpu())
     with pytest.raises(DTypeError, match="list"):
         from_dlpack([1.0])

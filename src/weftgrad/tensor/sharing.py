@@ -4,7 +4,8 @@ A shared Storage keeps its address. Their writes show in whatever is computed af
 an expression built earlier. Ours show once they are realized.
 
 NumPy makes and takes the DLPack capsules, and so manages their lifetimes. Types that it lacks pass
-as unsigned integers, with the type code in the capsule changed on the way.
+as unsigned integers, and a GPU's memory as the CPU's, with the capsule changed on the way. NumPy
+never reads through such an array, and nothing here may.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from weftgrad.ir.coordinates import flatten
 from weftgrad.ir.dtype import BY_NAME, UNSIGNED, DType
 from weftgrad.ir.index import Axis, Shape, evaluate, stride_of, symbols_of
 from weftgrad.runtime.buffer import Home, claim
-from weftgrad.runtime.device import LOCK, Device
+from weftgrad.runtime.device import LOCK, Accelerator, Backend, Device
 from weftgrad.tensor import host
 from weftgrad.tensor.arguments import to_int, to_shape
 from weftgrad.tensor.attention import Attending
@@ -33,10 +34,11 @@ from weftgrad.tensor.record import stored
 from weftgrad.tensor.storage import Cell, Storage, View
 from weftgrad.tensor.tracing import current
 
-# From dlpack.h: kDLCPU, kDLUInt, and the DLDataTypeCode of each float that NumPy lacks.
-_CPU, _UNSIGNED = 1, 1
+# From dlpack.h: kDLCPU, kDLCUDA, kDLUInt, and the DLDataTypeCode of each float that NumPy lacks.
+_CPU, _CUDA, _UNSIGNED = 1, 2, 1
 _CODES = {"bfloat16": 4, "fp8e4m3": 10, "fp8e4m3fnuz": 11, "fp8e5m2": 12, "fp8e5m2fnuz": 13}
-_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
+_HEADER_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+_NO_STREAM, _LEGACY_STREAM = -1, 1  # The second is the one that the CUDA back end works on.
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -46,22 +48,56 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def _type_code(capsule: Any) -> ctypes.c_uint8:
-    if (name := _capsule_name(capsule)) not in _CODE_OFFSETS:
+class _Header(ctypes.Structure):
+    """The start of a DLTensor."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+    )
+
+
+def _header(capsule: Any) -> _Header:
+    if (name := _capsule_name(capsule)) not in _HEADER_OFFSETS:
         raise BufferError(f"a capsule named {name!r} is used up, or is not DLPack's")
-    return ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _CODE_OFFSETS[name])
+    return _Header.from_address(_capsule_pointer(capsule, name) + _HEADER_OFFSETS[name])
 
 
 class Sharing(Attending):
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _CPU, 0
+        kind, _, index = Device.canonicalize(self.device).partition(":")
+        return (_CUDA, int(index or 0)) if kind == "CUDA" else (_CPU, 0)
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
-        """Realizes and shares. A view that strides cannot describe is copied."""
+        """Realizes and shares. A view that strides cannot describe is copied.
+
+        On a GPU, the consumer's `stream` is made to wait for the values.
+        """
         if current.trace:
             raise JitError(
                 "a jitted function cannot share a tensor: return it, and share it outside"
             )
+        device, backend, stream = self.__dlpack_device__(), Device[self.device], None
+        if device[0] == _CPU and backend.allocator.device != "CPU":  # DLPack has no name for it.
+            if copy is False:
+                raise BufferError(f"a tensor on {self.device} cannot be shared without a copy")
+            return self.to("CPU").__dlpack__(**options)
+        if device[0] == _CUDA:
+            stream, wanted = options.pop("stream", None), options.pop("dl_device", None)
+            if stream is not None and (type(stream) is not int or stream < _NO_STREAM):
+                raise TypeError(f"a stream is None, -1 or a CUDA stream's handle, not {stream!r}")
+            if wanted == (_CPU, 0) and copy is not False:
+                return self.to("CPU").__dlpack__(**options)
+            if wanted not in (None, device):
+                raise BufferError(f"cannot share DLPack device {device}'s memory with {wanted}")
+        capsule = self._capsule(copy, options)
+        if stream and stream != _NO_STREAM and isinstance(backend, Accelerator):
+            backend.hand_over(stream)
+        return capsule
+
+    def _capsule(self, copy: bool | None, options: dict[str, Any]) -> Any:
         layout = None if copy else _strided(self._cell)
         if layout is None and copy is False:
             raise BufferError(f"this view of shape {self.shape} cannot be shared without a copy")
@@ -81,41 +117,51 @@ class Sharing(Attending):
         array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
         capsule = array.__dlpack__(**options)
         if not dtype.fmt:
-            _type_code(capsule).value = _CODES[dtype.name]
+            _header(capsule).code = _CODES[dtype.name]
+        _header(capsule).device = self.__dlpack_device__()
         return capsule
 
     @classmethod
     def from_dlpack(cls, source: Any, *, copy: bool | None = None) -> Self:
         """Shares the memory of a NumPy array, a torch tensor or the like.
 
-        Memory with gaps, repeats or a backward axis is copied, unless `copy` is False. Writes to
-        a tensor over read-only memory go to memory of its own.
+        Memory with gaps, repeats or a backward axis is copied, unless `copy` is False. So is a
+        GPU's that does not start at a multiple of 16 bytes. Writes to a tensor over read-only
+        memory go to memory of its own.
         """
         if isinstance(source, cls):
             return source.clone() if copy else source.detach()
-        array, dtype = _borrow(source)
+        array, dtype, device = _borrow(source)
         order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
-        dense = array.transpose(order)
-        if not copy and dense.flags.c_contiguous and dense.flags.aligned:
-            whole = cls._over(dense.ctypes.data, dense.shape, dtype, dense, dense.flags.writeable)
-            return whole if order == sorted(order) else whole.permute(np.argsort(order).tolist())
-        if copy is False:
-            raise BufferError(f"cannot share shape {array.shape} with strides {array.strides}")
-        return cls._of(host.from_array(array, Device["CPU"]), "CPU").bitcast(dtype)
+        dense, backend = array.transpose(order), Device[device]
+        address, alignment = dense.ctypes.data, max(dtype.itemsize, backend.target.alignment)
+        if not dense.size and device != "CPU":  # Its address need not be the device's.
+            return cls._of(host.from_array(array, backend), device).bitcast(dtype)
+        if dense.flags.c_contiguous and not copy and (address % alignment == 0 or not dense.size):
+            whole = cls._over(address, dense.shape, dtype, dense, dense.flags.writeable, device)
+        elif copy is False:
+            layout = f"shape {array.shape} with strides {array.strides} at {address:#x}"
+            raise BufferError(f"cannot share {layout}: it is not dense and aligned to {alignment}")
+        elif device != "CPU" and dense.flags.c_contiguous:
+            buffer = backend.allocator.allocate(dense.nbytes)
+            backend.allocator.raw.copy(source=address, to=buffer.address, nbytes=dense.nbytes)
+            backend.synchronize()  # The source may be freed, and reused on another stream.
+            whole = cls._of(stored(buffer, Hole(dtype, dense.shape)), device)
+        else:
+            readable = array if device == "CPU" else _downloaded(array, backend)
+            return cls._of(host.from_array(readable, backend), device).bitcast(dtype)
+        return whole if order == sorted(order) else whole.permute(np.argsort(order).tolist())
 
     @classmethod
     def from_blob(
         cls, ptr: int, shape: Any, dtype: DTypeLike | None = None, device: str | None = None
     ) -> Self:
         """Shares dense memory at an address, which must stay valid while anything may read it."""
-        sizes, dtype = (
-            tuple(map(to_int, to_shape([shape]))),
-            to_dtype(dtype or dtypes.default_float),
-        )
-        if to_int(ptr) <= 0 or ptr % dtype.itemsize:
-            raise ValueError(
-                f"{ptr:#x} is not an address of {dtype}, a multiple of {dtype.itemsize}"
-            )
+        sizes = tuple(map(to_int, to_shape([shape])))
+        dtype = to_dtype(dtype or dtypes.default_float)
+        alignment = max(dtype.itemsize, Device[device].target.alignment)
+        if to_int(ptr) <= 0 or ptr % alignment:
+            raise ValueError(f"{ptr:#x} is not an address of {dtype}, a multiple of {alignment}")
         return cls._over(int(ptr), sizes, dtype, None, True, Device.canonicalize(device))
 
     @classmethod
@@ -126,7 +172,7 @@ class Sharing(Attending):
         dtype: DType,
         owner: Any,
         writable: bool,
-        device: str = "CPU",
+        device: str,
     ) -> Self:
         buffer = Device[device].allocator.borrow(address, math.prod(shape) * dtype.itemsize, owner)
         tensor = cls._of(stored(buffer, Hole(dtype, shape)), device)
@@ -134,26 +180,36 @@ class Sharing(Attending):
         return tensor
 
 
-def _borrow(source: Any) -> tuple[np.ndarray[Any, Any], DType]:
-    """An array over the source's memory, and the dtype that its bits stand for."""
+def _borrow(source: Any) -> tuple[np.ndarray[Any, Any], DType, str]:
+    """An array over the source's memory, the dtype that its bits stand for, and its device."""
     if not hasattr(source, "__dlpack__"):
         raise DTypeError(f"{type(source).__name__} has no __dlpack__: copy it with Tensor(...)")
-    if (device := tuple(map(int, source.__dlpack_device__())))[0] != _CPU:
-        raise DeviceError(f"only CPU memory can be shared, not that of DLPack device {device}")
+    kind, index = map(int, source.__dlpack_device__())
+    if kind not in (_CPU, _CUDA):
+        raise DeviceError(f"only CPU and CUDA memory can be shared, not DLPack's {(kind, index)}")
+    device = Device.canonicalize("CPU" if kind == _CPU else f"CUDA:{index}")
+    stream = {"stream": _LEGACY_STREAM} if kind == _CUDA else {}
     names: list[str] = []
 
     def disguised(**options: Any) -> Any:
-        capsule = source.__dlpack__(**options)
-        code = _type_code(capsule)
-        names.extend(name for name, number in _CODES.items() if number == code.value)
-        code.value = _UNSIGNED if names else code.value
+        capsule = source.__dlpack__(**options | stream)
+        header = _header(capsule)
+        names.extend(name for name, number in _CODES.items() if number == header.code)
+        header.code, header.device = _UNSIGNED if names else header.code, (_CPU, 0)
         return capsule
 
-    methods = {"__dlpack__": staticmethod(disguised), "__dlpack_device__": lambda _: device}
+    methods = {"__dlpack__": staticmethod(disguised), "__dlpack_device__": lambda _: (_CPU, 0)}
     array = np.from_dlpack(type("Disguised", (), methods)())
     if (dtype := BY_NAME.get(names[0] if names else array.dtype.name)) is None:
         raise DTypeError(f"cannot make a tensor from {array.dtype}. It takes {', '.join(BY_NAME)}")
-    return array, dtype
+    return array, dtype, device
+
+
+def _downloaded(array: np.ndarray[Any, Any], backend: Backend) -> np.ndarray[Any, Any]:
+    """A copy on the host of an array that lies on a device, with its gaps."""
+    start, stop = np.lib.array_utils.byte_bounds(array)
+    backend.allocator.raw.download(source=start, to=memoryview(data := bytearray(stop - start)))
+    return np.ndarray(array.shape, array.dtype, data, array.ctypes.data - start, array.strides)
 
 
 def _pin(storage: Storage) -> tuple[int, Any]:

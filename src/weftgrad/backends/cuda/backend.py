@@ -65,9 +65,9 @@ class CudaBackend:
         if (capability := 10 * major + minor) < OLDEST:
             raise DeviceError(f"{self._name} is sm_{capability}, and weftgrad needs sm_{OLDEST}")
         self.compiler = Compiler(capability)
-        self._driver = divmod(call(cu.cuDriverGetVersion) // 10, 100)
-        if self._driver[0] < self.compiler.version[0]:
-            have, need = "{}.{}".format(*self._driver), self.compiler.version[0]
+        self.driver_version = divmod(call(cu.cuDriverGetVersion) // 10, 100)
+        if self.driver_version[0] < self.compiler.version[0]:
+            have, need = "{}.{}".format(*self.driver_version), self.compiler.version[0]
             raise DeviceError(f"NVIDIA's driver is for CUDA {have}, and NVRTC needs CUDA {need}")
         self._targets = [target_of(context.attribute, capability, tf32) for tf32 in (False, True)]
         self._total_bytes: int = call(cu.cuDeviceTotalMem, context.device)
@@ -92,7 +92,9 @@ class CudaBackend:
 
     def describe(self) -> str:
         card = f"{self._name}, {self.target.cores} multiprocessors, {self._total_bytes >> 20} MiB"
-        return f"{card}, driver {self._driver[0]}.{self._driver[1]}, {self.compiler.describe()}"
+        driver = "driver for CUDA {}.{}".format(*self.driver_version)
+        others = f" (one of {self.context.gpus} GPUs)" * (self.context.gpus > 1)
+        return f"{card}, {driver}, {self.compiler.describe()}{others}"
 
     # ---- Compiling ----
 

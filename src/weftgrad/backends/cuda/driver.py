@@ -62,8 +62,9 @@ class Context:
 
     def __init__(self, index: int) -> None:
         self.name = f"CUDA:{index}" if index else "CUDA"
-        if index >= (count := start_driver()):
-            raise DeviceError(f"there is no {self.name}: the number of GPUs is {count}")
+        self.gpus = start_driver()
+        if index >= self.gpus:
+            raise DeviceError(f"there is no {self.name}: the number of GPUs is {self.gpus}")
         self.device = call(cu.cuDeviceGet, index)
         self.last_kernels: Sequence[str] = ()
         self._handle: Any = None

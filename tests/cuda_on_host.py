@@ -2,11 +2,14 @@
 
 import ctypes
 import re
+import shutil
 import subprocess
 import tempfile
 import threading
 from functools import cache
 from pathlib import Path
+
+import pytest
 
 from weftgrad import settings
 
@@ -69,6 +72,8 @@ def _folder():
 
 def build(source, *flags):
     """The path of a shared library."""
+    if not shutil.which("g++"):
+        pytest.skip("running CUDA source on the host needs g++")
     path = Path(tempfile.mkdtemp(dir=_folder()), "library.so")
     command = ["g++", "-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-xc++", "-", "-xnone"]
     done = subprocess.run([*command, *flags, "-o", path], input=source.encode(), stderr=-1)

@@ -1,3 +1,4 @@
+import os
 import stat
 
 import pytest
@@ -98,3 +99,18 @@ def test_recent_drops_the_entry_that_was_used_least_recently():
     assert [recent.get(key) for key in "abc"] == [1, None, 3]
     recent.put("a", 4), recent.put("d", 5)
     assert [recent.get(key) for key in "acd"] == [4, None, 5]
+
+
+def test_the_entries_used_longest_ago_are_pruned(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    keys = [cache.make_key(i) for i in range(6)]
+    for age, key in enumerate(keys[:5]):
+        cache.save(key, "value")
+        os.utime(settings.cache_folder() / key, (age, age))
+    (download := settings.cache_folder() / "weights.bin").write_bytes(bytes(1000))
+    assert cache.load(keys[0]) == "value"
+    monkeypatch.setattr(cache, "MOST_BYTES", 3 * (settings.cache_folder() / keys[0]).stat().st_size)
+    monkeypatch.setattr(cache, "SAVES_BETWEEN_PRUNINGS", 1)
+    cache.save(keys[5], "value")
+    assert [i for i, key in enumerate(keys) if cache.load(key)] == [0, 4, 5]
+    assert download.exists()

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import os
+import re
 import tempfile
 import zlib
 from collections import OrderedDict
@@ -17,6 +19,11 @@ from weftgrad import settings
 
 K = TypeVar("K")
 V = TypeVar("V")
+
+MOST_BYTES = 256 << 20
+SAVES_BETWEEN_PRUNINGS = 500
+# Short processes save little, so they start at a random point and share the work between them.
+_saves = itertools.count(int.from_bytes(os.urandom(2)))
 
 
 class Recent(Generic[K, V]):
@@ -64,9 +71,11 @@ def load(key: str) -> Any:
     if not settings.CACHELEVEL:
         return None
     try:
-        data = (settings.cache_folder() / key).read_bytes()
+        data = (path := settings.cache_folder() / key).read_bytes()
     except OSError:
         return None
+    with suppress(OSError):
+        os.utime(path)  # So that it is among the last to be pruned.
     checksum, payload = data[:32], data[32:]
     return json.loads(zlib.decompress(payload)) if checksum == _checksum(key, payload) else None
 
@@ -86,3 +95,18 @@ def save(key: str, value: Any) -> None:
         except BaseException:
             os.unlink(partial)
             raise
+        if next(_saves) % SAVES_BETWEEN_PRUNINGS == 0:
+            _prune(folder)
+
+
+def _prune(folder: Path) -> None:
+    """Removes the entries used longest ago until the rest fit. Downloads are left alone."""
+    entries = []
+    for path in folder.iterdir():
+        with suppress(OSError):  # Another process may be pruning too.
+            if re.fullmatch(r"[0-9a-f]{40}|tmp.*\.partial", path.name):
+                entries.append(((facts := path.stat()).st_mtime, facts.st_size, path))
+    room = MOST_BYTES
+    for _, size, path in sorted(entries, reverse=True):
+        if (room := room - size) < 0:
+            path.unlink(missing_ok=True)

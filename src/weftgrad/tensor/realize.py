@@ -11,6 +11,7 @@ from weftgrad.graph.views import Reshape, View
 from weftgrad.ir.expr import effort
 from weftgrad.runtime.buffer import Buffer
 from weftgrad.runtime.device import LOCK, Backend, Device
+from weftgrad.runtime.interrupts import Uninterrupted
 from weftgrad.tensor import history
 from weftgrad.tensor.plans import Launch, find_plan
 from weftgrad.tensor.record import Record
@@ -37,13 +38,15 @@ def compute(roots: Iterable[Record], backend: Backend, realize: bool) -> None:
             pending = [record for record in pending if record.buffer is None]
         if not pending:
             return
-        # Preparing has a frame of its own, so that its references to old values are gone by now.
-        launch, regions, outputs = _prepare(pending, backend, realize)
-        if launch is not None:
-            for record, buffer in zip(outputs, launch.executable.claim(regions), strict=True):
-                record.buffer = buffer
-            launch.executable.run(regions, tuple([bound.value for bound in launch.bound]))
-        publish_writes()
+        launch, regions, outputs, commit = _prepare(pending, backend, realize)
+        with Uninterrupted():
+            commit()
+            del commit  # It held the old values, whose memory may now be free to claim.
+            if launch is not None:
+                for record, buffer in zip(outputs, launch.executable.claim(regions), strict=True):
+                    record.buffer = buffer
+                launch.executable.run(regions, tuple([bound.value for bound in launch.bound]))
+            publish_writes()
 
 
 def _transfer(roots: Sequence[Record], realize: bool) -> None:
@@ -54,8 +57,9 @@ def _transfer(roots: Sequence[Record], realize: bool) -> None:
             compute([source], Device[op.origin], realize=False)
             assert source.buffer is not None
             copy = local(source.buffer, Device[op.destination])
-            history.settle([source, record], {record: realize and record in roots})
-            record.buffer = copy
+            with Uninterrupted():
+                history.settle([source, record], {record: realize and record in roots})
+                record.buffer = copy
 
 
 def compute_soon(storage: Storage) -> None:
@@ -101,7 +105,8 @@ def pending_graph(
 
 def _prepare(
     roots: Sequence[Record], backend: Backend, realize: bool
-) -> tuple[Launch | None, list[Buffer], list[Record]]:
+) -> tuple[Launch | None, list[Buffer], list[Record], Callable[[], None]]:
+    """Does all that takes long or may fail. Records change only when the last result is called."""
     outputs = dict.fromkeys(roots, realize)
     if (due := _take_due(backend)) and Device.several_are_open:
         _transfer(due, realize=False)
@@ -124,10 +129,13 @@ def _prepare(
         overwrites = tuple([(i, slots[leaf]) for i, leaf in enumerate(old) if leaf in slots])
         launch = find_plan(order, leaves, computed, overwrites, backend)
         regions = buffers_of(leaves, backend) + launch.scalars + launch.executable.allocate()
-    history.settle(leaves + order, outputs)
-    for record, buffer in shared.items():
-        record.buffer = buffer
-    return launch, regions, computed
+
+    def commit() -> None:
+        history.settle(leaves + order, outputs)
+        for record, buffer in shared.items():
+            record.buffer = buffer
+
+    return launch, regions, computed, commit
 
 
 def buffers_of(records: Iterable[Record], backend: Backend) -> list[Buffer]:

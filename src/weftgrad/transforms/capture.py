@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from weftgrad.errors import JitError
@@ -17,6 +18,7 @@ from weftgrad.ir.index import Bound, Index
 from weftgrad.ir.node import substitute
 from weftgrad.runtime.buffer import Buffer
 from weftgrad.runtime.device import Backend, Device
+from weftgrad.runtime.interrupts import Uninterrupted
 from weftgrad.tensor import history
 from weftgrad.tensor.arguments import value_of
 from weftgrad.tensor.plans import find_plan
@@ -30,6 +32,7 @@ from weftgrad.transforms.gradient import Backward
 from weftgrad.transforms.guards import SCALARS
 from weftgrad.transforms.trees import map_results
 
+_NO_GUARD = nullcontext()  # Without writes, an interrupted call leaves nothing behind.
 _NOT_KEPT = (
     "this gradient was made inside a jitted function, which does not compute it unless the tensor "
     "has requires_grad=True or the function realizes its grad"
@@ -299,17 +302,18 @@ class Capture:
             past = history.Past.after([cells[i].value for i in self.sources])
             for i in self.depends:
                 outputs[i].past = past
-        for output, position in self.writes:
-            cell = cells[position]
-            if isinstance(cell, Storage):
-                cell.set(outputs[output])
-            else:
-                cell.write(outputs[output])
-        for record, buffer in zip(outputs, executable.claim(regions), strict=False):
-            record.buffer = buffer
-        executable.run(regions, values)
-        if self.writes:
-            publish_writes()
+        with Uninterrupted() if self.writes else _NO_GUARD:
+            for output, position in self.writes:
+                cell = cells[position]
+                if isinstance(cell, Storage):
+                    cell.set(outputs[output])
+                else:
+                    cell.write(outputs[output])
+            for record, buffer in zip(outputs, executable.claim(regions), strict=False):
+                record.buffer = buffer
+            executable.run(regions, values)
+            if self.writes:
+                publish_writes()
 
     def _inputs(self, cells: Sequence[Cell]) -> list[Buffer]:
         records = [cell.value for cell in cells] + self.constants + self.drawn

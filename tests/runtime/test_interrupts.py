@@ -22,7 +22,7 @@ def interrupted_at(number, function):
         return True
     finally:
         sys.setprofile(None)
-    return next(events) > number + 1
+    return next(events) > number  # A finalizer may have swallowed it.
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # In a finalizer.

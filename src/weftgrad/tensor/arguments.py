@@ -135,7 +135,7 @@ def check_choice(name: str, given: Any, choices: Collection[Any]) -> None:
 def broadcast(*shapes: Shape) -> Shape:
     result = shapes[0]
     for shape in shapes[1:]:
-        if shape != result:
+        if shape and shape != result:
             rank = max(len(result), len(shape))
             pairs = list(zip(*((1,) * (rank - len(s)) + s for s in (result, shape)), strict=True))
             if any(a != b and a != 1 and b != 1 for a, b in pairs):

@@ -1,48 +1,41 @@
 """Ctrl-C at any point of a step leaves every tensor with its old values, or all with their new."""
 
-import itertools
-import signal
-import sys
-
-import numpy as np
 import pytest
-from support import stored
+from support import run_python
 
-from weftgrad import Tensor, TinyJit
+# Sends a real Ctrl-C at each call and return of a step in turn, and prints how many there were.
+PROGRAM = """
+    import itertools, os, signal, sys
+    from weftgrad import Tensor, TinyJit
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    sys.unraisablehook = lambda _: None  # Some land in finalizers.
+    x, y = Tensor([0.0] * 5), Tensor([0.0] * 5)
+    jitted = TinyJit(lambda: (x.assign(x + 1), y.assign(y + 2)))
+
+    def step(number):
+        events, function = itertools.count(), jitted
+        if os.environ["MODE"] == "eager":
+            x.assign(x + 1), y.assign(y + 2)
+            function = lambda: x.realize(y)
+        try:
+            sys.setprofile(lambda *_: next(events) == number and signal.raise_signal(signal.SIGINT))
+            function()
+            sys.setprofile(None)
+        except KeyboardInterrupt:
+            sys.setprofile(None)
+        first, second = Tensor.stack(x, y).tolist()
+        assert first == [first[0]] * 5 and second == [2 * first[0]] * 5 and first[0] >= 1, number
+        return next(events)
+
+    events = [step(-1) for _ in range(20)][-1]
+    for number in range(events):
+        step(number)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    print(events)
+"""
 
 
-def interrupted_at(number, function):
-    """Sends a real Ctrl-C at the function's call or return with this number. Whether it came."""
-    events = itertools.count()
-
-    try:
-        sys.setprofile(lambda *event: next(events) == number and signal.raise_signal(signal.SIGINT))
-        function()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.setprofile(None)
-    return next(events) > number  # A finalizer may have swallowed it.
-
-
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # In a finalizer.
-@pytest.mark.parametrize("jit", [False, True])
-def test_state_stays_whole(jit):
-    x, y = stored(np.zeros(5, np.float32)), stored(np.zeros(5, np.float32))
-
-    def assign():
-        return x.assign(x + 1), y.assign(y + 2)
-
-    step = TinyJit(assign) if jit else lambda: x.realize(y)
-    for _ in range(3):
-        step()
-    before = signal.getsignal(signal.SIGINT)
-    for number in itertools.count():
-        jit or assign()
-        came = interrupted_at(number, step)
-        values = Tensor.stack(x, y).numpy()
-        assert (values == values[0, 0] * np.array([[1], [2]])).all() and values[0, 0] >= 1
-        assert signal.getsignal(signal.SIGINT) is before
-        if not came:
-            break
-    assert number > 50
+@pytest.mark.parametrize("mode", ["eager", "jit"])
+def test_state_stays_whole(mode):
+    assert int(run_python(PROGRAM, MODE=mode)) > 100

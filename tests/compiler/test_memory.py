@@ -1,7 +1,11 @@
 import itertools
 import random
 
+import torch
+from support import against_torch, normal
+
 from weftgrad.compiler.memory import ALIGNMENT, pack
+from weftgrad.runtime.buffer import Arena
 
 
 def test_temporaries_that_live_together_never_overlap():
@@ -42,3 +46,16 @@ def test_a_gap_at_the_end_is_grown():
 
 def test_no_temporaries_need_no_arena():
     assert pack([[], []], {}) == ({}, 0)
+
+
+def test_the_windows_of_a_convolution_are_not_copied_out(monkeypatch):
+    """With two channels in, the gradient of the image reads the windows as vectors."""
+    sizes, reserve = [], Arena.reserve
+    monkeypatch.setattr(Arena, "reserve", lambda self, n: (sizes.append(n), reserve(self, n)))
+    against_torch(
+        lambda x, w: x.conv2d(w, padding=1),
+        lambda x, w: torch.conv2d(x, w, padding=1),
+        normal(64, 2, 17, 7),
+        normal(64, 2, 17, 7, seed=1),
+    )
+    assert 0 < max(sizes) < 32 << 20

@@ -47,6 +47,8 @@ from weftgrad.kernel.templates.cpu.map import elementwise
 from weftgrad.kernel.templates.cpu.reduction import reduction
 from weftgrad.kernel.templates.forms import Product, as_product, as_reduction, stride_in
 
+MOST_GROWTH, SMALL_COPY = 16, 1 << 20  # What packing may make of an operand, in elements.
+
 
 def contraction(nest: Nest, target: Target, schedule: Schedule | None = None) -> list[Kernel]:
     (fold,) = find(Fold, nest)
@@ -111,9 +113,13 @@ class _Tiled:
             is_small = points((p.column, *p.depth)) * b.dtype.itemsize <= self.target.l1_bytes
             if is_small or stride_in(b, p.depth[-1]) <= 2 * s.width:
                 return b
-        if s.shared_pack:
-            return self.copy("pack_b", (*p.batch, self.panel, *p.depth, self.column), b)
-        return None
+        if not s.shared_pack:
+            return None
+        axes = (*p.batch, self.panel, *p.depth, self.column)
+        # Windows overlap, so a copy of them all can be hundreds of times as large as the image.
+        if isinstance(b, Load) and points(axes) > MOST_GROWTH * b.buffer.size + SMALL_COPY:
+            return b
+        return self.copy("pack_b", axes, b)
 
     def build(self) -> list[Kernel]:
         p, s = self.p, self.s

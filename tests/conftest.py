@@ -21,7 +21,7 @@ def pytest_unconfigure(config):
 @pytest.fixture(autouse=True, scope="session")
 def dirty_memory():
     """Fresh memory is NaN, and not the zeros that would hide a read past a buffer's end."""
-    from weftgrad.backends.cpu.backend import HostMemory
+    from weftgrad.backends.cpu.memory import HostMemory
 
     allocate = HostMemory.allocate
 

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 
 import pytest
+from kernels import run_in_place
 
 from weftgrad import Device, settings
-from weftgrad.ir.plan import Access, Memory, Step
 from weftgrad.kernel.passes import Options
+from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.device import DRIVER_FILES
-from weftgrad.runtime.executable import Executable
-from weftgrad.runtime.programs import compile_program
+from weftgrad.tensor import plans
 
 ON_CARD = os.environ.get("TEST_DEVICE") == "CUDA"
 REFERENCE = "CPU" if find_spec("llvmlite") else "EMU"
@@ -25,7 +25,9 @@ def fake_driver(*cards, **options):
         pytest.skip("the bindings load one driver for good, and here there is a real one")
     import fake_cuda
 
+    from weftgrad.backends.cuda.backend import CudaBackend
     from weftgrad.backends.cuda.compiler import Compiler
+    from weftgrad.backends.cuda.queues import CudaQueues
 
     def noting_the_source(self, source, name, compile=Compiler.image):
         fake_cuda.SOURCES[image := compile(self, source, name)] = source
@@ -37,15 +39,13 @@ def fake_driver(*cards, **options):
         patch.setattr(Compiler, "image", noting_the_source)
         patch.setattr(fake_cuda.FakeDriver, "current", driver)
         patch.setattr(Device, "_open", {"CPU": Device["CPU"]})
+        patch.setattr(plans, "_plans", Recent(512))  # They are linked to the devices of their time.
+        patch.setattr(CudaBackend, "queues", CudaQueues())
         patch.setattr(settings.DEV, "default", "CUDA")
         patch.setattr(settings.CACHELEVEL, "default", 0)  # Another process's has no source here.
         try:
             yield driver
-            for card in driver.cards:
-                driver.thread.contexts.append(card)
-                if not card.fault:
-                    card.drain()
-                driver.thread.contexts.pop()
+            driver.finish()
         finally:
             assert not driver.violations + driver.faults, driver.violations + driver.faults
     assert not driver.thread.contexts, "a context was left current"
@@ -71,17 +71,6 @@ def gpu(monkeypatch):
 
 def run_on(backend, kernel, **arguments):
     """Runs a kernel on copies of the arrays, and gives them by name."""
-    program = compile_program(kernel, backend, Options(optimize=False, verify=True))
     arrays = {buffer.name: arguments[buffer.name].copy() for buffer in kernel.arguments}
-    assert [a.nbytes for a in arrays.values()] == [buffer.nbytes for buffer in kernel.arguments]
-    views = [array.reshape(-1).view("uint8").data for array in arrays.values()]
-    accesses = tuple(Access(i, 0, view.nbytes, True) for i, view in enumerate(views))
-    step = Step(0, accesses, tuple(range(len(kernel.variables))))
-    memory = Memory(len(arrays), (), (), 0)
-    executable = Executable(backend, [program], [step], memory, kernel.variables)
-    buffers = [backend.allocator.from_host(view) for view in views]
-    executable.allocate()
-    executable.run(buffers, tuple(arguments[var.name] for var in kernel.variables))
-    for buffer, view in zip(buffers, views, strict=True):
-        buffer.read_into(view)
+    run_in_place(backend, kernel, Options(optimize=False, verify=True), arguments | arrays)
     return arrays

@@ -16,7 +16,7 @@ import threading
 from collections import Counter, deque
 from ctypes import c_float, c_int, c_uint, c_uint64
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -30,7 +30,7 @@ LEGACY_STREAM = 1
 PLAIN_SHARED_BYTES = 48 << 10
 SOURCES = {}  # Of each image that has been compiled from a rendered kernel.
 _ENTRIES = {}
-_handles = itertools.count(0x1000, 16)
+_handles = itertools.count(0x10_0000, 16)
 
 
 class RefusedError(Exception):
@@ -107,8 +107,12 @@ class Card:
     most_shared_bytes: int = 99 << 10
     context: int = 0
     fault: Status | None = None  # Once a kernel has faulted, every call fails.
-    queue: deque = field(default_factory=deque)
+    is_stuck: bool = False  # Its work never ends.
     blocks: dict = field(default_factory=dict)  # Arrays, by device address.
+    peers: set = field(default_factory=set)
+
+    def __post_init__(self):
+        self.legacy = Stream(self)
 
     def attributes(self):
         return {
@@ -131,12 +135,11 @@ class Card:
         require(inside, f"{nbytes} bytes at {address:#x} are not allocated on this device")
         return self.blocks[start][address - start :][:nbytes]
 
-    def drain(self, last=None):
-        """Runs the queue, or only as far as `last`."""
-        while self.queue and (last is None or last in self.queue):
-            self.queue.popleft()()
-            if self.fault:
-                raise RefusedError(self.fault)
+
+@dataclass(eq=False)
+class Stream:
+    card: Card
+    queue: deque = field(default_factory=deque)
 
 
 @dataclass
@@ -166,7 +169,7 @@ class FakeDriver:
         self.calls, self.violations = Counter(), []
         self.failures = {}  # A status for the next call of each name.
         self.faults, self.launches, self.waits = [], [], []
-        self.objects, self.pinned = {}, {}
+        self.objects, self.pinned, self.has_refused = {}, {}, False
         self.thread, self.lock = _Thread(), threading.RLock()
         self._next_address = 1 << 60
 
@@ -177,6 +180,7 @@ class FakeDriver:
             try:
                 require(self.started or name in ("cuInit", "cuGetErrorString"), "not started")
                 if name in self.failures:
+                    self.has_refused = True
                     raise RefusedError(self.failures.pop(name))
                 method(self, *arguments)
             except RefusedError as refusal:
@@ -213,9 +217,33 @@ class FakeDriver:
     def count(self, kind):
         return sum(found.kind == kind for found in self.objects.values())
 
+    def stream(self, handle):
+        return self.card.legacy if handle == LEGACY_STREAM else self.find(handle, "stream").stream
+
     def enqueue(self, stream, work):
-        require(stream == LEGACY_STREAM, f"{stream:#x} is not the legacy default stream")
-        self.card.queue.append(work)
+        self.stream(stream).queue.append(work)
+
+    def drain(self, stream, last=None):
+        """Runs a stream, or only as far as `last`. Others run only as far as it waits for them."""
+        self.thread.contexts.append(stream.card)
+        try:
+            while stream.queue and (last is None or last in stream.queue):
+                if stream.card.is_stuck:
+                    raise RefusedError(Status.CUDA_ERROR_NOT_READY)
+                stream.queue[0]()
+                stream.queue.popleft()
+                if stream.card.fault:
+                    raise RefusedError(stream.card.fault)
+        finally:
+            self.thread.contexts.pop()
+
+    def finish(self):
+        streams = [found.stream for found in self.objects.values() if found.kind == "stream"]
+        for card in self.cards:
+            if not card.fault and not card.is_stuck:
+                self.drain(card.legacy)
+        if not any(card.fault or card.is_stuck for card in self.cards) and not self.has_refused:
+            require(not any(s.queue for s in streams), "no default stream waits for a copy")
 
     # ---- Devices and contexts ----
 
@@ -322,28 +350,54 @@ class FakeDriver:
         require(not np.shares_memory(at(to, nbytes), at(source, nbytes)), "the copy overlaps")
         self.enqueue(stream, lambda: np.copyto(at(to, nbytes), at(source, nbytes)))
 
+    @entry("pii")
+    def cuDeviceCanAccessPeer(self, out, device, peer):
+        put(out, device != peer, c_int)
+
+    @entry("pu")
+    def cuCtxEnablePeerAccess(self, context, flags):
+        if context in self.card.peers:
+            raise RefusedError(Status.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED)
+        self.card.peers.add(context)
+
+    @entry("pppppp")
+    def cuMemcpyPeerAsync(self, to, its_context, source, sources_context, nbytes, stream):
+        cards = {card.context: card for card in self.cards}
+        into, out_of = cards[its_context].bytes_at, cards[sources_context].bytes_at
+        into(to, nbytes), out_of(source, nbytes)
+        self.enqueue(stream, lambda: np.copyto(into(to, nbytes), out_of(source, nbytes)))
+
     # ---- Waiting ----
 
+    @entry("pu")
+    def cuStreamCreate(self, out, flags):
+        require(flags == 1, "a blocking stream would take turns with the default one")
+        self.create(out, "stream", stream=Stream(self.card))
+
     @entry("p")
-    def cuStreamSynchronize(self, stream):
-        self.enqueue(stream, lambda: None)
-        self.card.drain()
+    def cuStreamQuery(self, stream):
+        self.drain(self.stream(stream))
 
     @entry("pu")
     def cuEventCreate(self, out, flags):
         timed = not flags & int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
         self.create(out, "event", timed=timed, mark=None, time=None)
 
+    @entry("p")
+    def cuEventDestroy(self, handle):
+        self.destroy(handle, "event")
+
     @entry("pp")
     def cuEventRecord(self, handle, stream):
         event = self.find(handle, "event")
         event.time, event.mark = None, lambda: setattr(event, "time", len(self.launches))
+        event.stream = self.stream(stream)
         self.enqueue(stream, event.mark)
 
     @entry("p")
-    def cuEventSynchronize(self, handle):
-        if mark := self.find(handle, "event").mark:
-            self.card.drain(mark)
+    def cuEventQuery(self, handle):
+        if (event := self.find(handle, "event")).mark:
+            self.drain(event.stream, event.mark)
 
     @entry("ppp")
     def cuEventElapsedTime(self, out, *handles):
@@ -354,8 +408,13 @@ class FakeDriver:
 
     @entry("ppu")
     def cuStreamWaitEvent(self, stream, handle, flags):
-        """Notes the stream, and how much queued work it waits for."""
-        self.waits.append((stream, self.card.queue.index(self.find(handle, "event").mark)))
+        """For another library's stream, notes how much queued work it waits for."""
+        event = self.objects[handle]  # It may be another context's.
+        require(event.mark, "this event has not been recorded, so nothing would wait")
+        if stream == LEGACY_STREAM or stream in self.objects:
+            self.enqueue(stream, partial(self.drain, event.stream, event.mark))
+        else:
+            self.waits.append((stream, event.stream.queue.index(event.mark)))
 
     # ---- Kernels ----
 

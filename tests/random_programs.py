@@ -192,7 +192,7 @@ def reduce_step(rng, i, shape):
 
 def _places(like, size):
     index = np.asarray(np.random.default_rng(0).integers(0, size, like.shape))
-    return Tensor(index) if isinstance(like, Tensor) else torch.tensor(index)
+    return Tensor(index, like.device) if isinstance(like, Tensor) else torch.tensor(index)
 
 
 def rearranging_step(rng, i, j, shape):
@@ -393,7 +393,7 @@ class Program:
         results = wrap(self.forward)(*inputs, interrupt=interrupt)
         if self.writes_inputs:
             return results
-        loss = sum((x * Tensor(self.weights(x.shape))).sum() for x in results)
+        loss = sum((x * Tensor(self.weights(x.shape), x.device)).sum() for x in results)
         return results + loss.gradient(*inputs)
 
     def __str__(self):

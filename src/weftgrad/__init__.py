@@ -1,10 +1,10 @@
 """weftgrad: lazy tensors with autograd, compiled to generated kernels.
 
-Public are the names below and the modules `nn`, `helpers`, `errors`, `dtype`, `device` and
-`engine.jit`, but for names that start with an underscore. Every other module is internal.
+Public are the names below and the modules `nn`, `distributed`, `helpers`, `errors`, `dtype`,
+`device` and `engine.jit`, but for names that start with an underscore. All else is internal.
 """
 
-from weftgrad import nn
+from weftgrad import distributed, nn
 from weftgrad.helpers import fetch
 from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.runtime.device import Device
@@ -29,6 +29,7 @@ __all__ = [
     "autocast",
     "checkpoint",
     "custom_gradient",
+    "distributed",
     "dtypes",
     "fetch",
     "from_dlpack",

@@ -25,6 +25,14 @@ class DeviceError(WeftgradError, ValueError, RuntimeError):
     """A device that is unknown or unusable, or tensors on different devices."""
 
 
+class WaitError(DeviceError, TimeoutError):
+    """A device or another process did not answer in time."""
+
+
+class DistributedError(WeftgradError, RuntimeError):
+    """Processes that cannot work together: one has ended, or they ask for different things."""
+
+
 class GradientError(WeftgradError, RuntimeError):
     """A gradient that cannot be computed."""
 

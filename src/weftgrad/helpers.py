@@ -9,6 +9,7 @@ from tqdm import tqdm, trange
 from weftgrad.files.download import DownloadError, fetch
 from weftgrad.ir.index import prod
 from weftgrad.runtime.counters import GlobalCounters
+from weftgrad.runtime.profile import ProfileEvent, profile_events
 from weftgrad.settings import (
     ALLOW_TF32,
     BEAM,
@@ -40,8 +41,8 @@ __all__ = [
     "ALLOW_TF32", "BEAM", "CACHELEVEL", "DEBUG", "DEFAULT_FLOAT", "DEFAULT_INT", "DEV", "FLOAT16",
     "FUSE_OPTIM", "IGNORE_BEAM_CACHE", "IMAGE", "JIT", "NOOPT", "NO_COLOR", "NUM_CPU_THREADS",
     "OSX", "PARALLEL", "PROFILE", "TC", "TRAINING", "VIZ", "WINO", "Context", "DownloadError",
-    "GlobalCounters", "Profiling", "Timing", "colored", "fetch", "flatten", "getenv", "partition",
-    "prod", "profile_marker", "round_up", "tqdm", "trange",
+    "GlobalCounters", "ProfileEvent", "Profiling", "Timing", "colored", "fetch", "flatten",
+    "getenv", "partition", "prod", "profile_events", "profile_marker", "round_up", "tqdm", "trange",
 ]  # fmt: skip
 
 T = TypeVar("T")

@@ -120,6 +120,11 @@ class Hint(Setting[int]):
         return re.fullmatch(r"-?[0-9]{1,9}", text) is None  # IMAGE=ubuntu, PARALLEL=-j4
 
 
+class Profile(Setting[int]):
+    def ignores(self, text: str) -> bool:
+        return not text.isdigit()  # Shells and build tools name a file or a build type with it.
+
+
 class Context(ContextDecorator):
     """Overrides settings for this thread, as a `with` block or a decorator."""
 
@@ -164,6 +169,12 @@ def getenv(key: str, default: Any = 0) -> Any:
         raise SettingError(f"{problem}, which its default {default!r} asks for") from None
 
 
+def processes_here() -> int:
+    """How many processes MPI's launcher has started on this machine: MPICH's, or Open MPI's."""
+    text = os.environ.get("MPI_LOCALNRANKS") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", "")
+    return max(1, int(text)) if text.isdigit() else 1
+
+
 def cache_folder() -> Path:
     # The XDG specification says to ignore a relative path.
     base = os.environ.get("XDG_CACHE_HOME", "")
@@ -192,6 +203,8 @@ EMU_TARGET = Setting(
 )
 ALLOW_TF32 = Setting("ALLOW_TF32", 0, range(2))
 OPTIM_DTYPE = Setting("OPTIM_DTYPE", "float32", _FLOATS)
+PROFILE = Profile("PROFILE", 0, range(3))
+WAIT_TIMEOUT = Setting("WAIT_TIMEOUT", 600.0)
 
 # None of these changes anything.
 BEAM = Hint("BEAM")
@@ -203,6 +216,5 @@ IMAGE = Hint("IMAGE")
 FLOAT16 = Hint("FLOAT16")
 FUSE_OPTIM = Hint("FUSE_OPTIM")
 VIZ = Hint("VIZ")
-PROFILE = Hint("PROFILE")
 # `helpers.colored` obeys this one. By convention (no-color.org) any text in it counts.
 NO_COLOR = Hint("NO_COLOR", int(bool(os.environ.get("NO_COLOR"))))

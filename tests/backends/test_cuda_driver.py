@@ -45,7 +45,7 @@ def test_a_reused_plan_is_one_graph_with_only_the_changed_nodes_repointed(driver
 
 def test_nothing_waits_until_a_value_is_read(driver):
     result = (Tensor([1, 2]) * 2).realize()
-    assert not driver.launches and not driver.calls["cuStreamSynchronize"]
+    assert not driver.launches and not driver.calls["cuStreamQuery"]
     assert result.tolist() == [2, 4]
 
 
@@ -78,7 +78,7 @@ def test_modules_and_graphs_are_freed_after_their_last_run(driver):
     results = [step(x).detach() for _ in range(5)]
     assert driver.count("module") and driver.count("graph") == driver.count("executable graph") == 1
     del step
-    plans._plans.clear(), Device["CUDA"]._functions.clear(), gc.collect()
+    plans._plans.clear(), Device["CUDA"].queues.functions.clear(), gc.collect()
     check(results[-1], results[0].numpy())
     assert driver.count("module") == driver.count("graph") == driver.count("executable graph") == 0
 
@@ -185,7 +185,7 @@ def test_compiled_kernels_come_from_the_disk(driver, tmp_path, monkeypatch):
     x = stored(array := normal(33, 35))
     programs._programs.clear()
     close((x @ x.T).sum(0), (array @ array.T).sum(0))
-    programs._programs.clear(), plans._plans.clear(), Device["CUDA"]._functions.clear()
+    programs._programs.clear(), plans._plans.clear(), Device["CUDA"].queues.functions.clear()
     monkeypatch.setattr(Compiler, "image", None)
     close((x @ x.T).sum(0), (array @ array.T).sum(0))
 

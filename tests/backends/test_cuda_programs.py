@@ -37,7 +37,7 @@ def test_nvrtc_compiles_every_kernel(capability, shared_kib, part, monkeypatch):
         gpu = Device["CUDA"]
         monkeypatch.setattr(programs, "_programs", programs.cache.Recent(1024))
         monkeypatch.setattr(gpu, "_with_image", lambda code: sources.setdefault(code.source, code))
-        monkeypatch.setattr(gpu, "link", lambda *_: Idle())
+        monkeypatch.setattr(gpu.queues, "link", lambda *_: Idle())
         for program in list(PROGRAMS.values())[part::4]:
             Tensor.realize(*program.results())
     source = re.sub(r" kernel_", lambda _: f" kernel{next(numbers)}_", "".join(sources))
@@ -46,10 +46,10 @@ def test_nvrtc_compiles_every_kernel(capability, shared_kib, part, monkeypatch):
 
 
 class Idle:
-    """A replay that runs nothing."""
+    """A link that runs nothing."""
 
     def reserve(self):
         pass
 
-    def __call__(self, addresses, numbers):
+    def submit(self, entries):
         pass

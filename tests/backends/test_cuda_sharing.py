@@ -79,7 +79,7 @@ def test_the_consumers_stream_waits_for_all_that_is_queued(driver):
     assert x.__dlpack_device__() == (2, 1)
     for stream in (None, -1, 1):
         x.__dlpack__(stream=stream)
-    queued = len(driver.cards[1].queue)
+    queued = len(driver.cards[1].legacy.queue)
     x.__dlpack__(stream=0x7000)
     assert driver.waits == [(0x7000, queued)] and queued >= 2
     assert from_dlpack(Foreign(x)).device == "CUDA:1"

@@ -28,10 +28,11 @@ from weftgrad.ir.kernel import (
 from weftgrad.ir.matrix import CUDA_TF32
 from weftgrad.ir.node import find, substitute
 from weftgrad.ir.parser import parse_kernel
-from weftgrad.ir.plan import Access, Memory, Step
+from weftgrad.ir.plan import Access, Execute, Memory
 from weftgrad.kernel.passes import Options, lower
 from weftgrad.runtime.executable import Executable
 from weftgrad.runtime.programs import compile_program
+from weftgrad.runtime.run import run
 
 GPUS = [name for name, target in TARGETS.items() if target.threads]
 
@@ -95,14 +96,14 @@ def test_what_an_earlier_run_left_is_undefined(through, debug):
     device, kernels = Device["EMU"], [parse_kernel(FILL), parse_kernel(NEGATE)]
     programs = [compile_program(kernel, device, Options()) for kernel in kernels]
     middle, out = Access(through, 0, 16, True), Access(0, 0, 16, True)
-    steps = [Step(0, (middle,), (0,)), Step(1, (middle, out), ())]
-    plan = Executable(device, programs, steps, Memory(0, (16,), (0,), 64), [Var("n", 0, 4)])
+    steps = [Execute("EMU", (middle,), 0, (0,)), Execute("EMU", (middle, out), 1)]
+    plan = Executable(programs, steps, Memory(("EMU", "EMU"), (16,), (64,), (0,)), [Var("n", 0, 4)])
     with Context(DEBUG=debug):
-        plan.run(regions := plan.allocate(), (4,))
+        run(plan, regions := plan.allocate(), (4,))
         regions.pop().read_into((result := np.zeros(4, np.int32)).view(np.uint8).data)
         assert result.tolist() == [-5] * 4
         with pytest.raises(EmulationError, match="negate, task 0, thread 3: an uninitialised"):
-            plan.run(plan.allocate(), (3,))
+            run(plan, plan.allocate(), (3,))
 
 
 def test_programs_run_from_the_disk_cache(tmp_path):

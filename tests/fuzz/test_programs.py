@@ -1,5 +1,6 @@
 """Random programs against eager torch. `make fuzz` runs many more."""
 
+import dataclasses
 import os
 import random
 
@@ -9,6 +10,7 @@ from random_programs import Program
 from support import check
 
 from weftgrad import Context, Tensor, TinyJit, checkpoint, settings, vmap
+from weftgrad.compiler import collectives
 
 FIRST = int(os.environ.get("FUZZ_FIRST", 0))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("FUZZ_PROGRAMS", 150)))
@@ -64,3 +66,43 @@ def run(seed):
             if seed % 3 == 1:
                 Tensor.realize(*results, *inputs)
             compare(program, program.inputs[0], results, inputs)
+
+
+GROUPS = [("CPU", "CPU:1"), ("CPU:1", "CPU:2", "CPU:3"), ("CPU:3", "CPU", "CPU:2", "CPU:1")]
+GROUPS += [*GROUPS, ("EMU", "CPU:1"), ("EMU", "EMU:1")]
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+def test_random_program_on_several_devices(seed, monkeypatch):
+    """With inputs split at random, and values split anew along the way."""
+    program, rng = Program(seed), random.Random(-seed)
+    devices = rng.choice(GROUPS)
+    monkeypatch.setattr(collectives, "SMALLEST_RING", rng.choice([0, 1 << 16]))
+    print(program, devices)
+
+    def split(tensor, rng):
+        axes = [axis for axis, size in enumerate(tensor.shape) if size % len(devices) == 0]
+        return tensor.shard(devices, rng.choice([*axes, *axes, None]))
+
+    def with_new_splits(step, number):
+        def ours(*operands):
+            result, same = step.ours(*operands), random.Random(seed * 100 + number)
+            return split(result, same) if same.random() < 0.3 else result
+
+        return dataclasses.replace(step, ours=ours, theirs=step.theirs or step.ours)
+
+    program.steps = [
+        with_new_splits(step, i) if step.kind == "value" else step
+        for i, step in enumerate(program.steps)
+    ]
+    function = TinyJit(program.run) if seed % 3 == 0 else program.run
+    with Context(DEV=devices[0]):
+        for arrays in program.inputs if seed % 3 == 0 else program.inputs[:1]:
+            same = random.Random(seed)
+            inputs = [split(Tensor(array), same) for array in arrays]
+            if seed % 2:
+                Tensor.realize(*inputs)
+            results = function(*inputs)
+            if seed % 4 < 2:
+                Tensor.realize(*results, *inputs)
+            compare(program, arrays, results, inputs)

@@ -1,7 +1,7 @@
 import pytest
 
 from weftgrad import GlobalCounters, Tensor
-from weftgrad.backends.cpu.backend import HostMemory
+from weftgrad.backends.cpu.memory import HostMemory
 from weftgrad.runtime import buffer
 from weftgrad.runtime.buffer import Allocator, Arena, claim
 

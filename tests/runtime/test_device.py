@@ -12,7 +12,7 @@ from weftgrad.runtime import device
 )
 def test_names(name, canonical):
     assert Device.canonicalize(name) == Tensor([1], name).device == canonical
-    assert Device[name] is Device["CPU"]
+    assert Device[name] is Device[canonical]
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ def test_names(name, canonical):
         ("", "no such device"),
         ("amd:1", "no back end for AMD GPUs"),
         (0, "a string such as 'CPU', not by 0"),
-        (["CPU"], "a string"),
+        ({"CPU"}, "a string"),
     ],
 )
 def test_bad_names(name, message):
@@ -44,7 +44,7 @@ def test_the_default_follows_dev():
 def test_a_back_end_that_cannot_open_is_listed_with_the_reason(monkeypatch):
     monkeypatch.setitem(device.BACKENDS, "BROKEN", "weftgrad.backends.absent")
     assert ("BROKEN", False, "No module named 'weftgrad.backends.absent'") in Device.survey()
-    assert {"CPU", "EMU"} <= set(Device.get_available_devices()) <= {"CPU", "CUDA", "EMU"}
+    assert set(Device.get_available_devices()) - {"CUDA"} == {"CPU", "EMU", "NULL"}
 
 
 def test_aliases_and_indices():

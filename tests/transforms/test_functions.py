@@ -356,9 +356,9 @@ def test_a_checkpoint_repeats_random_numbers_but_not_writes():
 
 
 def test_a_checkpoint_trades_work_for_memory(monkeypatch):
-    arenas, run = [], Executable.run
+    arenas, run = [], Executable.begin
     monkeypatch.setattr(
-        Executable, "run", lambda *a: (arenas.append(a[0].memory.arena_bytes), run(*a))
+        Executable, "begin", lambda *a: arenas.append(*a[0].memory.arenas) or run(*a)
     )
     weights, x = [stored(normal(32, 32, seed=i) / 6) for i in range(36)], stored(normal(512, 32))
 

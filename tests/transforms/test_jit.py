@@ -39,8 +39,8 @@ def test_later_calls_are_one_run_of_one_plan(monkeypatch):
     f, runs = runs_of(lambda x: ((x @ x.T).realize().softmax() + 1).sum())
     x = stored(normal(5, 5))
     results = [f(x).item() for _ in range(3)]
-    plans, run = [], Executable.run
-    monkeypatch.setattr(Executable, "run", lambda *args: (plans.append(args), run(*args)))
+    plans, run = [], Executable.begin
+    monkeypatch.setattr(Executable, "begin", lambda *args: plans.append(args) or run(*args))
     results.append(f(x).item())
     assert (runs(), len(plans), f.cnt, f.captured) == (2, 1, 4, True)
     close(results, [30] * 4)

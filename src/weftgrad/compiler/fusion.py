@@ -8,14 +8,16 @@ at hand, and need not pass through memory. Comparing offsets sees through any vi
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from weftgrad.compiler.collectives import Devices
 from weftgrad.compiler.lowering import Lowering, fold_axes
 from weftgrad.compiler.partition import Sweep, elements, is_anchor
 from weftgrad.compiler.rewrites import bytes_of
 from weftgrad.graph.attention import Attention
+from weftgrad.graph.exchanges import Across, Communication
 from weftgrad.graph.primitives import Argsort, Contract, Empty, Reduce, Scatter, Slot, Update, Write
 from weftgrad.graph.views import After
 from weftgrad.ir.expr import TRUE, Expr, effort
@@ -54,7 +56,9 @@ class Call:
     """A fused group, ready for a template."""
 
     nest: Nest
+    devices: Devices
     base: Buffer | None = None
+    communication: Communication | None = None  # Then the nest only says what is read and written.
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -70,9 +74,11 @@ class Call:
         return [buffer for buffer in dict.fromkeys(read) if buffer not in self.writes]
 
 
-def fuse(lowering: Lowering, outputs: Collection[Buffer], merge: bool) -> list[Call]:
+def fuse(
+    lowering: Lowering, outputs: Collection[Buffer], devices: Mapping[Expr, Devices], merge: bool
+) -> list[Call]:
     """The calls that compute all of the lowering's buffers, each after those that it reads."""
-    fuser = _Fuser(lowering)
+    fuser = _Fuser(lowering, devices)
     for node in lowering.buffers:
         if not isinstance(node, Slot | Empty) and elements(node):
             if merge:
@@ -80,10 +86,14 @@ def fuse(lowering: Lowering, outputs: Collection[Buffer], merge: bool) -> list[C
             else:
                 fuser.add_alone(node)
     groups = sorted(dict.fromkeys(fuser.writer.values()), key=lambda group: group.position)
-    needed, calls = set(outputs), []
+    # Other processes wait for a collective, even if this one has no use for the result.
+    needed = {*outputs, *(b for node, b in lowering.buffers.items() if isinstance(node, Across))}
+    calls = []
     for group in reversed(groups):
         if not needed.isdisjoint([store.buffer for store in group.members.values()]):
-            calls.append(Call(_nest(group, needed), group.base))
+            first = next(iter(group.members))
+            communication = first if isinstance(first, Communication) else None
+            calls.append(Call(_nest(group, needed), devices[first], group.base, communication))
             needed.update(calls[-1].reads)
     return calls[::-1]
 
@@ -115,8 +125,8 @@ def _volume(axes: Axes) -> Size:
 
 
 class _Fuser:
-    def __init__(self, lowering: Lowering) -> None:
-        self.lowering, self.layout = lowering, lowering.layout
+    def __init__(self, lowering: Lowering, devices: Mapping[Expr, Devices]) -> None:
+        self.lowering, self.layout, self.devices = lowering, lowering.layout, devices
         self.writer: dict[Buffer, Group] = {}
         self.last_reader: dict[Buffer, Group] = {}
         self.attentions: dict[tuple[Expr, ...], Group] = {}
@@ -165,6 +175,9 @@ class _Fuser:
             return self.start_sweep(node)
         if isinstance(node, Attention):
             return self.start_attention(node)
+        if isinstance(node, Communication):
+            source, result = (self.lowering.buffers[x] for x in (bytes_of(node.source), node))
+            return Group(Domain(Anchor.MAP, ()), {node: Store(result, 0, Load(source, 0))})
         domain = Domain(Anchor.MAP, _axes(self.layout.extents(node)))
         if isinstance(node, Reduce) and (rows := self.row_domain(node)):
             domain = rows
@@ -248,11 +261,13 @@ class _Fuser:
         first = next(iter(group.members))
         limit = LARGEST_EPILOGUE if group.domain.anchor is Anchor.CONTRACT else LARGEST_KERNEL
         is_row = alone.domain.anchor is Anchor.ROW
+        if self.devices[first] != self.devices[node]:
+            return False
         if isinstance(first, Attention) and isinstance(node, Attention):
             if is_twin := node.replace(part=first.part) is first:
                 group.members |= alone.members
             return is_twin
-        if isinstance(first, Write | Attention) or (is_anchor(node) and not is_row):
+        if isinstance(first, Write | Attention | Communication) or (is_anchor(node) and not is_row):
             return False
         if group.effort + alone.effort > limit:
             return False

@@ -14,9 +14,9 @@ from weftgrad.ir.kernel import Buffer, Load, Store
 from weftgrad.kernel.nest import Anchor, Nest
 
 
-def _copy(source: Buffer, to: Buffer) -> Call:
+def _copy(source: Buffer, to: Buffer, where: Call) -> Call:
     i = Axis("i0", to.size)
-    return Call(Nest(Anchor.MAP, (i,), (), (Store(to, i, Load(source, i)),)))
+    return Call(Nest(Anchor.MAP, (i,), (), (Store(to, i, Load(source, i)),)), where.devices)
 
 
 def share_memory(
@@ -35,7 +35,7 @@ def share_memory(
         if old in outputs or last_read.get(old, -1) > writer[new]:
             return False
         offsets = {load.offset for load in call.loads if load.buffer is old}
-        if call.nest.anchor in (Anchor.SCATTER, Anchor.ATTENTION):
+        if call.communication or call.nest.anchor in (Anchor.SCATTER, Anchor.ATTENTION):
             return not offsets
         return offsets <= {store.offset for store in call.nest.stores if store.buffer is new}
 
@@ -54,12 +54,12 @@ def share_memory(
         if calls[writer[first]].base in (None, old) and may_replace(first, old):
             replaces[first] = old
         else:
-            final_copies.append(_copy(output, old))
+            final_copies.append(_copy(output, old, calls[writer[first]]))
 
     result, homes = [], dict[Buffer, Buffer]()
     for call in calls:
         if call.base and call.writes[0] not in replaces:
-            result.append(_copy(call.base, call.writes[0]))
+            result.append(_copy(call.base, call.writes[0], call))
         result.append(call)
         for buffer in call.writes:
             if old_buffer := replaces.get(buffer):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from weftgrad.compiler.fusion import Call
+from weftgrad.graph.exchanges import Across
 from weftgrad.ir.kernel import Buffer
 
 
@@ -22,6 +24,11 @@ def order_calls(
 
     # A call needs its producers. It would also like to follow the readers of what it overwrites.
     needs = [{writer[b] for b in call.reads if b in writer} for call in calls]
+    # Every process must make its collectives in the order of the program.
+    collectives = [i for i, call in enumerate(calls) if isinstance(call.communication, Across)]
+    for earlier, later in itertools.pairwise(collectives):
+        needs[later].add(earlier)
+    early = [_is_early(call, calls, writer, readers, outputs) for call in calls]
     likes: list[set[int]] = [set() for _ in calls]
     for output, old in overwrites.items():
         version: Buffer | None = output
@@ -35,8 +42,7 @@ def order_calls(
             followers[earlier].append(i)
 
     def priority(i: int) -> tuple[bool, bool, int]:
-        # A call that only makes outputs allocates nothing, and may free what it reads.
-        return bool(likes[i]), not all(b in outputs for b in calls[i].writes), i
+        return bool(likes[i]), not early[i], i
 
     ready = [priority(i) for i in range(len(calls)) if not needs[i]]
     heapq.heapify(ready)
@@ -52,3 +58,27 @@ def order_calls(
             if not needs[follower]:
                 heapq.heappush(ready, priority(follower))
     return list(order.values())
+
+
+def _is_early(
+    call: Call,
+    calls: Sequence[Call],
+    writer: Mapping[Buffer, int],
+    readers: Mapping[Buffer, list[int]],
+    outputs: Collection[Buffer],
+) -> bool:
+    """Whether it should run as soon as it can, rather than when its result is needed.
+
+    A call that only makes outputs allocates nothing, and may free what it reads. And a result that
+    is sent early, and received late, travels while other calls run.
+    """
+    producers = [calls[writer[buffer]] for buffer in call.reads if buffer in writer]
+    if call.communication:
+        return bool(producers)  # Gathering all weights at the start would defeat sharding them.
+    if any(producer.communication for producer in producers):
+        return False
+
+    def is_final(buffer: Buffer) -> bool:
+        return buffer in outputs or all(calls[i].communication for i in readers[buffer])
+
+    return all(map(is_final, call.writes))

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from weftgrad.graph.attention import Attention
+from weftgrad.graph.exchanges import Communication
 from weftgrad.graph.primitives import (
     Argsort,
     Contiguous,
@@ -37,6 +38,7 @@ MOST_PATTERNS = 2500
 LARGEST_SMALL = 1 << 18
 
 Sweep = Scan | Recurrence | Argsort  # These work along one axis, and keep it.
+_ANCHORS = Reduce | Contract | Write | Sweep | Attention | Communication
 
 
 def elements(node: Expr) -> int:
@@ -45,12 +47,12 @@ def elements(node: Expr) -> int:
 
 def is_anchor(node: Expr) -> bool:
     adds_windows = isinstance(node, Overlap) and not node.is_disjoint
-    return adds_windows or isinstance(node, Reduce | Contract | Write | Sweep | Attention)
+    return adds_windows or isinstance(node, _ANCHORS)
 
 
 def operands(node: Expr) -> tuple[Expr, ...]:
     """The inputs whose values the node reads."""
-    return (node.source,) if isinstance(node, After) else node.inputs
+    return (node.source,) if isinstance(node, After | Communication) else node.inputs
 
 
 @dataclass

@@ -1,62 +1,91 @@
-"""The compiler's stages in order: rewrite, lay out, partition, fuse, order, generate, place."""
+"""The compiler's stages in order: shard, rewrite, lay out, partition, fuse, order, generate."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Mapping, Sequence
 
+from weftgrad.compiler.collectives import Devices
 from weftgrad.compiler.convolution import CONVOLUTION_RULES, widen_convolution
-from weftgrad.compiler.fusion import Call, fuse
+from weftgrad.compiler.fusion import fuse
 from weftgrad.compiler.in_place import share_memory
 from weftgrad.compiler.layout import Layout
 from weftgrad.compiler.lowering import Lowering
-from weftgrad.compiler.memory import pack
 from weftgrad.compiler.ordering import order_calls
 from weftgrad.compiler.partition import choose_stored, elements, is_worth_fusing
 from weftgrad.compiler.rewrites import GRAPH_RULES, bytes_of
+from weftgrad.compiler.sharding import shard_graph
+from weftgrad.compiler.steps import Steps
+from weftgrad.graph.exchanges import Communication, Exchange
 from weftgrad.graph.primitives import Contiguous, Empty, Graph, Slot, Write
 from weftgrad.graph.views import View
 from weftgrad.ir.expr import Const, Expr
-from weftgrad.ir.index import high, low
-from weftgrad.ir.kernel import Buffer, Kernel, Load, Store
-from weftgrad.ir.node import postorder, substitute
-from weftgrad.ir.plan import Access, Memory, Plan, Step
+from weftgrad.ir.kernel import Buffer
+from weftgrad.ir.node import postorder
+from weftgrad.ir.plan import Memory, Placement, Plan
 from weftgrad.ir.rewrite import RuleSet, rewrite
 from weftgrad.ir.simplify import SIMPLIFY
 from weftgrad.ir.target import Target
-from weftgrad.kernel.nest import Nest
-from weftgrad.kernel.templates import generate
 
 _RULES = GRAPH_RULES + CONVOLUTION_RULES + SIMPLIFY
 _RULES_FOR_CORES = RuleSet(widen_convolution) + _RULES
-_generate = lru_cache(maxsize=512)(generate)
 
 
-def compile_graph(graph: Graph, target: Target, optimize: bool = True) -> Plan:
-    rules = _RULES if target.threads else _RULES_FOR_CORES
+def compile_graph(graph: Graph, targets: Mapping[str, Target], optimize: bool = True) -> Plan:
+    """`targets` has that of each of the graph's devices."""
+    placements = tuple(map(Placement, graph.destinations))
+    if len(targets) > 1:
+        graph, placements = shard_graph(graph)
+    rules = _RULES if all(target.threads for target in targets.values()) else _RULES_FOR_CORES
     results = [bytes_of(node) for node in rewrite(graph.outputs, rules)]
     users = _users(results)
     optimize = optimize and is_worth_fusing(users)
     written_over = [bytes_of(node.old) for node in users if isinstance(node, Write)]
-    layout = Layout(users, {*results, *written_over})
+    sent = [bytes_of(node.source) for node in users if isinstance(node, Communication)]
+    layout = Layout(users, {*results, *written_over, *sent})
     results = _give_each_a_buffer(results, layout)
 
-    stored = dict.fromkeys([*graph.slots, *choose_stored(_users(results), set(results), optimize)])
+    users = _users(results)
+    stored = dict.fromkeys([*graph.slots, *choose_stored(users, set(results), optimize)])
     buffers = {node: Buffer(f"n{i}", node.dtype, elements(node)) for i, node in enumerate(stored)}
     inputs, outputs = [buffers[slot] for slot in graph.slots], [buffers[node] for node in results]
     overwrites = {outputs[output]: inputs[slot] for output, slot in graph.overwrites}
 
-    calls = fuse(Lowering(buffers, layout), outputs, merge=optimize)
+    devices = _devices(users, dict(zip(results, graph.destinations, strict=True)))
+    calls = fuse(Lowering(buffers, layout), outputs, devices, merge=optimize)
     calls = order_calls(calls, set(outputs), overwrites)
     calls, homes = share_memory(calls, set(inputs), set(outputs), overwrites)
 
-    fresh = [homes.get(buffer, buffer) for buffer in outputs if buffer not in overwrites]
-    regions = {buffer: number for number, buffer in enumerate((*inputs, *fresh))}
-    where = tuple(regions[overwrites.get(b) or homes.get(b, b)] for b in outputs)
-    kernels, steps, arena_bytes = _steps(calls, homes, regions, graph, target)
-    memory = Memory(len(inputs), tuple(buffer.nbytes for buffer in fresh), where, arena_bytes)
-    return Plan(kernels, steps, memory, graph.variables)
+    steps = Steps(homes, graph.variables, targets)
+    for call in calls:
+        steps.add(call)
+    given = [(name, b) for b, p in zip(inputs, graph.placements, strict=True) for name in p.devices]
+    taken = [
+        (name, overwrites.get(buffer) or homes.get(buffer, buffer))
+        for buffer, names in zip(outputs, graph.destinations, strict=True)
+        for name in names
+    ]
+    regions = {instance: i for i, instance in enumerate(dict.fromkeys(given + taken))}
+    placed, arenas = steps.place(regions)
+    memory = Memory(
+        devices=(*(name for name, _ in regions), *arenas),
+        fresh=tuple(buffer.nbytes for _, buffer in list(regions)[len(given) :]),
+        arenas=tuple(arenas.values()),
+        results=tuple(regions[instance] for instance in taken),
+    )
+    return Plan(tuple(steps.kernels), placed, memory, graph.variables, placements)
+
+
+def _devices(
+    users: Mapping[Expr, Sequence[Expr]], outputs: dict[Expr, Devices]
+) -> dict[Expr, Devices]:
+    """Each node is computed wherever it is used. Only a constant is used by unrelated devices."""
+    devices: dict[Expr, Devices] = {}
+    for node in reversed(list(users)):
+        wanted = {outputs[node]: None} if node in outputs else {}
+        for user in users[node]:
+            wanted[user.origin if isinstance(user, Exchange) else devices[user]] = None
+        devices[node] = tuple(dict.fromkeys(name for names in wanted for name in names))
+    return devices
 
 
 def _users(results: Sequence[Expr]) -> dict[Expr, list[Expr]]:
@@ -79,60 +108,3 @@ def _give_each_a_buffer(results: Sequence[Expr], layout: Layout) -> list[Expr]:
             own = Contiguous(own)
         copies[node], taken[own] = own, None
     return list(taken)
-
-
-def _generalize(call: Call, alignment: int) -> tuple[Nest, dict[Buffer, tuple[Buffer, int]]]:
-    """Numbers the buffers by first use, and cuts each down to the part that is accessed.
-
-    Equal layers, and equal work on different slices, then give the same nest. Also gives, for
-    each new buffer, the old one and the element of it where the new one starts.
-    """
-    ends: dict[Buffer, list[int]] = {}
-    accesses: list[Load | Store] = [*call.loads, *call.nest.stores]
-    for access in accesses:
-        ends.setdefault(access.buffer, []).extend((low(access.offset), high(access.offset)))
-    parts: dict[Buffer, tuple[Buffer, int]] = {}
-    for old, offsets in ends.items():
-        start, last = (min(max(end, 0), old.size - 1) for end in (min(offsets), max(offsets)))
-        start -= start % max(1, alignment // old.dtype.itemsize)
-        parts[Buffer(f"b{len(parts)}", old.dtype, last + 1 - start)] = old, start
-
-    def shift(node: Any) -> Any:
-        start = parts[node.buffer][1] if isinstance(node, Load | Store) else 0
-        return node.replace(offset=node.offset - start) if start else node
-
-    return substitute(call.nest, {old: new for new, (old, _) in parts.items()}, shift), parts
-
-
-def _steps(
-    calls: Sequence[Call],
-    homes: dict[Buffer, Buffer],
-    regions: dict[Buffer, int],
-    graph: Graph,
-    target: Target,
-) -> tuple[tuple[Kernel, ...], tuple[Step, ...], int]:
-    """Generates the kernels, and finds each of their arguments a place."""
-    launches: list[tuple[Kernel, list[tuple[Buffer, int]]]] = []
-    for number, call in enumerate(calls):
-        nest, parts = _generalize(call, target.alignment)
-        for kernel in _generate(nest, target):
-            # What a template adds is scratch, which needs a name of its own for each call.
-            places = [
-                parts.get(b) or (b.replace(name=f"{b.name}@{number}"), 0) for b in kernel.arguments
-            ]
-            launches.append((kernel, [(homes.get(b, b), start) for b, start in places]))
-
-    temporaries = [[b for b, _ in places if b not in regions] for _, places in launches]
-    offsets, arena_bytes = pack(temporaries, {b: b.nbytes for used in temporaries for b in used})
-
-    numbers: dict[Kernel, int] = {}
-    steps = []
-    for kernel, places in launches:
-        written, accesses = kernel.writes, []
-        for argument, (buffer, start) in zip(kernel.arguments, places, strict=True):
-            offset = offsets.get(buffer, 0) + start * buffer.dtype.itemsize
-            region = regions.get(buffer, len(regions))
-            accesses.append(Access(region, offset, argument.nbytes, argument in written))
-        variables = tuple(graph.variables.index(var) for var in kernel.variables)
-        steps.append(Step(numbers.setdefault(kernel, len(numbers)), tuple(accesses), variables))
-    return tuple(numbers), tuple(steps), arena_bytes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from weftgrad.graph.exchanges import Communication
 from weftgrad.graph.primitives import (
     Concat,
     Contiguous,
@@ -21,6 +22,8 @@ from weftgrad.ir.dtype import int64
 from weftgrad.ir.expr import Binary, Const, Expr, IndexValue, Op, identity_of
 from weftgrad.ir.index import Shape, Size
 from weftgrad.ir.rewrite import RuleSet, rule
+
+_STORED = Slot | Contiguous | Write | Communication  # Each has a buffer, which can be row-major.
 
 
 def filled(scalar: Expr, shape: Shape) -> Expr:
@@ -55,7 +58,7 @@ def drop_empty_tensors(node: Expr) -> Expr | None:
 
 @rule(Marker)
 def drop_marker(node: Marker) -> Expr | None:
-    if isinstance(node, Contiguous) and not isinstance(node.source, Slot | Contiguous | Write):
+    if isinstance(node, Contiguous) and not isinstance(node.source, _STORED):
         return None
     return node.source
 
@@ -120,8 +123,14 @@ def write_parts_in_place(node: Concat) -> Expr:
 def store_what_is_written_to(node: Write) -> Expr | None:
     if isinstance(node, Update) and isinstance(node.region, Hole):
         return node.new
-    stored = isinstance(bytes_of(node.old), Slot | Empty | Contiguous | Write)
+    stored = isinstance(bytes_of(node.old), _STORED | Empty)
     return None if stored else node.replace(old=Contiguous(node.old))
+
+
+@rule(Communication)
+def store_what_is_sent(node: Communication) -> Expr | None:
+    stored = isinstance(bytes_of(node.source), _STORED)
+    return None if stored else node.replace(source=Contiguous(node.source))
 
 
 GRAPH_RULES = RuleSet(
@@ -133,4 +142,5 @@ GRAPH_RULES = RuleSet(
     recognize_contraction,
     write_parts_in_place,
     store_what_is_written_to,
+    store_what_is_sent,
 )

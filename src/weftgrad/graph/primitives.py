@@ -9,7 +9,8 @@ from weftgrad.graph.views import with_axis
 from weftgrad.ir.dtype import DType, float32, int32, int64
 from weftgrad.ir.expr import Expr, Op, common_dtype, common_shape
 from weftgrad.ir.index import Shape, Size, Var, add, high
-from weftgrad.ir.node import Node, ir_node
+from weftgrad.ir.node import Node, ir_node, walk
+from weftgrad.ir.plan import Placement
 
 # ---- Leaves ----
 
@@ -83,11 +84,16 @@ class Contiguous(Marker):
 
 @ir_node
 class Transfer(Marker):
-    """A copy from one device to another. It lies between two plans, so no compiler sees it."""
+    """The same tensor on other devices, or split otherwise. `origin` has those of `source`."""
 
     source: Expr
-    origin: str
-    destination: str
+    origin: tuple[str, ...]
+    destination: tuple[str, ...]
+    axis: int | None
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.destination, self.axis)
 
 
 @ir_node
@@ -316,3 +322,13 @@ class Graph(Node):
     variables: tuple[Var, ...]
     # (output, slot): the output is the slot's next value, and must end up in the slot's memory.
     overwrites: tuple[tuple[int, int], ...]
+    placements: tuple[Placement, ...]  # Of each slot.
+    destinations: tuple[tuple[str, ...], ...]  # The devices of each output.
+
+    @property
+    def devices(self) -> list[str]:
+        groups = [*self.destinations, *(placement.devices for placement in self.placements)]
+        for node in walk(*self.outputs):
+            if isinstance(node, Transfer):
+                groups += (node.origin, node.destination)
+        return list(dict.fromkeys(name for group in groups for name in group))

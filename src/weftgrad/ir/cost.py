@@ -57,6 +57,9 @@ class Cost:
     def __add__(self, other: Cost) -> Cost:
         return Cost(self.ops + other.ops, self.moved + other.moved, self.touched + other.touched)
 
+    def __mul__(self, times: int) -> Cost:
+        return Cost(self.ops * times, self.moved * times, self.touched * times)
+
     def at(self, values: Mapping[Any, int]) -> Cost:
         """With numbers put for the variables."""
         return Cost(*(max(0, evaluate(x, values)) for x in (self.ops, self.moved, self.touched)))

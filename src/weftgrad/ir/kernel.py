@@ -241,11 +241,11 @@ class Kernel(Node):
     block: tuple[tuple[Var, int], ...]
     body: Block
 
-    @property
+    @cached_property
     def arguments(self) -> tuple[Buffer, ...]:
         return tuple(b for b in self.buffers if b.space is Space.GLOBAL)
 
-    @property
+    @cached_property
     def writes(self) -> frozenset[Node]:
         return frozenset().union(*(statement.writes for statement in self.body))
 

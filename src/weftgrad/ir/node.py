@@ -9,12 +9,13 @@ from __future__ import annotations
 import hashlib
 import inspect
 import operator
-import threading
 import weakref
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+
+from weftgrad.locks import fork_safe_lock
 
 N = TypeVar("N", bound="Node")
 T = TypeVar("T")
@@ -26,7 +27,7 @@ class _Entry(weakref.ref["Node"]):
 
 
 _table: dict[tuple[Any, ...], _Entry] = {}
-_table_lock = threading.RLock()
+_table_lock = fork_safe_lock()
 _NO_SYMBOLS: frozenset[Node] = frozenset()
 _children_of = operator.attrgetter("children")
 

@@ -1,44 +1,78 @@
 """A Plan: the compiler's result, and all that the runtime needs to know.
 
-It names memory by region. The regions are the inputs, then the outputs that need memory of their
-own, then one arena that holds every temporary.
+It names memory by region, and each region is on one device. The regions are the inputs, then the
+outputs that need memory of their own, then an arena for each device, which holds its temporaries.
+A tensor on several devices has a region on each.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from weftgrad.ir.index import Var
 from weftgrad.ir.kernel import Kernel
 
+SHARD = -1  # Among a step's variables, it stands for the step's `shard`.
 
-@dataclass(frozen=True)
-class Access:
-    """The bytes that one argument of a kernel stands for."""
+
+class Placement(NamedTuple):
+    """The devices that hold a tensor: equal parts of it along `axis`, or else all of it."""
+
+    devices: tuple[str, ...]
+    axis: int | None = None
+
+
+class Access(NamedTuple):
+    """The bytes that one argument of a step stands for."""
 
     region: int
     offset: int
     nbytes: int
     written: bool
 
+    def part(self, offset: int, nbytes: int) -> Access:
+        assert 0 <= offset <= offset + nbytes <= self.nbytes
+        return Access(self.region, self.offset + offset, nbytes, self.written)
 
-@dataclass(frozen=True)
-class Step:
-    kernel: int  # A position in `Plan.kernels`.
+
+class Execute(NamedTuple):
+    device: str
     accesses: tuple[Access, ...]
-    variables: tuple[int, ...]  # Positions in `Plan.variables`.
+    kernel: int  # A position in `Plan.kernels`.
+    variables: tuple[int, ...] = ()  # Positions in `Plan.variables`.
+    shard: int = 0  # Which of a sharded tensor's devices this is. All of them run the same kernel.
+
+
+class Copy(NamedTuple):
+    """Done by the device that it writes to."""
+
+    device: str
+    accesses: tuple[Access, ...]  # From, and to.
+
+
+class Collective(NamedTuple):
+    """Every process of the job makes it, in the same order."""
+
+    device: str
+    accesses: tuple[Access, ...]  # From, and to.
+    dtype: str
+    root: int | None  # The process whose values all get. With None they get the sum.
+
+
+Step = Execute | Copy | Collective
 
 
 @dataclass(frozen=True)
 class Memory:
-    inputs: int
-    fresh: tuple[int, ...]  # Bytes of each region that the runtime allocates for a result.
-    results: tuple[int, ...]  # The region of each output: a fresh one, or an input it overwrites.
-    arena_bytes: int
+    devices: tuple[str, ...]  # Of each region.
+    fresh: tuple[int, ...] = ()  # Bytes of each region that the runtime allocates for a result.
+    arenas: tuple[int, ...] = ()  # Bytes of each.
+    results: tuple[int, ...] = ()  # Each output's regions: fresh ones, or inputs it overwrites.
 
     @property
-    def arena(self) -> int:
-        return self.inputs + len(self.fresh)
+    def inputs(self) -> int:
+        return len(self.devices) - len(self.fresh) - len(self.arenas)
 
 
 @dataclass(frozen=True)
@@ -47,3 +81,4 @@ class Plan:
     steps: tuple[Step, ...]
     memory: Memory
     variables: tuple[Var, ...]
+    placements: tuple[Placement, ...]  # Of each output.

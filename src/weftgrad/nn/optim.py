@@ -148,6 +148,9 @@ class Optimizer:
         dtype = self._dtype if OPTIM_DTYPE == "float32" else OPTIM_DTYPE.value
         options = {"dtype": dtype, "device": self.device, "requires_grad": False}
         zeros = [Tensor.zeros(param.shape, **options) for param in self.params]
+        for state, param in zip(zeros, self.params, strict=True):
+            if state.device == param.device and param.shard_axis is not None:
+                state.shard_(param.device, param.shard_axis)
         Tensor.realize(*zeros)
         return zeros
 

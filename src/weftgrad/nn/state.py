@@ -118,14 +118,14 @@ def _some(names: list[str], most: int = 5) -> str:
 
 
 def _fitted(name: str, given: Any, target: Tensor) -> Tensor:
-    """A copy of `given` in the target's shape and on its device, which no gradient leaves."""
+    """A copy of `given` in the target's shape and placed like it, which no gradient leaves."""
     value = given if isinstance(given, Tensor) else Tensor(given)
     if value.shape != target.shape and {value.shape, target.shape} != {(), (1,)}:
         shapes = f"{target.shape} in the model, but {value.shape} in the state dict"
         raise ShapeError(f"{name!r} has shape {shapes}")
     if target.requires_grad and not value.dtype.is_float:
         raise DTypeError(f"{name!r} is trained as {target.dtype}, and cannot become {value.dtype}")
-    return value.detach().reshape(target.shape).cast(value.dtype).clone(target.device)
+    return value.detach().reshape(target.shape).cast(value.dtype).shard_like(target)
 
 
 def _overwrite(target: Tensor, value: Tensor) -> None:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, Protocol, runtime_checkable
 
+from weftgrad.ir.plan import Placement
+from weftgrad.locks import fork_safe_lock
 from weftgrad.runtime.counters import GlobalCounters
 
 KEPT_BYTES = 256 << 20  # Freed memory beyond this goes back to the system, oldest sizes first.
+_lock = fork_safe_lock()  # Reentrant, as the garbage collector may release a block at any time.
 
 
 class RawMemory(Protocol):
@@ -22,6 +25,13 @@ class RawMemory(Protocol):
     def upload(self, *, source: memoryview, to: int) -> None: ...
 
     def download(self, *, source: int, to: memoryview) -> None: ...
+
+
+@runtime_checkable
+class Mapped(Protocol):
+    """What memory adds if the host can address it."""
+
+    def view(self, address: int, nbytes: int) -> memoryview: ...
 
 
 class Allocator:
@@ -38,12 +48,13 @@ class Allocator:
         # owner, and so free it, even as it came back here for reuse.
         self._lent: dict[int, tuple[int, Any]] = {}
         self._used = GlobalCounters.mem_used_per_device
-        self._lock = threading.RLock()  # The garbage collector may release a block at any time.
+        self.arena = Arena(self)
+        self.placement = Placement((device,))
 
     def allocate(self, nbytes: int) -> Buffer:
         # Eight sizes to an octave, so that blocks are reused even if no shape comes twice.
         size = nbytes + -nbytes % max(64, 1 << nbytes.bit_length() >> 4) or 64
-        with self._lock:
+        with _lock:
             if blocks := self._free.get(size):
                 block = blocks.pop()
                 self._free_bytes -= size
@@ -65,7 +76,7 @@ class Allocator:
         raise MemoryError(f"cannot allocate {size:,} {what} on {self.device}")
 
     def _release(self, allocation: _Allocation) -> None:
-        with self._lock:
+        with _lock:
             self._used[self.device] -= allocation.nbytes
             del self._lent[allocation.block[0]]
             if allocation.size <= self.kept_bytes:
@@ -76,7 +87,7 @@ class Allocator:
 
     def free_cache(self) -> None:
         """Lets go of the blocks that are kept. A GPU frees them when it is next waited for."""
-        with self._lock:
+        with _lock:
             self._trim(0)
 
     def _trim(self, most: int) -> None:
@@ -97,7 +108,7 @@ class Allocator:
 
 
 class Arena:
-    """Temporaries and scratch. Plans run one at a time, so they all share it."""
+    """A device's temporaries. Plans run one at a time, so they all share it."""
 
     PATIENCE = 100  # Runs in a row that leave most of a large arena idle, before it shrinks.
 
@@ -111,6 +122,11 @@ class Arena:
             self.nbytes, self._block = 0, None
             block = self._allocator.allocate_fresh(nbytes, "bytes of temporaries")
             (self.address, self._block), self.nbytes = block, nbytes
+
+    def give_up(self) -> Any:
+        """The owner of its memory, for a run that stopped halfway. The next run gets new memory."""
+        block, self._block, self.nbytes = self._block, None, 0
+        return block
 
 
 class _Allocation:
@@ -135,10 +151,27 @@ class _Allocation:
 class Buffer:
     """Bytes on a device. Unless shared, they do not change while anyone holds this object."""
 
-    __slots__ = ("__weakref__", "_allocation", "address")
+    __slots__ = ("__weakref__", "_allocation", "address", "pending")
 
     def __init__(self, allocation: _Allocation) -> None:
         self._allocation, self.address = allocation, allocation.block[0]
+        # Set if the run that computes it has stopped. Call it, by `wait`, before using the bytes.
+        self.pending: Callable[[], None] | None = None
+
+    def wait(self) -> None:
+        if pending := self.pending:
+            pending()
+
+    def become(self, other: Buffer) -> None:
+        self._allocation, self.address, self.pending = other._allocation, other.address, None
+
+    @property
+    def parts(self) -> tuple[Buffer, ...]:
+        return (self,)
+
+    @property
+    def placement(self) -> Placement:
+        return self._allocation.allocator.placement
 
     @property
     def allocator(self) -> Allocator:
@@ -154,7 +187,24 @@ class Buffer:
         return self._allocation.is_shared
 
     def read_into(self, host: memoryview) -> None:
+        self.wait()
         self.allocator.raw.download(source=self.address, to=host)
+
+
+class Sharded:
+    """A tensor's buffers on several devices."""
+
+    __slots__ = ("parts", "placement")
+
+    def __init__(self, parts: tuple[Buffer, ...], placement: Placement) -> None:
+        self.parts, self.placement = parts, placement
+
+    @property
+    def pending(self) -> Callable[[], None] | None:
+        return self.parts[0].pending  # One run computes them all.
+
+
+Stored = Buffer | Sharded
 
 
 def claim(buffers: list[Any], position: int) -> None:
@@ -184,8 +234,7 @@ class Home:
         if old is new:
             return new
         if old is not None:
-            moved = home.copy()
-            old._allocation, old.address = moved._allocation, moved.address
+            old.become(home.copy())
         home.allocator.raw.copy(source=new.address, to=home.block[0], nbytes=home.nbytes)
         self._resident = weakref.ref(resident := Buffer(home))
         return resident

@@ -15,11 +15,13 @@ class _Counters:
         self.reset()
 
     def reset(self) -> None:
-        """Zeroes the figures for work. Those for memory stay."""
+        """Zeroes the figures for work, and starts the peaks anew. The memory in use stays."""
         self.kernel_count = 0
         self.global_ops = 0
         self.global_mem = 0  # Distinct bytes touched, kernel by kernel.
         self.time_sum_s = 0.0
+        # The most that tensors and a running plan's temporaries took together.
+        self.mem_peak_per_device = defaultdict(int, self.mem_used_per_device)
 
     @property
     def mem_used(self) -> int:

@@ -1,107 +1,27 @@
-"""What a back end must provide, and the registry that finds one by its name."""
+"""The registry that finds a device's back end by its name."""
 
 from __future__ import annotations
 
 import importlib
 import os
 import re
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Protocol, runtime_checkable
 
 from weftgrad import settings
 from weftgrad.errors import DeviceError
-from weftgrad.ir.cost import Cost
-from weftgrad.ir.index import Size
-from weftgrad.ir.kernel import Kernel
-from weftgrad.ir.plan import Memory, Step
-from weftgrad.ir.target import Target
-from weftgrad.runtime.buffer import Allocator
+from weftgrad.locks import fork_safe_lock
+from weftgrad.runtime.backend import Backend
 
-# Held while a plan is compiled or run. Forking waits for it, so a child never inherits half a run.
-LOCK = threading.RLock()
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+LOCK = fork_safe_lock()  # Held while a plan is compiled or run.
 
-
-@dataclass(frozen=True)
-class Code:
-    source: str
-    image: bytes
-    scratch_bytes: int  # Memory that each running task needs.
-    entry: str = ""  # The function's name in the image, where that varies.
-    threads: int = 1  # Of each task.
-
-
-@dataclass(frozen=True)
-class Program:
-    """A compiled kernel, with all that running it needs once the IR is gone."""
-
-    key: str
-    name: str
-    tasks: Size
-    cost: Cost
-    code: Code
-
-
-class Replay(Protocol):
-    def reserve(self) -> None:
-        """Makes room for the temporaries of the run that follows."""
-
-    def __call__(self, addresses: list[int], numbers: Sequence[int]) -> None:
-        """Runs the steps on these regions, but for the arena, which is the back end's own.
-
-        `numbers` has the plan's variables, then the task count of each program whose count is
-        symbolic.
-        """
-
-
-class Backend(Protocol):
-    """One device. It sees kernels and bytes, never tensors."""
-
-    allocator: Allocator
-
-    @property
-    def target(self) -> Target: ...
-
-    @property
-    def identity(self) -> str:
-        """All that compiled code depends on, besides the kernel and weftgrad's own source."""
-
-    def describe(self) -> str: ...
-
-    def compile(self, kernel: Kernel) -> Code: ...
-
-    def link(
-        self, programs: Sequence[Program], steps: Sequence[Step], memory: Memory, variables: int
-    ) -> Replay: ...
-
-    def synchronize(self) -> None: ...
-
-
-@runtime_checkable
-class Accelerator(Protocol):
-    """What a back end adds if its compiler is slow, and a replay only queues work."""
-
-    def compile_all(self, kernels: Iterable[Kernel]) -> list[Code]:
-        """In parallel."""
-
-    def assembly(self, code: Code) -> str: ...
-
-    def measure(self, run: Callable[[], object]) -> float:
-        """Waits for the work that `run` queues, and gives the seconds that the device took."""
-
-    def hand_over(self, stream: int) -> None:
-        """Makes another library's stream wait for all that has been queued."""
-
-
-# Each module has a function `open_backend`, which takes the device's index, but for the CPU's.
+# Each module has a function `open_backend`, which takes the device's index.
 BACKENDS = {
     "CPU": "weftgrad.backends.cpu",
     "CUDA": "weftgrad.backends.cuda",
     "EMU": "weftgrad.backends.emulator",
+    "NULL": "weftgrad.backends.null",
 }
 ALIASES = {"NV": "CUDA", "PYTHON": "EMU"}
 # The devices that are preferred to the CPU. Without one of its driver's files (here for Linux and
@@ -130,13 +50,11 @@ def _canonical(name: str) -> str:
 
 
 class _Registry:
-    """`Device["CPU"]` is a back end, opened on first use.
-
-    "CPU:1" shares it, by another name. "CUDA:1" is another device than "CUDA".
-    """
+    """`Device["CPU"]` is a back end, opened on first use. "CPU:1" is another."""
 
     def __init__(self) -> None:
         self._open: dict[str, Backend] = {}
+        self.several_are_open = False  # Until then, there is no need to ask where anything is.
         self._preferred: str | None = None
 
     def _find_preferred(self) -> str:
@@ -169,19 +87,19 @@ class _Registry:
             return self._open[name]
         name = self.canonicalize(name)
         kind, _, index = name.partition(":")
-        if kind == "CPU":
-            name, index = kind, ""
         with LOCK:
             if name not in self._open:
                 open_backend = importlib.import_module(BACKENDS[kind]).open_backend
-                self._open[name] = open_backend(int(index)) if index else open_backend()
+                self._open[name] = open_backend(int(index or 0))
+                self.several_are_open = len(self._open) > 1
                 if settings.DEBUG >= 1:
                     print(f"opened {name}: {self._open[name].describe()}")
         return self._open[name]
 
-    @property
-    def several_are_open(self) -> bool:
-        return len(self._open) > 1
+    def open(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self._open:
+                self[name]
 
     def survey(self) -> Iterator[tuple[str, bool, str]]:
         """Each device's name, whether it is usable, and a description or the reason why not."""

@@ -1,127 +1,180 @@
-"""A Plan, compiled and linked: give it input buffers, and it runs in one call to the back end."""
+"""A Plan, compiled, scheduled and linked: give it input buffers, and it runs."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import astuple
-from functools import partial
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from weftgrad import settings
 from weftgrad.ir.cost import Cost
-from weftgrad.ir.index import Index, Var, evaluate
-from weftgrad.ir.plan import Access, Memory, Plan, Step
-from weftgrad.kernel.passes import Options
-from weftgrad.runtime import cache
-from weftgrad.runtime.buffer import Buffer, claim
+from weftgrad.ir.index import Index, Var, evaluate, high, symbols_of
+from weftgrad.ir.plan import Copy, Execute, Memory, Placement, Step
+from weftgrad.runtime import cache, profile
+from weftgrad.runtime.backend import Immediate, Link
+from weftgrad.runtime.buffer import Buffer
+from weftgrad.runtime.commands import Batch
 from weftgrad.runtime.counters import GlobalCounters
-from weftgrad.runtime.device import Accelerator, Backend, Program
-from weftgrad.runtime.programs import compile_programs, find_program
+from weftgrad.runtime.device import Device
+from weftgrad.runtime.host_steps import HostStep
+from weftgrad.runtime.linking import Table
+from weftgrad.runtime.program import Program
+from weftgrad.runtime.scheduler import schedule
+
+# What one core does in about a tenth of a second. Ctrl-C is heeded between batches.
+BATCH_OPS, BATCH_BYTES = 1e10, 1e9
+
+_timing = settings.Snapshot(settings.PROFILE, settings.DEBUG)
+
+
+@dataclass(frozen=True)
+class Part:
+    link: Link
+    timed: list[tuple[str, Step]]  # The steps that it has timestamps for, each after its queue.
 
 
 class Executable:
     def __init__(
         self,
-        backend: Backend,
         programs: Sequence[Program],
         steps: Sequence[Step],
         memory: Memory,
-        variables: Sequence[Var],
+        variables: Sequence[Var] = (),
+        placements: Sequence[Placement] = (),
     ) -> None:
-        self.backend, self.programs, self.steps = backend, programs, steps
-        self.memory, self.variables = memory, variables
-        self.cost = sum((programs[step.kernel].cost for step in steps), Cost())
-        self._overwritten = [region for region in memory.results if region < memory.inputs]
-        self._replay = backend.link(programs, steps, memory, len(variables))
+        self.programs, self.steps, self.memory = programs, steps, memory
+        self.variables, self.placements = variables, placements
+        self.is_sharded = any(len(placement.devices) > 1 for placement in placements)
+        self.overwritten = [region for region in memory.results if region < memory.inputs]
+        self._backends = {name: Device[name] for name in memory.devices}
+        self._table = Table(programs, memory.devices, len(variables))
+
+        # Fresh regions and arenas, each with its allocator and its bytes.
+        allocators = [Device[name].allocator for name in memory.devices[memory.inputs :]]
+        own = list(zip(allocators, memory.fresh + memory.arenas, strict=True))
+        self._fresh, self.arenas = own[: len(memory.fresh)], own[len(memory.fresh) :]
+        self._recycled = [
+            (region, backend, nbytes)
+            for region, (allocator, nbytes) in enumerate(own, memory.inputs)
+            if nbytes and isinstance(backend := Device[allocator.device], Immediate)
+        ]
+        costs = Counter(map(self._cost_of, steps))
+        self.cost = sum((cost * count for cost, count in costs.items()), Cost())
         self._launches: cache.Recent[tuple[int, ...], tuple[Any, ...]] = cache.Recent(4096)
+        self._parts: dict[tuple[Any, ...], list[Part]] = {}
         self._shown: set[str] = set()
 
+    def _cost_of(self, step: Step) -> Cost:
+        if isinstance(step, Execute):
+            return self.programs[step.kernel].cost
+        return Cost(0, moved := 2 * step.accesses[0].nbytes, moved)
+
+    # ---- Linking ----
+
+    def parts(self) -> list[Part]:
+        timing = _timing()
+        if (parts := self._parts.get(timing)) is None:
+            one_by_one = settings.DEBUG >= 2  # So that a fault shows at the kernel that has it.
+            timed = one_by_one or bool(settings.PROFILE)
+            queues = {name: backend.queues for name, backend in self._backends.items()}
+            load = (lambda step: 1) if one_by_one else self._load
+            work = schedule(self.steps, self.memory.devices, queues, timed, load)
+            parts = self._parts[timing] = [self._link(item, timed) for item in work]
+        return parts
+
+    def _load(self, step: Step) -> float:
+        backend = self._backends[step.device]
+        if not (backend.queues and backend.queues.holds_the_host):
+            return 0
+        cost = self._cost_of(step)
+        return high(cost.ops) / BATCH_OPS + high(cost.touched) / BATCH_BYTES
+
+    def _link(self, work: Batch | Step, timed: bool) -> Part:
+        if not isinstance(work, Batch):
+            return Part(HostStep(work, self._table, timed), [("host", work)] if timed else [])
+        queues = self._backends[work.devices[0]].queues
+        assert queues is not None
+        steps = work.steps if timed else []
+        return Part(queues.link(work, self._table), [(queue.kind, step) for queue, step in steps])
+
+    # ---- Running: `run.py` calls these, in this order ----
+
     def allocate(self) -> list[Buffer]:
-        """The regions for results. Apart from `run`, so that failing here changes nothing."""
-        self._replay.reserve()
-        allocate = self.backend.allocator.allocate
-        return [allocate(nbytes) for nbytes in self.memory.fresh]
+        """The regions for results. Apart from the run, so that failing here changes nothing."""
+        self.reserve()
+        return [allocator.allocate(nbytes) for allocator, nbytes in self._fresh]
 
-    def claim(self, regions: list[Buffer]) -> list[Buffer]:
-        """Given inputs and allocated regions: the buffers that will hold the results.
+    def reserve(self) -> None:
+        for part in self.parts():
+            part.link.reserve()
+        for allocator, nbytes in self.arenas:
+            allocator.arena.reserve(nbytes)
 
-        An input is overwritten in place only if `regions` holds the last reference to it.
-        """
-        for region in self._overwritten:
-            claim(regions, region)
-        return [regions[region] for region in self.memory.results]
-
-    def run(self, regions: list[Buffer], values: tuple[int, ...]) -> None:
+    def begin(self, regions: Sequence[Buffer], values: tuple[int, ...]) -> list[int]:
+        """Counts a run, and gives its table."""
         numbers, ops, touched = self._launches.get(values) or self._bind(values)
-        addresses = [buffer.address for buffer in regions]
-        if settings.DEBUG.value >= 2:
-            seconds = self._run_and_report(addresses, numbers)
-        else:
-            start = time.perf_counter()
-            self._replay(addresses, numbers)
-            seconds = time.perf_counter() - start
-        GlobalCounters.time_sum_s += seconds
-        GlobalCounters.kernel_count += len(self.steps)
-        GlobalCounters.global_ops += ops
-        GlobalCounters.global_mem += touched
+        counters, entries = GlobalCounters, [0, *[buffer.address for buffer in regions]]
+        for allocator, nbytes in self.arenas:
+            entries.append(allocator.arena.address)
+            used = counters.mem_used_per_device[allocator.device] + nbytes
+            if used > counters.mem_peak_per_device[allocator.device]:
+                counters.mem_peak_per_device[allocator.device] = used
+        for region, backend, nbytes in self._recycled:
+            backend.recycle(entries[1 + region], nbytes)
+        counters.kernel_count += len(self.steps)
+        counters.global_ops += ops
+        counters.global_mem += touched
+        entries += numbers
+        return entries
 
     def _bind(self, values: tuple[int, ...]) -> tuple[Any, ...]:
         bound = dict(zip(self.variables, values, strict=True))
         tasks = [evaluate(p.tasks, bound) for p in self.programs if isinstance(p.tasks, Index)]
-        cost = self.cost.at(bound)
+        cost = self._at(self.cost, values)
         return self._launches.put(values, ((*values, *tasks), cost.ops, cost.touched))
 
-    def _run_and_report(self, addresses: list[int], numbers: tuple[int, ...]) -> float:
-        bound, total = dict(zip(self.variables, numbers, strict=False)), 0.0
-        for number, step in enumerate(self.steps, GlobalCounters.kernel_count + 1):
+    def _at(self, cost: Cost, values: Iterable[int]) -> Cost:
+        shards = {var: 0 for size in vars(cost).values() for var in symbols_of(size)}
+        return cost.at(shards | dict(zip(self.variables, values, strict=True)))
+
+    def submit(self, part: Part, entries: list[int], values: tuple[int, ...]) -> None:
+        start = time.perf_counter()
+        seconds = part.link.submit(entries)
+        if part.timed:
+            seconds = self._report(part, values)
+        GlobalCounters.time_sum_s += time.perf_counter() - start if seconds is None else seconds
+
+    def _report(self, part: Part, values: tuple[int, ...]) -> float:
+        times = part.link.timestamps()
+        for (queue, step), start, end in zip(part.timed, times[::2], times[1::2], strict=True):
+            if settings.PROFILE:
+                event = profile.ProfileEvent(self._name(step), step.device, queue, start, end)
+                profile.events.append(event)
+            if settings.DEBUG >= 2:
+                self._print(step, max(end - start, 1e-9), self._at(self._cost_of(step), values))
+        return sum(end - start for start, end in zip(times[::2], times[1::2], strict=True))
+
+    def _name(self, step: Step) -> str:
+        if isinstance(step, Execute):
+            return self.programs[step.kernel].name
+        kind = "copy" if isinstance(step, Copy) else "broadcast"
+        kind = "all_reduce" if getattr(step, "root", 0) is None else kind
+        return f"{kind}_{step.accesses[0].nbytes}"
+
+    def _print(self, step: Step, seconds: float, cost: Cost) -> None:
+        if settings.DEBUG >= 4 and isinstance(step, Execute):
             program = self.programs[step.kernel]
-            if settings.DEBUG >= 4 and program.key not in self._shown:
+            if program.key not in self._shown:
                 self._shown.add(program.key)
                 print(program.code.source)
-            replay = self.backend.link(self.programs, [step], self.memory, len(self.variables))
-            seconds = max(self._measure(partial(replay, addresses, numbers)), 1e-9)
-            ops, _, touched = astuple(program.cost.at(bound))
-            rates = f"{ops / seconds / 1e9:8.1f} GFLOP/s {touched / seconds / 1e9:7.1f} GB/s"
-            label = f"{self.backend.allocator.device} {number:5} {program.name:44}"
-            print(f"{label} {seconds * 1e6:10.1f} us {rates}")
-            total += seconds
-        return total
+        ops, touched = high(cost.ops) / seconds / 1e9, high(cost.touched) / seconds / 1e9
+        number = GlobalCounters.kernel_count - len(self.steps) + self._numbers[id(step)]
+        label = f"{step.device} {number:5} {self._name(step):44}"
+        print(f"{label} {seconds * 1e6:10.1f} us {ops:8.1f} GFLOP/s {touched:7.1f} GB/s")
 
-    def _measure(self, run: Callable[[], None]) -> float:
-        if isinstance(self.backend, Accelerator):
-            return self.backend.measure(run)
-        start = time.perf_counter()
-        run()
-        self.backend.synchronize()
-        return time.perf_counter() - start
-
-
-def load_or_build(
-    graph_digest: str, build: Callable[[], Plan], backend: Backend, options: Options
-) -> Executable:
-    """The executable from the disk cache, or else from the plan that `build` gives."""
-    key = cache.make_key("plan", graph_digest, backend.identity, backend.target, options)
-    stored = None if settings.DEBUG >= 5 else cache.load(key)  # That level prints the kernels' IR.
-    if stored is not None:
-        found = [program for name in stored["programs"] if (program := find_program(name))]
-        if len(found) == len(stored["programs"]):
-            steps = [
-                Step(k, tuple(Access(*a) for a in uses), tuple(v)) for k, uses, v in stored["steps"]
-            ]
-            inputs, fresh, results, arena_bytes = stored["memory"]
-            memory = Memory(inputs, tuple(fresh), tuple(results), arena_bytes)
-            return Executable(backend, found, steps, memory, [Var(*v) for v in stored["variables"]])
-    plan = build()
-    programs = compile_programs(plan.kernels, backend, options)
-    stored = {
-        "programs": [program.key for program in programs],
-        "steps": [
-            (s.kernel, [list(vars(a).values()) for a in s.accesses], s.variables)
-            for s in plan.steps
-        ],
-        "memory": astuple(plan.memory),
-        "variables": [var.fields for var in plan.variables],
-    }
-    cache.save(key, stored)
-    return Executable(backend, programs, plan.steps, plan.memory, plan.variables)
+    @cached_property
+    def _numbers(self) -> dict[int, int]:
+        return {id(step): number for number, step in enumerate(self.steps, 1)}

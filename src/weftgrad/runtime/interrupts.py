@@ -13,21 +13,22 @@ class Uninterrupted:
     It uses `_signal` since the wrappers in `signal` would take longer than a small plan does.
     """
 
-    __slots__ = ("_handler", "_held")
+    __slots__ = ("_handler", "held")
 
-    def __enter__(self) -> None:
-        self._held: tuple[Any, ...] | None = None
+    def __enter__(self) -> Uninterrupted:
+        self.held: tuple[Any, ...] | None = None  # Long work should look at it, and stop early.
         is_main = threading.current_thread() is threading.main_thread()  # Only it gets signals.
         self._handler = getsignal(SIGINT) if is_main else None
         if callable(self._handler):
             signal(SIGINT, self._hold)
+        return self
 
     def _hold(self, *arguments: Any) -> None:
-        self._held = arguments
+        self.held = arguments
         signal(SIGINT, self._handler)
 
     def __exit__(self, *_: object) -> None:
         if callable(self._handler):
             signal(SIGINT, self._handler)
-            if self._held:
-                self._handler(*self._held)
+            if self.held:
+                self._handler(*self.held)

@@ -15,7 +15,8 @@ from weftgrad.ir.parser import parse_size
 from weftgrad.ir.printer import print_kernel
 from weftgrad.kernel.passes import Options, lower
 from weftgrad.runtime import cache
-from weftgrad.runtime.device import Accelerator, Backend, Code, Program
+from weftgrad.runtime.backend import Accelerator, Backend
+from weftgrad.runtime.program import Code, Program
 
 _programs: cache.Recent[str, Program] = cache.Recent(1024)
 

@@ -7,6 +7,7 @@ before it. The chain starts here and ends in `tensor.py`.
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from weftgrad.errors import DeviceError, DTypeError, JitError, ShapeError
 from weftgrad.graph.primitives import Contiguous, Detach
 from weftgrad.ir.dtype import DType, Number, float32
 from weftgrad.ir.index import Index, Size, high, prod
+from weftgrad.ir.plan import Placement
 from weftgrad.runtime.device import LOCK, Device
 from weftgrad.settings import NO_GRAD
 from weftgrad.tensor import history, host
@@ -29,11 +31,11 @@ from weftgrad.tensor.promotion import (
     weakfloat,
     weakint,
 )
-from weftgrad.tensor.realize import compute
+from weftgrad.tensor.realize import compute, placement_of
 from weftgrad.tensor.record import Call, Record, apply, scalar
 from weftgrad.tensor.storage import Cell, Storage, View
 from weftgrad.tensor.tracing import current
-from weftgrad.tensor.transfers import moved
+from weftgrad.tensor.transfers import Place, PlaceLike, moved, place_of, to_placement
 
 
 class Core:
@@ -46,29 +48,33 @@ class Core:
     def __init__(
         self,
         data: Any,
-        device: str | None = None,
+        device: PlaceLike = None,
         dtype: DTypeLike | None = None,
         requires_grad: bool | None = None,
     ) -> None:
         """Copies a number, nested lists, bytes, a file's bytes, a NumPy array or a Tensor."""
         wanted = None if dtype is None else to_dtype(dtype)
-        place: str | None = Device.canonicalize(device)
+        placement = to_placement(device)
+        place: Place | None = placement.devices[0]
         if isinstance(data, Core):
-            place = place if device else data._cell.device
-            value = data.clone(place)._value.again()
+            copy = data.clone(device)
+            value, place = copy._value.again(), copy._cell.device
         elif isinstance(data, np.ndarray | np.generic):
-            value = host.from_array(np.asanyarray(data), Device[place])
+            value = host.from_array(np.asanyarray(data), Device[placement.devices[0]])
         elif isinstance(data, int | float | Index):
             value, self._weak = _from_number(data, wanted)
-            place = device and place
+            place = place_of(placement) if device else None
         elif isinstance(data, bytes | bytearray | Path):
             raw = data.read_bytes() if isinstance(data, Path) else data
-            value = host.from_bytes(raw, wanted or dtypes.uint8, Device[place])
+            value = host.from_bytes(raw, wanted or dtypes.uint8, Device[placement.devices[0]])
         elif isinstance(data, list | tuple | range):
-            value = host.from_lists(data, wanted, Device[place])
+            value = host.from_lists(data, wanted, Device[placement.devices[0]])
         else:
             raise DTypeError(f"cannot make a tensor from {type(data).__name__} {data!r:.60}")
-        self._attach(Storage(value.cast(wanted or value.dtype), place))
+        value = value.cast(wanted or value.dtype)
+        if len(placement.devices) > 1 and place != placement.devices:
+            value, place = moved(value, place, placement), placement.devices
+        self._attach(Storage(value, place))
         self.requires_grad = requires_grad
 
     def _attach(self, cell: Cell) -> Self:
@@ -76,7 +82,7 @@ class Core:
         return self
 
     @classmethod
-    def _of(cls, value: Record, device: str | None) -> Self:
+    def _of(cls, value: Record, device: Place | None) -> Self:
         """A new tensor with this value, and a Storage of its own."""
         if NO_GRAD.value and value.inputs:
             value = apply(Detach, [value])
@@ -128,7 +134,8 @@ class Core:
         return (weakfloat if dtype.is_float else weakint) if self._weak else dtype
 
     @property
-    def device(self) -> str:
+    def device(self) -> Any:
+        """A name, or a tuple of them if the tensor is sharded."""
         return self._cell.device or Device.DEFAULT
 
     @property
@@ -189,21 +196,19 @@ class Core:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For pickle, which multiprocessing uses. The values travel, and no history."""
-        arguments = self.numpy(), self.device, self._value.dtype.name, self.requires_grad
+        arguments = self.numpy(), self._placement(), self._value.dtype.name, self.requires_grad
         return type(self), arguments, {"is_param": self.is_param}
 
     # ---- Computing and reading ----
 
     def realize(self, *others: Core) -> Self:
-        """Computes this tensor and the others now, in one plan for each device."""
+        """Computes this tensor and the others now, in one plan."""
         tensors: list[Core] = [self, *others]
-        roots = [tensor._to_realize() for tensor in tensors]
+        roots = {tensor._to_realize(): tensor.device for tensor in tensors}
         if current.trace:
             current.trace.realized.update(roots)
         elif not current.scopes:
-            for backend in dict.fromkeys(backends := [Device[t.device] for t in tensors]):
-                pairs = zip(roots, backends, strict=True)
-                compute([root for root, its in pairs if its is backend], backend, realize=True)
+            compute(roots, realize=True)
         return self
 
     def _to_realize(self) -> Record:
@@ -223,7 +228,7 @@ class Core:
             )
         with LOCK:
             value = self._value if self._value.dtype.fmt else self._value.cast(float32)
-            compute([value], Device[self.device], realize=False)
+            compute({value: self.device}, realize=False)
             return host.to_array(value)
 
     def tolist(self) -> Any:
@@ -288,19 +293,52 @@ class Core:
         new.is_trained = old.storage.is_trained
         return self._attach(new)
 
-    def clone(self, device: str | None = None) -> Self:
-        place = self._cell.device if device is None else Device.canonicalize(device)
-        copy = self._of(moved(self._value, self._cell.device, place), place)
+    def clone(self, device: PlaceLike = None) -> Self:
+        if device is None or place_of(placement := to_placement(device)) == self._cell.device:
+            return self._copy(self._value.again(), self._cell.device)
+        return self._moved(placement)
+
+    def _moved(self, placement: Placement) -> Self:
+        return self._copy(moved(self._value, self._cell.device, placement), place_of(placement))
+
+    def _copy(self, value: Record, place: Place | None) -> Self:
+        copy = self._of(value, place)
         copy._weak = self._weak
         return copy
 
-    def to(self, device: str | None) -> Self:
-        place = Device.canonicalize(device)
-        return self if place == self._cell.device else self.clone(place)
+    def _placement(self) -> Placement:
+        with LOCK:
+            return placement_of(self._value, self.device)
 
-    def to_(self, device: str | None) -> Self:
+    def to(self, device: PlaceLike) -> Self:
+        """Itself if it is there already. To several devices, each gets all of it."""
+        placement = to_placement(device)
+        return self if place_of(placement) == self._cell.device else self._moved(placement)
+
+    def to_(self, device: PlaceLike) -> Self:
         moved = self.to(device)
         return self if moved is self else self.replace(moved)
+
+    def shard(self, devices: Sequence[str], axis: int | None = None) -> Self:
+        """A copy that lies on several devices: in equal parts along `axis`, or else whole on each.
+
+        It is used like any tensor, with others that are on the same devices in the same order.
+        """
+        names = to_placement(devices).devices
+        axis = None if axis is None else to_axis(axis, self.shape)
+        return self._moved(Placement(names, axis if len(names) > 1 and self.shape else None))
+
+    def shard_(self, devices: Sequence[str], axis: int | None = None) -> Self:
+        """Shards this very tensor, so that a model or an optimiser that holds it follows."""
+        return self.replace(self.shard(devices, axis))
+
+    def shard_like(self, other: Core) -> Self:
+        return self.shard(*other._placement())
+
+    @property
+    def shard_axis(self) -> int | None:
+        """The axis along which it is split over its devices, or will be. None if it is whole."""
+        return self._placement().axis
 
     def detach(self) -> Self:
         """The same elements, with no gradient flowing back through them."""

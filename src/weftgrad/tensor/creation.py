@@ -15,20 +15,24 @@ from weftgrad.files.download import fetch
 from weftgrad.graph.primitives import Iota
 from weftgrad.ir.dtype import DType, Number, float64
 from weftgrad.ir.index import Index, Size, high, low
-from weftgrad.runtime.device import Device
+from weftgrad.ir.plan import Placement
 from weftgrad.tensor import host
 from weftgrad.tensor.arguments import at_least, to_int, to_shape, to_size
 from weftgrad.tensor.functions import Functions
 from weftgrad.tensor.promotion import DTypeLike, dtypes, to_dtype
 from weftgrad.tensor.record import Record, positions
+from weftgrad.tensor.transfers import PlaceLike, known_axis, moved, place_of, to_placement
 
 
 class Creation(Functions):
     @classmethod
     def _create(
-        cls, value: Record, device: str | None = None, requires_grad: bool | None = None
+        cls, value: Record, device: PlaceLike = None, requires_grad: bool | None = None
     ) -> Self:
-        tensor = cls._of(value, None if device is None else Device.canonicalize(device))
+        placement = None if device is None else to_placement(device)
+        if placement and placement.axis is not None:
+            value = moved(value, placement.devices, placement)
+        tensor = cls._of(value, placement and place_of(placement))
         tensor.requires_grad = requires_grad
         return tensor
 
@@ -70,7 +74,9 @@ class Creation(Functions):
         return cls(value, device, dtype)
 
     def _alike(self, dtype: DTypeLike | None, options: dict[str, Any]) -> dict[str, Any]:
-        device = options.get("device") or self._cell.device
+        device: Any = options.get("device") or self._cell.device
+        if isinstance(device, tuple) and "device" not in options:
+            device = Placement(device, known_axis(self._value, device))
         return options | {"dtype": dtype or self._value.dtype, "device": device}
 
     def full_like(self, fill_value: Number, dtype: DTypeLike | None = None, **options: Any) -> Self:

@@ -12,13 +12,13 @@ from typing import Any, Self
 from weftgrad.errors import DTypeError, JitError
 from weftgrad.ir.dtype import SIGNED, DType, float64, uint32, uint64, widened
 from weftgrad.ir.expr import Op
-from weftgrad.runtime.device import Device
 from weftgrad.tensor.arguments import to_int, to_shape
 from weftgrad.tensor.creation import Creation
 from weftgrad.tensor.promotion import DTypeLike, dtypes, to_dtype
 from weftgrad.tensor.random import generator, random_bits
 from weftgrad.tensor.record import Record, scalar
 from weftgrad.tensor.tracing import current
+from weftgrad.tensor.transfers import to_placement
 
 
 class Distributions(Creation):
@@ -31,8 +31,8 @@ class Distributions(Creation):
 
     @classmethod
     def _bits(cls, shape: Any, options: dict[str, Any]) -> Record:
-        options["device"] = Device.canonicalize(options.get("device"))
-        return random_bits(to_shape(shape), options["device"])
+        options["device"] = placement = to_placement(options.get("device"))
+        return random_bits(to_shape(shape), placement.devices[0])
 
     @classmethod
     def rand(cls, *shape: Any, dtype: DTypeLike | None = None, **options: Any) -> Self:

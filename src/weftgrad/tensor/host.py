@@ -10,7 +10,8 @@ import numpy as np
 from weftgrad.errors import DTypeError, ShapeError
 from weftgrad.graph.primitives import Hole
 from weftgrad.ir.dtype import BY_NAME, FP8S, DType, bool_, float32, float64, int64, uint64, widened
-from weftgrad.runtime.device import Backend
+from weftgrad.runtime.backend import Backend
+from weftgrad.runtime.buffer import Buffer
 from weftgrad.tensor.arguments import value_of
 from weftgrad.tensor.promotion import dtypes, promote, weak_type_of
 from weftgrad.tensor.record import Record, stored
@@ -89,6 +90,14 @@ def fitting_integer(least: int, most: int) -> DType:
 def to_array(record: Record) -> np.ndarray[Any, Any]:
     """A copy of a computed record whose dtype NumPy has."""
     assert record.buffer is not None
-    array = np.empty(tuple(map(value_of, record.shape)), record.dtype.name)
-    record.buffer.read_into(array.reshape(-1).view(np.uint8).data)
+    shape, parts = tuple(map(value_of, record.shape)), record.buffer.parts
+    if (axis := record.buffer.placement.axis) is None:
+        return _download(parts[0], shape, record.dtype)
+    shape = (*shape[:axis], shape[axis] // len(parts), *shape[axis + 1 :])
+    return np.concatenate([_download(part, shape, record.dtype) for part in parts], axis)
+
+
+def _download(buffer: Buffer, shape: tuple[int, ...], dtype: DType) -> np.ndarray[Any, Any]:
+    array = np.empty(shape, dtype.name)
+    buffer.read_into(array.reshape(-1).view(np.uint8).data)
     return array

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from weftgrad import settings
 from weftgrad.compiler.pipeline import compile_graph
@@ -24,12 +24,15 @@ from weftgrad.ir.dtype import float32
 from weftgrad.ir.expr import Const, Expr
 from weftgrad.ir.index import Bound, Var
 from weftgrad.ir.node import N, Node, digest, substitute, walk
+from weftgrad.ir.plan import Placement
 from weftgrad.kernel.passes import Options
 from weftgrad.runtime.buffer import Buffer
 from weftgrad.runtime.cache import Recent
-from weftgrad.runtime.device import Backend
-from weftgrad.runtime.executable import Executable, load_or_build
+from weftgrad.runtime.device import Device
+from weftgrad.runtime.executable import Executable
+from weftgrad.runtime.loading import load_or_build
 from weftgrad.tensor.record import Example, Record, Unavailable
+from weftgrad.tensor.transfers import Place, devices_of, wanted_devices
 
 _compile_settings = settings.Snapshot(
     settings.NOOPT,
@@ -50,6 +53,7 @@ _NO_VALUES = (
 @dataclass
 class _Entry:
     constants: list[Const | None]  # None for a scalar that has become an input.
+    scalar_devices: list[str]  # Of each of those.
     executable: Executable
 
 
@@ -66,16 +70,24 @@ class Launch:
     meaning: tuple[Any, ...]  # Equal for equal graphs, whichever scalars have become inputs.
 
 
-def find_plan(
-    order: Sequence[Record],
-    leaves: Sequence[Record],
-    outputs: Sequence[Record],
-    overwrites: tuple[tuple[int, int], ...],
-    backend: Backend,
-) -> Launch:
-    """`order` has the records to compute, inputs first, and not the `leaves` that they read."""
+class Request(NamedTuple):
+    order: Sequence[Record]  # The records to compute, inputs first,
+    leaves: Sequence[Record]  # and not those that they read.
+    outputs: Sequence[Record]
+    places: Sequence[Place]  # Of each output.
+    placements: Sequence[Placement] | None  # Of each leaf. None if all is on one device.
+    overwrites: tuple[tuple[int, int], ...] = ()
+
+
+def find_plan(request: Request) -> Launch:
+    order, leaves, outputs, places, placements, overwrites = request
     variables: dict[Node, Var] = {}
-    key: list[Any] = [backend, _compile_settings(), overwrites]
+    key: list[Any] = [
+        tuple(places),
+        tuple(placements or ()),
+        _compile_settings(),
+        overwrites,
+    ]
     key += [unbind(leaf.hole, variables) for leaf in leaves]
     key.append(None)
     number = {leaf: i for i, leaf in enumerate(leaves)}
@@ -108,12 +120,13 @@ def find_plan(
         fixed = [old if old is new else None for old, new in zip(seen, constants, strict=True)]
         if entry is None or fixed != entry.constants:
             with _collector_paused():
-                graph = _graph(order, leaves, outputs, overwrites, fixed, variables)
-                entry = _plans.put(frozen, _Entry(fixed, _compile(graph, backend)))
+                graph = graph_of(request, fixed, variables)
+                devices = [placement.devices[0] for placement in graph.placements[len(leaves) :]]
+                entry = _plans.put(frozen, _Entry(fixed, devices, _compile(graph)))
         changing = [new for new, old in zip(constants, fixed, strict=True) if old is None]
     else:
         changing = []
-    scalars = [_upload(scalar, backend) for scalar in changing]
+    scalars = list(map(_upload, changing, entry.scalar_devices)) if changing else []
     return Launch(entry.executable, scalars, list(variables), (frozen, constants))  # type: ignore[arg-type]
 
 
@@ -153,40 +166,46 @@ def unbind(op: N, variables: dict[Node, Var]) -> N:
     return substitute(op, variables)
 
 
-def _graph(
-    order: Sequence[Record],
-    leaves: Sequence[Record],
-    outputs: Sequence[Record],
-    overwrites: tuple[tuple[int, int], ...],
-    constants: Sequence[Const | None],
-    variables: dict[Node, Var],
+def graph_of(
+    request: Request,
+    constants: Sequence[Const | None] | None = None,
+    variables: dict[Node, Var] | None = None,
 ) -> Graph:
+    """`constants` has None for each scalar that is to be an input."""
+    order, leaves, outputs, places, given, overwrites = request
+    variables = {} if variables is None else variables
+    destinations = tuple(map(devices_of, places))
+    placements = list(given or [Placement(destinations[0])] * len(leaves))
+    wanted = (
+        wanted_devices(order, dict(zip(outputs, places, strict=True)))
+        if None in (constants or ())
+        else {}
+    )
     slots = [Slot(i, *unbind(leaf.hole, variables).fields) for i, leaf in enumerate(leaves)]
     nodes: dict[Record, Expr] = dict(zip(leaves, slots, strict=True))
-    remaining = iter(constants)
+    remaining = iter(constants or ())
     for record in order:
-        if isinstance(record.op, Const) and next(remaining) is None:
+        if isinstance(record.op, Const) and next(remaining, record.op) is None:
             slots.append(Slot(len(slots), record.dtype if record.dtype.fmt else float32, ()))
+            placements.append(Placement(wanted[record][:1]))
             nodes[record] = slots[-1].cast(record.dtype)
         else:
             nodes[record] = unbind(record.op, variables).with_inputs(
                 nodes[x] for x in record.inputs
             )
-    results = tuple(nodes[record] for record in outputs)
-    return Graph(results, tuple(slots), tuple(variables.values()), overwrites)
+    results, numbers = tuple(nodes[record] for record in outputs), tuple(variables.values())
+    return Graph(results, tuple(slots), numbers, overwrites, tuple(placements), destinations)
 
 
-def _upload(scalar: Const, backend: Backend) -> Buffer:
-    return backend.allocator.from_host(
-        memoryview(struct.pack(scalar.dtype.fmt or "f", scalar.value))
-    )
+def _upload(scalar: Const, device: str) -> Buffer:
+    data = struct.pack(scalar.dtype.fmt or "f", scalar.value)
+    return Device[device].allocator.from_host(memoryview(data))
 
 
-def _compile(graph: Graph, backend: Backend) -> Executable:
+def _compile(graph: Graph) -> Executable:
     options = Options(optimize=not settings.NOOPT, verify=bool(settings.VERIFY))
+    devices = graph.devices if Device.several_are_open else graph.destinations[0]
+    targets = {name: Device[name].target for name in devices}
     return load_or_build(
-        digest(graph),
-        lambda: compile_graph(graph, backend.target, options.optimize),
-        backend,
-        options,
+        digest(graph), lambda: compile_graph(graph, targets, options.optimize), devices, options
     )

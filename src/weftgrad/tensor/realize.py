@@ -2,64 +2,92 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from weftgrad.compiler.partition import elements, is_anchor
-from weftgrad.graph.primitives import Bundle, Hole, Iota, Marker, Transfer
+from weftgrad.compiler.sharding import output_placements
+from weftgrad.graph.primitives import Bundle, Detach, Hole, Identity, Iota, Marker, Transfer
 from weftgrad.graph.views import Reshape, View
 from weftgrad.ir.expr import effort
-from weftgrad.runtime.buffer import Buffer
-from weftgrad.runtime.device import LOCK, Backend, Device
+from weftgrad.ir.plan import Placement
+from weftgrad.runtime.buffer import Buffer, Stored
+from weftgrad.runtime.device import LOCK, Device
 from weftgrad.runtime.interrupts import Uninterrupted
+from weftgrad.runtime.run import run
 from weftgrad.tensor import history
-from weftgrad.tensor.plans import Launch, find_plan
-from weftgrad.tensor.record import Record
+from weftgrad.tensor.plans import Launch, Request, find_plan, graph_of
+from weftgrad.tensor.record import Record, stored
 from weftgrad.tensor.storage import Storage, publish_writes
 from weftgrad.tensor.tracing import current
-from weftgrad.tensor.transfers import local
+from weftgrad.tensor.transfers import (
+    Place,
+    devices_of,
+    known_placement,
+    moved,
+    place_of,
+    wanted_devices,
+)
 
 DEAR = 64  # The effort per element from which a value is kept rather than computed again.
 MOST_KEPT_WRITES = 8
 MOST_INLINED = 2  # Times that a dear value which no tensor holds is computed and thrown away.
 
 
-def compute(roots: Iterable[Record], backend: Backend, realize: bool) -> None:
-    """Gives the roots their buffers. `realize` also lets go of history, which a read does not."""
+def compute(roots: Mapping[Record, Place], realize: bool) -> None:
+    """Gives the roots their buffers, in one plan. `realize` also lets go of history."""
     with LOCK:
-        pending = []
-        for record in dict.fromkeys(roots):
+        pending = {}
+        for record, place in roots.items():
             if record.buffer is None:
-                pending.append(record)
-            elif realize:
+                pending[record] = place
+                continue
+            if finish := record.buffer.pending:
+                finish()
+                publish_writes()
+            if realize:
                 history.realize_again(record)
-        if pending and Device.several_are_open:
-            _transfer(pending, realize)
-            pending = [record for record in pending if record.buffer is None]
         if not pending:
             return
-        launch, regions, outputs, commit = _prepare(pending, backend, realize)
-        with Uninterrupted():
+        launch, regions, outputs, commit = _prepare(pending, realize)
+        with Uninterrupted() as guard:
             commit()
             del commit  # It held the old values, whose memory may now be free to claim.
             if launch is not None:
-                for record, buffer in zip(outputs, launch.executable.claim(regions), strict=True):
-                    record.buffer = buffer
-                launch.executable.run(regions, tuple([bound.value for bound in launch.bound]))
+                run(
+                    launch.executable,
+                    regions,
+                    tuple([b.value for b in launch.bound]),
+                    outputs,
+                    guard,
+                )
             publish_writes()
 
 
-def _transfer(roots: Sequence[Record], realize: bool) -> None:
-    """Does the copies between devices that the roots need, each after the plan for its source."""
-    for record in pending_graph(roots)[0]:
-        if isinstance(op := record.op, Transfer):
-            (source,) = record.inputs
-            compute([source], Device[op.origin], realize=False)
-            assert source.buffer is not None
-            copy = local(source.buffer, Device[op.destination])
-            with Uninterrupted():
-                history.settle([source, record], {record: realize and record in roots})
-                record.buffer = copy
+def placement_of(record: Record, place: Place) -> Placement:
+    """Where it is, or would be if it were computed now. It computes nothing."""
+    if isinstance(place, str):
+        return Placement((place,))
+    if (known := known_placement(record)) and known.devices == place:
+        return known
+    order, leaves = pending_graph([record])
+    return output_placements(
+        graph_of(Request(order, leaves, [record], [place], _placements(leaves)))
+    )[0]
+
+
+def _placements(records: Sequence[Any]) -> list[Placement]:
+    return [record.buffer.placement for record in records]
+
+
+def in_place(record: Record, placement: Placement) -> Record:
+    """A computed record itself, or if it lies otherwise, a computed copy."""
+    assert record.buffer is not None
+    if record.buffer.placement == placement:
+        return record
+    copy = moved(stored(record.buffer, record.hole), None, placement)
+    compute({copy: place_of(placement)}, realize=True)
+    return copy
 
 
 def compute_soon(storage: Storage) -> None:
@@ -73,13 +101,13 @@ def compute_soon(storage: Storage) -> None:
         current.due.add(storage)
 
 
-def _take_due(backend: Backend) -> list[Record]:
+def _take_due(places: Collection[Place]) -> dict[Record, Place]:
     if not current.due or current.scopes:
-        return []
-    due = [storage for storage in current.due if Device[storage.device] is backend]
+        return {}
+    due = [storage for storage in current.due if (storage.device or Device.DEFAULT) in places]
     current.due -= due
     due.sort(key=lambda storage: storage.serial)  # The same order finds the same plan.
-    return [storage.value for storage in due if storage.value.buffer is None]
+    return {s.value: s.device or Device.DEFAULT for s in due if s.value.buffer is None}
 
 
 def pending_graph(
@@ -104,22 +132,27 @@ def pending_graph(
 
 
 def _prepare(
-    roots: Sequence[Record], backend: Backend, realize: bool
+    places: dict[Record, Place], realize: bool
 ) -> tuple[Launch | None, list[Buffer], list[Record], Callable[[], None]]:
     """Does all that takes long or may fail. Records change only when the last result is called."""
-    outputs = dict.fromkeys(roots, realize)
-    if (due := _take_due(backend)) and Device.several_are_open:
-        _transfer(due, realize=False)
-    for record in due:
-        if record.buffer is None:
-            outputs.setdefault(record, False)
+    outputs, distinct = dict.fromkeys(places, realize), dict.fromkeys(places.values())
+    for place in distinct:
+        Device.open(devices_of(place))
+    for record, place in _take_due(distinct).items():
+        outputs.setdefault(record, False)
+        places.setdefault(record, place)
     order, leaves = pending_graph(outputs)
-    for record in _worth_keeping(order, outputs):
+    kept = _worth_keeping(order, outputs)
+    wanted = wanted_devices(order, places) if kept else {}
+    for record in kept:
         # State that a loop keeps writing, such as a KV cache, is realized along the way. With its
         # history it would hold on to its old values, and be copied on every write.
         is_state = _replaced_by(record) is not None
         outputs[record] = is_state and (realize or record.cell().version > MOST_KEPT_WRITES)
-    shared = {record: buffer for record in outputs if (buffer := _same_bytes(record, backend))}
+        places[record] = getattr(record.cell(), "device", None) or place_of(
+            Placement(wanted[record])
+        )
+    shared = {r: buffer for r in outputs if (buffer := _same_bytes(r, places[r]))}
     computed = [record for record in outputs if record not in shared]
 
     launch, regions = None, []
@@ -127,8 +160,10 @@ def _prepare(
         slots = {leaf: i for i, leaf in enumerate(leaves)}
         old = [_replaced_by(record) for record in computed]
         overwrites = tuple([(i, slots[leaf]) for i, leaf in enumerate(old) if leaf in slots])
-        launch = find_plan(order, leaves, computed, overwrites, backend)
-        regions = buffers_of(leaves, backend) + launch.scalars + launch.executable.allocate()
+        placements = _placements(leaves) if Device.several_are_open else None
+        where = [places[record] for record in computed]
+        launch = find_plan(Request(order, leaves, computed, where, placements, overwrites))
+        regions = buffers_of(leaves) + launch.scalars + launch.executable.allocate()
 
     def commit() -> None:
         history.settle(leaves + order, outputs)
@@ -138,22 +173,34 @@ def _prepare(
     return launch, regions, computed, commit
 
 
-def buffers_of(records: Iterable[Record], backend: Backend) -> list[Buffer]:
-    """Of computed records. A constant belongs to no device, and may have been computed on any."""
+def buffers_of(records: Iterable[Record]) -> list[Buffer]:
+    """Of computed records, one for each of their devices."""
     buffers: list[Any] = [record.buffer for record in records]
-    return [local(buffer, backend) for buffer in buffers] if Device.several_are_open else buffers
+    for buffer in buffers:
+        if buffer.pending:
+            buffer.pending()
+    return (
+        [part for buffer in buffers for part in buffer.parts]
+        if Device.several_are_open
+        else buffers
+    )
 
 
-def _same_bytes(record: Record, backend: Backend) -> Buffer | None:
+def _same_bytes(record: Record, place: Place) -> Stored | None:
     """A reshaped or renamed buffer needs no kernel. Sharing is safe, as a write claims it first."""
+    if not isinstance(place, str):
+        known = known_placement(record)
+        while record.buffer is None and isinstance(record.op, Identity | Detach | Transfer):
+            record = record.inputs[0]
+        is_there = record.buffer and record.buffer.placement == known and known.devices == place
+        return record.buffer if is_there else None
     while record.buffer is None and isinstance(record.op, Marker | Reshape):
         record = record.inputs[0]
     buffer = record.buffer
-    return (
-        buffer
-        if buffer and buffer.allocator is backend.allocator and not buffer.is_shared
-        else None
+    is_there = (
+        isinstance(buffer, Buffer) and buffer.allocator.device == place and not buffer.is_shared
     )
+    return buffer if is_there else None
 
 
 def _replaced_by(record: Record) -> Record | None:
@@ -185,8 +232,9 @@ def _worth_keeping(order: Sequence[Record], roots: Collection[Record]) -> list[R
         parts = [costs.get(x) or (0, elements(x.hole)) for x in dict.fromkeys(record.inputs)]
         cost = min(DEAR, effort(record.op) + sum(part for part, _ in parts))
         largest = max((size for _, size in parts), default=0)
-        if is_anchor(record.op) or isinstance(record.op, Iota):
-            cost, largest = DEAR * is_anchor(record.op), elements(record.hole)
+        is_dear = is_anchor(record.op) or isinstance(record.op, Transfer)
+        if is_dear or isinstance(record.op, Iota):
+            cost, largest = DEAR * is_dear, elements(record.hole)
         costs[record] = cost, largest
     for record in reversed(order):
         if record.times_inlined <= MOST_INLINED or (

@@ -18,7 +18,7 @@ from weftgrad.ir.dtype import DType, Number, int64, widened
 from weftgrad.ir.expr import Binary, Cast, Const, Expr, IndexValue, Op, Unary, Where, const
 from weftgrad.ir.index import Index, Shape, Size
 from weftgrad.ir.node import ir_node, map_nested
-from weftgrad.runtime.buffer import Buffer
+from weftgrad.runtime.buffer import Stored
 
 next_serial = itertools.count().__next__
 
@@ -59,7 +59,7 @@ class Record:
         self.op, self.inputs, self.dtype, self.shape = op, inputs, op.dtype, op.shape
         self.hole = op if type(op) is Hole else Hole(op.dtype, op.shape)
         self.serial = next_serial()
-        self.buffer: Buffer | None = None
+        self.buffer: Stored | None = None
         self.owner: weakref.ref[Any] | None = None  # The cell whose value this is or was.
         self.past: Any = None  # Once computed, what it depends on: see `history.py`.
         self.times_inlined = 0
@@ -226,7 +226,7 @@ def positions(shape: Shape, axis: int, dtype: DType = int64) -> Record:
     return Record(Iota(shape[axis], dtype)).reshape(line).expand(shape)
 
 
-def stored(buffer: Buffer, hole: Hole) -> Record:
+def stored(buffer: Stored, hole: Hole) -> Record:
     record = Record(hole)
     record.buffer = buffer
     return record

@@ -23,16 +23,19 @@ from weftgrad.graph.primitives import Hole
 from weftgrad.ir.coordinates import flatten
 from weftgrad.ir.dtype import BY_NAME, UNSIGNED, DType
 from weftgrad.ir.index import Axis, Shape, evaluate, stride_of, symbols_of
-from weftgrad.runtime.buffer import Home, claim
-from weftgrad.runtime.device import LOCK, Accelerator, Backend, Device
+from weftgrad.ir.plan import Placement
+from weftgrad.runtime.backend import Accelerator, Backend
+from weftgrad.runtime.buffer import Buffer, Home, claim
+from weftgrad.runtime.device import LOCK, Device
 from weftgrad.tensor import host
 from weftgrad.tensor.arguments import to_int, to_shape
 from weftgrad.tensor.attention import Attending
 from weftgrad.tensor.promotion import DTypeLike, dtypes, to_dtype
-from weftgrad.tensor.realize import compute
+from weftgrad.tensor.realize import compute, in_place
 from weftgrad.tensor.record import stored
 from weftgrad.tensor.storage import Cell, Storage, View
 from weftgrad.tensor.tracing import current
+from weftgrad.tensor.transfers import devices_of
 
 # From dlpack.h: kDLCPU, kDLCUDA, kDLUInt, and the DLDataTypeCode of each float that NumPy lacks.
 _CPU, _CUDA, _UNSIGNED = 1, 2, 1
@@ -67,6 +70,8 @@ def _header(capsule: Any) -> _Header:
 
 class Sharing(Attending):
     def __dlpack_device__(self) -> tuple[int, int]:
+        if isinstance(self.device, tuple):
+            raise BufferError(f"a tensor on {self.device} has no one address: call .to(device)")
         kind, _, index = Device.canonicalize(self.device).partition(":")
         return (_CUDA, int(index or 0)) if kind == "CUDA" else (_CPU, 0)
 
@@ -80,7 +85,7 @@ class Sharing(Attending):
                 "a jitted function cannot share a tensor: return it, and share it outside"
             )
         device, backend, stream = self.__dlpack_device__(), Device[self.device], None
-        if device[0] == _CPU and backend.allocator.device != "CPU":  # DLPack has no name for it.
+        if device[0] == _CPU and not self.device.startswith("CPU"):  # DLPack has no name for it.
             if copy is False:
                 raise BufferError(f"a tensor on {self.device} cannot be shared without a copy")
             return self.to("CPU").__dlpack__(**options)
@@ -216,14 +221,16 @@ def _pin(storage: Storage) -> tuple[int, Any]:
     """Gives the Storage a fixed address. Also gives what keeps that memory alive."""
     with LOCK:
         record = storage.value
-        compute([record], Device[storage.device], realize=True)
+        compute({record: storage.device or Device.DEFAULT}, realize=True)
         if storage.home is None:
-            buffers, record.buffer = [record.buffer], None
+            # A constant may have been computed on another device than it now counts as being on.
+            placement = Placement(devices_of(storage.device or Device.DEFAULT))
+            buffers, record.buffer = [in_place(record, placement).buffer], None
             try:
                 claim(buffers, 0)  # A clone may have had the same bytes until now.
             finally:
                 record.buffer = buffers[0]
-        assert record.buffer is not None
+        assert isinstance(record.buffer, Buffer)
         storage.home = storage.home or Home(record.buffer)
         return record.buffer.address, storage.home
 

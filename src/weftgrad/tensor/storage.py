@@ -14,10 +14,11 @@ from weftgrad.graph.primitives import Hole, Marker, Update
 from weftgrad.graph.views import Expand, Permute, Reshape, Unfold
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.index import high
-from weftgrad.runtime.buffer import Home
+from weftgrad.runtime.buffer import Buffer, Home
 from weftgrad.runtime.device import LOCK
 from weftgrad.tensor.record import Record, apply, next_serial
 from weftgrad.tensor.tracing import current
+from weftgrad.tensor.transfers import Place, split_like
 
 
 class Cell:
@@ -26,7 +27,7 @@ class Cell:
     value: Record
     storage: Storage
 
-    def __init__(self, device: str | None) -> None:
+    def __init__(self, device: Place | None) -> None:
         self.device = device  # None for a constant, which goes with any device.
         self.serial = next_serial()
         self.tensor: weakref.ref[Any] | None = None
@@ -43,7 +44,7 @@ class Cell:
 class Storage(Cell):
     __slots__ = ("dependents", "home", "is_trained", "previous", "value", "version")
 
-    def __init__(self, value: Record, device: str | None) -> None:
+    def __init__(self, value: Record, device: Place | None) -> None:
         super().__init__(device)
         self.value, self.version = value, 0
         value.owner = weakref.ref(self)
@@ -65,7 +66,9 @@ class Storage(Cell):
                 watcher.written.setdefault(self, self.value)
         if self.value.buffer is not None:
             self.previous = weakref.ref(self.value)
-        self.set(new.again(), provisional=current.trace is not None)
+        self.set(
+            split_like(new, self.value, self.device).again(), provisional=current.trace is not None
+        )
 
     def set(self, value: Record, provisional: bool = False) -> None:
         """A traced write is provisional, as is its undoing: they leave others' history alone."""
@@ -86,9 +89,9 @@ def publish_writes() -> None:
     """Moves newly computed values to the memory that other libraries see, where there is any."""
     for reference in tuple(_away_from_home):
         if (storage := reference()) is not None and storage.home is not None:
-            if storage.value.buffer is None:
+            if not isinstance(buffer := storage.value.buffer, Buffer) or buffer.pending:
                 continue
-            storage.value.buffer = storage.home.take_in(storage.value.buffer)
+            storage.value.buffer = storage.home.take_in(buffer)
         _away_from_home.discard(reference)
 
 

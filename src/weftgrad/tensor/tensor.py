@@ -16,6 +16,7 @@ from weftgrad.tensor.record import Record, Unavailable, full
 from weftgrad.tensor.sharing import Sharing
 from weftgrad.tensor.storage import Cell, Storage
 from weftgrad.tensor.tracing import current
+from weftgrad.tensor.transfers import split_like
 from weftgrad.transforms.gradient import Backward
 
 T = TypeVar("T", bound="Tensor")
@@ -120,8 +121,9 @@ class Tensor(Sharing, metaclass=_TensorType):
                 continue
             if old is None or isinstance(value.op, Unavailable):
                 # A record of its own tells a use of this `grad` from a use of the other gradients.
-                own = value if isinstance(value.op, Unavailable) else value.again()
-                write_grad(cell, self._of(own, cell.device))
+                if not isinstance(value.op, Unavailable):
+                    value = split_like(value, cell.value, cell.device).again()
+                write_grad(cell, self._of(value, cell.device))
             elif old._value.buffer is None and any_tracked and not cell.requires_grad:
                 self._accumulate_unread(cell, old, value)
             else:
@@ -184,7 +186,7 @@ def gradients_for(backward: Backward, targets: Sequence[T]) -> list[T]:
         value = value or full(target.shape, 0, dtype)
         if isinstance(value.op, Unavailable):
             raise GradientError(value.op.reason)
-        results.append(target._result(value))
+        results.append(target._result(split_like(value, target._value, target._cell.device)))
     return results
 
 

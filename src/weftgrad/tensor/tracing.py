@@ -27,6 +27,7 @@ class Trace:
     targets: set[Any] = field(default_factory=set)  # Older cells that a gradient was taken for.
     reached: set[Any] = field(default_factory=set)  # Those that one was taken for or through.
     assumed: list[Size] = field(default_factory=list)  # Python branched on these being >= 0.
+    collective: Record | None = None  # The last one made with other processes.
 
 
 @dataclass

@@ -97,7 +97,8 @@ class _Batch:
                 region = self.region(inputs[1], Record(Hole(op.dtype, shape)))
                 return apply(Update, [self.lifted(inputs[0]), region, self.lifted(inputs[2])])
         # The rest keep every axis, or work along one.
-        changes = {"axis": op.axis + 1} if hasattr(op, "axis") else {}
+        along = getattr(op, "axis", None)
+        changes = {} if along is None else {"axis": along + 1}
         return record.with_inputs([self.lifted(x) for x in inputs], **changes)
 
     def operand(self, x: Record, user: Record) -> Record:

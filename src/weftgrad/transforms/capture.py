@@ -12,22 +12,24 @@ from contextlib import nullcontext
 from typing import Any
 
 from weftgrad.errors import JitError
-from weftgrad.graph.primitives import Detach, Transfer
+from weftgrad.graph.primitives import Detach
 from weftgrad.ir.dtype import DType
 from weftgrad.ir.index import Bound, Index
 from weftgrad.ir.node import substitute
+from weftgrad.ir.plan import Placement
 from weftgrad.runtime.buffer import Buffer
-from weftgrad.runtime.device import Backend, Device
+from weftgrad.runtime.device import Device
 from weftgrad.runtime.interrupts import Uninterrupted
+from weftgrad.runtime.run import run
 from weftgrad.tensor import history
 from weftgrad.tensor.arguments import value_of
-from weftgrad.tensor.plans import find_plan
-from weftgrad.tensor.realize import buffers_of, compute, pending_graph
+from weftgrad.tensor.plans import Launch, Request, find_plan
+from weftgrad.tensor.realize import buffers_of, compute, in_place, pending_graph, placement_of
 from weftgrad.tensor.record import Record, Unavailable
 from weftgrad.tensor.storage import Cell, Storage, View, publish_writes
 from weftgrad.tensor.tensor import Tensor
 from weftgrad.tensor.tracing import Trace
-from weftgrad.tensor.transfers import local
+from weftgrad.tensor.transfers import Place, devices_of, place_of, wanted_devices
 from weftgrad.transforms.gradient import Backward
 from weftgrad.transforms.guards import SCALARS
 from weftgrad.transforms.trees import map_results
@@ -50,7 +52,7 @@ def _cell_of(owner: Owner, arguments: Sequence[Tensor]) -> Cell:
 class _Result:
     """Stands for a tensor among what the function returned."""
 
-    def __init__(self, output: int, device: str | None) -> None:
+    def __init__(self, output: int, device: Place | None) -> None:
         self.output, self.device = output, device
 
     def __repr__(self) -> str:
@@ -79,7 +81,7 @@ class Capture:
         in another way, so it was given the tensors themselves.
         """
         self.pinned = pinned
-        self._devices = {storage.device for storage in trace.written}
+        self._places: list[Place | None] = []  # Of each output.
         self.bounds, self.assumed = list(bounds), list(dict.fromkeys(trace.assumed))
         self.outputs: list[Record] = []
         numbers: dict[Cell, Owner] = {proxy: i for i, proxy in enumerate(proxies)}
@@ -95,8 +97,12 @@ class Capture:
             for cell, grad in trace.grads_set.items():
                 cell.grad = grad
         self.grads_read = [(numbers.get(c, c), _grad_kind(g)) for c, g in trace.grads_read.items()]
+        if trace.collective:  # Other processes count on it, and on those before it.
+            self.outputs.append(trace.collective)
+            self._places.append(trace.collective.op.device)  # type: ignore[attr-defined]
         first_write = len(self.outputs)
         self.outputs += new_values.values()
+        self._places += [storage.device for storage in new_values]
 
         order, storages, self.constants, self.drawn = self._find_inputs(trace)
         # The cells that are read: arguments, then gradients, whose tensors may change, then others.
@@ -116,21 +122,36 @@ class Capture:
         )
         self.draws = [trace.draws[record] for record in self.drawn]
 
-        leaves = [*(cell.value for cell in cells), *self.constants, *self.drawn]
-        backends = {Device[name] for name in self._devices | {c.device for c in cells} if name}
-        self.spans_devices = len(backends) > 1 or any(isinstance(r.op, Transfer) for r in order)
-        self.backend: Backend = backends.pop() if backends else Device[None]
-        compute(self.constants, self.backend, realize=False)
-        self.launch = None
-        if self.outputs and not self.spans_devices:
-            self.launch = find_plan(order, leaves, self.outputs, self.writes, self.backend)
+        self.launch = self._find_plan(order, cells) if self.outputs else None
         self.holes = [record.hole for record in self.outputs]
         self.depends, self.sources = self._differentiable(order, cells)
         self.outputs.clear()
 
+    def _find_plan(self, order: Sequence[Record], cells: Sequence[Cell]) -> Launch:
+        named = (place for place in (*self._places, *(cell.device for cell in cells)) if place)
+        usual = next(named, None) or Device.DEFAULT  # For a constant, which has no device.
+        places = [place or usual for place in self._places]
+        wanted = wanted_devices(order, dict(zip(self.outputs, places, strict=True)))
+
+        def place_for(record: Record) -> Place:
+            own = getattr(record.cell(), "device", None)
+            return own or (place_of(Placement(wanted[record])) if record in wanted else usual)
+
+        compute({record: place_for(record) for record in self.constants}, realize=False)
+        leaves = [*(cell.value for cell in cells), *self.constants, *self.drawn]
+        self.placements = [
+            leaf.buffer.placement
+            if leaf.buffer and i >= len(cells)
+            else placement_of(leaf, place_for(leaf))
+            for i, leaf in enumerate(leaves)
+        ]
+        for devices in {*map(devices_of, places), *(p.devices for p in self.placements)}:
+            Device.open(devices)
+        return find_plan(Request(order, leaves, self.outputs, places, self.placements, self.writes))
+
     def _add_output(self, tensor: Tensor) -> _Result:
         self.outputs.append(tensor._value)
-        self._devices.add(tensor._cell.device)
+        self._places.append(tensor._cell.device)
         return _Result(len(self.outputs) - 1, tensor._cell.device)
 
     def _add_result(self, item: Any) -> Any:
@@ -212,8 +233,11 @@ class Capture:
 
         def contents(record: Record) -> bytes:
             assert record.buffer is not None
-            record.buffer.read_into(memoryview(data := bytearray(record.buffer.nbytes)))
-            return hashlib.sha256(data).digest()
+            total = hashlib.sha256()
+            for part in record.buffer.parts:
+                part.read_into(memoryview(data := bytearray(part.nbytes)))
+                total.update(data)
+            return total.digest()
 
         launch = self.launch
         values = [contents(record) for record in self.constants]
@@ -302,24 +326,25 @@ class Capture:
             past = history.Past.after([cells[i].value for i in self.sources])
             for i in self.depends:
                 outputs[i].past = past
-        with Uninterrupted() if self.writes else _NO_GUARD:
+        with Uninterrupted() if self.writes else _NO_GUARD as guard:
             for output, position in self.writes:
                 cell = cells[position]
                 if isinstance(cell, Storage):
                     cell.set(outputs[output])
                 else:
                     cell.write(outputs[output])
-            for record, buffer in zip(outputs, executable.claim(regions), strict=False):
-                record.buffer = buffer
-            executable.run(regions, values)
+            run(executable, regions, values, outputs, guard)
             if self.writes:
                 publish_writes()
 
     def _inputs(self, cells: Sequence[Cell]) -> list[Buffer]:
         records = [cell.value for cell in cells] + self.constants + self.drawn
         if None in [record.buffer for record in records]:
-            compute(records, self.backend, realize=False)
+            pairs = zip(records, self.placements, strict=False)
+            compute({record: place_of(placement) for record, placement in pairs}, realize=False)
         # The call that was traced has drawn its numbers already.
-        fresh = [] if self.drawn else [local(draw(), self.backend) for draw in self.draws]
+        fresh = [] if self.drawn else [draw() for draw in self.draws]
         self.drawn = []
-        return buffers_of(records, self.backend) + fresh
+        if Device.several_are_open:  # A constant, or a tensor that was lazy, may lie otherwise.
+            records = list(map(in_place, records, self.placements))
+        return buffers_of(records) + fresh

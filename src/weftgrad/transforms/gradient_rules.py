@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from weftgrad.graph.attention import Attention
+from weftgrad.graph.exchanges import Across
 from weftgrad.graph.primitives import (
     Concat,
     Contiguous,
@@ -31,7 +32,9 @@ from weftgrad.ir.dtype import bool_, int64, widened
 from weftgrad.ir.expr import Binary, Cast, Op, Unary, Where
 from weftgrad.ir.index import Size
 from weftgrad.tensor.attention import attend, weights_and_slopes
+from weftgrad.tensor.collectives import across_processes
 from weftgrad.tensor.record import Record, apply, full, positions
+from weftgrad.tensor.transfers import known_axis
 from weftgrad.transforms.elementwise_gradients import (
     binary_gradient,
     unary_gradient,
@@ -83,7 +86,15 @@ def after_gradient(op: After, y: Record, g: Record) -> Gradients:
 
 @gradient(Transfer)
 def transfer_gradient(op: Transfer, y: Record, g: Record) -> Gradients:
-    return [apply(Transfer, [g], op.destination, op.origin)]
+    if op.origin == op.destination:
+        return [g]
+    return [apply(Transfer, [g], op.destination, op.origin, known_axis(y.inputs[0], op.origin))]
+
+
+@gradient(Across)
+def across_gradient(op: Across, y: Record, g: Record) -> Gradients:
+    """Of a sum: every process's value reaches every process's loss. A broadcast is detached."""
+    return [across_processes(g, None, op.device), *(None for _ in op.earlier)]
 
 
 @gradient(Permute)

@@ -21,6 +21,7 @@ from weftgrad.tensor.plans import unbind
 from weftgrad.tensor.record import next_serial
 from weftgrad.tensor.tensor import Tensor
 from weftgrad.tensor.tracing import Trace, current
+from weftgrad.tensor.transfers import known_axis
 from weftgrad.transforms.capture import Capture
 from weftgrad.transforms.guards import SCALARS, Guard
 from weftgrad.transforms.trees import map_leaves
@@ -30,8 +31,9 @@ MOST_SIGNATURES = 64
 MOST_VARIANTS = 4  # Captures with the same arguments, and other surroundings.
 PATIENCE = 10  # Traces in a row before a warning.
 
+_UNGUARDED = "DEBUG", "CACHELEVEL", "PROFILE", "WAIT_TIMEOUT"  # No result depends on them.
 _guarded_settings = settings.Snapshot(
-    *(s for s in settings.SETTINGS.values() if s.name not in ("DEBUG", "CACHELEVEL"))
+    *(s for s in settings.SETTINGS.values() if s.name not in _UNGUARDED)
 )
 
 
@@ -72,7 +74,8 @@ class _Call:
                 return _Same(cell)
             hole = cell.value.hole
             hole = unbind(hole, self._variables) if hole.free else hole
-            return hole, cell.device, cell.requires_grad, item._weak
+            axis = known_axis(cell.value, cell.device) if type(cell.device) is tuple else None
+            return hole, cell.device, axis, cell.requires_grad, item._weak
         if isinstance(item, tuple | list):
             return type(item), *map(self._describe, item)
         if isinstance(item, dict):
@@ -166,8 +169,8 @@ class TinyJit(Generic[R]):
             else:
                 capture = self._trace(call, variants)
             cells = capture.cells(call.tensors)
-            # A plan takes its inputs to be separate leaves on one device. Otherwise Python runs.
-            is_entangled = capture.spans_devices or (capture.writes and capture.has_hazard(cells))
+            # A plan takes its inputs to be separate leaves. Otherwise Python runs.
+            is_entangled = capture.writes and capture.has_hazard(cells)
             if is_entangled or (capture.reached and capture.leaks_gradient(call.tensors)):
                 return self._function(*args, **kwargs)
             result: R = capture.replay(call.tensors, cells, call.bounds)

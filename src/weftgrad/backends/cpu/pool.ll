@@ -1,4 +1,4 @@
-; The worker pool, and the loop that replays a plan on it. pool.py fills in $relax.
+; The worker pool, and the loop that replays a batch on it. pool.py fills in the dollar names.
 ;
 ; One thread at a time calls @replay. For each step it publishes a job, takes tasks itself, and
 ; waits for the tasks, never for a worker: one that is asleep or descheduled holds nobody up.
@@ -24,6 +24,7 @@ declare i32 @pthread_mutex_unlock(ptr)
 declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
 declare i32 @sched_yield()
+declare i32 @clock_gettime(i32, ptr)
 
 ; Runs tasks until none is left to claim.
 define internal void @drain(ptr %pool, i64 %thread) nounwind {
@@ -136,14 +137,31 @@ exit:
   ret void
 }
 
+; These two are called as kernels of one task. The arguments are a counter and its new value,
+define void @signal_counter(ptr %arguments, i64 %task, ptr %scratch) nounwind {
+  %counter = load ptr, ptr %arguments
+  %value.at = getelementptr i64, ptr %arguments, i64 1
+  %value = load i64, ptr %value.at
+  store atomic i64 %value, ptr %counter release, align 8
+  ret void
+}
+
+; and where to put the time.
+define void @timestamp(ptr %arguments, i64 %task, ptr %scratch) nounwind {
+  %time = load ptr, ptr %arguments
+  call i32 @clock_gettime(i32 $clock, ptr %time)
+  ret void
+}
+
 ; A step is: kernel, n, then n pairs (entry of %table, number to add), then n words to hold those
 ; sums. The first sum is the number of tasks, and the rest are the arguments. Kernel 0 ends the list.
-; %table starts with 0, the address of the scratch memory, and its bytes per thread.
-define void @replay(ptr %pool, ptr %steps, ptr %table) nounwind {
+; Kernel 1 waits for a counter to reach a value: if it has not, that step is returned.
+; Before the table come the address of the scratch memory, and its bytes per thread.
+define ptr @replay(ptr %pool, ptr %steps, ptr %header) nounwind {
 entry:
-  %scratch.from = getelementptr i64, ptr %table, i64 1
-  %stride.from = getelementptr i64, ptr %table, i64 2
-  %scratch = load ptr, ptr %scratch.from
+  %stride.from = getelementptr i64, ptr %header, i64 1
+  %table = getelementptr i64, ptr %header, i64 2
+  %scratch = load ptr, ptr %header
   %stride = load i64, ptr %stride.from
   %scratch.at = getelementptr %Pool, ptr %pool, i32 0, i32 8
   %stride.at = getelementptr %Pool, ptr %pool, i32 0, i32 9
@@ -151,7 +169,7 @@ entry:
   store i64 %stride, ptr %stride.at
   br label %next
 next:
-  %step = phi ptr [%steps, %entry], [%following, %alone], [%following, %together]
+  %step = phi ptr [%steps, %entry], [%following, %wait], [%following, %alone], [%following, %together]
   %kernel = load ptr, ptr %step
   %ended = icmp eq ptr %kernel, null
   br i1 %ended, label %exit, label %read
@@ -176,7 +194,20 @@ patch:
   store i64 %sum, ptr %sum.at
   %i.next = add i64 %i, 1
   %more = icmp ult i64 %i.next, %count
-  br i1 %more, label %patch, label %choose
+  br i1 %more, label %patch, label %patched
+patched:
+  %kind = ptrtoint ptr %kernel to i64
+  %is.wait = icmp eq i64 %kind, 1
+  br i1 %is.wait, label %wait, label %choose
+wait:
+  %counter = load ptr, ptr %arguments
+  %wanted.at = getelementptr i64, ptr %arguments, i64 1
+  %wanted = load i64, ptr %wanted.at
+  %reached = load atomic i64, ptr %counter acquire, align 8
+  %is.met = icmp sge i64 %reached, %wanted
+  br i1 %is.met, label %next, label %blocked
+blocked:
+  ret ptr %step
 choose:
   %tasks = load i64, ptr %sums
   %single = icmp eq i64 %tasks, 1
@@ -188,5 +219,5 @@ together:
   call void @launch(ptr %pool, ptr %kernel, ptr %arguments, i64 %tasks)
   br label %next
 exit:
-  ret void
+  ret ptr null
 }

@@ -6,8 +6,10 @@ import base64
 import ctypes
 import os
 import threading
+import time
 from functools import cache as once
 from pathlib import Path
+from string import Template
 
 import llvmlite.binding as llvm
 
@@ -17,13 +19,14 @@ from weftgrad.runtime import cache
 
 _STATE_BYTES, _MUTEX_AT, _CONDITION_AT = 512, 256, 384
 _WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
-_REPLAY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)
+_REPLAY = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)
 
 
 def pool_source(isa: str) -> str:
     relax = "aarch64.hint(i32 1)" if isa == "neon" else "x86.sse2.pause()"
     template = Path(__file__).with_name("pool.ll").read_text()
-    return template.replace("$relax", f"call void @llvm.{relax}")
+    facts = {"relax": f"call void @llvm.{relax}", "clock": time.CLOCK_MONOTONIC}
+    return Template(template).substitute(facts)
 
 
 def _keep_forever(thing: object) -> None:
@@ -32,20 +35,21 @@ def _keep_forever(thing: object) -> None:
 
 
 @once
-def _entry_points() -> dict[str, int]:
+def entry_points() -> dict[str, int]:
     processor = host("native")
     source = pool_source(processor.isa)
     compiler = llvm.llvm_version_info, processor.name, processor.feature_string
     key = cache.make_key("pool", source, compiler)
     if (encoded := cache.load(key)) is None:
         cache.save(key, encoded := base64.b64encode(compile_object(source, processor)).decode())
-    library = Loader(processor).load(base64.b64decode(encoded), "work", "replay")
+    names = "work", "replay", "signal_counter", "timestamp"
+    library = Loader(processor).load(base64.b64decode(encoded), *names)
     _keep_forever(library)
     return library.addresses
 
 
 class Pool:
-    """`replay(state, steps, table)` runs a plan, with the calling thread as thread 0."""
+    """`replay(state, steps, table)` runs a batch, with the calling thread as thread 0."""
 
     def __init__(self, threads: int) -> None:
         memory = ctypes.create_string_buffer(_STATE_BYTES + 64)
@@ -54,8 +58,8 @@ class Pool:
         libc = ctypes.CDLL(None)
         libc.pthread_mutex_init(ctypes.c_void_p(self.state + _MUTEX_AT), None)
         libc.pthread_cond_init(ctypes.c_void_p(self.state + _CONDITION_AT), None)
-        self.replay = _REPLAY(_entry_points()["replay"])
-        work = _WORK(_entry_points()["work"])
+        self.replay = _REPLAY(entry_points()["replay"])
+        work = _WORK(entry_points()["work"])
         for number in range(1, threads):
             name = f"weftgrad-worker-{number}"
             threading.Thread(target=work, args=(self.state, number), name=name, daemon=True).start()

@@ -99,10 +99,14 @@ def _usable_cores() -> int:
             cores.add(siblings.read_text())
         except OSError:
             cores.add(str(cpu))
+    processes, count = settings.processes_here(), len(cores)
+    # The processes of one job share the cores, unless their launcher has dealt them out.
+    if len(os.sched_getaffinity(0)) * processes > (os.cpu_count() or 1):
+        count //= processes
     with suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return min(len(cores), math.ceil(quota / period))
-    return len(cores)
+        count = min(count, math.ceil(quota / period / processes))
+    return max(count, 1)
 
 
 os.register_at_fork(after_in_child=_usable_cores.cache_clear)  # A child often pins itself.

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from weftgrad.backends.cuda.backend import CudaBackend
 
 
-def open_backend(index: int = 0) -> CudaBackend:
+def open_backend(index: int) -> CudaBackend:
     try:
         from weftgrad.backends.cuda.backend import CudaBackend
     except ImportError as error:

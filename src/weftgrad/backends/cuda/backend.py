@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -15,19 +15,19 @@ from weftgrad.backends.cuda.compiler import Compiler
 from weftgrad.backends.cuda.driver import STREAM, Context, call
 from weftgrad.backends.cuda.function import Function
 from weftgrad.backends.cuda.memory import DeviceMemory
-from weftgrad.backends.cuda.replay import Commands
+from weftgrad.backends.cuda.nccl import Communicator, unique_id
+from weftgrad.backends.cuda.queues import CudaQueues
 from weftgrad.errors import CompilerError, DeviceError
 from weftgrad.ir import matrix
 from weftgrad.ir.dtype import float16
 from weftgrad.ir.kernel import Kernel
-from weftgrad.ir.plan import Memory, Step
 from weftgrad.ir.target import Target, Threads
 from weftgrad.render.c import entry_of, render, shared_layout, threads_of
 from weftgrad.render.c_dialects import CUDA
 from weftgrad.render.c_lanes import ALIGNMENT
-from weftgrad.runtime.buffer import Allocator, Arena
-from weftgrad.runtime.cache import Recent
-from weftgrad.runtime.device import LOCK, Code, Program
+from weftgrad.runtime.buffer import Allocator
+from weftgrad.runtime.device import LOCK
+from weftgrad.runtime.program import Code
 
 OLDEST = 75  # Turing.
 MOST_COMPILING = 16  # Kernels at once. Python renders them one by one, so more would idle.
@@ -58,6 +58,8 @@ def target_of(attribute: Callable[[str], int], capability: int, allow_tf32: bool
 
 
 class CudaBackend:
+    queues = CudaQueues()
+
     def __init__(self, index: int) -> None:
         self.context = context = Context(index)
         self._name = call(cu.cuDeviceGetName, 256, context.device).split(b"\0")[0].decode()
@@ -76,10 +78,8 @@ class CudaBackend:
         memory = DeviceMemory(context, self._total_bytes)
         # Allocating and freeing wait for the GPU, so much more is kept than on a CPU.
         self.allocator = Allocator(context.name, memory, kept_bytes=self._total_bytes // 2)
-        self._arena = Arena(self.allocator)
-        self._functions: Recent[str, Function] = Recent(1024)
+        self.queues.contexts[context.name] = context
         with context:
-            self._start, self._end = (context.event(self, timed=True) for _ in range(2))
             self._ready = context.event(self)
 
     @property
@@ -132,34 +132,20 @@ class CudaBackend:
         """The kernel `name` of a cubin or of PTX. Its launches get this much dynamic memory."""
         return Function(self.context, image, name, shared_bytes)
 
-    def link(
-        self, programs: Sequence[Program], steps: Sequence[Step], memory: Memory, variables: int
-    ) -> Commands:
-        functions = [
-            self._functions.get(p.key)
-            or self._functions.put(
-                p.key, self.load(p.code.image, p.code.entry, p.code.scratch_bytes)
-            )
-            for p in programs
-        ]
-        return Commands(self.context, self._arena, programs, functions, steps, memory, variables)
-
     def synchronize(self) -> None:
         with self.context:
             self.context.wait()
-
-    def measure(self, run: Callable[[], object]) -> float:
-        with LOCK:
-            with self.context:
-                call(cu.cuEventRecord, self._start, STREAM)
-            run()
-            with self.context:
-                call(cu.cuEventRecord, self._end, STREAM)
-                self.context.wait()
-                return float(call(cu.cuEventElapsedTime, self._start, self._end)) / 1000
 
     def hand_over(self, stream: int) -> None:
         if stream != int(STREAM):
             with LOCK, self.context:
                 call(cu.cuEventRecord, self._ready, STREAM)
                 call(cu.cuStreamWaitEvent, cu.CUstream(stream), self._ready, 0)
+
+    # ---- With other processes ----
+
+    def invitation(self) -> bytes:
+        return unique_id()
+
+    def join(self, invitation: bytes, rank: int, size: int) -> Communicator:
+        return Communicator(self.context, invitation, rank, size)

@@ -1,8 +1,9 @@
 """Checked calls of NVIDIA's driver, and the context that they run in.
 
-All work goes on the context's legacy default stream, which is torch's default too. So it runs in
-the order in which it was asked for, by any thread of either library, and memory may be reused as
-soon as its last use has been queued.
+Work goes on the context's legacy default stream, which is torch's default too, or on a stream for
+copies that this one has waited for by the end of the batch. So it runs in the order in which it was
+asked for, by any thread of either library, and memory may be reused as soon as its last use has
+been queued.
 """
 
 from __future__ import annotations
@@ -12,14 +13,20 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from cuda.bindings import driver as cu
 
 from weftgrad.errors import DeviceError
+from weftgrad.runtime.waiting import wait_until
 
 STREAM = cu.CUstream(cu.CU_STREAM_LEGACY)
 _MOST_NAMED = 8  # Kernels, in an error.
+_HARMLESS = (
+    cu.CUresult.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED,
+    cu.CUresult.CUDA_ERROR_TOO_MANY_PEERS,
+)
 
 
 class DriverError(DeviceError):
@@ -34,11 +41,15 @@ class DriverError(DeviceError):
 def call(function: Callable[..., Any], *arguments: Any, about: str = "") -> Any:
     """Gives the result, if the call has one. `about` names the kernel for an error."""
     result = function(*arguments)
-    if status := result[0]:
-        text = cu.cuGetErrorString(status)[1] or b"no description"
-        subject = f"{function.__name__} for {about}" if about else function.__name__
-        raise DriverError(f"{subject} failed with {status.name}: {text.decode()}", status)
+    if result[0]:
+        _check(result[0], f"{function.__name__} for {about}" if about else function.__name__)
     return result[-1]
+
+
+def _check(status: Any, subject: str) -> None:
+    if status:
+        text = cu.cuGetErrorString(status)[1] or b"no description"
+        raise DriverError(f"{subject} failed with {status.name}: {text.decode()}", status)
 
 
 def start_driver() -> int:
@@ -67,7 +78,9 @@ class Context:
             raise DeviceError(f"there is no {self.name}: the number of GPUs is {self.gpus}")
         self.device = call(cu.cuDeviceGet, index)
         self.last_kernels: Sequence[str] = ()
-        self._handle: Any = None
+        self.handle: Any = None
+        self.batches = 0  # Submitted so far: what the device's timeline will reach.
+        self._peers: set[Context] = {self}
         self._process = os.getpid()
         self._garbage: deque[tuple[Callable[..., Any], Any]] = deque()
 
@@ -78,7 +91,7 @@ class Context:
 
     def retain(self) -> None:
         """For the life of the process. The driver frees everything when that ends."""
-        self._handle = call(cu.cuDevicePrimaryCtxRetain, self.device)
+        self.handle = call(cu.cuDevicePrimaryCtxRetain, self.device)
 
     def check_process(self) -> None:
         if self._process != os.getpid():
@@ -89,7 +102,7 @@ class Context:
 
     def __enter__(self) -> None:
         self.check_process()
-        call(cu.cuCtxPushCurrent, self._handle)
+        call(cu.cuCtxPushCurrent, self.handle)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if error is None:
@@ -97,15 +110,13 @@ class Context:
             return
         cu.cuCtxPopCurrent()  # Should this fail too, the first error is the one to report.
         if isinstance(error, DriverError) and _is_kernel_fault(error.status):
-            error.args = (f"{error}. {self._suspects()}",)
+            late = "A kernel's fault shows in a later call."
+            error.args = (f"{error}. {late} {self._suspects()}. With DEBUG=2, each is waited for.",)
 
     def _suspects(self) -> str:
         names = list(dict.fromkeys(self.last_kernels))
         listed = ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
-        return (
-            f"A kernel's fault shows in a later call. The last launched on {self.name}: "
-            f"{listed or 'none'}. With DEBUG=2, each is waited for."
-        )
+        return f"The last launched on {self.name}: {listed or 'none'}"
 
     def release_with(self, owner: object, release: Callable[..., Any], handle: Any) -> None:
         """Frees a handle once its owner is gone and the GPU has been waited for.
@@ -120,9 +131,39 @@ class Context:
         with suppress(IndexError):
             while True:  # Before waiting: what dies later may have work queued later.
                 unused.append(self._garbage.popleft())
-        call(cu.cuStreamSynchronize, STREAM)
+        self.wait_for(cu.cuStreamQuery, STREAM)
         for release, handle in unused:
             call(release, handle)
+
+    def wait_for(self, query: Callable[..., Any], handle: Any) -> None:
+        """Polls, since the driver's own waits have no time-out and do not end on Ctrl-C."""
+
+        def is_done() -> bool:
+            if (status := query(handle)[0]) == cu.CUresult.CUDA_ERROR_NOT_READY:
+                return False
+            _check(status, query.__name__)
+            return True
+
+        late = (
+            f"the compute queue of {self.name} has not given signal {self.batches} of its timeline"
+        )
+        wait_until(is_done, lambda: f"{late}. {self._suspects()}")
+
+    @cached_property
+    def copy_stream(self) -> Any:
+        return call(cu.cuStreamCreate, int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+    @cached_property
+    def clock(self) -> Any:
+        return self.event(self, timed=True)
+
+    def reach(self, other: Context) -> None:
+        """Lets copies from another GPU go directly, if they can. Otherwise they pass the host."""
+        if other not in self._peers and call(cu.cuDeviceCanAccessPeer, self.device, other.device):
+            (status,) = cu.cuCtxEnablePeerAccess(other.handle, 0)
+            if status not in _HARMLESS:
+                _check(status, "cuCtxEnablePeerAccess")
+        self._peers.add(other)
 
     def collect(self) -> None:
         if self._garbage:

@@ -25,6 +25,7 @@ class Staging:
     """
 
     def __init__(self, context: Context) -> None:
+        self._context = context
         self._start = int(call(cu.cuMemHostAlloc, SLOTS * SLOT_BYTES, 0))
         context.release_with(self, cu.cuMemFreeHost, self._start)
         pinned = (ctypes.c_char * (SLOTS * SLOT_BYTES)).from_address(self._start)
@@ -37,7 +38,7 @@ class Staging:
         if self._used + nbytes > SLOT_BYTES:
             following = (self._slot + 1) % SLOTS
             call(cu.cuEventRecord, self._drained[self._slot], STREAM)
-            call(cu.cuEventSynchronize, self._drained[following])  # At once, if never recorded.
+            self._context.wait_for(cu.cuEventQuery, self._drained[following])  # Done if unused.
             self._slot, self._used = following, 0
         offset = self._slot * SLOT_BYTES + self._used
         self._used += nbytes + -nbytes % 256

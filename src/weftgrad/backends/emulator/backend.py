@@ -1,4 +1,4 @@
-"""The device EMU. Its compiled code is printed kernel IR, and a replay emulates each step."""
+"""The device EMU. Its compiled code is printed kernel IR, and it has no queues."""
 
 from __future__ import annotations
 
@@ -11,26 +11,25 @@ from weftgrad.backends.emulator.memory import DeviceMemory
 from weftgrad.backends.emulator.targets import TF32_SUFFIX, VARIANTS
 from weftgrad.ir.kernel import Kernel
 from weftgrad.ir.parser import parse_kernel
-from weftgrad.ir.plan import Memory, Step
 from weftgrad.ir.printer import print_kernel
 from weftgrad.ir.target import Target
-from weftgrad.runtime.buffer import Allocator, Arena
+from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.cache import Recent
-from weftgrad.runtime.device import Code, Program
+from weftgrad.runtime.program import Code, Program
 
 _kernels: Recent[str, Kernel] = Recent(1024)  # By their text, to spare parsing it.
 
 
-def open_backend(index: int = 0) -> EmulatorBackend:
+def open_backend(index: int) -> EmulatorBackend:
     return EmulatorBackend(f"EMU:{index}" if index else "EMU")
 
 
 class EmulatorBackend:
+    queues = None
+
     def __init__(self, device: str) -> None:
         self.memory = DeviceMemory()
         self.allocator = Allocator(device, self.memory)
-        self.arena = Arena(self.allocator)
-        self.run_is_starting = False
 
     @property
     def identity(self) -> str:
@@ -51,48 +50,20 @@ class EmulatorBackend:
         _kernels.put(source, kernel)
         return Code(source, self.identity.encode(), 0)
 
-    def link(
-        self, programs: Sequence[Program], steps: Sequence[Step], memory: Memory, variables: int
-    ) -> EmulatedPlan:
-        return EmulatedPlan(self, programs, steps, memory)
+    def launch(self, program: Program, arguments: Sequence[int]) -> None:
+        kernel, target = _kernel_of(program.code), VARIANTS[program.code.image.decode()]
+        try:
+            pairs = zip(arguments, kernel.arguments, strict=False)
+            regions = [self.memory.region(address, buffer.nbytes) for address, buffer in pairs]
+        except EmulationError as error:
+            raise EmulationError(f"cannot launch {kernel.name}: {error}") from None
+        run_kernel(kernel, target, regions, arguments[len(regions) :])
+
+    def recycle(self, address: int, nbytes: int) -> None:
+        self.memory.region(address, nbytes).forget()
 
     def synchronize(self) -> None:
-        """A replay returns when its work is done, so there is nothing to wait for."""
-
-
-class EmulatedPlan:
-    def __init__(
-        self,
-        backend: EmulatorBackend,
-        programs: Sequence[Program],
-        steps: Sequence[Step],
-        memory: Memory,
-    ) -> None:
-        self._backend, self._steps, self._memory = backend, steps, memory
-        self._kernels = [_kernel_of(program.code) for program in programs]
-        self._targets = [VARIANTS[program.code.image.decode()] for program in programs]
-
-    def reserve(self) -> None:
-        self._backend.arena.reserve(max(self._memory.arena_bytes, 1))  # So that it has an address.
-        self._backend.run_is_starting = True
-
-    def __call__(self, addresses: list[int], numbers: Sequence[int]) -> None:
-        backend, memory = self._backend, self._memory
-        starts = [*addresses, backend.arena.address]
-        if backend.run_is_starting:  # Not on every call: DEBUG=2 replays a plan step by step.
-            backend.run_is_starting = False
-            sizes = (*memory.fresh, memory.arena_bytes)
-            for start, nbytes in zip(starts[memory.inputs :], sizes, strict=True):
-                backend.memory.region(start, nbytes).forget()  # It may be recycled.
-        for step in self._steps:
-            kernel = self._kernels[step.kernel]
-            spans = [(starts[a.region] + a.offset, a.nbytes) for a in step.accesses]
-            try:
-                regions = [backend.memory.region(*span) for span in spans]
-            except EmulationError as error:
-                raise EmulationError(f"cannot launch {kernel.name}: {error}") from None
-            values = [numbers[position] for position in step.variables]
-            run_kernel(kernel, self._targets[step.kernel], regions, values)
+        """A launch returns when its work is done, so there is nothing to wait for."""
 
 
 def _kernel_of(code: Code) -> Kernel:

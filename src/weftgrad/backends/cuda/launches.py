@@ -1,4 +1,4 @@
-"""Runs a plan's steps: launch by launch at first, and as one CUDA graph once it is reused."""
+"""Runs consecutive kernels: launch by launch at first, and as one CUDA graph once reused."""
 
 from __future__ import annotations
 
@@ -12,11 +12,9 @@ from cuda.bindings import driver as cu
 from weftgrad.backends.cuda.driver import STREAM, Context, call
 from weftgrad.backends.cuda.function import Function
 from weftgrad.errors import CompilerError
-from weftgrad.ir.index import Index
-from weftgrad.ir.plan import Memory, Step
+from weftgrad.ir.plan import Execute
 from weftgrad.render.c_lanes import ALIGNMENT
-from weftgrad.runtime.buffer import Arena
-from weftgrad.runtime.device import Program
+from weftgrad.runtime.linking import Table
 
 DIRECT_RUNS = 2  # Building a graph costs about as much as this many runs without one.
 Words = np.ndarray[Any, np.dtype[np.int64]]
@@ -30,81 +28,46 @@ class Launch:
     parameters: int  # The address of the pointers to its arguments.
 
 
-class Commands:
-    """Every count of tasks and every argument is a word: an entry of a table, plus a constant.
-
-    A run's table has 0, the regions' addresses, the arena's, and the numbers.
-    """
-
+class Launches:
     def __init__(
-        self,
-        context: Context,
-        arena: Arena,
-        programs: Sequence[Program],
-        functions: Sequence[Function],
-        steps: Sequence[Step],
-        memory: Memory,
-        variables: int,
+        self, context: Context, steps: Sequence[tuple[Execute, Function]], table: Table
     ) -> None:
-        self._context, self._arena, self._temporaries = context, arena, memory.arena_bytes
-        words = _describe_words(programs, steps, memory, variables)
+        self._context, words = context, [table.launch(step) for step, _ in steps]
         pairs = np.array([pair for part in words for pair in part], np.int64).reshape(-1, 2)
         self._entries, self._constants = pairs.T.copy()
         self._words = np.zeros(len(pairs), np.int64)
         self._pointers = self._words.ctypes.data + 8 * np.arange(len(pairs) + 1, dtype=np.int64)
 
         self._launches, first = [], 0
-        for step, part in zip(steps, words, strict=True):
-            threads, parameters = programs[step.kernel].code.threads, self._pointers[first + 1 :]
-            launch = Launch(functions[step.kernel], threads, first, parameters.ctypes.data)
-            self._launches.append(launch)
+        for (step, function), part in zip(steps, words, strict=True):
+            if any(access.offset % ALIGNMENT for access in step.accesses):
+                # On the card, this would ruin the context.
+                raise CompilerError(f"an argument of {function.name} is at an odd offset")
+            threads, parameters = (
+                table.programs[step.kernel].code.threads,
+                self._pointers[first + 1 :],
+            )
+            self._launches.append(Launch(function, threads, first, parameters.ctypes.data))
             first += len(part)
         self._counts = np.array([launch.first_word for launch in self._launches], np.intp)
         self._names = [launch.function.name for launch in self._launches]
         self._runs = 0
         self._graph: Graph | None = None
 
-    def reserve(self) -> None:
-        self._context.check_process()  # Here, failing changes nothing yet.
-        self._arena.reserve(self._temporaries)
-
-    def __call__(self, addresses: list[int], numbers: Sequence[int]) -> None:
-        table = np.array([0, *addresses, self._arena.address, *numbers], np.int64)
-        np.add(table[self._entries], self._constants, out=self._words)
+    def __call__(self, entries: Words) -> None:
+        np.add(entries[self._entries], self._constants, out=self._words)
         counts = self._words[self._counts].tolist()
         self._runs += 1
-        with self._context:
-            # A graph's node cannot have an empty grid, so a run with one goes without the graph.
-            if self._runs > DIRECT_RUNS and len(counts) > 1 and min(counts) > 0:
-                self._graph = self._graph or Graph(self._context, self._launches, self._words)
-                self._graph.launch(self._words)
-            else:
-                for launch, tasks in zip(self._launches, counts, strict=True):
-                    if tasks > 0:
-                        grid, block = (tasks, 1, 1), (launch.threads, 1, 1)
-                        launch.function.enqueue(grid, block, launch.parameters)
-            self._context.last_kernels = self._names
-
-
-def _describe_words(
-    programs: Sequence[Program], steps: Sequence[Step], memory: Memory, variables: int
-) -> list[list[tuple[int, int]]]:
-    """For each step, the entry and the constant of each of its words."""
-    first_variable = memory.arena + 2
-    counts, entry = [], first_variable + variables
-    for program in programs:
-        counts.append((entry, 0) if isinstance(program.tasks, Index) else (0, program.tasks))
-        entry += isinstance(program.tasks, Index)
-    words = []
-    for step in steps:
-        for access in step.accesses:
-            if access.offset % ALIGNMENT:  # On the card, this would ruin the context.
-                name = programs[step.kernel].name
-                raise CompilerError(f"an argument of {name} is at the odd offset {access.offset}")
-        buffers = [(1 + access.region, access.offset) for access in step.accesses]
-        numbers = [(first_variable + variable, 0) for variable in step.variables]
-        words.append([counts[step.kernel], *buffers, *numbers])
-    return words
+        # A graph's node cannot have an empty grid, so a run with one goes without the graph.
+        if self._runs > DIRECT_RUNS and len(counts) > 1 and min(counts) > 0:
+            self._graph = self._graph or Graph(self._context, self._launches, self._words)
+            self._graph.launch(self._words)
+        else:
+            for launch, tasks in zip(self._launches, counts, strict=True):
+                if tasks > 0:
+                    grid, block = (tasks, 1, 1), (launch.threads, 1, 1)
+                    launch.function.enqueue(grid, block, launch.parameters)
+        self._context.last_kernels = self._names
 
 
 class Graph:

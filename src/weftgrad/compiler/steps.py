@@ -1,0 +1,190 @@
+"""Takes ordered calls, and gives a Plan's steps: kernels generated, and every argument placed.
+
+A call becomes a step on each of its devices. An Exchange becomes rounds of copies, and those are
+spread between the calls that follow and do not need them, so that copying overlaps computing.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from weftgrad.compiler.fusion import Call
+from weftgrad.compiler.memory import pack
+from weftgrad.compiler.rings import Add, Move, Round, Span, rounds
+from weftgrad.graph.exchanges import Across, Exchange
+from weftgrad.ir.dtype import DType
+from weftgrad.ir.index import Axis, Var, high, low
+from weftgrad.ir.kernel import Buffer, Kernel, Load, Store
+from weftgrad.ir.node import substitute
+from weftgrad.ir.plan import SHARD, Access, Collective, Copy, Execute, Step
+from weftgrad.ir.target import Target
+from weftgrad.kernel.nest import Anchor, Nest
+from weftgrad.kernel.templates import generate
+
+_generate = lru_cache(maxsize=512)(generate)
+Instance = tuple[str, Buffer]  # A buffer on one device.
+
+
+def _generalize(call: Call, alignment: int) -> tuple[Nest, dict[Buffer, tuple[Buffer, int]]]:
+    """Numbers the buffers by first use, and cuts each down to the part that is accessed.
+
+    Equal layers, and equal work on different slices, then give the same nest. Also gives, for
+    each new buffer, the old one and the element of it where the new one starts.
+    """
+    ends: dict[Buffer, list[int]] = {}
+    accesses: list[Load | Store] = [*call.loads, *call.nest.stores]
+    for access in accesses:
+        ends.setdefault(access.buffer, []).extend((low(access.offset), high(access.offset)))
+    parts: dict[Buffer, tuple[Buffer, int]] = {}
+    for old, offsets in ends.items():
+        start, last = (min(max(end, 0), old.size - 1) for end in (min(offsets), max(offsets)))
+        start -= start % max(1, alignment // old.dtype.itemsize)
+        parts[Buffer(f"b{len(parts)}", old.dtype, last + 1 - start)] = old, start
+
+    def shift(node: Any) -> Any:
+        start = parts[node.buffer][1] if isinstance(node, Load | Store) else 0
+        return node.replace(offset=node.offset - start) if start else node
+
+    return substitute(call.nest, {old: new for new, (old, _) in parts.items()}, shift), parts
+
+
+@lru_cache(maxsize=64)
+def _addition(dtype: DType, size: int, target: Target) -> Kernel:
+    i, (left, right, to) = Axis("i0", size), (Buffer(f"b{n}", dtype, size) for n in range(3))
+    nest = Nest(Anchor.MAP, (i,), (), (Store(to, i, Load(left, i) + Load(right, i)),))
+    (kernel,) = generate(nest, target)
+    return kernel
+
+
+@dataclass(eq=False)
+class _UnderWay:
+    """An Exchange of which some rounds are left."""
+
+    source: Buffer
+    result: Buffer
+    rounds: Iterator[Round]
+    last: Sequence[Move] = ()
+
+
+class Steps:
+    def __init__(
+        self,
+        homes: Mapping[Buffer, Buffer],
+        variables: Sequence[Var],
+        targets: Mapping[str, Target],
+    ) -> None:
+        self._homes, self._targets = homes, targets
+        self._variables = {var: i for i, var in enumerate(variables)}
+        self.kernels: dict[Kernel, int] = {}
+        # Steps without their accesses, each with its spans and which of those it writes.
+        self._drafts: list[tuple[Step | None, Sequence[Span], Sequence[bool]]] = []
+        self._under_way: list[_UnderWay] = []
+
+    def _home(self, buffer: Buffer) -> Buffer:
+        return self._homes.get(buffer, buffer)
+
+    def add(self, call: Call) -> None:
+        reads, writes = ([*map(self._home, buffers)] for buffers in (call.reads, call.writes))
+        for exchange in list(self._under_way):
+            if exchange.result in (*reads, *writes) or exchange.source in writes:
+                self._finish(exchange)
+        match call.communication:
+            case Exchange() as node:
+                exchange = _UnderWay(
+                    reads[0], writes[0], rounds(node, call.reads[0], call.writes[0])
+                )
+                self._under_way.append(exchange)
+                self._advance(exchange)
+            case Across(_, _, root, device):
+                spans = [
+                    Span(device, buffer, 0, buffer.size) for buffer in (*call.reads, *call.writes)
+                ]
+                step = Collective(device, (), spans[0].buffer.dtype.name, root)
+                self._drafts.append((step, spans, (False, True)))
+            case _:
+                self._launch(call)
+                for exchange in list(self._under_way):
+                    self._advance(exchange)
+
+    def _launch(self, call: Call) -> None:
+        number = len(self._drafts)
+        by_target: defaultdict[Target, list[tuple[int, str]]] = defaultdict(list)
+        for shard, device in enumerate(call.devices):
+            by_target[self._targets[device]].append((shard, device))
+        for target, devices in by_target.items():
+            nest, parts = _generalize(call, target.alignment)
+            for kernel in _generate(nest, target):
+                # What a template adds is scratch, which needs a name of its own for each call.
+                places = [
+                    (*(parts.get(b) or (b.replace(name=f"{b.name}@{number}"), 0)), b.size)
+                    for b in kernel.arguments
+                ]
+                for shard, device in devices:
+                    self._execute(kernel, device, [Span(device, *place) for place in places], shard)
+
+    def _execute(self, kernel: Kernel, device: str, spans: Sequence[Span], shard: int = 0) -> None:
+        variables = tuple([self._variables.get(var, SHARD) for var in kernel.variables])
+        step = Execute(
+            device, (), self.kernels.setdefault(kernel, len(self.kernels)), variables, shard
+        )
+        written = kernel.writes
+        self._drafts.append((step, spans, [buffer in written for buffer in kernel.arguments]))
+
+    def _advance(self, exchange: _UnderWay) -> None:
+        """Up to and including its next copies."""
+        # Its last copies keep their memory until now, or the kernels since would wait for them.
+        self._drafts.append((None, [span for move in exchange.last for span in move], ()))
+        for tasks in exchange.rounds:
+            moves = []
+            for task in tasks:
+                if isinstance(task, Move) and task.to.size:
+                    moves.append(task)
+                    self._drafts.append((Copy(task.to.device, ()), task, (False, True)))
+                elif isinstance(task, Add) and task.to.size:
+                    device, buffer, _, size = task.to
+                    kernel = _addition(buffer.dtype, size, self._targets[device])
+                    self._execute(kernel, device, [task[int(b.name[1:])] for b in kernel.arguments])
+            if moves:
+                exchange.last = moves
+                return
+        self._under_way.remove(exchange)
+
+    def _finish(self, exchange: _UnderWay) -> None:
+        while exchange in self._under_way:
+            self._advance(exchange)
+
+    def place(self, regions: Mapping[Instance, int]) -> tuple[tuple[Step, ...], dict[str, int]]:
+        """The steps, and the bytes of each device's arena. Arenas are numbered after `regions`."""
+        for exchange in list(self._under_way):
+            self._finish(exchange)
+        uses: dict[str, list[list[Buffer]]] = {device: [] for device in self._targets}
+        for _, spans, _ in self._drafts:
+            used: defaultdict[str, list[Buffer]] = defaultdict(list)
+            for span in spans:
+                if (span.device, buffer := self._home(span.buffer)) not in regions:
+                    used[span.device].append(buffer)
+            for device, buffers in used.items():
+                uses[device].append(buffers)
+
+        places = {instance: (region, 0) for instance, region in regions.items()}
+        arenas = {}
+        for region, (device, temporaries) in enumerate(uses.items(), len(regions)):
+            offsets, arenas[device] = pack(
+                temporaries, {b: b.nbytes for bs in temporaries for b in bs}
+            )
+            places |= {(device, buffer): (region, offset) for buffer, offset in offsets.items()}
+
+        def access(span: Span, written: bool) -> Access:
+            region, offset = places[span.device, self._home(span.buffer)]
+            itemsize = span.buffer.dtype.itemsize
+            return Access(region, offset + span.start * itemsize, span.size * itemsize, written)
+
+        return tuple(
+            step._replace(accesses=tuple(map(access, spans, written)))
+            for step, spans, written in self._drafts
+            if step is not None
+        ), arenas

@@ -1,0 +1,100 @@
+"""What a back end must provide. It sees kernels, bytes and commands, never tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol, runtime_checkable
+
+from weftgrad.ir.kernel import Kernel
+from weftgrad.ir.target import Target
+from weftgrad.runtime.buffer import Allocator
+from weftgrad.runtime.commands import Batch
+from weftgrad.runtime.linking import Table
+from weftgrad.runtime.program import Code, Program
+
+
+class Link(Protocol):
+    """A batch, encoded for its devices."""
+
+    def reserve(self) -> None:
+        """Does what may fail without harm, such as making room for the run that follows."""
+
+    def submit(self, entries: list[int]) -> float | None:
+        """Starts a run on this table. Gives its seconds, if the host's clock cannot tell them."""
+
+    def timestamps(self) -> list[float]:
+        """Waits for the last run, and gives its times as `time.monotonic` would have."""
+
+
+class Queues(Protocol):
+    """Those of a family of devices, which can reach each other's memory and counters."""
+
+    has_copy_queue: bool  # Without one, a copy is a kernel.
+    holds_the_host: bool  # `submit` returns only when the work is done, so batches are kept short.
+
+    def link(self, batch: Batch, table: Table) -> Link: ...
+
+
+class Backend(Protocol):
+    """One device."""
+
+    allocator: Allocator
+
+    @property
+    def queues(self) -> Queues | None:
+        """None for a device that is `Immediate`."""
+
+    @property
+    def target(self) -> Target: ...
+
+    @property
+    def identity(self) -> str:
+        """All that compiled code depends on, besides the kernel and weftgrad's own source."""
+
+    def describe(self) -> str: ...
+
+    def compile(self, kernel: Kernel) -> Code: ...
+
+    def synchronize(self) -> None: ...
+
+
+@runtime_checkable
+class Immediate(Protocol):
+    """What a back end without queues adds. The host runs its kernels one by one."""
+
+    def launch(self, program: Program, arguments: Sequence[int]) -> None:
+        """They are the buffers' addresses, then the variables."""
+
+    def recycle(self, address: int, nbytes: int) -> None:
+        """Tells it that a plan is about to use these bytes, and that what they hold is void."""
+
+
+@runtime_checkable
+class Accelerator(Protocol):
+    """What a back end adds if its compiler is slow, and other libraries queue work on it too."""
+
+    def compile_all(self, kernels: Iterable[Kernel]) -> list[Code]:
+        """In parallel."""
+
+    def assembly(self, code: Code) -> str: ...
+
+    def hand_over(self, stream: int) -> None:
+        """Makes another library's stream wait for all that has been queued."""
+
+
+class Channel(Protocol):
+    """Joins one device in each process of a job."""
+
+    def all_reduce(self, source: int, to: int, count: int, dtype: str) -> None: ...
+
+    def broadcast(self, source: int, to: int, nbytes: int, root: int) -> None: ...
+
+
+@runtime_checkable
+class Networked(Protocol):
+    """What a back end adds if its memory can reach other processes without passing the host."""
+
+    def invitation(self) -> bytes:
+        """Made by one process, for all of them to `join`."""
+
+    def join(self, invitation: bytes, rank: int, size: int) -> Channel: ...

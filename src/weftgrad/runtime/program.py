@@ -1,0 +1,28 @@
+"""A compiled kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from weftgrad.ir.cost import Cost
+from weftgrad.ir.index import Size
+
+
+@dataclass(frozen=True)
+class Code:
+    source: str
+    image: bytes
+    scratch_bytes: int  # Memory that each running task needs.
+    entry: str = ""  # The function's name in the image, where that varies.
+    threads: int = 1  # Of each task.
+
+
+@dataclass(frozen=True)
+class Program:
+    """All that running a kernel needs once its IR is gone."""
+
+    key: str
+    name: str
+    tasks: Size
+    cost: Cost
+    code: Code

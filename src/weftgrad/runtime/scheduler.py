@@ -1,0 +1,130 @@
+"""Takes a plan's steps, and gives batches of commands, with the host's own work between them.
+
+Every batch promises:
+
+- No deadlock, in whatever order its queues are serviced: a wait is only ever for an earlier step.
+- Nothing touches a device before its previous batch is done.
+- Each device's timeline rises once, after all work on the device and on its memory.
+- A queue waits for another only where their steps touch the same bytes, and one of them writes.
+- No wait follows from the other waits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from weftgrad.ir.plan import Collective, Copy, Execute, Step
+from weftgrad.runtime.commands import (
+    COMPUTE,
+    COPY,
+    TIMELINE,
+    Barrier,
+    Batch,
+    Command,
+    Counter,
+    Queue,
+    Signal,
+    Timestamp,
+    Wait,
+)
+from weftgrad.runtime.dependencies import Tracker
+
+# For each device, what its queues belong to, or None if it has none. Devices with the same one
+# can reach each other's memory and counters.
+Families = Mapping[str, object]
+Values = dict[Counter, int]
+
+
+def family_of(step: Step, devices: Sequence[str], families: Families) -> object:
+    """Whose queues can take the step, if any's can. `devices` has each region's."""
+    family = families[step.device]
+    is_local = all(families[devices[access.region]] == family for access in step.accesses)
+    return family if is_local and not isinstance(step, Collective) else None
+
+
+def schedule(
+    steps: Sequence[Step],
+    devices: Sequence[str],
+    families: Families,
+    timed: bool = False,
+    load: Callable[[Step], float] = lambda step: 0,
+) -> Iterator[Batch | Step]:
+    """A step that no queue can take splits the batch. So does a total `load` of 1."""
+    builder, current, total = None, None, math.inf
+    for step in steps:
+        family = family_of(step, devices, families)
+        if builder and (family != current or total >= 1):
+            yield builder.finish()
+            builder = None
+        if family is None or isinstance(step, Collective):
+            yield step
+            continue
+        if builder is None:
+            builder, current, total = _Builder(devices, timed), family, 0
+        builder.add(step)
+        total += load(step)
+    if builder:
+        yield builder.finish()
+
+
+class _Builder:
+    """Steps are numbered from 1, and a queue's counter is the last one that it has finished."""
+
+    def __init__(self, devices: Sequence[str], timed: bool) -> None:
+        self._devices, self._timed = devices, timed
+        self._tracker = Tracker()
+        self._steps: list[tuple[Queue, list[Command]]] = []  # Each with what comes before it.
+        self._signalled: set[int] = set()
+        self._last_barrier: Values = {}
+        self._last_use: defaultdict[str, Values] = defaultdict(dict)  # Of a device, by each queue.
+        # A vector clock: the values that a queue has waited for, itself or through others. It is
+        # replaced and never changed, so that each step can keep the one it had at no cost.
+        self._known: defaultdict[Queue, Values] = defaultdict(dict)
+        self._known_at: list[Values] = [{}]
+
+    def add(self, step: Execute | Copy) -> None:
+        queue = Queue(step.device, COPY if isinstance(step, Copy) else COMPUTE)
+        number = len(self._steps) + 1
+        needs = self._tracker.add(queue, number, step.accesses)
+        follows_own = needs.pop(queue, 0) >= self._last_barrier.get(queue, 1)
+        for device in (step.device, *[self._devices[access.region] for access in step.accesses]):
+            needs[Counter(device, TIMELINE)] = 0
+            self._last_use[device][queue] = number
+        commands = self._waits(queue, needs)
+        if self._timed:
+            commands += (Timestamp(), step, Timestamp())
+        elif follows_own:
+            commands += (Barrier(), step)
+            self._last_barrier[queue] = number
+        else:
+            commands.append(step)
+        self._steps.append((queue, commands))
+        self._known_at.append(self._known[queue])
+
+    def _waits(self, queue: Queue, needs: Values) -> list[Command]:
+        """The fewest that give what is needed."""
+        known = self._known[queue]
+        waits: list[Command] = []
+        # The latest first, since waiting for a step also brings all that it has waited for.
+        for counter, value in sorted(needs.items(), key=lambda need: -need[1]):
+            if known.get(counter, -1) < value:
+                waits.append(Wait(counter, value))
+                self._signalled.add(value)
+                more = {c: v for c, v in self._known_at[value].items() if v > known.get(c, -1)}
+                self._known[queue] = known = known | more | {counter: value}
+        return waits
+
+    def finish(self) -> Batch:
+        endings: list[tuple[Queue, Command]] = []
+        for device, users in self._last_use.items():
+            queue = Queue(device, COMPUTE)
+            waits = self._waits(queue, {user: n for user, n in users.items() if user != queue})
+            endings += [(queue, c) for c in (*waits, Signal(Counter(device, TIMELINE), 1))]
+        commands: list[tuple[Queue, Command]] = []
+        for number, (queue, own) in enumerate(self._steps, 1):
+            commands += [(queue, command) for command in own]
+            if number in self._signalled:
+                commands.append((queue, Signal(queue, number)))
+        return Batch(tuple(self._last_use), commands + endings)

@@ -1,0 +1,24 @@
+"""Waits that end: by a time-out that says what was awaited, and by Ctrl-C."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from weftgrad import settings
+from weftgrad.errors import WaitError
+
+SPIN_SECONDS = 0.05  # A sleep would add too much to a wait this short.
+
+
+def wait_until(is_done: Callable[[], object], describe: Callable[[], str]) -> None:
+    start = time.monotonic()
+    while not is_done():
+        waited = time.monotonic() - start
+        if 0 < settings.WAIT_TIMEOUT.value < waited:
+            raise WaitError(
+                f"gave up after {waited:.1f} s: {describe()}. If the work really takes this long, "
+                "raise the setting WAIT_TIMEOUT."
+            )
+        if waited > SPIN_SECONDS:
+            time.sleep(min(waited / 200, 0.01))

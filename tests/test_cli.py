@@ -12,10 +12,11 @@ from weftgrad.cli.main import main
 
 def test_devices_says_what_is_usable_and_why_the_rest_is_not(capsys):
     assert main(["devices"]) == 0
-    cpu, cuda, emulator, *others = capsys.readouterr().out.splitlines()
+    cpu, cuda, emulator, null, *others = capsys.readouterr().out.splitlines()
     assert re.fullmatch(r"CPU +usable +.* threads?, LLVM [\d.]+", cpu)
     assert re.fullmatch(r"CUDA +(not )?usable +\w.*", cuda)
     assert re.fullmatch(r"EMU +usable +\w.*", emulator)
+    assert re.fullmatch(r"NULL +usable +.*computes nothing", null)
     assert others and all(re.fullmatch(r"\w+ +not usable +\w.*", line) for line in others)
 
 

@@ -176,3 +176,11 @@ def test_mixing_devices_names_both():
     x = Tensor([1.0])
     with pytest.raises(DeviceError, match=f"{x.device} and CPU:1"):
         x + Tensor([1.0], "CPU:1")
+
+
+def test_a_jitted_step_spans_this_device_and_the_cpu():
+    devices = Tensor([1]).device, "CPU:1"
+    weight = Tensor(array := normal(8, 8)).to(devices)
+    step = TinyJit(lambda x: (x.shard(devices, 0) @ weight).relu().sum(0))
+    for i in range(5):
+        close(step(Tensor(x := normal(6, 8, seed=i))), np.maximum(x @ array, 0).sum(0))

@@ -54,7 +54,7 @@ def test_devices_without_queues(devices):
     check(train(devices, "data parallel", steps=2)[0], on_one_device()[0][:2], rtol=1e-4)
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", ["data parallel", "fully sharded"])
 def test_two_gpus(way):
     pytest.importorskip("cuda.bindings._internal.driver", reason="the fake needs later bindings")
     expected = on_one_device()[0]

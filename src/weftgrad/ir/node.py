@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
-from weftgrad.locks import fork_safe_lock
+from weftgrad.locks import lock_that_forks_reset
 
 N = TypeVar("N", bound="Node")
 T = TypeVar("T")
@@ -27,7 +27,7 @@ class _Entry(weakref.ref["Node"]):
 
 
 _table: dict[tuple[Any, ...], _Entry] = {}
-_table_lock = fork_safe_lock()
+_table_lock = lock_that_forks_reset()
 _NO_SYMBOLS: frozenset[Node] = frozenset()
 _children_of = operator.attrgetter("children")
 

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 from weftgrad.ir.plan import Placement
-from weftgrad.locks import fork_safe_lock
+from weftgrad.locks import lock_that_forks_reset
 from weftgrad.runtime.counters import GlobalCounters
 
 KEPT_BYTES = 256 << 20  # Freed memory beyond this goes back to the system, oldest sizes first.
-_lock = fork_safe_lock()  # Reentrant, as the garbage collector may release a block at any time.
+_lock = lock_that_forks_reset()  # Reentrant: the garbage collector may release a block in it.
 
 
 class RawMemory(Protocol):

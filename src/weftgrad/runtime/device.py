@@ -11,10 +11,10 @@ from functools import lru_cache
 
 from weftgrad import settings
 from weftgrad.errors import DeviceError
-from weftgrad.locks import fork_safe_lock
+from weftgrad.locks import lock_that_delays_forks
 from weftgrad.runtime.backend import Backend
 
-LOCK = fork_safe_lock()  # Held while a plan is compiled or run.
+LOCK = lock_that_delays_forks()  # Held while a plan is compiled or run.
 
 # Each module has a function `open_backend`, which takes the device's index.
 BACKENDS = {

@@ -65,6 +65,7 @@ class Executable:
         self.cost = sum((cost * count for cost, count in costs.items()), Cost())
         self._launches: cache.Recent[tuple[int, ...], tuple[Any, ...]] = cache.Recent(4096)
         self._parts: dict[tuple[Any, ...], list[Part]] = {}
+        self.parts: list[Part] = []  # For the run that has been reserved.
         self._shown: set[str] = set()
 
     def _cost_of(self, step: Step) -> Cost:
@@ -74,15 +75,13 @@ class Executable:
 
     # ---- Linking ----
 
-    def parts(self) -> list[Part]:
-        timing = _timing()
-        if (parts := self._parts.get(timing)) is None:
-            one_by_one = settings.DEBUG >= 2  # So that a fault shows at the kernel that has it.
-            timed = one_by_one or bool(settings.PROFILE)
-            queues = {name: backend.queues for name, backend in self._backends.items()}
-            load = (lambda step: 1) if one_by_one else self._load
-            work = schedule(self.steps, self.memory.devices, queues, timed, load)
-            parts = self._parts[timing] = [self._link(item, timed) for item in work]
+    def _link_all(self) -> list[Part]:
+        one_by_one = settings.DEBUG >= 2  # So that a fault shows at the kernel that has it.
+        timed = one_by_one or bool(settings.PROFILE)
+        queues = {name: backend.queues for name, backend in self._backends.items()}
+        load = (lambda step: 1) if one_by_one else self._load
+        work = schedule(self.steps, self.memory.devices, queues, timed, load)
+        parts = self._parts[_timing()] = [self._link(item, timed) for item in work]
         return parts
 
     def _load(self, step: Step) -> float:
@@ -108,7 +107,8 @@ class Executable:
         return [allocator.allocate(nbytes) for allocator, nbytes in self._fresh]
 
     def reserve(self) -> None:
-        for part in self.parts():
+        self.parts = self._parts.get(_timing()) or self._link_all()
+        for part in self.parts:
             part.link.reserve()
         for allocator, nbytes in self.arenas:
             allocator.arena.reserve(nbytes)
@@ -119,9 +119,9 @@ class Executable:
         counters, entries = GlobalCounters, [0, *[buffer.address for buffer in regions]]
         for allocator, nbytes in self.arenas:
             entries.append(allocator.arena.address)
-            used = counters.mem_used_per_device[allocator.device] + nbytes
-            if used > counters.mem_peak_per_device[allocator.device]:
-                counters.mem_peak_per_device[allocator.device] = used
+            used = counters.mem_used_per_device[device := allocator.device] + nbytes
+            if used > counters.mem_peak_per_device[device]:
+                counters.mem_peak_per_device[device] = used
         for region, backend, nbytes in self._recycled:
             backend.recycle(entries[1 + region], nbytes)
         counters.kernel_count += len(self.steps)

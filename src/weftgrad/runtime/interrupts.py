@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from _signal import SIGINT, getsignal, signal  # type: ignore[import-not-found]
 from typing import Any
 
@@ -17,10 +16,12 @@ class Uninterrupted:
 
     def __enter__(self) -> Uninterrupted:
         self.held: tuple[Any, ...] | None = None  # Long work should look at it, and stop early.
-        is_main = threading.current_thread() is threading.main_thread()  # Only it gets signals.
-        self._handler = getsignal(SIGINT) if is_main else None
+        self._handler = getsignal(SIGINT)
         if callable(self._handler):
-            signal(SIGINT, self._hold)
+            try:
+                signal(SIGINT, self._hold)
+            except ValueError:  # This is not the main thread, which alone gets signals.
+                self._handler = None
         return self
 
     def _hold(self, *arguments: Any) -> None:
@@ -31,4 +32,7 @@ class Uninterrupted:
         if callable(self._handler):
             signal(SIGINT, self._handler)
             if self.held:
-                self._handler(*self.held)
+                try:
+                    self._handler(*self.held)
+                finally:
+                    self.held = None  # Its frame leads back here, and holds the run's buffers.

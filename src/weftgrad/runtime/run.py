@@ -9,7 +9,7 @@ itself fails, those buffers raise instead: they never give bytes that were not c
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from weftgrad.errors import DeviceError
@@ -35,13 +35,15 @@ def run(
     try:
         this.advance(guard)
     finally:
-        results = [regions[i] for i in executable.memory.results] if this.is_done else this.stop()
+        results = (
+            map(regions.__getitem__, executable.memory.results) if this.is_done else this.stop()
+        )
         stored = _by_output(executable, results) if executable.is_sharded else results
         for holder, buffer in zip(holders, stored, strict=False):
             holder.buffer = buffer
 
 
-def _by_output(executable: Executable, buffers: Sequence[Buffer]) -> list[Stored]:
+def _by_output(executable: Executable, buffers: Iterable[Buffer]) -> list[Stored]:
     remaining, outputs = iter(buffers), list[Stored]()
     for placement in executable.placements:
         parts = tuple([next(remaining) for _ in placement.devices])
@@ -65,7 +67,7 @@ class _Run:
             for region in executable.overwritten:
                 claim(self._regions, region)
             self._entries = executable.begin(self._regions, self._values)
-            self._left = executable.parts()[::-1]
+            self._left = executable.parts[::-1]
         try:
             while self._left:
                 executable.submit(self._left.pop(), self._entries, self._values)

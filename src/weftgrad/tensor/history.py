@@ -59,11 +59,12 @@ class Past:
     @classmethod
     def after(cls, inputs: Sequence[Record]) -> Past:
         """Of what a jitted function computes from the current values of these tensors."""
-        items: Iterable[Record | Past] = inputs
+        items: dict[Record | Past, None] = {}
         for record in inputs:
-            if record.past is not None:
-                items = dict.fromkeys(item for x in inputs for item in inherited(x))
-                break
+            if record.past is None:
+                items[record] = None
+            else:
+                items.update(dict.fromkeys(inherited(record)))
         return cls(items, users_line(), realized=True)
 
     def nearest(self) -> list[Record]:

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import os
 import struct
-import threading
 from functools import partial
 
 from weftgrad.graph.primitives import Hole, Iota
 from weftgrad.ir.dtype import uint64
 from weftgrad.ir.expr import Op
 from weftgrad.ir.index import Shape, high, prod
+from weftgrad.locks import lock_that_forks_reset
 from weftgrad.runtime.buffer import Buffer
 from weftgrad.runtime.device import Device
 from weftgrad.tensor.record import Example, Record, stored
@@ -23,7 +23,7 @@ from weftgrad.tensor.tracing import current
 
 class _Generator:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = lock_that_forks_reset()
         self._seed, self._counter = int.from_bytes(os.urandom(8)), 0
 
     def seed(self, seed: int) -> None:

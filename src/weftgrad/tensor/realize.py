@@ -175,15 +175,16 @@ def _prepare(
 
 def buffers_of(records: Iterable[Record]) -> list[Buffer]:
     """Of computed records, one for each of their devices."""
-    buffers: list[Any] = [record.buffer for record in records]
-    for buffer in buffers:
+    buffers: list[Buffer] = []
+    for record in records:
+        buffer: Any = record.buffer
         if buffer.pending:
             buffer.pending()
-    return (
-        [part for buffer in buffers for part in buffer.parts]
-        if Device.several_are_open
-        else buffers
-    )
+        if type(buffer) is Buffer:
+            buffers.append(buffer)
+        else:
+            buffers += buffer.parts
+    return buffers
 
 
 def _same_bytes(record: Record, place: Place) -> Stored | None:

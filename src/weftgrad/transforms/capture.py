@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 from weftgrad.errors import JitError
@@ -34,7 +33,6 @@ from weftgrad.transforms.gradient import Backward
 from weftgrad.transforms.guards import SCALARS
 from weftgrad.transforms.trees import map_results
 
-_NO_GUARD = nullcontext()  # Without writes, an interrupted call leaves nothing behind.
 _NOT_KEPT = (
     "this gradient was made inside a jitted function, which does not compute it unless the tensor "
     "has requires_grad=True or the function realizes its grad"
@@ -326,7 +324,10 @@ class Capture:
             past = history.Past.after([cells[i].value for i in self.sources])
             for i in self.depends:
                 outputs[i].past = past
-        with Uninterrupted() if self.writes else _NO_GUARD as guard:
+        if not self.writes:  # Then an interrupted call leaves nothing behind.
+            run(executable, regions, values, outputs)
+            return
+        with Uninterrupted() as guard:
             for output, position in self.writes:
                 cell = cells[position]
                 if isinstance(cell, Storage):
@@ -334,17 +335,21 @@ class Capture:
                 else:
                     cell.write(outputs[output])
             run(executable, regions, values, outputs, guard)
-            if self.writes:
-                publish_writes()
+            publish_writes()
 
     def _inputs(self, cells: Sequence[Cell]) -> list[Buffer]:
         records = [cell.value for cell in cells] + self.constants + self.drawn
-        if None in [record.buffer for record in records]:
-            pairs = zip(records, self.placements, strict=False)
-            compute({record: place_of(placement) for record, placement in pairs}, realize=False)
-        # The call that was traced has drawn its numbers already.
-        fresh = [] if self.drawn else [draw() for draw in self.draws]
-        self.drawn = []
+        for record in records:
+            if record.buffer is None:
+                pairs = zip(records, self.placements, strict=False)
+                compute({x: place_of(placement) for x, placement in pairs}, realize=False)
+                break
         if Device.several_are_open:  # A constant, or a tensor that was lazy, may lie otherwise.
             records = list(map(in_place, records, self.placements))
-        return buffers_of(records) + fresh
+        buffers = buffers_of(records)
+        if self.drawn:  # The call that was traced has drawn its numbers already.
+            self.drawn = []
+        else:
+            for draw in self.draws:
+                buffers.append(draw())
+        return buffers

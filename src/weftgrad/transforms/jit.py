@@ -31,6 +31,7 @@ MOST_SIGNATURES = 64
 MOST_VARIANTS = 4  # Captures with the same arguments, and other surroundings.
 PATIENCE = 10  # Traces in a row before a warning.
 
+_own_settings = settings.Snapshot(settings.JIT, settings.CHECK, settings.JIT_CHECK)
 _UNGUARDED = "DEBUG", "CACHELEVEL", "PROFILE", "WAIT_TIMEOUT"  # No result depends on them.
 _guarded_settings = settings.Snapshot(
     *(s for s in settings.SETTINGS.values() if s.name not in _UNGUARDED)
@@ -154,7 +155,8 @@ class TinyJit(Generic[R]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
         # Within another transform it is part of that one's graph. Checks need to read values.
-        if current.trace or current.scopes or not settings.JIT.value or settings.CHECK.value:
+        is_on, checks_indices, checks_itself = _own_settings()
+        if current.trace or current.scopes or not is_on or checks_indices:
             return self._function(*args, **kwargs)
         with LOCK:
             self.cnt += 1
@@ -163,7 +165,7 @@ class TinyJit(Generic[R]):
             for variant in variants:
                 if variant.applies(call):
                     self._traces_in_a_row, capture = 0, variant.capture
-                    if settings.JIT_CHECK.value:
+                    if checks_itself:
                         capture = self._check(call, variant)
                     break
             else:

@@ -63,3 +63,25 @@ def test_no_task_is_lost_whether_workers_spin_or_sleep():
             if step % 50 == 0:
                 time.sleep(0.01)
     check(total, np.full(1 << 18, 600))
+
+
+def test_a_kernel_loads_when_free_addresses_are_far_apart():
+    """Its code reaches its constants by 32-bit offsets, so the two must be mapped together."""
+    source = """
+        import ctypes, mmap
+        from weftgrad import Tensor
+        (Tensor([1.0]) + 1).item()
+        libc = ctypes.CDLL(None)
+        libc.mmap.restype = ctypes.c_void_p
+
+        def reserve(nbytes):
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+            return libc.mmap(None, ctypes.c_size_t(nbytes), 0, flags, -1, ctypes.c_long(0))
+
+        start = reserve(64 << 32)
+        while reserve(mmap.PAGESIZE) > start:  # Until every gap above it is filled.
+            pass
+        for i in range(1, 64):
+            libc.munmap(ctypes.c_void_p(start + (i << 32)), ctypes.c_size_t(mmap.PAGESIZE))
+        print(Tensor([0.0] * 9).exp().sum().item())"""
+    assert run_python(source) == "9.0\n"

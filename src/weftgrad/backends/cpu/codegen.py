@@ -53,7 +53,8 @@ class Loader:
 
     def load(self, image: bytes, *symbols: str) -> Library:
         if self._count % LIBRARIES_PER_JIT == 0:
-            self._jit = llvm.create_lljit_compiler(self._machine)
+            # The older linker maps code and constants apart, and aborts if that is by over 2 GiB.
+            self._jit = llvm.create_lljit_compiler(self._machine, use_jit_link=True)
         self._count += 1
         builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
         for symbol in symbols:

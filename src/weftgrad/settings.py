@@ -204,13 +204,13 @@ EMU_TARGET = Setting(
 ALLOW_TF32 = Setting("ALLOW_TF32", 0, range(2))
 OPTIM_DTYPE = Setting("OPTIM_DTYPE", "float32", _FLOATS)
 PROFILE = Profile("PROFILE", 0, range(3))
+WINO = Setting("WINO", 1, range(3))
+BEAM = Setting("BEAM", 0, range(1025))
+IGNORE_BEAM_CACHE = Setting("IGNORE_BEAM_CACHE", 0, range(2))
 WAIT_TIMEOUT = Setting("WAIT_TIMEOUT", 600.0)
 
 # None of these changes anything.
-BEAM = Hint("BEAM")
-IGNORE_BEAM_CACHE = Hint("IGNORE_BEAM_CACHE")
 PARALLEL = Hint("PARALLEL")
-WINO = Hint("WINO")
 TC = Hint("TC", 1)
 IMAGE = Hint("IMAGE")
 FLOAT16 = Hint("FLOAT16")

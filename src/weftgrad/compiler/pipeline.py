@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 from weftgrad.compiler.collectives import Devices
 from weftgrad.compiler.convolution import CONVOLUTION_RULES, widen_convolution
@@ -12,6 +13,7 @@ from weftgrad.compiler.layout import Layout
 from weftgrad.compiler.lowering import Lowering
 from weftgrad.compiler.ordering import order_calls
 from weftgrad.compiler.partition import choose_stored, elements, is_worth_fusing
+from weftgrad.compiler.preparation import Preparation
 from weftgrad.compiler.rewrites import GRAPH_RULES, bytes_of
 from weftgrad.compiler.sharding import shard_graph
 from weftgrad.compiler.steps import Steps
@@ -21,16 +23,24 @@ from weftgrad.graph.views import View
 from weftgrad.ir.expr import Const, Expr
 from weftgrad.ir.kernel import Buffer
 from weftgrad.ir.node import postorder
-from weftgrad.ir.plan import Memory, Placement, Plan
+from weftgrad.ir.plan import Placement, Plan
 from weftgrad.ir.rewrite import RuleSet, rewrite
 from weftgrad.ir.simplify import SIMPLIFY
 from weftgrad.ir.target import Target
+from weftgrad.kernel.nest import Template
+from weftgrad.kernel.templates import generate
 
 _RULES = GRAPH_RULES + CONVOLUTION_RULES + SIMPLIFY
 _RULES_FOR_CORES = RuleSet(widen_convolution) + _RULES
+_generate = lru_cache(maxsize=512)(generate)
 
 
-def compile_graph(graph: Graph, targets: Mapping[str, Target], optimize: bool = True) -> Plan:
+def compile_graph(
+    graph: Graph,
+    targets: Mapping[str, Target],
+    optimize: bool = True,
+    template: Template = _generate,
+) -> Plan:
     """`targets` has that of each of the graph's devices."""
     placements = tuple(map(Placement, graph.destinations))
     if len(targets) > 1:
@@ -55,7 +65,10 @@ def compile_graph(graph: Graph, targets: Mapping[str, Target], optimize: bool = 
     calls = order_calls(calls, set(outputs), overwrites)
     calls, homes = share_memory(calls, set(inputs), set(outputs), overwrites)
 
-    steps = Steps(homes, graph.variables, targets)
+    # A buffer that is written in parts, or in another's memory, is not any one kernel's result.
+    excluded = {*outputs, *homes, *homes.values()}
+    steady = [inputs[slot] for slot in graph.steady] if optimize and len(targets) == 1 else []
+    steps = Steps(homes, graph.variables, targets, template, Preparation(steady, excluded))
     for call in calls:
         steps.add(call)
     given = [(name, b) for b, p in zip(inputs, graph.placements, strict=True) for name in p.devices]
@@ -64,15 +77,8 @@ def compile_graph(graph: Graph, targets: Mapping[str, Target], optimize: bool = 
         for buffer, names in zip(outputs, graph.destinations, strict=True)
         for name in names
     ]
-    regions = {instance: i for i, instance in enumerate(dict.fromkeys(given + taken))}
-    placed, arenas = steps.place(regions)
-    memory = Memory(
-        devices=(*(name for name, _ in regions), *arenas),
-        fresh=tuple(buffer.nbytes for _, buffer in list(regions)[len(given) :]),
-        arenas=tuple(arenas.values()),
-        results=tuple(regions[instance] for instance in taken),
-    )
-    return Plan(tuple(steps.kernels), placed, memory, graph.variables, placements)
+    (placed, memory), prepare = steps.place(given, taken)
+    return Plan(tuple(steps.kernels), placed, memory, graph.variables, placements, prepare)
 
 
 def _devices(

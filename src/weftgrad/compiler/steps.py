@@ -14,19 +14,23 @@ from typing import Any
 
 from weftgrad.compiler.fusion import Call
 from weftgrad.compiler.memory import pack
+from weftgrad.compiler.preparation import Preparation
 from weftgrad.compiler.rings import Add, Move, Round, Span, rounds
 from weftgrad.graph.exchanges import Across, Exchange
 from weftgrad.ir.dtype import DType
 from weftgrad.ir.index import Axis, Var, high, low
 from weftgrad.ir.kernel import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import substitute
-from weftgrad.ir.plan import SHARD, Access, Collective, Copy, Execute, Step
+from weftgrad.ir.plan import SHARD, Access, Collective, Copy, Execute, Memory, Step
 from weftgrad.ir.target import Target
-from weftgrad.kernel.nest import Anchor, Nest
+from weftgrad.kernel.nest import Anchor, Nest, Template
 from weftgrad.kernel.templates import generate
 
-_generate = lru_cache(maxsize=512)(generate)
+# A step without its accesses, its spans, and which of those it writes. With no step, it only
+# keeps their memory in use.
+Draft = tuple[Step | None, Sequence[Span], Sequence[bool]]
 Instance = tuple[str, Buffer]  # A buffer on one device.
+Placed = tuple[tuple[Step, ...], Memory]
 
 
 def _generalize(call: Call, alignment: int) -> tuple[Nest, dict[Buffer, tuple[Buffer, int]]]:
@@ -76,12 +80,15 @@ class Steps:
         homes: Mapping[Buffer, Buffer],
         variables: Sequence[Var],
         targets: Mapping[str, Target],
+        template: Template,
+        preparation: Preparation,
     ) -> None:
-        self._homes, self._targets = homes, targets
+        self._homes, self._targets, self._template = homes, targets, template
+        self._preparation = preparation
         self._variables = {var: i for i, var in enumerate(variables)}
         self.kernels: dict[Kernel, int] = {}
-        # Steps without their accesses, each with its spans and which of those it writes.
-        self._drafts: list[tuple[Step | None, Sequence[Span], Sequence[bool]]] = []
+        self._drafts: list[Draft] = []
+        self._prepared: list[Draft] = []
         self._under_way: list[_UnderWay] = []
 
     def _home(self, buffer: Buffer) -> Buffer:
@@ -111,13 +118,15 @@ class Steps:
                     self._advance(exchange)
 
     def _launch(self, call: Call) -> None:
-        number = len(self._drafts)
+        number = len(self._drafts) + len(self._prepared)
         by_target: defaultdict[Target, list[tuple[int, str]]] = defaultdict(list)
         for shard, device in enumerate(call.devices):
             by_target[self._targets[device]].append((shard, device))
         for target, devices in by_target.items():
             nest, parts = _generalize(call, target.alignment)
-            for kernel in _generate(nest, target):
+            if steady := self._preparation.worth_packing(call):
+                nest = nest.replace(steady=tuple(b for b in parts if parts[b][0] in steady))
+            for kernel in self._template(nest, target):
                 # What a template adds is scratch, which needs a name of its own for each call.
                 places = [
                     (*(parts.get(b) or (b.replace(name=f"{b.name}@{number}"), 0)), b.size)
@@ -125,6 +134,8 @@ class Steps:
                 ]
                 for shard, device in devices:
                     self._execute(kernel, device, [Span(device, *place) for place in places], shard)
+                if self._preparation.takes(call, kernel, [buffer for buffer, _, _ in places]):
+                    self._prepared.append(self._drafts.pop())
 
     def _execute(self, kernel: Kernel, device: str, spans: Sequence[Span], shard: int = 0) -> None:
         variables = tuple([self._variables.get(var, SHARD) for var in kernel.variables])
@@ -157,12 +168,28 @@ class Steps:
         while exchange in self._under_way:
             self._advance(exchange)
 
-    def place(self, regions: Mapping[Instance, int]) -> tuple[tuple[Step, ...], dict[str, int]]:
-        """The steps, and the bytes of each device's arena. Arenas are numbered after `regions`."""
+    def place(
+        self, inputs: Sequence[Instance], results: Sequence[Instance]
+    ) -> tuple[Placed, Placed | None]:
+        """Those to run each time, and those that prepare for them, if there are any."""
         for exchange in list(self._under_way):
             self._finish(exchange)
+        if not self._prepared:
+            return self._place(self._drafts, inputs, results), None
+        made = self._preparation.made
+        spans = (span for _, spans, _ in self._drafts for span in spans)
+        kept = list(
+            dict.fromkeys((span.device, span.buffer) for span in spans if span.buffer in made)
+        )
+        main = self._place(self._drafts, [*inputs, *kept], results)
+        return main, self._place(self._prepared, inputs, kept)
+
+    def _place(
+        self, drafts: Sequence[Draft], inputs: Sequence[Instance], results: Sequence[Instance]
+    ) -> Placed:
+        regions = {instance: i for i, instance in enumerate(dict.fromkeys([*inputs, *results]))}
         uses: dict[str, list[list[Buffer]]] = {device: [] for device in self._targets}
-        for _, spans, _ in self._drafts:
+        for _, spans, _ in drafts:
             used: defaultdict[str, list[Buffer]] = defaultdict(list)
             for span in spans:
                 if (span.device, buffer := self._home(span.buffer)) not in regions:
@@ -170,21 +197,25 @@ class Steps:
             for device, buffers in used.items():
                 uses[device].append(buffers)
 
-        places = {instance: (region, 0) for instance, region in regions.items()}
-        arenas = {}
+        places, arenas = {instance: (region, 0) for instance, region in regions.items()}, []
         for region, (device, temporaries) in enumerate(uses.items(), len(regions)):
-            offsets, arenas[device] = pack(
-                temporaries, {b: b.nbytes for bs in temporaries for b in bs}
-            )
+            offsets, nbytes = pack(temporaries, {b: b.nbytes for bs in temporaries for b in bs})
             places |= {(device, buffer): (region, offset) for buffer, offset in offsets.items()}
+            arenas.append(nbytes)
 
         def access(span: Span, written: bool) -> Access:
             region, offset = places[span.device, self._home(span.buffer)]
             itemsize = span.buffer.dtype.itemsize
             return Access(region, offset + span.start * itemsize, span.size * itemsize, written)
 
-        return tuple(
+        steps = tuple(
             step._replace(accesses=tuple(map(access, spans, written)))
-            for step, spans, written in self._drafts
+            for step, spans, written in drafts
             if step is not None
-        ), arenas
+        )
+        return steps, Memory(
+            devices=(*(device for device, _ in regions), *uses),
+            fresh=tuple(buffer.nbytes for _, buffer in list(regions)[len(inputs) :]),
+            arenas=tuple(arenas),
+            results=tuple(regions[instance] for instance in results),
+        )

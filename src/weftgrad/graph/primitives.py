@@ -324,6 +324,7 @@ class Graph(Node):
     overwrites: tuple[tuple[int, int], ...]
     placements: tuple[Placement, ...]  # Of each slot.
     destinations: tuple[tuple[str, ...], ...]  # The devices of each output.
+    steady: tuple[int, ...] = ()  # The slots that seldom change from one run to the next.
 
     @property
     def devices(self) -> list[str]:

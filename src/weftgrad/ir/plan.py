@@ -82,3 +82,6 @@ class Plan:
     memory: Memory
     variables: tuple[Var, ...]
     placements: tuple[Placement, ...]  # Of each output.
+    # Work on weights, such as packing, that need only be done again when they change. It has the
+    # same kernels and the same first inputs. Its results are this plan's last inputs.
+    prepare: tuple[tuple[Step, ...], Memory] | None = None

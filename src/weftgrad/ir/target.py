@@ -31,6 +31,7 @@ class Target:
 
     threads: Threads | None = None
     matrix: tuple[MatrixInstruction, ...] = ()  # The best first.
+    winograd: int = 0  # The side of the largest tile of results that a convolution may be cut into.
 
     @property
     def alignment(self) -> int:

@@ -16,7 +16,7 @@ from weftgrad.ir.coordinates import flatten
 from weftgrad.ir.dtype import DType
 from weftgrad.ir.expr import Expr, Op, effort
 from weftgrad.ir.index import Axis, FloorDiv, Index, Mod, Size, high, prod, stride_of, symbols_of
-from weftgrad.ir.kernel import Kernel, Load, Store
+from weftgrad.ir.kernel import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import Node, find, ir_node, substitute, walk
 from weftgrad.ir.rewrite import RuleSet, rewrite, rule
 from weftgrad.ir.target import Target
@@ -93,6 +93,11 @@ class Nest(Node):
     axes: Axes  # The last one is contiguous in memory, where any is.
     inner: Axes
     stores: tuple[Store, ...]
+    # These seldom change, so a kernel that reads nothing else runs once, and not on every call.
+    steady: tuple[Buffer, ...] = ()
+
+    def is_steady(self, value: Expr) -> bool:
+        return bool(self.steady) and value.symbols - {*find(Axis, value)} <= {*self.steady}
 
     @property
     def name(self) -> str:
@@ -201,4 +206,4 @@ def coalesce(nest: Nest) -> Nest:
         for old in dict.fromkeys(fold.axes for fold in find(Fold, *stores)):
             stores = rebind(stores, old, *merge_adjacent(old, indices_in(*stores)))
     axes, mapping = merge_adjacent(nest.axes, indices_in(*stores))
-    return Nest(nest.anchor, axes, inner, substitute(stores, mapping))
+    return Nest(nest.anchor, axes, inner, substitute(stores, mapping), nest.steady)

@@ -37,6 +37,8 @@ class Part:
 
 
 class Executable:
+    prepare: Executable | None = None  # See `Plan.prepare`.
+
     def __init__(
         self,
         programs: Sequence[Program],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, replace
 from typing import Any
 
@@ -24,40 +24,53 @@ from weftgrad.runtime.programs import compile_programs, find_program
 from weftgrad.runtime.scheduler import family_of
 
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Execute, Copy, Collective)}
+Compiled = tuple[list[Program], list[Step], Memory]
 
 
 def load_or_build(
     graph_digest: str, build: Callable[[], Plan], devices: Iterable[str], options: Options
 ) -> Executable:
     facts = [(Device[name].identity, Device[name].target) for name in devices]
-    key = cache.make_key("plan", graph_digest, facts, options)
-    stored = None if settings.DEBUG >= 5 else cache.load(key)  # That level prints the kernels' IR.
-    if stored is not None and (executable := _restore(stored)):
+    key = cache.make_key("plan", graph_digest, facts, options, settings.BEAM.value)
+    is_wanted = settings.DEBUG < 5 and not settings.IGNORE_BEAM_CACHE  # 5 prints the kernels' IR.
+    if is_wanted and (stored := cache.load(key)) is not None and (executable := _restore(stored)):
         return executable
     plan = with_copy_kernels(build())
-    programs, steps = _compile(plan, options)
+    parts = [(plan.steps, plan.memory), *([plan.prepare] if plan.prepare else [])]
+    compiled = [(*_compile(plan, steps, options), memory) for steps, memory in parts]
     stored = {
-        "programs": [program.key for program in programs],
-        "steps": [(type(step).__name__, *step) for step in steps],
-        "memory": astuple(plan.memory),
+        "parts": [
+            ([p.key for p in programs], [(type(s).__name__, *s) for s in steps], astuple(memory))
+            for programs, steps, memory in compiled
+        ],
         "variables": [var.fields for var in plan.variables],
         "placements": plan.placements,
     }
     cache.save(key, stored)
-    return Executable(programs, steps, plan.memory, plan.variables, plan.placements)
+    return _link(compiled, plan.variables, plan.placements)
+
+
+def _link(
+    parts: Sequence[Compiled], variables: Sequence[Var], placements: Sequence[Placement]
+) -> Executable:
+    executable = Executable(*parts[0], variables, placements)
+    executable.prepare = Executable(*parts[1]) if parts[1:] else None
+    return executable
 
 
 def _restore(stored: dict[str, Any]) -> Executable | None:
-    programs = [program for name in stored["programs"] if (program := find_program(name))]
-    if len(programs) < len(stored["programs"]):
-        return None
-    steps = [
-        _KINDS[kind](device, tuple([Access(*access) for access in accesses]), *rest)
-        for kind, device, accesses, *rest in stored["steps"]
-    ]
-    variables = [Var(*fields) for fields in stored["variables"]]
+    parts: list[Compiled] = []
+    for keys, steps, memory in stored["parts"]:
+        programs = [program for key in keys if (program := find_program(key))]
+        if len(programs) < len(keys):
+            return None
+        steps = [
+            _KINDS[kind](device, tuple([Access(*access) for access in accesses]), *rest)
+            for kind, device, accesses, *rest in steps
+        ]
+        parts.append((programs, steps, Memory(*map(tuple, memory))))
     placements = [Placement(tuple(devices), axis) for devices, axis in stored["placements"]]
-    return Executable(programs, steps, Memory(*map(tuple, stored["memory"])), variables, placements)
+    return _link(parts, [Var(*fields) for fields in stored["variables"]], placements)
 
 
 def with_copy_kernels(plan: Plan) -> Plan:
@@ -87,7 +100,9 @@ def _copy_kernel(nbytes: int, target: Target) -> Kernel:
     return kernel.replace(name=f"copy_{nbytes}")
 
 
-def _compile(plan: Plan, options: Options) -> tuple[list[Program], list[Step]]:
+def _compile(
+    plan: Plan, steps: Sequence[Step], options: Options
+) -> tuple[list[Program], list[Step]]:
     """Each kernel once for each kind of device that runs it, and the steps renumbered to match."""
     first_of_kind: dict[tuple[str, Target], str] = {}
     model = {
@@ -95,7 +110,7 @@ def _compile(plan: Plan, options: Options) -> tuple[list[Program], list[Step]]:
         for name in dict.fromkeys(plan.memory.devices)
     }
     wanted: defaultdict[str, dict[int, None]] = defaultdict(dict)
-    for step in plan.steps:
+    for step in steps:
         if isinstance(step, Execute):
             wanted[model[step.device]][step.kernel] = None
     programs: list[Program] = []
@@ -105,5 +120,5 @@ def _compile(plan: Plan, options: Options) -> tuple[list[Program], list[Step]]:
         programs += compile_programs([plan.kernels[k] for k in kernels], Device[name], options)
     return programs, [
         s._replace(kernel=numbers[model[s.device], s.kernel]) if isinstance(s, Execute) else s
-        for s in plan.steps
+        for s in steps
     ]

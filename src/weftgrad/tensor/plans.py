@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from weftgrad import settings
@@ -31,6 +32,7 @@ from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.device import Device
 from weftgrad.runtime.executable import Executable
 from weftgrad.runtime.loading import load_or_build
+from weftgrad.runtime.search import fastest
 from weftgrad.tensor.record import Example, Record, Unavailable
 from weftgrad.tensor.transfers import Place, devices_of, wanted_devices
 
@@ -41,6 +43,8 @@ _compile_settings = settings.Snapshot(
     settings.CPU_ISA,
     settings.EMU_TARGET,
     settings.ALLOW_TF32,
+    settings.WINO,
+    settings.BEAM,
 )
 MOST_VARIANTS = 32
 
@@ -77,16 +81,18 @@ class Request(NamedTuple):
     places: Sequence[Place]  # Of each output.
     placements: Sequence[Placement] | None  # Of each leaf. None if all is on one device.
     overwrites: tuple[tuple[int, int], ...] = ()
+    steady: tuple[int, ...] = ()  # The leaves that seldom change. See `Plan.prepare`.
 
 
 def find_plan(request: Request) -> Launch:
-    order, leaves, outputs, places, placements, overwrites = request
+    order, leaves, outputs, places, placements, overwrites, steady = request
     variables: dict[Node, Var] = {}
     key: list[Any] = [
         tuple(places),
         tuple(placements or ()),
         _compile_settings(),
         overwrites,
+        steady,
     ]
     key += [unbind(leaf.hole, variables) for leaf in leaves]
     key.append(None)
@@ -172,7 +178,7 @@ def graph_of(
     variables: dict[Node, Var] | None = None,
 ) -> Graph:
     """`constants` has None for each scalar that is to be an input."""
-    order, leaves, outputs, places, given, overwrites = request
+    order, leaves, outputs, places, given, overwrites, steady = request
     variables = {} if variables is None else variables
     destinations = tuple(map(devices_of, places))
     placements = list(given or [Placement(destinations[0])] * len(leaves))
@@ -194,7 +200,9 @@ def graph_of(
                 nodes[x] for x in record.inputs
             )
     results, numbers = tuple(nodes[record] for record in outputs), tuple(variables.values())
-    return Graph(results, tuple(slots), numbers, overwrites, tuple(placements), destinations)
+    return Graph(
+        results, tuple(slots), numbers, overwrites, tuple(placements), destinations, steady
+    )
 
 
 def _upload(scalar: Const, device: str) -> Buffer:
@@ -206,6 +214,9 @@ def _compile(graph: Graph) -> Executable:
     options = Options(optimize=not settings.NOOPT, verify=bool(settings.VERIFY))
     devices = graph.devices if Device.several_are_open else graph.destinations[0]
     targets = {name: Device[name].target for name in devices}
-    return load_or_build(
-        digest(graph), lambda: compile_graph(graph, targets, options.optimize), devices, options
-    )
+    build = partial(compile_graph, graph, targets, options.optimize)
+    if settings.BEAM and options.optimize:
+        owners = {target: name for name, target in targets.items()}
+        search = cache(lambda nest, target: fastest(nest, target, owners[target], options))
+        build = partial(build, template=search)
+    return load_or_build(digest(graph), build, devices, options)

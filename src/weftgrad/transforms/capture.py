@@ -7,7 +7,7 @@ fresh random state. It gives the results, new values for the tensors that it wro
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from weftgrad.errors import JitError
@@ -19,6 +19,7 @@ from weftgrad.ir.plan import Placement
 from weftgrad.runtime.buffer import Buffer
 from weftgrad.runtime.device import Device
 from weftgrad.runtime.interrupts import Uninterrupted
+from weftgrad.runtime.prepared import Prepared
 from weftgrad.runtime.run import run
 from weftgrad.tensor import history
 from weftgrad.tensor.arguments import value_of
@@ -72,6 +73,7 @@ class Capture:
         pinned: dict[int, Tensor],
         returned: Any,
         bounds: Sequence[Bound],
+        is_steady: Callable[[Cell], bool],
     ) -> None:
         """Undoes the call's writes, for a replay to do them.
 
@@ -79,6 +81,7 @@ class Capture:
         in another way, so it was given the tensors themselves.
         """
         self.pinned = pinned
+        self.steady: set[Cell] = set()  # Weights, which its plan may pack ahead of time.
         self._places: list[Place | None] = []  # Of each output.
         self.bounds, self.assumed = list(bounds), list(dict.fromkeys(trace.assumed))
         self.outputs: list[Record] = []
@@ -120,12 +123,16 @@ class Capture:
         )
         self.draws = [trace.draws[record] for record in self.drawn]
 
-        self.launch = self._find_plan(order, cells) if self.outputs else None
+        self.launch = self._find_plan(order, cells, is_steady) if self.outputs else None
+        prepare = self.launch and self.launch.executable.prepare
+        self._prepared = prepare and Prepared(prepare)
         self.holes = [record.hole for record in self.outputs]
         self.depends, self.sources = self._differentiable(order, cells)
         self.outputs.clear()
 
-    def _find_plan(self, order: Sequence[Record], cells: Sequence[Cell]) -> Launch:
+    def _find_plan(
+        self, order: Sequence[Record], cells: Sequence[Cell], is_steady: Callable[[Cell], bool]
+    ) -> Launch:
         named = (place for place in (*self._places, *(cell.device for cell in cells)) if place)
         usual = next(named, None) or Device.DEFAULT  # For a constant, which has no device.
         places = [place or usual for place in self._places]
@@ -145,7 +152,14 @@ class Capture:
         ]
         for devices in {*map(devices_of, places), *(p.devices for p in self.placements)}:
             Device.open(devices)
-        return find_plan(Request(order, leaves, self.outputs, places, self.placements, self.writes))
+        written, first = {position for _, position in self.writes}, len(cells) - len(self.others)
+        steady = tuple(
+            i for i, cell in enumerate(self.others, first) if i not in written and is_steady(cell)
+        )
+        self.steady = {cells[i] for i in steady}
+        return find_plan(
+            Request(order, leaves, self.outputs, places, self.placements, self.writes, steady)
+        )
 
     def _add_output(self, tensor: Tensor) -> _Result:
         self.outputs.append(tensor._value)
@@ -319,7 +333,10 @@ class Capture:
     ) -> None:
         assert self.launch is not None
         executable = self.launch.executable
-        regions = self._inputs(cells) + self.launch.scalars + executable.allocate()
+        regions = self._inputs(cells) + self.launch.scalars
+        if self._prepared:
+            regions += self._prepared.made_from(regions)
+        regions += executable.allocate()
         if self.depends:
             past = history.Past.after([cells[i].value for i in self.sources])
             for i in self.depends:

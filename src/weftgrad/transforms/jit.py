@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import warnings
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import MethodType
@@ -19,6 +20,7 @@ from weftgrad.runtime.device import LOCK
 from weftgrad.tensor.arguments import value_of
 from weftgrad.tensor.plans import unbind
 from weftgrad.tensor.record import next_serial
+from weftgrad.tensor.storage import Cell
 from weftgrad.tensor.tensor import Tensor
 from weftgrad.tensor.tracing import Trace, current
 from weftgrad.tensor.transfers import known_axis
@@ -139,6 +141,7 @@ class TinyJit(Generic[R]):
         self.cnt = 0  # Calls so far.
         self._variants: Recent[Any, list[_Variant]] = Recent(MOST_SIGNATURES)
         self._last_trace: Recent[Any, _LastTrace] = Recent(MOST_SIGNATURES)
+        self._first_values = weakref.WeakKeyDictionary[Cell, int]()
         self._is_repeatable = False
         self._traces_in_a_row = 0
 
@@ -182,8 +185,15 @@ class TinyJit(Generic[R]):
     def _name(self) -> str:
         return getattr(self._function, "__name__", "a jitted function")
 
+    def _is_steady(self, cell: Cell) -> bool:
+        """Whether a tensor that the function reads has kept its value ever since it first did."""
+        value = cell.value
+        return self._first_values.setdefault(cell, value.serial) == value.serial
+
     def _check(self, call: _Call, variant: _Variant) -> Capture:
-        capture = _run_traced(self._function, call, variant.capture.pinned)
+        capture = _run_traced(
+            self._function, call, variant.capture.pinned, variant.capture.steady.__contains__
+        )
         if capture.fingerprint() != variant.fingerprint:
             raise JitError(
                 f"{self._name} now does something else than when it was captured, though nothing "
@@ -199,7 +209,7 @@ class TinyJit(Generic[R]):
         numbered = enumerate(call.tensors)
         pinned = {i: t for i, t in numbered if t.requires_grad or id(t) in guard.tensors}
         start = next_serial()
-        capture = _run_traced(self._function, call, pinned)
+        capture = _run_traced(self._function, call, pinned, self._is_steady)
 
         # A function that changes its surroundings, or reads a clock, may do something else next
         # time. Only a second trace that comes out the same shows that it does not.
@@ -240,7 +250,12 @@ class TinyJit(Generic[R]):
         return capture
 
 
-def _run_traced(function: Callable[..., Any], call: _Call, pinned: dict[int, Tensor]) -> Capture:
+def _run_traced(
+    function: Callable[..., Any],
+    call: _Call,
+    pinned: dict[int, Tensor],
+    is_steady: Callable[[Cell], bool],
+) -> Capture:
     """Calls the function on stand-ins, so that arguments can be told from what it closes over."""
     proxies = [tensor.detach().clone() for tensor in call.tensors]
     for proxy, tensor in zip(proxies, call.tensors, strict=True):
@@ -256,7 +271,7 @@ def _run_traced(function: Callable[..., Any], call: _Call, pinned: dict[int, Ten
         returned = function(*args, **kwargs)
     finally:
         current.trace = None
-    capture = Capture(trace, cells, pinned, returned, call.bounds)
+    capture = Capture(trace, cells, pinned, returned, call.bounds, is_steady)
     after = _Call(args, kwargs)
     is_replaced = any(proxy._cell is not cell for proxy, cell in zip(proxies, cells, strict=True))
     if is_replaced or list(map(id, before.tensors)) != list(map(id, after.tensors)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -17,8 +18,12 @@ from weftgrad.render.llvm import render, scratch_layout
 from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.program import Code
 
-_target_of = cache(Processor.target)
 _shared_queues = cache(CpuQueues)
+
+
+@cache
+def _target_of(processor: Processor, threads: int, winograd: int) -> Target:
+    return replace(processor.target(threads), winograd=winograd)
 
 
 class CpuBackend:
@@ -32,7 +37,7 @@ class CpuBackend:
 
     @property
     def target(self) -> Target:
-        return _target_of(self.processor, thread_count())
+        return _target_of(self.processor, thread_count(), 2 * settings.WINO.value)
 
     @property
     def identity(self) -> str:

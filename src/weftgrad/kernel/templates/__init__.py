@@ -5,12 +5,22 @@ A global buffer of those kernels that the nest does not have is scratch, for the
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from weftgrad.ir.kernel import Kernel
 from weftgrad.ir.target import Target
-from weftgrad.kernel.nest import Nest, coalesce
+from weftgrad.kernel.nest import Anchor, Nest, coalesce
 from weftgrad.kernel.templates import cpu, gpu
+from weftgrad.kernel.templates.cpu.contraction import ways_to_contract
 
 
 def generate(nest: Nest, target: Target) -> list[Kernel]:
     templates = gpu.TEMPLATES if target.threads else cpu.TEMPLATES
     return templates[nest.anchor](coalesce(nest), target)
+
+
+def alternatives(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
+    """What `generate` gives, and then any other ways that are worth timing."""
+    if nest.anchor is Anchor.CONTRACT and not target.threads:
+        return ways_to_contract(coalesce(nest), target)
+    return iter([generate(nest, target)])

@@ -11,11 +11,11 @@ overlap the one before it; the epilogue skips what is extra.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from weftgrad.ir.coordinates import flatten, unflatten
 from weftgrad.ir.expr import TRUE, Expr, all_of, const, less
-from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, minimum, prod, stride_of
+from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, maximum, minimum, prod, stride_of
 from weftgrad.ir.kernel import Buffer, Kernel, Load, MatrixMultiply, Shuffle, Store
 from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
@@ -36,26 +36,41 @@ from weftgrad.kernel.nest import (
     Axes,
     Fold,
     Nest,
-    coalesce,
     is_contiguous,
     main_load,
     points,
     position,
 )
-from weftgrad.kernel.templates.cpu.contraction_schedule import Schedule, choose_schedule
-from weftgrad.kernel.templates.cpu.map import elementwise
+from weftgrad.kernel.templates.cpu import winograd
+from weftgrad.kernel.templates.cpu.contraction_schedule import Schedule, ranked_schedules
+from weftgrad.kernel.templates.cpu.map import elementwise, packed_copy
 from weftgrad.kernel.templates.cpu.reduction import reduction
 from weftgrad.kernel.templates.forms import Product, as_product, as_reduction, stride_in
 
 MOST_GROWTH, SMALL_COPY = 16, 1 << 20  # What packing may make of an operand, in elements.
+LINES_AT_ONCE = 8  # More would not fit one set of the cache.
 
 
-def contraction(nest: Nest, target: Target, schedule: Schedule | None = None) -> list[Kernel]:
+def contraction(nest: Nest, target: Target) -> list[Kernel]:
+    return next(ways_to_contract(nest, target))
+
+
+def ways_to_contract(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
+    """The one that should be fastest, and then others for a search to try."""
     (fold,) = find(Fold, nest)
-    product = as_product(nest, fold)
-    if product is None:
-        return reduction(as_reduction(nest, fold), target)
-    return _Tiled(nest, fold, product, schedule or choose_schedule(product, target), target).build()
+    p = as_product(nest, fold)
+    if p is None:
+        yield reduction(as_reduction(nest, fold), target)
+        return
+    steady = nest.is_steady(p.b)
+    ways = [(_Tiled(nest, fold, p, s, target).build() for s in ranked_schedules(p, target, steady))]
+    if target.winograd and (w := winograd.as_windows(p)):
+        schedules = winograd.ranked_schedules(p, w, target, steady)
+        ways.insert(0, (winograd.Winograd(nest, fold, p, w, s, target).build() for s in schedules))
+    while ways:  # In turn from each.
+        if kernels := next(way := ways.pop(0), None):
+            yield kernels
+            ways.append(way)
 
 
 class _Tiled:
@@ -73,13 +88,9 @@ class _Tiled:
         return minimum(strip * height, rows - height) if isinstance(rows, int) else strip * height
 
     def copy(self, name: str, axes: Axes, value: Expr) -> Load:
-        """Adds a kernel that lays `value` out densely over `axes`, and gives a load of that."""
-        axes = tuple(axis for axis in axes if axis in value.symbols)
-        store = Store(Buffer(name, value.dtype, points(axes)), position(axes), value)
-        nest = coalesce(Nest(Anchor.MAP, tuple(axes), (), (store,)))
-        kernel = elementwise(nest, self.target)
+        kernel, load = packed_copy(name, axes, value, self.target)
         self.kernels.append(kernel.replace(name=f"{name}_{self.nest.name}"))
-        return Load(store.buffer, store.offset)
+        return load
 
     def prepare_a(self) -> Expr:
         """`a` in terms of strip and row. A prologue is declined: it would run once per panel."""
@@ -93,11 +104,31 @@ class _Tiled:
             # Transposed: in place, every step of the sum would touch another page.
             is_plain = is_plain and points([self.panel]) == 1
             if not is_plain:
-                axes = (*p.batch, *self.strip_axes, *p.depth, self.row)
-                return self.copy("pack_a", axes, substitute(a, tiled))
+                return self.pack_strips()
         return substitute(
             a if is_plain else self.copy("pack_a", (*p.batch, *p.rows, *p.depth), a), tiled
         )
+
+    def pack_strips(self) -> Expr:
+        """Copies `a` a whole vector at a time, and a few lines of it at once."""
+        p, s, (*outer, k) = self.p, self.s, self.p.depth
+        lanes = 1 << (s.height - 1).bit_length()
+        row, first = Axis("row", lanes), self.first_row(self.strip)
+        start = minimum(first, maximum(s.row_axis.extent - lanes, 0))
+        run, step = Axis("run", ceil_div(k.extent, LINES_AT_ONCE)), Axis("step", LINES_AT_ONCE)
+        at = {
+            s.row_axis: minimum(start + row, s.row_axis.extent - 1),
+            k: minimum(run * LINES_AT_ONCE + step, k.extent - 1),
+        }
+        *others, strip = self.strip_axes
+        lead = tuple(axis for axis in (*p.batch, *others) if axis in p.a.symbols)
+        layout = (*lead, strip, *outer, run, step, row)
+        packed = Buffer("pack_a", p.a.dtype, points(layout))
+        store = Store(packed, position(layout), substitute(p.a, at))
+        nest = Nest(Anchor.MAP, (*lead, *outer, run, strip, step, row), (), (store,))
+        self.kernels.append(elementwise(nest, self.target).replace(name=f"pack_a_{self.nest.name}"))
+        within = minimum(first - start + self.row, lanes - 1)
+        return Load(packed, substitute(store.offset, {run: 0, step: k, row: within}))
 
     def prepare_b(self) -> Expr | None:
         """`b` in terms of panel and column, or None if each task is to pack its own part."""

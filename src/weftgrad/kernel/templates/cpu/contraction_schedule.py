@@ -5,7 +5,8 @@ Everything here follows from the shapes and the Target by rule. Nothing is timed
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from weftgrad.ir.index import Axis
 from weftgrad.ir.matrix import MatrixInstruction
@@ -16,6 +17,7 @@ from weftgrad.kernel.templates.forms import Product, stride_in
 
 TALLEST_TILE = 12
 DEEPEST_BLOCK = 1024  # Of the sum. A strip of `a` this deep stays in or near the L1 cache.
+Tile = tuple[Axis, int, int]  # The first three fields of a Schedule.
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,26 @@ def _ceil(x: int, by: int) -> int:
     return -(-x // by)
 
 
-def choose_schedule(p: Product, target: Target) -> Schedule:
+def ranked_schedules(p: Product, target: Target, steady: bool) -> Iterator[Schedule]:
+    """The best first, then variations on it. With `steady`, packing `b` costs nothing."""
+    tiles = _ranked_tiles(p, target)
+    yield (best := _schedule(p, target, steady, tiles[0], DEEPEST_BLOCK))
+    seen = {best}
+    for i, tile in enumerate(tiles[:8]):
+        others = [
+            _schedule(p, target, steady, tile, DEEPEST_BLOCK >> n) for n in range(1 if i else 3)
+        ]
+        if i == 0:
+            others.append(replace(best, shared_pack=len(p.depth) > 1 or not best.shared_pack))
+            others.append(replace(best, panels=_ceil(best.panels, 2)))
+            others.append(replace(best, strips=_ceil(best.strips, 2)))
+        yield from (s for s in dict.fromkeys(others) if s not in seen)
+        seen.update(others)
+
+
+def _schedule(p: Product, target: Target, steady: bool, tile: Tile, deepest: int) -> Schedule:
     lanes, itemsize = target.lanes(p.a.dtype), p.a.dtype.itemsize
-    row_axis, height, vectors = _choose_tile(p, target)
+    row_axis, height, vectors = tile
     instruction, longest = target.instruction_for(p.a.dtype), max(p.rows, key=lambda x: x.high)
     if instruction and points([longest]) >= instruction.m and points([p.column]) >= instruction.n:
         row_axis, height, vectors, lanes = longest, instruction.m, 1, instruction.n
@@ -50,7 +69,7 @@ def choose_schedule(p: Product, target: Target) -> Schedule:
     width = vectors * lanes
 
     outer, inner = points(p.depth[:1]), points(p.depth[1:])
-    blocks = 1 if outer * inner <= DEEPEST_BLOCK * 3 // 2 else _ceil(outer * inner, DEEPEST_BLOCK)
+    blocks = 1 if outer * inner <= deepest * 3 // 2 else _ceil(outer * inner, deepest)
     steps = max(1, _ceil(outer, blocks))
     deep = max(1, steps * inner)
 
@@ -64,7 +83,7 @@ def choose_schedule(p: Product, target: Target) -> Schedule:
         """In multiply-adds of one vector, until the last core is done."""
         panels, strips = option
         tasks = points(p.batch) * _ceil(all_panels, panels) * _ceil(all_strips, strips)
-        fetch_b = 6 * panels * vectors * points(p.depth)
+        fetch_b = (3 if steady else 6) * panels * vectors * points(p.depth)
         # Each row of a task is fetched anew, and its results start a run of cache lines.
         fetch_a = strips * height * (points(p.depth) // 8 + 32)
         task = panels * strips * tile_work + fetch_b + fetch_a + 1000
@@ -82,15 +101,15 @@ def choose_schedule(p: Product, target: Target) -> Schedule:
         fewest = _ceil(all_strips, tallest)
         options += [(panels, _ceil(all_strips, n)) for n in range(fewest, fewest + 2 * wanted)]
     panels, strips = min(options, key=seconds)
-    shared = len(p.depth) > 1 or (strips < all_strips and strips * height < 128)
+    shared = steady or len(p.depth) > 1 or (strips < all_strips and strips * height < 128)
     return Schedule(row_axis, height, vectors, lanes, steps, panels, strips, shared, instruction)
 
 
-def _choose_tile(p: Product, target: Target) -> tuple[Axis, int, int]:
-    """The tile that fits the registers and wastes least on ragged edges and on loads."""
+def _ranked_tiles(p: Product, target: Target) -> list[Tile]:
+    """Those that fit the registers, by how little they waste on ragged edges and on loads."""
     lanes, columns = target.lanes(p.a.dtype), points([p.column])
 
-    def speed(option: tuple[Axis, int, int]) -> float:
+    def speed(option: Tile) -> float:
         axis, height, vectors = option
         rows, sums = points([axis]), height * vectors
         used = rows / (_ceil(rows, height) * height)
@@ -111,4 +130,4 @@ def _choose_tile(p: Product, target: Target) -> tuple[Axis, int, int]:
         for height in range(1, min(TALLEST_TILE, points([axis])) + 1)
         if (height + 1) * vectors + 1 <= target.vector_registers
     ]
-    return max(options, key=speed)
+    return sorted(options, key=speed, reverse=True)

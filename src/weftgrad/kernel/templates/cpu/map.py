@@ -6,8 +6,9 @@ runs in each lane on its own.
 
 from __future__ import annotations
 
+from weftgrad.ir.expr import Expr
 from weftgrad.ir.index import Axis, Lane, ceil_div, high, minimum
-from weftgrad.ir.kernel import Kernel, Load
+from weftgrad.ir.kernel import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import Node, find, substitute
 from weftgrad.ir.target import Target
 from weftgrad.kernel.builder import Builder
@@ -22,7 +23,7 @@ from weftgrad.kernel.loops import (
     task_count,
     transposed,
 )
-from weftgrad.kernel.nest import Fold, Nest, points, work_of
+from weftgrad.kernel.nest import Anchor, Axes, Fold, Nest, coalesce, points, position, work_of
 from weftgrad.kernel.templates.forms import as_transposing, crosses
 
 
@@ -49,6 +50,14 @@ def elementwise(nest: Nest, target: Target) -> Kernel:
         for strip in strips(b, last, lanes, first, first + share):
             store_all(b, run_folds(b, strip.vectorize(stores)))
     return b.finish()
+
+
+def packed_copy(name: str, axes: Axes, value: Expr, target: Target) -> tuple[Kernel, Load]:
+    """A kernel that lays `value` out densely over `axes`, and a load of what it wrote."""
+    axes = tuple(axis for axis in axes if axis in value.symbols)
+    store = Store(Buffer(name, value.dtype, points(axes)), position(axes), value)
+    kernel = elementwise(coalesce(Nest(Anchor.MAP, axes, (), (store,))), target)
+    return kernel, Load(store.buffer, store.offset)
 
 
 def _transposing_map(b: Builder, nest: Nest, tasks: int) -> None:

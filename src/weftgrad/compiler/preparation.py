@@ -1,0 +1,45 @@
+"""Picks the kernels that only rearrange weights, to be run again only when those change."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from weftgrad.compiler.fusion import Call
+from weftgrad.ir.kernel import Buffer, Kernel
+from weftgrad.kernel.nest import Anchor
+
+# What is prepared is a second copy of the weights. For a large model, memory matters more.
+MOST_BYTES = 256 << 20
+PACKED_BYTES = 8  # For each weight, at worst: a float32, and room for Winograd's 16 values in 9.
+
+
+class Preparation:
+    def __init__(self, steady: Collection[Buffer], excluded: Collection[Buffer]) -> None:
+        """`excluded` has the buffers that each run must write anew."""
+        self._steady, self._excluded, self._room = set(steady), excluded, MOST_BYTES
+        self.made: set[Buffer] = set()
+
+    def worth_packing(self, call: Call) -> list[Buffer]:
+        """What a contraction's template may count on being packed ahead of time."""
+        if not self._steady or call.nest.anchor is not Anchor.CONTRACT:
+            return []
+        steady = [buffer for buffer in call.reads if buffer in self._steady]
+        return steady if PACKED_BYTES * sum(b.size for b in steady) <= self._room else []
+
+    def takes(self, call: Call, kernel: Kernel, buffers: Sequence[Buffer]) -> bool:
+        """Given what each of the kernel's arguments is part of."""
+        if not self._steady or kernel.variables:
+            return False
+        pairs = list(zip(kernel.arguments, buffers, strict=True))
+        reads = {buffer for argument, buffer in pairs if argument not in kernel.writes}
+        writes = {buffer for argument, buffer in pairs if argument in kernel.writes}
+        is_packing = call.nest.anchor is Anchor.CONTRACT and writes.isdisjoint(call.writes)
+        nbytes = sum(buffer.nbytes for buffer in writes)
+        if not (is_packing or call.nest.anchor is Anchor.MAP) or nbytes > self._room:
+            return False
+        if not reads or not reads <= self._steady or any(b in self._excluded for b in writes):
+            return False
+        self._room -= nbytes
+        self._steady |= writes
+        self.made |= writes
+        return True

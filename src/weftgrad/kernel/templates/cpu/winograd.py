@@ -1,0 +1,305 @@
+"""3 x 3 convolutions in fewer multiplications, after Lavin and Gray (2016).
+
+A row of m results is a product of two polynomials, so it follows from their values at m + 2 points.
+In two dimensions, a tile of 2 x 2 results then takes 16 multiplications for each pair of channels,
+and not 36. The image and the weights are transformed to those values. The sum over channels is one
+matrix product for each of the 16, and what comes out is transformed back.
+
+A task does all three for its own tiles, so that the transformed image never leaves the cache.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cache
+
+from weftgrad.ir.coordinates import flatten, unflatten
+from weftgrad.ir.dtype import float32
+from weftgrad.ir.expr import TRUE, Expr
+from weftgrad.ir.index import Axis, Lane, Size, high, minimum, stride_of
+from weftgrad.ir.kernel import Buffer, Kernel, Load
+from weftgrad.ir.node import substitute
+from weftgrad.ir.target import Target
+from weftgrad.kernel.builder import Builder
+from weftgrad.kernel.loops import Place, hoist, parallel, store_all, strips, task_count
+from weftgrad.kernel.nest import Axes, Fold, Nest, is_contiguous, points
+from weftgrad.kernel.templates.cpu.map import packed_copy
+from weftgrad.kernel.templates.cpu.tiles import Tile
+from weftgrad.kernel.templates.forms import Product
+
+TAPS = 3
+# By the side of a tile. One more point is at infinity. These keep the powers of the points near 1.
+POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 0.5, -2)}
+Matrix = list[list[float]]
+
+
+@cache
+def transforms(side: int) -> tuple[Matrix, Matrix, Matrix]:
+    """Those of the image, of the weights and of the results, by Toom and Cook's construction."""
+    at = [Fraction(point) for point in POINTS[side]]
+
+    def with_roots(roots: Sequence[Fraction]) -> list[float]:
+        terms = [Fraction(1)]
+        for root in roots:
+            pairs = zip([Fraction(0), *terms], [*terms, Fraction(0)], strict=True)
+            terms = [up - root * same for up, same in pairs]
+        return [*map(float, terms), 0.0][: len(at) + 1]
+
+    others = [[q for q in at if q != p] for p in at]
+    scales = [math.prod(p - q for q in rest) for p, rest in zip(at, others, strict=True)]
+    image = [*map(with_roots, others), with_roots(at)]
+    weights = [[float(p**k / s) for k in range(TAPS)] for p, s in zip(at, scales, strict=True)]
+    results = [[*(float(p**k) for p in at), float(k == side - 1)] for k in range(side)]
+    return image, [*weights, [0.0, 0.0, 1.0]], results
+
+
+def _transformed(matrix: Matrix, square: Sequence[Sequence[Expr]]) -> list[Expr]:
+    """matrix @ square @ matrix.T, row by row."""
+
+    def dot(factors: Sequence[float], values: Sequence[Expr]) -> Expr:
+        terms = sorted(
+            ((f, x) for f, x in zip(factors, values, strict=True) if f), key=lambda t: t[0] != 1
+        )
+        total = terms[0][1] if terms[0][0] == 1 else terms[0][1] * terms[0][0]
+        for f, x in terms[1:]:
+            total = total + x if f == 1 else total - x if f == -1 else x.fma(f, total)
+        return total
+
+    half = [[dot(row, column) for column in zip(*square, strict=True)] for row in matrix]
+    return [dot(row, line) for line in half for row in matrix]
+
+
+@dataclass(frozen=True)
+class Windows:
+    """A Product whose `a` is an image, read at (y + down, x + across)."""
+
+    images: Axes
+    y: Axis
+    x: Axis
+    down: Axis
+    across: Axis
+    channel: Axis
+
+
+def as_windows(p: Product) -> Windows | None:
+    a = p.a
+    if not isinstance(a, Load) or a.mask is not TRUE or a.dtype is not float32 or len(p.depth) != 3:
+        return None
+    axes = (*p.batch, *p.rows, *p.depth, p.column)
+    if not all(
+        isinstance(axis.extent, int) and isinstance(stride_of(a.offset, axis), int) for axis in axes
+    ):
+        return None
+    pairs = [
+        (row, tap)
+        for row, tap in itertools.product(p.rows, p.depth)
+        if tap.extent == TAPS and stride_of(a.offset, row) == stride_of(a.offset, tap)
+    ]
+    if len(pairs) != 2 or len({*pairs[0], *pairs[1]}) != 4:
+        return None
+    (y, down), (x, across) = pairs
+    (channel,) = (axis for axis in p.depth if axis not in (down, across))
+    return Windows(
+        tuple(axis for axis in p.rows if axis not in (y, x)), y, x, down, across, channel
+    )
+
+
+@dataclass(frozen=True)
+class Schedule:
+    side: int
+    tiles: int  # A task does this many,
+    panels: int  # for this many runs of output channels,
+    width: int  # each this long.
+
+
+def _ceil(x: int, by: int) -> int:
+    return -(-x // by)
+
+
+def _tile_counts(w: Windows, side: int) -> list[int]:
+    return [*(points([axis]) for axis in w.images), *(_ceil(points([a]), side) for a in (w.y, w.x))]
+
+
+def ranked_schedules(p: Product, w: Windows, target: Target, steady: bool) -> list[Schedule]:
+    """Those that should beat the direct method, the best first."""
+    lanes, channels, batch = target.lanes(float32), points([w.channel]), points(p.batch)
+    fills_four = target.vector_registers > 16 and points([p.column]) % (4 * lanes) == 0
+    width = lanes * (4 if fills_four else 2)
+    all_panels, vectors = _ceil(points([p.column]), width), width // lanes
+    direct = batch * points(p.rows) * points(p.depth) * _ceil(points([p.column]), lanes)
+
+    def cost(s: Schedule) -> float:
+        """In multiply-adds of one vector, until the last core is done."""
+        values, count = (s.side + 2) ** 2, math.prod(_tile_counts(w, s.side))
+        tasks = batch * _ceil(count, s.tiles) * _ceil(all_panels, s.panels)
+        is_cached = values * s.tiles * channels * 4 <= target.l2_bytes // 2
+        image = s.tiles * _ceil(channels, lanes) * values * (6 + s.side)
+        products = vectors * values * ((s.tiles * (1 if is_cached else 1.1) + 4) * channels)
+        results = vectors * s.tiles * values * (8 + s.side)
+        task = image + s.panels * (products + results) + 1000
+        weights = 0 if steady else batch * all_panels * width * channels * (TAPS**2 * 2 + values)
+        return (
+            task * (_ceil(tasks, target.cores) + 0.25 * (target.cores > 1)) + weights / target.cores
+        )
+
+    options = [
+        Schedule(side, tiles, panels, width)
+        for side in POINTS
+        if side <= target.winograd
+        for tiles in (6, 10, 12, 16, 18, 24, 25, 30, 36, 48, 60)
+        for panels in dict.fromkeys(
+            _ceil(all_panels, parts) for parts in range(1, 2 * target.cores + 1)
+        )
+    ]
+    return sorted((s for s in options if cost(s) < 0.85 * direct / target.cores), key=cost)
+
+
+class Winograd:
+    def __init__(
+        self, nest: Nest, fold: Fold, p: Product, w: Windows, s: Schedule, target: Target
+    ) -> None:
+        self.nest, self.fold, self.p, self.w, self.s, self.target = nest, fold, p, w, s, target
+        self.lanes, self.span = target.lanes(float32), s.side + 2
+        self.values, self.channels = self.span**2, points([w.channel])
+        self.counts = _tile_counts(w, s.side)
+        self.panel = Axis("panel", _ceil(points([p.column]), s.width))
+        self.kernels: list[Kernel] = []
+
+    def weights_row(self, place: Place, panel: Size, value: Size) -> Size:
+        """Where the transformed weights start for one of the matrix products."""
+        at = [*(place[axis] for axis in self.p.batch), panel, value]
+        return (
+            flatten(at, [*(a.extent for a in self.p.batch), self.panel.extent, self.values])
+            * self.channels
+        )
+
+    def transform_weights(self) -> Buffer:
+        p, w, s, b = self.p, self.w, self.s, Builder(f"weights_{self.nest.name}", self.target)
+        size = points((*p.batch, self.panel, w.channel)) * self.values * s.width
+        packed, vector = Buffer("weights", float32, size), Axis("vector", s.width // self.lanes)
+        with parallel(
+            b, [*p.batch, self.panel, w.channel, vector], task_count(self.target, 4 * size)
+        ) as at:
+            within = at[vector] * self.lanes
+            # Columns past the end repeat the last, and are never stored.
+            column = minimum(
+                at[self.panel] * s.width + within + Lane(self.lanes), p.column.extent - 1
+            )
+            weight = substitute(p.b, at | {p.column: column})
+            taps = [
+                [
+                    b.local(substitute(weight, {w.down: i, w.across: j}), (self.lanes,))
+                    for j in range(TAPS)
+                ]
+                for i in range(TAPS)
+            ]
+            for i, value in enumerate(_transformed(transforms(s.side)[1], taps)):
+                row = self.weights_row(at, at[self.panel], i) + at[w.channel]
+                b.store(packed, row * s.width + within + Lane(self.lanes), value)
+        self.kernels.append(b.finish())
+        return packed
+
+    def image(self) -> tuple[Expr, Axis, Axis]:
+        """With its channels next to each other, and its two axes."""
+        w = self.w
+        rows, columns = (
+            Axis(name, a.extent + TAPS - 1) for name, a in (("rows", w.y), ("columns", w.x))
+        )
+        image = substitute(self.p.a, {w.y: rows, w.x: columns, w.down: 0, w.across: 0})
+        assert isinstance(image, Load)
+        if not is_contiguous(image, w.channel):
+            axes = (*self.p.batch, *w.images, rows, columns, w.channel)
+            kernel, image = packed_copy("image", axes, image, self.target)
+            self.kernels.append(kernel.replace(name=f"image_{self.nest.name}"))
+        return image, rows, columns
+
+    def build(self) -> list[Kernel]:
+        p, s, count = self.p, self.s, math.prod(self.counts)
+        weights, image = self.transform_weights(), self.image()
+        self.b = b = Builder(self.nest.name.replace("contract", "winograd"), self.target)
+        # A little wider than needed, so that rows do not compete for a few sets of the cache.
+        pitch = _ceil(self.channels, 16) * 16 + 16
+        spread = Tile.new(b, float32, self.values * s.tiles, pitch, "spread")
+        sums = Tile.new(b, float32, self.values * s.tiles, s.width, "sums")
+        bands = Axis("band", _ceil(count, s.tiles))
+        groups = Axis("group", _ceil(high(self.panel.extent), s.panels))
+        task_axes = (*p.batch, groups, bands)
+        with parallel(b, task_axes, points(task_axes)) as task:
+            first = task[bands] * s.tiles
+            with b.loop(0, s.tiles, "tile") as tile:  # Past the end, the last one is repeated.
+                self.transform_image(*image, task, minimum(first + tile, count - 1), spread, tile)
+            start = task[groups] * s.panels
+            with b.loop(start, minimum(start + s.panels, self.panel.extent), "panel") as panel:
+                with b.loop(0, self.values, "value") as value:
+                    by = Tile(
+                        b, weights, self.channels, s.width, self.weights_row(task, panel, value)
+                    )
+                    own = spread.band(value * s.tiles, s.tiles)
+                    sums.band(value * s.tiles, s.tiles).multiply(own.at, by, self.channels)
+                with b.loop(0, minimum(s.tiles, count - first), "tile") as tile:
+                    self.finish_tile(task, first + tile, panel, sums, tile)
+        return [*self.kernels, b.finish()]
+
+    def locate(self, task: Place, number: Size) -> tuple[Place, Size, Size]:
+        """Which image a tile is in, and its corner."""
+        *images, y, x = unflatten(number, self.counts)
+        return (
+            task | dict(zip(self.w.images, images, strict=True)),
+            y * self.s.side,
+            x * self.s.side,
+        )
+
+    def transform_image(
+        self,
+        image: Expr,
+        rows: Axis,
+        columns: Axis,
+        task: Place,
+        number: Size,
+        spread: Tile,
+        tile: Size,
+    ) -> None:
+        place, top, left = self.locate(task, number)
+        image, side = substitute(image, place), self.s.side
+
+        def clamped(axis: Axis, start: Size, i: int) -> Size:
+            """What lies beyond the image only goes into results that are not stored."""
+            is_safe = i < TAPS + (points([axis]) - TAPS) % side
+            return start + i if is_safe else minimum(start + i, axis.extent - 1)
+
+        corners = [
+            [
+                {rows: clamped(rows, top, i), columns: clamped(columns, left, j)}
+                for j in range(self.span)
+            ]
+            for i in range(self.span)
+        ]
+        for strip in strips(self.b, self.w.channel, self.lanes):
+            square = [[strip.vectorize(substitute(image, at)) for at in line] for line in corners]
+            for i, value in enumerate(_transformed(transforms(side)[0], square)):
+                spread.put(i * self.s.tiles + tile, strip.at, value)
+
+    def finish_tile(self, task: Place, number: Size, panel: Size, sums: Tile, tile: Size) -> None:
+        b, s, w, span = self.b, self.s, self.w, self.span
+        results = Tile.new(b, float32, s.side**2, s.width, "results")
+        with results.vectors() as lanes:
+            square = [
+                [sums.at((i * span + j) * s.tiles + tile, lanes) for j in range(span)]
+                for i in range(span)
+            ]
+            for n, value in enumerate(_transformed(transforms(s.side)[2], square)):
+                results.put(n, lanes, value)
+        place, top, left = self.locate(task, number)
+        with (
+            b.loop(0, minimum(s.side, w.y.extent - top), "y") as i,
+            b.loop(0, minimum(s.side, w.x.extent - left), "x") as j,
+        ):
+            total = results.at(i * s.side + j, self.p.column - panel * s.width)
+            stores = substitute(self.nest.stores, {self.fold: total})
+            stores = hoist(b, substitute(stores, place | {w.y: top + i, w.x: left + j}))
+            for strip in strips(b, self.p.column, s.width, panel, panel + 1):
+                store_all(b, strip.vectorize(stores))

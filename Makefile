@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint fuzz gpu-check clean
+.PHONY: demo test lint fuzz bench gpu-check clean
 
 demo: $(VENV)/has-weftgrad
 	$(BIN)/weftgrad demo
@@ -18,6 +18,16 @@ lint: $(VENV)/has-lint
 
 fuzz: $(VENV)/has-test
 	FUZZ_PROGRAMS=5000 $(BIN)/pytest -n auto -q tests/fuzz
+
+# It takes about a quarter of an hour, on a machine that does nothing else. torch-compile needs g++,
+# and tinygrad needs clang. ARGS goes to the comparison: try ARGS='--only matmul resnet'.
+bench: $(VENV)/has-bench
+	mkdir -p build
+	$(BIN)/python benchmarks/limits.py
+	$(BIN)/python benchmarks/peers/run.py --only gpt_train --turns 1 --sizes '{"gpt_train": [40, 128, 256, 4, 4096]}'
+	$(BIN)/python benchmarks/peers/run.py --json build/peers.json \
+		--libs weftgrad torch torch-compile torch-tuned jax tinygrad $(ARGS)
+	$(BIN)/python benchmarks/peers/chart.py build/peers.json build/speed.svg
 
 # For a machine with a GPU and perhaps no network, so it uses the Python that is there as it is.
 gpu-check:

@@ -4,8 +4,10 @@ Public are the names below and the modules `nn`, `distributed`, `helpers`, `erro
 `device` and `engine.jit`, but for names that start with an underscore. All else is internal.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from weftgrad import distributed, nn
-from weftgrad.helpers import fetch
 from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.runtime.device import Device
 from weftgrad.settings import Context, getenv
@@ -17,7 +19,19 @@ from weftgrad.transforms.custom import checkpoint, custom_gradient, function
 from weftgrad.transforms.differentiate import grad, jvp, value_and_grad
 from weftgrad.transforms.jit import TinyJit
 
+if TYPE_CHECKING:
+    from weftgrad.helpers import fetch
+
 from_dlpack = Tensor.from_dlpack
+
+
+def __getattr__(name: str) -> Any:
+    """`helpers` is imported when it is first used, since its libraries are slow to load."""
+    if name not in ("fetch", "helpers"):
+        raise AttributeError(f"module 'weftgrad' has no attribute {name!r}")
+    helpers = importlib.import_module("weftgrad.helpers")
+    return helpers.fetch if name == "fetch" else helpers
+
 
 __all__ = [
     "Context",

@@ -25,15 +25,15 @@ class DType:
     # infinities, and all ones is NaN. "fnuz" has no negative zero either, and that pattern is NaN.
     encoding: Literal["ieee", "fn", "fnuz"] = "ieee"
 
-    @property
+    @cached_property
     def itemsize(self) -> int:
         return (self.bitsize + 7) // 8
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @cached_property
     def is_int(self) -> bool:
         return self.kind in ("int", "uint")
 

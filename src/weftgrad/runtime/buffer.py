@@ -117,6 +117,8 @@ class Arena:
         self.nbytes, self.address, self._block, self._idle = 0, 0, None, 0
 
     def reserve(self, nbytes: int) -> None:
+        if nbytes <= self.nbytes <= self._allocator.kept_bytes:
+            return
         self._idle = self._idle + 1 if self.nbytes > self._allocator.kept_bytes + 2 * nbytes else 0
         if nbytes > self.nbytes or self._idle > self.PATIENCE:
             self.nbytes, self._block = 0, None

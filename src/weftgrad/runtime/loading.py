@@ -15,7 +15,6 @@ from weftgrad.ir.plan import Access, Collective, Copy, Execute, Memory, Placemen
 from weftgrad.ir.target import Target
 from weftgrad.kernel.nest import Anchor, Nest
 from weftgrad.kernel.passes import Options
-from weftgrad.kernel.templates import generate
 from weftgrad.runtime import cache
 from weftgrad.runtime.device import Device
 from weftgrad.runtime.executable import Executable
@@ -93,6 +92,8 @@ def with_copy_kernels(plan: Plan) -> Plan:
 
 
 def _copy_kernel(nbytes: int, target: Target) -> Kernel:
+    from weftgrad.kernel.templates import generate  # Like the compiler, only when it is needed.
+
     word = next(dtype for dtype in (uint32, uint16, uint8) if nbytes % dtype.itemsize == 0)
     i = Axis("i0", nbytes // word.itemsize)
     source, to = (Buffer(name, word, high(i.extent)) for name in ("source", "to"))

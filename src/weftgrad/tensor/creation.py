@@ -11,7 +11,6 @@ from numbers import Integral
 from typing import Any, Self
 
 from weftgrad.errors import DTypeError, ShapeError
-from weftgrad.files.download import fetch
 from weftgrad.graph.primitives import Iota
 from weftgrad.ir.dtype import DType, Number, float64
 from weftgrad.ir.index import Index, Size, high, low
@@ -39,6 +38,8 @@ class Creation(Functions):
     @classmethod
     def from_url(cls, url: str, gunzip: bool = False, **options: Any) -> Self:
         """The bytes of a file, which is downloaded once and then cached."""
+        from weftgrad.files.download import fetch  # Its libraries are slow to import.
+
         return cls(fetch(url, gunzip=gunzip), **options)
 
     @classmethod

@@ -20,6 +20,7 @@ from weftgrad.tensor.host import fitting_integer
 from weftgrad.tensor.movement import Movement
 from weftgrad.tensor.promotion import DTypeLike, as_float, concrete, promote, to_dtype, weak_type_of
 from weftgrad.tensor.record import Record, apply, scalar
+from weftgrad.tensor.shortcuts import remembered
 
 Other = Any  # A Tensor, a number, a bound Variable, or what a Tensor can be made from.
 Item = Core | Number | Index
@@ -70,6 +71,7 @@ def _integer_types(dtype: DType, items: Sequence[Item], misfit: Misfit) -> tuple
 def _reflected_and_in_place(
     method: Callable[..., Any],
 ) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    @remembered
     def reflected(self: Elementwise, other: Other) -> Any:
         return method(self, other, True)
 
@@ -147,15 +149,19 @@ class Elementwise(Movement):
 
     # ---- Arithmetic ----
 
+    @remembered
     def add(self, other: Other, reverse: bool = False) -> Self:
         return self._arithmetic(Op.ADD, other, reverse, on_bool=Op.OR)
 
+    @remembered
     def sub(self, other: Other, reverse: bool = False) -> Self:
         return self._arithmetic(Op.SUB, other, reverse)
 
+    @remembered
     def mul(self, other: Other, reverse: bool = False) -> Self:
         return self._arithmetic(Op.MUL, other, reverse, on_bool=Op.AND)
 
+    @remembered
     def div(self, other: Other, reverse: bool = False, rounding_mode: str | None = None) -> Self:
         """True division, or with "trunc" or "floor" a whole quotient. An integer x / 0 is 0."""
         modes = {None: Record.__truediv__, "trunc": _truncated_quotient, "floor": _floor_quotient}
@@ -177,6 +183,7 @@ class Elementwise(Movement):
         """The remainder that has the dividend's sign."""
         return self._arithmetic(Op.REM, other, False)
 
+    @remembered
     def pow(self, other: Other, reverse: bool = False) -> Self:
         """An integer to a tensor's negative power is 0, unless it is 1 or -1."""
         other = self._operand(other)
@@ -250,10 +257,12 @@ class Elementwise(Movement):
 
         return self._float(build, other)
 
+    @remembered
     def neg(self) -> Self:
         """For bool, the logical opposite."""
         return self._unary(Op.NOT if self.dtype is bool_ else Op.NEG)
 
+    @remembered
     def abs(self) -> Self:
         return self.clone() if self.dtype is bool_ else self._unary(Op.ABS)
 

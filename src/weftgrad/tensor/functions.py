@@ -14,21 +14,26 @@ from weftgrad.ir.expr import Op
 from weftgrad.tensor.comparisons import Comparisons
 from weftgrad.tensor.elementwise import Other
 from weftgrad.tensor.record import Operand, Record
+from weftgrad.tensor.shortcuts import remembered
 
 
 class Functions(Comparisons):
     def _function(self, op: Op) -> Self:
         return self._float(lambda x: x.unary(op))
 
+    @remembered
     def reciprocal(self) -> Self:
         return self._float(lambda x: x.like(1) / x)
 
+    @remembered
     def sqrt(self) -> Self:
         return self._function(Op.SQRT)
 
+    @remembered
     def rsqrt(self) -> Self:
         return self._float(lambda x: x.like(1) / x.unary(Op.SQRT))
 
+    @remembered
     def exp(self) -> Self:
         return self._function(Op.EXP)
 
@@ -39,6 +44,7 @@ class Functions(Comparisons):
         """exp(x) - 1, accurate near 0."""
         return self._function(Op.EXPM1)
 
+    @remembered
     def log(self) -> Self:
         return self._function(Op.LOG)
 
@@ -56,9 +62,11 @@ class Functions(Comparisons):
         """log(exp(self) + exp(other)), without overflow."""
         return self._float(lambda a, b: a.binary(Op.LOGADDEXP, b), other)
 
+    @remembered
     def sin(self) -> Self:
         return self._function(Op.SIN)
 
+    @remembered
     def cos(self) -> Self:
         return self._function(Op.COS)
 
@@ -84,6 +92,7 @@ class Functions(Comparisons):
     def cosh(self) -> Self:
         return self._function(Op.COSH)
 
+    @remembered
     def tanh(self) -> Self:
         return self._function(Op.TANH)
 
@@ -101,6 +110,7 @@ class Functions(Comparisons):
 
     # ---- Activations ----
 
+    @remembered
     def relu(self) -> Self:
         return self.clone() if self.dtype is bool_ else self._unary(Op.RELU)
 
@@ -140,6 +150,7 @@ class Functions(Comparisons):
         """`gamma` * elu(x, `alpha`)."""
         return self._float(lambda x, a, scale: _exponential_linear(x, a) * scale, alpha, gamma)
 
+    @remembered
     def sigmoid(self) -> Self:
         return self._function(Op.SIGMOID)
 
@@ -163,6 +174,7 @@ class Functions(Comparisons):
         """x * tanh(softplus(x))."""
         return self._float(lambda x: x * _softplus(x).unary(Op.TANH))
 
+    @remembered
     def silu(self) -> Self:
         """x * sigmoid(x)."""
         return self._float(lambda x: x * x.unary(Op.SIGMOID))
@@ -173,6 +185,7 @@ class Functions(Comparisons):
         """x * sigmoid(1.702 * x)."""
         return self._float(lambda x: x * (x * 1.702).unary(Op.SIGMOID))
 
+    @remembered
     def gelu(self, approximate: str = "tanh") -> Self:
         """With "none", the exact form that torch uses by default."""
         if approximate not in ("tanh", "none"):

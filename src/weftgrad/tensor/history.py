@@ -33,9 +33,9 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 Line = tuple[str, int]
 
 
-def users_line() -> Line:
-    """Where the program called into weftgrad."""
-    frame = sys._getframe(1)
+def users_line(depth: int = 1) -> Line:
+    """Where the program called into weftgrad, which is at least this many calls away."""
+    frame = sys._getframe(depth)
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
@@ -61,11 +61,13 @@ class Past:
         """Of what a jitted function computes from the current values of these tensors."""
         items: dict[Record | Past, None] = {}
         for record in inputs:
-            if record.past is None:
+            if (past := record.past) is None:
                 items[record] = None
-            else:
-                items.update(dict.fromkeys(inherited(record)))
-        return cls(items, users_line(), realized=True)
+                continue
+            items.update(dict.fromkeys(inherited(record)))
+            if not (record.inputs or past.earlier or any(cell and cell() for cell in past.owners)):
+                record.past = None  # All that it came from is gone, as is usual for a weight.
+        return cls(items, users_line(depth=5), realized=True)
 
     def nearest(self) -> list[Record]:
         return [r for ref in self.sources if (r := ref()) is not None and r.is_current()]
@@ -111,23 +113,26 @@ def settle(order: Sequence[Record], outputs: Mapping[Record, bool]) -> None:
     spent = 1  # The first bit: it leads to a parameter that has since been assigned.
     generation = 0
     for record in order:
+        mask = 0
         if not record.dtype.is_float:
-            continue
-        mask, items = 0, []
-        if record.buffer is not None:
+            pass
+        elif record.buffer is not None:
             items = inherited(record, len(order))
+            for item in items:
+                mask |= bits.setdefault(item, 2 << len(bits))
             if record.inputs:
                 generation = max(generation, record.past.generation + 1)
+            if not items or items[0] is not record:
+                mask |= spent * _is_tracked(record)
         else:
             if type(record.op) is not Detach:
                 for x in record.inputs:
-                    mask |= behind.get(x, 0)
-            if record.is_current():
-                items.append(record)
-        for item in items:
-            mask |= bits.setdefault(item, 2 << len(bits))
-        if not items or items[0] is not record:
-            mask |= spent * _is_tracked(record)
+                    mask |= behind[x]
+            if (owner := record.owner) is not None and (cell := owner()) is not None:
+                if cell.holds(record):
+                    mask |= bits.setdefault(record, 2 << len(bits))
+                elif cell.requires_grad is True:
+                    mask |= spent
         behind[record] = mask
 
     by_bit, line = list(bits), users_line()

@@ -14,6 +14,7 @@ from weftgrad.tensor.arguments import Axes, Ints, broadcasts_to, to_axes
 from weftgrad.tensor.losses import Losses
 from weftgrad.tensor.promotion import as_float, concrete, promote
 from weftgrad.tensor.reductions import mean_of, norm_of
+from weftgrad.tensor.shortcuts import remembered
 
 
 class Layers(Losses):
@@ -30,6 +31,7 @@ class Layers(Losses):
         length = norm_of(x, p, axes)
         return self._result((x / (length < eps).where(eps, length).expand(x.shape)).cast(dtype))
 
+    @remembered
     def layernorm(self, axis: Axes = -1, eps: float = 1e-5) -> Self:
         """Shifts and scales to a mean of 0 and a variance of 1 along `axis`."""
         (x, dtype), axes = self._widened(), to_axes(axis, self.shape)

@@ -17,7 +17,6 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from weftgrad import settings
-from weftgrad.compiler.pipeline import compile_graph
 from weftgrad.errors import GradientError, TransformError
 from weftgrad.graph.primitives import Detach, Graph, Identity, Slot
 from weftgrad.graph.views import Slice
@@ -25,14 +24,13 @@ from weftgrad.ir.dtype import float32
 from weftgrad.ir.expr import Const, Expr
 from weftgrad.ir.index import Bound, Var
 from weftgrad.ir.node import N, Node, digest, substitute, walk
-from weftgrad.ir.plan import Placement
+from weftgrad.ir.plan import Placement, Plan
 from weftgrad.kernel.passes import Options
 from weftgrad.runtime.buffer import Buffer
 from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.device import Device
 from weftgrad.runtime.executable import Executable
 from weftgrad.runtime.loading import load_or_build
-from weftgrad.runtime.search import fastest
 from weftgrad.tensor.record import Example, Record, Unavailable
 from weftgrad.tensor.transfers import Place, devices_of, wanted_devices
 
@@ -71,7 +69,7 @@ class Launch:
     executable: Executable
     scalars: list[Buffer]
     bound: list[Bound]  # The values of its variables.
-    meaning: tuple[Any, ...]  # Equal for equal graphs, whichever scalars have become inputs.
+    meaning: tuple[Any, ...]  # Equal for equal graphs, whatever is compiled in or prepared.
 
 
 class Request(NamedTuple):
@@ -87,13 +85,7 @@ class Request(NamedTuple):
 def find_plan(request: Request) -> Launch:
     order, leaves, outputs, places, placements, overwrites, steady = request
     variables: dict[Node, Var] = {}
-    key: list[Any] = [
-        tuple(places),
-        tuple(placements or ()),
-        _compile_settings(),
-        overwrites,
-        steady,
-    ]
+    key: list[Any] = [tuple(places), tuple(placements or ()), _compile_settings(), overwrites]
     key += [unbind(leaf.hole, variables) for leaf in leaves]
     key.append(None)
     number = {leaf: i for i, leaf in enumerate(leaves)}
@@ -120,7 +112,8 @@ def find_plan(request: Request) -> Launch:
                 key.append(number[x])
     key.append(tuple([number[record] for record in outputs]))
 
-    entry = _plans.get(frozen := tuple(key))
+    meaning = tuple(key)
+    entry = _plans.get(frozen := (meaning, steady) if steady else meaning)
     if entry is None or entry.constants != constants:
         seen = entry.constants if entry else _worth_compiling_in(order)
         fixed = [old if old is new else None for old, new in zip(seen, constants, strict=True)]
@@ -133,7 +126,7 @@ def find_plan(request: Request) -> Launch:
     else:
         changing = []
     scalars = list(map(_upload, changing, entry.scalar_devices)) if changing else []
-    return Launch(entry.executable, scalars, list(variables), (frozen, constants))  # type: ignore[arg-type]
+    return Launch(entry.executable, scalars, list(variables), (meaning, constants))  # type: ignore[arg-type]
 
 
 @contextmanager
@@ -213,10 +206,17 @@ def _upload(scalar: Const, device: str) -> Buffer:
 def _compile(graph: Graph) -> Executable:
     options = Options(optimize=not settings.NOOPT, verify=bool(settings.VERIFY))
     devices = graph.devices if Device.several_are_open else graph.destinations[0]
+    return load_or_build(digest(graph), partial(_build, graph, devices, options), devices, options)
+
+
+def _build(graph: Graph, devices: Sequence[str], options: Options) -> Plan:
+    # Imported only now, so that a process which finds its plans on disk never loads the compiler.
+    from weftgrad.compiler.pipeline import compile_graph
+    from weftgrad.runtime.search import fastest
+
     targets = {name: Device[name].target for name in devices}
-    build = partial(compile_graph, graph, targets, options.optimize)
-    if settings.BEAM and options.optimize:
-        owners = {target: name for name, target in targets.items()}
-        search = cache(lambda nest, target: fastest(nest, target, owners[target], options))
-        build = partial(build, template=search)
-    return load_or_build(digest(graph), build, devices, options)
+    if not (settings.BEAM and options.optimize):
+        return compile_graph(graph, targets, options.optimize)
+    owners = {target: name for name, target in targets.items()}
+    search = cache(lambda nest, target: fastest(nest, target, owners[target], options))
+    return compile_graph(graph, targets, template=search)

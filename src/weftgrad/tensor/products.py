@@ -16,6 +16,7 @@ from weftgrad.tensor.modes import product_type
 from weftgrad.tensor.promotion import DTypeLike, concrete, promote, sum_type, to_dtype
 from weftgrad.tensor.record import apply
 from weftgrad.tensor.sampling import Sampling
+from weftgrad.tensor.shortcuts import remembered
 
 Labels = Sequence[int]
 Sizes = dict[str, Size]
@@ -48,6 +49,7 @@ class Products(Sampling):
         dtype = self._value.dtype
         return self if product_type(dtype) is dtype else self.cast(product_type(dtype))
 
+    @remembered
     def dot(self, w: Self, dtype: DTypeLike | None = None) -> Self:
         """The matrix product, broadcast over leading axes. A vector acts as a row or a column."""
         w = self._tensor(w)
@@ -81,6 +83,7 @@ class Products(Sampling):
     def matmul(self, x: Self, reverse: bool = False, dtype: DTypeLike | None = None) -> Self:
         return self._tensor(x).dot(self, dtype) if reverse else self.dot(x, dtype)
 
+    @remembered
     def __matmul__(self, x: Self) -> Self:
         return self.dot(x)
 

@@ -126,8 +126,11 @@ def pending_graph(
             seen.add(record)
             if is_leaf(record) if is_leaf else record.buffer is not None:
                 leaves.append(record)
+            elif record.inputs:
+                stack += (record, None)
+                stack += record.inputs[::-1]
             else:
-                stack += (record, None, *record.inputs[::-1])
+                order.append(record)
     return order, leaves
 
 
@@ -222,7 +225,11 @@ def _worth_keeping(order: Sequence[Record], roots: Collection[Record]) -> list[R
     candidates = []
     for record in order:
         record.times_inlined += 1
-        if (record.times_inlined > MOST_INLINED or record.is_current()) and record not in roots:
+        # Most records' tensors are gone, which is quicker to see than whether they are current.
+        is_held = (
+            (owner := record.owner) is not None and owner() is not None and record.is_current()
+        )
+        if (is_held or record.times_inlined > MOST_INLINED) and record not in roots:
             candidates.append(record)
     if not candidates:
         return []

@@ -55,9 +55,12 @@ class Record:
         "times_inlined",
     )
 
-    def __init__(self, op: Expr, inputs: tuple[Record, ...] = ()) -> None:
-        self.op, self.inputs, self.dtype, self.shape = op, inputs, op.dtype, op.shape
-        self.hole = op if type(op) is Hole else Hole(op.dtype, op.shape)
+    def __init__(self, op: Expr, inputs: tuple[Record, ...] = (), hole: Hole | None = None) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.dtype = op.dtype
+        self.shape = op.shape
+        self.hole = hole or (op if type(op) is Hole else Hole(op.dtype, op.shape))
         self.serial = next_serial()
         self.buffer: Stored | None = None
         self.owner: weakref.ref[Any] | None = None  # The cell whose value this is or was.

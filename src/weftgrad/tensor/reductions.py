@@ -15,6 +15,7 @@ from weftgrad.tensor.distributions import Distributions
 from weftgrad.tensor.modes import statistic_type
 from weftgrad.tensor.promotion import DTypeLike, as_float, concrete, sum_type, to_dtype
 from weftgrad.tensor.record import Record, apply, positions
+from weftgrad.tensor.shortcuts import remembered
 
 
 class Reductions(Distributions):
@@ -31,6 +32,7 @@ class Reductions(Distributions):
         dtype = concrete(as_float(self.dtype))
         return self._value.cast(widened(dtype)), statistic_type(dtype)
 
+    @remembered
     def sum(self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None) -> Self:
         wanted = to_dtype(dtype or sum_type(self._value.dtype))
         return self._reduce(Op.MAX if wanted is bool_ else Op.ADD, axis, keepdim, wanted)
@@ -46,6 +48,7 @@ class Reductions(Distributions):
             raise ShapeError(f"there is no {op} over axis {axis} of the empty shape {self.shape}")
         return self._reduce(op, axis, keepdim, self._value.dtype)
 
+    @remembered
     def max(self, axis: Axes = None, keepdim: bool = False) -> Self:
         """A NaN wins. Equal maxima share the gradient."""
         return self._extreme(Op.MAX, axis, keepdim)
@@ -81,6 +84,7 @@ class Reductions(Distributions):
     def argmin(self, axis: int | None = None, keepdim: bool = False) -> Self:
         return self._arg(Op.MIN, axis, keepdim)
 
+    @remembered
     def mean(self, axis: Axes = None, keepdim: bool = False) -> Self:
         (x, dtype), axes = self._widened(), to_axes(axis, self.shape)
         return self._folded(mean_of(x, axes).cast(dtype), axes, keepdim)
@@ -139,12 +143,14 @@ class Reductions(Distributions):
         axes = to_axes(axis, self.shape)
         return x - _peak(x, axes).expand(x.shape), axes, final
 
+    @remembered
     def softmax(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
         x, axes, final = self._shifted(axis, dtype)
         weights = x.unary(Op.EXP)
         scale = x.like(1) / weights.reduce(Op.ADD, axes)
         return self._result((weights * scale.expand(x.shape)).cast(final))
 
+    @remembered
     def log_softmax(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
         x, axes, final = self._shifted(axis, dtype)
         total = x.unary(Op.EXP).reduce(Op.ADD, axes)

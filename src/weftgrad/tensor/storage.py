@@ -26,13 +26,11 @@ class Cell:
 
     value: Record
     storage: Storage
-
-    def __init__(self, device: Place | None) -> None:
-        self.device = device  # None for a constant, which goes with any device.
-        self.serial = next_serial()
-        self.tensor: weakref.ref[Any] | None = None
-        self.requires_grad: bool | None = None
-        self.grad: Any = None
+    device: Place | None  # None for a constant, which goes with any device.
+    serial: int
+    tensor: weakref.ref[Any] | None
+    requires_grad: bool | None
+    grad: Any
 
     def holds(self, record: Record) -> bool:
         raise NotImplementedError
@@ -45,7 +43,8 @@ class Storage(Cell):
     __slots__ = ("dependents", "home", "is_trained", "previous", "value", "version")
 
     def __init__(self, value: Record, device: Place | None) -> None:
-        super().__init__(device)
+        self.device, self.serial = device, next_serial()
+        self.tensor = self.requires_grad = self.grad = None
         self.value, self.version = value, 0
         value.owner = weakref.ref(self)
         self.previous: weakref.ref[Record] | None = None  # The last value that had a buffer.
@@ -107,7 +106,8 @@ class View(Cell):
 
     def __init__(self, parent: Cell, value: Record) -> None:
         """`value` is a view operation, or a marker, applied to the parent's value."""
-        super().__init__(parent.device)
+        self.device, self.serial = parent.device, next_serial()
+        self.tensor = self.requires_grad = self.grad = None
         self.parent, self.storage = parent, parent.storage
         self.op: Expr = value.op
         self.arguments = value.inputs[1:]

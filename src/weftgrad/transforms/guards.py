@@ -42,6 +42,7 @@ _REFLECTION = {
     "get_state_dict",
 }
 _ABSENT = object()
+_cell_contents = operator.attrgetter("cell_contents")
 
 
 def same_value(a: Any, b: Any) -> bool:
@@ -54,10 +55,16 @@ def same_value(a: Any, b: Any) -> bool:
 
 
 class Guard:
+    """It is checked on every call, so all that it watches is read by two loops that run in C."""
+
     def __init__(self, *roots: Any) -> None:
         walker = _Walker(roots)
         self.tensors: dict[int, Core] = walker.tensors
-        self._labels, self._reads = list(walker.reads), list(walker.reads.values())
+        self._lookups, self._containers = walker.lookups, walker.containers
+        self._getters = [get for _, get, _ in self._lookups]
+        self._keys = [key for _, _, key in self._lookups]
+        # With a mark after each, lest an item that moves to the next one go unnoticed.
+        self._parts = [part for _, items in self._containers for part in (items, (_ABSENT,))]
         self._seen = self._read()
         self._generators = [random, np.random, *walker.generators]
         self._draws = list(map(_state_of, self._generators))
@@ -67,11 +74,10 @@ class Guard:
         return self._draws != list(map(_state_of, self._generators))
 
     def _read(self) -> list[Any]:
-        values: list[Any] = []
-        for read in self._reads:
-            values += read()
-            values.append(_ABSENT)
-        return values
+        try:
+            return [*map(operator.call, self._getters, self._keys), *chain(*self._parts)]
+        except ValueError:  # A variable of a closure has been deleted.
+            return []
 
     def holds(self) -> bool:
         now, seen = self._read(), self._seen
@@ -81,10 +87,13 @@ class Guard:
 
     def what_changed(self) -> str:
         seen = iter(self._seen)
-        for (label, names), read in zip(self._labels, self._reads, strict=True):
-            for i, value in enumerate([*read(), _ABSENT]):
-                if not same_value(value, next(seen, _ABSENT)):
-                    return f"{label[0]}{names[i]}" if i < len(names) else label[0].rstrip(".")
+        for label, get, key in self._lookups:
+            value = _contents(key) if get is _cell_contents else get(key)
+            if not same_value(value, next(seen)):
+                return label
+        for label, items in self._containers:
+            if not all(same_value(item, next(seen, _ABSENT)) for item in (*items, _ABSENT)):
+                return label
         return "nothing"
 
 
@@ -132,21 +141,18 @@ def _is_opaque(module: str | None) -> bool:
     return module.partition(".")[0] in _OPAQUE and not module.startswith("weftgrad.nn")
 
 
-def _contents(cell: CellType) -> tuple[Any, ...]:
+def _contents(cell: CellType) -> Any:
     try:
-        return (cell.cell_contents,)
-    except ValueError:  # The variable has no value yet.
-        return ()
-
-
-def _items(mapping: Mapping[Any, Any]) -> Iterable[Any]:
-    return chain(mapping, mapping.values())
+        return cell.cell_contents
+    except ValueError:  # The variable has no value.
+        return _ABSENT
 
 
 class _Walker:
     def __init__(self, roots: Iterable[Any]) -> None:
-        # Each read gives some current values. Its key has a label, and a name for each value.
-        self.reads: dict[tuple[tuple[str, int], tuple[str, ...]], Callable[[], Iterable[Any]]] = {}
+        # Each has a label first. A container here may be a live view of a mapping.
+        self.lookups: list[tuple[str, Callable[[Any], Any], Any]] = []
+        self.containers: list[tuple[str, Iterable[Any]]] = []
         self.tensors: dict[int, Core] = {}
         self.generators: list[Any] = []
         self.mentioned: set[str] = set()
@@ -160,16 +166,9 @@ class _Walker:
                 self.visit(*self.queue.popleft())
             self.follow_mentioned()
         for get, _, label, _, followed in self.namespaces:
-            if names := tuple(sorted(followed)):
-                self.watch(f"{label}.", partial(map, get, names), names)
-        cells = operator.attrgetter("_cell", "_cell.requires_grad")
-        if tensors := list(self.tensors.values()):
-            self.watch("a replaced or frozen tensor", lambda: chain(*map(cells, tensors)))
-
-    def watch(
-        self, label: str, read: Callable[[], Iterable[Any]], names: tuple[str, ...] = ()
-    ) -> None:
-        self.reads[(label, len(self.reads)), names] = read
+            self.lookups += [(f"{label}.{name}", get, name) for name in sorted(followed)]
+        for get in map(operator.attrgetter, ("_cell", "_cell.requires_grad")):
+            self.lookups += [("a replaced or frozen tensor", get, t) for t in self.tensors.values()]
 
     def follow_mentioned(self) -> None:
         reflects = not self.mentioned.isdisjoint(_REFLECTION)
@@ -208,7 +207,7 @@ class _Walker:
         elif isinstance(thing, property):
             follow(thing.fget)
         elif isinstance(thing, np.ndarray | bytearray | array.array):
-            self.watch(label, partial(_checksum, thing))
+            self.lookups.append((label, _checksum, thing))
         elif isinstance(thing, random.Random | np.random.Generator | np.random.RandomState):
             self.generators.append(thing)
         elif isinstance(thing, Mapping | list | tuple | set | deque):
@@ -220,8 +219,10 @@ class _Walker:
 
     def visit_container(self, container: Any, label: str, depth: int) -> None:
         is_mapping = isinstance(container, Mapping)
-        if not isinstance(container, tuple):
-            self.watch(label, partial(_items, container) if is_mapping else container.__iter__)
+        if is_mapping:
+            self.containers += [(label, container.keys()), (label, container.values())]
+        elif not isinstance(container, tuple):
+            self.containers.append((label, container))
         for key, item in container.items() if is_mapping else enumerate(container):
             if not isinstance(item, SCALARS):
                 self.queue.append((item, f"{label}[{key!r}]", depth + 1))
@@ -231,14 +232,15 @@ class _Walker:
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
-            self.watch(name, partial(_contents, cell))
-            self.queue.extend((value, name, depth + 1) for value in _contents(cell))
+            value = _contents(cell)
+            self.lookups.append((name, _contents if value is _ABSENT else _cell_contents, cell))
+            self.queue.append((value, name, depth + 1))
         if _is_opaque(function.__globals__.get("__name__")):
             return
         loaded, mentioned = _names_in(function.__code__)
         self.mentioned |= mentioned
         if names := tuple(name for name in loaded if name in function.__globals__):
-            self.watch("", partial(map, function.__globals__.get, names), names)
+            self.lookups += [(name, function.__globals__.get, name) for name in names]
             self.queue.extend((function.__globals__[name], name, depth + 1) for name in names)
         imported = [name.removeprefix("import ") for name in loaded if " " in name]
         self.queue.extend((sys.modules.get(name), name, depth + 1) for name in imported)
@@ -264,7 +266,7 @@ class _Walker:
         if attributes := getattr(thing, "__dict__", None):
             self.namespaces.append((attributes.get, list(attributes), label, depth, set()))
         if attributes is not None:
-            self.watch(f"the attributes of {label}", attributes.keys)
+            self.containers.append((f"the attributes of {label}", attributes.keys()))
         if slots := [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]:
             self.namespaces.append(
                 (lambda name: getattr(thing, name, _ABSENT), slots, label, depth, set())

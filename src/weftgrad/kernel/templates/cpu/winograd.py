@@ -32,6 +32,7 @@ from weftgrad.kernel.templates.cpu.tiles import Tile
 from weftgrad.kernel.templates.forms import Product
 
 TAPS = 3
+WORTHWHILE = 0.85  # Of the direct method's cost, which is better known.
 # By the side of a tile. One more point is at infinity. These keep the powers of the points near 1.
 POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 0.5, -2)}
 Matrix = list[list[float]]
@@ -155,7 +156,7 @@ def ranked_schedules(p: Product, w: Windows, target: Target, steady: bool) -> li
             _ceil(all_panels, parts) for parts in range(1, 2 * target.cores + 1)
         )
     ]
-    return sorted((s for s in options if cost(s) < 0.85 * direct / target.cores), key=cost)
+    return sorted((s for s in options if cost(s) < WORTHWHILE * direct / target.cores), key=cost)
 
 
 class Winograd:

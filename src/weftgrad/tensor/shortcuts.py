@@ -1,0 +1,97 @@
+"""Remembers which records a method leaves, so that a like call skips its checks and promotion.
+
+Those take several times as long as making the records does, and in a loop they always come out the
+same. This is what keeps small eager operations near the speed of torch's.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
+
+from weftgrad import settings
+from weftgrad.ir.expr import Expr
+from weftgrad.ir.node import postorder
+from weftgrad.tensor.core import Core
+from weftgrad.tensor.record import Record, next_serial
+from weftgrad.tensor.storage import Storage
+from weftgrad.tensor.transfers import Place
+
+F = TypeVar("F", bound=Callable[..., Any])
+MOST_RECIPES = 512  # For each method.
+_NOTHING = object()
+_modes = settings.Snapshot(
+    settings.DEFAULT_FLOAT, settings.DEFAULT_INT, settings.AUTOCAST, settings.NO_GRAD
+)
+
+
+class _Recipe(NamedTuple):
+    # Each step's operation and Hole, and what picks its inputs from the operands and steps so far.
+    steps: list[tuple[Expr, Any, Callable[[list[Record]], tuple[Record, ...]]]]
+    device: Place | None
+    is_weak: bool
+
+
+def remembered(method: F) -> F:
+    """For a method that only records, on itself and perhaps one more tensor or number.
+
+    It must not draw random numbers, read values, or depend on any setting but those in `_modes`.
+    """
+    recipes: dict[tuple[Any, ...], _Recipe] = {}
+
+    @functools.wraps(method)
+    def shortcut(self: Core, other: Any = _NOTHING, /, *rest: Any, **options: Any) -> Any:
+        cell = self._cell
+        records = [value := cell.value]
+        if rest or options:
+            return method(self, *([] if other is _NOTHING else [other]), *rest, **options)
+        if isinstance(other, Core):
+            records.append(theirs := other._cell.value)
+            about: Any = theirs.hole, other._weak, other._cell.device, theirs is value
+        elif other is _NOTHING or type(other) is int:
+            about = other
+        elif type(other) is float:
+            about = other.hex()  # As numbers, 0.0 and -0.0 are equal, and so are 1.0 and 1.
+        else:
+            return method(self, other)
+        recipe = recipes.get(key := (value.hole, self._weak, cell.device, about, _modes()))
+        if recipe is None:
+            start = next_serial()
+            result = method(self) if other is _NOTHING else method(self, other)
+            if recipe := _recipe_of(result, records, start):
+                if len(recipes) >= MOST_RECIPES:
+                    recipes.clear()
+                recipes[key] = recipe
+            return result
+        steps, device, is_weak = recipe
+        for op, hole, pick in steps:
+            records.append(Record(op, pick(records), hole))
+        result = object.__new__(type(self))._attach(Storage(records[-1], device))
+        if is_weak:
+            result._weak = True
+        return result
+
+    return cast(F, shortcut)
+
+
+def _recipe_of(result: Core, operands: list[Record], start: int) -> _Recipe | None:
+    """None if the call did more than record, or may have assumed something of a symbolic size."""
+    order = postorder([result._value], lambda x: x.inputs if x.serial > start else ())
+    made = [record for record in order if record not in operands]
+    if type(result._cell) is not Storage or not made or any(x.hole.free for x in operands):
+        return None
+    if any(type(x) is not Record or x.serial < start or x.buffer is not None for x in made):
+        return None
+    numbers = {record: i for i, record in enumerate([*operands, *made])}
+    steps = [(x.op, x.hole, _picker([numbers[y] for y in x.inputs])) for x in made]
+    return _Recipe(steps, result._cell.device, result._weak)
+
+
+def _picker(positions: list[int]) -> Callable[[list[Record]], tuple[Record, ...]]:
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    if positions:
+        return lambda records, i=positions[0]: (records[i],)  # type: ignore[misc]
+    return lambda records: ()

@@ -1,0 +1,53 @@
+import itertools
+
+import pytest
+import torch
+from support import against_torch, check, close, normal, stored
+
+from weftgrad import Context, GlobalCounters, Tensor, TinyJit, Variable
+from weftgrad.errors import CompilerError
+from weftgrad.ir.expr import Fma
+from weftgrad.ir.node import find, substitute
+from weftgrad.runtime import search
+
+
+def test_every_way_is_checked_and_the_result_is_right():
+    with Context(BEAM=2):
+        against_torch(lambda x, w: (x @ w.T).relu(), None, normal(37, 300), normal(45, 300))
+        against_torch(Tensor.conv2d, torch.conv2d, normal(2, 48, 14, 15), normal(32, 48, 3, 3))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "int32", "float64"])
+def test_other_dtypes_weights_and_symbolic_sizes(dtype):
+    a, b = ((normal(*shape) > 1).astype("int32") for shape in ((50, 40), (40, 33)))
+    x, w = (stored(array).cast(dtype).realize() for array in (a, b))
+    step = TinyJit(lambda x, n: x[:n] @ w)
+    with Context(BEAM=1):
+        for n in (50, 7, 20):
+            check(step(x, Variable("n", 1, 50).bind(n)), a[:n] @ b)
+
+
+def test_the_fastest_is_used_and_remembered(monkeypatch):
+    races, race = [], search._race
+    monkeypatch.setattr(search, "_race", lambda *x: races.append(race(*x)) or [3, 2, 1, 2, 2])
+    a, b = stored(normal(61, 59)), stored(normal(59, 57))
+    GlobalCounters.reset()
+    with Context(BEAM=1):
+        close(a @ b, a.numpy() @ b.numpy())
+        assert GlobalCounters.kernel_count <= 2  # The trials do not count.
+        Tensor.realize(a @ b, a + 1)  # Another plan with the same product.
+    assert len(races) == 1 and len(races[0]) == 5 and min(races[0]) > 0
+    with Context(BEAM=1, IGNORE_BEAM_CACHE=1):
+        Tensor.realize(a @ b, a + 2)
+    assert len(races) == 2
+
+
+def test_a_way_that_is_wrong_is_reported(monkeypatch):
+    def with_a_wrong_one(nest, target, alternatives=search.alternatives):
+        *packing, kernel = right = next(alternatives(nest, target))
+        step = find(Fma, kernel)[0]
+        return itertools.chain([right, [*packing, substitute(kernel, {step: step.inputs[2]})]])
+
+    monkeypatch.setattr(search, "alternatives", with_a_wrong_one)
+    with Context(BEAM=1), pytest.raises(CompilerError, match="way 1 to compute contract_23_"):
+        (stored(normal(23, 29)) @ stored(normal(29, 31))).realize()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol, runtime_checkable
 
 from weftgrad.ir.kernel import Kernel
@@ -39,6 +39,7 @@ class Backend(Protocol):
     """One device."""
 
     allocator: Allocator
+    compilers: int  # How many kernels it can compile at once while Python goes on. It may be 0.
 
     @property
     def queues(self) -> Queues | None:
@@ -53,7 +54,8 @@ class Backend(Protocol):
 
     def describe(self) -> str: ...
 
-    def compile(self, kernel: Kernel) -> Code: ...
+    def compile(self, kernel: Kernel) -> Callable[[], Code]:
+        """Does Python's share of the work. What it gives does the rest, maybe in another thread."""
 
     def synchronize(self) -> None: ...
 
@@ -71,10 +73,7 @@ class Immediate(Protocol):
 
 @runtime_checkable
 class Accelerator(Protocol):
-    """What a back end adds if its compiler is slow, and other libraries queue work on it too."""
-
-    def compile_all(self, kernels: Iterable[Kernel]) -> list[Code]:
-        """In parallel."""
+    """What a back end adds if other libraries queue work on it too."""
 
     def assembly(self, code: Code) -> str: ...
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterator, Sequence
+import operator
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple
 
 from weftgrad import settings
@@ -35,38 +38,49 @@ def compile_programs(
     if settings.DEBUG >= 5:
         for kernel in kernels:
             print(print_kernel(kernel))
-    tasks: list[Size] = []
+    facts: list[tuple[str, Size, Cost]] = []
 
-    def lowered() -> Iterator[Kernel]:
-        """One at a time, so that an accelerator compiles the first while the next is lowered."""
+    def jobs() -> Iterator[Callable[[], Code]]:
         for kernel in missing.values():
-            kernel = lower(kernel, target, options)
-            tasks.append(prod(extent for _, extent in kernel.grid))  # A pass may fold the grid.
-            yield kernel
+            lowered = lower(kernel, target, options)
+            yield backend.compile(lowered)
+            # A pass may fold the grid. The cost is from before, when exp was one operation.
+            facts.append((kernel.name, prod(n for _, n in lowered.grid), estimate(kernel)))
 
-    if isinstance(backend, Accelerator):
-        codes = backend.compile_all(lowered())
-    else:
-        codes = list(map(backend.compile, lowered()))
-    for (key, kernel), count, code in zip(missing.items(), tasks, codes, strict=True):
-        programs[key] = _keep(key, kernel, count, code)
+    codes = _overlapped(jobs(), min(backend.compilers, len(missing) - 1))
+    for key, fact, code in zip(missing, facts, codes, strict=True):
+        programs[key] = _keep(Program(key, *fact, code), missing[key].variables)
     if settings.DEBUG >= 5 and isinstance(backend, Accelerator):
         for key in keys:
             print(backend.assembly(programs[key].code))
     return [programs[key] for key in keys]
 
 
-def _keep(key: str, kernel: Kernel, tasks: Size, code: Code) -> Program:
-    # Estimated before lowering, so that exp counts as one operation and not as its polynomial.
-    cost = estimate(kernel)
+def _overlapped(jobs: Iterable[Callable[[], Code]], threads: int) -> list[Code]:
+    """A native compiler lets go of the GIL, so it can work while Python makes the next job."""
+    if threads < 1 or not threading.main_thread().is_alive():  # An ending Python starts no threads.
+        return [job() for job in jobs]
+    from concurrent.futures import ThreadPoolExecutor  # Slow to import, and seldom needed.
+
+    pool, interval = ThreadPoolExecutor(threads), sys.getswitchinterval()
+    try:
+        # A job needs the GIL after each of some twenty calls, and would wait 5 ms for it each time.
+        sys.setswitchinterval(min(interval, 1e-4))
+        return list(pool.map(operator.call, jobs))
+    finally:
+        sys.setswitchinterval(interval)
+        pool.shutdown(cancel_futures=True)
+
+
+def _keep(program: Program, variables: Sequence[Var]) -> Program:
     stored = {
-        "name": kernel.name,
-        "variables": [var.fields for var in kernel.variables],
-        "sizes": [str(size) for size in (tasks, *astuple(cost))],
-        "code": vars(code) | {"image": base64.b64encode(code.image).decode()},
+        "name": program.name,
+        "variables": [var.fields for var in variables],
+        "sizes": [str(size) for size in (program.tasks, *astuple(program.cost))],
+        "code": vars(program.code) | {"image": base64.b64encode(program.code.image).decode()},
     }
-    cache.save(key, stored)
-    return _programs.put(key, Program(key, kernel.name, tasks, cost, code))
+    cache.save(program.key, stored)
+    return _programs.put(program.key, program)
 
 
 def find_program(key: str) -> Program | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
@@ -27,6 +28,8 @@ def _target_of(processor: Processor, threads: int, winograd: int) -> Target:
 
 
 class CpuBackend:
+    compilers = 1  # llvmlite has one lock for all of LLVM.
+
     def __init__(self, index: int) -> None:
         self.allocator = Allocator(f"CPU:{index}" if index else "CPU", HostMemory())
         self.queues = _shared_queues()
@@ -49,9 +52,9 @@ class CpuBackend:
         threads = f"{thread_count()} thread{'s' * (thread_count() > 1)}"
         return f"{p.name} with {p.isa}, {threads}, LLVM {version}"
 
-    def compile(self, kernel: Kernel) -> Code:
-        source = render(kernel)
-        return Code(source, compile_object(source, self.processor), scratch_layout(kernel)[1])
+    def compile(self, kernel: Kernel) -> Callable[[], Code]:
+        source, processor, scratch = render(kernel), self.processor, scratch_layout(kernel)[1]
+        return lambda: Code(source, compile_object(source, processor), scratch)
 
     def synchronize(self) -> None:
         """A batch is done when it has been submitted, so there is nothing to wait for."""

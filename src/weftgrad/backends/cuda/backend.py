@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import os
-import threading
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from collections.abc import Callable
 
 from cuda.bindings import driver as cu
 
@@ -30,7 +27,6 @@ from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.program import Code
 
 OLDEST = 75  # Turing.
-MOST_COMPILING = 16  # Kernels at once. Python renders them one by one, so more would idle.
 
 
 def target_of(attribute: Callable[[str], int], capability: int, allow_tf32: bool) -> Target:
@@ -59,6 +55,7 @@ def target_of(attribute: Callable[[str], int], capability: int, allow_tf32: bool
 
 class CudaBackend:
     queues = CudaQueues()
+    compilers = min(os.cpu_count() or 1, 16)  # Python renders one by one, so more would idle.
 
     def __init__(self, index: int) -> None:
         self.context = context = Context(index)
@@ -98,19 +95,7 @@ class CudaBackend:
 
     # ---- Compiling ----
 
-    def compile(self, kernel: Kernel) -> Code:
-        return self._with_image(self._render(kernel))
-
-    def compile_all(self, kernels: Iterable[Kernel]) -> list[Code]:
-        if not threading.main_thread().is_alive():  # Python is ending, and starts no threads.
-            return list(map(self.compile, kernels))
-        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_COMPILING))
-        try:  # NVRTC lets go of the GIL, so it works while the next kernel is rendered.
-            return list(pool.map(self._with_image, map(self._render, kernels)))
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-    def _render(self, kernel: Kernel) -> Code:
+    def compile(self, kernel: Kernel) -> Callable[[], Code]:
         limits, threads, shared = self.target.threads, threads_of(kernel), shared_layout(kernel)[1]
         assert limits is not None
         if threads > limits.most_per_task or shared > limits.shared_bytes:
@@ -118,10 +103,8 @@ class CudaBackend:
                 f"{kernel.name} takes {threads} threads and {shared} bytes of shared memory, but "
                 f"{self._name} has {limits.most_per_task} and {limits.shared_bytes}"
             )
-        return Code(render(kernel, CUDA), b"", shared, entry_of(kernel), threads)
-
-    def _with_image(self, code: Code) -> Code:
-        return replace(code, image=self.compiler.image(code.source, code.entry))
+        source, entry = render(kernel, CUDA), entry_of(kernel)
+        return lambda: Code(source, self.compiler.image(source, entry), shared, entry, threads)
 
     def assembly(self, code: Code) -> str:
         return self.compiler.ptx(code.source, code.entry)

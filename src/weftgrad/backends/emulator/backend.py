@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from weftgrad import settings
 from weftgrad.backends.emulator.faults import EmulationError
@@ -25,7 +26,7 @@ def open_backend(index: int) -> EmulatorBackend:
 
 
 class EmulatorBackend:
-    queues = None
+    queues, compilers = None, 0
 
     def __init__(self, device: str) -> None:
         self.memory = DeviceMemory()
@@ -44,11 +45,11 @@ class EmulatorBackend:
     def describe(self) -> str:
         return f"an emulator of {self.identity}"
 
-    def compile(self, kernel: Kernel) -> Code:
+    def compile(self, kernel: Kernel) -> Callable[[], Code]:
         """The image is the name of the target, which may have changed when the code runs."""
         source = print_kernel(kernel)
         _kernels.put(source, kernel)
-        return Code(source, self.identity.encode(), 0)
+        return partial(Code, source, self.identity.encode(), 0)
 
     def launch(self, program: Program, arguments: Sequence[int]) -> None:
         kernel, target = _kernel_of(program.code), VARIANTS[program.code.image.decode()]

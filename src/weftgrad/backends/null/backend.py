@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -82,6 +83,8 @@ class Timetable:
 
 
 class NullBackend:
+    compilers = 0
+
     queues, identity = NullQueues(), "nothing"
 
     def __init__(self, index: int) -> None:
@@ -94,8 +97,8 @@ class NullBackend:
     def describe(self) -> str:
         return f"counts the kernels for {settings.EMU_TARGET.value}, and computes nothing"
 
-    def compile(self, kernel: Kernel) -> Code:
-        return Code("", b"", 0)
+    def compile(self, kernel: Kernel) -> Callable[[], Code]:
+        return lambda: Code("", b"", 0)
 
     def synchronize(self) -> None:
         pass

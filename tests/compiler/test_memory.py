@@ -1,6 +1,7 @@
 import itertools
 import random
 
+import pytest
 import torch
 from support import against_torch, normal
 
@@ -8,10 +9,14 @@ from weftgrad.compiler.memory import ALIGNMENT, pack
 from weftgrad.runtime.buffer import Arena
 
 
-def test_temporaries_that_live_together_never_overlap():
+@pytest.mark.parametrize(("unit", "slack"), [(1, 1.25), (1 << 20, 1.02)])
+def test_temporaries_that_live_together_never_overlap(unit, slack):
     rng, arenas, peaks = random.Random(0), 0, 0
     for _ in range(300):
-        sizes = {i: rng.choice([0, 1, 64, 100, 640, 4096, 5000]) for i in range(rng.randint(1, 25))}
+        sizes = {
+            i: unit * rng.choice([0, 1, 64, 100, 640, 4096, 5000])
+            for i in range(rng.randint(1, 25))
+        }
         uses = [[] for _ in range(20)]
         for item in sizes:
             first = rng.randrange(20)
@@ -26,7 +31,7 @@ def test_temporaries_that_live_together_never_overlap():
             assert all(a[1] <= b[0] for a, b in itertools.pairwise(spans))
             peak = max(peak, sum(sizes[i] for i in live))
         arenas, peaks = arenas + arena, peaks + peak
-    assert arenas < 1.25 * peaks  # No packing can do with less than the peak.
+    assert arenas < slack * peaks  # No packing can do with less than the peak.
 
 
 def test_a_chain_needs_two_buffers():

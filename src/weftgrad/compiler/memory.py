@@ -3,23 +3,64 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TypeVar
 
 T = TypeVar("T", bound=Hashable)
 ALIGNMENT = 64  # A cache line, so that two cores never write to the same one.
+WORTH_REPACKING, MOST_REPACKED = 8 << 20, 2000  # Wasted bytes, and temporaries.
 
 
 def pack(uses: Sequence[Sequence[T]], sizes: Mapping[T, int]) -> tuple[dict[T, int], int]:
     """Given the temporaries that each step uses: each one's offset, and the arena's size."""
+    rooms = {x: max(1, -(-sizes[x] // ALIGNMENT)) * ALIGNMENT for items in uses for x in items}
+    first_use = {item: step for step, items in reversed([*enumerate(uses)]) for item in items}
     last_use = {item: step for step, items in enumerate(uses) for item in items}
+    changes = [0] * (len(uses) + 1)
+    for item, room in rooms.items():
+        changes[first_use[item]] += room
+        changes[last_use[item] + 1] -= room
+    live, packing = list(itertools.accumulate(changes)), _in_order_of_use(uses, rooms, last_use)
+    if packing[1] - max(live) < WORTH_REPACKING or len(rooms) > MOST_REPACKED:
+        return packing
+    # Training frees its temporaries as a stack does. So those at the peak go first, by lifetime.
+    peak, largest = live.index(max(live)), sorted(rooms, key=lambda item: -rooms[item])
+    stacked = sorted(
+        largest,
+        key=lambda x: (first_use[x] <= peak <= last_use[x]) * (first_use[x] - last_use[x] - 1),
+    )
+    others = (_lowest_fit(order, rooms, first_use, last_use) for order in (largest, stacked))
+    return min(packing, *others, key=lambda pair: pair[1])
+
+
+def _lowest_fit(
+    order: Sequence[T],
+    rooms: Mapping[T, int],
+    first_use: Mapping[T, int],
+    last_use: Mapping[T, int],
+) -> tuple[dict[T, int], int]:
+    """Wastes less, since it sees whole lifetimes, but takes quadratic time."""
+    placed: list[tuple[int, int, int, int]] = []  # Bytes from and to, and steps from and to.
+    offsets = {}
+    for item in order:
+        offset, room, first, last = 0, rooms[item], first_use[item], last_use[item]
+        for start, stop, since, until in placed:
+            if offset + room <= start:
+                break
+            if since <= last and first <= until:
+                offset = max(offset, stop)
+        bisect.insort(placed, (offset, offset + room, first, last))
+        offsets[item] = offset
+    return offsets, max(stop for _, stop, _, _ in placed)
+
+
+def _in_order_of_use(
+    uses: Sequence[Sequence[T]], rooms: Mapping[T, int], last_use: Mapping[T, int]
+) -> tuple[dict[T, int], int]:
     offsets: dict[T, int] = {}
     gaps: list[tuple[int, int]] = []  # (start, stop), in order, with no two touching.
-    end = 0
-
-    def room(item: T) -> int:
-        return max(1, -(-sizes[item] // ALIGNMENT)) * ALIGNMENT
-
+    end, room = 0, rooms.__getitem__
     for step, items in enumerate(uses):
         for item in sorted(dict.fromkeys(items), key=room, reverse=True):
             if item in offsets:

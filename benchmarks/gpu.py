@@ -28,7 +28,7 @@ class Workload:
     sizes: tuple
     tiny_sizes: tuple
     weights: int = 0  # The last inputs, which are scaled to keep the values near 1.
-    gradients: bool = False  # Of the result's sum of squares, by the weights.
+    gradients: bool = False  # Of the result's sum of squares, by the weights, or else by all.
     is_narrow: bool = True
 
 
@@ -72,6 +72,11 @@ CONVOLUTIONS = (
     convolutions(F.conv2d, F.max_pool2d),
     convolution_shapes,
 )
+ATTENTION = (
+    lambda q, k, v: q.scaled_dot_product_attention(k, v, is_causal=True),
+    lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True),
+    lambda *shape: [shape] * 3,
+)
 WORKLOADS = {
     "matmul": Workload(product, product, product_shapes, (4096, 4096, 4096), (32, 32, 32)),
     "matmul_ragged": Workload(product, product, product_shapes, (4000, 3000, 5000), (19, 23, 29)),
@@ -92,13 +97,8 @@ WORKLOADS = {
         (16384, 4096),
         (8, 100),
     ),
-    "attention": Workload(
-        lambda q, k, v: q.scaled_dot_product_attention(k, v, is_causal=True),
-        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True),
-        lambda *shape: [shape] * 3,
-        (4, 16, 4096, 64),
-        (1, 2, 20, 8),
-    ),
+    "attention": Workload(*ATTENTION, (4, 16, 4096, 64), (1, 2, 20, 8)),
+    "attention_gradients": Workload(*ATTENTION, (4, 16, 2048, 128), (1, 2, 20, 8), gradients=True),
     "convolution": Workload(*CONVOLUTIONS, (64, 64, 56), (2, 4, 8), weights=2),
     "convolution_gradients": Workload(
         *CONVOLUTIONS, (64, 64, 56), (2, 4, 8), weights=2, gradients=True

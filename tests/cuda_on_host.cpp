@@ -16,7 +16,7 @@ typedef __fp16 Half;
 typedef _Float16 Half;
 #endif
 
-enum State { READY, AT_BARRIER, AT_WARP, DONE };
+enum State { READY, AT_BARRIER, AT_WARP, POLLING, DONE };
 const int WARP = 32, MOST_THREADS = 1024, WORDS = 6;
 const size_t STACK_BYTES = 1 << 20;
 
@@ -25,13 +25,14 @@ static Fiber fibers[MOST_THREADS];
 static jmp_buf scheduler, abandon;
 static unsigned task, thread;
 static uint32_t posted[MOST_THREADS][WORDS], published[MOST_THREADS][WORDS];
-alignas(64) static char shared[16 + (256 << 10)];  // Used from 16 on, to be aligned to no more.
+alignas(1024) static char shared[16 + (256 << 10)];  // Used from 16 on, to be aligned to no more.
 static size_t shared_bytes;
 static void (*kernel)(const int64_t*);
 static const int64_t* arguments;
 static const uint64_t* ranges;  // A start and a size for each argument, and the arguments' own.
 static int range_count;
 static const char* fault;
+static unsigned long changes;  // To anything that a polling thread may be waiting for.
 
 static void fail(const char* why) { fault = why; _longjmp(abandon, 1); }
 
@@ -67,23 +68,32 @@ static void resume() {
 // Each warp runs as far as it can before the next starts, which shows up missing barriers.
 static State run_warp(unsigned first, unsigned end) {
   while (true) {
-    for (thread = first; thread < end; thread++) resume();
+    for (thread = first; thread < end; thread++)
+      if (fibers[thread].state == READY || fibers[thread].state == POLLING) resume();
+    for (unsigned i = first; i < end; i++)
+      if (fibers[i].state == POLLING) return POLLING;
     for (unsigned i = first; i < end; i++)
       if (fibers[i].state != fibers[first].state) fail("only part of a warp waits");
     if (fibers[first].state != AT_WARP) return fibers[first].state;
     memcpy(published[first], posted[first], sizeof posted[0] * (end - first));
+    for (unsigned i = first; i < end; i++) fibers[i].state = READY;
   }
 }
 
 static void run_task(unsigned threads) {
   memset(shared + 16, 0xff, shared_bytes);
-  for (unsigned i = 0; i < threads; i++) fibers[i].is_new = true;
-  for (State state = READY; state != DONE;)
-    for (unsigned first = 0; first < threads; first += WARP) {
-      State reached = run_warp(first, first + WARP < threads ? first + WARP : threads);
-      if (first && reached != state) fail("only some warps reach a barrier");
-      state = reached;
-    }
+  for (unsigned i = 0; i < threads; i++) fibers[i].is_new = true, fibers[i].state = READY;
+  while (true) {
+    unsigned long before = changes;
+    unsigned reached = 0;
+    for (unsigned first = 0; first < threads; first += WARP)
+      reached |= 1 << run_warp(first, first + WARP < threads ? first + WARP : threads);
+    if (reached == 1 << DONE) return;
+    if (reached == 1 << AT_BARRIER)
+      for (unsigned i = 0; i < threads; i++) fibers[i].state = READY;
+    else if (reached & 1 << AT_BARRIER) fail("only some warps reach a barrier");
+    else if (changes == before) fail("a deadlock");
+  }
 }
 
 static bool inside(uint64_t address, size_t size, uint64_t start, size_t extent) {
@@ -126,6 +136,19 @@ uint16_t to_half(float value) { Half x = value; uint16_t bits; memcpy(&bits, &x,
 uint32_t exchange(uint32_t word, int lane) {
   if (lane < 0 || lane >= WARP) fail("an exchange names a lane that no warp has");
   return gather(&word, 1)[lane][0];
+}
+
+uint32_t ballot(bool holds) {
+  uint32_t word = holds, bits = 0;
+  auto lanes = gather(&word, 1);
+  for (int lane = 0; lane < WARP; lane++) bits |= lanes[lane][0] << lane;
+  return bits;
+}
+
+uint16_t to_bfloat16(float x) {
+  uint32_t bits;
+  memcpy(&bits, &x, 4);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
 static float element(uint32_t word, int half, char kind) {

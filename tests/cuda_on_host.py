@@ -20,7 +20,8 @@ typedef unsigned long long u64; typedef float f32; typedef double f64;
 struct alignas(8) uint2 { u32 x, y; };
 struct alignas(16) uint4 { u32 x, y, z, w; };
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
+#define __grid_constant__
 extern "C" {
 u32 task_index(), thread_index(), exchange(u32, i32);
 u8* shared_memory();
@@ -49,7 +50,51 @@ template <class T> T compare_and_swap(T* p, T old, T x) {
 }
 MMA(16, float16, 'h') MMA(16, bfloat16, 'b') MMA(8, float16, 'h') MMA(8, bfloat16, 'b')
 MMA(8, float32, 't')
+extern "C" { u16 to_bfloat16(f32); u32 ballot(bool); }
+#define PAIR(name, one) inline u32 name(f32 a, f32 b) { return one(a) | (u32)one(b) << 16; }
+PAIR(to_float16_pair, to_half) PAIR(to_bfloat16_pair, to_bfloat16)
+inline u32 popcount(u32 x) { return __builtin_popcount(x); }
+inline f32 rough_exp2(f32 x) { return x < -126 ? 0 : __builtin_exp2f(x); }
+inline f32 larger(f32 x, f32 y) { return __builtin_fmaxf(x, y); }
 """
+ASYNCHRONOUS = """
+struct TensorMap { u64 opaque[16]; };
+extern "C" {
+u32 shared_address(const void*);
+void warp_barrier(), async_copy(void*, const void*, u32), init_barrier(u64*, u32);
+void count(u64*, int, int), await_phase(u64*, u32), move_matrices(const void*, u32*, char);
+void move_box(void*, const TensorMap*, u64*, const i32*, int);
+void group_multiply(f32*, int, u64, const u32*, u64, bool, bool, char, bool);
+}
+#define NOTHING(name) template <int = 0, class... T> void name(T&...) {}
+NOTHING(await_copies) NOTHING(keep_registers) NOTHING(take_registers) NOTHING(fence_for_engines)
+NOTHING(await_stores) NOTHING(wgmma_fence) NOTHING(wgmma_commit) NOTHING(wgmma_wait) NOTHING(pin)
+#define LDMATRIX(name, how) inline uint4 name(void* p) { uint4 x; move_matrices(p, &x.x, how); \\
+  return x; }
+LDMATRIX(ldmatrix, 'l') LDMATRIX(ldmatrix_turned, 't')
+template <class... T> void stmatrix(void* p, T... x) { u32 all[] = {(u32)x...};
+  move_matrices(p, all, 's'); }
+inline bool is_elected() { return thread_index() % 32 == 0; }
+inline void arrive(u64* p, u32 nbytes = 0) { count(p, 1, nbytes); }
+template <class... T> void bulk_load(void* p, const TensorMap& map, u64* barrier, T... x) {
+  i32 corner[] = {x...}; move_box(p, &map, barrier, corner, sizeof...(x)); }
+template <class... T> void bulk_store(void* p, const TensorMap& map, T... x) {
+  bulk_load(p, map, nullptr, x...); }
+"""
+# A kernel's own function for wgmma. What it does is read from its assembly, and not from its name.
+WGMMA = re.compile(
+    r"INLINE (void wgmma_[^{]*)\{.*?m64n(\d+)k16\.f32\.(b?f).*?p, 1, 1, (?:(\d), )?(\d);.*?\n\}",
+    re.S,
+)
+
+
+def _for_the_host(found):
+    heading, n, kind, a_turned, b_turned = found.groups()
+    a = f"a, nullptr, b, {a_turned}" if a_turned else "0, a, b, 0"
+    kind = "'b'" if kind == "bf" else "'h'"
+    return f"inline {heading}{{ group_multiply(d, {n}, {a}, {b_turned}, {kind}, adds); }}"
+
+
 CHECKS = (
     "-fsanitize=signed-integer-overflow,shift,integer-divide-by-zero,float-cast-overflow",
     "-fsanitize=alignment,bounds,kernel-address",
@@ -83,7 +128,9 @@ def build(source, *flags):
 
 @cache
 def _runtime():
-    path = build(Path(__file__).with_suffix(".cpp").read_text(), "-O1")
+    here = Path(__file__).parent
+    parts = (here / name for name in ("cuda_on_host.cpp", "hopper_on_host.cpp"))
+    path = build("".join(part.read_text() for part in parts), "-O2")
     launch = ctypes.CDLL(path).launch
     pointer, unsigned = ctypes.c_void_p, ctypes.c_uint
     launch.argtypes = pointer, unsigned, unsigned, ctypes.c_size_t, pointer, pointer, ctypes.c_int
@@ -93,14 +140,16 @@ def _runtime():
 
 def heading_of(source):
     """A rendered kernel's launch bound, name and parameter types."""
-    threads, name, parameters = re.search(r"bounds__\((\d+)\) (\w+)\((.*)\)", source).groups()
-    return int(threads), name, [part.split()[0] for part in parameters.split(",") if part]
+    found = re.search(r"bounds__\((\d+)(?:, 1)?\) (\w+)\((.*)\)", source)
+    return int(found[1]), found[2], [part.split()[-2] for part in found[3].split(",") if part]
 
 
 @cache
 def _compiled(source):
     _, name, kinds = heading_of(source)
-    arguments = ", ".join(f"({kind})words[{i}]" for i, kind in enumerate(kinds))
+    casts = ["*(TensorMap*)" if kind == "TensorMap" else f"({kind})" for kind in kinds]
+    arguments = ", ".join(f"{cast}words[{i}]" for i, cast in enumerate(casts))
+    source = ASYNCHRONOUS + WGMMA.sub(_for_the_host, source)
     caller = f'extern "C" void call(const i64* words) {{ {name}({arguments}); }}'
     flags = ("-ffp-contract=off", "-fno-strict-aliasing", *CHECKS, "-nostdlib", _runtime()[0])
     return ctypes.CDLL(build(PRELUDE + source + caller, *flags)).call

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 import torch.nn.functional as F  # noqa: N812
-from support import normal
+from support import check, normal
 
 from weftgrad import Tensor, Variable
 
@@ -58,6 +58,14 @@ class Program:
             upstream = torch.tensor(_upstream(results[0].shape))
             results += torch.autograd.grad(results[0], leaves, upstream, materialize_grads=True)
         return [result.detach().numpy() for result in results]
+
+    def check(self):
+        """On the default device."""
+        results = self.results(*(x.realize() for x in self.inputs()))
+        Tensor.realize(*results)
+        for got, want in zip(results, self.expected(), strict=True):
+            scale = float(np.abs(want).max()) if want.dtype.kind == "f" else 0
+            check(got, want, atol=self.tolerance * scale)
 
 
 def _upstream(shape):
@@ -213,6 +221,8 @@ PROGRAMS = {
     "short sorts": _forward(*_sorted(1), (50, 7), dtype="int8"),
     "sorted values": _both(lambda x: x.sort(0)[0], None, (100, 3)),
     "long sort": _forward(*_sorted(1, descending=True), (2, 2500), dtype="int64"),
+    "radix sort": _forward(*_sorted(1), (2, 4500), dtype="float16"),
+    "radix sort of words": _forward(*_sorted(0, descending=True), (17_000,)),
     "top few": _forward(*_sorted(0, True, 5), (1500,), dtype="float16"),
     # ---- Attention ----
     "causal attention": _attention(
@@ -228,5 +238,67 @@ PROGRAMS = {
     ),
     "symbolic product": _symbolic(lambda n, x: (x[:n] @ x[:n].T) @ x[:n], 80, 37, (80, 24)),
     "symbolic sort": _symbolic(lambda n, x: x[:n].sort(0)[0], 3000, 1100, (3000,)),
+    "symbolic long sort": _symbolic(lambda n, x: x[:n].sort(0)[0], 17_000, 2100, (17_000,)),
     "symbolic attention": _symbolic(_causal_prefix, 150, 66, (1, 150, 8)),
+}
+
+
+def _packed_heads(x):
+    """As a transformer has them: three slices of one tensor, and the heads joined again."""
+    q, k, v = x.reshape(2, 136, 3, 2, 64).permute(2, 0, 3, 1, 4)
+    attend = getattr(type(x), "scaled_dot_product_attention", F.scaled_dot_product_attention)
+    return attend(q, k, v, is_causal=True).permute(0, 2, 1, 3).reshape(2, 136, 128) * 2
+
+
+def _bfloat16(function, *shapes):
+    return _both(function, None, *shapes, dtype="bfloat16")
+
+
+# On Hopper each of these must multiply with warpgroups. Elsewhere they would add little but time.
+FOR_WARPGROUPS = {
+    "all four layouts": _bfloat16(lambda a, b, c: a @ b + c.T @ b, (136, 72), (72, 200), (72, 136)),
+    "wide tiles": _forward(lambda a, b: a @ b.T, None, (256, 136), (1024, 136), dtype="bfloat16"),
+    "bands of tiles": _forward(lambda a, b: a @ b, None, (1300, 16), (16, 392), dtype="float16"),
+    "long ring": _forward(lambda a, b: a @ b, None, (200, 720), (720, 136), dtype="bfloat16"),
+    "odd width": _forward(lambda a, b: a @ b.T, None, (70, 64), (77, 64), dtype="bfloat16"),
+    "bias, activation and residual": _bfloat16(
+        lambda x, w, b, r: (x @ w.T + b).tanh() + r, (140, 64), (200, 64), (200,), (140, 200)
+    ),
+    "float result": _forward(
+        lambda a, b: (a @ b).float(), None, (40, 64), (64, 72), dtype="float16"
+    ),
+    "shared batches": _bfloat16(lambda a, b: a @ b, (2, 3, 40, 24), (3, 24, 48)),
+    "slices": _forward(
+        lambda a: a[1, 8:, 16:80] @ a[0, :64, 8:48], None, (2, 90, 96), dtype="float16"
+    ),
+    "split": _forward(lambda a, b: (a.T @ b).relu(), None, (7000, 24), (7000, 40), dtype="float16"),
+    "packed operands": _forward(
+        lambda a, b: a.relu() @ b, None, (390, 21), (21, 387), dtype="bfloat16"
+    ),
+    "heads of 64": _bfloat16(_packed_heads, (2, 136, 384)),
+    "grouped heads of 128": _attention(
+        (4, 300, 128),
+        (2, 300, 128),
+        (2, 300, 128),
+        is_causal=True,
+        enable_gqa=True,
+        dtype="bfloat16",
+    ),
+    "cross attention": _attention((2, 70, 64), (2, 333, 64), (2, 333, 96), dtype="float16"),
+    "more keys than queries": _attention(
+        (9, 64), (270, 64), (270, 64), is_causal=True, dtype="float16"
+    ),
+    "more queries than keys": _attention(
+        (5, 260, 20), (5, 9, 20), (5, 9, 12), is_causal=True, dtype="float16"
+    ),
+}
+# These take cp.async and ldmatrix.
+FOR_ASYNC_COPIES = {
+    "convolutions in a row": _both(
+        lambda x, v, w: x.conv2d(v).relu().conv2d(w, padding=1),
+        lambda x, v, w: F.conv2d(F.conv2d(x, v).relu(), w, padding=1),
+        *((2, 3, 15, 15), (16, 3, 1, 1), (24, 16, 3, 3)),
+        dtype="float16",
+    ),
+    "one odd operand": _forward(lambda a, b: a @ b, None, (40, 163), (163, 48), dtype="bfloat16"),
 }

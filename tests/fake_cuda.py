@@ -444,7 +444,7 @@ class FakeDriver:
             raise RefusedError(Status.CUDA_ERROR_NOT_FOUND)
         if source := SOURCES.get(image):
             most_threads, _, kinds = cuda_on_host.heading_of(source)
-            sizes = [8] * len(kinds)
+            sizes = [128 if kind == "TensorMap" else 8 for kind in kinds]
         else:  # Ready-made code is not run. Its launches are noted.
             widths = re.findall(rb"\.param \.\w(\d+)", declared[1]) if declared else []
             most_threads, sizes = 1024, [int(bits) // 8 for bits in widths]
@@ -457,6 +457,34 @@ class FakeDriver:
         if value > self.card.most_shared_bytes:
             raise RefusedError(Status.CUDA_ERROR_INVALID_VALUE)
         self.find(handle, "function").most_shared = value
+
+    @entry("piupppppiiii")
+    def cuTensorMapEncodeTiled(self, out, dtype, rank, address, *rest):
+        """With the limits that cuda.h lists."""
+        shape, strides, box, steps = (
+            list((kind * count).from_address(array))
+            for array, kind, count in zip(
+                rest,
+                (c_uint64, c_uint64, c_uint, c_uint),
+                (rank, rank - 1, rank, rank),
+                strict=False,
+            )
+        )
+        strides.insert(0, 2)
+        require(
+            cu.CUtensorMapDataType(dtype).name.endswith("16") and steps == [1] * rank, "unmodelled"
+        )
+        require(cu.CUtensorMapSwizzle(rest[5]).name.endswith("_128B"), "another swizzle")
+        require(rest[4] == rest[7] == 0, "an interleave, or NaN outside the tensor")
+        require(1 <= rank <= 5 and all(0 < n <= 2**32 for n in shape), "a bad shape")
+        require(not any(x % 16 for x in (address, *strides[1:])), "not aligned to 16 bytes")
+        require(all(strides[i + 1] >= shape[i] * strides[i] for i in range(rank - 1)), "overlaps")
+        require(all(0 < n <= 256 for n in box) and box[0] == 64, "a bad box")
+        self.card.bytes_at(
+            address, 2 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
+        )
+        fields = (x for part in (shape, strides, box) for x in (*part, *[0] * (5 - rank)))
+        ctypes.memmove(out, struct.pack("12Q5H22x", address, rank, *fields), 128)
 
     def read_launch(self, handle, sizes, parameters, extra):
         """Copies the arguments, as the driver does during the call."""
@@ -476,13 +504,18 @@ class FakeDriver:
         if function.source is None:
             return
         require(launch.grid[1:] == launch.block[1:] == (1, 1), "rendered kernels have one axis")
-        words, ranges = [struct.unpack("q", raw)[0] for raw in launch.arguments], []
+        words, ranges, maps = [struct.unpack("q", raw[:8])[0] for raw in launch.arguments], [], []
         for i, kind in enumerate(cuda_on_host.heading_of(function.source)[2]):
             if kind.endswith("*"):
                 require(words[i] % 16 == 0, f"argument {i} is not aligned")
                 memory = self.card.bytes_at(words[i])
                 words[i] = memory.ctypes.data
                 ranges.append((words[i], len(memory)))
+            elif kind == "TensorMap":
+                maps.append(np.frombuffer(launch.arguments[i], np.uint64).copy())
+                maps[-1][0] = self.card.bytes_at(words[i]).ctypes.data
+                words[i] = maps[-1].ctypes.data
+                ranges.append((words[i], 128))
         try:
             sizes = launch.grid[0], launch.block[0], launch.shared_bytes
             cuda_on_host.run(function.source, *sizes, words, ranges)

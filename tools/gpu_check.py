@@ -4,7 +4,8 @@ make gpu-check, or: python tools/gpu_check.py [--device CUDA] [--tiny] [--logs F
 
 Each job is a process of its own with a time limit, so a crash or a hang costs one row. Tests run
 side by side, and benchmarks one at a time after them. Each stage ends at its deadline, come what
-may, and the stages add up to less than eight minutes.
+may, and the stages add up to less than eight minutes. On CUDA, the device suite and the benchmarks
+run both without and with HOPPER=1.
 """
 
 import argparse
@@ -21,17 +22,18 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PROBE_SECONDS, TEST_SECONDS, BENCHMARK_SECONDS = 30, 210, 220
+PROBE_SECONDS, TEST_SECONDS, BENCHMARK_SECONDS = 30, 170, 265
 ONE_BENCHMARK_SECONDS = 50
-MOST_AT_ONCE = 12
+MOST_AT_ONCE = 16
 SUITE_SHARES = 4
 WORKLOADS = (
     *("matmul", "pointwise", "norm_softmax", "attention", "mlp", "convolution", "sort_scan"),
     *("small_steps", "matmul_ragged", "mlp_decode", "mlp_gradients", "convolution_gradients"),
+    "attention_gradients",
 )
 CARD_TESTS = {
     "operations": "tests/render/test_c.py",
@@ -70,6 +72,7 @@ class Job:
     name: str
     command: list[str]
     summary: Callable[[str], str]  # Of its output.
+    hopper: int = 0  # The setting.
 
 
 def last_line(output):
@@ -108,33 +111,40 @@ def pytest_command(*paths, share=0, shares=1):
     return [sys.executable, "-c", PYTEST, str(share), str(shares), *paths]
 
 
+def with_and_without_hopper(jobs, device):
+    """Side by side, so that both get their turn before a deadline."""
+    if device != "CUDA":
+        return jobs
+    return [x for job in jobs for x in (job, replace(job, name=f"{job.name} HOPPER", hopper=1))]
+
+
 def test_jobs(device, sanitizer):
     jobs = []
     for share in range(SUITE_SHARES):
         tests = pytest_command("tests/devices", share=share, shares=SUITE_SHARES)
         jobs.append(Job(f"device suite {share + 1}/{SUITE_SHARES}", tests, pytest_summary))
-    if device == "CUDA":
-        jobs += [Job(k, pytest_command(path), pytest_summary) for k, path in CARD_TESTS.items()]
     if sanitizer:  # The bindings ask for functions that an older driver lacks.
         for tool in ("memcheck", "racecheck"):
             checked = [sanitizer, f"--tool={tool}", "--error-exitcode=9", "--report-api-errors=no"]
-            for share in range(2):
-                tests = pytest_command("tests/devices/test_programs.py", share=share, shares=2)
-                jobs.append(Job(f"{tool} {share + 1}/2", checked + tests, pytest_summary))
-    return jobs
+            tests = pytest_command("tests/devices/test_programs.py")
+            jobs.append(Job(tool, checked + tests, pytest_summary))
+    own = [Job(name, pytest_command(path), pytest_summary) for name, path in CARD_TESTS.items()]
+    return own * (device == "CUDA") + with_and_without_hopper(jobs, device)
 
 
 def benchmark_jobs(device, tiny):
     command = [sys.executable, "benchmarks/gpu.py", "--json", f"--device={device}"]
-    return [
+    jobs = [
         Job(name, [*command, *["--tiny"] * tiny, name], benchmark_summary) for name in WORKLOADS
     ]
+    return with_and_without_hopper(jobs, device)
 
 
 def run(job, deadline, environment, logs):
     start, log = time.monotonic(), logs / (re.sub(r"\W+", "_", job.name) + ".log")
     if deadline - start < 1:
         return Row(job.name, "NOT RUN", "its stage had no time left")
+    environment = {**environment, "HOPPER": str(job.hopper)}
     with log.open("w") as file:
         streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
         process = subprocess.Popen(
@@ -202,9 +212,9 @@ def main():
     logs = (options.logs or Path(tempfile.mkdtemp(prefix="weftgrad-gpu-check-"))).resolve()
     logs.mkdir(parents=True, exist_ok=True)
     rows = check(options, logs)
-    print(f"\n{'job':24}{'result':11}{'time':>6}  detail")
+    print(f"\n{'job':30}{'result':11}{'time':>6}  detail")
     for row in rows:
-        print(f"{row.name:24}{row.verdict:11}{row.seconds:4.0f} s  {row.detail[:160]}")
+        print(f"{row.name:30}{row.verdict:11}{row.seconds:4.0f} s  {row.detail[:160]}")
     print(f"\nPython is {sys.executable}, and each job's output is in {logs}")
     return int(any(row.verdict.isupper() for row in rows))
 

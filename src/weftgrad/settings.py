@@ -199,8 +199,11 @@ DEFAULT_INT = Setting("DEFAULT_INT", "int32", ("int8", "int16", "int32", "int64"
 NUM_CPU_THREADS = Setting("NUM_CPU_THREADS", 0, range(1025))
 CPU_ISA = Setting("CPU_ISA", "native", ("native", "avx512", "avx2", "sse2", "neon"))
 EMU_TARGET = Setting(
-    "EMU_TARGET", "sm_80", ("sm_75", "sm_80", "rdna3", "rdna4", "cdna3", "metal", "intel", "amx")
+    "EMU_TARGET",
+    "sm_80",
+    ("sm_75", "sm_80", "sm_90", "rdna3", "rdna4", "cdna3", "metal", "intel", "amx"),
 )
+HOPPER = Setting("HOPPER", 0, range(2))
 ALLOW_TF32 = Setting("ALLOW_TF32", 0, range(2))
 OPTIM_DTYPE = Setting("OPTIM_DTYPE", "float32", _FLOATS)
 PROFILE = Profile("PROFILE", 0, range(3))

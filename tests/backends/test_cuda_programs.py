@@ -6,13 +6,12 @@ import re
 import numpy as np
 import pytest
 from cuda_support import fake_driver
-from device_programs import PROGRAMS
-from support import check
+from device_programs import FOR_ASYNC_COPIES, FOR_WARPGROUPS, PROGRAMS
 
 pytest.importorskip("cuda.bindings._internal.driver", reason="the fake needs later bindings")
 from fake_cuda import Card
 
-from weftgrad import Device, Tensor
+from weftgrad import Context, Device, Tensor, TinyJit
 from weftgrad.backends.cuda.compiler import Compiler
 from weftgrad.runtime import programs
 
@@ -20,12 +19,33 @@ from weftgrad.runtime import programs
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_program_on_sm_90(name):
     with fake_driver(Card(90, most_shared_bytes=227 << 10)):
-        program = PROGRAMS[name]
-        results = program.results()
-        Tensor.realize(*results)
-        for got, want in zip(results, program.expected(), strict=True):
-            scale = float(np.abs(want).max()) if want.dtype.kind == "f" else 0
-            check(got, want, atol=program.tolerance * scale)
+        PROGRAMS[name].check()
+
+
+@pytest.mark.parametrize("name", FOR_WARPGROUPS | FOR_ASYNC_COPIES)
+def test_hopper_program(name):
+    with fake_driver(Card(90, most_shared_bytes=227 << 10)) as driver, Context(HOPPER=1):
+        (FOR_WARPGROUPS | FOR_ASYNC_COPIES)[name].check()
+        assert driver.calls["cuTensorMapEncodeTiled"] or name in FOR_ASYNC_COPIES
+
+
+def test_hopper_is_off_unless_it_is_asked_for():
+    with fake_driver(Card(90, most_shared_bytes=227 << 10)) as driver:
+        FOR_WARPGROUPS["odd width"].check()
+        assert not driver.calls["cuTensorMapEncodeTiled"]
+
+
+def test_a_graph_gets_new_tensor_maps_with_new_inputs():
+    with fake_driver(Card(90)) as driver, Context(HOPPER=1):
+        w = Tensor.eye(64).half().realize()
+        twice = TinyJit(lambda x: ((x @ w) + 1) @ w)
+        inputs = [Tensor.full((16, 64), i).half().contiguous().realize() for i in range(7)]
+        results = [twice(x) for x in inputs]
+        assert [np.unique(y.numpy()).tolist() for y in results] == [[i + 1] for i in range(7)]
+        assert (
+            driver.calls["cuGraphExecKernelNodeSetParams"]
+            and driver.calls["cuTensorMapEncodeTiled"]
+        )
 
 
 @pytest.mark.parametrize("part", range(4))
@@ -36,7 +56,7 @@ def test_nvrtc_compiles_every_kernel(capability, shared_kib, part, monkeypatch):
     with fake_driver(Card(capability, most_shared_bytes=shared_kib << 10)):
         gpu = Device["CUDA"]
         monkeypatch.setattr(programs, "_programs", programs.cache.Recent(1024))
-        monkeypatch.setattr(gpu, "_with_image", lambda code: sources.setdefault(code.source, code))
+        monkeypatch.setattr(gpu.compiler, "image", lambda text, _: sources.setdefault(text, b""))
         monkeypatch.setattr(gpu.queues, "link", lambda *_: Idle())
         for program in list(PROGRAMS.values())[part::4]:
             Tensor.realize(*program.results())

@@ -1,5 +1,6 @@
 """What is fused into one kernel, and what is not."""
 
+import numpy as np
 import pytest
 from support import close, kernels_for, normal, stored
 
@@ -63,3 +64,11 @@ def test_writing_a_few_elements_touches_only_those():
     x.realize()
     assert GlobalCounters.global_mem < 1000
     assert x.diagonal()[[3, 5, 7]].tolist() == [1, 2, 1]
+
+
+@pytest.mark.parametrize(("rows", "is_one_kernel"), [(256, True), (4, False)])
+def test_long_rows_are_split_only_if_they_are_few(rows, is_one_kernel):
+    array = normal(rows, 33_000)
+    y = stored(array).softmax()
+    assert (kernels_for(y) == 1) == is_one_kernel
+    close(y * 1e4, 1e4 * np.exp(array) / np.exp(array).sum(1, keepdims=True))

@@ -7,11 +7,14 @@ import pytest
 from weftgrad import Context, settings
 
 CHOSEN = os.environ.get("TEST_DEVICE")
-DEVICES = [CHOSEN] if CHOSEN else ["CPU", *(f"EMU/{t}" for t in settings.EMU_TARGET.allowed)]
+EMULATED = [f"EMU/{target}" for target in (*settings.EMU_TARGET.allowed, "sm_80+HOPPER")]
+DEVICES = [CHOSEN] if CHOSEN else ["CPU", *EMULATED]
 
 
 @pytest.fixture(params=DEVICES, autouse=True)
 def device(request):
     name, _, target = request.param.partition("/")
-    with Context(DEV=name, EMU_TARGET=target or settings.EMU_TARGET.value):
+    target, _, switch = target.partition("+")
+    more = {switch: 1} if switch else {}
+    with Context(DEV=name, EMU_TARGET=target or settings.EMU_TARGET.value, **more):
         yield name

@@ -1,16 +1,23 @@
-import numpy as np
 import pytest
-from device_programs import PROGRAMS
-from support import check
+from device_programs import FOR_ASYNC_COPIES, FOR_WARPGROUPS, PROGRAMS
 
-from weftgrad import Tensor
+from weftgrad import Context, Device
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_program(name):
-    program = PROGRAMS[name]
-    results = program.results()
-    Tensor.realize(*results)
-    for got, want in zip(results, program.expected(), strict=True):
-        scale = float(np.abs(want).max()) if want.dtype.kind == "f" else 0
-        check(got, want, atol=program.tolerance * scale)
+    PROGRAMS[name].check()
+
+
+@pytest.mark.parametrize("name", FOR_WARPGROUPS | FOR_ASYNC_COPIES)
+def test_asynchronous_program(name, capsys, device):
+    threads = Device[device].target.threads
+    if not (threads and threads.has_async_copies):
+        pytest.skip("these are for asynchronous copies and warpgroups")
+    with Context(DEBUG=4):
+        (FOR_WARPGROUPS | FOR_ASYNC_COPIES)[name].check()
+    source = capsys.readouterr().out
+    if name in FOR_ASYNC_COPIES:
+        assert "async_copy(" in source and "ldmatrix" in source
+    else:
+        assert ("wgmma" in source) == threads.has_warpgroups

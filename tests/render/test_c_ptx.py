@@ -9,7 +9,8 @@ from kernels import parsed
 
 from weftgrad.backends.cuda.compiler import Compiler
 from weftgrad.errors import CompilerError
-from weftgrad.render.c import render, shared_layout
+from weftgrad.ir.asynchronous import shared_layout
+from weftgrad.render.c import render
 from weftgrad.render.c_dialects import CUDA
 
 

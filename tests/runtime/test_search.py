@@ -51,3 +51,13 @@ def test_a_way_that_is_wrong_is_reported(monkeypatch):
     monkeypatch.setattr(search, "alternatives", with_a_wrong_one)
     with Context(BEAM=1), pytest.raises(CompilerError, match="way 1 to compute contract_23_"):
         (stored(normal(23, 29)) @ stored(normal(29, 31))).realize()
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_a_gpu_has_ways_to_choose_from(target, monkeypatch):
+    races, race = [], search._race
+    monkeypatch.setattr(search, "_race", lambda *x: races.append(race(*x)) or races[0])
+    a, b = ((normal(*shape) > 1).astype("float16") for shape in ((130, 136), (136, 72)))
+    with Context(DEV="EMU", EMU_TARGET=target, BEAM=1):
+        check(stored(a) @ stored(b), a @ b)
+    assert list(map(len, races)) == [5]

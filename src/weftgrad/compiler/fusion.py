@@ -31,6 +31,8 @@ from weftgrad.kernel.templates.forms import LONGEST_ROW
 LARGEST_KERNEL = 400
 LARGEST_EPILOGUE = 150
 SHORTEST_ROW = 4
+# Rows that fill every core need no splitting, and a vocabulary's logits still fit in an L2 cache.
+MANY_ROWS, LONGEST_OF_MANY_ROWS = 256, 1 << 18
 
 
 @dataclass(frozen=True)
@@ -288,7 +290,8 @@ class _Fuser:
         if store is None:
             return False
         # A row is passed over again only if it fits in cache; a longer one is split instead.
-        is_long = domain.anchor is Anchor.ROW and points(domain.inner) > LONGEST_ROW
+        longest = LONGEST_OF_MANY_ROWS if points(domain.axes) >= MANY_ROWS else LONGEST_ROW
+        is_long = domain.anchor is Anchor.ROW and points(domain.inner) > longest
         if is_long and (is_anchor(node) or store.symbols & {*domain.inner}):
             return False
         written = {member.buffer: member.offset for member in members.values()}

@@ -12,6 +12,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from weftgrad.ir.asynchronous import (
+    WARP,
+    WARPGROUP,
+    AsyncCopy,
+    BulkLoad,
+    BulkStore,
+    GroupMultiply,
+    Roles,
+    roles_of,
+)
 from weftgrad.ir.expr import Binary, Expr, Fma, Negative, Op, Unary, Where, common_shape
 from weftgrad.ir.index import (
     FloorDiv,
@@ -70,7 +80,13 @@ _Tally = dict[Buffer | None, Size]  # Bytes by buffer, and operations under None
 
 def estimate(kernel: Kernel, count_indexing: bool = False) -> Cost:
     tally = _count(kernel.body, set(), count_indexing)
-    for var, extent in reversed(kernel.grid + kernel.block):
+    for var, threads in reversed(kernel.block):
+        tally = _repeat(tally, var, 0, threads)
+    for role in roles.body if (roles := roles_of(kernel)) else ():
+        first = dict.fromkeys(dict(kernel.block), 0)  # Its threads count as all alike.
+        each = _count(role.body, set(), count_indexing)
+        _add_to(tally, {key: substitute(n, first) * role.threads for key, n in each.items()})
+    for var, extent in reversed(kernel.grid):
         tally = _repeat(tally, var, 0, extent)
     touched = add(*(minimum(n, buffer.nbytes) for buffer, n in tally.items() if buffer))
     return Cost(tally.pop(None, 0), add(*tally.values()), touched)
@@ -108,6 +124,8 @@ def _count(block: Block, known: set[Node], count_indexing: bool) -> _Tally:
     tally: _Tally = {}
     active: dict[Size, Size] = {}  # Of vectors with so many lanes, how many a tail mask leaves on.
     for statement in block:
+        if isinstance(statement, Roles):
+            break
         nodes = [n for n in postorder(statement.operands(), operands) if n not in known]
         active |= _tail_masks(nodes)
         for node in (*nodes, statement):
@@ -149,6 +167,14 @@ def _single(node: Node, active: dict[Size, Size], count_indexing: bool) -> _Tall
             return {None: 1, buffer: 2 * buffer.dtype.itemsize * (buffer.space is Space.GLOBAL)}
         case MatrixMultiply(m=m, n=n, k=k, warp=warp):
             return {None: 2 * m * n * k // warp}
+        case GroupMultiply():
+            return {None: 2 * 64 * node.columns * node.depth // WARPGROUP}
+        case AsyncCopy():
+            return {node.source: 16}
+        case BulkLoad():
+            return {node.map.buffer: 2 * node.map.box_size}
+        case BulkStore():
+            return {node.map.buffer: 2 * node.map.box_size // WARP}
         case Fma():
             return {None: 2 * lanes}
         case Binary(Op.AND, Negative(), _) | Binary(Op.AND, _, Negative()) | Where(Negative()):

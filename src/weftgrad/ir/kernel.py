@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from enum import StrEnum, auto
 from functools import cached_property
 
-from weftgrad.errors import ShapeError
-from weftgrad.ir.dtype import DType, int32
-from weftgrad.ir.expr import TRUE, Expr, Op, common_dtype, common_shape
+from weftgrad.errors import DTypeError, ShapeError
+from weftgrad.ir.dtype import DType, float32, int32, uint32
+from weftgrad.ir.expr import TRUE, Elementwise, Expr, Op, common_dtype, common_shape
 from weftgrad.ir.index import Shape, Size, Var
 from weftgrad.ir.node import Node, Symbol, ir_node
 
@@ -88,6 +88,39 @@ class Exchange(Expr):
         if common_shape(self.value, self.lane) or self.lane.dtype is not int32:
             raise ShapeError("an exchange takes a scalar, and an int32 for the lane")
         self.derive(dtype=self.value.dtype, shape=())
+
+
+@ir_node
+class Ballot(Expr):
+    """Has a bit for each thread of a warp of 32 in which `condition` holds. All must take part."""
+
+    condition: Expr
+
+    def infer(self) -> None:
+        common_dtype(self.condition, TRUE)
+        if self.condition.shape:
+            raise ShapeError("a ballot takes a scalar")
+        self.derive(dtype=uint32, shape=())
+
+
+class Special(StrEnum):
+    POPCOUNT = auto()  # Of a uint32. The others take float32.
+    ROUGH_EXP2 = auto()  # Within 2 ulp, and 0 in place of a subnormal result.
+    LARGER = auto()  # A NaN loses, and either zero may win.
+
+
+@ir_node
+class Intrinsic(Elementwise):
+    """One instruction of a GPU. Only templates use these, and where the difference cannot show."""
+
+    kind: Special
+    operands: tuple[Expr, ...]
+
+    def infer(self) -> None:
+        dtype = uint32 if self.kind is Special.POPCOUNT else float32
+        if [x.dtype for x in self.operands] != [dtype] * (1 + (self.kind is Special.LARGER)):
+            raise DTypeError(f"{self.kind} does not take {[x.dtype for x in self.operands]}")
+        self.derive(dtype=dtype, shape=common_shape(*self.operands))
 
 
 @ir_node

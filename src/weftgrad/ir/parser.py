@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from weftgrad.errors import CompilerError, WeftgradError
+from weftgrad.ir.asynchronous import NAMES
 from weftgrad.ir.dtype import BY_NAME, DType
 from weftgrad.ir.expr import (
     UNARY,
@@ -27,12 +28,14 @@ from weftgrad.ir.index import Lane, Lookup, Size, Var, counter, minimum
 from weftgrad.ir.kernel import (
     Assign,
     Atomic,
+    Ballot,
     Barrier,
     Block,
     Break,
     Buffer,
     Exchange,
     If,
+    Intrinsic,
     Kernel,
     Load,
     Local,
@@ -40,6 +43,7 @@ from weftgrad.ir.kernel import (
     MatrixMultiply,
     Shuffle,
     Space,
+    Special,
     Statement,
     Store,
     Switch,
@@ -59,6 +63,7 @@ _KINDS: dict[Any, str] = {
     Local: "a local",
     Buffer: "a buffer",
     DType: "a dtype",
+    Statement: "a statement",
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "lane": Lane,
@@ -73,6 +78,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "shuffle": lambda a, b, *picks: Shuffle(a, b, picks),
     "exchange": Exchange,
     "mma": MatrixMultiply,
+    "ballot": Ballot,
+    **{kind: lambda *operands, kind=kind: Intrinsic(kind, operands) for kind in Special},
+    **{name: kind for kind, name in NAMES.items()},
 }
 
 
@@ -160,6 +168,10 @@ class _Parser:
                 return Atomic(combiner, place.buffer, place.offset, read(x, Expr))
             case ast.Expr(ast.Call(ast.Name("barrier"), buffers)):
                 return Barrier(tuple(map(value, buffers)))
+            case ast.Expr(ast.Call(ast.Name(name)) as call) if name in _FUNCTIONS:
+                return read(call, Statement)  # type: ignore[no-any-return]
+            case ast.With([ast.withitem(ast.Call(ast.Name("role" | "roles" as name), head))], body):
+                return _FUNCTIONS[name](*map(value, head), self.block(body))  # type: ignore[no-any-return]
             case ast.Break():
                 return Break()
             case ast.For(ast.Name(name), ast.Call(ast.Name("range"), [start, stop]), body, []):

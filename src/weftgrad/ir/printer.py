@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from typing import Any
 
 from weftgrad.errors import CompilerError
+from weftgrad.ir.asynchronous import NAMES
 from weftgrad.ir.available import Available
 from weftgrad.ir.expr import (
     TRUE,
@@ -27,12 +29,14 @@ from weftgrad.ir.index import Index, Size, Var
 from weftgrad.ir.kernel import (
     Assign,
     Atomic,
+    Ballot,
     Barrier,
     Block,
     Break,
     Buffer,
     Exchange,
     If,
+    Intrinsic,
     Kernel,
     Load,
     Local,
@@ -138,6 +142,16 @@ class _Printer:
                 for label, body in (*cases, ("_", default)):
                     self.block(body, f"case {label}:")
                 self.depth -= 1
+            case _ if statement.blocks():  # The last field is the block.
+                heading = NAMES[type(statement)] + self.field(statement.fields[:-1])
+                self.block(statement.blocks()[0], f"with {heading}:")
+            case _:
+                self.line(self.spell(statement))
+
+    def field(self, field: Any) -> str:
+        if isinstance(field, tuple):
+            return f"({', '.join(map(self.field, field))}{',' * (len(field) == 1)})"
+        return self.value(field)
 
     def element(self, buffer: Buffer, offset: Size, mask: Expr) -> str:
         condition = "" if mask is TRUE else f", {self.value(mask)}"
@@ -195,4 +209,10 @@ class _Printer:
                 return call("exchange", *node.inputs)
             case MatrixMultiply():
                 return call("mma", *node.fields)
+            case Ballot(condition):
+                return call("ballot", condition)
+            case Intrinsic(kind, operands):
+                return call(kind, *operands)
+            case _ if type(node) in NAMES:
+                return call(NAMES[type(node)], *map(self.field, node.fields))
         raise CompilerError(f"{type(node).__name__} does not belong in a kernel")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from weftgrad.ir.dtype import DType
 from weftgrad.ir.matrix import MatrixInstruction
@@ -17,6 +17,8 @@ class Threads:
     most_tasks: int  # In one launch.
     shared_bytes: int  # For one task.
     has_float64: bool = True  # Without it, templates do not bring it in by themselves.
+    has_async_copies: bool = False  # The first part of `asynchronous.py`.
+    has_warpgroups: bool = False  # The rest of it.
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,13 @@ class Target:
     threads: Threads | None = None
     matrix: tuple[MatrixInstruction, ...] = ()  # The best first.
     winograd: int = 0  # The side of the largest tile of results that a convolution may be cut into.
+    rounds_to_bfloat16: bool = False  # It has an instruction from float32.
+
+    def asynchronous(self, has_warpgroups: bool) -> Target:
+        """With what sm_80 has beyond `mma.sync`, and perhaps what Hopper has."""
+        assert self.threads is not None
+        threads = replace(self.threads, has_async_copies=True, has_warpgroups=has_warpgroups)
+        return replace(self, threads=threads, rounds_to_bfloat16=True)
 
     @property
     def alignment(self) -> int:

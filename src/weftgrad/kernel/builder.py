@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from weftgrad.errors import CompilerError
+from weftgrad.ir.asynchronous import Role, Roles
 from weftgrad.ir.dtype import DType
 from weftgrad.ir.expr import FALSE, TRUE, Expr, Op
 from weftgrad.ir.index import Shape, Size, Var, counter, high, symbols_of
@@ -149,6 +150,19 @@ class Builder:
         with self._collecting() as default:
             yield case
         self.add(Switch(value, tuple(cases), tuple(default)))
+
+    @contextmanager
+    def roles(self, *barriers: tuple[Buffer, int]) -> Iterator[None]:
+        """Holds a `role` for each part of the block, and nothing else."""
+        with self._collecting() as body:
+            yield
+        self.add(Roles(barriers, tuple(body)))  # type: ignore[arg-type]
+
+    @contextmanager
+    def role(self, threads: int, registers: int = 0) -> Iterator[None]:
+        with self._collecting() as body:
+            yield
+        self.add(Role(threads, registers, tuple(body)))
 
     def finish(self) -> Kernel:
         """The kernel. Its arguments are the buffers and variables that it uses, sorted by name."""

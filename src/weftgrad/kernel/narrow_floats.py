@@ -6,7 +6,7 @@ kernels would. Conversions that the target lacks become integer arithmetic on th
 
 from __future__ import annotations
 
-from weftgrad.ir.dtype import UNSIGNED, DType, bool_, float16, float32, uint32, widened
+from weftgrad.ir.dtype import UNSIGNED, DType, bfloat16, bool_, float16, float32, uint32, widened
 from weftgrad.ir.expr import Binary, Cast, Expr, Fma, IndexValue, Unary
 from weftgrad.ir.rewrite import RuleSet, rule
 from weftgrad.ir.target import Target
@@ -92,6 +92,8 @@ def narrow_float_rules(target: Target) -> RuleSet:
     def convert_by_bits(node: Cast) -> Expr | None:
         if is_missing(node.x.dtype):
             return _decode(node.x)
+        if node.dtype is bfloat16 and target.rounds_to_bfloat16:
+            return None
         return _encode(node.x, node.dtype) if is_missing(node.dtype) else None
 
     return RuleSet(compute_in_float32, convert_through_float32, convert_by_bits)

@@ -1,7 +1,8 @@
 """Takes a lowered kernel and gives a function in a language of the C family, for a GPU.
 
-Its parameters are the buffers' addresses and then the variables, 64 bits each. It is launched
-over one axis of tasks and one of threads, with the shared memory that `shared_layout` asks for.
+Its parameters are the buffers' addresses and then the variables, 64 bits each, and then any tensor
+maps. It is launched over one axis of tasks and one of threads, with the shared memory that
+`shared_layout` asks for.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import math
 from collections.abc import Sequence
 
 from weftgrad.errors import CompilerError
+from weftgrad.ir.asynchronous import TILE_ALIGNMENT, GroupMultiply, maps_of, roles_of, shared_layout
 from weftgrad.ir.coordinates import unflatten
 from weftgrad.ir.dtype import UNSIGNED
 from weftgrad.ir.expr import Op
@@ -20,10 +22,10 @@ from weftgrad.ir.kernel import (
     Barrier,
     Block,
     Break,
-    Buffer,
     If,
     Kernel,
     Load,
+    Local,
     Loop,
     Space,
     Statement,
@@ -31,19 +33,18 @@ from weftgrad.ir.kernel import (
     Switch,
     While,
 )
-from weftgrad.ir.node import Node, walk
+from weftgrad.ir.node import Node, find, walk
 from weftgrad.render.c_arithmetic import (
     from_bits,
     literal,
     operation,
     stored_as,
     to_bits,
-    to_words,
     type_of,
 )
+from weftgrad.render.c_asynchronous import Asynchronous
 from weftgrad.render.c_dialects import Dialect
-from weftgrad.render.c_expressions import Expressions, identifier, index_dtype, is_packed, lanes_of
-from weftgrad.render.c_lanes import ALIGNMENT
+from weftgrad.render.c_expressions import identifier, index_dtype, is_packed, lanes_of
 
 
 def entry_of(kernel: Kernel) -> str:
@@ -54,16 +55,6 @@ def threads_of(kernel: Kernel) -> int:
     return math.prod(extent for _, extent in kernel.block)
 
 
-def shared_layout(kernel: Kernel) -> tuple[dict[Buffer, int], int]:
-    """Where each shared buffer starts, and the total size."""
-    offsets, size = {}, 0
-    for buffer in kernel.buffers:
-        if buffer.space is Space.SHARED:
-            offsets[buffer] = size + -size % ALIGNMENT
-            size = offsets[buffer] + buffer.nbytes
-    return offsets, size
-
-
 def render(kernel: Kernel, dialect: Dialect) -> str:
     """The function alone. It compiles after `dialect.prelude`, which several may share."""
     renderer = _Renderer(dialect, _register_indices(kernel))
@@ -71,10 +62,15 @@ def render(kernel: Kernel, dialect: Dialect) -> str:
     renderer.declare_scratch(kernel)
     renderer.bind_axes("task", kernel.grid)
     renderer.bind_axes("thread", kernel.block)
+    name, threads = entry_of(kernel), str(threads_of(kernel))
+    if roles_of(kernel):
+        threads += ", 1"  # One task to a core, which fixes the registers that the roles share out.
+        # After an exchange, the compiler knows that a whole warp has the same addresses.
+        (warp, _), _ = kernel.block
+        renderer.bind(warp, f"exchange({renderer.index(warp)}, 0)")
     renderer.block(kernel.body)
-    name, threads = entry_of(kernel), threads_of(kernel)
     heading = dialect.heading.format(name=name, threads=threads, parameters=parameters)
-    return "\n".join([f"{heading} {{", *renderer.lines, "}", ""])
+    return "\n".join([*renderer.helpers.values(), f"{heading} {{", *renderer.lines, "}", ""])
 
 
 def _register_indices(kernel: Kernel) -> set[Node]:
@@ -84,7 +80,7 @@ def _register_indices(kernel: Kernel) -> set[Node]:
     return {symbol for offset in offsets for symbol in symbols_of(offset)}
 
 
-class _Renderer(Expressions):
+class _Renderer(Asynchronous):
     def __init__(self, dialect: Dialect, unrolled: set[Node]) -> None:
         super().__init__(dialect)
         self.unrolled = unrolled
@@ -98,15 +94,23 @@ class _Renderer(Expressions):
         for var in kernel.variables:
             parameters.append(f"i64 {(name := self.fresh(var.name))}")
             self.bind(var, name)
+        for tensor in maps_of(kernel):
+            self.symbols[tensor] = [name := self.fresh("map")]
+            parameters.append(f"const __grid_constant__ TensorMap {name}")
         return parameters
 
     def bind(self, var: Var, text: str) -> None:
         self.symbols[var] = [self.define(type_of(index_dtype(var)), text, var.name)]
 
     def declare_scratch(self, kernel: Kernel) -> None:
+        base = "shared_memory()"
+        if roles := roles_of(kernel):
+            base = self.define("u8*", f"{base} + -shared_address({base}) % {TILE_ALIGNMENT}")
+            taken = [x for product in find(GroupMultiply, roles) for x in (product.sums, product.a)]
+            self.arrays = {x: self.fresh(x.name) for x in taken if isinstance(x, Local)}
         for buffer, offset in shared_layout(kernel)[0].items():
             pointer = self.pointer(buffer, stored_as(buffer.dtype))
-            start = f"({pointer})(shared_memory() + {offset})"
+            start = f"({pointer})({base} + {offset})"
             self.symbols[buffer] = [self.define(pointer, start, buffer.name)]
         for buffer in kernel.buffers:
             if buffer.space is Space.REGISTER:
@@ -151,13 +155,17 @@ class _Renderer(Expressions):
                 tests = [(f"{subject} == {literal(n, value.dtype)}", body) for n, body in cases]
                 self.branches(tests, default)
             case _:
-                raise CompilerError(f"the C renderer cannot run {type(statement).__name__}")
+                self.asynchronous(statement)
 
     def assign(self, assign: Assign) -> None:
         local = assign.local
         kind, parts = type_of(local.dtype), self.value(assign.value, lanes_of(local))
         if is_packed(local):
-            kind, parts = "u32", to_words(parts, local.dtype)
+            kind, parts = "u32", self.words(assign.value, lanes_of(local))
+        if local not in self.symbols and (array := self.arrays.get(local)):
+            self.write(f"{kind} {array}[] = {{{', '.join(parts)}}};")
+            self.symbols[local] = [f"{array}[{i}]" for i in range(len(parts))]
+            return
         if local not in self.symbols:
             self.symbols[local] = [self.define(kind, part, local.name) for part in parts]
             return
@@ -172,7 +180,7 @@ class _Renderer(Expressions):
         for run, mask, place, kind in accesses:
             value = values[run.start]
             if kind is not None:
-                words = ", ".join(to_words(values[run], store.buffer.dtype))
+                words = ", ".join(self.words(store.value, lanes, run))
                 value = self.define(kind, f"{{{words}}}")
             self.write(f"if ({mask}) " * (mask != "true") + f"{place} = {value};")
 
@@ -212,6 +220,8 @@ class _Renderer(Expressions):
         self.known.overwrite(loop.writes)
         if loop.var in self.unrolled and isinstance(loop.stop - loop.start, int):
             self.write("#pragma unroll")
+        elif self.arrays:  # Around products, a trip is long as it is, and registers are short.
+            self.write("#pragma unroll 1")
         with self.braces(f"for ({kind} {name} = {start}; {name} < {stop}; {name}++)"):
             self.symbols[loop.var], self.depth[loop.var] = [name], self.indent
             self.block(loop.body)

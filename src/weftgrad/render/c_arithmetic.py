@@ -13,6 +13,7 @@ from weftgrad.errors import CompilerError
 from weftgrad.ir.dtype import (
     DType,
     Number,
+    bfloat16,
     bool_,
     float16,
     float32,
@@ -125,6 +126,8 @@ def cast(x: str, source: DType, target: DType) -> str:
         return f"from_half({x})"
     if (source, target) == (float32, float16):
         return f"to_half({x})"
+    if (source, target) == (float32, bfloat16):
+        return f"(u16)to_bfloat16_pair({x}, {x})"
     if any(dtype.is_float and dtype.bitsize < 32 for dtype in (source, target)):
         raise CompilerError(f"a cast of {source} to {target} should have been expanded by a pass")
     if target is bool_:

@@ -4,6 +4,8 @@ A kernel's body is plain C over the names that a dialect's prelude defines:
 
 - the types `i8` to `u64`, `f32` and `f64`, and `uint2` and `uint4` for wide accesses;
 - `as_f32`, `as_u32`, `as_f64` and `as_u64`, which keep the bits, `from_half` and `to_half`;
+- `to_float16_pair` and `to_bfloat16_pair`, which round two floats into one word;
+- `ballot`, and a function for each `Special`;
 - `task_index`, `thread_index`, `shared_memory`, `barrier`, and `exchange` of a 32-bit word;
 - `atomic_add` and the like, and `compare_and_swap`;
 - a function for each matrix instruction, which takes accumulators and then words of A and B;
@@ -19,6 +21,7 @@ from weftgrad.ir import matrix
 from weftgrad.ir.dtype import bfloat16, float16, float32
 from weftgrad.ir.kernel import Space
 from weftgrad.ir.matrix import MatrixInstruction
+from weftgrad.render.cuda_asynchronous import PRELUDE, registers
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,20 @@ INLINE f64 as_f64(u64 x) { return __longlong_as_double((i64)x); }
 INLINE u64 as_u64(f64 x) { return (u64)__double_as_longlong(x); }
 INLINE f32 from_half(u16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
 INLINE u16 to_half(f32 x) { u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+INLINE u32 to_float16_pair(f32 low, f32 high) {
+#if __CUDA_ARCH__ >= 800
+  u32 y; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low)); return y;
+#else
+  return to_half(low) | (u32)to_half(high) << 16;
+#endif
+}
+INLINE u32 to_bfloat16_pair(f32 low, f32 high) {
+  u32 y; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low)); return y;
+}
+INLINE u32 popcount(u32 x) { return __popc(x); }
+INLINE f32 rough_exp2(f32 x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+INLINE f32 larger(f32 x, f32 y) { return fmaxf(x, y); }
+INLINE u32 ballot(bool x) { return __ballot_sync(0xffffffffu, x); }
 INLINE u32 task_index() { return blockIdx.x; }
 INLINE u32 thread_index() { return threadIdx.x; }
 extern __shared__ __align__(16) u8 dynamic_shared[];
@@ -65,9 +82,6 @@ def _mma_sync(instruction: MatrixInstruction) -> str:
     kind = {float16: "f16", bfloat16: "bf16", float32: "tf32"}[instruction.dtype]
     shape = f"m{instruction.m}n{instruction.n}k{instruction.k}"
 
-    def registers(first: int, count: int) -> str:
-        return "{" + ", ".join(f"%{first + i}" for i in range(count)) + "}"
-
     c = registers(0, 4)
     operands = f"{c}, {registers(4, len(a))}, {registers(4 + len(a), len(b))}, {c}"
     outputs = ", ".join(f'"+f"(c[{i}])' for i in range(4))
@@ -83,7 +97,7 @@ def _mma_sync(instruction: MatrixInstruction) -> str:
 
 _CUDA_MATRIX = (*matrix.CUDA_16_8_16, *matrix.CUDA_16_8_8, matrix.CUDA_TF32)
 CUDA = Dialect(
-    prelude=_CUDA_PRELUDE + "".join(map(_mma_sync, _CUDA_MATRIX)),
+    prelude=_CUDA_PRELUDE + PRELUDE + "".join(map(_mma_sync, _CUDA_MATRIX)),
     heading='extern "C" __global__ void __launch_bounds__({threads}) {name}({parameters})',
     qualifiers=dict.fromkeys(Space, ""),
     matrix=_CUDA_MATRIX,

@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from weftgrad.errors import CompilerError
+from weftgrad.ir.asynchronous import LoadMatrices
 from weftgrad.ir.available import Available
-from weftgrad.ir.dtype import DType, bool_, int32, int64
+from weftgrad.ir.dtype import DType, bfloat16, bool_, float16, int32, int64
 from weftgrad.ir.expr import (
     Binary,
     Bitcast,
@@ -41,7 +42,16 @@ from weftgrad.ir.index import (
     low,
     weighted_sum,
 )
-from weftgrad.ir.kernel import Buffer, Exchange, Load, Local, MatrixMultiply, Shuffle
+from weftgrad.ir.kernel import (
+    Ballot,
+    Buffer,
+    Exchange,
+    Intrinsic,
+    Load,
+    Local,
+    MatrixMultiply,
+    Shuffle,
+)
 from weftgrad.ir.node import Node, postorder, walk
 from weftgrad.render.c_arithmetic import (
     cast,
@@ -88,7 +98,8 @@ def _is_branch(node: Node) -> bool:
     """What the whole warp must take part in cannot be left to the threads that need it."""
     if not (isinstance(node, Where) and node.rare):
         return False
-    return not any(isinstance(below, Exchange | MatrixMultiply) for below in walk(node.yes))
+    together = Exchange | Ballot | MatrixMultiply | LoadMatrices
+    return not any(isinstance(below, together) for below in walk(node.yes))
 
 
 class Expressions:
@@ -123,7 +134,7 @@ class Expressions:
     @contextmanager
     def braces(self, opening: str) -> Iterator[None]:
         outer = set(self.symbols)
-        self.write(f"{opening} {{")
+        self.write(f"{opening} {{".lstrip())
         self.indent += 1
         with self.known.scope():
             yield
@@ -144,6 +155,14 @@ class Expressions:
 
     def scalar(self, node: Expr) -> str:
         return self.value(node)[0]
+
+    def words(self, node: Expr, lanes: int, run: slice = slice(None)) -> list[str]:
+        """Some of its lanes, packed. One instruction rounds a pair of floats and packs them."""
+        if isinstance(node, Cast) and node.dtype in (float16, bfloat16):
+            wide = self.value(node.x, lanes)[run]
+            pairs = zip(wide[::2], wide[1::2], strict=True)
+            return [f"to_{node.dtype.name}_pair({low}, {high})" for low, high in pairs]
+        return to_words(self.value(node, lanes)[run], node.dtype)
 
     def needed_first(self, node: Expr) -> tuple[Expr, ...]:
         """Long chains of arithmetic are walked here, without recursion. Indices are shallow."""
@@ -193,6 +212,16 @@ class Expressions:
                 source, words = self.scalar(lane), to_words(self.value(x), x.dtype)
                 words = [self.define("u32", f"exchange({word}, {source})") for word in words]
                 return self.define_lanes(x.dtype, from_words(words, x.dtype)[:1])
+            case Ballot(condition):
+                return [self.define("u32", f"ballot({self.scalar(condition)})")]
+            case Intrinsic(kind):
+                return self.each_lane(node, lambda *names: f"{kind}({', '.join(names)})")
+            case LoadMatrices(buffer, offset, is_turned):
+                call = f"ldmatrix{'_turned' * is_turned}(&{self.element(buffer, offset)})"
+                wide = self.define("uint4", call)
+                return self.define_lanes(
+                    node.dtype, from_words([f"{wide}.{f}" for f in "xyzw"], node.dtype)
+                )
             case MatrixMultiply():
                 return self.multiply(node)
         name = node.name if isinstance(node, Local) else type(node).__name__

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from weftgrad.ir.cost import Cost
@@ -15,6 +16,7 @@ class Code:
     scratch_bytes: int  # Memory that each running task needs.
     entry: str = ""  # The function's name in the image, where that varies.
     threads: int = 1  # Of each task.
+    maps: Sequence[Sequence[int]] = ()  # Tensor maps to pass, in the back end's own numbers.
 
 
 @dataclass(frozen=True)

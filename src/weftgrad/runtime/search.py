@@ -60,6 +60,7 @@ def _race(nest: Nest, ways: Sequence[list[Kernel]], device: str, options: Option
     outputs = [store.buffer for store in nest.stores]
     own = {b: _sample(b, rng) for b in sorted(nest.symbols, key=repr) if isinstance(b, Buffer)}
     inputs = {b: allocator.from_host(data.view(np.uint8).data) for b, data in own.items()}
+    compile_programs([k for kernels in ways for k in kernels], Device[device], options)  # At once.
     trials, expected = list[_Trial](), None
     for kernels in ways:
         buffers = dict(inputs)
@@ -89,10 +90,13 @@ def _sample(buffer: Buffer, rng: np.random.Generator) -> np.ndarray[Any, Any]:
 
 def _values(buffer: Any, dtype: DType) -> np.ndarray[Any, Any]:
     buffer.read_into(memoryview(data := bytearray(buffer.nbytes)))
-    return np.frombuffer(data, dtype.name if dtype.fmt else f"u{dtype.itemsize}").astype(float)
+    return np.frombuffer(data, dtype.name if dtype.fmt else f"u{dtype.itemsize}")
 
 
 def _is_close(got: np.ndarray[Any, Any], want: np.ndarray[Any, Any], dtype: DType) -> bool:
+    if np.array_equal(got, want):  # Usual, and much quicker on a GPU's large results.
+        return True
+    got, want = got.astype(float), want.astype(float)
     scale = np.abs(want[np.isfinite(want)]).max(initial=0)
     return np.allclose(got, want, 0, TOLERANCE * scale * dtype.is_float, equal_nan=True)
 

@@ -41,6 +41,7 @@ _compile_settings = settings.Snapshot(
     settings.CPU_ISA,
     settings.EMU_TARGET,
     settings.ALLOW_TF32,
+    settings.HOPPER,
     settings.WINO,
     settings.BEAM,
 )

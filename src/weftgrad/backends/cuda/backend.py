@@ -8,6 +8,7 @@ from collections.abc import Callable
 from cuda.bindings import driver as cu
 
 from weftgrad import settings
+from weftgrad.backends.cuda import tensor_maps
 from weftgrad.backends.cuda.compiler import Compiler
 from weftgrad.backends.cuda.driver import STREAM, Context, call
 from weftgrad.backends.cuda.function import Function
@@ -16,21 +17,22 @@ from weftgrad.backends.cuda.nccl import Communicator, unique_id
 from weftgrad.backends.cuda.queues import CudaQueues
 from weftgrad.errors import CompilerError, DeviceError
 from weftgrad.ir import matrix
+from weftgrad.ir.asynchronous import shared_layout
 from weftgrad.ir.dtype import float16
 from weftgrad.ir.kernel import Kernel
 from weftgrad.ir.target import Target, Threads
-from weftgrad.render.c import entry_of, render, shared_layout, threads_of
+from weftgrad.render.c import entry_of, render, threads_of
 from weftgrad.render.c_dialects import CUDA
 from weftgrad.render.c_lanes import ALIGNMENT
 from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.program import Code
 
-OLDEST = 75  # Turing.
+OLDEST, AMPERE, HOPPER = 75, 80, 90
 
 
 def target_of(attribute: Callable[[str], int], capability: int, allow_tf32: bool) -> Target:
-    if capability < 80:
+    if capability < AMPERE:
         instructions = tuple(i for i in matrix.CUDA_16_8_8 if i.dtype is float16)
     else:
         instructions = matrix.CUDA_16_8_16 + matrix.CUDA_16_8_8 + (matrix.CUDA_TF32,) * allow_tf32
@@ -63,12 +65,14 @@ class CudaBackend:
         major, minor = (context.attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
         if (capability := 10 * major + minor) < OLDEST:
             raise DeviceError(f"{self._name} is sm_{capability}, and weftgrad needs sm_{OLDEST}")
-        self.compiler = Compiler(capability)
+        self._compilers = Compiler(capability), Compiler(capability, capability == HOPPER)
         self.driver_version = divmod(call(cu.cuDriverGetVersion) // 10, 100)
         if self.driver_version[0] < self.compiler.version[0]:
             have, need = "{}.{}".format(*self.driver_version), self.compiler.version[0]
             raise DeviceError(f"NVIDIA's driver is for CUDA {have}, and NVRTC needs CUDA {need}")
-        self._targets = [target_of(context.attribute, capability, tf32) for tf32 in (False, True)]
+        plain = [target_of(context.attribute, capability, tf32) for tf32 in (False, True)]
+        newer = [target.asynchronous(capability == HOPPER) for target in plain]
+        self._targets = plain, newer if capability >= AMPERE else plain
         self._total_bytes: int = call(cu.cuDeviceTotalMem, context.device)
 
         context.retain()
@@ -81,7 +85,11 @@ class CudaBackend:
 
     @property
     def target(self) -> Target:
-        return self._targets[settings.ALLOW_TF32.value]
+        return self._targets[settings.HOPPER.value][settings.ALLOW_TF32.value]
+
+    @property
+    def compiler(self) -> Compiler:
+        return self._compilers[settings.HOPPER.value]
 
     @property
     def identity(self) -> str:
@@ -104,7 +112,8 @@ class CudaBackend:
                 f"{self._name} has {limits.most_per_task} and {limits.shared_bytes}"
             )
         source, entry = render(kernel, CUDA), entry_of(kernel)
-        return lambda: Code(source, self.compiler.image(source, entry), shared, entry, threads)
+        compiler, maps = self.compiler, tensor_maps.describe(kernel)  # Settings are this thread's.
+        return lambda: Code(source, compiler.image(source, entry), shared, entry, threads, maps)
 
     def assembly(self, code: Code) -> str:
         return self.compiler.ptx(code.source, code.entry)

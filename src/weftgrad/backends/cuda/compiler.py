@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -36,10 +38,19 @@ def _read(size: Callable[..., Any], get: Callable[..., Any], program: Any) -> by
     return bytes(data)
 
 
-class Compiler:
-    """For a compute capability, written as in sm_90. Several threads may compile at once."""
+def _log(program: Any) -> str:
+    log = _read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
+    return log.rstrip(b"\0").decode(errors="replace")
 
-    def __init__(self, capability: int) -> None:
+
+class Compiler:
+    """For a compute capability, written as in sm_90. Several threads may compile at once.
+
+    With `is_specific`, code may use what only this very generation has, as wgmma on sm_90a.
+    """
+
+    def __init__(self, capability: int, is_specific: bool = False) -> None:
+        self._suffix = "a" * is_specific
         try:
             self.version: tuple[int, ...] = tuple(_call(nvrtc.nvrtcVersion))
         except RuntimeError as error:  # The bindings load the library on their first call.
@@ -53,7 +64,7 @@ class Compiler:
 
     @property
     def architecture(self) -> str:
-        return f"{'sm' if self.is_native else 'compute'}_{self.capability}"
+        return f"{'sm' if self.is_native else 'compute'}_{self.capability}{self._suffix}"
 
     def describe(self) -> str:
         return f"NVRTC {'.'.join(map(str, self.version))} for {self.architecture}"
@@ -63,23 +74,33 @@ class Compiler:
         if not self.is_native:
             return self.ptx(source, name).encode()
         with self._compiled(source, name, self.architecture) as program:
+            # These notes say that warpgroup products were made to run one at a time, or the like.
+            for note in re.findall(r"\(C75\d\d\).*", _log(program))[:1]:
+                warnings.warn(f"{name} will be slow: {note}", RuntimeWarning, stacklevel=1)
             return _read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, program)
 
     def ptx(self, source: str, name: str) -> str:
-        with self._compiled(source, name, f"compute_{self.capability}") as program:
+        with self._compiled(source, name, f"compute_{self.capability}{self._suffix}") as program:
             return _read(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, program).rstrip(b"\0").decode()
 
+    def report(self, source: str, name: str) -> str:
+        """What ptxas says of each kernel: its registers, its spills, and any notes."""
+        flags = "--ptxas-options=--verbose", "--no-cache"
+        with self._compiled(source, name, self.architecture, *flags) as program:
+            return _log(program)
+
     @contextmanager
-    def _compiled(self, source: str, name: str, architecture: str) -> Iterator[Any]:
+    def _compiled(self, source: str, name: str, architecture: str, *flags: str) -> Iterator[Any]:
         text = f"{CUDA.prelude}#line 1\n{source}".encode()
         program = _call(nvrtc.nvrtcCreateProgram, text, b"kernel.cu", 0, [], [])
         try:
-            options = [flag.encode() for flag in (f"--gpu-architecture={architecture}", *OPTIONS)]
+            options = [
+                flag.encode() for flag in (f"--gpu-architecture={architecture}", *OPTIONS, *flags)
+            ]
             (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
             if status:
-                log = _read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
                 problem = f"nvrtcCompileProgram for {name} failed with {status.name}"
-                raise CompilerError(problem + "\n" + log.rstrip(b"\0").decode(errors="replace"))
+                raise CompilerError(f"{problem}\n{_log(program)}")
             yield program
         finally:
             _call(nvrtc.nvrtcDestroyProgram, program)

@@ -11,6 +11,7 @@ from cuda.bindings import driver as cu
 
 from weftgrad.backends.cuda.driver import STREAM, Context, call
 from weftgrad.backends.cuda.function import Function
+from weftgrad.backends.cuda.tensor_maps import TensorMaps
 from weftgrad.errors import CompilerError
 from weftgrad.ir.plan import Execute
 from weftgrad.render.c_lanes import ALIGNMENT
@@ -25,7 +26,8 @@ class Launch:
     function: Function
     threads: int
     first_word: int  # Its count of tasks, which its arguments follow.
-    parameters: int  # The address of the pointers to its arguments.
+    pointers: Words  # To its arguments.
+    parameters: int  # The address of those.
 
 
 class Launches:
@@ -36,18 +38,21 @@ class Launches:
         pairs = np.array([pair for part in words for pair in part], np.int64).reshape(-1, 2)
         self._entries, self._constants = pairs.T.copy()
         self._words = np.zeros(len(pairs), np.int64)
-        self._pointers = self._words.ctypes.data + 8 * np.arange(len(pairs) + 1, dtype=np.int64)
 
-        self._launches, first = [], 0
+        self._launches, self._maps, first = [], [], 0
         for (step, function), part in zip(steps, words, strict=True):
             if any(access.offset % ALIGNMENT for access in step.accesses):
                 # On the card, this would ruin the context.
                 raise CompilerError(f"an argument of {function.name} is at an odd offset")
-            threads, parameters = (
-                table.programs[step.kernel].code.threads,
-                self._pointers[first + 1 :],
+            code, arguments = table.programs[step.kernel].code, self._words[first + 1 :]
+            places = [arguments.ctypes.data + 8 * i for i in range(len(part) - 1)]
+            if code.maps:
+                self._maps.append(TensorMaps(code.maps, arguments))
+                places += self._maps[-1].places
+            pointers = np.array([*places, 0], np.int64)
+            self._launches.append(
+                Launch(function, code.threads, first, pointers, pointers.ctypes.data)
             )
-            self._launches.append(Launch(function, threads, first, parameters.ctypes.data))
             first += len(part)
         self._counts = np.array([launch.first_word for launch in self._launches], np.intp)
         self._names = [launch.function.name for launch in self._launches]
@@ -56,6 +61,8 @@ class Launches:
 
     def __call__(self, entries: Words) -> None:
         np.add(entries[self._entries], self._constants, out=self._words)
+        for maps in self._maps:
+            maps.update()
         counts = self._words[self._counts].tolist()
         self._runs += 1
         # A graph's node cannot have an empty grid, so a run with one goes without the graph.

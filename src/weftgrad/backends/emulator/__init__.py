@@ -1,7 +1,7 @@
 """Runs kernel IR for any target, with NumPy. It is the definition of what a kernel means.
 
 In reading order: `values`, `arithmetic` and `fma`, `indices`, `memory`, `buffers`, `warps`,
-`steps`, `expressions`, `statements`, `launch` and `backend`.
+`steps`, `expressions`, `statements`, `ordering`, `roles`, `launch` and `backend`.
 """
 
 from weftgrad.backends.emulator.backend import open_backend

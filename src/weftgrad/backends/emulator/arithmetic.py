@@ -12,8 +12,19 @@ import numpy as np
 
 from weftgrad.backends.emulator.values import Array, held_as
 from weftgrad.errors import CompilerError
-from weftgrad.ir.dtype import DType, bool_, float16, float32, float64, truncated_in, uint64, widened
+from weftgrad.ir.dtype import (
+    DType,
+    bfloat16,
+    bool_,
+    float16,
+    float32,
+    float64,
+    truncated_in,
+    uint64,
+    widened,
+)
 from weftgrad.ir.expr import Op
+from weftgrad.ir.kernel import Special
 
 Operation = Callable[..., Array]
 Table = dict[Op, Operation]
@@ -109,6 +120,11 @@ ATOMIC: dict[Op, np.ufunc] = {
     Op.OR: np.bitwise_or,
     Op.XOR: np.bitwise_xor,
 }
+SPECIAL: dict[Special, Operation] = {
+    Special.POPCOUNT: lambda x: np.bitwise_count(x).astype(np.uint32),
+    Special.ROUGH_EXP2: lambda x: np.where(x < -126, 0, np.exp2(x)),
+    Special.LARGER: np.fmax,
+}
 
 
 def operation(op: Op, dtype: DType) -> Operation:
@@ -123,6 +139,9 @@ def cast(x: Array, source: DType, target: DType) -> Array:
         return x.view(np.float16).astype(np.float32)
     if (source, target) == (float32, float16):
         return x.astype(np.float16).view(np.uint16)
+    if (source, target) == (float32, bfloat16):
+        bits = x.view(np.uint32)
+        return np.where(x == x, bits + 0x7FFF + (bits >> 16 & 1) >> 16, 0x7FFF).astype(np.uint16)
     if widened(source) is not source or widened(target) is not target:
         raise CompilerError(f"a cast from {source} to {target} should have been expanded by a pass")
     if source.is_float and target.is_int:

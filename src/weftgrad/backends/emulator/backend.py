@@ -9,7 +9,7 @@ from weftgrad import settings
 from weftgrad.backends.emulator.faults import EmulationError
 from weftgrad.backends.emulator.launch import run_kernel
 from weftgrad.backends.emulator.memory import DeviceMemory
-from weftgrad.backends.emulator.targets import TF32_SUFFIX, VARIANTS
+from weftgrad.backends.emulator.targets import ASYNC_SUFFIX, TF32_SUFFIX, VARIANTS
 from weftgrad.ir.kernel import Kernel
 from weftgrad.ir.parser import parse_kernel
 from weftgrad.ir.printer import print_kernel
@@ -35,8 +35,10 @@ class EmulatorBackend:
     @property
     def identity(self) -> str:
         name: str = settings.EMU_TARGET.value
-        has_tf32 = settings.ALLOW_TF32 and name + TF32_SUFFIX in VARIANTS
-        return name + TF32_SUFFIX if has_tf32 else name
+        for wanted, suffix in ((settings.HOPPER, ASYNC_SUFFIX), (settings.ALLOW_TF32, TF32_SUFFIX)):
+            if wanted and name + suffix in VARIANTS:
+                name += suffix
+        return name
 
     @property
     def target(self) -> Target:

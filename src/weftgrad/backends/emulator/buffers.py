@@ -21,6 +21,7 @@ from weftgrad.backends.emulator.values import (
     held_as,
     listed,
     some,
+    spread,
     unless_defined,
 )
 from weftgrad.ir.dtype import bool_
@@ -156,8 +157,14 @@ class Shared(Scratch):
     def __init__(self, buffer: Buffer, tasks: int) -> None:
         super().__init__(buffer, (tasks, 1))
         self.visitors = {kind: Visitors(self.data.size) for kind in ("read", "write", "atomic")}
+        self.copies: dict[str, Array] = {}  # By element, the `thread` and `group` of one in flight.
 
     def visit(self, kind: str, places: Array, threads: Array) -> None:
+        if self.copies and some(early := self.copies["thread"].take(places) >= 0):
+            thread, other, place = first(early, threads, self.copies["thread"].take(places), places)
+            element = f"{self.buffer.name}[{place % self.buffer.size}]"
+            what = f"a missing wait: its {kind} of {element} comes before the end of a copy by"
+            raise Fault(what, thread, other=other)
         self.visitors[kind].add(places, threads)
         for earlier, visitors in self.visitors.items():
             if visitors.is_empty or earlier == kind != "write":
@@ -179,6 +186,25 @@ class Shared(Scratch):
     def note_atomic(self, places: Array, marks: Array, threads: Array) -> None:
         self.visit("atomic", places, threads)
         super().note_atomic(places, marks, threads)
+
+    def start_copy(
+        self, offsets: Array, value: Value, on: Array, threads: Array, groups: Array
+    ) -> None:
+        """The data is there at once, but nobody may touch it before `end_copies`."""
+        self.store(offsets, value, on, threads)
+        self.copies = self.copies or {k: np.full(self.data.size, -1) for k in ("thread", "group")}
+        places, *facts = listed(on, self.locate(offsets, on, threads, "writes"), threads, groups)
+        self.copies["thread"][places], self.copies["group"][places] = facts
+
+    def end_copies(self, done: Array, threads: Array) -> None:
+        """Each thread has awaited `done` groups. Their writes count as made now."""
+        if self.copies:
+            places = np.flatnonzero(self.copies["thread"] >= 0)
+            owners = self.copies["thread"][places]
+            limits = spread(done, threads.shape).take(owners - threads.flat[0])
+            ended = self.copies["group"][places] < limits
+            self.copies["thread"][places[ended]] = -1
+            self.visit("write", places[ended], owners[ended].astype(np.int32))
 
     def barrier(self, arrived: Array, tasks: Array) -> None:
         for visitors in self.visitors.values():

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from weftgrad.backends.emulator import warps
-from weftgrad.backends.emulator.arithmetic import cast, operation
+from weftgrad.backends.emulator.arithmetic import SPECIAL, cast, operation
 from weftgrad.backends.emulator.buffers import Elements
 from weftgrad.backends.emulator.faults import Fault, first, require_defined
 from weftgrad.backends.emulator.fma import fma
@@ -26,6 +26,7 @@ from weftgrad.backends.emulator.values import (
     spread,
     unless_defined,
 )
+from weftgrad.ir.asynchronous import Descriptor, LoadMatrices, TensorMap
 from weftgrad.ir.dtype import float32, int64
 from weftgrad.ir.expr import (
     TRUE,
@@ -42,7 +43,16 @@ from weftgrad.ir.expr import (
     Where,
 )
 from weftgrad.ir.index import Index, Size, high, prod
-from weftgrad.ir.kernel import Buffer, Exchange, Load, MatrixMultiply, Shuffle, Statement
+from weftgrad.ir.kernel import (
+    Ballot,
+    Buffer,
+    Exchange,
+    Intrinsic,
+    Load,
+    MatrixMultiply,
+    Shuffle,
+    Statement,
+)
 from weftgrad.ir.node import Node
 from weftgrad.ir.target import Target
 
@@ -105,6 +115,10 @@ class Expressions:
         a, b, c = self.values[node.a], self.values[node.b], self.values[node.c]
         operation(Op.ADD, node.dtype)  # Refuses the narrow floats.
         return computed(fma(a.data, b.data, c.data), a, b, c)
+
+    def intrinsic(self, node: Intrinsic) -> Value:
+        operands = [self.values[x] for x in node.operands]
+        return computed(SPECIAL[node.kind](*(x.data for x in operands)), *operands)
 
     def where(self, node: Where) -> Value:
         condition = self.values[node.condition]
@@ -169,6 +183,21 @@ class Expressions:
         warp = self.target.threads.warp
         return warps.exchange(self.values[node.value], lane, self.active, self.threads, warp)
 
+    def ballot(self, node: Ballot) -> Value:
+        if self.target.threads is None or self.target.threads.warp != 32:
+            raise self.refuse("the target has no warps of 32")
+        return warps.ballot(self.values[node.condition], self.active, self.threads)
+
+    def require_async_copies(self) -> None:
+        if self.target.threads is None or not self.target.threads.has_async_copies:
+            raise self.refuse("the target has no asynchronous copies, and does not load matrices")
+
+    def load_matrices(self, node: LoadMatrices) -> Value:
+        self.require_async_copies()
+        rows, on = self.access(node.offset, TRUE)
+        offsets = warps.matrix_elements(rows, node.is_turned, on, self.threads)
+        return self.buffers[node.buffer].load(offsets, on, self.threads, self.mark_for(node.buffer))
+
     def matrix_multiply(self, node: MatrixMultiply) -> Value:
         wanted = (node.m, node.n, node.k, node.a.dtype, node.warp)
         units = (u for u in self.target.matrix if (u.m, u.n, u.k, u.dtype, u.lanes) == wanted)
@@ -206,4 +235,8 @@ _RULES: dict[type[Node], Callable[[Expressions, Any], Value]] = {
     Load: Expressions.load,
     Exchange: Expressions.exchange,
     MatrixMultiply: Expressions.matrix_multiply,
+    Intrinsic: Expressions.intrinsic,
+    Ballot: Expressions.ballot,
+    LoadMatrices: Expressions.load_matrices,
+    **dict.fromkeys((Descriptor, TensorMap), lambda *_: Value(0)),  # Statements read their fields.
 }

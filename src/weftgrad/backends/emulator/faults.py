@@ -6,6 +6,7 @@ from typing import Any
 
 from weftgrad.backends.emulator.values import Array, listed
 from weftgrad.errors import CompilerError
+from weftgrad.ir.asynchronous import Role, Roles
 from weftgrad.ir.kernel import If, Kernel, Loop, Statement, Switch, While
 from weftgrad.ir.printer import print_kernel
 
@@ -37,7 +38,7 @@ def require_defined(marks: Array | None, where: Array, threads: Array, use: str)
 def quote(statement: Statement) -> str:
     """A statement as printed IR, without the blocks inside it."""
     match statement:
-        case Loop() | While():
+        case Loop() | While() | Role() | Roles():
             statement = statement.replace(body=())
         case If():
             statement = statement.replace(yes=(), no=())

@@ -12,9 +12,11 @@ from weftgrad.backends.emulator.buffers import Argument, Elements, Scratch, Shar
 from weftgrad.backends.emulator.expressions import lanes_of
 from weftgrad.backends.emulator.faults import EmulationError, Fault, quote
 from weftgrad.backends.emulator.memory import Region
+from weftgrad.backends.emulator.roles import take_turns
 from weftgrad.backends.emulator.statements import Group
 from weftgrad.backends.emulator.steps import Steps
 from weftgrad.backends.emulator.values import Array, Value
+from weftgrad.ir.asynchronous import roles_of, shared_layout
 from weftgrad.ir.index import Var, evaluate
 from weftgrad.ir.kernel import Buffer, Kernel, Space
 from weftgrad.ir.target import Target
@@ -53,6 +55,8 @@ def run_kernel(
 def _prepare(kernel: Kernel) -> tuple[Steps, int]:
     """A kernel's steps, and how many of its tasks to run at once."""
     steps, threads = Steps(kernel), math.prod(extent for _, extent in kernel.block)
+    if roles_of(kernel):  # They wait for each other in their own time.
+        return steps, 1
     copies = {Space.GLOBAL: 0, Space.SHARED: 1, Space.REGISTER: threads}
     elements = sum(buffer.size * copies[buffer.space] for buffer in kernel.buffers)
     elements += threads * sum(map(lanes_of, steps.nodes))
@@ -82,12 +86,10 @@ class _Launch:
         if (limits := self.target.threads) is None:
             self.require(not self.kernel.block, "it has threads, and the target has none")
             return
-        sizes = [buffer.nbytes for buffer in self.kernel.buffers if buffer.space is Space.SHARED]
-        shared = sum(size + -size % self.target.alignment for size in sizes)
         for what, wanted, most in (
             ("tasks", tasks, limits.most_tasks),
             ("threads in a task", self.threads, limits.most_per_task),
-            ("bytes of shared memory", shared, limits.shared_bytes),
+            ("bytes of shared memory", shared_layout(self.kernel)[1], limits.shared_bytes),
         ):
             self.require(wanted <= most, f"it has {wanted} {what}, and the target allows {most}")
 
@@ -114,7 +116,9 @@ class _Launch:
                 group.bind(var, Value(place.item() if place.size == 1 else place))
             group.values |= {var: Value(number) for var, number in self.variables.items()}
             group.evaluate(steps.prologue)
-            group.run(steps.body, group.active)
+            for roles in group.run(steps.body, group.active):
+                for turn in take_turns(group, roles):
+                    group = turn
         except Fault as fault:
             raise EmulationError(self.explain(fault, group)) from None
 

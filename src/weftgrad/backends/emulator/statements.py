@@ -1,24 +1,27 @@
 """Runs statements for a group of threads, in lockstep.
 
 Where threads part ways, each path runs in turn with only its own threads active, and they meet
-again at the end of the statement. A Group holds only what its threads own, and shares its buffers,
-so warps with different roles can become several groups that take turns.
+again at the end of the statement. Running is a generator, which yields where a group must wait for
+another: see `roles.py`.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Generator
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
 from weftgrad.backends.emulator.arithmetic import ATOMIC
-from weftgrad.backends.emulator.buffers import Elements
+from weftgrad.backends.emulator.buffers import Elements, Shared
 from weftgrad.backends.emulator.expressions import Expressions
 from weftgrad.backends.emulator.faults import Fault, first
 from weftgrad.backends.emulator.steps import Step
 from weftgrad.backends.emulator.values import NOBODY, Array, Value, choose, narrowed, spread
 from weftgrad.backends.emulator.warps import require_whole_groups
+from weftgrad.ir.asynchronous import AsyncCopy, AwaitCopies, Roles
 from weftgrad.ir.expr import TRUE
 from weftgrad.ir.index import Var
 from weftgrad.ir.kernel import (
@@ -36,11 +39,14 @@ from weftgrad.ir.kernel import (
 )
 from weftgrad.ir.target import Target
 
+Turns = Generator[Any, None, None]
+
 
 class Group(Expressions):
     def __init__(self, target: Target, threads: Array, buffers: dict[Buffer, Elements]) -> None:
         super().__init__(target, threads, buffers)
         self.owners: dict[Local, Array] = {}  # The threads that declared each local.
+        self.copy_groups: Array = np.zeros((1, 1, 1), int)  # How many each thread has ended.
 
     def bind(self, var: Var, value: Value) -> None:
         """The compiler has relied on a variable's bounds, so they must be true."""
@@ -51,19 +57,18 @@ class Group(Expressions):
             thread, number = first(outside, self.threads, value.array)
             raise Fault(f"{var} is {number}, outside its bounds [{var.low}, {var.high}]", thread)
 
-    def run(self, steps: list[Step], active: Array) -> Array:
-        """Gives the threads that reach the end: `active` itself, unless some break out."""
+    def run(self, steps: list[Step], active: Array) -> Turns:
+        """Leaves those active that reach the end: `active` itself, unless some break out."""
         self.active = active
         for step in steps:
             if self.active is NOBODY:
                 break
-            self.step(step)
-        return self.active
+            self.statement = step.statement
+            self.evaluate(step.nodes)
+            yield from self.step(step)
 
-    def step(self, step: Step) -> None:
-        self.statement = statement = step.statement
-        self.evaluate(step.nodes)
-        match statement:
+    def step(self, step: Step) -> Turns:
+        match statement := step.statement:
             case Assign(local, value):
                 self.assign(local, self.values[value], step.declares)
             case Store(buffer, offset, value, mask):
@@ -71,22 +76,31 @@ class Group(Expressions):
                 if on is not NOBODY:
                     self.buffers[buffer].store(offsets, self.values[value], on, self.threads)
             case Loop():
-                self.loop(statement, step)
+                yield from self.loop(statement, step)
             case If(condition):
                 holds = self.decisive(self.values[condition], "a branch")
-                self.branch(step, [holds, ~holds])
+                yield from self.branch(step, [holds, ~holds])
             case Barrier():
                 self.barrier(statement)
             case Atomic():
                 self.atomic(statement)
             case While():
-                self.repeat(statement, step)
+                yield from self.repeat(statement, step)
             case Switch(value, cases):
                 subject = self.decisive(self.values[value], "a branch")
                 matches = [subject == number for number, _ in cases]
-                self.branch(step, [*matches, ~reduce(np.logical_or, matches, NOBODY)])
+                yield from self.branch(step, [*matches, ~reduce(np.logical_or, matches, NOBODY)])
             case Break():
                 self.active = NOBODY
+            case AsyncCopy():
+                self.start_copy(statement)
+            case AwaitCopies(pending, buffers):
+                self.copy_groups = self.copy_groups + self.active
+                for buffer in buffers:
+                    done = (self.copy_groups - pending) * self.active
+                    self.shared(buffer).end_copies(done, self.threads)
+            case Roles():
+                yield step  # Other groups take over.
 
     def assign(self, local: Local, value: Value, declares: bool) -> None:
         if declares:
@@ -109,36 +123,55 @@ class Group(Expressions):
         for buffer in barrier.buffers:
             self.buffers[buffer].barrier(arrived, tasks)
 
+    def shared(self, buffer: Buffer) -> Shared:
+        self.require_async_copies()
+        if not isinstance(found := self.buffers[buffer], Shared):
+            raise self.refuse(f"{buffer.name} is not shared among threads")
+        return found
+
+    def start_copy(self, copy: AsyncCopy) -> None:
+        to, on = self.access(copy.offset, TRUE)
+        offsets, reading = self.access(copy.source_offset, copy.mask)
+        lanes = np.arange(16 // copy.buffer.dtype.itemsize).reshape(-1, 1, 1)
+        if (odd := on & (to % lanes.size != 0) | reading & (offsets % lanes.size != 0)).any():
+            raise Fault("its copy is not aligned to 16 bytes", *first(odd, self.threads))
+        mark = self.mark_for(copy.source)
+        value = self.buffers[copy.source].load(offsets + lanes, reading, self.threads, mark)
+        self.shared(copy.buffer).start_copy(to + lanes, value, on, self.threads, self.copy_groups)
+
     # ---- Control flow ----
 
-    def branch(self, step: Step, conditions: list[Array]) -> None:
-        before = self.active
+    def branch(self, step: Step, conditions: list[Array]) -> Turns:
+        before, left = self.active, []
         entered = [narrowed(before, condition) for condition in conditions]
-        left = [self.run(*path) for path in zip(step.blocks, entered, strict=True)]
+        for path in zip(step.blocks, entered, strict=True):
+            yield from self.run(*path)
+            left.append(self.active)
         some_broke_out = any(a is not b for a, b in zip(entered, left, strict=True))
         self.active = narrowed(before, reduce(np.logical_or, left)) if some_broke_out else before
 
-    def loop(self, loop: Loop, step: Step) -> None:
-        before = running = self.active
+    def loop(self, loop: Loop, step: Step) -> Turns:
+        before = self.active
         start = self.decisive(self.size(loop.start), "the start of a loop")
         stop = self.decisive(self.size(loop.stop), "the end of a loop")
         for trip in itertools.count():
             goes_on = start + trip < stop
             if goes_on is not True:
-                running = NOBODY if goes_on is False else narrowed(running, goes_on)
-            if running is NOBODY:
+                self.active = NOBODY if goes_on is False else narrowed(self.active, goes_on)
+            if self.active is NOBODY:
                 break
-            self.statement, self.active = loop, running
+            self.statement = loop
             self.bind(loop.var, Value(start + trip))
             self.evaluate(step.each_trip)
-            running = self.run(step.blocks[0], running)
+            yield from self.run(step.blocks[0], self.active)
         self.active = before
 
-    def repeat(self, loop: While, step: Step) -> None:
+    def repeat(self, loop: While, step: Step) -> Turns:
         before = self.active
         while True:
             goes_on = self.decisive(self.values[loop.condition], "a branch")
-            if self.run(step.blocks[0], narrowed(self.active, goes_on)) is NOBODY:
+            yield from self.run(step.blocks[0], narrowed(self.active, goes_on))
+            if self.active is NOBODY:
                 break
             self.statement = loop
             self.evaluate(step.nodes)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from weftgrad.ir.available import Available
 from weftgrad.ir.kernel import (
     Assign,
+    Ballot,
     Block,
     Buffer,
     Exchange,
@@ -100,7 +101,7 @@ class Steps:
         ]
 
     def _is_pure(self, node: Node) -> bool:
-        if isinstance(node, Load | Exchange | MatrixMultiply):
+        if isinstance(node, Load | Exchange | Ballot | MatrixMultiply):
             return False
         return not any(c in self._impure or isinstance(c, Local | Buffer) for c in node.children)
 

@@ -20,11 +20,11 @@ def _gpu(threads: Threads, instructions: tuple[MatrixInstruction, ...]) -> Targe
 
 
 _TURING = tuple(instruction for instruction in matrix.CUDA_16_8_8 if instruction.dtype is float16)
+_AMPERE = matrix.CUDA_16_8_16 + matrix.CUDA_16_8_8
 TARGETS = {
     "sm_75": _gpu(Threads(32, 1024, 2**31 - 1, 64 << 10), _TURING),
-    "sm_80": _gpu(
-        Threads(32, 1024, 2**31 - 1, 163 << 10), matrix.CUDA_16_8_16 + matrix.CUDA_16_8_8
-    ),
+    "sm_80": _gpu(Threads(32, 1024, 2**31 - 1, 163 << 10), _AMPERE),
+    "sm_90": _gpu(Threads(32, 1024, 2**31 - 1, 227 << 10), _AMPERE).asynchronous(True),
     "rdna3": _gpu(Threads(32, 1024, 2**22 - 1, 64 << 10), matrix.RDNA3),
     "rdna4": _gpu(Threads(32, 1024, 2**22 - 1, 64 << 10), matrix.RDNA4),
     "cdna3": _gpu(Threads(64, 1024, 2**22 - 1, 64 << 10), matrix.CDNA3),
@@ -33,9 +33,11 @@ TARGETS = {
     "amx": Target(16, 32, CORES, 128 << 10, 4 << 20, False, True, matrix=(matrix.AMX,)),
 }
 
-# tf32 drops bits of float32 operands, so a target has it only when the user allows that.
-TF32_SUFFIX = "+tf32"
-_AMPERE = TARGETS["sm_80"]
-VARIANTS = TARGETS | {
-    "sm_80" + TF32_SUFFIX: replace(_AMPERE, matrix=(*_AMPERE.matrix, matrix.CUDA_TF32))
+# What a target has only if the user asks for it, as on a card.
+TF32_SUFFIX, ASYNC_SUFFIX = "+tf32", "+async"
+VARIANTS = TARGETS | {"sm_80" + ASYNC_SUFFIX: TARGETS["sm_80"].asynchronous(False)}
+VARIANTS |= {
+    name + TF32_SUFFIX: replace(target, matrix=(*_AMPERE, matrix.CUDA_TF32))
+    for name, target in VARIANTS.items()
+    if target.matrix == _AMPERE
 }

@@ -1,4 +1,4 @@
-"""What the threads of a warp do together: exchanges and matrix instructions.
+"""What the threads of a warp do together: exchanges, ballots and matrix instructions.
 
 A matrix instruction is carried out as the hardware sees it: the tiles are put together from what
 each lane holds, by the layouts of `ir/matrix.py`, and the result is dealt out again. Real units
@@ -15,7 +15,7 @@ import numpy as np
 from weftgrad.backends.emulator.faults import Fault, first
 from weftgrad.backends.emulator.fma import fma
 from weftgrad.backends.emulator.values import EVERYONE, Array, Value, computed, spread
-from weftgrad.ir.dtype import bfloat16, float16
+from weftgrad.ir.dtype import DType, bfloat16, float16
 from weftgrad.ir.matrix import Fragment, MatrixInstruction
 
 
@@ -43,6 +43,33 @@ def exchange(value: Value, lane: Array, active: Array, threads: Array, warp: int
         return spread(array, threads.shape).take(sources, mode="clip")  # Inactive ones may stray.
 
     return Value(moved(value.data), None if value.marks is None else moved(value.marks))
+
+
+def ballot(condition: Value, active: Array, threads: Array) -> Value:
+    require_whole_groups(active, threads, 32, "warp reach this ballot")
+
+    def joined(array: Array, op: np.ufunc) -> Array:
+        starts = np.arange(0, threads.shape[2], 32)
+        by_warp = op.reduceat(spread(array, threads.shape), starts, axis=2)
+        return np.repeat(by_warp, 32, axis=2)[:, :, : threads.shape[2]]
+
+    lanes = np.arange(threads.shape[2], dtype=np.uint32) % 32
+    bits = joined(condition.data.astype(np.uint32) << lanes, np.bitwise_or)
+    marks = None if condition.marks is None else joined(condition.marks, np.maximum)
+    return computed(bits, Value(bits, marks))
+
+
+def matrix_elements(rows: Array, is_turned: bool, active: Array, threads: Array) -> Array:
+    """From where each lane points, the offsets of the 8 elements that it loads or stores."""
+    require_whole_groups(active, threads, 32, "warp move these matrices")
+    if (misaligned := (rows % 8 != 0) & active).any():
+        raise Fault("a matrix's row is not aligned to 16 bytes", *first(misaligned, threads))
+    e, thread = np.indices((8, threads.shape[2]))
+    row, column = thread % 32 // 4, 2 * (thread % 4) + e % 2
+    if is_turned:
+        row, column = column, row
+    pointing = np.minimum(thread // 32 * 32 + e // 2 * 8 + row, threads.shape[2] - 1)
+    return (spread(rows, threads.shape)[0][:, pointing] + column).transpose(1, 0, 2)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -88,8 +115,8 @@ def multiply(
     b_tile = _tile(unit.b, unit.k, unit.n, unit.lanes)
     c_tile = _tile(unit.c, unit.m, unit.n, unit.lanes)
 
-    left = _numbers(_gather("A", a_tile, a.data, active, threads), unit)
-    right = _numbers(_gather("B", b_tile, b.data, active, threads), unit)
+    left = numbers(_gather("A", a_tile, a.data, active, threads), unit.dtype, unit.ignored_bits)
+    right = numbers(_gather("B", b_tile, b.data, active, threads), unit.dtype, unit.ignored_bits)
     addend = _gather("C", c_tile, c.data, active, threads)
     if unit.k == 1:
         result = fma(left, right, addend)
@@ -135,9 +162,9 @@ def _gather(name: str, tile: _Tile, data: Array, active: Array, threads: Array) 
     return tile.assemble(slots)
 
 
-def _numbers(held: Array, unit: MatrixInstruction) -> Array:
+def numbers(held: Array, dtype: DType, ignored_bits: int = 0) -> Array:
     """Operands as float32, without the bits that the unit ignores."""
-    if unit.dtype is float16:
+    if dtype is float16:
         return held.view(np.float16).astype(np.float32)
-    bits = held.astype(np.uint32) << 16 if unit.dtype is bfloat16 else held.view(np.uint32)
-    return (bits >> unit.ignored_bits << unit.ignored_bits).view(np.float32)
+    bits = held.astype(np.uint32) << 16 if dtype is bfloat16 else held.view(np.uint32)
+    return (bits >> ignored_bits << ignored_bits).view(np.float32)

@@ -11,7 +11,6 @@ from weftgrad.ir.kernel import Kernel
 from weftgrad.ir.target import Target
 from weftgrad.kernel.nest import Anchor, Nest, coalesce
 from weftgrad.kernel.templates import cpu, gpu
-from weftgrad.kernel.templates.cpu.contraction import ways_to_contract
 
 
 def generate(nest: Nest, target: Target) -> list[Kernel]:
@@ -21,6 +20,9 @@ def generate(nest: Nest, target: Target) -> list[Kernel]:
 
 def alternatives(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     """What `generate` gives, and then any other ways that are worth timing."""
-    if nest.anchor is Anchor.CONTRACT and not target.threads:
-        return ways_to_contract(coalesce(nest), target)
+    if nest.anchor is Anchor.CONTRACT:
+        ways = (
+            gpu.contraction.ways_to_contract if target.threads else cpu.contraction.ways_to_contract
+        )
+        return ways(coalesce(nest), target)
     return iter([generate(nest, target)])

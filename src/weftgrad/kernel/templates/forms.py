@@ -23,7 +23,7 @@ from weftgrad.kernel.nest import (
     rebind,
 )
 
-# Fusion lets a row be passed over several times only up to this length, at which it fits in cache.
+# Up to this length a row fits in the nearest caches. Fusion seldom passes over a longer one twice.
 LONGEST_ROW = 1 << 15
 
 # ---- Maps ----

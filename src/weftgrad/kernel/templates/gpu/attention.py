@@ -6,7 +6,8 @@ own, and each other result is one product, whose weights or slopes are made on t
     output = weights @ v        q's gradient = slopes @ k
     v's gradient = weights.T @ upstream        k's gradient = slopes.T @ q
 
-A task owns a block of its result's rows, so no two add to the same place.
+A task owns a block of its result's rows, so no two add to the same place. This serves every GPU,
+dtype and mask. What Hopper's own kernels can do goes to `warpgroups/`.
 """
 
 from __future__ import annotations
@@ -26,6 +27,9 @@ from weftgrad.kernel.loops import Place, loops
 from weftgrad.kernel.nest import Attend, Nest, points, position
 from weftgrad.kernel.templates.gpu.threads import each_task, first_that_fits, placed_store
 from weftgrad.kernel.templates.gpu.tiles import Cell, Operand, Sums, Team, narrowed
+from weftgrad.kernel.templates.gpu.warpgroups.attention import forward
+from weftgrad.kernel.templates.gpu.warpgroups.blocks import Problem
+from weftgrad.kernel.templates.gpu.warpgroups.gradients import backward
 
 SIZES = (64, 32)  # Of a block's sides.
 WIDEST = 128  # Features of the result in one task.
@@ -45,6 +49,10 @@ def attention(nest: Nest, target: Target) -> list[Kernel]:
     operands.update(
         zip(matrices, narrowed([operands[name] for name in matrices], target), strict=True)
     )
+
+    problem = Problem(nest, operands, target)
+    if problem.is_suitable() and (copies := problem.find_matrices()) is not None:
+        return copies + (backward(problem) if "peak" in operands else [forward(problem)])
 
     kernels = []
     if "peak" not in operands:

@@ -1,8 +1,8 @@
 """The scan template.
 
-Many short scans get a thread each. Otherwise a task moves along a row a block at a time: warps scan
-by exchanges, and pass their totals on through shared memory. A few long rows are cut into chunks,
-whose totals are found and scanned first.
+Many short scans get a thread each. Otherwise a task moves along a row a block at a time: threads
+scan 16 bytes each, warps join those by exchanges, and pass their totals on through shared memory. A
+few long rows are cut into chunks, whose totals are found and scanned first.
 
 An element is a step y -> combiner(decay * y, value). Two steps in a row are again such a step,
 which lets a recurrence run in parallel.
@@ -11,9 +11,9 @@ which lets a recurrence run in parallel.
 from __future__ import annotations
 
 from weftgrad.ir.dtype import DType, float64
-from weftgrad.ir.expr import TRUE, Expr, Op, const, identity_of, less, within
-from weftgrad.ir.index import Axis, Size, ceil_div, minimum
-from weftgrad.ir.kernel import Buffer, Exchange, Kernel, Load, Local, Store
+from weftgrad.ir.expr import TRUE, Expr, Op, common_shape, const, identity_of, less, within
+from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, minimum, prod
+from weftgrad.ir.kernel import Buffer, Exchange, Kernel, Load, Local, Shuffle, Store
 from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
 from weftgrad.kernel.builder import Builder
@@ -24,8 +24,11 @@ from weftgrad.kernel.templates.gpu.threads import (
     each_task,
     each_thread,
     lane_of,
+    lanes_along,
     placed,
+    placed_store,
     power_of_two,
+    run_of,
     threads_of,
 )
 
@@ -98,21 +101,24 @@ class _Scan:
     ) -> Kernel:
         """Stores each chunk's `totals`, or else the results, starting from what is `carried` in."""
         b = Builder(("totals_" if totals else "") + self.nest.name, self.target)
-        size = max(threads_of(self.target).warp, min(BLOCK, power_of_two(length)))
+        warp = threads_of(self.target).warp
+        lanes = min(lanes_along(self.nest, self.axis, self.target), power_of_two(length // warp))
+        size = max(warp, min(BLOCK, power_of_two(length // lanes)))
         place, thread = each_task(b, (*self.nest.axes, chunks)), b.thread(size)
         start, so_far = place[chunks] * length, [b.local(x, hint="carry") for x in self.neutral]
         if carried:
             with b.if_(less(0, place[chunks])):
                 b.assign(so_far[0], substitute(carried, place | {chunks: place[chunks] - 1}))
-        with b.loop(0, ceil_div(minimum(length, self.axis.extent - start), size), "block") as block:
-            at = start + block * size + thread
-            inside = less(at, self.axis.extent)
+        blocks = ceil_div(minimum(length, self.axis.extent - start), size * lanes)
+        with b.loop(0, blocks, "block") as block:
+            at, inside = run_of(self.axis, start + (block * size + thread) * lanes, lanes)
             step = placed(substitute(self.step, place), self.axis, at, inside)
-            own = [b.local(inside.where(*pair)) for pair in zip(step, self.neutral, strict=True)]
+            pairs = zip(step, self.neutral, strict=True)
+            own = [b.local(inside.where(*pair), common_shape(at)) for pair in pairs]
             result = self.scan_block(b, own, so_far, thread, size)
             if not totals:
-                with b.if_(inside):
-                    store_all(b, substitute(self.stores(result), place | {self.axis: at}))
+                stores = substitute(self.stores(result), place)
+                store_all(b, [placed_store(store, self.axis, at, inside) for store in stores])
         for load, total in zip(substitute(tuple(totals or ()), place), so_far, strict=False):
             b.store(load.buffer, load.offset, total, less(thread, 1))
         return b.finish()
@@ -120,21 +126,33 @@ class _Scan:
     def scan_block(
         self, b: Builder, own: list[Local], so_far: list[Local], thread: Size, size: int
     ) -> Expr:
-        """Gives this thread's result, and takes the whole block into `so_far`."""
+        """Gives this thread's results, and takes the whole block into `so_far`."""
         warp, lane = threads_of(self.target).warp, lane_of(b, thread)
+        lanes = high(prod(own[0].shape))
+        for bit in range(lanes.bit_length() - 1):
+            picks = tuple(max(i - (1 << bit), 0) for i in range(lanes))
+            earlier = tuple(b.local(Shuffle(x, x, picks)) for x in own)
+            _update(b, own, self.then(earlier, tuple(own)), less((1 << bit) - 1, Lane(lanes)))
+        ends = [b.local(Shuffle(x, x, (lanes - 1,)) if x.shape else x) for x in own]
+
+        def take_in(step: list[Local], distance: int) -> None:
+            earlier = tuple(b.local(Exchange(x, (lane - distance) & warp - 1)) for x in ends)
+            _update(b, step, self.then(earlier, tuple(step)), lane >= distance)
+
         for bit in range(warp.bit_length() - 1):
-            earlier = tuple(b.local(Exchange(x, (lane - (1 << bit)) & warp - 1)) for x in own)
-            _update(b, own, self.then(earlier, tuple(own)), lane >= 1 << bit)
+            take_in(ends, 1 << bit)
+        take_in(own, 1)
 
         of_warps = [b.scratch(x.dtype, size // warp, "warps") for x in own]
-        for buffer, x in zip(of_warps, own, strict=True):
+        for buffer, x in zip(of_warps, ends, strict=True):
             b.store(buffer, thread // warp, x, less(warp - 2, thread % warp))
         b.barrier(*of_warps)
+        before = [b.local(x) for x in so_far]
         with b.loop(0, size // warp, "warp") as w:
-            _update(b, own, self.then(tuple(so_far), tuple(own)), within(thread // warp, w, w + 1))
+            _update(b, before, tuple(so_far), within(thread // warp, w, w + 1))
             _update(b, so_far, self.then(tuple(so_far), tuple(Load(x, w) for x in of_warps)))
         b.barrier(*of_warps)
-        return own[0]
+        return b.local(self.then(tuple(before), tuple(own))[0])
 
 
 def _update(b: Builder, step: list[Local], new: Step, condition: Expr = TRUE) -> None:

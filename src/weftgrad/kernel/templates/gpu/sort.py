@@ -2,7 +2,8 @@
 
 To merge two sorted runs, each element counts by binary search how many of the other run come before
 it, and so knows its new place. The first rounds stay within shared memory; each later one is a
-kernel. A last map reads the positions, and does whatever was fused after them.
+kernel. Where that would take many, `radix.py` sorts instead. A last map reads the positions, and
+does whatever was fused after them.
 """
 
 from __future__ import annotations
@@ -19,11 +20,10 @@ from weftgrad.ir.target import Target
 from weftgrad.kernel.builder import Builder
 from weftgrad.kernel.nest import Anchor, Nest, Ranked, coalesce, points, position
 from weftgrad.kernel.templates.gpu.map import elementwise
+from weftgrad.kernel.templates.gpu.radix import Pair, is_quicker, radix_sort
 from weftgrad.kernel.templates.gpu.threads import BLOCK, each_thread, placed, power_of_two
 
 TILE = 4 * BLOCK
-
-Pair = tuple[Buffer, Buffer]  # Keys, and the positions that they came from.
 
 
 def sort(nest: Nest, target: Target) -> list[Kernel]:
@@ -33,12 +33,16 @@ def sort(nest: Nest, target: Target) -> list[Kernel]:
         (Buffer(f"keys{i}", ranked.key.dtype, size), Buffer(f"order{i}", ranked.dtype, size))
         for i, size in enumerate([points(nest.axes) * length] * 2)
     ]
-    width = min(TILE, power_of_two(length))
-    kernels = [_sort_tiles(nest, ranked, width, pairs[0], target)]
-    while width < length:
-        kernels.append(_merge(nest, ranked.axis, width, pairs[0], pairs[1], target))
-        width, pairs = 2 * width, pairs[::-1]
-    found = Load(pairs[0][1], position(nest.axes) * length + rank)
+    if is_quicker(ranked, (power_of_two(length) // TILE).bit_length() - 1, target):
+        kernels, order = radix_sort(nest, ranked, pairs, target)
+    else:
+        width = min(TILE, power_of_two(length))
+        kernels = [_sort_tiles(nest, ranked, width, pairs[0], target)]
+        while width < length:
+            kernels.append(_merge(nest, ranked.axis, width, pairs[0], pairs[1], target))
+            width, pairs = 2 * width, pairs[::-1]
+        order = pairs[0][1]
+    found = Load(order, position(nest.axes) * length + rank)
     last = Nest(Anchor.MAP, (*nest.axes, rank), (), substitute(nest.stores, {ranked: found}))
     return [*kernels, elementwise(coalesce(last), target)]
 

@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from weftgrad.errors import CompilerError
+from weftgrad.ir.asynchronous import shared_layout
 from weftgrad.ir.coordinates import unflatten
 from weftgrad.ir.dtype import int32
 from weftgrad.ir.expr import TRUE, Expr, IndexValue, Op, all_of, common_shape, less
 from weftgrad.ir.index import Axis, Lane, Size, Var, ceil_div, high, known_factor, prod
-from weftgrad.ir.kernel import Exchange, Kernel, Load, Space, Store
+from weftgrad.ir.kernel import Exchange, Kernel, Load, Store
 from weftgrad.ir.node import Node, substitute, walk
 from weftgrad.ir.target import Target, Threads
 from weftgrad.kernel.builder import Builder
@@ -47,12 +48,20 @@ def each_task(b: Builder, axes: Sequence[Axis]) -> Place:
     return {axis: b.task(axis.extent) for axis in axes}
 
 
-def first_that_fits(candidates: Iterable[Kernel], target: Target) -> Kernel:
+def those_that_fit(candidates: Iterable[Kernel], target: Target) -> Iterator[Kernel]:
+    found = False
     for kernel in candidates:
-        shared = sum(-(-b.nbytes // 16) * 16 for b in kernel.buffers if b.space is Space.SHARED)
-        if shared <= threads_of(target).shared_bytes:
-            return kernel
-    raise CompilerError(f"{kernel.name} needs {shared} bytes of shared memory, more than there is")
+        if (shared := shared_layout(kernel)[1]) <= threads_of(target).shared_bytes:
+            found = True
+            yield kernel
+    if not found:
+        raise CompilerError(
+            f"{kernel.name} needs {shared} bytes of shared memory, more than there is"
+        )
+
+
+def first_that_fits(candidates: Iterable[Kernel], target: Target) -> Kernel:
+    return next(those_that_fit(candidates, target))
 
 
 # ---- Accesses ----

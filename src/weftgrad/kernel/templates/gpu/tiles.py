@@ -2,6 +2,7 @@
 
 Each thread holds some cells of the result, a short vector each. A matrix instruction's layout says
 which; without one they are runs of four columns. Nothing else tells the two apart.
+With more than two stages, operands that lie in memory as they are come by asynchronous copies.
 """
 
 from __future__ import annotations
@@ -9,10 +10,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from weftgrad.ir.asynchronous import AsyncCopy, AwaitCopies, LoadMatrices
 from weftgrad.ir.dtype import DType, widened
-from weftgrad.ir.expr import Cast, Expr, Op, all_of, const, less
-from weftgrad.ir.index import Axis, Lane, Size
-from weftgrad.ir.kernel import Buffer, Load, Local, MatrixMultiply
+from weftgrad.ir.expr import Cast, Expr, Op, Where, all_of, common_shape, const, is_const, less
+from weftgrad.ir.index import Axis, Lane, Size, known_factor
+from weftgrad.ir.kernel import Buffer, Load, Local, MatrixMultiply, Shuffle
 from weftgrad.ir.matrix import Fragment
 from weftgrad.ir.target import Target
 from weftgrad.kernel.builder import Builder
@@ -105,6 +107,31 @@ class _Stream:
         for (line, within), value in zip(self.spots, values, strict=True):
             self.team.b.store(self.buffer, self.offset(stage, line, within + lanes), value)
 
+    def copies(self, stage: Size, k: Size) -> list[AsyncCopy] | None:
+        """None unless each of this thread's runs is one aligned load, or all zeros."""
+        copies, lanes = [], Lane(self.lanes)
+        for spot, value in zip(self.spots, self.fetch(k), strict=True):
+            masks = []
+            while isinstance(value, Where) and is_const(value.no, 0):
+                masks.append(value.condition)
+                value = value.yes
+            if not isinstance(value, Load) or self.lanes * value.dtype.itemsize != 16:
+                return None
+            start, mask = value.offset - lanes, all_of(*masks, value.mask)
+            if common_shape(start, mask) or known_factor(start) % self.lanes:
+                return None
+            copies.append(
+                AsyncCopy(self.buffer, self.offset(stage, *spot), value.buffer, start, mask)
+            )
+        return copies
+
+    def matrices(self, stage: Size, i: Size, k: Size, of_rows: bool) -> Expr:
+        """For mma.sync: 16 rows and 16 of the sum, or else 8 columns and 32."""
+        number, line = self.team.thread % 32 // 8, self.team.thread % 8
+        i, k = (i + number % 2 * 8, k + number // 2 * 8) if of_rows else (i, k + number * 8)
+        offset = self.offset(stage, *((k + line, i) if self.is_turned else (i + line, k)))
+        return LoadMatrices(self.buffer, offset, self.is_turned)
+
     def element(self, stage: Size) -> Element:
         return lambda i, k: Load(
             self.buffer, self.offset(stage, *((k, i) if self.is_turned else (i, k)))
@@ -156,6 +183,9 @@ class Sums:
         streams = [_Stream(team, 1, b, self.columns, depth)]
         if isinstance(a, Operand):
             streams.append(_Stream(team, 0, a, self.rows, depth))
+        if team.stages > 2:
+            self.add_pipelined(streams[1], streams[0], start, steps)
+            return
         fetched = [
             [builder.local(x, (s.lanes,) if s.lanes > 1 else (), "fetched") for x in s.fetch(start)]
             for s in streams
@@ -180,6 +210,38 @@ class Sums:
                 builder.barrier(*buffers)
         if team.stages > 1:
             builder.barrier(*buffers)
+
+    def add_pipelined(self, a: _Stream, b: _Stream, start: Size, steps: Size) -> None:
+        """Fetches all but one of the stages ahead. The first trips only fetch."""
+        team, builder, buffers = self.team, self.team.b, (a.buffer, b.buffer)
+        ahead = team.stages - 1
+        with builder.loop(0, steps + ahead, "step") as step:
+            builder.add(AwaitCopies(ahead - 1, buffers))
+            builder.barrier(*buffers)
+            stage, k, goes_on = step % team.stages, start + step * team.deep, less(step, steps)
+            fetched = {}
+            for stream in (a, b):
+                if copies := stream.copies(stage, k):
+                    with builder.if_(goes_on):
+                        for copy in copies:
+                            builder.add(copy)
+                else:  # Past the end these are zeros, for a stage that nobody reads.
+                    shape = (stream.lanes,) if stream.lanes > 1 else ()
+                    fetched[stream] = [builder.local(x, shape, "fetched") for x in stream.fetch(k)]
+            with builder.if_(less(ahead - 1, step)):
+                self.multiply_matrices(a, b, (step + 1) % team.stages)
+            for stream, values in fetched.items():
+                stream.commit(stage, values)
+
+    def multiply_matrices(self, a: _Stream, b: _Stream, stage: Size) -> None:
+        builder = self.team.b
+        of_b = [builder.local(b.matrices(stage, left, 0, False)) for left in self.lefts]
+        for half in range(2):
+            for top, band in zip(self.tops, self.bands, strict=True):
+                x = a.matrices(stage, top, 16 * half, True)
+                for both, cell in zip(of_b, band, strict=True):
+                    y = Shuffle(both, both, tuple(range(4 * half, 4 * half + 4)))
+                    builder.assign(cell.sums, MatrixMultiply(x, y, cell.sums, 16, 8, 16, 32))
 
     def multiply(self, a: Element, b: Element) -> None:
         builder, instruction = self.team.b, self.team.instruction

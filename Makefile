@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint fuzz bench gpu-check clean
+.PHONY: demo test test-models lint fuzz bench gpu-check clean
 
 demo: $(VENV)/has-weftgrad
 	$(BIN)/weftgrad demo
 
 test: $(VENV)/has-test
 	$(BIN)/pytest -n auto --maxprocesses 4 -q
+
+# It downloads about 1 GB of models from Hugging Face.
+test-models: $(VENV)/has-test-models
+	$(BIN)/pytest -q tests/real_models/*.py
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

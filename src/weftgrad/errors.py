@@ -45,6 +45,14 @@ class TransformError(WeftgradError, RuntimeError):
     """Something that a function may not do under `vmap`, `grad` or the like."""
 
 
+class FormatError(WeftgradError, ValueError, RuntimeError):
+    """A file that is damaged, or is not in the format that it should be in."""
+
+
+class MissingExtraError(WeftgradError, ImportError):
+    """An optional library that is not installed."""
+
+
 class SettingError(WeftgradError, ValueError, KeyError):
     """An unknown setting, or a value that a setting does not take."""
 

@@ -101,6 +101,10 @@ class Allocator:
         allocation.is_shared = True
         return Buffer(allocation)
 
+    def adopt(self, address: int, nbytes: int, owner: Any) -> Buffer:
+        """Memory from elsewhere that nobody else uses, such as a private mapping of a file."""
+        return Buffer(_Allocation(self, (address, owner), 0, nbytes))
+
     def from_host(self, data: memoryview) -> Buffer:
         buffer = self.allocate(data.nbytes)
         self.raw.upload(source=data, to=buffer.address)

@@ -1,0 +1,1 @@
+"""Internal. Runs ONNX models; `nn.onnx` has the public names."""

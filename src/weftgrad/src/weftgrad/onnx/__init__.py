@@ -1,1 +1,0 @@
-"""Internal. Runs ONNX models; `nn.onnx` has the public names."""

@@ -140,7 +140,7 @@ def _runtime():
 
 def heading_of(source):
     """A rendered kernel's launch bound, name and parameter types."""
-    found = re.search(r"bounds__\((\d+)(?:, 1)?\) (\w+)\((.*)\)", source)
+    found = re.search(r"bounds__\((\d+)(?:, 1)?\) (\w+)\((.*?)\)", source)
     return int(found[1]), found[2], [part.split()[-2] for part in found[3].split(",") if part]
 
 

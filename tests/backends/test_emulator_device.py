@@ -9,6 +9,7 @@ from weftgrad import Context, Device, Tensor, Variable
 from weftgrad.backends.emulator import EmulationError, backend, run_kernel
 from weftgrad.backends.emulator.memory import DeviceMemory
 from weftgrad.backends.emulator.targets import TARGETS
+from weftgrad.ir.asynchronous import Arrive, Await, AwaitProducts, AwaitStores
 from weftgrad.ir.coordinates import flatten
 from weftgrad.ir.dtype import int32
 from weftgrad.ir.expr import TRUE, IndexValue, less, within
@@ -44,11 +45,11 @@ def whole_numbers(*shape, dtype="float32"):
 # ---- The back end ----
 
 
-def test_tf32_is_there_only_on_sm_80_and_only_if_allowed():
+def test_tf32_is_there_only_from_sm_80_on_and_only_if_allowed():
     for name, target in TARGETS.items():
         for allowed in (0, 1):
             with Context(EMU_TARGET=name, ALLOW_TF32=allowed):
-                more = (CUDA_TF32,) if allowed and name == "sm_80" else ()
+                more = (CUDA_TF32,) if allowed and name in ("sm_80", "sm_90") else ()
                 assert Device["EMU"].target.matrix == (*target.matrix, *more)
 
 
@@ -140,8 +141,13 @@ def test_parsed_kernels_give_the_same_results(name, monkeypatch):
 # ---- Faults planted in generated kernels ----
 
 NOTHING = If(TRUE, ())
+LOCKSTEP = [name for name in GPUS if not TARGETS[name].threads.has_warpgroups]
 PROGRAMS = {
     "matmul": lambda x: x(40, 80, dtype="float16") @ x(80, 48, dtype="float16"),
+    "long matmul": lambda x: x(512, 328, dtype="float16") @ x(328, 512, dtype="float16"),
+    "attention": lambda x: Tensor.scaled_dot_product_attention(
+        *(x(5, length, 16, dtype="float16") for length in (16, 400, 400))
+    ),
     "transpose": lambda x: x(45, 70).T.contiguous(),
     "long rows": lambda x: x(3, 1001).softmax(1),
     "scan": lambda x: x(3, 701).cumsum(1),
@@ -172,7 +178,7 @@ class Generated:
 
 
 @pytest.mark.parametrize("target", ["sm_80", "cdna3", "intel"])
-@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("program", ["matmul", "transpose", "long rows", "scan"])
 def test_planted_faults_stop_a_generated_kernel(program, target):
     generated = Generated(program, target)
     kernel, barriers = generated.kernel, generated.statements(Barrier)
@@ -195,7 +201,21 @@ def test_planted_faults_stop_a_generated_kernel(program, target):
     generated.must_stop({s: s.replace(offset=s.offset // 64) for s in results}, "value differs")
 
 
-@pytest.mark.parametrize("target", GPUS)
+@pytest.mark.parametrize("kind", [Await, Arrive, AwaitProducts, AwaitStores])
+@pytest.mark.parametrize("program", ["long matmul", "attention"])
+def test_the_waits_of_a_generated_hopper_kernel_are_needed(program, kind):
+    """One may be dropped only where the next does its work too."""
+    generated, spare = Generated(program, "sm_90"), 0
+    for statement in (statements := generated.statements(kind)):
+        try:
+            generated.run({statement: NOTHING})
+            spare += 1
+        except EmulationError:
+            pass
+    assert spare < len(statements) if kind is AwaitStores else statements and not spare
+
+
+@pytest.mark.parametrize("target", LOCKSTEP)
 def test_each_barrier_of_a_generated_matmul_is_needed(target):
     generated = Generated("matmul", target)
     loops = [loop for loop in generated.statements(Loop) if find(MatrixMultiply, loop)]
@@ -205,7 +225,7 @@ def test_each_barrier_of_a_generated_matmul_is_needed(target):
         generated.must_stop({loop: loop.replace(body=loop.body[:i] + loop.body[i + 1 :])}, "a race")
 
 
-@pytest.mark.parametrize("target", GPUS)
+@pytest.mark.parametrize("target", LOCKSTEP)
 def test_a_swapped_lane_in_a_generated_matmul_is_caught(target):
     """Lanes 0 and 1 trade their parts of A. Where lanes repeat each other, that alone stops it."""
     generated = Generated("matmul", target)

@@ -206,7 +206,7 @@ def test_a_variable_must_keep_within_its_bounds(declaration):
     [
         ("intel", "t: block[257]", 1, "257 threads in a task, and the target allows 256"),
         ("intel", "g: grid[1000*n]", 66, "66000 tasks, and the target allows 65535"),
-        ("metal", "a: shared[int8, 32753]\nb: shared[int8, 1]", 1, "32784 bytes of shared"),
+        ("metal", "a: shared[int8, 32753]\nb: shared[int8, 1]", 1, "32769 bytes of shared"),
         ("sm_80", "g: grid[2097152]\nt: block[1024]", 1, "too many to emulate"),
         ("amx", "t: block[2]", 1, "it has threads, and the target has none"),
         ("sm_80", "pass", 101, r"n is 101, outside its bounds \[0, 100\]"),

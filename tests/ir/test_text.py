@@ -10,6 +10,7 @@ from support import normal
 from weftgrad import Tensor, Variable
 from weftgrad.backends.cpu.processor import BASELINES
 from weftgrad.errors import CompilerError
+from weftgrad.ir.asynchronous import NAMES
 from weftgrad.ir.kernel import Statement, statements_in
 from weftgrad.ir.parser import parse_kernel
 from weftgrad.ir.printer import print_kernel
@@ -48,7 +49,8 @@ def everything(out: float32[64], x: float32[64], ids: int32[8], n: int[1, 8]):
 
 def test_every_kind_of_statement_reads_and_prints_back():
     verify(kernel := parse_kernel(EVERYTHING))
-    assert {type(s) for s in statements_in(kernel.body)} == set(Statement.__subclasses__())
+    kinds = set(Statement.__subclasses__()) - NAMES.keys()  # Those are in test_hopper_faults.py.
+    assert {type(s) for s in statements_in(kernel.body)} == kinds
     assert print_kernel(kernel) == EVERYTHING
 
 

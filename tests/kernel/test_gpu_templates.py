@@ -28,7 +28,7 @@ def instructions_in(tensor, target):
     return {(x.m, x.n, x.k, x.a.dtype) for x in found}
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", [name for name in TARGETS if name != "sm_90"])  # It has wgmma.
 def test_products_use_the_targets_matrix_instruction(name):
     target = TARGETS[name]
     for dtype in {instruction.dtype for instruction in target.matrix}:

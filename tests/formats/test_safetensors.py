@@ -1,7 +1,12 @@
 import json
 import os
 import random
+import signal
 import stat
+import subprocess
+import sys
+import time
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -80,8 +85,67 @@ def test_loaded_tensors_and_their_file_are_independent(path):
     safe_save({"pad": Tensor.zeros(9), "x": loaded["x"] + 1}, path)
     safe_load(path)["x"].assign(0).realize()
     assert safe_load(path)["x"].tolist() == [2, 3]
-    path.write_bytes(b"")
+    path.unlink()
     assert loaded["x"].tolist() == [1, 2]
+
+
+def test_only_a_mapped_tensor_sees_its_file_rewritten_in_place(path):
+    safe_save({"x": Tensor([1.0, 2.0])}, path)
+    mapped, copied = safe_load(path), safe_load(path, mmap=False)
+    with path.open("r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(np.float32(7).tobytes())
+    assert mapped["x"].tolist() == [1, 7] and copied["x"].tolist() == [1, 2]
+
+
+def test_loading_reads_only_what_is_used(path):
+    size = 1 << 30
+    header = {"vast": entry("U8", (size,), (0, size)), "x": entry(offsets=(size, size + 8))}
+    path.write_bytes(framed(json.dumps(header).encode().ljust(248), b""))
+    os.truncate(path, 256 + size + 8)  # A hole, which takes no room on disk.
+    source = f"""
+        from weftgrad import nn
+        tensors = nn.state.safe_load({str(path)!r})
+        print(tensors["x"].tolist(), nn.state.safe_load_metadata({str(path)!r})[1])
+        print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])"""
+    values, kilobytes = run_python(source).splitlines()
+    assert values == "[0.0, 0.0] 256" and int(kilobytes) < 300_000
+
+
+def test_a_model_trains_on_mapped_weights_and_is_saved_over_them(tmp_path):
+    (path := tmp_path / "my modèle 模型" / "w 1.safetensors").parent.mkdir()
+    layer, x = nn.Linear(64, 64), Tensor(normal(4, 64))
+    safe_save(nn.state.get_state_dict(layer), path)
+    original, before = path.read_bytes(), layer.weight.numpy()
+    nn.state.load_state_dict(layer, loaded := safe_load(path), verbose=False)
+    optimizer = nn.optim.SGD(nn.state.get_parameters(layer), lr=1)
+    with Tensor.train():
+        layer(x).sum().backward()
+        optimizer.step()
+    assert path.read_bytes() == original
+    safe_save(nn.state.get_state_dict(layer), path)
+    check(loaded["weight"], before)
+    check(safe_load(path)["weight"], before - x.numpy().sum(0), atol=1e-5)
+
+
+def test_a_killed_save_leaves_the_old_file(path):
+    safe_save({"x": Tensor([1])}, path)
+    source = f"""if True:
+        from weftgrad import Tensor, nn
+        nn.state.safe_save({{"x": Tensor(bytes(1 << 28))}}, {str(path)!r})"""
+
+    def is_writing():
+        with suppress(FileNotFoundError):
+            return any(other.stat().st_size for other in path.parent.iterdir() if other != path)
+
+    with subprocess.Popen([sys.executable, "-c", source]) as child:
+        while child.poll() is None and not is_writing():
+            time.sleep(0.001)
+        child.kill()
+    assert child.returncode == -signal.SIGKILL
+    assert safe_load(path)["x"].tolist() == [1]
+    for leftover in set(path.parent.iterdir()) - {path}:
+        leftover.unlink()
 
 
 def test_permissions_and_links_are_kept(path):
@@ -152,37 +216,51 @@ def entry(dtype="F32", shape=(2,), offsets=(0, 8)):
 
 
 DAMAGED = {
-    "empty": b"",
-    "text": b"version https://git-lfs.github.com/spec/v1\n",
-    "huge header": (2**63).to_bytes(8, "little") + b"{}",
-    "not json": framed(b"{nope"),
-    "not utf-8": framed(b'{"\xff": 1}'),
-    "a list": framed([]),
-    "deep": framed(b'{"x":' + b"[" * 100_000),
-    "entry as a list": framed({"x": ["F32", [2], [0, 8]]}),
-    "short": framed({"x": entry()}, bytes(7)),
-    "long": framed({"x": entry()}, bytes(9)),
-    "overlap": framed({"x": entry(), "y": entry()}),
-    "backwards": framed({"x": entry(offsets=(8, 0))}),
-    "wrong size": framed({"x": entry(shape=(3,))}),
-    "negative": framed({"x": entry(shape=(-1, -2))}),
-    "terabytes": framed({"x": entry(shape=(2**40,), offsets=(0, 2**42))}),
-    "overflow": framed({"x": entry(shape=(2**63 + 1, 2))}),
-    "vast and empty": framed({"x": entry(shape=(0, 2**62, 2**62), offsets=(0, 0))}, b""),
-    "many axes": framed({"x": entry(shape=(2, *[1] * 1000))}),
-    "unknown dtype": framed({"x": entry("F33")}),
-    "complex": framed({"x": entry("C64", (1,))}),
-    "not bools": framed({"x": entry("BOOL", (8,))}, bytes(range(8))),
+    "empty": (b"", "it is empty"),
+    "pointer": (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    "web page": (b"\n<!DOCTYPE html><title>404</title>", "web page"),
+    "gguf": (b"GGUF\3\0\0\0" + bytes(16), "not a safetensors file, but a GGUF file"),
+    "index": (b'{"metadata": {}, "weight_map": {}}', "but JSON"),
+    "huge header": ((2**63).to_bytes(8, "little") + b"{}", "not a safetensors file"),
+    "cut header": (framed({"x": entry()})[:20], "truncated.*the header"),
+    "not json": (framed(b"{nope"), "damaged"),
+    "not utf-8": (framed(b'{"\xff": 1}'), "damaged"),
+    "a list": (framed([]), "not a safetensors file"),
+    "deep": (framed(b'{"x":' + b"[" * 100_000), "damaged"),
+    "entry as a list": (framed({"x": ["F32", [2], [0, 8]]}), "no valid dtype"),
+    "fractional shape": (framed({"x": entry(shape=(2.0,))}), "no valid dtype"),
+    "metadata": (framed({"x": entry(), "__metadata__": {"a": 1}}), "table of strings"),
+    "short": (framed({"x": entry()}, bytes(7)), "truncated: it has 76 bytes, but should have 77"),
+    "long": (framed({"x": entry()}, bytes(9)), "inconsistent: it has 78"),
+    "overlap": (framed({"x": entry(), "y": entry()}), "'y' starts at 0, not 8"),
+    "backwards": (framed({"x": entry(offsets=(8, 0))}), "takes -8 bytes"),
+    "wrong size": (framed({"x": entry(shape=(3,))}), "takes 8 bytes"),
+    "negative": (framed({"x": entry(shape=(-1, -2))}), "impossible shape"),
+    "terabytes": (framed({"x": entry(shape=(2**40,), offsets=(0, 2**42))}), "truncated"),
+    "overflow": (framed({"x": entry(shape=(2**63 + 1, 2))}), "impossible shape"),
+    "vast and empty": (framed({"x": entry("F32", (0, 2**62, 2**62), (0, 0))}, b""), "impossible"),
+    "many axes": (framed({"x": entry(shape=(2, *[1] * 1000))}), "the limit is 64"),
+    "complex": (framed({"x": entry("C64", (1,))}), "C64, which weftgrad lacks"),
+    "not bools": (framed({"x": entry("BOOL", (8,))}, bytes(range(8))), "other than 0 and 1"),
 }
 
 
 @pytest.mark.parametrize("name", DAMAGED)
 def test_a_damaged_file_gets_a_clear_error(name, path):
-    path.write_bytes(DAMAGED[name])
-    with pytest.raises(CheckpointError, match=r"cannot read .*model\.safetensors as safetensors"):
+    contents, cause = DAMAGED[name]
+    path.write_bytes(contents)
+    with pytest.raises(CheckpointError, match=rf"^cannot read .*model\.safetensors: .*{cause}.*$"):
         safe_load(path)
-    with pytest.raises(CheckpointError, match="cannot read"):
-        safe_load(Tensor(DAMAGED[name]))
+    with pytest.raises(CheckpointError, match=cause):
+        safe_load(Tensor(contents))
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_torch_file_is_pointed_to_torch_load(path, is_zip):
+    with path.open("wb") as file:
+        torch.save({"x": torch.ones(2)}, file, _use_new_zipfile_serialization=is_zip)
+    with pytest.raises(CheckpointError, match=r"not a safetensors file, but .*torch_load"):
+        safe_load(path)
 
 
 def test_every_truncation_is_refused_and_no_change_of_a_byte_crashes(path):

@@ -2,71 +2,147 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 import mmap
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Self
 
 import numpy as np
 
-from weftgrad.errors import DTypeError, FormatError
+from weftgrad.errors import DTypeError, FormatError, WeftgradError
+from weftgrad.formats import signatures
 from weftgrad.graph.primitives import Hole
-from weftgrad.ir.dtype import DType, uint8
+from weftgrad.ir.dtype import DType, bool_, uint8
 from weftgrad.runtime.buffer import Mapped
 from weftgrad.runtime.device import Device
 from weftgrad.tensor import Tensor
 from weftgrad.tensor.record import stored
 
 Source = str | os.PathLike[str] | Tensor
-_LFS_POINTER = b"version https://git-lfs"
+MOST_AXES = 64
 
 
 class MappedFile:
-    """The mapping is private: a write to one of its tensors never reaches the file."""
+    """A file is mapped twice, and both mappings share the system's cache of its pages.
 
-    def __init__(self, source: Source) -> None:
-        """`source` is a path, or a vector of uint8 with a file's bytes."""
-        self._mapping: mmap.mmap | None = None
+    `data` is read-only, so it always shows the file. Tensors lie in a private mapping, where a
+    write copies the page and never reaches the file. Both outlive a rename or a deletion.
+    """
+
+    def __init__(self, source: Source, share: bool = True) -> None:
+        """`source` is a path, or a vector of uint8. Without `share`, every tensor is a copy."""
+        self._start("the tensor's bytes", memoryview(b""))
         if isinstance(source, Tensor):
-            if source.dtype is not uint8 or source.ndim != 1:
-                raise DTypeError(f"a file's bytes are a vector of uint8, not {source}")
-            self.name, self.data = "the tensor's bytes", memoryview(source.numpy().data)
+            self.data = bytes_of(source)
         else:
-            self.name = os.fspath(source)
+            self.name = os.fsdecode(source)
             if not stat.S_ISREG(os.stat(source).st_mode):  # Opening a pipe could wait for ever.
                 raise self.fault("it is not a regular file")
             with open(source, "rb") as file:
                 if os.fstat(file.fileno()).st_size:
-                    self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-            self.data = memoryview(self._mapping or b"")
+                    self._map(file.fileno(), share)
         if not self.data.nbytes:
             raise self.fault("it is empty")
-        if self.data[: len(_LFS_POINTER)] == _LFS_POINTER:
-            raise self.fault("it is a Git LFS pointer, and not the file itself: run `git lfs pull`")
+        if stand_in := signatures.stand_in(self.data):
+            raise self.fault(f"it is {stand_in}")
+
+    @classmethod
+    def in_memory(cls, name: str, data: bytes | bytearray | memoryview) -> Self:
+        """For what has been unpacked from another file."""
+        file = cls.__new__(cls)
+        file._start(name, memoryview(data))
+        return file
+
+    def _start(self, name: str, data: memoryview) -> None:
+        self.name, self.data = name, data
+        self._public: mmap.mmap | None = None
+        self._private: mmap.mmap | None = None
+        self._lent: list[tuple[int, int]] = []  # Where tensors lie in the private mapping, sorted.
+
+    def _map(self, descriptor: int, share: bool) -> None:
+        try:
+            self._public = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self.name) from None
+        self.data = memoryview(self._public)
+        if share:
+            with suppress(OSError):  # The system may not promise that much memory. Then we copy.
+                self._private = mmap.mmap(descriptor, self.data.nbytes, access=mmap.ACCESS_COPY)
+
+    # ---- Faults ----
 
     def fault(self, cause: str) -> FormatError:
         return FormatError(f"cannot read {self.name}: {' '.join(cause.split()):.300}")
 
+    def mislabelled(self, expected: str) -> FormatError:
+        """For a file that is not in the format at all. It says what the file is, if that shows."""
+        kind = signatures.kind_of(self.data)
+        return self.fault(f"it is not {expected}" + (f", but {kind}" if kind else ""))
+
+    @contextmanager
+    def blamed_for(self, *errors: type[Exception]) -> Iterator[None]:
+        """Turns what a parser raises at bad input into a fault that names the file."""
+        try:
+            yield
+        except WeftgradError:
+            raise
+        except errors as error:
+            raise self.fault(f"it is truncated or damaged ({error})") from None
+
+    # ---- Tensors ----
+
+    def check_shape(self, dtype: DType, shape: Sequence[int]) -> None:
+        if len(shape) > MOST_AXES:
+            raise self.fault(f"a tensor has {len(shape):,} axes, and the limit is {MOST_AXES}")
+        # An empty tensor takes no bytes, but its other sizes still enter index arithmetic.
+        if min(shape, default=0) < 0 or math.prod(filter(None, shape)) * dtype.itemsize >= 2**63:
+            raise self.fault(f"a tensor has the impossible shape {tuple(shape)}")
+
+    def part(self, offset: int, nbytes: int, what: str = "a tensor") -> memoryview:
+        if min(offset, nbytes) < 0 or offset + nbytes > self.data.nbytes:
+            place = f"{nbytes:,} bytes at {offset:,}, but the file has {self.data.nbytes:,}"
+            raise self.fault(f"it is truncated or inconsistent: {what} takes {place}")
+        return self.data[offset : offset + nbytes]
+
     def tensor(
         self, offset: int, dtype: DType, shape: Sequence[int], device: str | None = None
     ) -> Tensor:
-        """On a CPU it lies in the mapping itself, so no two may be made of the same bytes."""
+        """On a CPU it lies in the mapping, unless it is misaligned or another tensor lies there."""
+        self.check_shape(dtype, shape)
         nbytes, device = math.prod(shape) * dtype.itemsize, Device.canonicalize(device)
-        if min([offset, *shape]) < 0 or offset + nbytes > self.data.nbytes:
-            place = f"{nbytes:,} bytes at {offset:,}, but the file has {self.data.nbytes:,}"
-            raise self.fault(f"it is truncated or inconsistent: a tensor takes {place}")
-        part, allocator = self.data[offset : offset + nbytes], Device[device].allocator
-        address = np.frombuffer(part, np.uint8).ctypes.data
-        if nbytes and isinstance(allocator.raw, Mapped) and address % dtype.itemsize == 0:
-            buffer = allocator.adopt(address, nbytes, part)
+        part, backend = self.part(offset, nbytes), Device[device]
+        if dtype is bool_ and np.frombuffer(part, np.uint8).max(initial=0) > 1:
+            raise self.fault("a bool tensor holds bytes other than 0 and 1")
+        is_aligned = offset % max(dtype.itemsize, backend.target.alignment) == 0
+        fits = nbytes and is_aligned and isinstance(backend.allocator.raw, Mapped)
+        if self._private is not None and fits and self._lend(offset, offset + nbytes):
+            own = np.frombuffer(self._private, np.uint8, nbytes, offset)
+            buffer = backend.allocator.adopt(own.ctypes.data, nbytes, own)
         else:
-            buffer = allocator.from_host(part)
+            buffer = backend.allocator.from_host(part)
             self._forget(offset, offset + nbytes)
         return Tensor._of(stored(buffer, Hole(dtype, tuple(shape))), device)
 
+    def _lend(self, start: int, stop: int) -> bool:
+        """Tensors are written in place, so each byte goes to at most one of them."""
+        i = bisect.bisect(self._lent, (start, stop))
+        if any(a < stop and start < b for a, b in self._lent[max(i - 1, 0) : i + 1]):
+            return False
+        self._lent.insert(i, (start, stop))
+        return True
+
     def _forget(self, start: int, stop: int) -> None:
         """Lets go of the pages that were copied, so that a model is not in memory twice."""
-        start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
-        if self._mapping is not None and start < stop:
-            self._mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
+        if self._public is not None and start < stop:
+            start -= start % mmap.PAGESIZE
+            self._public.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    if not isinstance(tensor, Tensor) or tensor.dtype is not uint8 or tensor.ndim != 1:
+        raise DTypeError(f"a file's bytes are a vector of uint8, not {tensor!r:.60}")
+    return tensor.numpy().data

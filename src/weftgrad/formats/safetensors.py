@@ -1,30 +1,26 @@
 """Checkpoints in the safetensors format: the header's length, a JSON header, and raw bytes.
 
-The `safetensors` package writes files and checks them. The bytes are then read here, one tensor at
-a time, since its NumPy reader lacks the narrow floats. They are read at once and not mapped, so
-nothing that later happens to the file can change a tensor.
+The `safetensors` package writes them. They are read here, since its reader would copy every tensor
+out of the mapping, and lacks the narrow floats for NumPy.
 """
 
 from __future__ import annotations
 
-import io
 import json
+import math
 import os
-import stat
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, BinaryIO
+from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
 import safetensors
 
-from weftgrad.errors import DTypeError, WeftgradError
 from weftgrad.files.atomic import replacing
+from weftgrad.formats.mapping import MappedFile, Source
 from weftgrad.ir.dtype import UNSIGNED, DType
 from weftgrad.tensor import Tensor, dtypes
 
-Source = str | os.PathLike[str] | Tensor
-_METADATA = "__metadata__"
+LONGEST_HEADER = 100_000_000  # The format's own limit.
+METADATA = "__metadata__"
 # For each dtype: its code in a header, and its name in the `safetensors` package.
 _FORMATS: dict[DType, tuple[str, str]] = {
     dtypes.bool: ("BOOL", "bool"),
@@ -40,10 +36,6 @@ _FORMATS: dict[DType, tuple[str, str]] = {
     dtypes.fp8e5m2fnuz: ("F8_E5M2FNUZ", "float8_e5m2fnuz"),
 }
 _BY_CODE = {code: dtype for dtype, (code, _) in _FORMATS.items()}
-
-
-class CheckpointError(WeftgradError, ValueError, RuntimeError):
-    """A file that is damaged, or is not in the format."""
 
 
 def _carrier(dtype: DType) -> DType:
@@ -84,60 +76,74 @@ def _check_contents(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) 
     for name, tensor in tensors.items():
         if not isinstance(name, str) or not isinstance(tensor, Tensor):
             raise TypeError(f"safe_save takes names and tensors, not {name!r}: {tensor!r:.60}")
-    if _METADATA in tensors:
-        raise ValueError(f"a tensor cannot be named {_METADATA}: the format reserves that")
+    if METADATA in tensors:
+        raise ValueError(f"a tensor cannot be named {METADATA}: the format reserves that")
     for key, text in metadata.items():
         if not isinstance(key, str) or not isinstance(text, str):
             raise TypeError(f"metadata holds only strings, not {key!r}: {text!r:.60}")
 
 
-def safe_load(fn: Source) -> dict[str, Tensor]:
-    """The tensors in a file, or in a uint8 tensor that holds a file's bytes."""
-    with _opened(fn) as (file, start, header):
-        entries = {name: entry for name, entry in header.items() if name != _METADATA}
-        for name, entry in entries.items():
-            if entry["dtype"] not in _BY_CODE:
-                raise ValueError(f"{name!r} has the dtype {entry['dtype']}, which weftgrad lacks")
-        return {name: _read(file, start, entry) for name, entry in entries.items()}
+def safe_load(fn: Source, *, mmap: bool = True) -> dict[str, Tensor]:
+    """The tensors in a file, or in a uint8 tensor that holds a file's bytes.
+
+    On a CPU they lie in a private mapping of the file, and are read when they are used. With
+    `mmap=False` they are copies, which is safe even if another program then rewrites the file.
+    """
+    file = MappedFile(fn, share=mmap)
+    return read_tensors(file, *read_header(file))
 
 
 def safe_load_metadata(fn: Source) -> tuple[Tensor, int, dict[str, Any]]:
     """The file's bytes, where its data starts, and its header, with any "__metadata__"."""
-    with _opened(fn) as (file, start, header):
-        file.seek(0)
-        return fn if isinstance(fn, Tensor) else Tensor(file.read()), start, header
+    file = MappedFile(fn)
+    start, header = read_header(file)
+    whole = fn if isinstance(fn, Tensor) else file.tensor(0, dtypes.uint8, [len(file.data)])
+    return whole, start, header
 
 
-def _read(file: BinaryIO, start: int, entry: dict[str, Any]) -> Tensor:
-    dtype, (first, end) = _BY_CODE[entry["dtype"]], entry["data_offsets"]
-    file.seek(start + first)
-    data, carrier = file.read(end - first), _carrier(dtype)
-    if dtype is dtypes.bool and data.translate(None, b"\0\1"):
-        raise ValueError("a bool tensor holds bytes other than 0 and 1")
-    tensor = Tensor(np.frombuffer(data, carrier.name).reshape(entry["shape"]))
-    return tensor if carrier is dtype else tensor.bitcast(dtype).realize()
+def read_tensors(file: MappedFile, start: int, header: dict[str, Any]) -> dict[str, Tensor]:
+    return {
+        name: file.tensor(
+            start + entry["data_offsets"][0], _BY_CODE[entry["dtype"]], entry["shape"]
+        )
+        for name, entry in header.items()
+        if name != METADATA
+    }
 
 
-@contextmanager
-def _opened(source: Source) -> Iterator[tuple[BinaryIO, int, dict[str, Any]]]:
-    """A checked file, where its data starts, and its header. Faults in the block name the file."""
-    if isinstance(source, Tensor) and (source.dtype is not dtypes.uint8 or source.ndim != 1):
-        raise DTypeError(f"a file's bytes are a vector of uint8, not {source}")
-    contents = source.numpy().tobytes() if isinstance(source, Tensor) else os.fspath(source)
-    try:
-        with _checked(contents) as file:
-            length = int.from_bytes(file.read(8), "little")
-            yield file, 8 + length, json.loads(file.read(length))
-    except (safetensors.SafetensorError, ValueError, TypeError, RecursionError) as error:
-        raise CheckpointError(f"cannot read {source} as safetensors: {error!s:.300}") from None
+def read_header(file: MappedFile) -> tuple[int, dict[str, Any]]:
+    """Where the data starts, and a header whose tensors cover that data exactly."""
+    length = int.from_bytes(file.data[:8], "little")
+    if file.data[8:9] != b"{" or length > LONGEST_HEADER:
+        raise file.mislabelled("a safetensors file")
+    with file.blamed_for(ValueError, RecursionError):
+        header = json.loads(str(file.part(8, length, "the header"), "utf-8"))
+    metadata = header.get(METADATA) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
+        raise file.fault("its metadata is not a table of strings")
+
+    start, covered = 8 + length, 0
+    spans = [_span(file, name, entry) for name, entry in header.items() if name != METADATA]
+    for first, end, name in sorted(spans):
+        if first != covered:
+            raise file.fault(f"it is inconsistent: {name!r} starts at {first:,}, not {covered:,}")
+        covered = end
+    if (described := start + covered) != (size := file.data.nbytes):
+        state = "truncated" if size < described else "inconsistent"
+        raise file.fault(f"it is {state}: it has {size:,} bytes, but should have {described:,}")
+    return start, header
 
 
-def _checked(contents: bytes | str) -> BinaryIO:
-    """The package sees to it that the tensors' sizes add up, and that they tile the data."""
-    if isinstance(contents, bytes):
-        safetensors.deserialize(contents)  # type: ignore[no-untyped-call]
-        return io.BytesIO(contents)
-    if not stat.S_ISREG(os.stat(contents).st_mode):  # Opening a pipe could wait for ever.
-        raise ValueError("it is not a regular file")
-    with safetensors.safe_open(contents, "numpy"):
-        return open(contents, "rb")
+def _span(file: MappedFile, name: str, entry: Any) -> tuple[int, int, str]:
+    match entry:
+        case {"dtype": str(code), "shape": [*shape], "data_offsets": [first, end]} if all(
+            type(number) is int for number in (*shape, first, end)
+        ):
+            if code not in _BY_CODE:
+                raise file.fault(f"{name!r} has the dtype {code}, which weftgrad lacks")
+            file.check_shape(_BY_CODE[code], shape)
+            if math.prod(shape) * _BY_CODE[code].itemsize != end - first:
+                sizes = f"{code} of shape {tuple(shape)}, but takes {end - first:,} bytes"
+                raise file.fault(f"it is inconsistent: {name!r} is {sizes}")
+            return first, end, name
+    raise file.fault(f"its header gives no valid dtype, shape and offsets for {name!r}")

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
-from weftgrad.errors import DTypeError, ShapeError, WeftgradError
-from weftgrad.formats.safetensors import CheckpointError, safe_load, safe_load_metadata, safe_save
+from weftgrad.errors import DTypeError, FormatError, ShapeError, WeftgradError
+from weftgrad.formats.safetensors import safe_load, safe_load_metadata, safe_save
 from weftgrad.tensor import Tensor
 from weftgrad.transforms.jit import TinyJit
 
@@ -23,6 +23,8 @@ __all__ = [
     "safe_load_metadata",
     "safe_save",
 ]
+
+CheckpointError = FormatError
 
 
 class MissingWeightError(WeftgradError, KeyError, RuntimeError):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 
 import pytest
-from kernels import run_in_place
+from kernel_support import run_in_place
 
 from weftgrad import Device, settings
 from weftgrad.kernel.passes import Options

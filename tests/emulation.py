@@ -1,7 +1,7 @@
 """Helpers for tests that run hand-written kernels on the emulator."""
 
 import numpy as np
-from kernels import parsed
+from kernel_support import parsed
 
 from weftgrad.backends.emulator import run_kernel
 from weftgrad.backends.emulator.targets import TARGETS

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from cuda_support import driver as driver
 from cuda_support import fake_driver, run_on
-from kernels import parsed
+from kernel_support import parsed
 from support import check, close, normal, run_python, stored
 
 pytest.importorskip("cuda.bindings._internal.driver", reason="the fake needs later bindings")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from edge_values import NUMPY, assert_same, edges, pairs
 from emulation import run_emulated
-from kernels import run_kernel
+from kernel_support import run_kernel
 from support import supported_isas
 
 from weftgrad import Device, dtypes

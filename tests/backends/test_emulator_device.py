@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernels import generated_kernels
+from kernel_support import generated_kernels
 from support import check, close, normal, run_python
 
 from weftgrad import Context, Device, Tensor, Variable

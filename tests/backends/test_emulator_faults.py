@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from emulation import emulate
-from kernels import parsed
+from kernel_support import parsed
 
 from weftgrad.backends.emulator import EmulationError, launch, run_kernel
 from weftgrad.backends.emulator.memory import DeviceMemory

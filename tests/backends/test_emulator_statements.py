@@ -6,7 +6,7 @@ import textwrap
 import numpy as np
 import pytest
 from emulation import emulate, run_emulated
-from kernels import parsed, run_kernel
+from kernel_support import parsed, run_kernel
 from support import check
 
 from weftgrad.backends.emulator import launch

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 import pytest
-from kernels import generated_kernels
+from kernel_support import generated_kernels
 
 pytest.importorskip("cuda.bindings")
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from emulation import emulate
-from kernels import parsed
+from kernel_support import parsed
 
 from weftgrad.backends.emulator import EmulationError
 from weftgrad.errors import CompilerError

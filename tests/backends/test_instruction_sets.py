@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from kernels import generated_kernels
+from kernel_support import generated_kernels
 from support import close, normal, supported_isas
 
 from weftgrad import Context, Tensor

@@ -1,7 +1,7 @@
 import textwrap
 
 import pytest
-from kernels import generated_kernels, parsed
+from kernel_support import generated_kernels, parsed
 from support import normal
 
 from weftgrad import Tensor

@@ -4,7 +4,7 @@ import re
 import textwrap
 
 import pytest
-from kernels import generated_kernels
+from kernel_support import generated_kernels
 from support import normal
 
 from weftgrad import Tensor, Variable

@@ -1,7 +1,7 @@
 """Each invariant that `verifier.py` lists, broken once."""
 
 import pytest
-from kernels import parsed
+from kernel_support import parsed
 
 from weftgrad.errors import CompilerError
 from weftgrad.graph.primitives import Iota

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernels import run_kernel
+from kernel_support import run_kernel
 from support import check
 
 from weftgrad import Context

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 from device_programs import PROGRAMS
-from kernels import generated_kernels
+from kernel_support import generated_kernels
 from support import close
 
 from weftgrad import Context, Tensor, dtypes

@@ -9,7 +9,7 @@ import pytest
 from cuda_support import REFERENCE, run_on
 from cuda_support import gpu as gpu
 from edge_values import NUMPY, assert_same, edges, pairs
-from kernels import parsed
+from kernel_support import parsed
 from support import check
 
 from weftgrad import Context, Device

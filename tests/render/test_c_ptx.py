@@ -5,7 +5,7 @@ import re
 import cuda_on_host
 import numpy as np
 import pytest
-from kernels import parsed
+from kernel_support import parsed
 
 from weftgrad.backends.cuda.compiler import Compiler
 from weftgrad.errors import CompilerError

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from kernels import parsed, run_kernel
+from kernel_support import parsed, run_kernel
 from support import check, supported_isas
 
 from weftgrad import Context

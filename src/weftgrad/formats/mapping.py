@@ -73,6 +73,9 @@ class MappedFile:
             with suppress(OSError):  # The system may not promise that much memory. Then we copy.
                 self._private = mmap.mmap(descriptor, self.data.nbytes, access=mmap.ACCESS_COPY)
 
+    def has(self, magic: bytes, at: int = 0) -> bool:
+        return bytes(self.data[at : at + len(magic)]) == magic
+
     # ---- Faults ----
 
     def fault(self, cause: str) -> FormatError:

@@ -114,7 +114,7 @@ def read_tensors(file: MappedFile, start: int, header: dict[str, Any]) -> dict[s
 def read_header(file: MappedFile) -> tuple[int, dict[str, Any]]:
     """Where the data starts, and a header whose tensors cover that data exactly."""
     length = int.from_bytes(file.data[:8], "little")
-    if file.data[8:9] != b"{" or length > LONGEST_HEADER:
+    if not file.has(b"{", at=8) or length > LONGEST_HEADER:
         raise file.mislabelled("a safetensors file")
     with file.blamed_for(ValueError, RecursionError):
         header = json.loads(str(file.part(8, length, "the header"), "utf-8"))

@@ -9,19 +9,26 @@ from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from weftgrad.errors import DTypeError, FormatError, ShapeError, WeftgradError
+from weftgrad.formats.archives import tar_extract, zip_extract
+from weftgrad.formats.mapping import MappedFile, Source
 from weftgrad.formats.safetensors import safe_load, safe_load_metadata, safe_save
+from weftgrad.formats.streams import TensorIO
 from weftgrad.tensor import Tensor
 from weftgrad.transforms.jit import TinyJit
 
 __all__ = [
     "CheckpointError",
     "MissingWeightError",
+    "TensorIO",
     "get_parameters",
     "get_state_dict",
     "load_state_dict",
     "safe_load",
     "safe_load_metadata",
     "safe_save",
+    "tar_extract",
+    "torch_load",
+    "zip_extract",
 ]
 
 CheckpointError = FormatError
@@ -31,6 +38,16 @@ class MissingWeightError(WeftgradError, KeyError, RuntimeError):
     """A state dict without a tensor that the model has."""
 
     __str__ = Exception.__str__  # KeyError would put the message in quotes.
+
+
+def torch_load(fn: Source, *, mmap: bool = True) -> Any:
+    """What `torch.save` wrote, with weftgrad's tensors in it. No code from the file runs.
+
+    The tensors lie in a private mapping of the file, as `safe_load`'s do, unless `mmap` is False.
+    """
+    from weftgrad.formats import torch_files  # Here, to keep `import weftgrad` quick.
+
+    return torch_files.read(MappedFile(fn, share=mmap))
 
 
 def get_state_dict(obj: Any, prefix: str = "") -> dict[str, Tensor]:

@@ -21,6 +21,7 @@ from weftgrad.nn.norms import (
     LayerNorm2d,
     RMSNorm,
 )
+from weftgrad.nn.resuming import load_training, save_training
 
 __all__ = [
     "BatchNorm",
@@ -41,7 +42,9 @@ __all__ = [
     "clip_grad_norm_",
     "clip_grad_value_",
     "datasets",
+    "load_training",
     "optim",
+    "save_training",
     "schedules",
     "state",
 ]

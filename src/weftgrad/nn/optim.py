@@ -51,7 +51,7 @@ class Optimizer:
     """A subclass gives `next_value`, and keeps what it remembers in tensors from `new_state`.
 
     Tensors, unlike Python numbers, go on changing when the JIT replays a step, and are saved by
-    `get_state_dict(optimizer)`. Arithmetic is in float32, or in float64 if any parameter is.
+    `save_training`. Arithmetic is in float32, or in float64 if any parameter is.
     """
 
     lr: Tensor

@@ -2,7 +2,7 @@
 
 A schedule counts its steps in a tensor, computes the rate from that, and assigns `optimizer.lr`.
 So a jitted step follows it without being traced again, it can itself be stepped inside one, and
-`get_state_dict(schedule)` saves its place along with the optimiser.
+`save_training` saves its place along with the optimiser.
 """
 
 from __future__ import annotations
@@ -15,11 +15,12 @@ from weftgrad.nn.optim import Optimizer, OptimizerGroup, check_not_negative
 from weftgrad.tensor import Tensor, dtypes
 
 
-def _members(optimizer: Optimizer) -> list[Optimizer]:
+def members_of(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimiser itself, or those in a group."""
     if isinstance(optimizer, OptimizerGroup):
-        return [member for inner in optimizer.optimizers for member in _members(inner)]
+        return [member for inner in optimizer.optimizers for member in members_of(inner)]
     if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"a schedule takes an optimiser, not {optimizer!r:.60}")
+        raise TypeError(f"expected an optimiser, not {optimizer!r:.60}")
     return [optimizer]
 
 
@@ -46,7 +47,7 @@ class Schedule:
 
     def __init__(self, optimizer: Optimizer, warmup: int = 0) -> None:
         check_not_negative(warmup=warmup)
-        self.optimizers, self.warmup = _members(optimizer), warmup
+        self.optimizers, self.warmup = members_of(optimizer), warmup
         self.initial = [o.lr.double().requires_grad_(False) for o in self.optimizers]
         self.steps = Tensor([0], dtype=dtypes.int64)
         self._move_to(self.steps)

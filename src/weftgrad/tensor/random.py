@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import struct
-from functools import partial
+from dataclasses import dataclass, field
 
 from weftgrad.graph.primitives import Hole, Iota
 from weftgrad.ir.dtype import uint64
@@ -18,7 +18,7 @@ from weftgrad.locks import lock_that_forks_reset
 from weftgrad.runtime.buffer import Buffer
 from weftgrad.runtime.device import Device
 from weftgrad.tensor.record import Example, Record, stored
-from weftgrad.tensor.tracing import current
+from weftgrad.tensor.tracing import Trace, current
 
 
 class _Generator:
@@ -26,19 +26,62 @@ class _Generator:
         self._lock = lock_that_forks_reset()
         self._seed, self._counter = int.from_bytes(os.urandom(8)), 0
 
-    def seed(self, seed: int) -> None:
+    def seed(self, seed: int, counter: int = 0) -> None:
         with self._lock:
-            self._seed, self._counter = seed % 2**64, 0
+            self._seed, self._counter = seed % 2**64, counter
 
-    def reserve(self, count: int, device: str) -> Buffer:
+    def state(self) -> tuple[int, int]:
+        """What to give `seed` to repeat the draws from here on."""
+        with self._lock:
+            return self._seed, self._counter
+
+    def reserve(self, count: int) -> tuple[int, int]:
         """The seed and the first of `count` counters that no other draw gets."""
         with self._lock:
-            state = struct.pack("2Q", self._seed, self._counter)
-            self._counter = (self._counter + count) % 2**64
-        return Device[device].allocator.from_host(memoryview(state))
+            first, self._counter = self._counter, (self._counter + count) % 2**64
+            return self._seed, first
 
 
 generator = _Generator()
+
+
+def _uploaded(seed: int, first: int, device: str) -> Buffer:
+    return Device[device].allocator.from_host(memoryview(struct.pack("2Q", seed, first % 2**64)))
+
+
+@dataclass
+class _Round:
+    """The counters of all the draws in a traced function, which each replay reserves as one."""
+
+    count: int = 0
+    reserved: tuple[int, int] = (0, 0)
+    served: set[_Redraw] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class _Redraw:
+    """A replay asks only for the draws that its plan reads, and in the plan's order.
+
+    So each keeps its place within the round, and gets the counters that Python would give it.
+    """
+
+    round: _Round
+    place: int
+    device: str
+
+    def __call__(self) -> Buffer:
+        if not self.round.served or self in self.round.served:  # A new replay has begun.
+            self.round.reserved, self.round.served = generator.reserve(self.round.count), set()
+        self.round.served.add(self)
+        seed, first = self.round.reserved
+        return _uploaded(seed, first + self.place, self.device)
+
+
+def _next_redraw(trace: Trace, count: int, device: str) -> _Redraw:
+    earlier = next(iter(trace.draws.values()), None)
+    shared = earlier.round if isinstance(earlier, _Redraw) else _Round()
+    shared.count += count
+    return _Redraw(shared, shared.count - count, device)
 
 
 def random_bits(shape: Shape, device: str) -> Record:
@@ -46,10 +89,9 @@ def random_bits(shape: Shape, device: str) -> Record:
     batches = [(scope, scope.examples) for scope in current.scopes if scope.examples is not None]
     shape = (*(examples for _, examples in batches), *shape)
     count = prod(shape)
-    reserve = partial(generator.reserve, high(count), device)
-    state = stored(reserve(), Hole(uint64, (2,)))
+    state = stored(_uploaded(*generator.reserve(high(count)), device), Hole(uint64, (2,)))
     if current.trace:
-        current.trace.draws[state] = reserve
+        current.trace.draws[state] = _next_redraw(current.trace, high(count), device)
     seed, start = (state.slice(0, i, 1).reshape(()) for i in range(2))
     bits = (Record(Iota(count, uint64)).reshape(shape) + start).binary(Op.THREEFRY, seed)
     for scope, _ in batches:  # Under vmap, each example gets numbers of its own.

@@ -67,6 +67,22 @@ def fetch(
     return path
 
 
+def fetch_checked(url: str, md5: str, name: str, subdir: str) -> Path:
+    """Checks the file on every call. A cached copy that has gone bad is downloaded again."""
+    path = _place_for(url, name, subdir, gunzip=False)
+    if path.is_file() and _md5_of(path) == md5:
+        return path
+    if (found := _md5_of(fetch(url, name, subdir, allow_caching=False))) != md5:
+        path.unlink(missing_ok=True)
+        raise DownloadError(f"cannot fetch {url}: what came has the MD5 sum {found}, not {md5}")
+    return path
+
+
+def _md5_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+
+
 def _place_for(
     url: str, name: str | os.PathLike[str] | None, subdir: str | None, gunzip: bool
 ) -> Path:

@@ -25,6 +25,7 @@ from weftgrad.graph.primitives import (
     Write,
 )
 from weftgrad.graph.views import After, Expand, Unfold, View
+from weftgrad.ir.dtype import uint8
 from weftgrad.ir.expr import Expr, effort
 from weftgrad.ir.index import high, prod
 
@@ -73,6 +74,7 @@ class _Inlined:
     depth: int
     largest_source: int
     follows_anchor: bool
+    unpacks: bool  # It is cheap arithmetic on inputs that are all bytes, as quantised weights are.
 
 
 def _uses(users: Mapping[Expr, Sequence[Expr]]) -> dict[Expr, _Use]:
@@ -111,11 +113,15 @@ def choose_stored(
             1 + max((part.depth for part in parts), default=0),
             max((part.largest_source for part in parts), default=0),
             any(part.follows_anchor for part in parts),
+            effort(node) <= 1 and all(part.unpacks for part in parts),
         )
         required = node in outputs or is_anchor(node) or isinstance(node, Slot | Contiguous)
         if required or _is_worth_storing(node, whole, uses[node], fuse):
             stored.append(node)
-            whole = _Inlined(LOAD_EFFORT, 0, elements(node), not isinstance(node, Slot))
+            is_input = isinstance(node, Slot)
+            whole = _Inlined(
+                LOAD_EFFORT, 0, elements(node), not is_input, is_input and node.dtype is uint8
+            )
         inlined[node] = whole
     return stored
 
@@ -127,6 +133,8 @@ def _is_worth_storing(node: Expr, whole: _Inlined, use: _Use, fuse: bool) -> boo
         return False
     if whole.effort >= LARGEST_INLINED or use.unfolded:
         return True
+    if whole.unpacks and whole.largest_source and fuse:
+        return False  # Its values would take several times the memory, and the time to read.
     if use.repeated and whole.effort >= CHEAP_TO_REPEAT:
         return True
     if elements(node) > 4 * whole.largest_source:

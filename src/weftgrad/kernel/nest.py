@@ -15,7 +15,18 @@ from weftgrad.ir.attention import Part
 from weftgrad.ir.coordinates import flatten
 from weftgrad.ir.dtype import DType
 from weftgrad.ir.expr import Expr, Op, effort
-from weftgrad.ir.index import Axis, FloorDiv, Index, Mod, Size, high, prod, stride_of, symbols_of
+from weftgrad.ir.index import (
+    Axis,
+    FloorDiv,
+    Index,
+    Mod,
+    Size,
+    high,
+    prod,
+    stride_of,
+    symbols_of,
+    terms_of,
+)
 from weftgrad.ir.kernel import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import Node, find, ir_node, substitute, walk
 from weftgrad.ir.rewrite import RuleSet, rewrite, rule
@@ -137,7 +148,13 @@ def work_of_body(fold: Fold) -> int:
 
 def main_load(*roots: Node) -> Load | None:
     """The load from the largest buffer, whose order in memory a loop nest had best follow."""
-    return max(find(Load, *roots), key=lambda load: load.buffer.size, default=None)
+    loads = find(Load, *roots)
+    largest = max((load.buffer for load in loads), key=lambda buffer: buffer.size, default=None)
+    # Of a quantised block, the values count and not their scale.
+    ours = (load for load in loads if load.buffer is largest)
+    return max(
+        ours, key=lambda x: prod(high(t) + 1 for t, _ in terms_of(x.offset)[0]), default=None
+    )
 
 
 def is_contiguous(access: Load | Store | None, axis: Axis) -> bool:

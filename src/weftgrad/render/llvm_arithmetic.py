@@ -113,6 +113,13 @@ def _shift(f: Function, instruction: str, x: Value, count: Value) -> Value:
 
 def cast(f: Function, x: Value, source: DType, target: DType) -> Value:
     element = element_of(target)
+    if source is float16 and not x.lanes:
+        # On x86, LLVM would insert it into any register, and so wait for that one's last value.
+        words = f.define(
+            "i32", 4, f"insertelement <4 x i32> zeroinitializer, {f.resize(x, 'i32', False)}, i32 0"
+        )
+        halves = f.define("i16", 8, f"bitcast {words} to <8 x i16>")
+        return f.shuffle(wide := cast(f, halves, source, target), wide, (0,))
     if source is float16:
         return f.convert("fpext", f.convert("bitcast", x, "half"), element)
     if target is float16:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from weftgrad.ir.expr import Binary, Expr
-from weftgrad.ir.index import Axis, Size, ceil_div, high, minimum, stride_of
+from weftgrad.ir.index import Axis, FloorDiv, Mod, Size, ceil_div, high, minimum, stride_of
 from weftgrad.ir.kernel import Buffer, Load, Store
-from weftgrad.ir.node import find, substitute
+from weftgrad.ir.node import find, substitute, walk
 from weftgrad.ir.target import Target
 from weftgrad.kernel.nest import (
     Anchor,
@@ -136,9 +137,28 @@ def stride_in(operand: Expr, axis: Axis) -> int:
     return 1 << 40 if stride is None else abs(high(stride))
 
 
+def _in_blocks(nest: Nest, fold: Fold) -> Nest:
+    """Splits the sum into the digits that its indices take of it, so that they are linear again."""
+    if len(fold.axes) != 1 or not isinstance(length := (k := fold.axes[0]).extent, int):
+        return nest
+    cuts = {1, length}
+    for node in walk(fold.body):
+        match node:
+            case FloorDiv(x, int(by)) | Mod(x, int(by)) if x is k:
+                cuts.add(by)
+            case Mod(FloorDiv(x, int(by)), int(count)) if x is k:
+                cuts.add(by * count)
+    steps = list(itertools.pairwise(sorted(cuts, reverse=True)))
+    if len(steps) < 2 or steps[0][0] != length or any(a % b for a, b in steps):
+        return nest
+    digits = tuple(Axis(f"{k.name}_{b}", a // b) for a, b in steps)
+    return nest.replace(stores=rebind(nest.stores, fold.axes, digits, {k: position(digits)}))
+
+
 def as_reduction(nest: Nest, fold: Fold) -> Nest:
     """The GEMV form. Each element is used once, so all that counts is to read in memory order."""
-    load = main_load(fold)
+    nest = _in_blocks(nest, fold)
+    load = main_load(fold := find(Fold, nest)[0])
     along = [axis for axis in fold.axes if is_contiguous(load, axis) and points([axis]) >= 8]
     if not fold.axes or (nest.axes and not along):
         return nest.replace(anchor=Anchor.MAP)

@@ -14,8 +14,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from weftgrad.ir.coordinates import flatten, unflatten
-from weftgrad.ir.expr import TRUE, Expr, all_of, const, less
-from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, maximum, minimum, prod, stride_of
+from weftgrad.ir.expr import TRUE, Expr, all_of, common_shape, const, less
+from weftgrad.ir.index import (
+    Axis,
+    Lane,
+    Size,
+    Var,
+    ceil_div,
+    high,
+    maximum,
+    minimum,
+    prod,
+    stride_of,
+)
 from weftgrad.ir.kernel import Buffer, Kernel, Load, MatrixMultiply, Shuffle, Store
 from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
@@ -71,6 +82,14 @@ def ways_to_contract(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
         if kernels := next(way := ways.pop(0), None):
             yield kernels
             ways.append(way)
+
+
+def _is_in_runs(load: Load | None, axis: Axis, lanes: int) -> bool:
+    """Whether each vector along the axis is in one piece, as within a quantised block."""
+    start = Var("run", 0, high(axis.extent) // lanes) * lanes
+    return load is not None and not common_shape(
+        substitute(load.offset, {axis: start + Lane(lanes)}) - Lane(lanes)
+    )
 
 
 class _Tiled:
@@ -249,7 +268,7 @@ class _Tiled:
             return flatten((panel - panels[0], k - steps[0], within), (s.panels, deep, s.width))
 
         load = main_load(b)
-        if is_contiguous(load, depth) and not is_contiguous(load, column):
+        if _is_in_runs(load, depth, s.lanes) and not is_contiguous(load, column):
             runs = ceil_div(steps[1] - steps[0], s.lanes)
             with (
                 builder.loop(*panels, "panel") as panel,

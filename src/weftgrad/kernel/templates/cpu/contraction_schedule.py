@@ -71,6 +71,7 @@ def _schedule(p: Product, target: Target, steady: bool, tile: Tile, deepest: int
     outer, inner = points(p.depth[:1]), points(p.depth[1:])
     blocks = 1 if outer * inner <= deepest * 3 // 2 else _ceil(outer * inner, deepest)
     steps = max(1, _ceil(outer, blocks))
+    steps += -steps % lanes * (blocks > 1 and inner == 1)  # Packing then starts at whole vectors.
     deep = max(1, steps * inner)
 
     all_panels = _ceil(points([p.column]), width)

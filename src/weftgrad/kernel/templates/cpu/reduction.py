@@ -6,10 +6,12 @@ that are combined at the end. A column reduction folds across it, so each lane h
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
+from functools import partial, reduce
 from typing import Any
 
-from weftgrad.ir.expr import TRUE, Expr, effort, identity_of
+from weftgrad.ir.expr import TRUE, Binary, Expr, IndexValue, effort, identity_of
 from weftgrad.ir.index import Axis, Size, ceil_div, high
 from weftgrad.ir.kernel import Kernel, Load, Store
 from weftgrad.ir.node import Node, find, postorder, substitute, walk
@@ -34,6 +36,7 @@ from weftgrad.kernel.templates.forms import LONGEST_ROW, row_stores, split_fold
 # Longer folds are done in two stages. That gives every core work when there are few results, and
 # keeps rounding errors from piling up. It does not depend on the cores, so neither does a result.
 LONGEST_COLUMN = 1 << 10
+LARGEST_BLOCK = 256
 WORTH_KEEPING = 8  # The effort above which a later pass loads a value rather than recomputes it.
 
 
@@ -93,19 +96,36 @@ def _fold_pass(
         value: Store(b.scratch(value.dtype, points(inner), "row"), position(inner), value)
         for value in _needed_again(folds, stores, inner)
     }
-    totals = [b.local(identity_of(f.combiner, f.dtype), (lanes,), "total") for f in folds]
     roots = (*(fold.body for fold in folds), *keep.values())
-    for strip, placed in _sweep(b, inner, lanes, roots):
-        vectors = strip.vectorize(placed)
-        for fold, total, body in zip(folds, totals, vectors, strict=False):
-            more = combine(fold.combiner, total, body)
-            b.assign(total, more if strip.mask is TRUE else strip.mask.where(more, total))
-        for store in vectors[len(folds) :]:
-            b.add(store)
+    fields = _fields(roots, inner, lanes)
+    # Each sum in flight needs a register of its own, or it would wait for the one before.
+    count = max(1, min(points(fields), 4 * b.target.lanes(folds[0].dtype) // lanes))
+    totals = [
+        [b.local(identity_of(f.combiner, f.dtype), (lanes,), "total") for f in folds]
+        for _ in range(count)
+    ]
+    for strip, placed in _sweep(b, tuple(x for x in inner if x not in fields), lanes, roots):
+        for number, point in enumerate(itertools.product(*(range(points([x])) for x in fields))):
+            vectors = strip.vectorize(substitute(placed, dict(zip(fields, point, strict=True))))
+            for fold, total, body in zip(folds, totals[number % count], vectors, strict=False):
+                more = combine(fold.combiner, total, body)
+                b.assign(total, more if strip.mask is TRUE else strip.mask.where(more, total))
+            for store in vectors[len(folds) :]:
+                b.add(store)
     results: dict[Node, Expr] = {v: Load(store.buffer, store.offset) for v, store in keep.items()}
-    for fold, total in zip(folds, totals, strict=True):
-        results[fold] = b.local(across(fold.combiner, total))
+    for fold, parts in zip(folds, zip(*totals, strict=True), strict=True):
+        whole: Expr = reduce(partial(Binary, fold.combiner), parts)
+        results[fold] = b.local(across(fold.combiner, whole))
     return results
+
+
+def _fields(roots: Sequence[Node], inner: Axes, lanes: int) -> Axes:
+    """The axes within a block of packed values. Unrolled, the shifts that they give are known."""
+    counted = {s for value in find(IndexValue, *roots) for s in value.symbols}
+    fields = inner[1:-1]
+    is_block = points(inner[-1:]) <= lanes and points(inner[1:]) <= LARGEST_BLOCK
+    is_fixed = all(isinstance(axis.extent, int) for axis in fields)
+    return fields if is_block and is_fixed and not counted.isdisjoint(fields) else ()
 
 
 def _needed_again(folds: Sequence[Fold], stores: Sequence[Store], inner: Axes) -> list[Expr]:

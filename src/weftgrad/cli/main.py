@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 
-from weftgrad.cli import demo
+from weftgrad.cli import demo, generate
 from weftgrad.errors import WeftgradError
 from weftgrad.runtime.device import Device
 
 
-def train_digits() -> None:
+def train_digits(_: argparse.Namespace) -> None:
     print(f"device: {Device.DEFAULT} ({Device[Device.DEFAULT].describe()})", flush=True)
     demo.main()
 
 
-def list_devices() -> None:
+def list_devices(_: argparse.Namespace) -> None:
     for name, usable, detail in Device.survey():
         print(f"{name:8}{'usable' if usable else 'not usable':12}{detail}")
 
@@ -29,18 +30,30 @@ def installed_version() -> str:
         return "not installed: run from its source"
 
 
+COMMANDS = (
+    ("demo", train_digits, None, "train a small network on handwritten digits"),
+    ("devices", list_devices, None, "list the devices that are usable, and why the rest are not"),
+    ("generate", generate.generate, generate.add_generate_arguments, "continue a text"),
+    ("chat", generate.chat, generate.add_chat_arguments, "talk with a language model"),
+)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="weftgrad", description="Tensors on generated kernels.")
     parser.add_argument("--version", action="version", version=installed_version())
     commands = parser.add_subparsers(required=True, metavar="command")
-    for name, run, summary in (
-        ("demo", train_digits, "train a small network on handwritten digits"),
-        ("devices", list_devices, "list the devices that are usable, and why the rest are not"),
-    ):
-        commands.add_parser(name, help=summary, description=summary).set_defaults(run=run)
+    for name, action, add_arguments, summary in COMMANDS:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(action=action)
+        if add_arguments:
+            add_arguments(command)
     try:
-        parser.parse_args(arguments).run()
-    except WeftgradError as error:
+        options = parser.parse_args(arguments)
+        options.action(options)
+    except BrokenPipeError:  # The reader has had enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (WeftgradError, OSError, MemoryError) as error:
         print(f"weftgrad: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

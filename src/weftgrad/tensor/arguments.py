@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from weftgrad.errors import ShapeError
 from weftgrad.ir.index import Bound, Index, Shape, Size, Var, evaluate, high, low, symbols_of
@@ -25,6 +25,10 @@ class Variable(Var):
     name: str
     min_val: int
     max_val: int
+
+    if TYPE_CHECKING:  # A checker would add the fields of Var to these.
+
+        def __init__(self, name: str, min_val: int, max_val: int) -> None: ...
 
     def infer(self) -> None:
         least, most = self.min_val, self.max_val

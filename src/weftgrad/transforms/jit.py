@@ -130,10 +130,15 @@ class TinyJit(Generic[R]):
     Results are realized, and later calls never overwrite them.
     """
 
-    def __init__(self, fn: Callable[..., R], prune: bool = False) -> None:
-        """`prune` is accepted for tinygrad's sake: work that nothing needs is always left out."""
+    def __init__(
+        self, fn: Callable[..., R], prune: bool = False, *, pack_weights: bool = True
+    ) -> None:
+        """`prune` is accepted for tinygrad's sake: work that nothing needs is always left out.
+
+        Without `pack_weights`, it keeps no rearranged copies of the tensors that it only reads.
+        """
         functools.update_wrapper(self, fn, updated=())
-        self._function = fn
+        self._function, self._packs_weights = fn, pack_weights
         self.reset()
 
     def reset(self) -> None:
@@ -154,7 +159,7 @@ class TinyJit(Generic[R]):
         return self if instance is None else MethodType(self, instance)
 
     def __deepcopy__(self, memo: Any) -> TinyJit[R]:
-        return TinyJit(copy.deepcopy(self._function, memo))
+        return TinyJit(copy.deepcopy(self._function, memo), pack_weights=self._packs_weights)
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
         # Within another transform it is part of that one's graph. Checks need to read values.
@@ -188,7 +193,8 @@ class TinyJit(Generic[R]):
     def _is_steady(self, cell: Cell) -> bool:
         """Whether a tensor that the function reads has kept its value ever since it first did."""
         value = cell.value
-        return self._first_values.setdefault(cell, value.serial) == value.serial
+        is_unchanged = self._first_values.setdefault(cell, value.serial) == value.serial
+        return is_unchanged and self._packs_weights
 
     def _check(self, call: _Call, variant: _Variant) -> Capture:
         capture = _run_traced(

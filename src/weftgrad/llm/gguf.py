@@ -1,0 +1,5 @@
+"""tinygrad's path to the GGUF reader."""
+
+from weftgrad.formats.gguf import gguf_load
+
+__all__ = ["gguf_load"]

@@ -1,0 +1,83 @@
+"""Finds a model's files, in a folder or by its name on the Hugging Face Hub."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from weftgrad.errors import FormatError
+from weftgrad.files.download import DownloadError
+from weftgrad.files.extras import optional
+from weftgrad.formats.mapping import MappedFile
+from weftgrad.llm.checkpoint import Fields, fault
+
+LARGEST_TEXT = 128 << 20
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+class Files:
+    def __init__(self, name: str) -> None:
+        self.name, self.is_local, self._was_cached = name, Path(name).is_dir(), False
+        if not self.is_local and not _HUB_NAME.fullmatch(name):
+            raise FileNotFoundError(f"{name} is no folder or file, and not a name like owner/model")
+
+    def find(self, file: str) -> Path | None:
+        """Without a network, a model that was downloaded before has what the cache has."""
+        try:
+            return self.need(file)
+        except FormatError:
+            return None
+        except DownloadError as error:
+            if _status(error) == 404 or (self._was_cached and _status(error) is None):
+                return None
+            raise
+
+    def need(self, file: str) -> Path:
+        if self.is_local:
+            known = Path(self.name, file) if Path(self.name, file).exists() else None
+        else:
+            hub = optional("huggingface_hub")
+            try:
+                known = hub.try_to_load_from_cache(self.name, file)
+                self._was_cached |= isinstance(known, str)
+                known = known or hub.hf_hub_download(self.name, file)
+            except Exception as error:  # Its HTTP library's errors have no common base.
+                why = " ".join(str(error).split()) or type(error).__name__
+                why = "it was not found" if _status(error) == 404 else why
+                problem = f"{self.name} is no folder here, and the Hub did not give its {file}"
+                raise DownloadError(f"{problem}: {why:.200}") from error
+        if not isinstance(known, str | Path):
+            raise fault(self.name, f"it has no {file}")
+        return Path(known)
+
+    def fields(self, file: str, is_needed: bool = False) -> Fields:
+        if (path := self.need(file) if is_needed else self.find(file)) is None:
+            return Fields({}, file)
+        try:
+            values: Any = json.loads(text_of(path))
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise fault(path, f"it is not JSON: {error}") from None
+        if not isinstance(values, dict):
+            raise fault(path, "it is not a JSON object")
+        return Fields(values, path)
+
+
+def _status(error: BaseException | None) -> int | None:
+    """Of the answer behind an error. A mirror's 404 lacks the header that the library goes by."""
+    if (response := getattr(error, "response", None)) is not None:
+        return int(response.status_code)
+    return _status(error.__cause__) if error else None
+
+
+def text_of(path: Path) -> str:
+    """In UTF-8, or as a Windows editor may have saved it."""
+    file = MappedFile(path)
+    if file.data.nbytes > LARGEST_TEXT:
+        raise file.fault(f"it is larger than {LARGEST_TEXT >> 20} MiB")
+    is_wide = bytes(file.data[:2]) in (b"\xff\xfe", b"\xfe\xff")
+    try:
+        return str(file.data, "utf-16" if is_wide else "utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise file.fault(f"it is not text: {error}") from None

@@ -1,0 +1,171 @@
+"""Loads a language model, and continues text with it."""
+
+from __future__ import annotations
+
+import operator
+import os
+import re
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from weftgrad import settings
+from weftgrad.errors import DTypeError
+from weftgrad.llm.checkpoint import Checkpoint
+from weftgrad.llm.from_gguf import read_gguf_model
+from weftgrad.llm.from_transformers import read_transformers
+from weftgrad.llm.hub import Files
+from weftgrad.llm.network import Network
+from weftgrad.llm.sampling import GenerationError, Sampler
+from weftgrad.llm.text import Message, chat_prompt, pieces
+from weftgrad.runtime.device import Device
+from weftgrad.tensor import Tensor, dtypes
+from weftgrad.tensor.promotion import DTypeLike, to_dtype
+
+USUAL_CONTEXT, USUAL_LENGTH = 4096, 256
+Prompt = str | Sequence[int]
+
+
+def load(
+    model: str | os.PathLike[str], dtype: DTypeLike = "float32", context: int | None = None
+) -> LanguageModel:
+    """`model` is a folder, a GGUF file, or on the Hub owner/model or owner/model/file.gguf.
+
+    It computes in `dtype`, on the default device. `context` is the most tokens that it can hold: by
+    default the model's own limit, up to 4,096.
+    """
+    if (wanted := to_dtype(dtype)) not in (dtypes.float32, dtypes.float16, dtypes.bfloat16):
+        raise DTypeError(f"a language model computes in float32, float16 or bfloat16, not {wanted}")
+    name = os.path.expanduser(model)
+    if os.path.exists(name) and not os.path.isdir(name):
+        checkpoint = read_gguf_model(Path(name))
+    elif on_hub := not os.path.exists(name) and re.fullmatch(
+        r"([^/.][^/]*/[^/]+)/(.+\.gguf)", name
+    ):
+        checkpoint = read_gguf_model(Files(on_hub[1]).need(on_hub[2]))
+    elif name.endswith(".gguf") and not os.path.exists(name):
+        raise FileNotFoundError(f"there is no file {name}")
+    else:
+        checkpoint = read_transformers(Files(name))
+    most = checkpoint.architecture.context
+    if context is not None and not 1 < context <= most:
+        raise GenerationError(f"the context of {name} can be from 2 to {most}, not {context}")
+    return LanguageModel(
+        checkpoint, Network(checkpoint, context or min(most, USUAL_CONTEXT), wanted)
+    )
+
+
+@dataclass
+class Report:
+    """On the latest generation, so far. Seconds leave out what the caller does between tokens."""
+
+    prompt_tokens: int
+    tokens: int = 0
+    first_seconds: float = 0  # Until the first token.
+    later_seconds: float = 0
+    reason: str = ""  # Why it ended: "stop token", "max_tokens" or "context".
+
+
+class LanguageModel:
+    """Made by `load`. Its cache is reused as far as a prompt starts as the last text did."""
+
+    def __init__(self, checkpoint: Checkpoint, network: Network) -> None:
+        checkpoint.weights.clear()  # The network may have narrower copies.
+        self._checkpoint, self._network, self._device = checkpoint, network, Device.DEFAULT
+        self._cached: list[int] = []
+        self._lock = threading.Lock()
+        self.tokenizer: Any = checkpoint.tokenizer  # A `tokenizers.Tokenizer`.
+        self.context, self.report = network.context, Report(0)
+
+    def logits(self, prompt: Prompt) -> Tensor:
+        """For the token after the prompt, which is text or tokens."""
+        return self._logits(self._encoded(prompt))
+
+    def tokens(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int = USUAL_LENGTH,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> Iterator[int]:
+        """The tokens that follow, up to but without one that ends the text.
+
+        The temperature is 0, which takes the likeliest, unless `top_k`, `top_p` or `seed` is given.
+        Then it is 1.
+        """
+        if operator.index(max_tokens) < 0:
+            raise GenerationError(f"max_tokens cannot be {max_tokens}")
+        sampler = Sampler(temperature, top_k, top_p, seed)
+        return self._continued(self._encoded(prompt), max_tokens, sampler)
+
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+        """The text that follows, in pieces of whole characters. The options are `tokens`'s."""
+        given = self._encoded(prompt)
+        return pieces(self.tokenizer, given, self.tokens(given, **options))
+
+    def generate(self, prompt: Prompt, **options: Any) -> str:
+        return "".join(self.stream(prompt, **options))
+
+    def chat_prompt(self, messages: Sequence[Message]) -> list[int]:
+        """The tokens of a conversation, after which it is the model's turn."""
+        return self._tokenized(chat_prompt(self._checkpoint, messages), is_whole=True)
+
+    def chat(self, messages: Sequence[Message], **options: Any) -> str:
+        """The reply to a list like [{"role": "user", "content": "Hello"}]."""
+        return self.generate(self.chat_prompt(messages), **options)
+
+    def _tokenized(self, text: str, is_whole: bool = False) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise GenerationError(f"the prompt is not valid Unicode at {error.start}") from None
+        return list(self.tokenizer.encode(text, add_special_tokens=not is_whole).ids)
+
+    def _encoded(self, prompt: Prompt) -> list[int]:
+        tokens = (
+            self._tokenized(prompt) if isinstance(prompt, str) else [*map(operator.index, prompt)]
+        )
+        if not tokens:
+            raise GenerationError("the prompt is empty")
+        if len(tokens) > self.context:
+            raise GenerationError(
+                f"the prompt has {len(tokens)} tokens, and the context {self.context}"
+            )
+        for token in (t for t in tokens if not 0 <= t < self._network.vocabulary):
+            raise GenerationError(
+                f"there is no token {token}: the model has {self._network.vocabulary}"
+            )
+        return tokens
+
+    def _logits(self, tokens: list[int]) -> Tensor:
+        """Generations may take turns, since each call finds out what the cache has."""
+        with self._lock, settings.Context(DEV=self._device):
+            same = min(len(self._cached), len(tokens) - 1)
+            if self._cached[:same] != tokens[:same]:
+                same = next(i for i in range(same) if self._cached[i] != tokens[i])
+            del self._cached[same:]  # First, in case the run is interrupted.
+            logits = self._network(tokens[same:], same)
+            self._cached += tokens[same:]
+            return logits
+
+    def _continued(self, tokens: list[int], most: int, sampler: Sampler) -> Iterator[int]:
+        self.report = report = Report(len(tokens))
+        while report.tokens < most and len(tokens) <= self.context:
+            start = time.perf_counter()
+            if (token := sampler(self._logits(tokens))) in self._checkpoint.stop_tokens:
+                report.reason = "stop token"
+                return
+            if report.tokens:
+                report.later_seconds += time.perf_counter() - start
+            else:
+                report.first_seconds = time.perf_counter() - start
+            report.tokens += 1
+            tokens.append(token)
+            yield token
+        report.reason = "max_tokens" if report.tokens == most else "context"

@@ -1,0 +1,181 @@
+"""A decoder of GPT-2's or Llama's kind, with a cache of keys and values.
+
+Positions and counts are symbolic, so there are two plans in all: one for a piece of a prompt, and
+one for a single token.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from weftgrad import settings
+from weftgrad.formats.quantized import Quantized
+from weftgrad.graph.primitives import Hole
+from weftgrad.ir.dtype import DType
+from weftgrad.ir.index import Size
+from weftgrad.llm.checkpoint import Checkpoint, Weight, fault
+from weftgrad.runtime.device import Device
+from weftgrad.tensor import Tensor, dtypes
+from weftgrad.tensor.arguments import Variable
+from weftgrad.tensor.record import stored
+from weftgrad.transforms.jit import TinyJit
+
+PIECE = 256  # Tokens of a prompt at a time. More would take memory, and be no faster.
+
+
+class Network:
+    def __init__(self, checkpoint: Checkpoint, context: int, dtype: DType) -> None:
+        check_weights(checkpoint)
+        self.shape, self.context, self.dtype = checkpoint.architecture, context, dtype
+        self.weights = {k: _no_wider(x, dtype) for k, x in checkpoint.weights.items()}
+        self.vocabulary = int(self.weights["token_embd.weight"].shape[0])
+        cache = context, self.shape.key_heads, self.shape.head_size
+        self.caches = [[_untouched(cache, dtype) for _ in "kv"] for _ in range(self.shape.layers)]
+        if rope := self.shape.rope:
+            angles = Tensor.arange(context).float()[:, None, None] * Tensor(
+                list(rope.frequencies), dtype=dtypes.float32
+            )
+            self.turns = [
+                (x * rope.gain).contiguous().realize() for x in (angles.cos(), angles.sin())
+            ]
+        # Packed copies would double the memory, and a quantised model's many times over.
+        self._jitted = TinyJit(self._forward, pack_weights=False)
+
+    def __call__(self, tokens: Sequence[int], start: int) -> Tensor:
+        """The float32 logits after the last of `tokens`. The cache has the `start` before them."""
+        position, most = Variable("position", 0, self.context - 1), min(PIECE, self.context)
+        with settings.Context(NO_GRAD=1, AUTOCAST="off"):
+            for first in range(0, len(tokens), most):
+                piece = list(tokens[first : first + most])
+                count = Variable("count", 1, most).bind(len(piece)) if len(piece) > 1 else 1
+                padded = Tensor(
+                    piece + [0] * (most - len(piece)) * (len(piece) > 1), dtype=dtypes.int32
+                )
+                logits = self._jitted(padded, position.bind(start + first), count)
+        return logits
+
+    def _forward(self, tokens: Tensor, start: Size, count: Size) -> Tensor:
+        x = self.weight("token_embd.weight")[tokens[:count]]
+        if not self.shape.rope:
+            x = x + self.weight("position_embd.weight")[start : start + count]
+        for layer, (keys, values) in enumerate(self.caches):
+            name = f"blk.{layer}."
+            x = x + self.attention(name, self.norm(name + "attn_norm", x), keys, values, start)
+            x = x + self.feed_forward(name, self.norm(name + "ffn_norm", x))
+        head = "output" if "output.weight" in self.weights else "token_embd"
+        return self.linear(head, self.norm("output_norm", x[count - 1 : count])).float().flatten()
+
+    def weight(self, name: str) -> Tensor:
+        """Widened or unpacked by the kernel that reads it."""
+        held = self.weights[name]
+        return (held.float() if isinstance(held, Quantized) else held).cast(self.dtype)
+
+    def biased(self, name: str, x: Tensor) -> Tensor:
+        return x + self.weight(f"{name}.bias") if f"{name}.bias" in self.weights else x
+
+    def linear(self, name: str, x: Tensor) -> Tensor:
+        return self.biased(name, x @ self.weight(f"{name}.weight").T)
+
+    def norm(self, name: str, x: Tensor) -> Tensor:
+        x = x.float()
+        if not self.shape.rope:
+            x = x - x.mean(-1, keepdim=True)
+        x = x * (x.square().mean(-1, keepdim=True) + self.shape.epsilon).rsqrt()
+        return self.biased(name, x.cast(self.dtype) * self.weight(f"{name}.weight"))
+
+    def feed_forward(self, name: str, x: Tensor) -> Tensor:
+        up = self.linear(name + "ffn_up", x)
+        hidden = self.linear(name + "ffn_gate", x).silu() * up if self.shape.rope else up.gelu()
+        return self.linear(name + "ffn_down", hidden)
+
+    def attention(self, name: str, x: Tensor, keys: Tensor, values: Tensor, start: Size) -> Tensor:
+        count, shape = x.shape[0], self.shape
+        if shape.rope:
+            parts = [self.linear(f"{name}attn_{letter}", x) for letter in "qkv"]
+        else:
+            parts = list(self.linear(name + "attn_qkv", x).chunk(3, 1))
+        q, k, v = (
+            y.reshape(count, int(y.shape[1]) // shape.head_size, shape.head_size) for y in parts
+        )
+        if f"{name}attn_q_norm.weight" in self.weights:
+            q, k = self.norm(name + "attn_q_norm", q), self.norm(name + "attn_k_norm", k)
+        q, end = self.rotated(q, start), start + count
+        keys[start:end], values[start:end] = self.rotated(k, start), v
+        sees = None if count == 1 else Tensor.arange(end) <= Tensor.arange(start, end)[:, None]
+        q, k, v = (y.transpose(0, 1) for y in (q, keys[:end], values[:end]))
+        mixed = q.scaled_dot_product_attention(k, v, attn_mask=sees, enable_gqa=True)
+        return self.linear(name + "attn_output", mixed.transpose(0, 1).flatten(1))
+
+    def rotated(self, x: Tensor, start: Size) -> Tensor:
+        if (rope := self.shape.rope) is None:
+            return x
+        axis, half = (3, 2)[not rope.is_interleaved], self.shape.head_size // 2
+        pairs = x.float().reshape(*x.shape[:2], *((half, 2) if rope.is_interleaved else (2, half)))
+        cos, sin = (table[start : start + x.shape[0]].unsqueeze(axis) for table in self.turns)
+        signs = (Tensor.arange(2) * 2 - 1).float().reshape(2, *[1] * (3 - axis))
+        return (pairs * cos + pairs.flip(axis) * signs * sin).reshape(x.shape).cast(self.dtype)
+
+
+def _untouched(shape: tuple[int, ...], dtype: DType) -> Tensor:
+    """`Tensor.empty` gives zeros. On a CPU, this takes memory only as it is written."""
+    buffer = Device[Device.DEFAULT].allocator.allocate(math.prod(shape) * dtype.itemsize)
+    return Tensor._of(stored(buffer, Hole(dtype, shape)), Device.DEFAULT)
+
+
+def _no_wider(weight: Weight, dtype: DType) -> Weight:
+    """A narrower one stays as it is, since decoding takes as long as reading the weights does."""
+    if isinstance(weight, Tensor) and weight.dtype.itemsize > dtype.itemsize:
+        return weight.cast(dtype).realize()
+    return weight
+
+
+def check_weights(checkpoint: Checkpoint) -> None:
+    """A weight that the network would pass over is as much a fault as one that it lacks."""
+    a, left = checkpoint.architecture, dict(checkpoint.weights)
+    if a.heads % a.key_heads or not a.head_size:
+        raise fault(checkpoint.name, f"{a.heads} heads do not fit its width and key heads")
+
+    def take(name: str, *shape: Size | None) -> Size:
+        """Gives the first size, which may have been left open."""
+        if (weight := left.pop(name, None)) is None:
+            raise fault(checkpoint.name, f"it lacks the weight {name}")
+        wanted = tuple(weight.shape[0] if n is None and weight.shape else n for n in shape)
+        if weight.shape != wanted or not wanted[0]:
+            raise fault(checkpoint.name, f"{name} is {weight.shape}, but its settings say {wanted}")
+        if isinstance(weight, Tensor) and not (weight.dtype.is_float and weight.dtype.itemsize > 1):
+            raise fault(
+                checkpoint.name, f"{name} is of {weight.dtype.name}, which is not supported"
+            )
+        return weight.shape[0]
+
+    def layer(name: str, *shape: Size | None) -> Size:
+        outputs = take(f"{name}.weight", *shape)
+        if f"{name}.bias" in left:
+            take(f"{name}.bias", outputs)
+        return outputs
+
+    words = take("token_embd.weight", None, a.width)
+    layer("output_norm", a.width)
+    if "output.weight" in left:
+        layer("output", words, a.width)
+    if not a.rope:
+        take("position_embd.weight", a.context, a.width)
+    queries, keys = a.heads * a.head_size, a.key_heads * a.head_size
+    inputs = {"q": queries, "k": keys, "v": keys} if a.rope else {"qkv": 3 * a.width}
+    for name in (f"blk.{number}." for number in range(a.layers)):
+        for part, size in inputs.items():
+            layer(f"{name}attn_{part}", size, a.width)
+        for part in "qk" * (f"{name}attn_q_norm.weight" in left):
+            layer(f"{name}attn_{part}_norm", a.head_size)
+        hidden = layer(name + "ffn_up", None, a.width)
+        if a.rope:
+            layer(name + "ffn_gate", hidden, a.width)
+        layer(name + "ffn_down", a.width, hidden)
+        layer(name + "attn_output", a.width, queries)
+        layer(name + "attn_norm", a.width)
+        layer(name + "ffn_norm", a.width)
+    if left:
+        raise fault(
+            checkpoint.name, f"it has weights that are not known, such as {next(iter(left))}"
+        )

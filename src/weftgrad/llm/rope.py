@@ -1,0 +1,45 @@
+"""The frequencies of rotary positions, and the ways to stretch them over a longer context."""
+
+from __future__ import annotations
+
+import math
+
+from weftgrad.llm.checkpoint import Fields, Rope, fault
+
+LARGEST_HEAD = 4096
+
+
+def rope_of(settings: Fields, head_size: int, context: int) -> Rope:
+    """`settings` has the keys of transformers' `rope_parameters`."""
+    base, kind = settings.get("rope_theta", float, 1e4), settings.get("rope_type", str, "default")
+    if head_size % 2 or not 0 < head_size <= LARGEST_HEAD or base <= 1:
+        raise fault(settings.name, f"heads of {head_size} cannot turn with a base of {base}")
+    plain = [base ** (-i / head_size) for i in range(0, head_size, 2)]
+    if kind in ("default", "dynamic"):  # The second differs only beyond the context.
+        return Rope(tuple(plain))
+    trained, gain = settings.get("original_max_position_embeddings", int, context), 1.0
+    factor = settings.get("factor", float)
+
+    # Each way says how much of each frequency is slowed by the factor, and how much is kept.
+    if kind == "linear":
+        slowed = [1.0] * len(plain)
+    elif kind == "llama3":
+        few, many = (settings.get(f"{end}_freq_factor", float) for end in ("low", "high"))
+        slowed = [_ramp(trained * f / math.tau, many, few) for f in plain]
+    elif kind == "yarn":
+        settings.require("mscale_all_dim", 0)
+        first, last = (
+            head_size / 2 * math.log(trained / math.tau / settings.get(key, float, turns), base)
+            for key, turns in (("beta_fast", 32.0), ("beta_slow", 1.0))
+        )
+        if settings.get("truncate", bool, True):
+            first, last = math.floor(first), math.ceil(last)
+        slowed = [_ramp(i, max(first, 0), min(last, head_size - 1)) for i in range(len(plain))]
+        gain = settings.get("attention_factor", float, 1 + 0.1 * math.log(max(factor, 1)))
+    else:
+        raise fault(settings.name, f"rope scaling {kind!r} is not supported")
+    return Rope(tuple(f * (1 - s + s / factor) for f, s in zip(plain, slowed, strict=True)), gain)
+
+
+def _ramp(x: float, zero: float, one: float) -> float:
+    return min(max((x - zero) / ((one - zero) or 1e-3), 0), 1)

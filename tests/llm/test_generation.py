@@ -1,0 +1,158 @@
+import io
+import json
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+import tiny_models
+import torch
+import transformers
+from tiny_models import TEXT, edit_json
+
+from weftgrad import Tensor, llm
+from weftgrad.cli.main import main
+from weftgrad.llm.sampling import GenerationError, Sampler
+from weftgrad.llm.text import pieces
+
+HELLO = [{"role": "user", "content": "{{ 1 + 1 }} größe"}]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    return folder, tiny_models.save(folder)
+
+
+@pytest.fixture(scope="module")
+def model(saved):
+    return llm.load(saved[0])
+
+
+def test_greedy_text_is_transformers(saved, model):
+    prompt = model.tokenizer.encode(TEXT).ids
+    want = saved[1].generate(torch.tensor([prompt]), max_new_tokens=40, do_sample=False)
+    assert list(model.tokens(TEXT, max_tokens=40)) == (want := want[0, len(prompt) :].tolist())
+    assert model.generate(TEXT, max_tokens=40) == model.tokenizer.decode(want)
+    assert (model.report.tokens, model.report.reason) == (40, "max_tokens")
+
+
+def test_it_stops_at_a_stop_token_and_at_the_end_of_the_context(model, tmp_path):
+    tokens = list(model.tokens("the", max_tokens=6))
+    tiny_models.save(tmp_path)
+    short = llm.load(tmp_path, context=len(model.tokenizer.encode("the").ids) + 3)
+    assert list(short.tokens("the")) == tokens[:4] and short.report.reason == "context"
+    edit_json(tmp_path / "generation_config.json", eos_token_id=[1, tokens[4]])
+    assert list(llm.load(tmp_path).tokens("the")) == tokens[: tokens.index(tokens[4])]
+
+
+def test_generations_can_take_turns(model):
+    alone = [list(model.tokens(prompt, max_tokens=8)) for prompt in ("the cat", "the mats")]
+    both = zip(*(model.tokens(p, max_tokens=8) for p in ("the cat", "the mats")), strict=True)
+    assert list(map(list, zip(*both, strict=True))) == alone
+
+
+def test_a_seed_repeats(model):
+    texts = [model.generate("the", max_tokens=12, seed=seed) for seed in (1, 2, 1)]
+    assert texts[0] == texts[2] != texts[1]
+
+
+@pytest.mark.parametrize("options", [(1, None, None), (0.5, 4, None), (2, 6, 0.7), (1, None, 1e-9)])
+def test_draws_follow_the_distribution_of_transformers(options):
+    temperature, top_k, top_p = options
+    scores = logits = torch.tensor([[0.3, 2.0, -1.0, 1.1, -torch.inf, 0.9, 1.6, -0.2]])
+    for step in (
+        transformers.TemperatureLogitsWarper(float(temperature)),
+        transformers.TopKLogitsWarper(top_k or 8),
+        transformers.TopPLogitsWarper(top_p or 1),
+    ):
+        scores = step(None, scores)
+    sampler, ours, want = Sampler(*options, seed=0), Tensor(logits[0].numpy()), scores[0].softmax(0)
+    counts = Counter(sampler(ours) for _ in range(2000))
+    assert set(counts) == set(want.nonzero().flatten().tolist())
+    np.testing.assert_allclose([counts[i] / 2000 for i in range(8)], want, atol=0.03)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_finite_are_reported(temperature):
+    with pytest.raises(GenerationError, match="not finite"):
+        Sampler(temperature, None, None, None)(Tensor([1.0, float("nan"), 2.0]))
+
+
+def test_characters_are_streamed_whole(model):
+    tokens = model.tokenizer.encode(TEXT).ids
+    parts = list(pieces(model.tokenizer, [], tokens))
+    assert "".join(parts) == TEXT and {"日", "🙂"} <= set(parts) and len(parts) < len(tokens)
+    assert "".join(pieces(model.tokenizer, [], tokens[:-2])) == TEXT[:-2] + "\ufffd"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ("", {}, "the prompt is empty"),
+        ([5] * 321, {}, "321 tokens, and the context 320"),
+        ([5, 288], {}, "there is no token 288"),
+        ("a\udcff", {}, "not valid Unicode"),
+        ("a", {"temperature": -1}, "temperature must be"),
+        ("a", {"top_k": 0}, "top-k must be"),
+        ("a", {"top_p": 0}, "top-p must be"),
+        ("a", {"max_tokens": -1}, "max_tokens cannot be"),
+    ],
+)
+def test_bad_requests_raise_at_once(model, prompt, options, message):
+    with pytest.raises(GenerationError, match=message):
+        model.stream(prompt, **options)
+
+
+def test_a_chat_prompt_is_transformers(saved, model):
+    theirs = transformers.PreTrainedTokenizerFast(
+        tokenizer_file=str(saved[0] / "tokenizer.json"), eos_token="<|end|>"
+    )
+    want = theirs.apply_chat_template(
+        HELLO, chat_template=tiny_models.TEMPLATE, add_generation_prompt=True
+    )
+    assert model.chat_prompt(HELLO) == want["input_ids"]
+    assert "{{ 1 + 1 }}" in model.tokenizer.decode(model.chat_prompt(HELLO))
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{% for %}", "the chat template of .* failed"),
+    ],
+)
+def test_a_template_runs_in_the_sandbox(template, message, tmp_path):
+    tiny_models.save(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(template)
+    with pytest.raises(GenerationError, match=message):
+        llm.load(tmp_path).chat(HELLO)
+
+
+def test_the_command_generate(saved, model, capsys):
+    options = {"temperature": 0.9, "top_k": 20, "top_p": 0.9, "seed": 3, "max_tokens": 9}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    assert main(["generate", str(saved[0]), "the cat", *flags]) == 0
+    out, err = capsys.readouterr()
+    assert out == model.generate("the cat", **options) + "\n" and "tokens/s" in err
+
+
+def test_the_command_chat(saved, model, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffthe cat\r\n\nsat\n" + "mats " * 70))
+    assert main(["chat", str(saved[0]), "--system=on", "--max-tokens=5", "--context=150"]) == 0
+    messages, replies = [{"role": "system", "content": "on"}], ""
+    for line in ("the cat", "sat"):
+        messages.append({"role": "user", "content": line})
+        messages.append({"role": "assistant", "content": model.chat(messages, max_tokens=5)})
+        replies += messages[-1]["content"] + "\n"
+    out, err = capsys.readouterr()
+    assert out.startswith(replies) and err.count("the earliest turns") == 1
+
+
+def test_a_model_without_a_template_cannot_chat(tmp_path, capsys):
+    tiny_models.save(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({}))
+    assert main(["chat", str(tmp_path)]) == 1
+    assert capsys.readouterr().err.endswith("has no chat template: use generate\n")

@@ -131,6 +131,13 @@ def _symbolic(function, most, value, *shapes):
     return _forward(lambda *x: function(size, *x), lambda *x: function(value, *x), *shapes)
 
 
+def _packed_heads(x):
+    """As a transformer has them: three slices of one tensor, and the heads joined again."""
+    q, k, v = x.reshape(*x.shape[:2], 3, 2, -1).permute(2, 0, 3, 1, 4)
+    attend = getattr(type(x), "scaled_dot_product_attention", F.scaled_dot_product_attention)
+    return attend(q, k, v, is_causal=True).permute(0, 2, 1, 3).reshape(*x.shape[:2], -1) * 2
+
+
 def _causal_prefix(n, x):
     attend = (
         type(x).scaled_dot_product_attention
@@ -231,6 +238,7 @@ PROGRAMS = {
     "masked grouped attention": _attention(
         (4, 9, 5), (2, 67, 5), (2, 67, 7), (9, 67), enable_gqa=True
     ),
+    "heads cut from rows": _both(_packed_heads, None, (2, 19, 48)),
     "wide attention": _attention((10, 20), (12, 20), (12, 140), dtype="float64"),
     # ---- Symbolic sizes ----
     "symbolic rows": _symbolic(
@@ -241,13 +249,6 @@ PROGRAMS = {
     "symbolic long sort": _symbolic(lambda n, x: x[:n].sort(0)[0], 17_000, 2100, (17_000,)),
     "symbolic attention": _symbolic(_causal_prefix, 150, 66, (1, 150, 8)),
 }
-
-
-def _packed_heads(x):
-    """As a transformer has them: three slices of one tensor, and the heads joined again."""
-    q, k, v = x.reshape(2, 136, 3, 2, 64).permute(2, 0, 3, 1, 4)
-    attend = getattr(type(x), "scaled_dot_product_attention", F.scaled_dot_product_attention)
-    return attend(q, k, v, is_causal=True).permute(0, 2, 1, 3).reshape(2, 136, 128) * 2
 
 
 def _bfloat16(function, *shapes):

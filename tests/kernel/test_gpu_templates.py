@@ -107,3 +107,17 @@ def test_a_grid_that_is_too_large_is_folded(name, monkeypatch):
     program = PROGRAMS[name]
     with Context(DEV="EMU", EMU_TARGET="rdna4", NUM_CPU_THREADS=7):  # Not an earlier test's plan.
         close(program.results()[0], program.expected()[0].astype(program.dtype))
+
+
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_vector_times_a_matrix_reads_16_bytes_at_a_time(turned):
+    x, w = (data(rows, 4096, dtype=dtypes.bfloat16) for rows in (1, 4096))
+    kernel = generated_kernels(x @ (w.T if turned else w), LARGE)[0]
+    assert {x.shape for x in find(Load, kernel) if x.buffer.size == 4096**2} == {(8,)}
+
+
+def test_heads_join_again_without_a_copy():
+    q = data(2, 512, 8, 64, dtype=dtypes.bfloat16).transpose(1, 2)
+    joined = q.scaled_dot_product_attention(q, q).transpose(1, 2).reshape(1024, 512)
+    product = joined @ data(512, 512, dtype=dtypes.bfloat16)
+    assert len(generated_kernels(product, TARGETS["sm_90"])) == 2

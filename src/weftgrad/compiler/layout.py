@@ -9,8 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
+from weftgrad.graph.attention import Attention
 from weftgrad.graph.primitives import Contiguous, Contract, Overlap, Reduce
 from weftgrad.graph.views import After, Expand, Pad, Permute, Reshape, Slice, Unfold
+from weftgrad.ir.attention import Part
 from weftgrad.ir.coordinates import flatten, matching_runs, reshape_coordinates
 from weftgrad.ir.expr import Elementwise, Expr
 from weftgrad.ir.index import Axis, Shape, Size, high
@@ -73,6 +75,8 @@ class Layout:
         if isinstance(node, Elementwise):
             model = next((x for x in node.inputs if not self.is_row_major(x)), None)
             return None if model is None else _dense(node.shape, self.order(model))
+        if isinstance(node, Attention):
+            return self._like_its_operand(node)
         strides = self._strides[node.inputs[0]] if node.inputs else ()
         match node:
             case Reduce(source) | Contiguous(source):
@@ -94,6 +98,15 @@ class Layout:
                         result[axis] += stride * strides[old[-1]]
                 return tuple(result)
         return None
+
+    def _like_its_operand(self, node: Attention) -> Strides | None:
+        """Heads that were cut from the rows of one matrix then join again without a copy."""
+        model = node.operands[{Part.K_GRADIENT: 1, Part.V_GRADIENT: 2}.get(node.part, 0)]
+        order, axes = self.order(model), _long_axes(node.shape)
+        is_alike = sorted(order) == axes and order[-1:] == [len(node.shape) - 1]
+        return (
+            _dense(node.shape, order) if is_alike and len(model.shape) == len(node.shape) else None
+        )
 
     def _contraction_order(self, node: Contract) -> list[int]:
         """The last axis will be the one along a vector, so it should be on one operand only."""

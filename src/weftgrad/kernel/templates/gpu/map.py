@@ -16,7 +16,6 @@ from weftgrad.kernel.nest import Fold, Nest, points
 from weftgrad.kernel.templates.forms import as_transposing, crosses
 from weftgrad.kernel.templates.gpu.threads import (
     BLOCK,
-    THREADS_PER_CORE,
     each_task,
     each_thread,
     lanes_along,
@@ -41,9 +40,10 @@ def elementwise(nest: Nest, target: Target) -> Kernel:
 
     (*outer, last), folds = nest.axes, find(Fold, nest)
     lanes = lanes_along(nest, last, target)
-    is_scarce = points(nest.axes) < lanes * target.cores * THREADS_PER_CORE
-    if any(is_scarce or last in axis.symbols for fold in folds for axis in fold.axes):
-        lanes = 1  # Each thread has a loop to do, and threads are few or the loops differ.
+    while folds and lanes > 1 and points(nest.axes) < lanes * target.cores * BLOCK:
+        lanes //= 2  # Each thread has a loop to do, so there had better be enough of them.
+    if any(last in axis.symbols for fold in folds for axis in fold.axes):
+        lanes = 1  # Their loops differ.
     runs = Axis("run", ceil_div(last.extent, lanes))
     with each_thread(b, [*outer, runs]) as place:
         stores, start = substitute(nest.stores, place), place[runs] * lanes

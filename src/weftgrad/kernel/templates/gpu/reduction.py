@@ -51,7 +51,7 @@ def _chunk_length(nest: Nest, length: int, target: Target) -> int:
     per_thread = points(nest.axes) * length // (target.cores * THREADS_PER_CORE)
     if nest.anchor is Anchor.ROW:
         return min(max(per_thread * BLOCK, 16 * BLOCK), LONGEST_ROW // 2)
-    return min(max(per_thread, 32), 512)
+    return min(max(per_thread // 4, 32), 512)  # A thread takes several columns at once.
 
 
 def _rows(nest: Nest, target: Target) -> Kernel:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 
-from weftgrad.cli import demo, generate
+from weftgrad.cli import demo, generate, run
 from weftgrad.errors import WeftgradError
 from weftgrad.runtime.device import Device
 
@@ -35,6 +35,7 @@ COMMANDS = (
     ("devices", list_devices, None, "list the devices that are usable, and why the rest are not"),
     ("generate", generate.generate, generate.add_generate_arguments, "continue a text"),
     ("chat", generate.chat, generate.add_chat_arguments, "talk with a language model"),
+    ("run", run.main, run.add_arguments, "run an ONNX model on arrays in .npy files"),
 )
 
 

@@ -7,7 +7,10 @@ one for a single token.
 from __future__ import annotations
 
 import math
+import mmap
 from collections.abc import Sequence
+
+import numpy as np
 
 from weftgrad import settings
 from weftgrad.formats.quantized import Quantized
@@ -15,6 +18,7 @@ from weftgrad.graph.primitives import Hole
 from weftgrad.ir.dtype import DType
 from weftgrad.ir.index import Size
 from weftgrad.llm.checkpoint import Checkpoint, Weight, fault
+from weftgrad.runtime.buffer import Mapped
 from weftgrad.runtime.device import Device
 from weftgrad.tensor import Tensor, dtypes
 from weftgrad.tensor.arguments import Variable
@@ -30,7 +34,7 @@ class Network:
         self.shape, self.context, self.dtype = checkpoint.architecture, context, dtype
         self.weights = {k: _no_wider(x, dtype) for k, x in checkpoint.weights.items()}
         self.vocabulary = int(self.weights["token_embd.weight"].shape[0])
-        cache = context, self.shape.key_heads, self.shape.head_size
+        cache = self.shape.key_heads, context, self.shape.head_size
         self.caches = [[_untouched(cache, dtype) for _ in "kv"] for _ in range(self.shape.layers)]
         if rope := self.shape.rope:
             angles = Tensor.arange(context).float()[:, None, None] * Tensor(
@@ -100,11 +104,13 @@ class Network:
         )
         if f"{name}attn_q_norm.weight" in self.weights:
             q, k = self.norm(name + "attn_q_norm", q), self.norm(name + "attn_k_norm", k)
-        q, end = self.rotated(q, start), start + count
-        keys[start:end], values[start:end] = self.rotated(k, start), v
+        q, k, v = (y.transpose(0, 1) for y in (self.rotated(q, start), self.rotated(k, start), v))
+        end = start + count
+        keys[:, start:end], values[:, start:end] = k, v
         sees = None if count == 1 else Tensor.arange(end) <= Tensor.arange(start, end)[:, None]
-        q, k, v = (y.transpose(0, 1) for y in (q, keys[:end], values[:end]))
-        mixed = q.scaled_dot_product_attention(k, v, attn_mask=sees, enable_gqa=True)
+        mixed = q.scaled_dot_product_attention(
+            keys[:, :end], values[:, :end], sees, enable_gqa=True
+        )
         return self.linear(name + "attn_output", mixed.transpose(0, 1).flatten(1))
 
     def rotated(self, x: Tensor, start: Size) -> Tensor:
@@ -118,8 +124,13 @@ class Network:
 
 
 def _untouched(shape: tuple[int, ...], dtype: DType) -> Tensor:
-    """`Tensor.empty` gives zeros. On a CPU, this takes memory only as it is written."""
-    buffer = Device[Device.DEFAULT].allocator.allocate(math.prod(shape) * dtype.itemsize)
+    """On a CPU it takes memory only as it is written, and in small pages."""
+    allocator, nbytes = Device[Device.DEFAULT].allocator, math.prod(shape) * dtype.itemsize
+    if isinstance(allocator.raw, Mapped):
+        pages = np.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), np.uint8)
+        buffer = allocator.adopt(pages.ctypes.data, nbytes, pages)
+    else:
+        buffer = allocator.allocate(nbytes)
     return Tensor._of(stored(buffer, Hole(dtype, shape)), Device.DEFAULT)
 
 

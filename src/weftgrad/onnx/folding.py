@@ -1,7 +1,7 @@
 """Shape arithmetic, done on the host so that every tensor's shape is known as it is recorded.
 
 A rule applies only where all inputs are shapes or small constants, and the result is small too. It
-gives None to leave a node to the compiler. The model's inputs and weights never come here.
+gives None to leave a node to the compiler. Whatever is a tensor never comes here.
 """
 
 from __future__ import annotations

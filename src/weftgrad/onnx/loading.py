@@ -159,7 +159,8 @@ class _Loader:
     def node(self, proto: Any, context: _Context, known: Set[str]) -> Node:
         self.add_to_count(1)
         domain, given = _domain(proto.domain), _bound_attributes(proto, context)
-        if not all(isinstance(text, str) for text in (domain, proto.op_type, *given)):
+        names = domain, proto.op_type, *given, *proto.input, *proto.output
+        if not all(isinstance(name, str) for name in names):
             raise self.fault("it is damaged: a name in a node is not UTF-8")
         operator = f"{domain}.{proto.op_type}" if domain else proto.op_type
         node = Node(operator, list(proto.input), list(proto.output), name=proto.name)

@@ -1,8 +1,7 @@
-"""OnnxRunner: checks a call's inputs, and runs the graph, under the JIT wherever that is right."""
+"""OnnxRunner: the user's side of a model, which checks each call's inputs."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -11,26 +10,20 @@ import numpy as np
 from weftgrad.errors import DTypeError, ShapeError, WeftgradError
 from weftgrad.formats.mapping import Source
 from weftgrad.ir.dtype import DType
-from weftgrad.onnx.graph import Graph, ValueSpec
-from weftgrad.onnx.interpreter import Interpreter
+from weftgrad.onnx.graph import ValueSpec
 from weftgrad.onnx.loading import load
-from weftgrad.onnx.values import Array, Value, describe, tensors_in
+from weftgrad.onnx.replay import Replayer
+from weftgrad.onnx.values import Value, describe
 from weftgrad.onnx.weights import Weights
-from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.device import LOCK, Device
 from weftgrad.tensor import Tensor
 from weftgrad.tensor.promotion import concrete
-from weftgrad.tensor.tracing import current
-from weftgrad.transforms.jit import TinyJit
-
-MOST_CAPTURES = 16
 
 
 class OnnxRunner:
     """An ONNX model as a function from named inputs to named outputs.
 
-    The first call with some shapes walks the graph. If it needed no tensor's values to decide a
-    shape or a branch, later calls with those shapes go through the JIT.
+    Dynamic dimensions may change between calls. The JIT is applied wherever that is right.
     """
 
     def __init__(self, model_path: Source) -> None:
@@ -41,39 +34,37 @@ class OnnxRunner:
         # An input that has an initializer may be given, and need not be.
         self.graph_inputs = {k: v for k, v in self._inputs.items() if k not in graph.constants}
         self.graph_outputs = tuple(graph.outputs)
-        # An input that picks a branch is read at the call, so that each branch can be captured.
-        self._switches = {node.inputs[0] for node in graph.nodes if node.operator == "If"}
-        self._captures: Recent[Any, TinyJit[dict[str, Any]]] = Recent(MOST_CAPTURES)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._replayer = Replayer(self._graph, self._weights.file.name, self._weights.device)
 
     def to(self, device: str | None) -> Self:
         """Moves the weights. Inputs are then copied to that device, and outputs lie on it."""
         with LOCK:
             self._weights.to(Device.canonicalize(device))
-            self._captures = Recent(MOST_CAPTURES)
+            self._start_afresh()
         return self
 
     def __call__(self, inputs: Mapping[str, Any], debug: int = 0) -> dict[str, Any]:
         """Takes tensors or arrays, and gives computed tensors. `debug` prints each node."""
         values = self._checked(inputs)
-        switches: dict[str, Array] = {}
-        if not (current.trace or current.scopes):  # There, nothing can be read.
-            for name in sorted(self._switches & values.keys()):
-                if isinstance(switch := values[name], Tensor):
-                    switches[name] = switch.numpy()
-        key = (
-            *((name, _signature(value)) for name, value in values.items()),
-            *((name, x.shape, x.tobytes()) for name, x in switches.items()),
-        )
-        with LOCK:
-            if not debug and (capture := self._captures.get(key)):
-                return capture(values)
-            model = _Model(self._graph, self._weights, switches)
-            outputs, is_replayable = model.walk(values, debug)
-            if tensors := tensors_in(list(outputs.values())):
-                Tensor.realize(*tensors)
-            if is_replayable:
-                self._captures.put(key, TinyJit(functools.partial(_Model.outputs, model)))
-            return outputs
+        try:
+            return self._replayer(values, debug)
+        except ShapeError as error:
+            if clash := self._clash(values):
+                raise ShapeError(f"{clash}, so: {error}") from None
+            raise
+
+    def _clash(self, values: Mapping[str, Value]) -> str | None:
+        """Only a hint: many models give one name to dimensions that may differ."""
+        seen: dict[str, tuple[int, str]] = {}
+        for name, value in values.items():
+            sizes = value.shape if isinstance(value, Tensor) else ()
+            for label, size in zip(self._inputs[name].shape or (), sizes, strict=False):
+                if isinstance(label, str) and seen.setdefault(label, (size, name))[0] != size:
+                    return "{} is {} in {!r} but {} in {!r}".format(label, *seen[label], size, name)
+        return None
 
     def _checked(self, inputs: Mapping[str, Any]) -> dict[str, Value]:
         if not isinstance(inputs, Mapping):
@@ -126,37 +117,6 @@ class OnnxRunner:
         if not fits or not all(isinstance(n, int) for n in tensor.shape):
             raise ShapeError(f"the input {name!r} must be {spec}, not {describe(tensor)}")
         return tensor
-
-
-class _Model:
-    """A graph with its switches set. Captures hold this and not the runner, which holds them."""
-
-    def __init__(self, graph: Graph, weights: Weights, switches: Mapping[str, Value]) -> None:
-        self.graph, self.weights, self.switches = graph, weights, switches
-
-    def outputs(self, inputs: Mapping[str, Value]) -> dict[str, Any]:
-        return self.walk(inputs)[0]
-
-    def walk(self, inputs: Mapping[str, Value], debug: int = 0) -> tuple[dict[str, Any], bool]:
-        run = Interpreter(self.weights.device, debug)
-        try:
-            results = run.evaluate(self.graph, {**inputs, **self.switches})
-        except (WeftgradError, ValueError, LookupError, TypeError, ArithmeticError) as error:
-            raise run.explain(error, self.weights.file.name) from error
-
-        def own(value: Value) -> Any:
-            """A write to an output must not reach the weight or input that it is a view of."""
-            if isinstance(value, list):
-                return list(map(own, value))
-            return None if value is None else run.tensor(value).clone()
-
-        return dict(zip(self.graph.outputs, map(own, results), strict=True)), run.is_replayable
-
-
-def _signature(value: Value) -> Any:
-    if isinstance(value, list):
-        return list, *map(_signature, value)
-    return None if value is None else (value.dtype, value.shape)
 
 
 def _dtype_for_numbers(given: Any, spec: ValueSpec) -> DType | None:

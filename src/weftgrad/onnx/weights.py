@@ -91,7 +91,8 @@ class Weights:
             except OSError as error:
                 cause = f"has its data in {location!r}: {error.strerror}"
                 raise self._fault(proto, cause) from None
-        if not 0 <= offset <= offset + length <= (size := self._external[path].data.nbytes):
+        size = self._external[path].data.nbytes
+        if not 0 <= offset <= offset + length <= size:
             place = f"{length:,} bytes at {offset:,} of {location!r}, which has only {size:,}"
             raise self._fault(proto, f"takes {place}")
         return self._external[path], range(offset, offset + length)

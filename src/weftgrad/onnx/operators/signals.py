@@ -15,11 +15,11 @@ def _transform(x: Tensor, length: int, count: int, sign: int) -> Tensor:
     """The first `count` terms along the axis before the last, as products with a matrix."""
     if x.shape[-1] not in (1, 2):
         raise ShapeError(f"the last axis of a signal has 1 or 2 elements, not {x.shape[-1]}")
-    x = x[..., :length, :].cast(float64)  # A small term is the difference of large sums.
+    x = wide(x[..., :length, :])
     # Whole turns are taken off in integers, so that a large angle loses no precision.
     angles = (counting(x.shape[-2], 0, 2) * counting(count) % length).cast(float64)
     angles = angles * (sign * 2 * math.pi / length)
-    cos, sin = angles.cos(), angles.sin()
+    cos, sin = angles.cos().cast(x.dtype), angles.sin().cast(x.dtype)
     real, imaginary = x[..., 0] @ cos, x[..., 0] @ sin
     if x.shape[-1] == 2:
         real, imaginary = real - x[..., 1] @ sin, imaginary + x[..., 1] @ cos

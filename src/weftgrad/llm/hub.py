@@ -45,7 +45,7 @@ class Files:
                 known = known or hub.hf_hub_download(self.name, file)
             except Exception as error:  # Its HTTP library's errors have no common base.
                 why = " ".join(str(error).split()) or type(error).__name__
-                why = "it was not found" if _status(error) == 404 else why
+                why = f"it answered HTTP {status}" if (status := _status(error)) else why
                 problem = f"{self.name} is no folder here, and the Hub did not give its {file}"
                 raise DownloadError(f"{problem}: {why:.200}") from error
         if not isinstance(known, str | Path):

@@ -99,7 +99,7 @@ def test_only_a_mapped_tensor_sees_its_file_rewritten_in_place(path):
 
 
 def test_loading_reads_only_what_is_used(path):
-    size = 1 << 30
+    size = 1 << 39  # More than memory holds.
     header = {"vast": entry("U8", (size,), (0, size)), "x": entry(offsets=(size, size + 8))}
     path.write_bytes(framed(json.dumps(header).encode().ljust(248), b""))
     os.truncate(path, 256 + size + 8)  # A hole, which takes no room on disk.

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import struct
 import zlib
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from weftgrad.formats.mapping import MappedFile, Source
 from weftgrad.formats.streams import MemoryIO
@@ -20,8 +19,7 @@ MOST_UNPACKED_BYTES = 256 << 20
 MOST_GROWTH = 100
 
 
-@dataclass(frozen=True)
-class Member:
+class Member(NamedTuple):
     """Where a member's bytes lie: in the archive itself, unless they were compressed."""
 
     file: MappedFile

@@ -7,8 +7,9 @@ import math
 import mmap
 import os
 import stat
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Self
 
 import numpy as np
@@ -24,6 +25,8 @@ from weftgrad.tensor.record import stored
 
 Source = str | os.PathLike[str] | Tensor
 MOST_AXES = 64
+# Without MAP_NORESERVE, which Python names only from 3.13, Linux refuses a file larger than memory.
+_PRIVATE = mmap.MAP_PRIVATE | (0x4000 if sys.platform == "linux" else 0)
 
 
 class MappedFile:
@@ -66,12 +69,11 @@ class MappedFile:
     def _map(self, descriptor: int, share: bool) -> None:
         try:
             self._public = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+            if share:
+                self._private = mmap.mmap(descriptor, len(self._public), _PRIVATE)
         except OSError as error:
             raise OSError(error.errno, error.strerror, self.name) from None
         self.data = memoryview(self._public)
-        if share:
-            with suppress(OSError):  # The system may not promise that much memory. Then we copy.
-                self._private = mmap.mmap(descriptor, self.data.nbytes, access=mmap.ACCESS_COPY)
 
     def has(self, magic: bytes, at: int = 0) -> bool:
         return bytes(self.data[at : at + len(magic)]) == magic

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import struct
-from dataclasses import dataclass, field
 
 from weftgrad.graph.primitives import Hole, Iota
 from weftgrad.ir.dtype import uint64
@@ -49,25 +48,25 @@ def _uploaded(seed: int, first: int, device: str) -> Buffer:
     return Device[device].allocator.from_host(memoryview(struct.pack("2Q", seed, first % 2**64)))
 
 
-@dataclass
 class _Round:
     """The counters of all the draws in a traced function, which each replay reserves as one."""
 
-    count: int = 0
-    reserved: tuple[int, int] = (0, 0)
-    served: set[_Redraw] = field(default_factory=set)
+    def __init__(self) -> None:
+        self.count, self.reserved = 0, (0, 0)
+        self.served: set[_Redraw] = set()
 
 
-@dataclass(eq=False)
 class _Redraw:
     """A replay asks only for the draws that its plan reads, and in the plan's order.
 
     So each keeps its place within the round, and gets the counters that Python would give it.
     """
 
-    round: _Round
-    place: int
-    device: str
+    def __init__(self, trace: Trace, count: int, device: str) -> None:
+        earlier = next(iter(trace.draws.values()), None)
+        self.round: _Round = earlier.round if isinstance(earlier, _Redraw) else _Round()
+        self.place, self.device = self.round.count, device
+        self.round.count += count
 
     def __call__(self) -> Buffer:
         if not self.round.served or self in self.round.served:  # A new replay has begun.
@@ -77,13 +76,6 @@ class _Redraw:
         return _uploaded(seed, first + self.place, self.device)
 
 
-def _next_redraw(trace: Trace, count: int, device: str) -> _Redraw:
-    earlier = next(iter(trace.draws.values()), None)
-    shared = earlier.round if isinstance(earlier, _Redraw) else _Round()
-    shared.count += count
-    return _Redraw(shared, shared.count - count, device)
-
-
 def random_bits(shape: Shape, device: str) -> Record:
     """64 fresh bits for each element."""
     batches = [(scope, scope.examples) for scope in current.scopes if scope.examples is not None]
@@ -91,7 +83,7 @@ def random_bits(shape: Shape, device: str) -> Record:
     count = prod(shape)
     state = stored(_uploaded(*generator.reserve(high(count)), device), Hole(uint64, (2,)))
     if current.trace:
-        current.trace.draws[state] = _next_redraw(current.trace, high(count), device)
+        current.trace.draws[state] = _Redraw(current.trace, high(count), device)
     seed, start = (state.slice(0, i, 1).reshape(()) for i in range(2))
     bits = (Record(Iota(count, uint64)).reshape(shape) + start).binary(Op.THREEFRY, seed)
     for scope, _ in batches:  # Under vmap, each example gets numbers of its own.

@@ -5,6 +5,7 @@ import onnx
 import pytest
 from onnx_support import model_of, normal, reference, runner_of
 
+from weftgrad import Context
 from weftgrad.errors import ShapeError
 from weftgrad.onnx import folding, interpreter
 
@@ -179,6 +180,14 @@ def test_every_folding_rule_is_tested():
 def test_a_large_constant_is_left_to_the_compiler():
     node = runner_of(one_node(18, "Expand", [A, ints(1000, 1)], constant=True)[0])._graph.nodes[0]
     assert folding.fold(node, [A, ints(1000, 1)]) is None
+
+
+def test_an_index_in_a_tensor_is_checked_on_request():
+    runner = runner_of(model_of("(float[3] x, int64[1] i) => (y) { y = Gather(x, i) }"))
+    for _ in range(4):
+        assert runner({"x": normal(3), "i": [3]})["y"].tolist() == [0]
+    with Context(CHECK=1), pytest.raises(ShapeError, match=r"at Gather .*index 3 is out of bounds"):
+        runner({"x": normal(3), "i": [3]})
 
 
 def test_a_constant_index_out_of_range_raises():

@@ -1,4 +1,4 @@
-"""Calls of a model: inputs, dynamic shapes, control flow, functions, and when the JIT takes over."""
+"""Calls of a model: inputs, dynamic shapes, control flow, functions, and the JIT."""
 
 import gc
 import subprocess
@@ -261,6 +261,14 @@ def test_a_loop_over_a_shape_is_replayed_if_it_is_short(rows, is_replayed, walks
         walks.clear()
         assert_matches(runner, model, {"x": normal(rows, 3, seed=seed), "start": normal(3)})
     assert bool(walks) != is_replayed
+
+
+def test_a_long_recurrence_replays_one_step():
+    text = """(float[t, 2, 3] x, int32[2] n) => (float[t, 2, 2, 4] y, float[2, 2, 4] h) {
+        y, h = LSTM<hidden_size = 4, direction = "bidirectional">(x, w, r, "", n) }"""
+    model = model_of(text, w=normal(2, 16, 3), r=normal(2, 16, 4) / 2)
+    inputs = {"x": normal(300, 2, 3), "n": np.int32([300, 170])}
+    assert_matches(runner_of(model), model, inputs, calls=2, tolerance=1e-4)
 
 
 def test_scan_follows_its_axes_and_directions():

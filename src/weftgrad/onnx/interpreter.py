@@ -45,6 +45,11 @@ class Interpreter:
         self.is_replayable = False
         return value.numpy()
 
+    def can_unroll(self, turns: int) -> bool:
+        """Whether a capture of the whole model has room for so many more turns of a loop."""
+        self.is_replayable &= self._turns + turns <= MOST_UNROLLED
+        return self.is_replayable
+
     def end_turn(self, *state: Value) -> None:
         """Computes what a loop carries on, so that all turns share one small plan."""
         self._turns += 1

@@ -269,7 +269,7 @@ class _Loader:
         self, node: Node, schema: Any, context: _Context
     ) -> Callable[[Sequence[Value]], Graph]:
         """ONNX's own definition of an operator. It is made once the inputs' types are known."""
-        helper, opset = self.onnx.helper, context.opsets[schema.domain]
+        helper, opsets = self.onnx.helper, context.opsets
         call = helper.make_node(schema.name, node.inputs, node.outputs, domain=schema.domain)
         for name, attribute in context.arguments.items():
             call.attribute.append(attribute)
@@ -279,7 +279,9 @@ class _Loader:
         def build(*types: bytes) -> Graph:
             fixed = schema.function_opset_versions
             versions = fixed or schema.context_dependent_function_opset_versions
-            version = max((v for v in versions if v <= opset), default=min(versions))
+            version = max(
+                (v for v in versions if v <= opsets[schema.domain]), default=min(versions)
+            )
             if fixed:
                 function = schema.get_function_with_opset_version(version)
             else:
@@ -291,8 +293,8 @@ class _Loader:
             arguments = {name: x.default_value for name, x in formals if x.default_value.type}
             arguments |= {attribute.name: attribute for attribute in call.attribute}
             self.count = 0
-            opsets = {**context.opsets, schema.domain: version}
-            graph = self.body(node, function, _Context(opsets, 0, arguments))
+            inner = _Context({**opsets, schema.domain: version}, 0, arguments)
+            graph = self.body(node, function, inner)
             self.refuse_unsupported()
             return graph
 

@@ -79,7 +79,8 @@ def roi_align(
         # A region with fewer samples than the most repeats its first, which no maximum minds.
         counts = counts & (sample < samples) if mode == "avg" else counts
         place = (sample < samples).where(place, place[..., :1]).clip(0, length - 1)
-        return [(i.cast(int64), counts.where(w, 0)) for i, w in linear_taps(place)], samples
+        pairs = linear_taps(place)
+        return [(i.cast(int64).minimum(length - 1), counts.where(w, 0)) for i, w in pairs], samples
 
     rows, down = taps(1, output_height, x.shape[2])
     columns, across = taps(0, output_width, x.shape[3])

@@ -6,10 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from weftgrad.errors import ShapeError
+from weftgrad.ir.index import Size
 from weftgrad.onnx.graph import Node
 from weftgrad.onnx.operators.indexing import reverse_sequence
-from weftgrad.onnx.operators.table import Run, choose, counting, operator
+from weftgrad.onnx.operators.table import Run, choose, operator
 from weftgrad.tensor import Tensor
+from weftgrad.tensor.arguments import Variable
+from weftgrad.transforms.jit import TinyJit
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -88,6 +91,38 @@ class _Cell:
         return [peeping(emit, 1, c) * self.activations[2](c), c]
 
 
+def _through_time(
+    step: Callable[..., list[Tensor]],
+    shares: Tensor,
+    state: list[Tensor],
+    lengths: Tensor | None,
+    run: Run,
+) -> tuple[Tensor, list[Tensor]]:
+    """The output at each time, and the last state. An example that has ended gives zeros."""
+    steps = shares.shape[0]
+    outputs = Tensor.zeros(steps, *state[0].shape, dtype=shares.dtype, device=shares.device)
+
+    def advance(time: Size, state: list[Tensor]) -> list[Tensor]:
+        new = step(shares[time], *state)
+        if lengths is None:
+            outputs[time] = new[0]
+            return new
+        goes_on = lengths.unsqueeze(1) > Tensor(time)
+        outputs[time] = goes_on.where(new[0], 0)
+        return [goes_on.where(a, b) for a, b in zip(new, state, strict=True)]
+
+    run.end_turn(shares, outputs, *state)
+    if run.can_unroll(steps):
+        for time in range(steps):
+            state = advance(time, state)
+            run.end_turn(outputs, *state)
+    else:  # The model as a whole is then not captured, but one step can be.
+        jitted, clock = TinyJit(advance), Variable("time", 0, steps - 1)
+        for time in range(steps):
+            state = jitted(clock.bind(time), state)
+    return outputs, state
+
+
 @operator(
     *_USUAL,
     reads=(
@@ -133,19 +168,7 @@ def recurrent(
         cell = _Cell(node, r[d], own_bias, own_peepholes, activations[d * each :])
         step: Any = {"RNN": cell.rnn, "GRU": cell.gru, "LSTM": cell.lstm}[node.operator]
         shares = (backwards(x) if is_reversed else x).linear(w[d].T, input_bias)
-        state, history = [y[d].clone() for y in initial], []
-        run.end_turn(shares, *state)
-        for time in range(x.shape[0]):
-            new = step(shares[time], *state)
-            if lengths is not None:
-                goes_on = lengths.unsqueeze(1) > time
-                new = [goes_on.where(a, b) for a, b in zip(new, state, strict=True)]
-            state = new
-            run.end_turn(*state)
-            history.append(state[0])
-        y = Tensor.stack(*history)
-        if lengths is not None:
-            y = (counting(x.shape[0], 0, 3) < lengths.unsqueeze(1)).where(y, 0)
+        y, state = _through_time(step, shares, [y[d].clone() for y in initial], lengths, run)
         results.append([backwards(y) if is_reversed else y, *state])
     y, *last = (Tensor.stack(*parts) for parts in zip(*results, strict=True))
     return y.permute(2, 1, 0, 3) if layout else y.transpose(0, 1), *map(swapped, last)

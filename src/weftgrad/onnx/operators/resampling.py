@@ -135,15 +135,13 @@ def sampled(x: Tensor, taps: Sequence[Sequence[tuple[Tensor, Any]]]) -> Tensor:
     """
     image, flat, terms = x.shape[2:], x.flatten(2), []
     for corner in itertools.product(*taps):
-        index, weight = Tensor(0, dtype=int64), Tensor(1, dtype=x.dtype)
+        index, weight, inside = Tensor(0, dtype=int64), Tensor(1, dtype=x.dtype), Tensor(True)
         for (position, share), length in zip(corner, image, strict=True):
-            is_inside = (index >= 0) & (position >= 0) & (position < length)
-            index, weight = (
-                is_inside.where(index * length + position.cast(int64), -1),
-                weight * share,
-            )
+            index = index * length + position.cast(int64).clip(0, length - 1)
+            weight, inside = weight * share, inside & (position >= 0) & (position < length)
         picked = flat.gather(2, index.unsqueeze(1).expand(*x.shape[:2], index.shape[1]))
-        terms.append(picked * (weight.unsqueeze(1) if weight.ndim else weight))
+        weight = weight.expand(index.shape).unsqueeze(1)
+        terms.append(inside.unsqueeze(1).where(picked * weight, 0))
     return functools.reduce(Tensor.add, terms)
 
 

@@ -114,3 +114,20 @@ def test_replays_free_old_values_without_the_collector():
     finally:
         gc.enable()
     assert held[-1] == held[4]
+
+
+def _draws_for_nothing(x, _):
+    Tensor.rand(3)
+    return x + 1
+
+
+@pytest.mark.parametrize(
+    "function", [_draws_for_nothing, lambda a, b: a.assign(b + Tensor.rand(1)).realize()]
+)
+def test_the_jit_draws_as_many_numbers_as_python(function):
+    def outcome(f):
+        Tensor.manual_seed(1)
+        x, y = Tensor([1.0]).realize(), Tensor([2.0]).realize()
+        return [(f(x, other).item(), Tensor.rand(1).item()) for other in (x, x, x, y, x, y)]
+
+    assert outcome(TinyJit(function)) == outcome(function)

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import os
 import struct
+from collections.abc import Sequence
+from typing import Any
 
 from weftgrad.graph.primitives import Hole, Iota
 from weftgrad.ir.dtype import uint64
@@ -17,7 +19,7 @@ from weftgrad.locks import lock_that_forks_reset
 from weftgrad.runtime.buffer import Buffer
 from weftgrad.runtime.device import Device
 from weftgrad.tensor.record import Example, Record, stored
-from weftgrad.tensor.tracing import Trace, current
+from weftgrad.tensor.tracing import current
 
 
 class _Generator:
@@ -40,6 +42,12 @@ class _Generator:
             first, self._counter = self._counter, (self._counter + count) % 2**64
             return self._seed, first
 
+    def take_back(self, seed: int, first: int, count: int) -> None:
+        """Unless another thread has drawn since."""
+        with self._lock:
+            if (self._seed, self._counter) == (seed, (first + count) % 2**64):
+                self._counter = first
+
 
 generator = _Generator()
 
@@ -48,32 +56,33 @@ def _uploaded(seed: int, first: int, device: str) -> Buffer:
     return Device[device].allocator.from_host(memoryview(struct.pack("2Q", seed, first % 2**64)))
 
 
-class _Round:
-    """The counters of all the draws in a traced function, which each replay reserves as one."""
+class Draws:
+    """Those of a traced function. Each replay takes the counters that Python would, used or not."""
 
     def __init__(self) -> None:
-        self.count, self.reserved = 0, (0, 0)
-        self.served: set[_Redraw] = set()
+        self.count, self.places = 0, dict[Record, tuple[int, str]]()
+        self._traced: tuple[int, int] | None = None  # Where the trace's start, until they are used.
 
+    def add(self, state: Record, reserved: tuple[int, int], count: int, device: str) -> None:
+        self._traced, self.places[state] = self._traced or reserved, (self.count, device)
+        self.count += count
 
-class _Redraw:
-    """A replay asks only for the draws that its plan reads, and in the plan's order.
+    def next(self, states: Sequence[Record]) -> list[Any]:
+        """The buffers for these states in the next replay. The first is the traced call itself."""
+        if self._traced:
+            self._traced = None
+            return [state.buffer for state in states]
+        seed, first = generator.reserve(self.count)
+        return [
+            _uploaded(seed, first + at, device)
+            for at, device in map(self.places.__getitem__, states)
+        ]
 
-    So each keeps its place within the round, and gets the counters that Python would give it.
-    """
-
-    def __init__(self, trace: Trace, count: int, device: str) -> None:
-        earlier = next(iter(trace.draws.values()), None)
-        self.round: _Round = earlier.round if isinstance(earlier, _Redraw) else _Round()
-        self.place, self.device = self.round.count, device
-        self.round.count += count
-
-    def __call__(self) -> Buffer:
-        if not self.round.served or self in self.round.served:  # A new replay has begun.
-            self.round.reserved, self.round.served = generator.reserve(self.round.count), set()
-        self.round.served.add(self)
-        seed, first = self.round.reserved
-        return _uploaded(seed, first + self.place, self.device)
+    def give_back(self) -> None:
+        """For a traced call that is left to Python after all."""
+        if self._traced:
+            generator.take_back(*self._traced, self.count)
+            self._traced = None
 
 
 def random_bits(shape: Shape, device: str) -> Record:
@@ -81,9 +90,11 @@ def random_bits(shape: Shape, device: str) -> Record:
     batches = [(scope, scope.examples) for scope in current.scopes if scope.examples is not None]
     shape = (*(examples for _, examples in batches), *shape)
     count = prod(shape)
-    state = stored(_uploaded(*generator.reserve(high(count)), device), Hole(uint64, (2,)))
-    if current.trace:
-        current.trace.draws[state] = _Redraw(current.trace, high(count), device)
+    reserved = generator.reserve(high(count))
+    state = stored(_uploaded(*reserved, device), Hole(uint64, (2,)))
+    if trace := current.trace:
+        trace.draws = trace.draws or Draws()
+        trace.draws.add(state, reserved, high(count), device)
     seed, start = (state.slice(0, i, 1).reshape(()) for i in range(2))
     bits = (Record(Iota(count, uint64)).reshape(shape) + start).binary(Op.THREEFRY, seed)
     for scope, _ in batches:  # Under vmap, each example gets numbers of its own.

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from weftgrad.ir.index import Size
-from weftgrad.runtime.buffer import Buffer
 from weftgrad.tensor.record import Record, next_serial
 
 
@@ -22,8 +20,7 @@ class Trace:
     realized: set[Record] = field(default_factory=set)
     grads_read: dict[Any, Any] = field(default_factory=dict)  # Older cell: its `grad` before.
     grads_set: dict[Any, Any] = field(default_factory=dict)
-    # Each random state that was drawn, and how to draw the next.
-    draws: dict[Record, Callable[[], Buffer]] = field(default_factory=dict)
+    draws: Any = None  # A `random.Draws`, if it has drawn any numbers.
     targets: set[Any] = field(default_factory=set)  # Older cells that a gradient was taken for.
     reached: set[Any] = field(default_factory=set)  # Those that one was taken for or through.
     assumed: list[Size] = field(default_factory=list)  # Python branched on these being >= 0.

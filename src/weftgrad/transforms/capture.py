@@ -24,6 +24,7 @@ from weftgrad.runtime.run import run
 from weftgrad.tensor import history
 from weftgrad.tensor.arguments import value_of
 from weftgrad.tensor.plans import Launch, Request, find_plan
+from weftgrad.tensor.random import Draws
 from weftgrad.tensor.realize import buffers_of, compute, in_place, pending_graph, placement_of
 from weftgrad.tensor.record import Record, Unavailable
 from weftgrad.tensor.storage import Cell, Storage, View, publish_writes
@@ -121,7 +122,7 @@ class Capture:
         self.writes = tuple(
             (output, position[s]) for output, s in enumerate(new_values, first_write)
         )
-        self.draws = [trace.draws[record] for record in self.drawn]
+        self.draws: Draws | None = trace.draws
 
         self.launch = self._find_plan(order, cells, is_steady) if self.outputs else None
         prepare = self.launch and self.launch.executable.prepare
@@ -213,7 +214,7 @@ class Capture:
         storages, constants, drawn = [], [], []
         for leaf in leaves:
             cell = leaf.cell()
-            if leaf in trace.draws:
+            if trace.draws and leaf in trace.draws.places:
                 drawn.append(leaf)
             elif isinstance(cell, Storage) and cell.serial < trace.start and cell.holds(leaf):
                 storages.append(cell)
@@ -312,11 +313,11 @@ class Capture:
     ) -> Any:
         rebound = dict(zip(self.bounds, bounds, strict=True)) if bounds else {}
         outputs = [Record(substitute(hole, rebound) if hole.free else hole) for hole in self.holes]
+        drawn = self.draws.next(self.drawn) if self.draws else []
         if self.launch is not None:
             bound = self.launch.bound
-            self._run(
-                cells, outputs, tuple([rebound.get(b, b).value for b in bound]) if bound else ()
-            )
+            values = tuple([rebound.get(b, b).value for b in bound]) if bound else ()
+            self._run(cells, drawn, outputs, values)
 
         def restore(item: Any) -> Any:
             if type(item) is _Result:
@@ -329,11 +330,15 @@ class Capture:
         return restore(returned) if type(returned) is _Result else map_results(restore, returned)
 
     def _run(
-        self, cells: Sequence[Cell], outputs: Sequence[Record], values: tuple[int, ...]
+        self,
+        cells: Sequence[Cell],
+        drawn: list[Buffer],
+        outputs: Sequence[Record],
+        values: tuple[int, ...],
     ) -> None:
         assert self.launch is not None
         executable = self.launch.executable
-        regions = self._inputs(cells) + self.launch.scalars
+        regions = self._inputs(cells) + drawn + self.launch.scalars
         if self._prepared:
             regions += self._prepared.made_from(regions)
         regions += executable.allocate()
@@ -355,7 +360,7 @@ class Capture:
             publish_writes()
 
     def _inputs(self, cells: Sequence[Cell]) -> list[Buffer]:
-        records = [cell.value for cell in cells] + self.constants + self.drawn
+        records = [cell.value for cell in cells] + self.constants
         for record in records:
             if record.buffer is None:
                 pairs = zip(records, self.placements, strict=False)
@@ -363,10 +368,4 @@ class Capture:
                 break
         if Device.several_are_open:  # A constant, or a tensor that was lazy, may lie otherwise.
             records = list(map(in_place, records, self.placements))
-        buffers = buffers_of(records)
-        if self.drawn:  # The call that was traced has drawn its numbers already.
-            self.drawn = []
-        else:
-            for draw in self.draws:
-                buffers.append(draw())
-        return buffers
+        return buffers_of(records)

@@ -182,6 +182,8 @@ class TinyJit(Generic[R]):
             # A plan takes its inputs to be separate leaves. Otherwise Python runs.
             is_entangled = capture.writes and capture.has_hazard(cells)
             if is_entangled or (capture.reached and capture.leaks_gradient(call.tensors)):
+                if capture.draws:
+                    capture.draws.give_back()
                 return self._function(*args, **kwargs)
             result: R = capture.replay(call.tensors, cells, call.bounds)
             return result

@@ -1,8 +1,10 @@
 """Every test run verifies kernel IR between passes, and starts with an empty compile cache."""
 
+import importlib.util
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +13,22 @@ os.environ["VERIFY"] = "1"
 os.environ.setdefault("DEV", "CPU")  # Also where there is a GPU: tests/devices is for that.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="weftgrad-tests-")
+
+
+def pytest_configure():
+    """PyPI's torchvision cannot load its operators into a torch without CUDA, and then fails to
+    import unless two of them are declared. timm brings it, and transformers imports it if it can.
+    """
+    if found := importlib.util.find_spec("torchvision"):
+        import torch
+
+        try:
+            torch.ops.load_library(Path(found.origin).with_name("_C.so"))
+        except OSError:
+            for name in (x for x in ("nms", "qnms") if not hasattr(torch.ops.torchvision, x)):
+                torch.library.define(
+                    f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor"
+                )
 
 
 def pytest_unconfigure(config):

@@ -1,10 +1,8 @@
 """The example's ResNet-18 against timm's, with the published weights."""
 
-import importlib.util
-from pathlib import Path
-
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
 from support import check
@@ -12,25 +10,7 @@ from test_examples import example, picture
 
 from weftgrad import Tensor, nn
 
-
-def import_timm():
-    """PyPI's torchvision, which timm imports, cannot load its operators into a torch without CUDA.
-
-    It then fails to import unless two of them are at least declared. Nothing here calls them.
-    """
-    folder = Path(importlib.util.find_spec("torchvision").origin).parent
-    try:
-        torch.ops.load_library(folder / "_C.so")
-    except OSError:
-        for name in ("nms", "qnms"):
-            if not hasattr(torch.ops.torchvision, name):
-                torch.library.define(
-                    f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor"
-                )
-    return importlib.import_module("timm")
-
-
-timm, script = import_timm(), example("classify_picture")
+script = example("classify_picture")
 
 
 @pytest.fixture(scope="module")

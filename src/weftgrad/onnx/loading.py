@@ -36,8 +36,8 @@ class _Context:
 
 
 def load(weights: Weights) -> Graph:
-    file, onnx = weights.file, optional("onnx")
-    data, places = without_weights(file)
+    data, places = without_weights(file := weights.file)
+    onnx = optional("onnx")  # Most bad files are refused without waiting for it.
     try:
         model = onnx.ModelProto.FromString(data)
     except (optional("google.protobuf.message").DecodeError, UnicodeDecodeError):

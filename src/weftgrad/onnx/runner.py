@@ -73,7 +73,8 @@ class OnnxRunner:
             )
         required = [name for name, spec in self.graph_inputs.items() if not spec.is_optional]
         problems = [f"no input is named {name!r}" for name in inputs if name not in self._inputs]
-        problems += [f"{name!r} is missing" for name in required if inputs.get(name) is None]
+        if missing := [repr(name) for name in required if inputs.get(name) is None]:
+            problems.append(f"{', '.join(missing)} {'are' if missing[1:] else 'is'} missing")
         if problems:
             raise ShapeError(f"{', and '.join(problems)}: {self._takes}")
         values: dict[str, Value] = {}

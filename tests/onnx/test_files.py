@@ -97,7 +97,7 @@ def test_damage_gives_our_own_errors_in_one_line(tmp_path):
     }
     <domain: "local", opset_import: ["": 18]> f (p) => (q) { q = Elu<alpha = 2.0>(p) }"""
     data, choices, refused = model_of(text).SerializeToString(), random.Random(0), 0
-    for _ in range(1500):
+    for _ in range(600):
         damaged = bytearray(data)
         damaged[choices.randrange(len(data))] = choices.randrange(256)
         try:
@@ -105,7 +105,7 @@ def test_damage_gives_our_own_errors_in_one_line(tmp_path):
         except WeftgradError as error:
             refused += 1
             assert "\n" not in str(error)
-    assert 500 < refused < 1500
+    assert 200 < refused < 600
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def main():
     }
     compare(options.model, weights, options.model, peers, options.turns)
     if not options.llama_bench:
-        sys.exit("llama-bench was not found: conda-forge's llama.cpp has it")
+        sys.exit("llama-bench was not found: build llama.cpp for this processor")
     converter = Path(__file__).resolve().parent.parent / "tools/to_gguf.py"
     for kind in options.kinds:
         with tempfile.TemporaryDirectory() as folder:

@@ -7,7 +7,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/has-weftgrad
 	$(BIN)/weftgrad demo
 
+# Many tests start a process, which would compile the source each time if Python may not cache it.
 test: $(VENV)/has-test
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n auto --maxprocesses 4 -q
 
 # It downloads about 1 GB of models from Hugging Face.

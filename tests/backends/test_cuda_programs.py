@@ -58,11 +58,13 @@ def test_nvrtc_compiles_every_kernel(capability, shared_kib, part, monkeypatch):
         monkeypatch.setattr(programs, "_programs", programs.cache.Recent(1024))
         monkeypatch.setattr(gpu.compiler, "image", lambda text, _: sources.setdefault(text, b""))
         monkeypatch.setattr(gpu.queues, "link", lambda *_: Idle())
-        for program in list(PROGRAMS.values())[part::4]:
+        # Only kernels of 16-bit floats differ between sm_80 and the other two.
+        chosen = [x for x in PROGRAMS.values() if capability == 75 or "16" in x.dtype]
+        for program in chosen[part::4]:
             Tensor.realize(*program.results())
     source = re.sub(r" kernel_", lambda _: f" kernel{next(numbers)}_", "".join(sources))
     image = Compiler(capability).image(source, "the suite")
-    assert len(set(re.findall(rb"\.text\.kernel\d+_", image))) == len(sources) > 10
+    assert len(set(re.findall(rb"\.text\.kernel\d+_", image))) == len(sources) > 2
 
 
 class Idle:

@@ -3,9 +3,17 @@ from device_programs import FOR_ASYNC_COPIES, FOR_WARPGROUPS, PROGRAMS
 
 from weftgrad import Context, Device
 
+SLOW_WITHOUT_THREADS = (
+    *("radix sort", "radix sort of words", "symbolic long sort"),
+    *("wide attention", "masked grouped attention", "heads cut from rows"),
+)
+
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_program(name):
+def test_program(name, device):
+    is_amx = device == "EMU" and Device[device].target.threads is None
+    if is_amx and name in SLOW_WITHOUT_THREADS:
+        pytest.skip("these use no matrix unit, so the CPU's own run has the same templates")
     PROGRAMS[name].check()
 
 

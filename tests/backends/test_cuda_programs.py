@@ -63,8 +63,9 @@ def test_nvrtc_compiles_every_kernel(capability, shared_kib, part, monkeypatch):
         for program in chosen[part::4]:
             Tensor.realize(*program.results())
     source = re.sub(r" kernel_", lambda _: f" kernel{next(numbers)}_", "".join(sources))
+    least = 10 if capability == 75 else 2
     image = Compiler(capability).image(source, "the suite")
-    assert len(set(re.findall(rb"\.text\.kernel\d+_", image))) == len(sources) > 2
+    assert len(set(re.findall(rb"\.text\.kernel\d+_", image))) == len(sources) > least
 
 
 class Idle:

@@ -27,6 +27,7 @@ MODELS = {
     "qwen3": {"family": "qwen3", "head_dim": 16},
     "mistral": {"family": "mistral"},
     "linear": {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 1e4}},
+    "dynamic": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
     "llama3": {"rope_parameters": LLAMA3 | SHORT},
     "yarn": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0} | SHORT},
 }

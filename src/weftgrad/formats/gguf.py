@@ -13,7 +13,6 @@ from typing import Any
 
 from weftgrad.formats.mapping import MappedFile, Source
 from weftgrad.formats.quantized import SCHEMES, Quantized
-from weftgrad.formats.signatures import kind_of
 from weftgrad.tensor import Tensor, dtypes
 
 MOST_ENTRIES, MOST_ITEMS, DEEPEST_ARRAY = 1 << 16, 1 << 22, 4  # Items are those of all arrays.
@@ -32,9 +31,8 @@ def gguf_load(source: Source) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def read_gguf(file: MappedFile) -> tuple[dict[str, Any], dict[str, Tensor | Quantized]]:
-    if bytes(file.data[:4]) != b"GGUF":
-        other = kind_of(file.data)
-        raise file.fault(f"it is not GGUF, but {other}" if other else "it is not GGUF")
+    if not file.has(b"GGUF"):
+        raise file.mislabelled("GGUF")
     header = _Header(file)
     if (version := header.number("I")) not in (2, 3):
         problem = "big-endian" if version >> 24 in (2, 3) else f"of version {version}"

@@ -29,6 +29,11 @@ MOST_AXES = 64
 _PRIVATE = mmap.MAP_PRIVATE | (0x4000 if sys.platform == "linux" else 0)
 
 
+def fault(name: object, cause: object) -> FormatError:
+    """One line that names a file and what is wrong with it."""
+    return FormatError(f"cannot read {name}: {' '.join(str(cause).split()):.300}")
+
+
 class MappedFile:
     """A file is mapped twice, and both mappings share the system's cache of its pages.
 
@@ -81,7 +86,7 @@ class MappedFile:
     # ---- Faults ----
 
     def fault(self, cause: str) -> FormatError:
-        return FormatError(f"cannot read {self.name}: {' '.join(cause.split()):.300}")
+        return fault(self.name, cause)
 
     def mislabelled(self, expected: str) -> FormatError:
         """For a file that is not in the format at all. It says what the file is, if that shows."""

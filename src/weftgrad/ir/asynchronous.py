@@ -104,6 +104,15 @@ class Roles(Statement):
     def blocks(self) -> tuple[Block, ...]:
         return (self.body,)
 
+    @property
+    def threads(self) -> int:
+        return WARPGROUP * sum(role.warpgroups for role in self.body)
+
+    @property
+    def registers(self) -> int:
+        """What each thread has at launch, of a core's 65,536."""
+        return min(65536 // self.threads // 8 * 8, 255)
+
 
 @ir_node
 class Arrive(Statement):

@@ -180,11 +180,10 @@ def _check_roles(kernel: Kernel) -> None:
     for statement in (s for role in roles.body for s in statements_in(role.body)):
         meets_all = isinstance(statement, Barrier | async_ir.Role | async_ir.Roles)
         _require(not meets_all, f"a role cannot have a {type(statement).__name__}")
-    threads = async_ir.WARPGROUP * sum(role.warpgroups for role in roles.body)
+    threads, each = roles.threads, roles.registers
     block = [extent for _, extent in kernel.block]
     _require(block == [threads // 32, 32], f"its roles need a block of {threads // 32} x 32")
     # One that asks for more than the others have given up would wait for ever.
-    each = min(65536 // threads // 8 * 8, 255)
     wanted = sum(role.warpgroups * ((role.registers or each) - each) for role in roles.body)
     _require(wanted <= 0, f"its roles take more than the {each} registers that each thread has")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -152,6 +153,11 @@ def combine(combiner: Op, total: Expr, value: Expr) -> Expr:
         case Binary(Op.MUL, x, y) if combiner is Op.ADD and value.dtype.is_float:
             return x.fma(y, total)
     return total.apply(combiner, value)
+
+
+def finite_peak(peak: Expr) -> Expr:
+    """A query that has seen no key yet has a peak of -inf, which must not be subtracted."""
+    return peak.eq(-math.inf).where(0, peak)
 
 
 def outermost_folds(*roots: Node) -> list[Fold]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from weftgrad.errors import FormatError
+from weftgrad.formats.mapping import fault
 from weftgrad.formats.quantized import Quantized
 from weftgrad.tensor import Tensor
 
@@ -48,10 +48,6 @@ class Checkpoint:
     stop_tokens: frozenset[int]
     chat_template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)  # As the template names them.
-
-
-def fault(name: object, cause: object) -> FormatError:
-    return FormatError(f"cannot read {name}: {' '.join(str(cause).split()):.300}")
 
 
 class Fields:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from weftgrad.formats.gguf import read_gguf
-from weftgrad.formats.mapping import MappedFile
-from weftgrad.llm.checkpoint import Architecture, Checkpoint, Fields, Rope, Weight, fault
+from weftgrad.formats.mapping import MappedFile, fault
+from weftgrad.llm.checkpoint import Architecture, Checkpoint, Fields, Rope, Weight
 from weftgrad.llm.rope import rope_of
 from weftgrad.llm.vocabulary import Vocabulary
 

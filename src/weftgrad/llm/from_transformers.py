@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from weftgrad.files.extras import optional
-from weftgrad.llm.checkpoint import Architecture, Checkpoint, Fields, Weight, fault
+from weftgrad.formats.mapping import fault
+from weftgrad.llm.checkpoint import Architecture, Checkpoint, Fields, Weight
 from weftgrad.llm.hub import Files, text_of
 from weftgrad.llm.rope import rope_of
 from weftgrad.nn import state

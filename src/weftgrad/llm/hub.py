@@ -10,8 +10,8 @@ from typing import Any
 from weftgrad.errors import FormatError
 from weftgrad.files.download import DownloadError
 from weftgrad.files.extras import optional
-from weftgrad.formats.mapping import MappedFile
-from weftgrad.llm.checkpoint import Fields, fault
+from weftgrad.formats.mapping import MappedFile, fault
+from weftgrad.llm.checkpoint import Fields
 
 LARGEST_TEXT = 128 << 20
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)

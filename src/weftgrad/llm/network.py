@@ -13,11 +13,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from weftgrad import settings
+from weftgrad.formats.mapping import fault
 from weftgrad.formats.quantized import Quantized
 from weftgrad.graph.primitives import Hole
 from weftgrad.ir.dtype import DType
 from weftgrad.ir.index import Size
-from weftgrad.llm.checkpoint import Checkpoint, Weight, fault
+from weftgrad.llm.checkpoint import Checkpoint, Weight
 from weftgrad.runtime.buffer import Mapped
 from weftgrad.runtime.device import Device
 from weftgrad.tensor import Tensor, dtypes

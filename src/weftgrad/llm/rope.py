@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from weftgrad.llm.checkpoint import Fields, Rope, fault
+from weftgrad.formats.mapping import fault
+from weftgrad.llm.checkpoint import Fields, Rope
 
 LARGEST_HEAD = 4096
 

@@ -98,13 +98,12 @@ class Asynchronous(Expressions, ABC):
         self.call("fence_for_engines")
         self.call("barrier")
         warp, first = self.define("u32", f"exchange(thread_index() / {WARP}, 0)", "warp"), 0
-        at_launch = 65536 // (WARPGROUP * sum(role.warpgroups for role in roles.body))
         for number, role in enumerate(roles.body, 1):
             end = first + role.warpgroups * WARPGROUP // WARP
             test = "" if number == len(roles.body) else f"if ({warp} < {end})"
             with self.braces(f"{'else ' * bool(first)}{test}"):
                 if role.registers:
-                    verb = "take" if role.registers > at_launch else "keep"
+                    verb = "take" if role.registers > roles.registers else "keep"
                     self.call(f"{verb}_registers<{role.registers}>")
                 self.is_alone = role.threads == 1
                 with self.braces(f"if ({warp} == {first} && is_elected())" * self.is_alone):

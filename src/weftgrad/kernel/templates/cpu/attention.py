@@ -18,7 +18,7 @@ from weftgrad.ir.kernel import Kernel, Store
 from weftgrad.ir.node import N, find, substitute
 from weftgrad.ir.target import Target
 from weftgrad.kernel.builder import Builder
-from weftgrad.kernel.loops import Place, Strip, parallel, task_count
+from weftgrad.kernel.loops import Place, Strip, finite_peak, parallel, task_count
 from weftgrad.kernel.nest import Attend, Nest, points
 from weftgrad.kernel.templates.cpu.tiles import Tile
 
@@ -42,11 +42,6 @@ def _block_size(axis: Axis) -> int:
     """The best size that pads the axis by less than a tenth."""
     fitting = (n for n in BLOCK_SIZES if _padded(axis, n) < 1.1 * high(axis.extent))
     return next(fitting, BLOCK_SIZES[-1])
-
-
-def _finite(peak: Expr) -> Expr:
-    """A query that has seen no key yet has a peak of -inf, which must not be subtracted."""
-    return peak.eq(-math.inf).where(0, peak)
 
 
 class _Attention:
@@ -129,7 +124,7 @@ class _Attention:
                         scores.put(key, lanes, score)
                         # A NaN is passed over here, and reaches the total by its own weight.
                         b.assign(peak, (peak < score).where(score, peak))
-                    shift = b.local(_finite(peak), hint="shift")
+                    shift = b.local(finite_peak(peak), hint="shift")
                     rescale.put(0, lanes, (peaks.at(0, lanes) - shift).apply(Op.EXP))
                     peaks.put(0, lanes, peak)
                     total = b.local(peak.like(0), peak.shape, "total")
@@ -146,7 +141,10 @@ class _Attention:
 
             with totals.vectors() as lanes:  # A query that sees no key gives zeros.
                 totals.put(0, lanes, totals.at(0, lanes).eq(0).where(1, totals.at(0, lanes)))
-                found = {Part.PEAK: _finite(peaks.at(0, lanes)), Part.TOTAL: totals.at(0, lanes)}
+                found = {
+                    Part.PEAK: finite_peak(peaks.at(0, lanes)),
+                    Part.TOTAL: totals.at(0, lanes),
+                }
                 for part in (part for part in found if part in self.stores):
                     store, result = self.store(part, place)
                     b.add(self.per_query(substitute(store, {result: found[part]}), first, lanes))

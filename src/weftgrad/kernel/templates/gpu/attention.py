@@ -23,7 +23,7 @@ from weftgrad.ir.kernel import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
 from weftgrad.kernel.builder import Builder
-from weftgrad.kernel.loops import Place, loops
+from weftgrad.kernel.loops import Place, finite_peak, loops
 from weftgrad.kernel.nest import Attend, Nest, points, position
 from weftgrad.kernel.templates.gpu.threads import each_task, first_that_fits, placed_store
 from weftgrad.kernel.templates.gpu.tiles import Cell, Operand, Sums, Team, narrowed
@@ -68,11 +68,6 @@ def attention(nest: Nest, target: Target) -> list[Kernel]:
             options = (_Blocks(nest, operands, part, n, target).product(store) for n in SIZES)
             kernels.append(first_that_fits(options, target))
     return kernels
-
-
-def _finite(peak: Expr) -> Expr:
-    """A query that has seen no key yet has a peak of -inf, which must not be subtracted."""
-    return peak.eq(-math.inf).where(0, peak)
 
 
 class _Blocks:
@@ -185,7 +180,7 @@ class _Blocks:
                 score = b.local(counts.where(score, -math.inf), peak.shape, "score")
                 # The smaller of the two is rescaled. A NaN reaches the total by its own weight.
                 rises = peak < score
-                ratio = rises.where(peak - score, score - _finite(peak)).apply(Op.EXP)
+                ratio = rises.where(peak - score, score - finite_peak(peak)).apply(Op.EXP)
                 b.assign(total, rises.where(total.fma(ratio, 1), total + ratio))
                 b.assign(peak, rises.where(score, peak))
 
@@ -202,7 +197,7 @@ class _Blocks:
                 b.assign(found, found.apply(combiner, Load(table, row * line + column)))
             return found
 
-        top = _finite(of_rows(Op.MAX, list(peaks)))
+        top = finite_peak(of_rows(Op.MAX, list(peaks)))
         b.store(row_peaks, row, top, less(row, self.size))
         b.barrier(table, row_peaks)
         parts = zip(layout, peaks, totals, strict=True)

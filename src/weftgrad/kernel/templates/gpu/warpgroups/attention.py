@@ -12,10 +12,10 @@ from weftgrad.ir.asynchronous import AwaitProducts
 from weftgrad.ir.attention import Part
 from weftgrad.ir.dtype import float32, int32
 from weftgrad.ir.expr import Expr, IndexValue, const, less
-from weftgrad.ir.index import Lane, Size, high
+from weftgrad.ir.index import Size, high
 from weftgrad.ir.kernel import Exchange, Intrinsic, Kernel, Local, Shuffle, Special
 from weftgrad.ir.node import find, substitute
-from weftgrad.kernel.loops import Place
+from weftgrad.kernel.loops import Place, finite_peak
 from weftgrad.kernel.nest import Attend
 from weftgrad.kernel.templates.gpu.threads import placed_store
 from weftgrad.kernel.templates.gpu.warpgroups.blocks import (
@@ -41,10 +41,6 @@ def forward(p: Problem) -> Kernel:
 def _larger(x: Expr, y: Expr) -> Expr:
     """A NaN is passed over here. It reaches the total and the output by its own weight."""
     return Intrinsic(Special.LARGER, (x, y))
-
-
-def _finite(peak: Expr) -> Expr:
-    return peak.eq(-math.inf).where(0, peak)
 
 
 def _of_rows(combine: Combiner, x: Expr) -> Expr:
@@ -96,7 +92,7 @@ class _Forward(Blocks):
             keys.pop()
             self.mask(scores, place, block)
             top = b.local(self.across_quad(_larger, _larger(peak, _of_rows(_larger, scores))))
-            base, rate = _finite(top), p.attend.scale * LOG2_E
+            base, rate = finite_peak(top), p.attend.scale * LOG2_E
             b.assign(fading, exp2((peak - base) * rate))
             b.assign(peak, top)
             # Not one multiply-add: with huge scores, its rounding would not leave the peak at 0.
@@ -139,9 +135,9 @@ class _Forward(Blocks):
         store = p.stores[Part.OUTPUT]
         epilogue.store([store], find(Attend, store)[0], output, p.i, p.e, place)
 
-        rows = place[p.i] + 16 * self.crew.warp + lane // 4 + 8 * Lane(2)
+        rows = place[p.i] + self.crew.rows()
         heads = {axis: place[axis] for axis in self.heads}
-        for part, value in ((Part.PEAK, _finite(peak) * p.attend.scale), (Part.TOTAL, total)):
+        for part, value in ((Part.PEAK, finite_peak(peak) * p.attend.scale), (Part.TOTAL, total)):
             if wanted := p.stores.get(part):
                 wanted = substitute(substitute(wanted, {find(Attend, wanted)[0]: value}), heads)
                 with b.if_(less(lane % 4, 1)):

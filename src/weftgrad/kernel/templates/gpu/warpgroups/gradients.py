@@ -11,7 +11,7 @@ from weftgrad.ir.asynchronous import AwaitProducts
 from weftgrad.ir.attention import Part
 from weftgrad.ir.dtype import float32
 from weftgrad.ir.expr import Expr, Op, less
-from weftgrad.ir.index import Axis, Lane, Size, minimum
+from weftgrad.ir.index import Axis, Size, minimum
 from weftgrad.ir.kernel import Buffer, Kernel, Load, Local, Store
 from weftgrad.ir.node import find, substitute
 from weftgrad.kernel.loops import Place, loops
@@ -110,7 +110,7 @@ class _Backward(Blocks):
         return b.finish()
 
     def facts_of_rows(self, place: Place) -> list[Local]:
-        rows = place[self.own] + 16 * self.crew.warp + self.crew.lane // 4 + 8 * Lane(2)
+        rows = place[self.own] + self.crew.rows()
         return [self.b.local(x) for x in self.table.at(place, rows)]
 
     def meet(

@@ -64,6 +64,11 @@ class Crew:
         with self.b.loop(0, ceil_div(self.units - self.task, self.tasks), "turn") as turn:
             yield turn * self.tasks + self.task
 
+    def rows(self) -> Size:
+        """The two that a thread has sums in."""
+        rows: Size = held_by(self.warp, self.lane, 2 * Lane(2))[0]
+        return rows
+
     def held(self, columns: int) -> tuple[Size, Size]:
         """The row and the column of each of a thread's sums."""
         return held_by(self.warp, self.lane, Lane(columns // 2))

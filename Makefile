@@ -38,7 +38,7 @@ lint: $(VENV)/has-lint
 	$(BIN)/lint-imports
 
 fuzz: $(VENV)/has-test
-	FUZZ_PROGRAMS=5000 $(BIN)/pytest -n auto -q tests/fuzz
+	FUZZ_PROGRAMS=5000 FUZZ_WIDTHS=all $(BIN)/pytest -n auto -q tests/fuzz
 
 # It takes about a quarter of an hour, on a machine that does nothing else. torch-compile needs g++,
 # and tinygrad needs clang. ARGS goes to the comparison: try ARGS='--only matmul resnet'.

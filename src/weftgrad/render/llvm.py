@@ -176,6 +176,9 @@ class Renderer(Expressions):
             return
         if not contiguous:
             pointer = self.advance(pointer, store.buffer, self.value(spread))
+        # With AVX-512, LLVM 22 folds a `trunc` into a masked store. If the mask then leaves one
+        # lane, it makes that a scalar store of the wider type, which overwrites the neighbours.
+        value = f.fenced(value)
         kind = "store" if contiguous else "scatter"
         name = f"@llvm.masked.{kind}.{value.suffix}.{pointer.suffix}"
         mask = f.spread(mask, lanes)

@@ -129,17 +129,29 @@ class Function:
             return self.define(a.element, 0, f"extractelement {(a, b)[source]}, i32 {lane}")
         return self.define(a.element, len(picks), f"shufflevector {a}, {b}, {integers(picks)}")
 
+    def fenced(self, x: Value) -> Value:
+        """The same vector, with its origin hidden from instruction selection. It costs nothing."""
+        if x.lanes < 2:
+            return x
+        if not x.element.startswith("i"):
+            return self.intrinsic("arithmetic.fence", x)
+        bits = int(x.element[1:])
+        if spare := -x.lanes * bits % 64 // bits:  # Only floats can be fenced: fill whole pairs.
+            filled = self.fenced(self.shuffle(x, x, (*range(x.lanes), *[0] * spare)))
+            return self.shuffle(filled, filled, tuple(range(x.lanes)))
+        element, lanes = ("double", x.lanes) if bits == 64 else ("float", x.lanes * bits // 32)
+        floats = self.define(element, lanes, f"bitcast {x} to {type_of(element, lanes)}")
+        return self.define(x.element, x.lanes, f"bitcast {self.fenced(floats)} to {x.type}")
+
 
 class CpuFunction(Function):
     def select(self, condition: Value, yes: Value, no: Value) -> Value:
-        """A fence, which is no instruction, hides from LLVM that one arm is part of the other.
+        """A fence hides from LLVM that one arm is part of the other.
 
         With AVX-512, LLVM 22 makes `c ? a & ~3 | b & 3 : a` a single masked `vpternlog`, and gives
-        it the wrong truth table (llvm-project issue 157929). Only floats can be fenced.
+        it the wrong truth table (llvm-project issue 157929).
         """
         yes, no = self.alike(self.spread(yes, condition.lanes), no)
-        as_float = {"i32": "float", "i64": "double"}.get(no.element)
-        if as_float and no.lanes and no.name != f"splat ({no.element} 0)":
-            fenced = self.intrinsic("arithmetic.fence", self.convert("bitcast", no, as_float))
-            no = self.convert("bitcast", fenced, no.element)
+        if no.element in ("i32", "i64") and no.name != f"splat ({no.element} 0)":
+            no = self.fenced(no)
         return super().select(condition, yes, no)

@@ -122,6 +122,7 @@ def test_lstm_cell_over_time(shape, bias):
     [
         ((4, 3, 2, 5), {}),
         ((6, 3), {"momentum": 0.3, "affine": False}),
+        ((6, 3), {"momentum": None}),
         ((2, 3, 4), {"track_running_stats": False}),
     ],
 )

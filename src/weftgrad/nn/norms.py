@@ -59,8 +59,9 @@ class BatchNorm:
         eps: float = 1e-5,
         affine: bool = True,
         track_running_stats: bool = True,
-        momentum: float = 0.1,
+        momentum: float | None = 0.1,
     ) -> None:
+        """With a `momentum` of None, every batch so far counts equally in the averages."""
         self.channels, self.eps, self.momentum = sz, eps, momentum
         self.track_running_stats = track_running_stats
         self.weight = Tensor.ones(sz) if affine else None
@@ -86,9 +87,10 @@ class BatchNorm:
         if count in (0, 1):
             raise ShapeError(f"BatchNorm needs several values per channel to train, not {x.shape}")
         unbiased = var * count / (count - 1)
+        batches = self.num_batches_tracked.assign(self.num_batches_tracked + 1)
+        share = 1 / batches.cast(mean.dtype) if self.momentum is None else self.momentum
         for running, new in ((self.running_mean, mean), (self.running_var, unbiased)):
-            running.assign((running + (new - running) * self.momentum).cast(running.dtype))
-        self.num_batches_tracked += 1
+            running.assign((running + (new - running) * share).cast(running.dtype))
         for statistic in (self.running_mean, self.running_var, self.num_batches_tracked):
             compute_soon(statistic._cell.storage)  # This layer may be in no optimiser.
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from support import check, stored
+from support import check, run_python, stored
 
 from weftgrad import Context, Tensor, TinyJit, dtypes
 
@@ -140,3 +140,21 @@ def test_the_jit_draws_what_plain_calls_draw():
     plain = run(draws)
     assert run(TinyJit(draws)) == plain
     assert all(a != b for a, b in zip(plain[2], plain[3], strict=True))
+
+
+def test_forked_workers_draw_numbers_of_their_own_which_the_seed_repeats():
+    source = """
+    import os
+    from weftgrad import Tensor, TinyJit
+    draw = TinyJit(lambda: Tensor.rand(2))
+    draw(), draw(), draw()
+    for workers in (2, 2, 0):
+        Tensor.manual_seed(5)
+        for _ in range(workers):
+            if not os.fork():
+                print(draw().tolist(), flush=True)
+                os._exit(0)
+            os.wait()
+        print(draw().tolist(), flush=True)"""
+    lines = run_python(source).splitlines()
+    assert len(set(lines)) == 3 and lines[:3] == lines[3:6] and lines[6] == lines[2]

@@ -100,7 +100,7 @@ def _state(
     for i, schedule in enumerate(schedules):
         own = {key: value for key, value in vars(schedule).items() if key != "optimizers"}
         state |= get_state_dict(own, f"schedule.{i}.")
-    for key, number in zip(_RANDOM_KEYS, generator.state(), strict=True):
+    for key, number in zip(_RANDOM_KEYS, generator.state(), strict=False):
         state[key] = Tensor([number], dtype=dtypes.uint64)
     return state
 

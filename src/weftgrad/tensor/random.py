@@ -6,6 +6,7 @@ same numbers on any number of threads, with or without the JIT.
 
 from __future__ import annotations
 
+import hashlib
 import os
 import struct
 from collections.abc import Sequence
@@ -25,16 +26,25 @@ from weftgrad.tensor.tracing import current
 class _Generator:
     def __init__(self) -> None:
         self._lock = lock_that_forks_reset()
-        self._seed, self._counter = int.from_bytes(os.urandom(8)), 0
+        self.seed(int.from_bytes(os.urandom(8)))
+        os.register_at_fork(before=self._count_fork, after_in_child=self._branch_off)
 
-    def seed(self, seed: int, counter: int = 0) -> None:
+    def seed(self, seed: int, counter: int = 0, forks: int = 0) -> None:
         with self._lock:
-            self._seed, self._counter = seed % 2**64, counter
+            self._seed, self._counter, self._forks = seed % 2**64, counter, forks
 
-    def state(self) -> tuple[int, int]:
-        """What to give `seed` to repeat the draws from here on."""
+    def state(self) -> tuple[int, int, int]:
+        """What to give `seed` to repeat the draws from here on, forked children's too."""
         with self._lock:
-            return self._seed, self._counter
+            return self._seed, self._counter, self._forks
+
+    def _count_fork(self) -> None:
+        self._forks += 1
+
+    def _branch_off(self) -> None:
+        """Each child has a seed of its own, which follows from its parent's."""
+        digest = hashlib.sha256(struct.pack("3Q", *self.state())).digest()
+        self.seed(int.from_bytes(digest[:8]))
 
     def reserve(self, count: int) -> tuple[int, int]:
         """The seed and the first of `count` counters that no other draw gets."""

@@ -1,6 +1,6 @@
 """Every setting, and the only place where the environment is read.
 
-A setting starts from the environment variable of its name. `Context` overrides it for one thread.
+A setting starts from the environment variable of its name. `Context` overrides it for a while.
 A value that a setting does not take raises, unless it was plainly meant for another program.
 """
 
@@ -8,24 +8,16 @@ from __future__ import annotations
 
 import os
 import re
-import threading
 from collections.abc import Callable, Collection
-from contextlib import ContextDecorator, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from weftgrad.errors import SettingError
+from weftgrad.overrides import Block, assign, assigned, innermost
 
 T = TypeVar("T", int, float, str)
 
-
-class _Overrides(threading.local):
-    def __init__(self) -> None:
-        self.values: dict[str, Any] = {}
-        self.outer: list[dict[str, Any]] = []
-
-
-_overrides = _Overrides()
 # How other tools use DEBUG and DEV: as a switch, as a build type, or with patterns of modules.
 _FOR_OTHER_TOOLS = re.compile(r"true|false|yes|no|on|off|debug|release|.*[*,].*", re.IGNORECASE)
 _SWITCH = {"1": True, "true": True, "0": False, "false": False}
@@ -66,13 +58,13 @@ class Setting(Generic[T]):
 
     @property
     def value(self) -> T:
-        value: T = _overrides.values.get(self.name, self.default)
+        value: T = (innermost.get() or assigned).values.get(self.name, self.default)
         return value
 
     @value.setter
     def value(self, value: T) -> None:
         """Holds for this thread, until the enclosing Context, if any, ends."""
-        _overrides.values = _overrides.values | {self.name: self.parse(value)}
+        assign(self.name, self.parse(value))
 
     def __bool__(self) -> bool:
         return bool(self.value)
@@ -127,20 +119,13 @@ class Profile(Setting[int]):
         return not text.isdigit()  # Shells and build tools name a file or a build type with it.
 
 
-class Context(ContextDecorator):
-    """Overrides settings for this thread, as a `with` block or a decorator."""
+class Context(Block):
+    """Overrides settings for this thread or asyncio task, as a `with` block or a decorator."""
 
     def __init__(self, **values: Any) -> None:
         for name in values.keys() - SETTINGS.keys():
             raise SettingError(f"unknown setting {name}: the settings are {', '.join(SETTINGS)}")
-        self._values = {name: SETTINGS[name].parse(value) for name, value in values.items()}
-
-    def __enter__(self) -> None:
-        _overrides.outer.append(_overrides.values)
-        _overrides.values = _overrides.values | self._values
-
-    def __exit__(self, *_: object) -> None:
-        _overrides.values = _overrides.outer.pop()
+        super().__init__({name: SETTINGS[name].parse(value) for name, value in values.items()})
 
 
 class Snapshot:
@@ -153,9 +138,12 @@ class Snapshot:
     def __call__(self) -> tuple[Any, ...]:
         # Overrides are replaced, never changed, and DEV has the only default that can be set.
         overrides, device, values = self._last
-        if overrides is not _overrides.values or device is not DEV.default:
+        if (
+            overrides is not (now := (innermost.get() or assigned).values)
+            or device is not DEV.default
+        ):
             values = tuple([setting.value for setting in self._settings])
-            self._last = _overrides.values, DEV.default, values
+            self._last = now, DEV.default, values
         return values
 
 
@@ -175,6 +163,19 @@ def processes_here() -> int:
     """How many processes MPI's launcher has started on this machine: MPICH's, or Open MPI's."""
     text = os.environ.get("MPI_LOCALNRANKS") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", "")
     return max(1, int(text)) if text.isdigit() else 1
+
+
+def launched_processes() -> tuple[str, int] | None:
+    """The variable in which a launcher says how many processes it started, and that number.
+
+    Launchers nest, so the innermost comes first: torchrun, Open MPI, MPICH, then Slurm's srun.
+    SLURM_NTASKS is no sign, as a batch script has it too, and runs only once.
+    """
+    names = ["WORLD_SIZE"] if "RANK" in os.environ or "LOCAL_RANK" in os.environ else []
+    for name in (*names, "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"):
+        if (text := os.environ.get(name, "")).isdecimal():
+            return name, int(text)
+    return None
 
 
 def cache_folder() -> Path:

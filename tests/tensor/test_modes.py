@@ -1,5 +1,8 @@
 """Training mode, `no_grad` and `autocast`."""
 
+import asyncio
+import inspect
+
 import numpy as np
 import pytest
 import torch
@@ -100,3 +103,89 @@ def test_a_model_trains_under_autocast_with_float32_weights_and_loss():
 def test_autocast_takes_only_16_bit_floats():
     with pytest.raises(DTypeError, match="int8"):
         autocast("int8")
+
+
+MODES = [
+    (no_grad(), lambda: bool(Tensor.no_grad)),
+    (Tensor.train(), lambda: Tensor.training),
+    (autocast(), lambda: (Tensor.ones(2) @ Tensor.ones(2)).dtype is dtypes.bfloat16),
+    (Context(DEFAULT_FLOAT="half"), lambda: Tensor.ones(2).dtype is dtypes.float16),
+]
+
+
+def test_no_grad_decorates_a_generator():
+    weight = Tensor([2.0], requires_grad=True)
+
+    @no_grad()
+    def targets():
+        yield weight * 3
+
+    (next(targets()) * weight).sum().backward()
+    check(weight.grad, [6])
+
+
+@pytest.mark.parametrize(("mode", "is_on"), MODES)
+def test_a_generator_is_in_the_mode_whenever_it_runs_and_its_caller_never(mode, is_on):
+    seen = []
+
+    @mode
+    def generator():
+        try:
+            seen.append((yield is_on()))
+            yield is_on()
+        except KeyError:
+            yield is_on()
+        finally:
+            seen.append(is_on())
+        return "done"
+
+    assert inspect.isgeneratorfunction(generator)
+    first, second = generator(), generator()
+    assert next(first) and not is_on() and first.send("sent") and first.throw(KeyError())
+    with pytest.raises(StopIteration, match="done"):
+        next(first)
+    next(second), second.close()
+    assert seen == ["sent", True, True] and not is_on()
+    assert list(mode(lambda: (is_on() for _ in range(2)))()) == [True, True]
+
+
+@pytest.mark.parametrize(("mode", "is_on"), MODES)
+def test_a_coroutine_is_in_the_mode_and_other_tasks_are_not(mode, is_on):
+    async def look():
+        await asyncio.sleep(0)
+        return is_on()
+
+    async def in_a_block():
+        with mode:
+            return await look()
+
+    @mode
+    async def stream():
+        for _ in range(2):
+            yield await look()
+
+    async def read():
+        return [(inside, is_on()) async for inside in stream()]
+
+    async def main():
+        indirect = mode(lambda: look())
+        return await asyncio.gather(mode(look)(), look(), in_a_block(), indirect(), read())
+
+    assert inspect.iscoroutinefunction(mode(look)) and inspect.isasyncgenfunction(stream)
+    assert asyncio.run(main()) == [True, False, True, True, [(True, False)] * 2]
+
+
+def test_blocks_that_are_open_at_a_yield():
+    def generator():
+        with no_grad():
+            yield
+            yield bool(Tensor.no_grad)
+
+    decorated = autocast()(generator)()
+    assert (next(decorated), bool(Tensor.no_grad), next(decorated)) == (None, False, True)
+    with Tensor.train():
+        next(plain := generator())
+    assert not Tensor.training
+    with Tensor.train():
+        plain.close()
+        assert Tensor.training and not Tensor.no_grad

@@ -1,4 +1,4 @@
-"""Modes that change what operations record: `no_grad` and `autocast`. Both are per thread."""
+"""Modes that change what operations record: `no_grad` and `autocast`. Each is a Context."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import check, run_python
 
-HELPERS = Path(__file__).with_name("helpers")
+PATH = os.pathsep.join([str(Path(__file__).with_name("helpers")), *sys.path])
 EXAMPLE = Path(__file__).parent.parent / "examples" / "train_distributed.py"
 PRELUDE = """
 import os, sys, time
@@ -24,7 +24,7 @@ rank, size = distributed.rank(), distributed.world_size()
 
 def launch(*arguments, ranks=2, **environment):
     command = [Path(sys.executable).with_name("mpiexec"), "-n", str(ranks), sys.executable]
-    env = os.environ | {"PYTHONPATH": str(HELPERS)} | environment
+    env = os.environ | {"PYTHONPATH": PATH} | environment
     return subprocess.run(
         [*command, *arguments], capture_output=True, text=True, timeout=120, env=env
     )
@@ -193,7 +193,7 @@ def test_alone_it_changes_nothing_and_checks_its_arguments():
             call()
         except Exception as error:
             print(error)"""
-    lines = run_python(PRELUDE + textwrap.dedent(source), PYTHONPATH=HELPERS).splitlines()
+    lines = run_python(PRELUDE + textwrap.dedent(source), PYTHONPATH=PATH).splitlines()
     assert lines[:2] == ["0 1 0 [1.0, 2.0] [1.0, 2.0]", "root must be a rank from 0 to 0, not 1"]
     assert "parameter 0, of shape (2,), has no gradient" in lines[2]
 
@@ -208,3 +208,33 @@ def test_without_the_extra_it_is_named():
     except weftgrad.errors.DistributedError as error:
         print(error)"""
     assert "pip install 'weftgrad[distributed]'" in run_python(source)
+
+
+def test_another_launchers_job_is_not_taken_for_one_process():
+    source = """
+    import os
+    from weftgrad import distributed, errors
+    for environment in [
+        {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2"},
+        {"SLURM_PROCID": "1", "SLURM_NTASKS": "3", "SLURM_STEP_NUM_TASKS": "3"},
+        {"OMPI_COMM_WORLD_SIZE": "4"},
+        {"SLURM_PROCID": "0", "SLURM_NTASKS": "2", "WORLD_SIZE": "2"},  # A batch script.
+    ]:
+        os.environ.update(environment)
+        try:
+            print(distributed.world_size())
+        except errors.DistributedError as error:
+            print(str(error).split()[0])
+        for name in environment:
+            del os.environ[name]"""
+    refusals = ["WORLD_SIZE=2", "SLURM_STEP_NUM_TASKS=3", "OMPI_COMM_WORLD_SIZE=4"]
+    assert run_python(source).split() == [*refusals, "1"]
+
+
+def test_gradients_are_averaged_without_an_optimiser_and_within_a_slurm_step():
+    source = """
+    weight, unused = Tensor([1.0]), Tensor([1.0])
+    (weight * rank).sum().backward()
+    average_gradients([weight, unused])
+    check(weight.grad, [0.5])"""
+    succeeds(source, SLURM_STEP_NUM_TASKS="8")

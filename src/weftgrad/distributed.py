@@ -1,7 +1,7 @@
 """Training in several processes, which MPI starts: `mpiexec -n 2 python train.py`.
 
 Every process must call the same functions here, in the same order, on tensors of the same shapes.
-They work inside a jitted function. Without `mpiexec` there is one process, and they change nothing.
+They work inside a jitted function. With no launcher there is one process, and they change nothing.
 """
 
 from __future__ import annotations
@@ -70,7 +70,12 @@ def average_gradients(params: Iterable[Tensor], bucket_bytes: int = BUCKET_BYTES
     Gradients travel joined into buckets of up to this size, since each message has a fixed cost.
     Frozen tensors and buffers are left out.
     """
-    trained = [p for p in {id(p): p for p in params}.values() if p.is_param and p.requires_grad]
+    trained = [
+        p
+        for p in {id(p): p for p in params}.values()
+        # A hand-written step leaves `requires_grad` at None.
+        if p.is_param and (p.grad is not None if p.requires_grad is None else p.requires_grad)
+    ]
     for i, param in enumerate(trained):
         if param.grad is None:
             raise GradientError(

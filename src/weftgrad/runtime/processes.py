@@ -23,12 +23,25 @@ from weftgrad.ir.plan import Collective
 from weftgrad.runtime.backend import Backend, Channel, Networked
 from weftgrad.runtime.buffer import Mapped, RawMemory
 from weftgrad.runtime.waiting import wait_until
+from weftgrad.settings import launched_processes
 
 _LEAVING = "has ended"
 _INTENT_BYTES = 96
 PIECE_BYTES = 1 << 30  # Before version 4, MPI counts in 32 bits.
 FLUSH_SECONDS = 0.2  # An abort makes the launcher drop what it has not yet printed.
 _TYPES = {"float32": "FLOAT", "float64": "DOUBLE"}
+
+
+def _check_launcher(joined: int) -> None:
+    """Under a launcher that MPI does not know, each process would be a job of its own."""
+    variable, started = launched_processes() or ("", joined)
+    if started > joined:
+        raise DistributedError(
+            f"{variable}={started} says that {started} processes were started, but MPI has joined "
+            f"only {joined}, so they would train apart. Start them with the mpiexec of the MPI "
+            f"that mpi4py uses (`mpiexec -n {started} python ...`), or with `srun --mpi=pmi2` or "
+            f"`--mpi=pmix`. If they are meant to be separate jobs, unset {variable}."
+        )
 
 
 class World:
@@ -39,6 +52,7 @@ class World:
             raise DistributedError(
                 f"several processes need `pip install 'weftgrad[distributed]'`: {error}"
             ) from None
+        _check_launcher(MPI.COMM_WORLD.size)
         self._mpi, self._all = MPI, MPI.COMM_WORLD.Dup()  # Apart from the program's own messages.
         self.rank: int = self._all.rank
         self.size: int = self._all.size

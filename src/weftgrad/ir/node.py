@@ -13,6 +13,7 @@ import weakref
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from collections.abc import Set as AbstractSet
+from contextlib import suppress
 from dataclasses import field
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
@@ -28,14 +29,18 @@ class _Entry(weakref.ref["Node"]):
 
 
 _table: dict[tuple[Any, ...], _Entry] = {}
+_dead: list[_Entry] = []
+_note_death = _dead.append
 _table_lock = lock_that_forks_reset()
 _NO_SYMBOLS: frozenset[Node] = frozenset()
 _children_of = operator.attrgetter("children")
 
 
-def _forget(entry: _Entry, remove: Any = _remove_dead_weakref, table: Any = _table) -> None:
-    # Atomic, so an equal node that another thread has just made keeps its entry.
-    remove(table, entry.key)
+def _forget_the_dead() -> None:
+    """Not done as they die: Python discards a Ctrl-C that comes during a weak reference's callback."""
+    with suppress(IndexError):
+        while True:  # Atomic, so an equal node that another thread has just made keeps its entry.
+            _remove_dead_weakref(_table, _dead.pop().key)
 
 
 class Node:
@@ -77,8 +82,10 @@ class Node:
         with _table_lock:
             if (entry := _table.get(key)) is not None and (known := entry()) is not None:
                 return known  # type: ignore[return-value]
-            _table[key] = entry = _Entry(node, _forget)
-            entry.key = key
+            entry = _Entry(node, _note_death)
+            entry.key, _table[key] = key, entry
+        if _dead:
+            _forget_the_dead()
         return node
 
     def infer(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
@@ -10,14 +11,16 @@ from weftgrad.ir.plan import Placement
 from weftgrad.locks import lock_that_forks_reset
 from weftgrad.runtime.counters import GlobalCounters
 
+Block = tuple[int, Any]  # An address and its owner.
+
 KEPT_BYTES = 256 << 20  # Freed memory beyond this goes back to the system, oldest sizes first.
-_lock = lock_that_forks_reset()  # Reentrant: the garbage collector may release a block in it.
+_lock = lock_that_forks_reset()  # Reentrant: a signal's handler may allocate in it.
 
 
 class RawMemory(Protocol):
     """What a back end provides. A block is freed when its owner object is dropped."""
 
-    def allocate(self, nbytes: int) -> tuple[int, Any]:
+    def allocate(self, nbytes: int) -> Block:
         """The address of a new block, aligned to 64 bytes, and its owner."""
 
     def copy(self, *, source: int, to: int, nbytes: int) -> None: ...
@@ -38,16 +41,18 @@ class Allocator:
     """Fresh pages cost a fault each, which takes longer than most kernels take to fill them.
 
     A device runs its work in order, so a block may be reused while its last use is still queued.
+
+    Freeing runs no Python code, since Python discards what a signal's handler raises in a
+    finalizer. So the most recent blocks are held from the start, and taken back at the next
+    allocation. An older one goes to the system as soon as its buffer dies.
     """
 
     def __init__(self, device: str, raw: RawMemory, kept_bytes: int = KEPT_BYTES) -> None:
         self.device, self.raw, self.kept_bytes = device, raw, kept_bytes
-        self._free: dict[int, list[tuple[int, Any]]] = {}
-        self._free_bytes = 0
-        # Were a block held only by a buffer in a cycle, the garbage collector would finalize its
-        # owner, and so free it, even as it came back here for reuse.
-        self._lent: dict[int, tuple[int, Any]] = {}
-        self._used = GlobalCounters.mem_used_per_device
+        self._free: dict[int, list[Block]] = {}  # By size.
+        self._lent: OrderedDict[weakref.ref[_Allocation], tuple[int, Block]] = OrderedDict()
+        self._returned: list[weakref.ref[_Allocation]] = []
+        self._free_bytes = self._lent_bytes = 0
         self.arena = Arena(self)
         self.placement = Placement((device,))
 
@@ -55,22 +60,32 @@ class Allocator:
         # Eight sizes to an octave, so that blocks are reused even if no shape comes twice.
         size = nbytes + -nbytes % max(64, 1 << nbytes.bit_length() >> 4) or 64
         block = self._reuse(size) or self.allocate_fresh(size)
-        with _lock:
-            self._used[self.device] += nbytes
-            self._lent[block[0]] = block
-        return Buffer(_Allocation(self, block, size, nbytes))
+        GlobalCounters.count_memory(
+            allocation := _Allocation(self, block, nbytes), self.device, nbytes
+        )
+        if size <= self.kept_bytes:
+            with _lock:
+                while self._lent_bytes > self.kept_bytes and self._lent:
+                    oldest, _ = self._lent.popitem(last=False)[1]
+                    self._lent_bytes -= oldest
+                self._lent[weakref.ref(allocation, self._returned.append)] = size, block
+                self._lent_bytes += size
+        return Buffer(allocation)
 
-    def _reuse(self, size: int) -> tuple[int, Any] | None:
+    def _reuse(self, size: int) -> Block | None:
         with _lock:
+            if self._returned:
+                self._take_back()
             if not (blocks := self._free.get(size)):
                 return None
-            block = blocks.pop()
+            block = blocks[-1]
+            del blocks[-1]  # No call comes between these lines, so no signal's handler does.
             self._free_bytes -= size
             if not blocks:
-                self._free.pop(size, None)
+                del self._free[size]
             return block
 
-    def allocate_fresh(self, size: int, what: str = "bytes") -> tuple[int, Any]:
+    def allocate_fresh(self, size: int, what: str = "bytes") -> Block:
         """A block that is neither counted nor kept. If memory is full, those kept make room.
 
         The lock must not be held: a device may wait here for a run, which allocates too.
@@ -82,19 +97,22 @@ class Allocator:
                 self.free_cache()
         raise MemoryError(f"cannot allocate {size:,} {what} on {self.device}")
 
-    def _release(self, allocation: _Allocation) -> None:
-        with _lock:
-            self._used[self.device] -= allocation.nbytes
-            del self._lent[allocation.block[0]]
-            if allocation.size <= self.kept_bytes:
-                self._free.setdefault(allocation.size, []).append(allocation.block)
-                self._free_bytes += allocation.size
+    def _take_back(self) -> None:
+        while self._returned:
+            reference = self._returned[-1]
+            del self._returned[-1]
+            if lent := self._lent.pop(reference, None):
+                size, block = lent
+                self._lent_bytes -= size
+                self._free_bytes += size
+                self._free.setdefault(size, []).append(block)
                 if self._free_bytes > self.kept_bytes:
                     self._trim(self.kept_bytes)
 
     def free_cache(self) -> None:
         """Lets go of the blocks that are kept. A GPU frees them when it is next waited for."""
         with _lock:
+            self._take_back()
             self._trim(0)
 
     def _trim(self, most: int) -> None:
@@ -104,13 +122,13 @@ class Allocator:
 
     def borrow(self, address: int, nbytes: int, owner: Any) -> Buffer:
         """Another library's memory, which stays valid for as long as `owner` lives."""
-        allocation = _Allocation(self, (address, owner), 0, nbytes)
+        allocation = _Allocation(self, (address, owner), nbytes)
         allocation.is_shared = True
         return Buffer(allocation)
 
     def adopt(self, address: int, nbytes: int, owner: Any) -> Buffer:
         """Memory from elsewhere that nobody else uses, such as a private mapping of a file."""
-        return Buffer(_Allocation(self, (address, owner), 0, nbytes))
+        return Buffer(_Allocation(self, (address, owner), nbytes))
 
     def from_host(self, data: memoryview) -> Buffer:
         buffer = self.allocate(data.nbytes)
@@ -143,17 +161,10 @@ class Arena:
 
 
 class _Allocation:
-    __slots__ = ("allocator", "block", "is_shared", "nbytes", "size")
+    __slots__ = ("__weakref__", "allocator", "block", "is_shared", "nbytes")
 
-    def __init__(
-        self, allocator: Allocator, block: tuple[int, Any], size: int, nbytes: int
-    ) -> None:
-        self.allocator, self.block, self.size, self.nbytes = allocator, block, size, nbytes
-        self.is_shared = False
-
-    def __del__(self) -> None:
-        if self.size:  # Borrowed memory has none.
-            self.allocator._release(self)
+    def __init__(self, allocator: Allocator, block: Block, nbytes: int) -> None:
+        self.allocator, self.block, self.nbytes, self.is_shared = allocator, block, nbytes, False
 
     def copy(self) -> Buffer:
         copy = self.allocator.allocate(self.nbytes)

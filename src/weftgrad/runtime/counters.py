@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict
-from typing import ClassVar
+from typing import Any
 
 
 class _Counters:
     """The figures for work are estimates from kernel IR, summed over every kernel that ran."""
 
-    mem_used_per_device: ClassVar[defaultdict[str, int]] = defaultdict(int)
-
     def __init__(self) -> None:
+        self._used: defaultdict[str, int] = defaultdict(int)
+        self._counted: dict[weakref.ref[Any], tuple[str, int]] = {}
+        self._dead: list[weakref.ref[Any]] = []
         self.reset()
 
     def reset(self) -> None:
@@ -22,6 +24,21 @@ class _Counters:
         self.time_sum_s = 0.0
         # The most that tensors and a running plan's temporaries took together.
         self.mem_peak_per_device = defaultdict(int, self.mem_used_per_device)
+
+    def count_memory(self, owner: object, device: str, nbytes: int) -> None:
+        """Counts these bytes as used for as long as their owner lives."""
+        used = self.mem_used_per_device
+        self._counted[weakref.ref(owner, self._dead.append)] = device, nbytes
+        used[device] += nbytes
+
+    @property
+    def mem_used_per_device(self) -> defaultdict[str, int]:
+        while self._dead:  # Its body makes no call, so neither a thread nor a signal can split it.
+            reference = self._dead[-1]
+            device, nbytes = self._counted[reference]
+            del self._dead[-1], self._counted[reference]
+            self._used[device] -= nbytes
+        return self._used
 
     @property
     def mem_used(self) -> int:

@@ -1,38 +1,171 @@
-"""Holds back Ctrl-C for the moment in which tensors point to memory that is not yet computed."""
+"""Decides when Python's signal handlers run, so that each one finds whole tensors.
+
+Python runs a handler in the main thread between any two bytecodes, where it may raise, exit, or
+compute and return. So the `with` blocks here put a relay in each handler's place while they last. A
+signal mask would not do: the signal would go to another thread, and Python would still act on it.
+
+This uses `_signal`, since the wrappers in `signal` would take longer than a small plan does.
+"""
 
 from __future__ import annotations
 
-from _signal import SIGINT, getsignal, signal  # type: ignore[import-not-found]
+import os
+import sys
+import threading
+from _signal import (  # type: ignore[import-not-found]
+    SIGINT,
+    default_int_handler,
+    getsignal,
+    signal,
+    valid_signals,
+)
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from threading import get_ident
+from types import FrameType
 from typing import Any
 
+_SIGNALS = sorted(valid_signals())
 
-class Uninterrupted:
-    """A `with` block after which a Ctrl-C is delivered. A second one does not wait.
 
-    It uses `_signal` since the wrappers in `signal` would take longer than a small plan does.
+class _MainThread:
+    """No other thread runs handlers, so the blocks do nothing there."""
+
+    def __init__(self) -> None:
+        self.ident = threading.main_thread().ident
+        self.blocks: list[Deferred] = []  # The innermost last.
+        self.held: list[_Relay] = []  # One entry for each signal that waits.
+        self.relays: list[_Relay] = []
+        self._handlers: list[Any] = []  # What the relays were made for.
+
+    def install_relays(self) -> None:
+        if (handlers := [*map(getsignal, _SIGNALS)]) != self._handlers:
+            pairs = zip(_SIGNALS, handlers, strict=True)
+            self.relays = [
+                h if type(h) is _Relay else _Relay(n, h) for n, h in pairs if callable(h)
+            ]
+            self._handlers = handlers
+        for relay in self.relays:
+            signal(relay.number, relay)
+
+    def deliver_held(self) -> None:
+        """As in Python itself, a signal that came several times is handled once."""
+        relays, self.held = list(dict.fromkeys(self.held)), []
+        self._deliver(relays)
+
+    def _deliver(self, relays: list[_Relay]) -> None:
+        if relays:
+            try:
+                relays[0].deliver(sys._getframe())
+            finally:
+                self._deliver(relays[1:])
+
+    def after_fork(self) -> None:
+        if self.ident != get_ident():
+            self.ident, self.blocks = get_ident(), []
+        self.held = []
+
+
+_main = _MainThread()
+os.register_at_fork(after_in_child=_main.after_fork)
+
+
+class _Relay:
+    """Takes a handler's place. If an exception leaves it there, it passes each signal on."""
+
+    def __init__(self, number: int, handler: Callable[[int, FrameType | None], object]) -> None:
+        self.number, self.handler = number, handler
+
+    def __call__(self, _: int, frame: FrameType | None) -> None:
+        if _main.blocks and _is_leaving_a_block(frame):
+            _main.held.append(self)
+        else:
+            self.deliver(frame)
+
+    def deliver(self, frame: FrameType | None) -> None:
+        blocks = _main.blocks
+        kinds = [type(block) for block in reversed(blocks)]
+        if Uninterrupted in kinds[: [*kinds, Interruptible].index(Interruptible)]:
+            _main.held.append(self)
+        elif not blocks or self.handler is default_int_handler:
+            self.handler(self.number, frame)
+        elif isinstance(innermost := blocks[-1], Interruptible):
+            with Deferred(), innermost.around_handlers():
+                self.handler(self.number, frame)
+        else:
+            _main.held.append(self)
+
+
+def _is_leaving_a_block(frame: FrameType | None) -> bool:
+    """An exception at the start of `__exit__` would leave the block open for ever."""
+    while frame is not None and frame.f_code is not Deferred.__exit__.__code__:
+        frame = frame.f_back
+    return frame is not None and frame.f_locals["self"] in _main.blocks
+
+
+class Deferred:
+    """For work that may be abandoned but not entered again, such as compiling.
+
+    Python's own Ctrl-C handler raises at once. Any other runs when the block ends.
     """
 
-    __slots__ = ("_handler", "held")
+    __slots__ = ("_depth",)
 
-    def __enter__(self) -> Uninterrupted:
-        self.held: tuple[Any, ...] | None = None  # Long work should look at it, and stop early.
-        self._handler = getsignal(SIGINT)
-        if callable(self._handler):
-            try:
-                signal(SIGINT, self._hold)
-            except ValueError:  # This is not the main thread, which alone gets signals.
-                self._handler = None
-        return self
-
-    def _hold(self, *arguments: Any) -> None:
-        self.held = arguments
-        signal(SIGINT, self._handler)
+    def __enter__(self) -> None:
+        if get_ident() != _main.ident:
+            self._depth = -1
+            return
+        self._depth = len(_main.blocks)
+        try:
+            _main.blocks.append(self)
+            if not self._depth:
+                _main.install_relays()
+            elif _main.held:
+                _main.deliver_held()
+        except BaseException:
+            self.__exit__()
+            raise
 
     def __exit__(self, *_: object) -> None:
-        if callable(self._handler):
-            signal(SIGINT, self._handler)
-            if self.held:
-                try:
-                    self._handler(*self.held)
-                finally:
-                    self.held = None  # Its frame leads back here, and holds the run's buffers.
+        if self._depth < 0:
+            return
+        del _main.blocks[self._depth :]
+        try:
+            if not self._depth:
+                for relay in _main.relays:
+                    if getsignal(relay.number) is relay:
+                        signal(relay.number, relay.handler)
+        finally:
+            if _main.held:
+                _main.deliver_held()
+
+
+class Uninterrupted(Deferred):
+    """For the moment in which tensors are half written. Every handler runs when the block ends."""
+
+    __slots__ = ()
+
+
+class Interruptible(Deferred):
+    """For the user's own code within another block, since that may wait for a signal.
+
+    Handlers run at once, each within `around_handlers()`.
+    """
+
+    __slots__ = ("around_handlers",)
+
+    def __init__(self, around_handlers: Callable[[], AbstractContextManager[None]]) -> None:
+        self.around_handlers = around_handlers
+
+
+def is_signal_waiting() -> bool:
+    """Long work should ask this, and stop early."""
+    return bool(_main.held) and get_ident() == _main.ident
+
+
+def give_way_to_a_second_ctrl_c() -> None:
+    """For a wait that may never end. What the interrupted run was to write is lost."""
+    held = [relay for relay in _main.held if relay.number == SIGINT]
+    if len(held) > 1 and get_ident() == _main.ident:
+        _main.held = [relay for relay in _main.held if relay.number != SIGINT]
+        held[0].handler(SIGINT, sys._getframe())

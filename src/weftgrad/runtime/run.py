@@ -1,7 +1,7 @@
 """One run of an executable, and what becomes of it if it cannot go on.
 
 By the time that a run starts, tensors stand for its results, and their old values may be
-overwritten. So a run that stops, for Ctrl-C or for want of memory, is not undone. It hands out
+overwritten. So a run that stops, for a signal or for want of memory, is not undone. It hands out
 buffers that are still to be computed, and finishes when one of them is first needed. If a step
 itself fails, those buffers raise instead: they never give bytes that were not computed.
 """
@@ -16,7 +16,7 @@ from weftgrad.errors import DeviceError
 from weftgrad.runtime.buffer import Buffer, Sharded, Stored, claim
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.executable import Executable, Part
-from weftgrad.runtime.interrupts import Uninterrupted
+from weftgrad.runtime.interrupts import Uninterrupted, is_signal_waiting
 
 
 def run(
@@ -24,7 +24,6 @@ def run(
     regions: list[Buffer],
     values: tuple[int, ...] = (),
     holders: Sequence[Any] = (),
-    guard: Uninterrupted | None = None,
 ) -> None:
     """Sets each holder's `buffer` to a result, whatever happens.
 
@@ -33,7 +32,7 @@ def run(
     """
     this = _Run(executable, regions, values)
     try:
-        this.advance(guard)
+        this.advance(may_stop=bool(holders))  # Only holders can bring it to an end later.
     finally:
         results = (
             map(regions.__getitem__, executable.memory.results) if this.is_done else this.stop()
@@ -61,7 +60,7 @@ class _Run:
     ) -> None:
         self._executable, self._regions, self._values = executable, regions, values
 
-    def advance(self, guard: Uninterrupted | None) -> None:
+    def advance(self, may_stop: bool = True) -> None:
         executable = self._executable
         if self._left is None:
             for region in executable.overwritten:
@@ -71,7 +70,7 @@ class _Run:
         try:
             while self._left:
                 executable.submit(self._left.pop(), self._entries, self._values)
-                if self._left and guard and guard.held:
+                if self._left and may_stop and is_signal_waiting():
                     return
         except BaseException as error:
             self._failure = f"{type(error).__name__}: {error}"
@@ -98,9 +97,10 @@ class _Run:
                     raise DeviceError(
                         f"this tensor has no values, as the run for it failed with {self._failure}"
                     )
-                self._prepare_to_resume()
-                with Uninterrupted() as guard:
-                    self._go_on(guard)
+                with Uninterrupted():
+                    if not self.is_done:  # A signal's handler may just have finished it.
+                        self._prepare_to_resume()
+                        self._go_on()
 
     def _prepare_to_resume(self) -> None:
         if self._left is None:
@@ -111,9 +111,9 @@ class _Run:
         # An input that another library sees may have been moved out of the way of a new value.
         self._entries[1 : 1 + len(self._regions)] = [buffer.address for buffer in self._regions]
 
-    def _go_on(self, guard: Uninterrupted) -> None:
+    def _go_on(self) -> None:
         had_begun = self._left is not None
-        self.advance(guard)
+        self.advance()
         if self.is_done:
             for reference, i in zip(self._promised, self._executable.memory.results, strict=True):
                 if buffer := reference():

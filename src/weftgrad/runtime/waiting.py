@@ -7,8 +7,10 @@ from collections.abc import Callable
 
 from weftgrad import settings
 from weftgrad.errors import WaitError
+from weftgrad.runtime.interrupts import give_way_to_a_second_ctrl_c
 
 SPIN_SECONDS = 0.05  # A sleep would add too much to a wait this short.
+HUNG_SECONDS = 3  # Until then an impatient user is better off with the tensors than with a prompt.
 
 
 def wait_until(is_done: Callable[[], object], describe: Callable[[], str]) -> None:
@@ -20,5 +22,7 @@ def wait_until(is_done: Callable[[], object], describe: Callable[[], str]) -> No
                 f"gave up after {waited:.1f} s: {describe()}. If the work really takes this long, "
                 "raise the setting WAIT_TIMEOUT."
             )
+        if waited > HUNG_SECONDS:
+            give_way_to_a_second_ctrl_c()
         if waited > SPIN_SECONDS:
             time.sleep(min(waited / 200, 0.01))

@@ -13,7 +13,7 @@ from weftgrad.ir.expr import effort
 from weftgrad.ir.plan import Placement
 from weftgrad.runtime.buffer import Buffer, Stored
 from weftgrad.runtime.device import LOCK, Device
-from weftgrad.runtime.interrupts import Uninterrupted
+from weftgrad.runtime.interrupts import Deferred, Uninterrupted
 from weftgrad.runtime.run import run
 from weftgrad.tensor import history
 from weftgrad.tensor.plans import Launch, Request, find_plan, graph_of
@@ -36,7 +36,7 @@ MOST_INLINED = 2  # Times that a dear value which no tensor holds is computed an
 
 def compute(roots: Mapping[Record, Place], realize: bool) -> None:
     """Gives the roots their buffers, in one plan. `realize` also lets go of history."""
-    with LOCK:
+    with LOCK, Deferred():
         pending = {}
         for record, place in roots.items():
             if record.buffer is None:
@@ -50,17 +50,11 @@ def compute(roots: Mapping[Record, Place], realize: bool) -> None:
         if not pending:
             return
         launch, regions, outputs, commit = _prepare(pending, realize)
-        with Uninterrupted() as guard:
+        with Uninterrupted():
             commit()
             del commit  # It held the old values, whose memory may now be free to claim.
             if launch is not None:
-                run(
-                    launch.executable,
-                    regions,
-                    tuple([b.value for b in launch.bound]),
-                    outputs,
-                    guard,
-                )
+                run(launch.executable, regions, tuple([b.value for b in launch.bound]), outputs)
             publish_writes()
 
 

@@ -354,14 +354,14 @@ class Capture:
         if not self.writes:  # Then an interrupted call leaves nothing behind.
             run(executable, regions, values, outputs)
             return
-        with Uninterrupted() as guard:
+        with Uninterrupted():
             for output, position in self.writes:
                 cell = cells[position]
                 if isinstance(cell, Storage):
                     cell.set(outputs[output])
                 else:
                     cell.write(outputs[output])
-            run(executable, regions, values, outputs, guard)
+            run(executable, regions, values, outputs)
             publish_writes()
 
     def _inputs(self, cells: Sequence[Cell]) -> list[Buffer]:

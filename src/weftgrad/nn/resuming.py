@@ -13,6 +13,7 @@ from typing import Any
 
 from weftgrad.formats.mapping import MappedFile, Source
 from weftgrad.formats.safetensors import METADATA, read_header, read_tensors, safe_save
+from weftgrad.nn.naming import named_tensors
 from weftgrad.nn.optim import Optimizer
 from weftgrad.nn.schedules import Schedule, members_of
 from weftgrad.nn.state import get_state_dict, load_state_dict
@@ -99,7 +100,7 @@ def _state(
         state |= {f"optimizer.{i}.{key}": t for key, t in _optimizer_state(member, names)}
     for i, schedule in enumerate(schedules):
         own = {key: value for key, value in vars(schedule).items() if key != "optimizers"}
-        state |= get_state_dict(own, f"schedule.{i}.")
+        state |= named_tensors(own, f"schedule.{i}.", wrapped=False)
     for key, number in zip(_RANDOM_KEYS, generator.state(), strict=False):
         state[key] = Tensor([number], dtype=dtypes.uint64)
     return state
@@ -118,4 +119,4 @@ def _optimizer_state(optimizer: Optimizer, names: dict[int, str]) -> Iterator[tu
             continue
         if isinstance(value, list | tuple) and len(value) == len(optimizer.params):
             value = {names[id(p)]: part for p, part in zip(optimizer.params, value, strict=True)}
-        yield from get_state_dict(value, f"{attribute}.").items()
+        yield from named_tensors(value, f"{attribute}.", wrapped=False).items()

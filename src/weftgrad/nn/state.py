@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 from weftgrad.errors import DTypeError, FormatError, ShapeError, WeftgradError
@@ -13,9 +11,9 @@ from weftgrad.formats.archives import tar_extract, zip_extract
 from weftgrad.formats.mapping import MappedFile, Source
 from weftgrad.formats.safetensors import safe_load, safe_load_metadata, safe_save
 from weftgrad.formats.streams import TensorIO
+from weftgrad.nn.naming import named_tensors
 from weftgrad.runtime.interrupts import Uninterrupted
 from weftgrad.tensor import Tensor
-from weftgrad.transforms.jit import TinyJit
 
 __all__ = [
     "CheckpointError",
@@ -52,37 +50,8 @@ def torch_load(fn: Source, *, mmap: bool = True) -> Any:
 
 
 def get_state_dict(obj: Any, prefix: str = "") -> dict[str, Tensor]:
-    """Every tensor in attributes, lists, tuples and dicts, under dotted names."""
-    found: dict[str, Tensor] = {}
-    for name, tensor in _named_tensors(obj, prefix, set()):
-        if found.setdefault(name, tensor) is not tensor:
-            raise ValueError(f"two different tensors would both be named {name!r}")
-    return found
-
-
-def _named_tensors(thing: Any, path: str, enclosing: set[int]) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(thing, Tensor):
-        yield path.removesuffix("."), thing
-    elif id(thing) not in enclosing:  # A layer may refer back to its model.
-        enclosing.add(id(thing))
-        for key, part in _parts(thing):
-            yield from _named_tensors(part, f"{path}{key}.", enclosing)
-        enclosing.remove(id(thing))
-
-
-def _parts(thing: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(thing, Mapping):
-        return thing.items()
-    if isinstance(thing, list | tuple | deque):
-        return zip(getattr(thing, "_fields", range(len(thing))), thing, strict=True)
-    if isinstance(thing, type | ModuleType | FunctionType | MethodType | TinyJit):
-        return ()
-    attributes = dict(getattr(thing, "__dict__", {}))
-    for base in type(thing).__mro__:
-        for name, member in vars(base).items() if "__slots__" in vars(base) else ():
-            if isinstance(member, MemberDescriptorType):
-                attributes[name] = getattr(thing, name, None)
-    return attributes.items()
+    """Every tensor in attributes, containers and wrappers such as `checkpoint`, by dotted name."""
+    return named_tensors(obj, prefix)
 
 
 def get_parameters(obj: Any) -> list[Tensor]:

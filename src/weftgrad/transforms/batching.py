@@ -6,7 +6,6 @@ the record with the axis. So a loop of matrix-vector products becomes one matrix
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +25,7 @@ from weftgrad.tensor.tensor import Tensor
 from weftgrad.tensor.tracing import Scope
 from weftgrad.transforms.gradient_rules import Gradients
 from weftgrad.transforms.trees import map_results
+from weftgrad.transforms.wrapping import Transformed
 
 
 class _Batch:
@@ -169,46 +169,44 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
     whole, as keyword arguments are. Each example draws its own random numbers.
     """
 
-    @functools.wraps(function, updated=())
-    def mapped(*args: Any, **kwargs: Any) -> Any:
-        batched: dict[Record, Record] = {}
+    return Transformed(_mapped, function, in_axes, out_axes)
 
-        def example_of(tensor: Tensor, axis: int | None) -> Tensor:
-            if axis is None:
-                return tensor
-            if not tensor.ndim:
-                raise ShapeError(
-                    f"cannot map over axis {axis} of a scalar: give it an axis of None"
-                )
-            whole = tensor._value.move_axis(to_axis(axis, tensor.shape), 0)
-            batched[example := Record(Example(whole.dtype, whole.shape[1:]))] = whole
-            return tensor._result(example)
 
-        examples = _map_with_axes(example_of, args, in_axes)
-        sizes = list(dict.fromkeys(whole.shape[0] for whole in batched.values()))
-        if len(sizes) != 1:
-            raise ShapeError(f"vmap needs tensors whose mapped axes have one size, not {sizes}")
-        scope = Scope(examples=sizes[0], batched=batched)
-        batch = _Batch(sizes[0], scope.start, batched)
-        try:
-            with scope:
-                result = function(*examples, **kwargs)
-        finally:
-            _refuse_writes(scope, batch)
+def _mapped(
+    function: Callable[..., Any], in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    batched: dict[Record, Record] = {}
 
-        def stacked(tensor: Tensor, axis: int | None) -> Tensor:
-            value = tensor._value
-            if batch.visit(value) and axis is None:
-                raise ShapeError("a result with an out axis of None differs between examples")
-            if axis is None:
-                return tensor._result(batch.same[value])
-            return tensor._result(
-                batch.lifted(value).move_axis(0, to_axis(axis, value.shape, extra=1))
-            )
+    def example_of(tensor: Tensor, axis: int | None) -> Tensor:
+        if axis is None:
+            return tensor
+        if not tensor.ndim:
+            raise ShapeError(f"cannot map over axis {axis} of a scalar: give it an axis of None")
+        whole = tensor._value.move_axis(to_axis(axis, tensor.shape), 0)
+        batched[example := Record(Example(whole.dtype, whole.shape[1:]))] = whole
+        return tensor._result(example)
 
-        return _map_with_axes(stacked, result, out_axes)
+    examples = _map_with_axes(example_of, args, in_axes)
+    sizes = list(dict.fromkeys(whole.shape[0] for whole in batched.values()))
+    if len(sizes) != 1:
+        raise ShapeError(f"vmap needs tensors whose mapped axes have one size, not {sizes}")
+    scope = Scope(examples=sizes[0], batched=batched)
+    batch = _Batch(sizes[0], scope.start, batched)
+    try:
+        with scope:
+            result = function(*examples, **kwargs)
+    finally:
+        _refuse_writes(scope, batch)
 
-    return mapped
+    def stacked(tensor: Tensor, axis: int | None) -> Tensor:
+        value = tensor._value
+        if batch.visit(value) and axis is None:
+            raise ShapeError("a result with an out axis of None differs between examples")
+        if axis is None:
+            return tensor._result(batch.same[value])
+        return tensor._result(batch.lifted(value).move_axis(0, to_axis(axis, value.shape, extra=1)))
+
+    return _map_with_axes(stacked, result, out_axes)
 
 
 def _refuse_writes(scope: Scope, batch: _Batch) -> None:

@@ -20,6 +20,7 @@ from weftgrad.tensor.tracing import Scope
 from weftgrad.transforms.gradient import pull_back
 from weftgrad.transforms.gradient_rules import Gradients
 from weftgrad.transforms.trees import leaves_of, map_results
+from weftgrad.transforms.wrapping import Transformed
 
 Function = Callable[..., Any]
 
@@ -62,30 +63,31 @@ def checkpoint(function: Function, *args: Any, **kwargs: Any) -> Any:
     writes happen once. Given arguments as well, it calls the new function on them.
     """
 
-    @functools.wraps(function, updated=())
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        with Scope() as scope:
-            result = function(*args, **kwargs)
-        values = [tensor._value for tensor in _tensors_in(result)]
-        inside, read = _region(values, scope)
-        # Noted now, since computing a record may clear its inputs.
-        steps = [(record, record.op, record.inputs) for record in inside]
-
-        def pullback(gradients: Gradients) -> Gradients:
-            trigger = next(g for g in gradients if g is not None)
-            again = {x: apply(After, [x, trigger]) for x in read}
-            for record, op, inputs in steps:
-                new = tuple(again[x] for x in inputs)
-                if isinstance(record, Call):
-                    again[record] = Call(new, record.count, record.pullback)
-                else:
-                    again[record] = Record(op, new)
-            seeds = zip((again[value] for value in values), gradients, strict=True)
-            return pull_back(seeds, [again[x] for x in read])
-
-        return _returned(result, read, pullback)
-
+    checkpointed = Transformed(_checkpointed, function)
     return checkpointed(*args, **kwargs) if args or kwargs else checkpointed
+
+
+def _checkpointed(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    with Scope() as scope:
+        result = function(*args, **kwargs)
+    values = [tensor._value for tensor in _tensors_in(result)]
+    inside, read = _region(values, scope)
+    # Noted now, since computing a record may clear its inputs.
+    steps = [(record, record.op, record.inputs) for record in inside]
+
+    def pullback(gradients: Gradients) -> Gradients:
+        trigger = next(g for g in gradients if g is not None)
+        again = {x: apply(After, [x, trigger]) for x in read}
+        for record, op, inputs in steps:
+            new = tuple(again[x] for x in inputs)
+            if isinstance(record, Call):
+                again[record] = Call(new, record.count, record.pullback)
+            else:
+                again[record] = Record(op, new)
+        seeds = zip((again[value] for value in values), gradients, strict=True)
+        return pull_back(seeds, [again[x] for x in read])
+
+    return _returned(result, read, pullback)
 
 
 def custom_gradient(function: Function) -> Function:
@@ -96,31 +98,31 @@ def custom_gradient(function: Function) -> Function:
     hold no tensor. Tensors that reach the function in another way get their ordinary gradients.
     """
 
-    @functools.wraps(function, updated=())
-    def customized(*args: Any, **kwargs: Any) -> Any:
-        # Copies tell an argument from the same tensor in a closure, and are safe from later writes.
-        args = map_results(lambda x: x.clone() if isinstance(x, Tensor) else x, args)
-        arguments = [tensor._value for tensor in _tensors_in(args)]
-        with Scope() as scope:
-            pair = function(*args, **kwargs)
-        if not (isinstance(pair, tuple) and len(pair) == 2 and callable(pair[1])):
-            raise GradientError(f"expected (result, backward function), not {pair!r:.80}")
-        result, backward = pair
-        outputs = [(tensor._value, tensor._cell.device) for tensor in _tensors_in(result)]
-        values = [value for value, _ in outputs]
-        others = [record for record in _region(values, scope)[1] if record not in arguments]
+    return Transformed(_customized, function)
 
-        def pullback(gradients: Gradients) -> Gradients:
-            upstream = [
-                Tensor._of(g or full(value.shape, 0, value.dtype), device)
-                for g, (value, device) in zip(gradients, outputs, strict=True)
-            ]
-            ordinary = pull_back(zip(values, gradients, strict=True), others, stop=arguments)
-            return *_checked(backward(*upstream), args), *ordinary
 
-        return _returned(result, [*arguments, *others], pullback)
+def _customized(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    # Copies tell an argument from the same tensor in a closure, and are safe from later writes.
+    args = map_results(lambda x: x.clone() if isinstance(x, Tensor) else x, args)
+    arguments = [tensor._value for tensor in _tensors_in(args)]
+    with Scope() as scope:
+        pair = function(*args, **kwargs)
+    if not (isinstance(pair, tuple) and len(pair) == 2 and callable(pair[1])):
+        raise GradientError(f"expected (result, backward function), not {pair!r:.80}")
+    result, backward = pair
+    outputs = [(tensor._value, tensor._cell.device) for tensor in _tensors_in(result)]
+    values = [value for value, _ in outputs]
+    others = [record for record in _region(values, scope)[1] if record not in arguments]
 
-    return customized
+    def pullback(gradients: Gradients) -> Gradients:
+        upstream = [
+            Tensor._of(g or full(value.shape, 0, value.dtype), device)
+            for g, (value, device) in zip(gradients, outputs, strict=True)
+        ]
+        ordinary = pull_back(zip(values, gradients, strict=True), others, stop=arguments)
+        return *_checked(backward(*upstream), args), *ordinary
+
+    return _returned(result, [*arguments, *others], pullback)
 
 
 def _checked(given: Any, args: Sequence[Any]) -> Gradients:

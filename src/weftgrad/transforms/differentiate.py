@@ -17,6 +17,7 @@ from weftgrad.tensor.tensor import Tensor, gradients_for
 from weftgrad.tensor.tracing import Scope
 from weftgrad.transforms.gradient import Backward, pull_back
 from weftgrad.transforms.trees import leaves_of, map_results, with_leaves
+from weftgrad.transforms.wrapping import Transformed
 
 Function = Callable[..., Any]
 
@@ -53,38 +54,39 @@ def value_and_grad(
     The gradient is for the argument at `argnums`, or a tuple if that names several. With `has_aux`
     the function gives a pair, whose first item is the scalar.
     """
+    return Transformed(_value_and_grad, function, argnums, has_aux)
+
+
+def _value_and_grad(
+    function: Function, argnums: int | Sequence[int], has_aux: bool, /, *args: Any, **kwargs: Any
+) -> Any:
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
-
-    @functools.wraps(function, updated=())
-    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        if not all(-len(args) <= i < len(args) for i in positions):
-            raise TypeError(f"argnums is {argnums}, but there are {len(args)} positional arguments")
-        chosen = {i % len(args): map_results(_variable, args[i]) for i in positions}
-        trees = tuple(chosen[i % len(args)] for i in positions)
-        variables = leaves_of(trees)
-        given = [chosen.get(i, arg) for i, arg in enumerate(args)]
-        result = _call(functools.partial(function, **kwargs), given, variables)
-        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-            raise GradientError(f"with has_aux the function must give a pair, not {result!r:.60}")
-        value = result[0] if has_aux else result
-        if not isinstance(value, Tensor) or value.numel() != 1:
-            raise GradientError(f"grad needs a function that gives a scalar, not {value!r:.80}")
-        gradients = with_leaves(trees, value.gradient(*variables))
-        return result, gradients[0] if isinstance(argnums, int) else gradients
-
-    return differentiated
+    if not all(-len(args) <= i < len(args) for i in positions):
+        raise TypeError(f"argnums is {argnums}, but there are {len(args)} positional arguments")
+    chosen = {i % len(args): map_results(_variable, args[i]) for i in positions}
+    trees = tuple(chosen[i % len(args)] for i in positions)
+    variables = leaves_of(trees)
+    given = [chosen.get(i, arg) for i, arg in enumerate(args)]
+    result = _call(functools.partial(function, **kwargs), given, variables)
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise GradientError(f"with has_aux the function must give a pair, not {result!r:.60}")
+    value = result[0] if has_aux else result
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        raise GradientError(f"grad needs a function that gives a scalar, not {value!r:.80}")
+    gradients = with_leaves(trees, value.gradient(*variables))
+    return result, gradients[0] if isinstance(argnums, int) else gradients
 
 
 def grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
     """Like `value_and_grad`, but gives only the gradient, or with `has_aux` (gradient, aux)."""
-    both = value_and_grad(function, argnums, has_aux)
+    return Transformed(_grad, function, argnums, has_aux)
 
-    @functools.wraps(function, updated=())
-    def differentiated(*args: Any, **kwargs: Any) -> Any:
-        result, gradient = both(*args, **kwargs)
-        return (gradient, result[1]) if has_aux else gradient
 
-    return differentiated
+def _grad(
+    function: Function, argnums: int | Sequence[int], has_aux: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    result, gradient = _value_and_grad(function, argnums, has_aux, *args, **kwargs)
+    return (gradient, result[1]) if has_aux else gradient
 
 
 def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:

@@ -77,7 +77,7 @@ class _Relay:
         self.number, self.handler = number, handler
 
     def __call__(self, _: int, frame: FrameType | None) -> None:
-        if _main.blocks and _is_leaving_a_block(frame):
+        if _main.blocks and _is_at_the_edge_of_a_block(frame):
             _main.held.append(self)
         else:
             self.deliver(frame)
@@ -96,9 +96,10 @@ class _Relay:
             _main.held.append(self)
 
 
-def _is_leaving_a_block(frame: FrameType | None) -> bool:
-    """An exception at the start of `__exit__` would leave the block open for ever."""
-    while frame is not None and frame.f_code is not Deferred.__exit__.__code__:
+def _is_at_the_edge_of_a_block(frame: FrameType | None) -> bool:
+    """An exception at the end of `__enter__` or the start of `__exit__` would leave it open."""
+    edges = Deferred.__enter__.__code__, Deferred.__exit__.__code__
+    while frame is not None and frame.f_code not in edges:
         frame = frame.f_back
     return frame is not None and frame.f_locals["self"] in _main.blocks
 
@@ -129,13 +130,13 @@ class Deferred:
     def __exit__(self, *_: object) -> None:
         if self._depth < 0:
             return
-        del _main.blocks[self._depth :]
         try:
             if not self._depth:
                 for relay in _main.relays:
                     if getsignal(relay.number) is relay:
                         signal(relay.number, relay.handler)
         finally:
+            del _main.blocks[self._depth :]
             if _main.held:
                 _main.deliver_held()
 

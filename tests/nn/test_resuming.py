@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import Interrupting, check, run_python
+from support import Interrupting, check, close, run_python
 
 from weftgrad import Context, Tensor, TinyJit, nn
 from weftgrad.errors import FormatError
@@ -13,6 +13,7 @@ from weftgrad.nn import optim, schedules
 from weftgrad.nn.state import get_parameters, get_state_dict, safe_load, safe_save
 
 KINDS = "adamw", "group"
+DATA = Path(__file__).with_name("data")
 
 
 class Run:
@@ -130,8 +131,7 @@ def test_version_1_stays_as_it_is_documented(path):
     model, optimizer, schedule = small(order=-1)  # State finds its parameter by name.
     assert nn.load_training(path, model, optimizer, schedule) == {"epoch": 3}
     nn.save_training(path, model, optimizer, schedule, progress={"epoch": 3})
-    np.testing.assert_equal(safetensors.numpy.load_file(path), arrays)
-    assert nn.state.safe_load_metadata(path)[2]["__metadata__"] == metadata
+    np.testing.assert_equal(safetensors.numpy.load_file(path), arrays | {"random.forks": [0]})
     assert Tensor.rand(3).tolist() == draws[2:]
     assert [m.tolist() for m in optimizer.m] == [[7, 8], [5, 6]]
     schedule.step()
@@ -193,7 +193,7 @@ def test_other_files_and_bad_arguments(path):
     model, optimizer, schedule = small()
     for metadata, cause in [
         (None, "save_training did not write it"),
-        ({"weftgrad.training.version": "2"}, "version 2 of the format: upgrade"),
+        ({"weftgrad.training.version": "3"}, "version 3 of the format: upgrade"),
         ({"weftgrad.training.version": "1", "weftgrad.training.progress": "{"}, "damaged"),
     ]:
         safe_save(get_state_dict(model), path, metadata)
@@ -218,3 +218,78 @@ def test_ctrl_c_does_not_part_the_weights_from_the_random_state(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         nn.load_training(tmp_path / "run", [weight := Interrupting([0.0])], optim.SGD([weight]))
     assert (weight.item(), Tensor.rand(2).tolist()) == (1, wanted)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("is_jitted", [False, True])
+def test_a_run_that_version_1_saved_goes_on_as_it_did_then(kind, is_jitted):
+    """The release that wrote each file after 4 steps also noted the next 4 in its `progress`."""
+    run = Run(kind, seed=99)
+    progress = nn.load_training(DATA / f"version_1_{kind}.safetensors", *run.parts)
+    losses, weights = run.train(stepper(run, is_jitted), 4)
+    close(losses, progress["losses"])
+    for got, want in zip(weights, progress["weights"], strict=True):
+        close(got, want)
+
+
+def test_version_2_stays_as_it_is_documented(path):
+    floats = {"model.a": [1, 2], "model.b": [3, 4], "optimizer.0.lr": [0.25]}
+    floats |= {"optimizer.0.m.a": [5, 6], "optimizer.0.v.a": [9, 10]}
+    floats |= {"optimizer.0.b1_t": [0.5], "optimizer.0.b2_t": [0.75]}
+    floats |= {"optimizer.0.beta_powers.a": [0.9, 0.99], "optimizer.0.master_weights.a": [1, 2]}
+    arrays = {name: np.float32(values) for name, values in floats.items()}
+    arrays |= {"model.a": np.float16([1, 2]), "optimizer.0.rounding_offset": np.uint32([7])}
+    arrays |= {"schedule.0.steps": np.int64([3]), "schedule.0.initial.0": np.float64([2])}
+    arrays |= {"schedule.0.last_rates.0": np.float64([0.25])}
+    arrays |= {f"random.{key}": np.uint64([7]) for key in ("seed", "counter", "forks")}
+    notes = {"version": "2", "progress": "{}", "trained": '[{"b": false, "a": true}]'}
+    metadata = {f"weftgrad.training.{key}": note for key, note in notes.items()}
+    safetensors.numpy.save_file(arrays, path, metadata)
+
+    model, *rest = small()
+    model["b"].requires_grad = False
+    nn.load_training(path, model, *rest)
+    nn.save_training(path, model, *rest)
+    np.testing.assert_equal(safetensors.numpy.load_file(path), arrays)
+    assert nn.state.safe_load_metadata(path)[2]["__metadata__"] == metadata
+
+
+@pytest.mark.parametrize("stop", [1, 4, 7])
+@pytest.mark.parametrize("starts_frozen", [False, True])
+@Context(TRAINING=1, OPTIM_DTYPE="bfloat16")
+def test_a_run_that_unfreezes_narrow_weights_and_sets_its_rate_resumes(path, stop, starts_frozen):
+    def make(is_frozen):
+        model = {name: Tensor([1.0, 2.0]).bfloat16() for name in ("body", "neck", "head")}
+        model["body"].requires_grad = not is_frozen
+        optimizer = optim.OptimizerGroup(optim.Adam(get_parameters(model), lr=0.01))
+        return model, optimizer, schedules.ExponentialLR(optimizer, 0.9)
+
+    def train(parts, steps):
+        model, optimizer, schedule = parts
+        for step in steps:
+            model["body"].requires_grad, model["neck"].requires_grad = step >= 3, step % 3 > 0
+            optimizer.zero_grad()
+            (model["body"] * model["neck"] * model["head"]).sum().backward()
+            optimizer.step()
+            schedule.step()
+            if step == 3:
+                optimizer[0].lr = 0.002
+        return [master.tolist() for master in optimizer[0].master_weights]
+
+    train(first := make(True), range(stop))
+    nn.save_training(path, *first)
+    nn.load_training(path, *(second := make(starts_frozen)))
+    assert train(second, range(stop, 9)) == train(first, range(stop, 9))
+
+
+def test_a_finished_schedule_can_be_resumed_as_a_longer_one(path):
+    def make(length):
+        optimizer = optim.SGD([weight := Tensor([1.0])], lr=1.0)
+        return [weight], optimizer, schedules.CosineAnnealingLR(optimizer, length)
+
+    first, second = make(1), make(4)
+    first[2].step()
+    nn.save_training(path, *first)
+    nn.load_training(path, *second)
+    second[2].step()
+    close(second[2].get_last_lr(), [0.5])

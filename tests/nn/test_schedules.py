@@ -125,3 +125,32 @@ def test_a_newer_schedule_takes_over_from_the_present_rate():
 def test_bad_arguments(name, args, message):
     with pytest.raises(ValueError, match=message):
         getattr(schedules, name)(descent(), *args)
+
+
+@pytest.mark.parametrize(("name", "args", "options"), CASES)
+@pytest.mark.parametrize("manual", [{0: 0.004}, {2: 0.0, 4: 2.0, 8: 0.3}, {10: 0.7}])
+def test_a_rate_set_by_hand_goes_on_as_in_torch(name, args, options, manual):
+    optimizer, reference = descent(), torch.optim.SGD([torch.zeros(1)], lr=0.5)
+    ours = getattr(schedules, name)(optimizer, *args, **options)
+    theirs = getattr(torch.optim.lr_scheduler, name)(reference, *args, **options)
+    reference.step()
+    step = ours.step if name == "LambdaLR" else TinyJit(ours.step)
+    for i in range(STEPS):
+        if i in manual:
+            optimizer.lr = reference.param_groups[0]["lr"] = manual[i]
+        step(), theirs.step()
+        check(ours.get_last_lr(), theirs.get_last_lr(), rtol=1e-5, atol=1e-8)
+    assert getattr(step, "captured", True)
+
+
+def test_a_rate_set_by_hand_during_warmup_and_from_zero():
+    schedule = schedules.ExponentialLR(optimizer := descent(0.0), 0.5, warmup=3)
+    optimizer.lr += 1
+    check(rates(schedule, 6), [1, 2, 3, 4, 2, 1])
+
+
+def test_a_state_dict_without_the_last_rates_loads():
+    first, second = (schedules.ExponentialLR(descent(lr), 0.5) for lr in (1.0, 7.0))
+    saved = {key: t for key, t in get_state_dict(first).items() if "last_rates" not in key}
+    load_state_dict(second, saved, verbose=False)
+    check(rates(second, 3), [1, 0.5, 0.25])

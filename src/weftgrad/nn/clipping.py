@@ -7,13 +7,13 @@ import math
 from collections.abc import Iterable
 
 from weftgrad.ir.dtype import widened
-from weftgrad.nn.optim import check_not_negative, split_parameters
+from weftgrad.nn.optimizer import check_not_negative, trainable
 from weftgrad.tensor import Tensor
 
 
 def _gradients(params: Tensor | Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
     """Each tensor that an optimiser would train and that has a gradient, with that gradient."""
-    trained, _ = split_parameters([params] if isinstance(params, Tensor) else params)
+    trained = trainable([params] if isinstance(params, Tensor) else params)
     return [(param, grad.detach()) for param in trained if (grad := param.grad) is not None]
 
 

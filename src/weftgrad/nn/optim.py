@@ -1,206 +1,26 @@
-"""Optimisers. A step only assigns, so that it fuses with the backward pass and can be jitted."""
+"""The optimisers' update rules. What they share is in `optimizer.py`."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from weftgrad.errors import GradientError, WeftgradError
-from weftgrad.runtime.interrupts import Uninterrupted
-from weftgrad.settings import OPTIM_DTYPE, TRAINING
-from weftgrad.tensor import Tensor, dtypes
-from weftgrad.tensor.history import start_training
-from weftgrad.tensor.storage import Cell, View
+import numpy as np
+
+from weftgrad.nn.optimizer import (
+    NotTrainingError,
+    Optimizer,
+    OptimizerGroup,
+    PerParameter,
+    check_not_negative,
+)
+from weftgrad.tensor import Tensor
 
 __all__ = [
     "LAMB", "LARS", "SGD", "Adam", "AdamW", "Muon", "NotTrainingError", "Optimizer",
     "OptimizerGroup",
 ]  # fmt: skip
-
-
-class NotTrainingError(WeftgradError, RuntimeError):
-    """A step was asked for outside training mode."""
-
-
-def split_parameters(params: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """The tensors to train and the rest, each once.
-
-    A tied weight, be it the same tensor or a view of another in the list, is trained only once.
-    """
-    given = [None] if isinstance(params, Tensor) else list(params)
-    tensors = {t._cell: t for t in given if isinstance(t, Tensor)}
-    if not all(isinstance(t, Tensor) for t in given):
-        raise TypeError(f"expected a list of tensors, as get_parameters gives, not {params!r:.60}")
-    wanted = {
-        cell
-        for cell, t in tensors.items()
-        if t.is_param and t.requires_grad is not False and t.dtype.is_float
-    }
-    trained = {cell for cell in wanted if wanted.isdisjoint(_viewed_by(cell))}
-    rest = [t for cell, t in tensors.items() if cell not in trained]
-    return [t for cell, t in tensors.items() if cell in trained], rest
-
-
-def _viewed_by(cell: Cell) -> Iterator[Cell]:
-    while isinstance(cell, View):
-        yield (cell := cell.parent)
-
-
-def check_not_negative(**numbers: float) -> None:
-    for name, number in numbers.items():
-        if not number >= 0:
-            raise ValueError(f"{name} must be 0 or more, not {number}")
-
-
-class Optimizer:
-    """A subclass gives `next_value`, and keeps what it remembers in tensors from `new_state`.
-
-    Tensors, unlike Python numbers, go on changing when the JIT replays a step, and are saved by
-    `save_training`. Arithmetic is in float32, or in float64 if any parameter is.
-    """
-
-    lr: Tensor
-
-    def __init__(
-        self,
-        params: Iterable[Tensor],
-        lr: float = 0.001,
-        device: str | None = None,
-        fused: bool = False,
-    ) -> None:
-        """`device` holds the state. `fused` is for tinygrad's sake: the compiler decides that."""
-        self.params, self.buffers = split_parameters(params)
-        check_not_negative(lr=lr)
-        if not self.params:
-            raise ValueError("an optimiser needs at least one float tensor to train")
-        Tensor.realize(*self.params)
-        for param in self.params:
-            start_training(param._cell.storage)
-            param.requires_grad = True
-        self.device = device or self.params[0].device
-        is_double = any(p.dtype is dtypes.float64 for p in self.params)
-        self._dtype = dtypes.float64 if is_double else dtypes.float32
-        self.lr = self.new_scalar(lr)
-        self.schedules_made = 0
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        """`optimizer.lr = 0.1` writes into the tensor, which a jitted step reads on every call."""
-        if name == "lr" and not isinstance(value, Tensor) and hasattr(self, "_dtype"):
-            check_not_negative(lr=value)
-            self.lr.assign(float(value))
-        else:
-            super().__setattr__(name, value)
-
-    def zero_grad(self) -> None:
-        """Sets each gradient to None."""
-        for param in self.params:
-            param.grad = None
-
-    def step(self) -> None:
-        """Updates the parameters from their gradients."""
-        Tensor.realize(*self.schedule_step())
-
-    def schedule_step(self) -> list[Tensor]:
-        """Assigns the new values, and gives the tensors to realize."""
-        grads = self._gradients()
-        with Uninterrupted():  # Or Ctrl-C would leave half a step.
-            self.begin_step()
-            rate = self._working(self.lr).reshape(())
-            for i, grad in grads.items():
-                param = self.params[i]
-                new = self.next_value(i, self._working(param), self._working(grad), rate)
-                param.assign(new.cast(param.dtype).to(param.device))
-        # A gradient that stayed lazy would hold on to the old weights, and force a copy of them.
-        return [*self.params, *self.state_tensors(), *self.buffers, *grads.values()]
-
-    def _gradients(self) -> dict[int, Tensor]:
-        """Of the parameters that are not frozen, by position. Raises if there can be no step."""
-        if not TRAINING:
-            raise NotTrainingError(
-                "an optimiser only steps in training mode: use Context(TRAINING=1)"
-            )
-        grads = {}
-        for i, param in enumerate(self.params):
-            if not param.requires_grad:
-                continue
-            if (grad := param.grad) is None:
-                raise GradientError(
-                    f"parameter {i}, of shape {param.shape}, has no gradient: call backward() on a "
-                    "loss that depends on it, or set its requires_grad to False"
-                )
-            grads[i] = grad
-        return grads
-
-    def _working(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().cast(self._dtype).to(self.device)
-
-    # ---- For subclasses ----
-
-    def next_value(self, i: int, value: Tensor, grad: Tensor, rate: Tensor) -> Tensor:
-        """What parameter `i` is to become. It may assign to the state."""
-        raise NotImplementedError(f"{type(self).__name__} must define next_value")
-
-    def begin_step(self) -> None:
-        """Runs once in each step, before the parameters' turn."""
-
-    def state_tensors(self) -> list[Tensor]:
-        """What a step assigns besides the parameters, to be computed along with them."""
-        return []
-
-    def new_scalar(self, value: float) -> Tensor:
-        """A piece of state, of shape (1,)."""
-        return Tensor([value], self.device, self._dtype, requires_grad=False)
-
-    def new_state(self) -> list[Tensor]:
-        """Zeros for each parameter. The setting OPTIM_DTYPE can make them narrower."""
-        dtype = self._dtype if OPTIM_DTYPE == "float32" else OPTIM_DTYPE.value
-        options = {"dtype": dtype, "device": self.device, "requires_grad": False}
-        zeros = [Tensor.zeros(param.shape, **options) for param in self.params]
-        for state, param in zip(zeros, self.params, strict=True):
-            if state.device == param.device and param.shard_axis is not None:
-                state.shard_(param.device, param.shard_axis)
-        Tensor.realize(*zeros)
-        return zeros
-
-    def accumulate(self, state: Tensor, decay: float, addend: Tensor) -> Tensor:
-        """Assigns state * decay + addend, and gives that before it is rounded to the state."""
-        total = state.cast(addend.dtype) * decay + addend
-        state.assign(total.cast(state.dtype))
-        return state if state.dtype is total.dtype else total
-
-
-class OptimizerGroup(Optimizer):
-    """Optimisers for different parameters, which step as one."""
-
-    def __init__(self, *optimizers: Optimizer) -> None:
-        if not optimizers or not all(isinstance(o, Optimizer) for o in optimizers):
-            raise TypeError(f"a group takes optimisers as its arguments, not {optimizers!r:.60}")
-        self.optimizers = optimizers
-        self.params = [param for o in optimizers for param in o.params]
-        self.buffers = [buffer for o in optimizers for buffer in o.buffers]
-        if len(set(map(id, self.params))) < len(self.params):
-            raise ValueError("a parameter is in more than one optimiser of this group")
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "lr":
-            raise AttributeError("a group has no learning rate of its own: set group[i].lr")
-        super().__setattr__(name, value)
-
-    def __getitem__(self, i: int) -> Optimizer:
-        return self.optimizers[i]
-
-    def __len__(self) -> int:
-        return len(self.optimizers)
-
-    def zero_grad(self) -> None:
-        for optimizer in self.optimizers:
-            optimizer.zero_grad()
-
-    def schedule_step(self) -> list[Tensor]:
-        self._gradients()  # So that none steps unless all can.
-        with Uninterrupted():
-            return [tensor for o in self.optimizers for tensor in o.schedule_step()]
 
 
 def _norm(x: Tensor) -> Tensor:
@@ -336,9 +156,42 @@ class LAMB(Optimizer):
         self.m, self.v = self.new_state(), self.new_state()
         # b1 and b2 to the power of the step.
         self.b1_t, self.b2_t = self.new_scalar(1), self.new_scalar(1)
+        # The same two, for each parameter that has missed steps. Those that have missed the same
+        # ones share a tensor, so that counting takes a kernel for each such set.
+        self.beta_powers = PerParameter([None] * len(self.params))
 
     def state_tensors(self) -> list[Tensor]:
-        return [*self.m, *self.v, self.b1_t, self.b2_t]
+        own = {id(powers): powers for powers in self.beta_powers if powers is not None}
+        return [*self.m, *self.v, self.b1_t, self.b2_t, *own.values()]
+
+    def _fresh_state(self, state: PerParameter, params: Sequence[Tensor]) -> Sequence[Any]:
+        if state is not getattr(self, "beta_powers", None):
+            return super()._fresh_state(state, params)
+        return [self._new_powers([1, 1])] * len(params)
+
+    def _new_powers(self, values: Any) -> Tensor:
+        return Tensor(values, self.device, self._dtype, requires_grad=False)
+
+    def _expect(self, saved: Mapping[str, Any], prefix: str, names: Sequence[str]) -> None:
+        super()._expect(saved, prefix, names)
+        shared: dict[bytes, Tensor] = {}
+        for i, name in enumerate(names):
+            if (powers := saved.get(f"{prefix}beta_powers.{name}")) is not None:
+                powers = shared.setdefault(np.asarray(powers).tobytes(), self._new_powers([1, 1]))
+            self.beta_powers[i] = powers
+
+    def _count_step(self, stepping: Collection[int]) -> None:
+        super()._count_step(stepping)
+        moving = {id(own): own for i in stepping if (own := self.beta_powers[i]) is not None}
+        left_behind: dict[int, Tensor] = {}
+        for i, own in enumerate(self.beta_powers):
+            if i not in stepping and (own is None or id(own) in moving):
+                if id(own) not in left_behind:
+                    now = self.b1_t.cat(self.b2_t) if own is None else own
+                    left_behind[id(own)] = self._new_powers(now)
+                self.beta_powers[i] = left_behind[id(own)]
+        for own in moving.values():
+            own.assign((own[:1] * self.b1).cat(own[1:] * self.b2))
 
     def begin_step(self) -> None:
         self.b1_t.assign(self.b1_t * self.b1)
@@ -347,7 +200,8 @@ class LAMB(Optimizer):
     def next_value(self, i: int, value: Tensor, grad: Tensor, rate: Tensor) -> Tensor:
         m = self.accumulate(self.m[i], self.b1, grad * (1 - self.b1))
         v = self.accumulate(self.v[i], self.b2, grad * grad * (1 - self.b2))
-        unbias_m, unbias_v = ((1 - t).reciprocal().reshape(()) for t in (self.b1_t, self.b2_t))
+        powers = (self.b1_t, self.b2_t) if self.beta_powers[i] is None else self.beta_powers[i]
+        unbias_m, unbias_v = ((1 - t).reciprocal().reshape(()) for t in powers)
         step: Tensor = m * unbias_m / ((v * unbias_v).sqrt() + self.eps)
         if self.weight_decay:
             step = step + self.weight_decay * value

@@ -14,16 +14,20 @@ from typing import Any
 from weftgrad.formats.mapping import MappedFile, Source
 from weftgrad.formats.safetensors import METADATA, read_header, read_tensors, safe_save
 from weftgrad.nn.naming import named_tensors
-from weftgrad.nn.optim import Optimizer
-from weftgrad.nn.schedules import Schedule, members_of
+from weftgrad.nn.optimizer import Optimizer, members_of
+from weftgrad.nn.schedules import Schedule
 from weftgrad.nn.state import get_state_dict, load_state_dict
 from weftgrad.runtime.interrupts import Uninterrupted
 from weftgrad.tensor import Tensor, dtypes
+from weftgrad.tensor.journal import undone_on
 from weftgrad.tensor.random import generator
 
-VERSION = "1"
+VERSION = "2"
 _VERSION_KEY, _PROGRESS_KEY = "weftgrad.training.version", "weftgrad.training.progress"
-_RANDOM_KEYS = "random.seed", "random.counter"
+_TRAINED_KEY = "weftgrad.training.trained"
+_RANDOM_KEYS = "random.seed", "random.counter", "random.forks"
+
+Trained = list[dict[str, bool]]  # For each optimiser and tensor of it: whether that has state.
 
 
 def save_training(
@@ -38,8 +42,9 @@ def save_training(
 
     `progress` is for what the loop itself counts, such as its step: anything that JSON can hold.
     """
+    run = _Run(model, optimizer, schedules)
     metadata = {_VERSION_KEY: VERSION, _PROGRESS_KEY: json.dumps(dict(progress or {}))}
-    safe_save(_state(model, optimizer, schedules), fn, metadata)
+    safe_save(run.state(), fn, metadata | {_TRAINED_KEY: json.dumps(run.trained())})
 
 
 def load_training(
@@ -51,24 +56,40 @@ def load_training(
     """
     file = MappedFile(fn, share=False)  # A run that takes days should not depend on the file.
     start, header = read_header(file)
-    progress = _progress(file, header.get(METADATA) or {})
-    saved, state = read_tensors(file, start, header), _state(model, optimizer, schedules)
-    if misfit := _misfit(saved, state):
-        raise file.fault(f"it was saved from another kind of run: {misfit}")
+    progress, trained = _notes(file, header.get(METADATA) or {})
+    saved, run = read_tensors(file, start, header), _Run(model, optimizer, schedules)
+    if trained is None:
+        saved = _from_version_1(saved)
+    with undone_on(BaseException, *run.members, *run.schedules):
+        run.expect(saved, trained or [])
+        if misfit := _misfit(saved, state := run.state()):
+            raise file.fault(f"it was saved from another kind of run: {misfit}")
     random_state = [saved[key].item() for key in _RANDOM_KEYS]
     with Uninterrupted():  # Or Ctrl-C would leave the saved weights with other random numbers.
         load_state_dict(state, saved, verbose=False)
         generator.seed(*random_state)
+    optimizer._follow_parameters()
     return progress
 
 
-def _progress(file: MappedFile, metadata: dict[str, str]) -> dict[str, Any]:
+def _notes(file: MappedFile, metadata: dict[str, str]) -> tuple[dict[str, Any], Trained | None]:
+    """The progress, and what was trained, which version 1 does not say."""
     if (version := metadata.get(_VERSION_KEY)) is None:
         raise file.fault("save_training did not write it: for weights alone, use safe_load")
-    if version != VERSION:
+    if version not in ("1", VERSION):
         raise file.fault(f"it is in version {version} of the format: upgrade weftgrad")
     with file.blamed_for(KeyError, ValueError, TypeError, RecursionError):
-        return dict(json.loads(metadata[_PROGRESS_KEY]))
+        trained = None if version == "1" else list(map(dict, json.loads(metadata[_TRAINED_KEY])))
+        return dict(json.loads(metadata[_PROGRESS_KEY])), trained
+
+
+def _from_version_1(saved: dict[str, Tensor]) -> dict[str, Tensor]:
+    """All else that it lacks is made on first need. Its float16 state would underflow."""
+    upgraded = {"random.forks": Tensor([0], dtype=dtypes.uint64)}
+    for name, tensor in saved.items():
+        is_half = name.startswith("optimizer.") and tensor.dtype is dtypes.float16
+        upgraded[name] = tensor.bfloat16() if is_half else tensor
+    return upgraded
 
 
 def _misfit(saved: dict[str, Tensor], state: dict[str, Tensor]) -> str | None:
@@ -82,41 +103,68 @@ def _misfit(saved: dict[str, Tensor], state: dict[str, Tensor]) -> str | None:
     return next((f"nothing here takes {name!r}" for name in saved if name not in state), None)
 
 
-def _state(
-    model: Any, optimizer: Optimizer, schedules: Schedule | Sequence[Schedule]
-) -> dict[str, Tensor]:
-    """Every tensor of a run, under its name in the file."""
-    weights, members = get_state_dict(model), members_of(optimizer)
-    schedules = [schedules] if isinstance(schedules, Schedule) else schedules
-    if not isinstance(schedules, Sequence) or not all(isinstance(s, Schedule) for s in schedules):
-        raise TypeError(f"expected a schedule or a list of them, not {schedules!r:.60}")
-    scheduled = [member for schedule in schedules for member in schedule.optimizers]
-    if any(member.schedules_made and member not in scheduled for member in members):
-        raise ValueError("the optimiser has a schedule: pass that too, or its place would be lost")
-
-    state = {f"model.{name}": tensor for name, tensor in weights.items()}
-    names = {id(tensor): name for name, tensor in reversed(weights.items())}  # The first, if tied.
-    for i, member in enumerate(members):
-        state |= {f"optimizer.{i}.{key}": t for key, t in _optimizer_state(member, names)}
-    for i, schedule in enumerate(schedules):
-        own = {key: value for key, value in vars(schedule).items() if key != "optimizers"}
-        state |= named_tensors(own, f"schedule.{i}.", wrapped=False)
-    for key, number in zip(_RANDOM_KEYS, generator.state(), strict=False):
-        state[key] = Tensor([number], dtype=dtypes.uint64)
-    return state
-
-
-def _optimizer_state(optimizer: Optimizer, names: dict[int, str]) -> Iterator[tuple[str, Tensor]]:
-    """A parameter's state goes by its name and not its position, which a program may change."""
-    for param in optimizer.params:
-        if id(param) not in names:
+class _Run:
+    def __init__(self, model: Any, optimizer: Optimizer, schedules: Schedule | Sequence[Schedule]):
+        self.weights, self.members = get_state_dict(model), members_of(optimizer)
+        schedules = [schedules] if isinstance(schedules, Schedule) else schedules
+        if not (
+            isinstance(schedules, Sequence) and all(isinstance(s, Schedule) for s in schedules)
+        ):
+            raise TypeError(f"expected a schedule or a list of them, not {schedules!r:.60}")
+        self.schedules = schedules
+        scheduled = [member for schedule in schedules for member in schedule.optimizers]
+        if any(member.schedules_made and member not in scheduled for member in self.members):
             raise ValueError(
-                f"the optimiser trains a tensor of shape {param.shape} that is not in the model: "
-                "pass a dict or list of everything that is trained"
+                "the optimiser has a schedule: pass that too, or its place would be lost"
             )
-    for attribute, value in vars(optimizer).items():
-        if attribute in ("params", "buffers"):
-            continue
-        if isinstance(value, list | tuple) and len(value) == len(optimizer.params):
-            value = {names[id(p)]: part for p, part in zip(optimizer.params, value, strict=True)}
-        yield from named_tensors(value, f"{attribute}.", wrapped=False).items()
+        # A tied tensor goes by its first name.
+        self._names = {id(tensor): name for name, tensor in reversed(self.weights.items())}
+
+    def trained(self) -> Trained:
+        return [
+            {self._names[id(t)]: False for t in member.buffers if id(t) in self._names}
+            | dict.fromkeys(self._names_in(member), True)
+            for member in self.members
+        ]
+
+    def expect(self, saved: dict[str, Tensor], trained: Trained) -> None:
+        """Gives state to the same parameters as had it, whichever are frozen now."""
+        for member, flags in zip(self.members, trained, strict=False):
+            member._regroup(
+                {key: flags[name] for key, name in self._names.items() if name in flags}
+            )
+        for i, member in enumerate(self.members):
+            member._expect(saved, f"optimizer.{i}.", self._names_in(member))
+        for i, schedule in enumerate(self.schedules):
+            schedule._expect(saved, f"schedule.{i}.")
+
+    def state(self) -> dict[str, Tensor]:
+        """Every tensor, under its name in the file."""
+        state = {f"model.{name}": tensor for name, tensor in self.weights.items()}
+        for i, member in enumerate(self.members):
+            state |= {f"optimizer.{i}.{key}": tensor for key, tensor in self._state_of(member)}
+        for i, schedule in enumerate(self.schedules):
+            own = {key: value for key, value in vars(schedule).items() if key != "optimizers"}
+            state |= named_tensors(own, f"schedule.{i}.", wrapped=False)
+        for key, number in zip(_RANDOM_KEYS, generator.state(), strict=True):
+            state[key] = Tensor([number], dtype=dtypes.uint64)
+        return state
+
+    def _names_in(self, optimizer: Optimizer) -> list[str]:
+        for param in optimizer.params:
+            if id(param) not in self._names:
+                raise ValueError(
+                    f"the optimiser trains a tensor of shape {param.shape} that is not in the "
+                    "model: pass a dict or list of everything that is trained"
+                )
+        return [self._names[id(param)] for param in optimizer.params]
+
+    def _state_of(self, optimizer: Optimizer) -> Iterator[tuple[str, Tensor]]:
+        """A parameter's state goes by its name and not its position, which a program may change."""
+        names = self._names_in(optimizer)
+        for attribute, value in vars(optimizer).items():
+            if attribute in ("params", "buffers"):
+                continue
+            if isinstance(value, list | tuple) and len(value) == len(names):
+                value = dict(zip(names, value, strict=True))
+            yield from named_tensors(value, f"{attribute}.", wrapped=False).items()

@@ -8,10 +8,11 @@ So a jitted step follows it without being traced again, it can itself be stepped
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from weftgrad.errors import JitError
-from weftgrad.nn.optim import Optimizer, OptimizerGroup, check_not_negative
+from weftgrad.nn.optimizer import Optimizer, check_not_negative, members_of
 from weftgrad.runtime.interrupts import Uninterrupted
 from weftgrad.tensor import Tensor, dtypes
 
@@ -19,15 +20,6 @@ __all__ = [
     "CosineAnnealingLR", "ExponentialLR", "LambdaLR", "LinearLR", "MultiStepLR", "OneCycleLR",
     "Schedule", "StepLR",
 ]  # fmt: skip
-
-
-def members_of(optimizer: Optimizer) -> list[Optimizer]:
-    """The optimiser itself, or those in a group."""
-    if isinstance(optimizer, OptimizerGroup):
-        return [member for inner in optimizer.optimizers for member in members_of(inner)]
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"expected an optimiser, not {optimizer!r:.60}")
-    return [optimizer]
 
 
 def _check_positive(**numbers: float) -> None:
@@ -51,11 +43,15 @@ class Schedule:
     schedule starts after them. An optimiser follows only the schedule that was made for it last.
     """
 
+    keeps_manual_rate = True  # A rate that was set by hand is where the next step starts from.
+
     def __init__(self, optimizer: Optimizer, warmup: int = 0) -> None:
         check_not_negative(warmup=warmup)
         self.optimizers, self.warmup = members_of(optimizer), warmup
         self.initial = [o.lr.double().requires_grad_(False) for o in self.optimizers]
         self.steps = Tensor([0], dtype=dtypes.int64)
+        # The rates that it set last. NaN once one was set by hand, which then leads to the next.
+        self.last_rates: list[Tensor] = []
         self._move_to(self.steps)
         for member in self.optimizers:
             member.schedules_made += 1
@@ -73,18 +69,49 @@ class Schedule:
             )
         self._move_to(self.steps + 1)
 
+    def _rate_after(self, manual: Tensor, old: Tensor, new: Tensor, initial: Tensor) -> Tensor:
+        """The rate at step `new`, if that at step `old` was `manual` and not the schedule's."""
+        scale = (initial == 0).where(1, initial)
+        before, after = self.rate(old, scale), self.rate(new, scale)
+        return (before == 0).where(manual.maximum(self.rate(new, initial)), manual * after / before)
+
+    def _position(self, steps: Tensor, device: str) -> tuple[Tensor, Tensor | float]:
+        """The step of the schedule proper, and the factor of the warm-up."""
+        count = steps.double().to(device)
+        warmth = ((count + 1) / (self.warmup + 1)).minimum(1) if self.warmup else 1.0
+        return (count - self.warmup).maximum(0), warmth
+
     def _move_to(self, steps: Tensor) -> None:
-        rates = []
-        for member, initial in zip(self.optimizers, self.initial, strict=True):
-            count = steps.double().to(member.lr.device)
-            rate = self.rate((count - self.warmup).maximum(0), initial)
-            if self.warmup:
-                rate = rate * ((count + 1) / (self.warmup + 1)).minimum(1)
-            rates.append(rate.cast(member.lr.dtype).reshape(member.lr.shape))
+        rates, last_rates = [], []
+        for i, (member, initial) in enumerate(zip(self.optimizers, self.initial, strict=True)):
+            lr = member.lr.detach()
+            new, warmth = self._position(steps, lr.device)
+            rate = last = (self.rate(new, initial) * warmth).cast(lr.dtype).reshape(lr.shape)
+            if self.keeps_manual_rate and self.last_rates:
+                old, old_warmth = self._position(self.steps, lr.device)
+                manual = self._rate_after(lr.double() / old_warmth, old, new, initial) * warmth
+                is_manual = lr.double() != self.last_rates[i].reshape(lr.shape)
+                rate = is_manual.where(manual.cast(lr.dtype).reshape(lr.shape), rate)
+                last = is_manual.where(math.nan, last)
+            rates.append(rate)
+            last_rates.append(last.double().reshape(1).contiguous().requires_grad_(False))
         with Uninterrupted():  # The rates and the count must agree.
             assigned = [o.lr.assign(rate) for o, rate in zip(self.optimizers, rates, strict=True)]
             self.steps.assign(steps)
-        self.steps.realize(*assigned, *self.initial)
+            for state, last in zip(self.last_rates, last_rates, strict=False):
+                state.assign(last)
+            if not self.last_rates:
+                self.last_rates += last_rates
+        self.steps.realize(*assigned, *self.initial, *self.last_rates)
+
+    def _expect(self, saved: Mapping[str, Any], prefix: str) -> None:
+        """Before a load. If `last_rates` were not saved, the saved rates count as its own."""
+        if f"{prefix}last_rates.0" not in saved:
+            self.last_rates = []
+        elif not self.last_rates:
+            self.last_rates = [
+                rate.reshape(1).clone().requires_grad_(False) for rate in self.initial
+            ]
 
     def get_last_lr(self) -> list[float]:
         """Each optimiser's present rate."""
@@ -177,12 +204,20 @@ class CosineAnnealingLR(Schedule):
     def rate(self, step: Tensor, initial: Tensor) -> Tensor:
         return _cosine(initial, self.eta_min, step / self.T_max)
 
+    def _rate_after(self, manual: Tensor, old: Tensor, new: Tensor, initial: Tensor) -> Tensor:
+        """Its height above `eta_min` scales. From the bottom it rises as the schedule does."""
+        before, after = (_cosine(1, 0, step / self.T_max) for step in (old, new))
+        scaled = (manual - self.eta_min) * after / before + self.eta_min
+        return (before == 0).where(manual + (initial - self.eta_min) * after, scaled)
+
 
 class OneCycleLR(Schedule):
     """Rises from max_lr / div_factor to `max_lr`, then falls to final_div_factor below its start.
 
     It stays there after `total_steps`. Unlike torch's, it leaves the momentum alone.
     """
+
+    keeps_manual_rate = False
 
     def __init__(
         self,
@@ -217,6 +252,8 @@ class OneCycleLR(Schedule):
 
 class LambdaLR(Schedule):
     """Scales the rate by `lr_lambda(step)`. That is Python, so step it outside any JIT."""
+
+    keeps_manual_rate = False
 
     def __init__(
         self, optimizer: Optimizer, lr_lambda: Callable[[int], float], *, warmup: int = 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, MutableMapping
+from contextlib import ExitStack
 from typing import Any
 
 from weftgrad.errors import DTypeError, FormatError, ShapeError, WeftgradError
@@ -11,9 +12,12 @@ from weftgrad.formats.archives import tar_extract, zip_extract
 from weftgrad.formats.mapping import MappedFile, Source
 from weftgrad.formats.safetensors import safe_load, safe_load_metadata, safe_save
 from weftgrad.formats.streams import TensorIO
-from weftgrad.nn.naming import named_tensors
+from weftgrad.nn.naming import held_directly, named_tensors
+from weftgrad.nn.optimizer import Optimizer
+from weftgrad.nn.schedules import Schedule
 from weftgrad.runtime.interrupts import Uninterrupted
 from weftgrad.tensor import Tensor
+from weftgrad.tensor.journal import undone_on
 
 __all__ = [
     "CheckpointError",
@@ -75,19 +79,26 @@ def load_state_dict(
     """
     if not isinstance(state_dict, MutableMapping if consume else Mapping):
         raise TypeError(f"a state dict is a dict, as safe_load gives, not {state_dict!r:.60}")
-    wanted = get_state_dict(model)
-    targets = {name: tensor for name, tensor in wanted.items() if name in state_dict}
-    loaded = {id(tensor): tensor for tensor in targets.values()}
-    missing = [name for name, tensor in wanted.items() if id(tensor) not in loaded]
-    if strict and missing:
-        raise MissingWeightError(
-            f"the state dict lacks {_some(missing)}; it has {_some(list(state_dict))}. "
-            "Pass strict=False to keep the present values."
-        )
-    # Whatever can fail comes before the first write.
-    values = [_fitted(name, state_dict[name], target) for name, target in targets.items()]
-    if realize and values:
-        Tensor.realize(*values)
+    with ExitStack() as on_failure:  # Whatever can fail comes before the first write.
+        for path, part in list(held_directly(model)):
+            if isinstance(part, Optimizer) and f"{path}lr" in state_dict:
+                on_failure.enter_context(undone_on(BaseException, part))
+                part._expect(state_dict, path, [str(i) for i in range(len(part.params))])
+            elif isinstance(part, Schedule) and f"{path}steps" in state_dict:
+                on_failure.enter_context(undone_on(BaseException, part))
+                part._expect(state_dict, path)
+        wanted = get_state_dict(model)
+        targets = {name: tensor for name, tensor in wanted.items() if name in state_dict}
+        loaded = {id(tensor): tensor for tensor in targets.values()}
+        missing = [name for name, tensor in wanted.items() if id(tensor) not in loaded]
+        if strict and missing:
+            raise MissingWeightError(
+                f"the state dict lacks {_some(missing)}; it has {_some(list(state_dict))}. "
+                "Pass strict=False to keep the present values."
+            )
+        values = [_fitted(name, state_dict[name], target) for name, target in targets.items()]
+        if realize and values:
+            Tensor.realize(*values)
     with Uninterrupted():
         for target, value in zip(targets.values(), values, strict=True):
             _overwrite(target, value)

@@ -7,6 +7,7 @@ record. Expressions built earlier still point to the old one, and so keep the ol
 from __future__ import annotations
 
 import copy
+import threading
 import weakref
 from typing import Any
 
@@ -20,6 +21,13 @@ from weftgrad.runtime.device import LOCK
 from weftgrad.tensor.record import Record, apply, next_serial
 from weftgrad.tensor.tracing import Trace, current
 from weftgrad.tensor.transfers import Place, split_like
+
+
+class _Journals(threading.local):
+    open: tuple[Any, ...] = ()  # See `journal.py`.
+
+
+journals = _Journals()
 
 
 class Cell:
@@ -64,7 +72,7 @@ class Storage(Cell):
         return self.value is record
 
     def write(self, new: Record) -> None:
-        for watcher in (current.trace, *current.scopes):
+        for watcher in (current.trace, *current.scopes, *journals.open):
             if watcher and self.serial < watcher.start:
                 watcher.written.setdefault(self, self.value)
         if self.value.buffer is not None:

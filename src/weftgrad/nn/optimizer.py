@@ -1,0 +1,345 @@
+"""What all optimisers share: which tensors they train, their state, and a step that is whole.
+
+A step only assigns, so that it fuses with the backward pass and can be jitted. Attributes change
+only when a new piece of state is first needed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from weftgrad.errors import GradientError, WeftgradError
+from weftgrad.ir.dtype import DType, widened
+from weftgrad.runtime.interrupts import Uninterrupted
+from weftgrad.settings import OPTIM_DTYPE, TRAINING
+from weftgrad.tensor import Tensor, dtypes
+from weftgrad.tensor.history import start_training
+from weftgrad.tensor.journal import undone_on
+from weftgrad.tensor.promotion import to_dtype
+from weftgrad.tensor.storage import Cell, View
+
+_HALFWAY = 1 << 15  # Of the 16 bits that bfloat16 drops from float32.
+_GOLDEN_STRIDE = 40503  # 2**16 over the golden ratio, whose multiples are spread most evenly.
+
+
+class NotTrainingError(WeftgradError, RuntimeError):
+    """A step was asked for outside training mode."""
+
+
+def _unique(params: Iterable[Tensor]) -> list[Tensor]:
+    given = [None] if isinstance(params, Tensor) else list(params)
+    if not all(isinstance(t, Tensor) for t in given):
+        raise TypeError(f"expected a list of tensors, as get_parameters gives, not {params!r:.60}")
+    return list({t._cell: t for t in given if t is not None}.values())
+
+
+def trainable(params: Iterable[Tensor]) -> list[Tensor]:
+    """The float tensors that are not frozen.
+
+    A tied weight, be it the same tensor or a view of another in the list, comes only once.
+    """
+    wanted = {t._cell: t for t in _unique(params) if _wants_training(t)}
+    return [t for cell, t in wanted.items() if wanted.keys().isdisjoint(_viewed_by(cell))]
+
+
+def _wants_training(tensor: Tensor) -> bool:
+    return tensor.is_param and tensor.requires_grad is not False and tensor.dtype.is_float
+
+
+def _viewed_by(cell: Cell) -> Iterator[Cell]:
+    while isinstance(cell, View):
+        yield (cell := cell.parent)
+
+
+def check_not_negative(**numbers: float) -> None:
+    for name, number in numbers.items():
+        if not number >= 0:
+            raise ValueError(f"{name} must be 0 or more, not {number}")
+
+
+class PerParameter(list[Any]):
+    """State that stays in line with an optimiser's `params` as they change."""
+
+    dtype: DType | None = None  # A new parameter gets zeros of this type, or else None.
+
+
+class Optimizer:
+    """A subclass gives `next_value`, and keeps what it remembers in tensors from `new_state`.
+
+    Tensors, unlike Python numbers, go on changing when the JIT replays a step, and are saved by
+    `save_training`. Arithmetic is in float32, or in float64 if any parameter is. A narrower
+    parameter has a float32 master weight, in which updates too small for its dtype add up.
+    """
+
+    lr: Tensor
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float = 0.001,
+        device: str | None = None,
+        fused: bool = False,
+    ) -> None:
+        """`device` holds the state. `fused` is for tinygrad's sake: the compiler decides that."""
+        given = _unique(params)
+        check_not_negative(lr=lr)
+        if not (floats := trainable(given) or [t for t in given if t.dtype.is_float]):
+            raise ValueError("an optimiser needs at least one float tensor to train")
+        self.params: list[Tensor] = []
+        self.buffers = given
+        self._is_trained = [False] * len(given)  # Which of the two lists each went to.
+        self.device = device or floats[0].device
+        is_double = any(t.dtype is dtypes.float64 for t in floats)
+        self._dtype = dtypes.float64 if is_double else dtypes.float32
+        self.lr = self.new_scalar(lr)
+        self.master_weights = PerParameter()
+        self.rounding_offset: Tensor | None = None  # See `accumulate`.
+        self.schedules_made = 0
+        self._follow_parameters()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`optimizer.lr = 0.1` writes into the tensor, which a jitted step reads on every call."""
+        if name == "lr" and not isinstance(value, Tensor) and hasattr(self, "_dtype"):
+            check_not_negative(lr=value)
+            self.lr.assign(float(value))
+        else:
+            super().__setattr__(name, value)
+
+    def zero_grad(self) -> None:
+        """Sets each gradient to None."""
+        self._follow_parameters()
+        for param in self.params:
+            param.grad = None
+
+    def step(self) -> None:
+        """Updates the parameters from their gradients. If it raises, no step is half done."""
+        self._follow_parameters()
+        with undone_on(Exception, *members_of(self)) as journal:
+            tensors = self.schedule_step()
+            journal.release()
+            if tensors:
+                Tensor.realize(*tensors)
+
+    def schedule_step(self) -> list[Tensor]:
+        """Assigns the new values, and gives the tensors to realize."""
+        self._follow_parameters()
+        grads = self._gradients()
+        with Uninterrupted(), undone_on(BaseException, self):
+            self._count_step(grads)
+            self.begin_step()
+            rate = self._working(self.lr).reshape(())
+            for i, grad in grads.items():
+                new = self.next_value(i, self._value_of(i), self._working(grad), rate)
+                if (master := self.master_weights[i]) is not None:
+                    new = master.assign(new.cast(master.dtype))
+                param = self.params[i]
+                param.assign(new.cast(param.dtype).to(param.device))
+        own = [t for t in (*self.master_weights, self.rounding_offset) if t is not None]
+        # A gradient that stayed lazy would hold on to the old weights, and force a copy of them.
+        return [*self.params, *self.state_tensors(), *own, *self.buffers, *grads.values()]
+
+    def _gradients(self) -> dict[int, Tensor]:
+        """Of the parameters that are not frozen, by position. Raises if there can be no step."""
+        if not TRAINING:
+            raise NotTrainingError(
+                "an optimiser only steps in training mode: use Context(TRAINING=1)"
+            )
+        grads, active = {}, set(map(id, trainable(self.params)))
+        for i, param in enumerate(self.params):
+            if id(param) not in active:
+                continue
+            if (grad := param.grad) is None:
+                raise GradientError(
+                    f"parameter {i}, of shape {param.shape}, has no gradient: call backward() on a "
+                    "loss that depends on it, or set its requires_grad to False"
+                )
+            grads[i] = grad
+        return grads
+
+    def _working(self, tensor: Tensor) -> Tensor:
+        dtype = dtypes.float64 if tensor.dtype is dtypes.float64 else self._dtype
+        return tensor.detach().cast(dtype).to(self.device)
+
+    def _value_of(self, i: int) -> Tensor:
+        """Where the parameter is no longer its master weight rounded, someone has written to it."""
+        param, master = self.params[i], self.master_weights[i]
+        value = self._working(param)
+        if master is None:
+            return value
+        return (self._working(master.cast(param.dtype)) == value).where(master.detach(), value)
+
+    def _count_step(self, stepping: Collection[int]) -> None:
+        """Runs first in each step, with the positions of the parameters that take part."""
+        if (offset := self.rounding_offset) is not None:
+            offset.assign((offset + _GOLDEN_STRIDE) & 0xFFFF)
+
+    # ---- State that follows the parameters ----
+
+    def _follow_parameters(self) -> None:
+        """Takes on those that have been unfrozen, and gives narrow ones a master weight."""
+        new: list[Tensor] = []
+        if unfrozen := [t for t in self.buffers if _wants_training(t)]:
+            # A view does not take over from its frozen base, or it would go on training that.
+            cells = {t._cell for t in (*self.params, *unfrozen)}
+            new = [t for t in unfrozen if cells.isdisjoint(_viewed_by(t._cell))]
+        if new := new + self.params[len(self.master_weights) :]:
+            self._regroup({id(t): True for t in new})
+            for param in new:
+                param.requires_grad = True
+        for i, param in enumerate(self.params):
+            is_narrow = widened(dtype := param._value.dtype) is not dtype
+            if is_narrow != (self.master_weights[i] is not None):
+                self.master_weights[i] = self._new_master(param) if is_narrow else None
+
+    def _regroup(self, is_trained: Mapping[int, bool]) -> None:
+        """Moves tensors, by id, between `buffers` and `params`. Each list keeps the given order."""
+        lists = iter(self.buffers), iter(self.params)
+        given = [t for i in self._is_trained if (t := next(lists[i], None)) is not None]
+        given += [*lists[True], *lists[False]]  # The program has appended these.
+        old = {id(param): i for i, param in enumerate(self.params[: len(self.master_weights)])}
+        flags = [is_trained.get(id(t), id(t) in old) for t in given]
+        params = [t for t, flag in zip(given, flags, strict=True) if flag]
+        if new := [param for param in params if id(param) not in old]:
+            Tensor.realize(*new)
+        states = [state for state in vars(self).values() if isinstance(state, PerParameter)]
+        fresh = [iter(self._fresh_state(state, new)) for state in states]
+        with Uninterrupted():
+            for state, made in zip(states, fresh, strict=True):
+                state[:] = [state[old[id(p)]] if id(p) in old else next(made) for p in params]
+            self.params[:], self._is_trained = params, flags
+            self.buffers[:] = [t for t, flag in zip(given, flags, strict=True) if not flag]
+            for param in new:
+                start_training(param._cell.storage)
+
+    def _expect(self, saved: Mapping[str, Any], prefix: str, names: Sequence[str]) -> None:
+        """Before a load: of the state that is made on first need, has just that which was saved.
+
+        `names` are those of the parameters, in the keys of their state.
+        """
+        for i, name in enumerate(names):
+            if f"{prefix}master_weights.{name}" not in saved:
+                self.master_weights[i] = None
+            elif self.master_weights[i] is None:
+                self.master_weights[i] = self._new_master(self.params[i])
+        if f"{prefix}rounding_offset" not in saved:
+            self.rounding_offset = None
+        elif self.rounding_offset is None:
+            self.rounding_offset = self._new_offset()
+
+    def _fresh_state(self, state: PerParameter, params: Sequence[Tensor]) -> Sequence[Any]:
+        if state.dtype is None or not params:
+            return [None] * len(params)
+        options = {"dtype": state.dtype, "device": self.device}
+        zeros = [self._state_for(p, Tensor.zeros(p.shape, **options)) for p in params]
+        Tensor.realize(*zeros)
+        return zeros
+
+    def _state_for(self, param: Tensor, state: Tensor) -> Tensor:
+        if state.device == param.device and param.shard_axis is not None:
+            state.shard_(param.device, param.shard_axis)
+        return state.requires_grad_(False)
+
+    def _new_master(self, param: Tensor) -> Tensor:
+        return self._state_for(param, param.detach().float().to(self.device)).realize()
+
+    def _new_offset(self) -> Tensor:
+        return Tensor([_HALFWAY], self.device, dtypes.uint32)
+
+    # ---- For subclasses ----
+
+    def next_value(self, i: int, value: Tensor, grad: Tensor, rate: Tensor) -> Tensor:
+        """What parameter `i` is to become. It may assign to the state."""
+        raise NotImplementedError(f"{type(self).__name__} must define next_value")
+
+    def begin_step(self) -> None:
+        """Runs once in each step, before the parameters' turn."""
+
+    def state_tensors(self) -> list[Tensor]:
+        """What a step assigns besides the parameters, to be computed along with them."""
+        return []
+
+    def new_scalar(self, value: float) -> Tensor:
+        """A piece of state, of shape (1,)."""
+        return Tensor([value], self.device, self._dtype, requires_grad=False)
+
+    def new_state(self) -> list[Tensor]:
+        """Zeros for each parameter, also for those unfrozen later if it is kept in an attribute.
+
+        OPTIM_DTYPE can make them 16 bits wide. They are then bfloat16: float16 lacks the range.
+        """
+        state = PerParameter()
+        state.dtype = self._dtype if OPTIM_DTYPE == "float32" else to_dtype(OPTIM_DTYPE.value)
+        if state.dtype.itemsize == 2:
+            state.dtype, self.rounding_offset = dtypes.bfloat16, self._new_offset()
+        state += self._fresh_state(state, self.params)
+        return state
+
+    def accumulate(self, state: Tensor, decay: float, addend: Tensor) -> Tensor:
+        """Assigns state * decay + addend, and gives that before it is rounded to the state.
+
+        Rounding to the nearest bfloat16 would undo a decay of 0.999 on every step. So the point
+        at which it rounds up moves from step to step, and on average nothing is lost.
+        """
+        total = state.cast(addend.dtype) * decay + addend
+        if state.dtype is not dtypes.bfloat16:
+            state.assign(total.cast(state.dtype))
+            return state if state.dtype is total.dtype else total
+        if self.rounding_offset is None:
+            self.rounding_offset = self._new_offset()
+        bits = total.float().bitcast(dtypes.uint32) + self.rounding_offset.reshape(())
+        rounded = (bits & 0xFFFF0000).bitcast(dtypes.float32)
+        state.assign(total.isnan().where(total, rounded).cast(state.dtype))
+        return total
+
+
+class OptimizerGroup(Optimizer):
+    """Optimisers for different parameters, which step as one."""
+
+    def __init__(self, *optimizers: Optimizer) -> None:
+        if not optimizers or not all(isinstance(o, Optimizer) for o in optimizers):
+            raise TypeError(f"a group takes optimisers as its arguments, not {optimizers!r:.60}")
+        self.optimizers, self.params, self.buffers = optimizers, [], []
+        self._follow_parameters()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "lr":
+            raise AttributeError("a group has no learning rate of its own: set group[i].lr")
+        super().__setattr__(name, value)
+
+    def __getitem__(self, i: int) -> Optimizer:
+        return self.optimizers[i]
+
+    def __len__(self) -> int:
+        return len(self.optimizers)
+
+    def _follow_parameters(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer._follow_parameters()
+        params = [param for o in self.optimizers for param in o.params]
+        if len(set(map(id, params))) < len(params):
+            raise ValueError("a parameter is in more than one optimiser of this group")
+        buffers = [buffer for o in self.optimizers for buffer in o.buffers]
+        for own, theirs in ((self.params, params), (self.buffers, buffers)):
+            if list(map(id, own)) != list(map(id, theirs)):
+                own[:] = theirs
+
+    def zero_grad(self) -> None:
+        self._follow_parameters()
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+
+    def schedule_step(self) -> list[Tensor]:
+        self._follow_parameters()
+        self._gradients()  # So that an error counts the parameters as `params` does.
+        with Uninterrupted(), undone_on(BaseException, *members_of(self)):
+            return [tensor for o in self.optimizers for tensor in o.schedule_step()]
+
+
+def members_of(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimiser itself, or those in a group."""
+    if isinstance(optimizer, OptimizerGroup):
+        return [member for inner in optimizer.optimizers for member in members_of(inner)]
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"expected an optimiser, not {optimizer!r:.60}")
+    return [optimizer]

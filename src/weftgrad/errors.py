@@ -51,6 +51,10 @@ class JitError(WeftgradError, RuntimeError):
     """Something that a jitted function may not do."""
 
 
+class JitWarning(UserWarning):
+    """A jitted function that gives the right results, but is not replayed."""
+
+
 class TransformError(WeftgradError, RuntimeError):
     """Something that a function may not do under `vmap`, `grad` or the like."""
 

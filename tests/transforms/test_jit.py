@@ -1,6 +1,5 @@
 """TinyJit gives what the plain function would, and skips Python while that is safe."""
 
-import array
 import copy
 import functools
 import gc
@@ -18,7 +17,7 @@ from support import check, close, normal, stored
 from weftgrad import Context, Tensor, TinyJit, Variable, dtypes, nn, no_grad
 from weftgrad.errors import GradientError, JitError
 from weftgrad.runtime.executable import Executable
-from weftgrad.transforms import jit
+from weftgrad.transforms.jit import function as jit
 
 A = np.arange(6, dtype=np.float32)
 SCALE = 2.0
@@ -26,13 +25,8 @@ SCALE = 2.0
 
 def runs_of(function):
     """A jitted function, and a callable that tells how often its Python has run."""
-    runs = memoryview(array.array("q", [0]))  # The guards do not look inside this.
-
-    def counting(*args, **kwargs):
-        runs[0] += 1
-        return function(*args, **kwargs)
-
-    return TinyJit(counting), lambda: runs[0]
+    jitted = TinyJit(function)
+    return jitted, lambda: jitted.cnt - jitted.replays
 
 
 def test_later_calls_are_one_run_of_one_plan(monkeypatch):
@@ -228,7 +222,8 @@ def test_state_that_the_function_rebinds_is_carried_on():
             return self.state
 
     cell = Recurrent()
-    assert [cell.step(Tensor([1.0])).item() for _ in range(6)] == [1, 3, 6, 10, 15, 21]
+    with pytest.warns(UserWarning, match="keeps a new tensor in Recurrent.state"):
+        assert [cell.step(Tensor([1.0])).item() for _ in range(6)] == [1, 3, 6, 10, 15, 21]
 
 
 def test_a_cache_made_by_the_first_call():
@@ -262,22 +257,23 @@ def test_recapturing_warns_with_the_cause_and_keeps_few_captures():
     assert sum(reference() is not None for reference in references) <= jit.MOST_SIGNATURES
 
 
-def test_jit_check_finds_what_the_guards_cannot():
-    scales = iter([2, 2, 2, 5])
-    f = TinyJit(lambda x: x * next(scales))
+def test_jit_check_finds_what_the_guards_cannot(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", stream := types.SimpleNamespace(scale=2))
+    f = TinyJit(lambda x: x * stream.scale)  # It is not guarded, so that printing costs nothing.
     with Context(JIT_CHECK=1):
         for _ in range(3):
             check(f(Tensor(A)), A * 2)
+        stream.scale = 5
         with pytest.raises(JitError, match="does something else"):
             f(Tensor(A))
 
 
 def test_switched_off_it_always_runs_python():
-    f, runs = runs_of(lambda x: x * x.sum().item())
+    f = TinyJit(lambda x: x * x.sum().item())
     with Context(JIT=0):
-        for _ in range(4):
-            check(f(Tensor(A)), A * 15)
-    assert runs() == 4
+        for i in range(4):
+            check(f(Tensor(A * i)), A * i * 15 * i)
+    assert not f.captured
 
 
 # ---- Arguments and results ----
@@ -384,13 +380,24 @@ def test_reading_inside_is_refused(read):
     check(Tensor(A).sum(), 15)
 
 
+def test_a_result_that_a_replay_could_not_make_is_refused():
+    with pytest.raises(JitError, match="not object"):
+        TinyJit(lambda xs: object())([Tensor(A)])
+
+
 @pytest.mark.parametrize(
     "function",
-    [lambda xs: xs.append(xs[0] + 1), lambda xs: xs[0].replace(xs[0] + 1), lambda xs: object()],
+    [
+        lambda xs: xs.append(xs[0] + 1),
+        lambda xs: xs[1].replace(xs[0] + 1),
+        lambda xs: xs[0].assign(xs[0] + 1) is xs.reverse(),
+    ],
 )
-def test_what_a_replay_could_not_repeat_is_refused(function):
-    with pytest.raises(JitError):
-        TinyJit(function)([Tensor(A)])
+def test_a_function_may_change_a_list_of_arguments(function):
+    f = TinyJit(function)
+    for i in range(5):
+        f(xs := [Tensor(A + i), Tensor(A)])
+        check(xs[-1], A + i + 1)
 
 
 # ---- Variables ----

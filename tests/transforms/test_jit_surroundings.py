@@ -49,11 +49,10 @@ def test_an_argument_is_not_confused_with_an_equal_variable(where):
 
 
 def test_variables_that_change_in_turn_end_up_replayed():
-    x, runs = Tensor.arange(10).realize(), memoryview(bytearray(1))
+    x = Tensor.arange(10).realize()
 
     @TinyJit
     def pair(i, j):
-        runs[0] += 1
         return x[i] * 10 + x[j]
 
     for i in range(5):
@@ -61,7 +60,7 @@ def test_variables_that_change_in_turn_end_up_replayed():
             assert (
                 pair(Variable("i", 0, 9).bind(i), Variable("j", 0, 9).bind(j)).item() == 10 * i + j
             )
-    assert runs[0] == 3
+    assert pair.cnt - pair.replays == 3
 
 
 def test_a_gradient_through_another_jitted_result_raises_unless_detached():

@@ -37,7 +37,7 @@ _children_of = operator.attrgetter("children")
 
 
 def _forget_the_dead() -> None:
-    """Not done as they die: Python discards a Ctrl-C that comes during a weak reference's callback."""
+    """Not done as they die: Python discards a Ctrl-C that lands in a weak reference's callback."""
     with suppress(IndexError):
         while True:  # Atomic, so an equal node that another thread has just made keeps its entry.
             _remove_dead_weakref(_table, _dead.pop().key)

@@ -60,9 +60,8 @@ class Allocator:
         # Eight sizes to an octave, so that blocks are reused even if no shape comes twice.
         size = nbytes + -nbytes % max(64, 1 << nbytes.bit_length() >> 4) or 64
         block = self._reuse(size) or self.allocate_fresh(size)
-        GlobalCounters.count_memory(
-            allocation := _Allocation(self, block, nbytes), self.device, nbytes
-        )
+        allocation = _Allocation(self, block, nbytes)
+        GlobalCounters._count_memory(allocation, self.device, nbytes)
         if size <= self.kept_bytes:
             with _lock:
                 while self._lent_bytes > self.kept_bytes and self._lent:

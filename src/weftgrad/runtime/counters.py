@@ -25,7 +25,7 @@ class _Counters:
         # The most that tensors and a running plan's temporaries took together.
         self.mem_peak_per_device = defaultdict(int, self.mem_used_per_device)
 
-    def count_memory(self, owner: object, device: str, nbytes: int) -> None:
+    def _count_memory(self, owner: object, device: str, nbytes: int) -> None:
         """Counts these bytes as used for as long as their owner lives."""
         used = self.mem_used_per_device
         self._counted[weakref.ref(owner, self._dead.append)] = device, nbytes

@@ -82,6 +82,8 @@ class Core:
 
     def _attach(self, cell: Cell) -> Self:
         self._cell, cell.tensor = cell, weakref.ref(self)
+        if trace := current.trace:
+            trace.made.append(cell.tensor)
         return self
 
     @classmethod

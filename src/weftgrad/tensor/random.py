@@ -52,12 +52,6 @@ class _Generator:
             first, self._counter = self._counter, (self._counter + count) % 2**64
             return self._seed, first
 
-    def take_back(self, seed: int, first: int, count: int) -> None:
-        """Unless another thread has drawn since."""
-        with self._lock:
-            if (self._seed, self._counter) == (seed, (first + count) % 2**64):
-                self._counter = first
-
 
 generator = _Generator()
 
@@ -87,12 +81,6 @@ class Draws:
             _uploaded(seed, first + at, device)
             for at, device in map(self.places.__getitem__, states)
         ]
-
-    def give_back(self) -> None:
-        """For a traced call that is left to Python after all."""
-        if self._traced:
-            generator.take_back(*self._traced, self.count)
-            self._traced = None
 
 
 def random_bits(shape: Shape, device: str) -> Record:

@@ -49,6 +49,7 @@ def compute(roots: Mapping[Record, Place], realize: bool) -> None:
                 history.realize_again(record)
         if not pending:
             return
+        current.computations += 1
         launch, regions, outputs, commit = _prepare(pending, realize)
         with Uninterrupted():
             commit()

@@ -78,21 +78,34 @@ class Tensor(CustomKernels, metaclass=_TensorType):
             )
         write_grad(self._cell, grad)
 
-    def _backward(self, gradient: Self | None) -> Backward:
+    def _backward(self, gradient: Self | None, targets: Sequence[Self] | None = None) -> Backward:
+        """Without `targets`, it is for every tensor that wants a gradient."""
+        backward = Backward(seed := (self._value, self._seed(gradient)))
+        if (trace := current.trace) and trace.prepare_gradient:
+            cells = (
+                filter(_wants_grad, backward.cells)
+                if targets is None
+                else [t._cell for t in targets]
+            )
+            if trace.prepare_gradient(backward.latest, cells):
+                return Backward(seed)
+        return backward
+
+    def _seed(self, gradient: Self | None) -> Record:
         dtype = _float_type(self, "differentiate")
         if gradient is None:
             if self.numel() != 1:
                 raise GradientError(
                     f"a tensor of shape {self.shape} is not a scalar: sum it, or pass `gradient`"
                 )
-            return Backward((self._value, full(self.shape, 1, dtype)))
+            return full(self.shape, 1, dtype)
         gradient = self._tensor(gradient)
         if gradient.shape not in (self.shape, (), (1,)):
             raise ShapeError(
                 f"a gradient of shape {gradient.shape} does not fit a tensor of {self.shape}"
             )
         seed = gradient if gradient.shape == self.shape else gradient.reshape(())
-        return Backward((self._value, seed._value.cast(dtype).expand(self.shape)))
+        return seed._value.cast(dtype).expand(self.shape)
 
     def gradient(
         self, *targets: Self, gradient: Self | None = None, materialize_grads: bool = True
@@ -102,7 +115,7 @@ class Tensor(CustomKernels, metaclass=_TensorType):
         An unrelated target gets zeros, whatever `materialize_grads` is.
         """
         with LOCK:
-            return gradients_for(self._backward(gradient), targets)
+            return gradients_for(self._backward(gradient, targets), targets)
 
     def backward(self, gradient: Self | None = None) -> Self:
         """Lazily adds to `grad` of every live float tensor that this one was computed from."""

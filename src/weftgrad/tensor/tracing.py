@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +27,10 @@ class Trace:
     reached: set[Any] = field(default_factory=set)  # Those that one was taken for or through.
     assumed: list[Size] = field(default_factory=list)  # Python branched on these being >= 0.
     collective: Record | None = None  # The last one made with other processes.
+    made: list[weakref.ref[Any]] = field(default_factory=list)  # The tensors.
+    # Told the cells that a gradient passes through, and those that it is for. True means that
+    # the records behind them have changed.
+    prepare_gradient: Callable[[Any, Any], bool] | None = None
 
 
 @dataclass
@@ -48,6 +53,7 @@ class Scope:
 class _Current(threading.local):
     trace: Trace | None = None
     scopes: tuple[Scope, ...] = ()
+    computations = 0  # How often this thread has given records their buffers.
 
     def __init__(self) -> None:
         self.due: weakref.WeakSet[Any] = weakref.WeakSet()  # Storages: see `compute_soon`.

@@ -132,7 +132,7 @@ class Backward:
 
     def release(self) -> None:
         """Lets go of the history that realized tensors kept for this pass."""
-        if current.trace:  # The function may yet have to run without the JIT.
+        if current.trace:  # Its writes may yet be undone.
             return
         for record in self.order:
             if record.past is not None and record.past.realized:

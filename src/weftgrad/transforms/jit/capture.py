@@ -7,8 +7,11 @@ fresh random state. It gives the results, new values for the tensors that it wro
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from weftgrad.errors import JitError
 from weftgrad.graph.primitives import Detach
@@ -31,18 +34,14 @@ from weftgrad.tensor.storage import Cell, Storage, View, publish_writes
 from weftgrad.tensor.tensor import Tensor
 from weftgrad.tensor.tracing import Trace
 from weftgrad.tensor.transfers import Place, devices_of, place_of, wanted_devices
-from weftgrad.transforms.gradient import Backward
-from weftgrad.transforms.guards import SCALARS
+from weftgrad.transforms.jit.stand_ins import Owner, StandIn, leaks_gradient
 from weftgrad.transforms.trees import map_results
 
+_PLAIN_RESULTS = int, float, complex, str, bytes, type(None), np.generic, Index, DType
 _NOT_KEPT = (
     "this gradient was made inside a jitted function, which does not compute it unless the tensor "
     "has requires_grad=True or the function realizes its grad"
 )
-
-
-# Whose `grad` a call reads or sets: a cell, or the argument with this number.
-Owner = Cell | int
 
 
 def _cell_of(owner: Owner, arguments: Sequence[Tensor]) -> Cell:
@@ -67,35 +66,38 @@ def _grad_kind(grad: Tensor | None) -> Any:
 
 
 class Capture:
+    """A compiled plan, and how its inputs and outputs relate to tensors."""
+
+    prepared: Prepared | None = None  # Its packed weights, if its plan has any.
+
     def __init__(
         self,
         trace: Trace,
-        proxies: Sequence[Storage],
-        pinned: dict[int, Tensor],
+        stand_ins: Mapping[int, StandIn],
         returned: Any,
         bounds: Sequence[Bound],
         is_steady: Callable[[Cell], bool],
     ) -> None:
-        """Undoes the call's writes, for a replay to do them.
-
-        `proxies` stood for the arguments, but for those `pinned`: the function also reaches them
-        in another way, so it was given the tensors themselves.
-        """
-        self.pinned = pinned
+        """Undoes the call's writes, for a replay to do them. `stand_ins` are by argument."""
         self.steady: set[Cell] = set()  # Weights, which its plan may pack ahead of time.
         self._places: list[Place | None] = []  # Of each output.
         self.bounds, self.assumed = list(bounds), list(dict.fromkeys(trace.assumed))
         self.outputs: list[Record] = []
-        numbers: dict[Cell, Owner] = {proxy: i for i, proxy in enumerate(proxies)}
+        numbers: dict[Cell, Owner] = {cell: i for i, cell in stand_ins.items()}
+        self.flags = [
+            (i, x.requires_grad)
+            for i, x in stand_ins.items()
+            if x.requires_grad is not x.original.requires_grad
+        ]
         self.targets = [numbers.get(cell, cell) for cell in trace.targets]
         self.reached = [numbers.get(cell, cell) for cell in trace.reached]
-        new_values = {storage: storage.value for storage in trace.written}
-        try:
-            self.returned = map_results(lambda item: self._add_result(trace, item), returned)
-            self.grads_set = [(numbers.get(c, c), grad) for c, grad in self._add_gradients(trace)]
-        finally:
-            for storage, old in trace.written.items():
-                storage.set(old, provisional=True)
+        behind = {x.original.storage for x in stand_ins.values() if x.written_through}
+        new_values = {storage: storage.value for storage in trace.written if storage not in behind}
+        self.returned = map_results(lambda item: self._add_result(trace, item), returned)
+        self.grads_set = [(numbers.get(c, c), grad) for c, grad in self._add_gradients(trace)]
+        with Uninterrupted():
+            for storage in (*behind, *new_values):  # A stand-in last, so that it is not overtaken.
+                storage.set(trace.written[storage], provisional=True)
             for cell, grad in trace.grads_set.items():
                 cell.grad = grad
         self.grads_read = [(numbers.get(c, c), _grad_kind(g)) for c, g in trace.grads_read.items()]
@@ -114,10 +116,10 @@ class Capture:
             for cell, g in trace.grads_read.items()
             if g is not None and g._cell in used
         }
-        self.arguments = [i for i, proxy in enumerate(proxies) if proxy in used]
+        self.arguments = [i for i, cell in stand_ins.items() if cell in used]
         self.grad_owners = list(grads.values())
-        self.others: list[Cell] = [s for s in used if s not in grads and s not in proxies]
-        cells: list[Cell] = [*(proxies[i] for i in self.arguments), *grads, *self.others]
+        self.others: list[Cell] = [s for s in used if s not in grads and s not in numbers]
+        cells: list[Cell] = [*(stand_ins[i] for i in self.arguments), *grads, *self.others]
         position = {cell: i for i, cell in enumerate(cells)}
         self.writes = tuple(
             (output, position[s]) for output, s in enumerate(new_values, first_write)
@@ -125,8 +127,6 @@ class Capture:
         self.draws: Draws | None = trace.draws
 
         self.launch = self._find_plan(order, cells, is_steady) if self.outputs else None
-        prepare = self.launch and self.launch.executable.prepare
-        self._prepared = prepare and Prepared(prepare)
         self.holes = [record.hole for record in self.outputs]
         self.depends, self.sources = self._differentiable(order, cells)
         self.outputs.clear()
@@ -171,7 +171,7 @@ class Capture:
     def _add_result(self, trace: Trace, item: Any) -> Any:
         if isinstance(item, Tensor):
             return self._add_output(trace, item)
-        if isinstance(item, (*SCALARS, Index, DType)):
+        if isinstance(item, _PLAIN_RESULTS):
             return item
         raise JitError(
             "a jitted function may return tensors, numbers and strings, also within tuples, lists, "
@@ -283,42 +283,33 @@ class Capture:
             cells.append(_cell_of(owner, arguments).grad._cell)
         return cells + self.others
 
-    def has_hazard(self, cells: Sequence[Cell]) -> bool:
-        """Whether something written is also an input by another name, unknown to the plan."""
-        storages = [cell.storage for cell in cells]
-        if len(set(storages)) == len(storages):
-            return False
-        return any(storages.count(storages[position]) > 1 for _, position in self.writes)
+    def fits(self, arguments: Sequence[Tensor], cells: Sequence[Cell]) -> bool:
+        """Whether its inputs are separate leaves, as its plan takes them to be."""
+        if self.writes:
+            storages = [cell.storage for cell in cells]
+            if len(set(storages)) < len(storages) and any(
+                storages.count(storages[position]) > 1 for _, position in self.writes
+            ):
+                return False
+        if not self.reached:
+            return True
 
-    def leaks_gradient(self, arguments: Sequence[Tensor]) -> bool:
-        """Whether a gradient would have to flow on from an input, to what it was made from."""
-        for owner in self.reached:
-            is_argument = isinstance(owner, int)
-            start = _cell_of(owner, arguments)
-            value = start.value if is_argument else start.storage.value
-            if not is_argument and not value.inputs and value.past is None:
-                continue
-            backward = Backward((value, value))
-            behind = backward.latest | backward.cut_off
-            targets = [_cell_of(other, arguments) for other in self.targets if other != owner]
-            if not is_argument:  # A data set may well be made from another, which nobody trains.
-                targets = [c for c in targets if c.requires_grad and c is not start.storage]
-            elif owner in self.targets and any(c.requires_grad for c in backward.latest):
-                return True
-            if any(cell in behind for cell in targets):
-                return True
-        return False
+        def value_of_owner(owner: Owner) -> Record:
+            return arguments[owner]._value if isinstance(owner, int) else owner.storage.value
+
+        cell_of = partial(_cell_of, arguments=arguments)
+        return not leaks_gradient(self.reached, self.targets, cell_of, value_of_owner)
 
     def replay(
-        self, arguments: Sequence[Tensor], cells: Sequence[Cell], bounds: Sequence[Bound]
+        self,
+        arguments: Sequence[Tensor],
+        bounds: Sequence[Bound],
+        cells: Sequence[Cell] | None = None,
     ) -> Any:
+        cells = self.cells(arguments) if cells is None else cells
         rebound = dict(zip(self.bounds, bounds, strict=True)) if bounds else {}
         outputs = [Record(substitute(hole, rebound) if hole.free else hole) for hole in self.holes]
         drawn = self.draws.next(self.drawn) if self.draws else []
-        if self.launch is not None:
-            bound = self.launch.bound
-            values = tuple([rebound.get(b, b).value for b in bound]) if bound else ()
-            self._run(cells, drawn, outputs, values)
 
         def restore(item: Any) -> Any:
             if type(item) is _Result:
@@ -328,32 +319,7 @@ class Capture:
                 return tensor
             return substitute(item, rebound) if isinstance(item, Index) else item
 
-        for owner, grad in self.grads_set:
-            _cell_of(owner, arguments).grad = restore(grad)
-        if type(self.returned) is _Result:
-            return restore(self.returned)
-        return map_results(restore, self.returned, fresh=True)
-
-    def _run(
-        self,
-        cells: Sequence[Cell],
-        drawn: list[Buffer],
-        outputs: Sequence[Record],
-        values: tuple[int, ...],
-    ) -> None:
-        assert self.launch is not None
-        executable = self.launch.executable
-        regions = self._inputs(cells) + drawn + self.launch.scalars
-        if self._prepared:
-            regions += self._prepared.made_from(regions)
-        regions += executable.allocate()
-        if self.depends:
-            past = history.Past.after([cells[i].value for i in self.sources])
-            for i in self.depends:
-                outputs[i].past = past
-        if not self.writes:  # Then an interrupted call leaves nothing behind.
-            run(executable, regions, values, outputs)
-            return
+        regions = self._regions(cells, drawn, outputs) if self.launch else []
         with Uninterrupted():
             for output, position in self.writes:
                 cell = cells[position]
@@ -361,8 +327,33 @@ class Capture:
                     cell.set(outputs[output])
                 else:
                     cell.write(outputs[output])
-            run(executable, regions, values, outputs)
-            publish_writes()
+            for i, requires_grad in self.flags:
+                arguments[i].requires_grad = requires_grad
+            for owner, grad in self.grads_set:
+                _cell_of(owner, arguments).grad = restore(grad)
+            if launch := self.launch:
+                values = [rebound.get(b, b).value for b in launch.bound] if launch.bound else ()
+                run(launch.executable, regions, tuple(values), outputs)
+            if self.writes:
+                publish_writes()
+        if type(self.returned) is _Result:
+            return restore(self.returned)
+        return map_results(restore, self.returned, fresh=True)
+
+    def _regions(
+        self, cells: Sequence[Cell], drawn: list[Buffer], outputs: Sequence[Record]
+    ) -> list[Buffer]:
+        """Readies a run, which may take long or fail, and changes no tensor."""
+        assert self.launch is not None
+        regions = self._inputs(cells) + drawn + self.launch.scalars
+        if self.prepared:
+            regions += self.prepared.made_from(regions)
+        regions += self.launch.executable.allocate()
+        if self.depends:
+            past = history.Past.after([cells[i].value for i in self.sources])
+            for i in self.depends:
+                outputs[i].past = past
+        return regions
 
     def _inputs(self, cells: Sequence[Cell]) -> list[Buffer]:
         records = [cell.value for cell in cells] + self.constants

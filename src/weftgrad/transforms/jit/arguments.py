@@ -1,0 +1,98 @@
+"""Sorts a call's arguments into what a capture is specific to, and what it takes as input."""
+
+from __future__ import annotations
+
+from types import MethodType
+from typing import Any
+
+from weftgrad import settings
+from weftgrad.ir.index import Bound, Index, Var
+from weftgrad.ir.node import Node
+from weftgrad.tensor.arguments import value_of
+from weftgrad.tensor.plans import unbind
+from weftgrad.tensor.tensor import Tensor
+from weftgrad.tensor.transfers import known_axis
+from weftgrad.transforms.jit.guard import is_scalar
+
+_UNGUARDED = "DEBUG", "CACHELEVEL", "PROFILE", "WAIT_TIMEOUT"  # No result depends on them.
+_guarded_settings = settings.Snapshot(
+    *(s for s in settings.SETTINGS.values() if s.name not in _UNGUARDED)
+)
+_PRIVATE = {"_cell", *(name for name in dir(Tensor) if name.startswith("_"))}
+
+
+class _Same:
+    """In a key, stands for this very object."""
+
+    __slots__ = ("thing",)
+
+    def __init__(self, thing: Any) -> None:
+        self.thing = thing
+
+    def __hash__(self) -> int:
+        return id(self.thing)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.thing is self.thing
+
+
+class Arguments:
+    """Calls with equal keys differ only in their tensors' and their Variables' values."""
+
+    __slots__ = ("_numbers", "_variables", "args", "bounds", "key", "kwargs", "objects", "tensors")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = args, kwargs
+        self.tensors: list[Tensor] = []  # Each once.
+        self.objects: list[Any] = []  # The guard looks into these.
+        self._numbers: dict[int, int] = {}  # Of each tensor, by its id.
+        self._variables: dict[Node, Var] = {}
+        described = map(self._describe, (*args, kwargs) if kwargs else args)
+        self.key = _guarded_settings(), len(args), *described
+        self.bounds: list[Bound] = list(self._variables)  # type: ignore[arg-type]
+
+    def _describe(self, item: Any) -> Any:
+        cls = type(item)  # `isinstance` would ask the object itself for its class.
+        if issubclass(cls, Tensor):
+            return self._describe_tensor(item)
+        if issubclass(cls, tuple | list):
+            items = tuple.__iter__(item) if issubclass(cls, tuple) else list.__iter__(item)
+            return self._kind_of(item), *map(self._describe, items)
+        if issubclass(cls, dict):
+            keys, values = dict.keys(item), dict.values(item)
+            return self._kind_of(item), *map(self._describe, (*keys, *values))
+        if issubclass(cls, Index):
+            value_of(item)  # Raises for a variable that is not bound.
+            return unbind(item, self._variables)
+        if is_scalar(item):
+            return cls, repr(item)
+        if cls is slice or cls is range:
+            return cls, *map(self._describe, (item.start, item.stop, item.step))
+        parts = (item.__self__, item.__func__) if cls is MethodType else (item,)
+        self.objects += parts
+        return tuple(map(_Same, parts))
+
+    def _describe_tensor(self, tensor: Tensor) -> Any:
+        if (number := self._numbers.get(id(tensor))) is not None:
+            return number
+        self._numbers[id(tensor)] = len(self.tensors)
+        self.tensors.append(tensor)
+        cell, more = tensor._cell, None
+        if len(attributes := tensor.__dict__) > 1 or type(tensor) is not Tensor:
+            own = {name: x for name, x in attributes.items() if name not in _PRIVATE}
+            if own or type(tensor) is not Tensor:
+                more = self._describe((type(tensor), own))
+        if cell.requires_grad:  # Its gradient has to land on this very tensor.
+            return _Same(cell), more
+        hole = cell.value.hole
+        hole = unbind(hole, self._variables) if hole.free else hole
+        axis = known_axis(cell.value, cell.device) if type(cell.device) is tuple else None
+        return hole, cell.device, axis, cell.requires_grad, tensor._weak, more
+
+    def _kind_of(self, container: Any) -> Any:
+        """A subclass is watched, and an instance with attributes is an object like any other."""
+        if (kind := type(container)) is tuple or kind is list or kind is dict:
+            return kind
+        watched = container if object.__getstate__(container) else kind
+        self.objects.append(watched)
+        return _Same(watched)

@@ -1,0 +1,284 @@
+"""TinyJit: traces a function into one plan, and replays it for as long as that is safe.
+
+A replay skips the function's Python, so it is right only if that would have done nothing else:
+
+1. `watch.py` sees which code a traced call runs, and `walk.py` finds the state that this can read.
+2. The state is read before and after a trace. If nothing has changed, and nothing out of sight was
+   used, the call is pure, and its capture is kept with a guard on that state.
+3. Any other call is traced anew. That runs its Python, and finds the same compiled plan.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import warnings
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import MethodType
+from typing import Any, Generic, TypeVar
+
+from weftgrad import settings
+from weftgrad.errors import JitError, JitWarning
+from weftgrad.ir.index import Bound
+from weftgrad.runtime.cache import Recent
+from weftgrad.runtime.device import LOCK
+from weftgrad.runtime.executable import Executable
+from weftgrad.runtime.interrupts import Deferred
+from weftgrad.runtime.prepared import Prepared
+from weftgrad.tensor.storage import Cell
+from weftgrad.tensor.tensor import Tensor
+from weftgrad.tensor.tracing import current
+from weftgrad.transforms.jit.arguments import Arguments
+from weftgrad.transforms.jit.capture import Capture
+from weftgrad.transforms.jit.guard import Guard
+from weftgrad.transforms.jit.natives import name_of
+from weftgrad.transforms.jit.traced_call import TracedCall
+from weftgrad.transforms.jit.watch import Activity, Obstacle, Watch
+
+R = TypeVar("R")
+MOST_SIGNATURES = 64
+MOST_VARIANTS = 4  # Captures with the same arguments, and other surroundings.
+PATIENCE = 10  # Traces in a row before a warning, and before most of them go unwatched.
+WATCH_EVERY = 32  # Watching makes a trace several times as slow.
+MOST_OBSTACLES = 3  # The first calls may well fill a cache, so they get no warning.
+
+_own_settings = settings.Snapshot(settings.JIT, settings.JIT_CHECK)
+
+
+def _pinned(call: Arguments, guard: Guard) -> list[int]:
+    """The id of each argument that the function also reaches in another way, and otherwise 0."""
+    return [id(tensor) if id(tensor) in guard.tensors else 0 for tensor in call.tensors]
+
+
+@dataclass
+class _Variant:
+    capture: Capture
+    fingerprint: tuple[Any, ...]
+    guard: Guard
+    pinned: list[int]
+
+    def applies(self, call: Arguments) -> bool:
+        if self.guard.tensors and _pinned(call, self.guard) != self.pinned:
+            return False
+        return self.guard.holds() and self.capture.applies(call.tensors, call.bounds)
+
+    def why_not(self, call: Arguments) -> str:
+        if not self.guard.holds():
+            return f"{self.guard.what_changed()} changed"
+        if not self.capture.applies(call.tensors, call.bounds):
+            return "a `grad` that it adds to, or the side of a Variable that it took, changed"
+        return "an argument that it also reaches in another way changed"
+
+
+@dataclass
+class _Signature:
+    """What is known about the calls that have one key."""
+
+    variants: list[_Variant] = field(default_factory=list)  # The newest first.
+    misses: int = 0  # Calls in a row that no variant fitted.
+    obstacles: int = 0  # Watched traces in a row that had one.
+    keeps_tensors: bool = False  # No capture could put new ones in their place.
+    guard: Guard | None = None  # Of the last watched trace.
+    # The fingerprints of recent ones, each with the Variables that all like it had one value for.
+    seen: list[tuple[Any, list[Bound | None]]] = field(default_factory=list)
+
+
+class TinyJit(Generic[R]):
+    """Wraps a function of tensors so that later calls skip Python and run as one native call.
+
+    Every call gives what the plain function would. The first two run it. If they do the same thing
+    and change no Python state, later ones replay it, until an argument's shape or dtype, a Python
+    argument, a setting, or any Python value that it read changes. Then it is traced again. A
+    function that changes Python state, or uses an iterator, a file or a clock, runs on every call.
+    Results are realized, and later calls never overwrite them.
+    """
+
+    def __init__(
+        self, fn: Callable[..., R], prune: bool = False, *, pack_weights: bool = True
+    ) -> None:
+        """`prune` is accepted for tinygrad's sake: work that nothing needs is always left out.
+
+        Without `pack_weights`, it keeps no rearranged copies of the tensors that it only reads.
+        """
+        functools.update_wrapper(self, fn, updated=())
+        self._function, self._packs_weights = fn, pack_weights
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets all captures."""
+        self.cnt = 0  # Calls so far,
+        self.replays = 0  # and those of them that skipped Python.
+        self._signatures: Recent[Any, _Signature] = Recent(MOST_SIGNATURES)
+        self._activity = Activity()  # Of all watched traces: what the next is expected to run.
+        self._packed: Recent[Executable, Prepared] = Recent(MOST_VARIANTS)  # For traces to share.
+        self._first_values: dict[weakref.ref[Cell], int] = {}
+        self._is_repeatable = self._has_warned = False
+        self._traces_in_a_row = 0
+
+    @property
+    def captured(self) -> bool | None:
+        """None until some call can be replayed."""
+        return self._is_repeatable or None
+
+    def __get__(self, instance: Any, _: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __deepcopy__(self, memo: Any) -> TinyJit[R]:
+        return TinyJit(copy.deepcopy(self._function, memo), pack_weights=self._packs_weights)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> R:
+        is_on, checks_itself = _own_settings()
+        if current.trace or current.scopes or not is_on:  # It is part of another transform's graph.
+            return self._function(*args, **kwargs)
+        result: R
+        with LOCK, Deferred():
+            self.cnt += 1
+            call = Arguments(args, kwargs)
+            signature = self._signatures.get(call.key)
+            signature = signature or self._signatures.put(call.key, _Signature())
+            for variant in signature.variants:
+                if variant.applies(call):
+                    break
+            else:
+                result, complaint = self._trace(call, signature)
+                if complaint and not self._has_warned:
+                    self._has_warned = True
+                    warnings.warn(f"{self._name} {complaint}", JitWarning, stacklevel=2)
+                return result
+            self._traces_in_a_row = signature.misses = 0
+            if checks_itself:
+                return self._check(call, variant)
+            cells = variant.capture.cells(call.tensors)
+            if variant.capture.fits(call.tensors, cells):
+                self.replays += 1
+                result = variant.capture.replay(call.tensors, call.bounds, cells)
+                return result
+        return self._function(*args, **kwargs)
+
+    @property
+    def _name(self) -> str:
+        return getattr(self, "__name__", "a jitted function")
+
+    def _is_steady(self, cell: Cell) -> bool:
+        """Whether a tensor that the function reads has kept its value ever since it first did."""
+        first, serial = self._first_values, cell.value.serial
+        if (reference := weakref.ref(cell)) not in first:
+            first[weakref.ref(cell, first.pop)] = serial
+        return first[reference] == serial and self._packs_weights
+
+    def _check(self, call: Arguments, variant: _Variant) -> R:
+        traced = TracedCall(self._function, call, None)
+        if traced.entanglement:
+            return traced.finish()  # type: ignore[no-any-return]
+        capture = self._capture(traced, variant.capture.steady.__contains__)
+        if capture.fingerprint() != variant.fingerprint:
+            raise JitError(
+                f"{self._name} now does something else than when it was captured, though nothing "
+                "that the JIT watches has changed. Pass what differs as an argument."
+            )
+        return capture.replay(call.tensors, call.bounds)  # type: ignore[no-any-return]
+
+    # ---- Tracing ----
+
+    def _trace(self, call: Arguments, signature: _Signature) -> tuple[Any, str | None]:
+        """Runs the function's Python. Gives its result, and what to warn of, if anything."""
+        signature.misses += 1
+        self._traces_in_a_row += 1
+        complaint = None
+        if self._traces_in_a_row == PATIENCE:
+            cause = "its arguments' shapes or Python values changed"
+            if signature.variants:
+                cause = signature.variants[0].why_not(call)
+            elif signature.guard:
+                holds, changed = signature.guard.holds(), signature.guard.what_changed()
+                cause = "it does something else each time" if holds else f"{changed} changed"
+            complaint = (
+                f"has been traced {PATIENCE} times in a row: {cause}. Pass what changes as a "
+                "Tensor or a bound Variable."
+            )
+        if signature.misses > PATIENCE:
+            is_watched = signature.misses % WATCH_EVERY == 0
+        else:
+            is_watched = signature.misses > 1 or self._traces_in_a_row <= PATIENCE
+        if not is_watched:
+            return self._trace_unwatched(call, signature), complaint
+
+        result, obstacle = self._trace_watched(call, signature)
+        signature.obstacles = signature.obstacles + 1 if obstacle and obstacle.is_lasting else 0
+        if obstacle and (complaint or signature.obstacles == MOST_OBSTACLES):
+            where = " ({}:{})".format(*obstacle.line) if obstacle.line else ""
+            complaint = (
+                f"runs its Python on every call, because it {obstacle.deed}{where}. Its results "
+                "are right. To have it replayed, do that outside the function and pass in what it "
+                "gives, or keep the state in a tensor and assign to it."
+            )
+        return result, complaint
+
+    def _trace_unwatched(self, call: Arguments, signature: _Signature) -> Any:
+        traced = TracedCall(self._function, call, None)
+        if traced.entanglement or signature.keeps_tensors:
+            return traced.finish()
+        capture = self._capture(traced, self._is_steady)
+        self._realize_kept(traced, signature)
+        del traced
+        return capture.replay(call.tensors, call.bounds)
+
+    def _trace_watched(self, call: Arguments, signature: _Signature) -> tuple[Any, Obstacle | None]:
+        roots = [(_label(x), x) for x in (self._function, *call.objects)]
+        before = Guard(roots, self._activity)
+        traced = TracedCall(self._function, call, watch := Watch())
+        after = Guard(roots, watch.activity)
+        self._activity = watch.activity | (Activity() if before.is_cut_short else self._activity)
+
+        obstacle = after.obstacle(before)
+        kept = [label for label, tensor in after.tensors.values() if traced.has_made(tensor)]
+        if kept:
+            obstacle = after.blame(f"keeps a new tensor in {kept[0]}", kept[0])
+        elif traced.changes_settings:
+            obstacle = Obstacle("changes a setting")
+        elif traced.entanglement and not obstacle:
+            obstacle = Obstacle(traced.entanglement, is_lasting=False)
+        is_pure = obstacle is None and after.is_covered_by(before)
+        del before  # It holds tensors that the call may have dropped, and so their old values.
+        signature.keeps_tensors, signature.guard = bool(kept), None if obstacle else after
+        if kept or traced.entanglement:
+            return traced.finish(), obstacle
+
+        capture = self._capture(traced, self._is_steady)
+        if obstacle:
+            self._realize_kept(traced, signature)
+        del traced
+        # The guard should leave nothing out. To be sure, a second trace must come out the same.
+        fingerprint = capture.fingerprint()
+        earlier = next((bounds for other, bounds in signature.seen if other == fingerprint), None)
+        pairs = zip(call.bounds, earlier or call.bounds, strict=True)
+        steady = [a if a is b else None for a, b in pairs]
+        signature.seen = [(fingerprint, steady), *signature.seen[: MOST_VARIANTS - 1]]
+        if is_pure and (earlier is not None or self._is_repeatable):
+            # Until it has changed, an argument cannot be told from an equal Variable in a closure.
+            for bound in steady:
+                if bound is not None:
+                    capture.assume_value(bound)
+            variant = _Variant(capture, fingerprint, after, _pinned(call, after))
+            signature.variants = [variant, *signature.variants[: MOST_VARIANTS - 1]]
+            self._is_repeatable = True
+        return capture.replay(call.tensors, call.bounds), obstacle
+
+    def _capture(self, traced: TracedCall, is_steady: Callable[[Cell], bool]) -> Capture:
+        capture = traced.capture(is_steady)
+        if prepare := capture.launch and capture.launch.executable.prepare:
+            known = self._packed.get(prepare)
+            capture.prepared = known or self._packed.put(prepare, Prepared(prepare))
+        return capture
+
+    def _realize_kept(self, traced: TracedCall, signature: _Signature) -> None:
+        """Left lazy, they would hold on to this call's weights."""
+        if kept := traced.kept():
+            signature.keeps_tensors = True
+            Tensor.realize(*kept)
+
+
+def _label(root: Any) -> str:
+    return name_of(type(root))  # type: ignore[no-any-return]

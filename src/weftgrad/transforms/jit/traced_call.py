@@ -1,0 +1,163 @@
+"""Runs a function with nothing computed, so that the whole call becomes one graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from weftgrad.ir.node import postorder
+from weftgrad.runtime.device import Device
+from weftgrad.runtime.interrupts import Interruptible, Uninterrupted
+from weftgrad.tensor.realize import compute
+from weftgrad.tensor.record import Record, Unavailable, next_serial
+from weftgrad.tensor.storage import Cell
+from weftgrad.tensor.tensor import Tensor
+from weftgrad.tensor.tracing import Trace, current
+from weftgrad.transforms.jit.arguments import Arguments
+from weftgrad.transforms.jit.capture import Capture
+from weftgrad.transforms.jit.stand_ins import Owner, StandIn, leaks_gradient
+from weftgrad.transforms.jit.watch import Watch
+from weftgrad.transforms.trees import leaves_of, map_results
+
+
+class TracedCall:
+    """Once made, it is ended by either `capture` or `finish`."""
+
+    def __init__(
+        self, function: Callable[..., Any], arguments: Arguments, watch: Watch | None
+    ) -> None:
+        self._arguments, self._watch = arguments, watch
+        self.entanglement: str | None = None  # What it did that no capture can do.
+        with Uninterrupted():
+            # A tensor that requires a gradient is part of the key, and is used as it is.
+            numbered = enumerate(arguments.tensors)
+            self._stand_ins = {i: StandIn(t) for i, t in numbered if not t.requires_grad}
+            self._standing = dict(self._stand_ins)
+            for i, stand_in in self._standing.items():
+                arguments.tensors[i]._cell = stand_in
+            current.trace = self._trace = Trace(prepare_gradient=self._prepare_gradient)
+            try:
+                with watch or nullcontext(), Interruptible(self._suspended):
+                    self._returned = function(*arguments.args, **arguments.kwargs)
+            except BaseException:
+                self._connect("raises")
+                raise
+            finally:
+                current.trace = self._trace.prepare_gradient = None
+            self._leave_arguments()
+
+        now = Arguments(arguments.args, arguments.kwargs)
+        self.changes_settings = now.key[0] != arguments.key[0]
+        if now.key[1:] != arguments.key[1:] or [*map(id, now.tensors)] != [
+            *map(id, arguments.tensors)
+        ]:
+            self._connect("changes its arguments, other than by assigning to them")
+        elif self._is_aliased():
+            self._connect("writes to a tensor that it also gets under another name")
+
+    # ---- While it runs ----
+
+    @contextmanager
+    def _suspended(self) -> Iterator[None]:
+        """For a signal's handler, which finds tensors as the plain function leaves them."""
+        trace, scopes = current.trace, current.scopes
+        marks = next_serial() + 1, current.computations
+        with self._watch.paused() if self._watch else nullcontext():
+            current.trace, current.scopes = None, ()
+            try:
+                yield
+            finally:
+                current.trace, current.scopes = trace, scopes
+                if (next_serial(), current.computations) != marks:
+                    self.entanglement = "was interrupted by a signal's handler that uses tensors"
+
+    def _prepare_gradient(self, reached: Iterable[Cell], targets: Iterable[Cell]) -> bool:
+        trace = self._trace
+        numbers: dict[Cell, Owner] = {x: i for i, x in self._standing.items()}
+
+        def owners(cells: Iterable[Cell]) -> set[Owner]:
+            return {numbers.get(cell, cell) for cell in cells if cell.serial < trace.start}
+
+        def cell_of(owner: Owner) -> Cell:
+            return self._standing[owner].original if isinstance(owner, int) else owner
+
+        def value_at_the_call(owner: Owner) -> Record:
+            if isinstance(owner, int):
+                return self._standing[owner].source
+            return trace.written.get(owner.storage, owner.storage.value)
+
+        if not leaks_gradient(owners(reached), owners(targets), cell_of, value_at_the_call):
+            return False
+        self._connect("takes a gradient through the expression behind one of its inputs")
+        return True
+
+    def _leave_arguments(self) -> None:
+        standing, self._standing = self._standing, {}
+        if [stand_in for stand_in in standing.values() if not stand_in.leave()]:
+            self._connect("replaces an argument, instead of assigning to it")
+
+    def _connect(self, reason: str) -> None:
+        """Gives up on a capture, and does to the arguments what was done to their stand-ins."""
+        self.entanglement = self.entanglement or reason
+        stand_ins, self._stand_ins = self._stand_ins, {}
+        self._leave_arguments()
+        for stand_in in stand_ins.values():
+            stand_in.original.requires_grad = stand_in.requires_grad
+            if stand_in in self._trace.grads_set:
+                stand_in.original.grad = stand_in.grad
+
+    def _is_aliased(self) -> bool:
+        trace, stand_ins = self._trace, self._stand_ins.values()
+        if any(x.value and x.was_overtaken for x in stand_ins):
+            return True
+        if not (written := {value for x in stand_ins for value in x.written_through}):
+            return False
+        tensors = [*leaves_of(self._returned), *(cell.grad for cell in trace.grads_set)]
+        roots = [t._value for t in tensors if isinstance(t, Tensor)]
+        roots += [storage.value for storage in trace.written if storage.value not in written]
+        roots += [trace.collective] if trace.collective else []
+        used = postorder(roots, lambda x: x.inputs if x.serial > trace.start else ())
+        return not written.isdisjoint(used)
+
+    # ---- Ending it ----
+
+    def has_made(self, tensor: Tensor) -> bool:
+        return tensor._cell.serial > self._trace.start
+
+    def capture(self, is_steady: Callable[[Cell], bool]) -> Capture:
+        """Undoes what the call did to tensors. The capture's first replay does it again."""
+        trace, returned, self._returned = self._trace, self._returned, None
+        return Capture(trace, self._stand_ins, returned, self._arguments.bounds, is_steady)
+
+    def kept(self) -> list[Tensor]:
+        """The tensors that the call made and that are still held, but for unwanted gradients."""
+        alive = [t for reference in self._trace.made if (t := reference()) is not None]
+        cells = [*self._trace.grads_set, *(t._cell for t in alive)]
+        unwanted = {id(cell.grad) for cell in cells if not cell.requires_grad}
+        unwanted -= {id(t) for t in alive if t._value in self._trace.realized}
+        return [t for t in alive if id(t) not in unwanted and type(t._value.op) is not Unavailable]
+
+    def finish(self) -> Any:
+        """Computes in one plan what it wrote, returned and kept, as the plain function would."""
+        self._connect("is not captured")
+        trace, roots = self._trace, {t._to_realize(): t.device for t in self.kept()}
+
+        def result(item: Any) -> Any:
+            if not isinstance(item, Tensor):
+                return item
+            copy = item.clone()  # Like a replay's, it is a tensor of its own.
+            roots.setdefault(item._to_realize(), item.device)
+            roots[copy._value] = copy.device
+            return copy
+
+        returned = map_results(result, self._returned)
+        for storage in trace.written:
+            if not isinstance(storage, StandIn):
+                storage.set(storage.value)  # It is no longer provisional.
+                roots[storage.value] = storage.device or Device.DEFAULT
+        if trace.collective:  # Other processes count on it.
+            roots[trace.collective] = trace.collective.op.device  # type: ignore[attr-defined]
+        del self._trace, self._returned, trace  # They hold old values, whose memory may be reused.
+        compute(roots, realize=True)
+        return returned

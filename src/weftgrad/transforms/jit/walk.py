@@ -1,0 +1,372 @@
+"""Finds the Python state that a call may have read, given the code that it ran.
+
+From the function and the globals of that code, it follows the items of containers, the closures of
+functions that ran, and those attributes that any of the code names. Functions that did not run are
+not entered, so the result does not grow with the libraries in reach. Objects are read through the
+slots of their native base classes, so no property, `__getattr__` or `__iter__` of theirs runs.
+"""
+
+from __future__ import annotations
+
+import enum
+import gc
+import operator
+import pickle
+import sys
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    ModuleType,
+)
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from weftgrad.settings import Setting, getenv
+from weftgrad.tensor.tensor import Tensor
+from weftgrad.transforms.jit import natives
+from weftgrad.transforms.jit.bytecode import names_in
+from weftgrad.transforms.jit.natives import full_name, module_of, mro_of, name_of, namespace_of
+from weftgrad.transforms.jit.watch import (
+    Activity,
+    is_own,
+    is_standard,
+    is_tensor_code,
+    is_the_users,
+    module_name,
+)
+
+# Checking more than this on every call would take longer than running the Python.
+MOST_VALUES = 200_000
+MOST_BYTES = 16 << 20
+
+ABSENT = object()
+_PLAIN = {id(kind) for kind in (bool, int, float, complex, str, bytes, type(None))}
+_contents = operator.attrgetter("cell_contents")
+_FUNCTION_PARTS = [operator.attrgetter(x) for x in ("__code__", "__defaults__", "__kwdefaults__")]
+_TENSOR_PARTS = [operator.attrgetter(x) for x in ("_cell", "_cell.requires_grad")]
+_setting_value = operator.attrgetter("value")
+
+
+class Kind(enum.Enum):
+    OBJECT = enum.auto()  # It must stay the same object, or an equal number or string.
+    ITEMS = enum.auto()  # An iterable of those.
+    EQUAL = enum.auto()  # Made anew by each reading, and compared with ==.
+    RANDOM = enum.auto()  # A generator's state. Only the call itself must leave it alone.
+
+
+class Reading(NamedTuple):
+    """`read(argument)` gave `value`."""
+
+    label: str  # The way to it, as in "self.layers[0].scale".
+    kind: Kind
+    read: Callable[[Any], Any]
+    argument: Any
+    value: Any
+
+
+def _or_absent(read: Callable[[Any], Any], argument: Any) -> Any:
+    try:
+        return read(argument)
+    except (AttributeError, LookupError, ValueError):  # An empty slot, variable or cell.
+        return ABSENT
+
+
+def _base_array(array: Any) -> np.ndarray[Any, Any]:
+    return np.ndarray.view(array, np.ndarray)
+
+
+def _array_contents(array: Any) -> tuple[Any, ...]:
+    array = _base_array(array)
+    return array.shape, array.dtype, array.tobytes()
+
+
+def _buffer_contents(memory: Any) -> bytes:
+    with memoryview(memory) as view:
+        return view.tobytes()
+
+
+def _cached_objects(cache: Any) -> list[int]:
+    return sorted(map(id, gc.get_referents(cache)))
+
+
+class Walk:
+    def __init__(self, roots: Iterable[tuple[str, Any]], activity: Activity) -> None:
+        self.readings: dict[tuple[int, Any], Reading] = {}  # By the owner's id, and the part of it.
+        self.tensors: dict[int, tuple[str, Tensor]] = {}
+        self.opaque: tuple[str, str] | None = None  # A label, and why that cannot be guarded.
+        self.is_cut_short = False
+        self.visited: dict[int, Any] = {}  # It holds them, so that no id is used again.
+
+        self._activity, self._values, self._bytes = activity, 0, 0
+        self._ran = {id(code) for code, _ in activity.code.values()}
+        names = [names_in(code) for code, _ in activity.code.values()]
+        self._names = activity.names.union(*(x.attributes for x in names))
+        self._reads_any = activity.reads_any_attribute or any(x.reads_any_attribute for x in names)
+        self._bases: dict[int, type] = {}
+        self._queue = deque(roots)
+        self._drain()  # First, so that objects are named as the function itself knows them.
+        for code, namespace in activity.code.values():
+            self._visit_code(code, namespace)
+            self._drain()
+        self._visit_patches()
+        self._drain()
+
+    def _drain(self) -> None:
+        while self._queue and not self.is_cut_short:
+            label, thing = self._queue.popleft()
+            if id(thing) not in self.visited:
+                self.visited[id(thing)] = thing
+                self._visit(label, thing)
+
+    def _follow(self, label: str, thing: Any) -> None:
+        if id(type(thing)) not in _PLAIN and thing is not ABSENT:
+            self._queue.append((label, thing))
+
+    def _note(self, label: str, key: tuple[int, Any], kind: Kind, read: Any, argument: Any) -> Any:
+        try:
+            value = read(argument)
+        except (AttributeError, LookupError, ValueError):
+            read, value = partial(_or_absent, read), ABSENT
+        value = list(value) if kind is Kind.ITEMS else value
+        self.readings[key] = Reading(label, kind, read, argument, value)
+        self._spend(label, 1)
+        return value
+
+    def _note_object(self, label: str, owner: Any, part: Any, read: Any, argument: Any) -> None:
+        self._follow(label, self._note(label, (id(owner), part), Kind.OBJECT, read, argument))
+
+    def _spend(self, label: str, values: int, nbytes: int = 0) -> bool:
+        self._values, self._bytes = self._values + values, self._bytes + nbytes
+        if not self.is_cut_short and (self._values > MOST_VALUES or self._bytes > MOST_BYTES):
+            self.is_cut_short, self.opaque = True, (label, "is too large to check on every call")
+        return not self.is_cut_short
+
+    def _refuse(self, label: str, why: str) -> None:
+        self.opaque = self.opaque or (label, why)
+
+    # ---- Code ----
+
+    def _visit_code(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        if is_own(module_name(namespace)) and code is not getenv.__code__:
+            return
+        names, get = names_in(code), partial(dict.get, namespace)
+        get = namespace.get if type(namespace) is dict else get  # type: ignore[assignment]
+        for name in names.globals:
+            self._note_object(name, namespace, name, get, name)
+        package = str(get("__package__") or "").split(".")
+        for name in names.imports:
+            # The statement's level is not known here, so all that it may mean are followed.
+            relative = (".".join([*package[:i], name]).rstrip(".") for i in range(len(package) + 1))
+            for meaning in (name.partition(".")[0], *relative):
+                if meaning in sys.modules:
+                    self._note_object(meaning, sys.modules, meaning, sys.modules.get, meaning)
+
+    def _visit_patches(self) -> None:
+        """Programs add and replace Tensor's methods. An operator's name is in no code."""
+        namespace = namespace_of(Tensor)
+        self._note("the methods of Tensor", (id(Tensor), len), Kind.EQUAL, len, namespace)
+        for name, value in namespace.items():
+            has_run = type(value) is FunctionType and id(value.__code__) in self._ran
+            if has_run or name in self._names:
+                self._note_object(f"Tensor.{name}", Tensor, name, namespace.get, name)
+
+    def _visit_function(self, label: str, function: FunctionType) -> None:
+        code, is_ours = function.__code__, is_own(module_name(function.__globals__))
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        if id(code) in self._ran and not is_ours:
+            for read in _FUNCTION_PARTS:
+                self._note_object(
+                    f"the definition of {code.co_name}", function, read, read, function
+                )
+            for name, cell in cells:
+                self._note_object(name, cell, _contents, _contents, cell)
+        elif is_ours or is_standard(code):  # A decorator's closure leads to the user's function.
+            for _, cell in cells:
+                if callable(value := _or_absent(_contents, cell)):
+                    self._follow(label, value)
+        if not is_ours and (id(code) in self._ran or function.__dict__):
+            self._visit_dict(code.co_name, function, function.__dict__)
+
+    # ---- Objects ----
+
+    def _visit(self, label: str, thing: Any) -> None:
+        cls = type(thing)
+        if cls is FunctionType:
+            self._visit_function(label, thing)
+        elif issubclass(cls, type):
+            self._visit_class(thing)
+        elif issubclass(cls, Setting):
+            self._note(label, (id(thing), "value"), Kind.OBJECT, _setting_value, thing)
+        elif issubclass(cls, Tensor):
+            self.tensors[id(thing)] = label, thing
+            for read in _TENSOR_PARTS:
+                self._note(label, (id(thing), read), Kind.OBJECT, read, thing)
+            self._visit_dict(label, thing, thing.__dict__)
+            self._follow(name_of(cls), cls)
+        elif is_tensor_code(module_of(cls)):
+            self._follow(label, getattr(thing, "__dict__", {}).get("__wrapped__"))
+        elif thing is sys.modules:  # Libraries only ask it which others are there.
+            ran = self._activity.code.values()
+            if any("modules" in code.co_names for code, where in ran if is_the_users(code, where)):
+                self._refuse(label, "leads to every module")
+        else:
+            if (base := self._bases.get(id(cls))) is None:
+                base = self._bases[id(cls)] = natives.native_base(cls)
+            if natives.is_inert(thing, base):
+                if cls is base or thing is sys.stdout or thing is sys.stderr:
+                    return
+            else:
+                self._visit_native_part(label, thing, base)
+            self._visit_attributes(label, thing)
+
+    def _visit_class(self, cls: type) -> None:
+        module, label = module_of(cls), name_of(cls)
+        if is_tensor_code(module) or (natives.is_pure_package(module) and natives.is_native(cls)):
+            return
+        namespace = namespace_of(cls)
+        # Operators call special methods without naming them.
+        special = [x for x in namespace if x[:2] == x[-2:] == "__" and callable(namespace[x])]
+        self._visit_namespace(label, cls, namespace, special)
+        for other in (*mro_of(cls)[1:], type(cls)):
+            self._follow(label, other)
+
+    def _visit_attributes(self, label: str, thing: Any) -> None:
+        cls = type(thing)
+        if not natives.is_native(cls):
+            self._note_object(f"the class of {label}", thing, type, type, thing)
+        for base in mro_of(cls)[:-1]:
+            namespace = namespace_of(base)
+            if "__slots__" in namespace:
+                for name in self._wanted(thing, namespace):
+                    if type(slot := namespace[name]) is MemberDescriptorType:
+                        self._note_object(f"{label}.{name}", thing, slot, slot.__get__, thing)
+        if issubclass(cls, ModuleType):
+            namespace = vars(ModuleType)["__dict__"].__get__(thing)
+            if not is_tensor_code(name := module_name(namespace)):
+                self._visit_namespace(name or label, thing, namespace, ["__getattr__"])
+        elif read := _dict_reader(cls):
+            key = id(thing), "__dict__"
+            namespace = self._note(f"the attributes of {label}", key, Kind.OBJECT, read, thing)
+            if namespace is thing:  # As after `self.__dict__ = self`. Its items are noted already.
+                return
+            self._visit_dict(label, thing, namespace)
+
+    def _visit_dict(self, label: str, owner: Any, namespace: dict[str, Any]) -> None:
+        """Its keys count too, since code may ask for an attribute that is not there yet."""
+        key = id(owner), "keys"
+        self._note(f"the attributes of {label}", key, Kind.ITEMS, dict.keys, namespace)
+        get = namespace.get if type(namespace) is dict else partial(dict.get, namespace)
+        for name in self._wanted(owner, dict.keys(namespace)):
+            if name != "_cell" or not issubclass(type(owner), Tensor):
+                self._note_object(f"{label}.{name}", owner, name, get, name)
+
+    def _visit_namespace(self, label: str, owner: Any, namespace: Any, also: list[str]) -> None:
+        """A class's or a module's. It may be large, so only its length tells of new names."""
+        self._note(f"the attributes of {label}", (id(owner), len), Kind.EQUAL, len, namespace)
+        for name in dict.fromkeys([*self._wanted(owner, namespace), *also]):
+            if name in namespace:
+                self._note_object(f"{label}.{name}", owner, name, namespace.get, name)
+
+    def _wanted(self, owner: Any, names: Iterable[Any]) -> list[str]:
+        takes_all = id(owner) in self._activity.opened
+        takes_all |= self._reads_any and not _is_a_librarys(owner)
+        return [
+            name
+            for name in list(names)
+            if type(name) is str and (name in self._names or (takes_all and name[:2] != "__"))
+        ]
+
+    def _visit_native_part(self, label: str, thing: Any, base: Any) -> None:
+        name, number = full_name(base), id(thing)
+        if natives.is_transparent(base):
+            self._visit_referents(label, thing, base)
+        elif name in natives.RANDOM_GENERATORS:
+            state = base.getstate if name == "_random.Random" else base.__reduce__
+            self._note(label, (number, name), Kind.RANDOM, lambda x: pickle.dumps(state(x)), thing)
+        elif not natives.is_readable(base):
+            self._refuse(label, f"is a {full_name(type(thing))}, whose state the JIT cannot see")
+        elif base in (list, set, deque, dict, defaultdict, OrderedDict):
+            self._visit_container(label, thing, base)
+        elif base is np.ndarray:
+            if (array := _base_array(thing)).dtype.hasobject:
+                self._refuse(label, "is an array of objects")
+            elif self._spend(label, 0, array.nbytes):
+                self._note(label, (number, name), Kind.EQUAL, _array_contents, thing)
+        elif name in ("bytearray", "memoryview", "array.array"):
+            if self._spend(label, 0, memoryview(thing).nbytes):
+                self._note(label, (number, name), Kind.EQUAL, _buffer_contents, thing)
+        elif name == "functools._lru_cache_wrapper":
+            self._visit_cache(label, thing)
+        elif name == "weakref.ReferenceType":
+            self._note_object(label, thing, name, base.__call__, thing)
+        elif name == "_contextvars.ContextVar":
+            self._note_object(label, thing, name, base.get, thing)
+
+    def _visit_cache(self, label: str, cache: Any) -> None:
+        """The standard library's are shared by every module, and hold only what never changes."""
+        function = vars(cache).get("__wrapped__")
+        is_function = type(function) is FunctionType
+        if not is_function or not is_standard(function.__code__):
+            self._note(label, (id(cache), "cache"), Kind.EQUAL, _cached_objects, cache)
+            for held in gc.get_referents(cache):
+                self._follow(f"the cache of {label}", held)
+
+    def _visit_referents(self, label: str, thing: Any, base: Any) -> None:
+        if base is BuiltinFunctionType:  # A call of it is seen, so its module does not matter.
+            if not issubclass(type(thing.__self__), ModuleType):
+                self._follow(label, thing.__self__)
+            return
+        if base in (operator.attrgetter, operator.methodcaller):
+            self._refuse(label, "looks up attributes where the JIT cannot see it")
+        is_collection = base in (tuple, frozenset)
+        held = list(base.__iter__(thing)) if is_collection else gc.get_referents(thing)
+        for x in held:
+            if base is partial and type(x) is BuiltinFunctionType and not natives.is_pure_call(x):
+                self._refuse(label, natives.describe_call(x))  # Calls from C are not reported.
+            self._follow(label, x)
+
+    def _visit_container(self, label: str, container: Any, base: Any) -> None:
+        if not self._spend(label, base.__len__(container)):
+            return
+        keys = self._note(label, (id(container), "items"), Kind.ITEMS, base.__iter__, container)
+        if issubclass(base, dict):
+            values = self._note(
+                label, (id(container), "values"), Kind.ITEMS, base.values, container
+            )
+            for key in keys:
+                self._follow(f"a key of {label}", key)
+        else:
+            keys, values = range(len(keys)), keys
+        for key, value in zip(keys, values, strict=False):
+            if id(type(value)) not in _PLAIN:
+                shown = repr(key) if id(type(key)) in _PLAIN else "..."
+                self._follow(f"{label}[{shown}]", value)
+        if base is defaultdict:
+            self._follow(label, vars(defaultdict)["default_factory"].__get__(container))
+
+
+def _dict_reader(cls: type) -> Callable[[Any], Any] | None:
+    for base in mro_of(cls):
+        if full_name(base) == "_thread._local":  # It has a dict for each thread.
+            return lambda x: base.__getattribute__(x, "__dict__")
+    for base in mro_of(cls):
+        descriptor = namespace_of(base).get("__dict__")
+        if type(descriptor) in (GetSetDescriptorType, MemberDescriptorType):
+            return descriptor.__get__  # type: ignore[no-any-return]
+    return None
+
+
+def _is_a_librarys(owner: Any) -> bool:
+    """Whether it is an installed module, whose every attribute would lead to all the others."""
+    if not issubclass(type(owner), ModuleType):
+        return False
+    namespace = vars(ModuleType)["__dict__"].__get__(owner)
+    name, path = module_name(namespace).partition(".")[0], str(namespace.get("__file__"))
+    return name in sys.stdlib_module_names or name == "weftgrad" or "-packages" in path

@@ -101,7 +101,8 @@ def test_embedding(ids):
     same_results(*pair(nn.Embedding(7, 5), torch.nn.Embedding(7, 5)), np.array(ids, np.int64))
 
 
-def test_an_id_outside_the_embedding_gives_zeros():
+@Context(CHECK=0)
+def test_unchecked_id_outside_the_embedding_gives_zeros():
     check(nn.Embedding(3, 2)(Tensor([-1, 3])), np.zeros((2, 2)))
 
 

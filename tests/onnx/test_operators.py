@@ -190,12 +190,30 @@ def test_a_large_constant_is_left_to_the_compiler():
     assert folding.fold(node, [A, ints(1000, 1)]) is None
 
 
-def test_an_index_in_a_tensor_is_checked_on_request():
-    runner = runner_of(model_of("(float[3] x, int64[1] i) => (y) { y = Gather(x, i) }"))
+@pytest.mark.parametrize(
+    "operator, inputs, shape",
+    [
+        ("Gather", "x, i", [1]),
+        ("GatherElements", "x, i", [1]),
+        ("GatherND", "x, i", [1, 1]),
+        ("ScatterElements", "x, i, u", [1]),
+        ("ScatterND", "x, i, u", [1, 1]),
+    ],
+)
+def test_an_index_in_a_tensor_is_checked_also_in_a_replay(operator, inputs, shape):
+    text = f"(float[3] x, int64{shape} i, float[1] u) => (y) {{ y = {operator}({inputs}) }}"
+    runner, x = runner_of(model_of(text)), np.float32([1, 2, 3])
+
+    def run(index):
+        return runner({"x": x, "i": np.full(shape, index), "u": [0.0]})["y"].tolist()
+
     for _ in range(4):
-        assert runner({"x": normal(3), "i": [3]})["y"].tolist() == [0]
-    with Context(CHECK=1), pytest.raises(ShapeError, match=r"at Gather .*index 3 is out of bounds"):
-        runner({"x": normal(3), "i": [3]})
+        assert run(-3) == run(0)
+        for index in 3, -4:
+            with pytest.raises(IndexError, match=f"index {index} is .* size 3, at {operator} node"):
+                run(index)
+    with Context(CHECK=0):
+        assert run(3) == ([1, 2, 3] if "Scatter" in operator else [0])
 
 
 def test_a_constant_index_out_of_range_raises():

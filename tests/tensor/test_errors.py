@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from weftgrad import Context, Tensor, TinyJit, dtypes
-from weftgrad.errors import DeviceError, DTypeError, JitError, ShapeError, WeftgradError
+from weftgrad import Tensor, TinyJit, dtypes
+from weftgrad.errors import DeviceError, DTypeError, JitError, ShapeError
 
 x, image, scalar = Tensor.ones(3, 4), Tensor.ones(2, 3, 8, 9), Tensor(1.0)
 ones = Tensor.ones
@@ -288,45 +288,6 @@ def test_different_devices(call):
 
 def test_unknown_device():
     raises(DeviceError, lambda: ones(2, device="ABACUS"), "ABACUS", "CPU")
-
-
-RANGES = {
-    "getitem": lambda i: x[:, i],
-    "getitem by list": lambda i: x[0, i.tolist()],
-    "setitem": lambda i: x.clone().__setitem__((..., i), 0),
-    "setitem in a slice": lambda i: x.clone().__setitem__((1, i), 0),
-    "gather": lambda i: x.gather(1, i[:, None]),
-    "scatter": lambda i: x.scatter(1, i[:, None], 0),
-    "scatter_reduce": lambda i: x.scatter_reduce(1, i[:, None], x, "amax"),
-    "one_hot": lambda i: i.one_hot(4),
-    "sparse": lambda i: x.sparse_categorical_crossentropy(i),
-    "cross_entropy": lambda i: x.cross_entropy(i),
-    "nll_loss": lambda i: x.nll_loss(i),
-}
-
-
-@pytest.mark.parametrize("name", RANGES)
-def test_check_names_an_index_that_is_out_of_range(name):
-    call = RANGES[name]
-    with Context(CHECK=1):
-        call(Tensor([0, 3, 1]))
-        for index in (4, -5, 2**32) if "item" in name else (4, -2, 2**32):
-            wrong = Tensor([0, index, 1])
-            raises(ShapeError, lambda i=wrong: call(i), f"index {index} is out of bounds", "size 4")
-
-
-def test_check_lets_through_what_has_a_meaning():
-    with Context(CHECK=1):
-        assert x[[-3], [-4]].tolist() == [1]
-        assert x.nll_loss(Tensor([0, -7, 1]), ignore_index=-7).item() == -1
-        assert x.cross_entropy(Tensor([0, -100, 1])).item() == pytest.approx(np.log(4))
-        assert x.masked_select(x < 0, size=1, fill_value=5).tolist() == [5]
-
-
-def test_check_refuses_weights_that_cannot_be_sampled():
-    with Context(CHECK=1):
-        raises(WeftgradError, Tensor([1.0, -2.0]).multinomial, "-2.0")
-        raises(WeftgradError, lambda: Tensor([1.0, 0.0]).multinomial(2), "2")
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import against_torch, check, normal, stored
 
-from weftgrad import GlobalCounters, Tensor, TinyJit, Variable, dtypes
+from weftgrad import Context, GlobalCounters, Tensor, TinyJit, Variable, dtypes
 
 SHAPE = (3, 4, 5)
 NUMBERS = np.arange(60).reshape(SHAPE)
@@ -112,7 +112,8 @@ def test_writing_reads_its_own_target_first():
     check(order, [0, 1, 2, 3])
 
 
-def test_an_index_out_of_range_reads_zero_and_writes_nothing():
+@Context(CHECK=0)
+def test_unchecked_index_out_of_range_reads_zero_and_writes_nothing():
     a = np.full((2, 3), np.inf, np.float32)
     check(stored(a)[[2, -3, 2**32, -2], 0], [0, 0, 0, np.inf])
     check(stored(a)[[0, 1, 0], [3, -4, 2]], [0, 0, np.inf])  # It must not run into another row.

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 from support import against_torch, check, normal
 
-from weftgrad import Tensor
+from weftgrad import Context, Tensor
 
 NAN, INF = float("nan"), float("inf")
 
@@ -103,7 +103,8 @@ def test_special_values_at_every_position(name):
     compare(name, getattr(F, name), *arrays, gradients=False, reduction="none", ignore_index=5)
 
 
-def test_ignored_and_out_of_range_labels():
+@Context(CHECK=0)
+def test_unchecked_ignored_and_out_of_range_labels():
     x = Tensor(normal(2, 3))
     assert np.isnan(x.sparse_categorical_crossentropy(Tensor([-1, -1])).item())
     for loss in (x.cross_entropy, x.nll_loss):
@@ -129,7 +130,8 @@ def test_narrow_floats_accumulate_in_float32(dtype):
         check(got, want, rtol=2.0**-x.dtype.mantissa)
 
 
-def test_a_label_out_of_range_adds_nothing_with_smoothing_either():
+@Context(CHECK=0)
+def test_unchecked_label_out_of_range_adds_nothing_with_smoothing_either():
     x, options = normal(3, 4), {"label_smoothing": 0.1, "reduction": "none"}
     want = F.cross_entropy(torch.tensor(x), torch.tensor([-100, 3, -100]), **options)
     check(Tensor(x).cross_entropy(Tensor([4, 3, -2]), **options), want, rtol=1e-6)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 from support import against_torch, check, normal, stored
 
-from weftgrad import Tensor, dtypes
+from weftgrad import Context, Tensor, dtypes
 
 NAN, INF = float("nan"), float("inf")
 REDUCTIONS = ["sum", "prod", "mean", "amax", "amin"]
@@ -99,7 +99,8 @@ def test_a_mean_of_small_integers_does_not_wrap():
     check(x.scatter_reduce(0, Tensor([0] * 300), values, "mean"), [100])
 
 
-def test_negative_and_large_indices_are_out_of_range():
+@Context(CHECK=0)
+def test_unchecked_negative_and_large_indices_are_out_of_range():
     x, index = stored(np.array([1, 2, INF], np.float32)), Tensor([-1, 3, 2**32, 1, -3])
     values = Tensor([NAN, NAN, NAN, 5, NAN])
     check(x.gather(0, index), [0, 0, 0, 2, 0])

@@ -83,6 +83,17 @@ class Contiguous(Marker):
 
 
 @ir_node
+class Checked(Marker):
+    """Integers that must be in [low, size), or equal `ignored`. `tensor/checks.py` tests them."""
+
+    source: Expr
+    low: Size
+    size: Size
+    ignored: int | None
+    message: str
+
+
+@ir_node
 class Transfer(Marker):
     """The same tensor on other devices, or split otherwise. `origin` has those of `source`."""
 

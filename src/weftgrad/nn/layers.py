@@ -118,7 +118,7 @@ def _named_padding(name: str, taps: Sequence[int], stride: Ints, dilation: Ints)
 
 
 class Embedding:
-    """Looks up a row for each integer. One outside [0, vocab_size) gives zeros."""
+    """Looks up a row for each integer. One outside [0, vocab_size) raises IndexError."""
 
     def __init__(self, vocab_size: int, embed_size: int) -> None:
         self.weight = Tensor.glorot_uniform(vocab_size, embed_size)

@@ -15,6 +15,7 @@ from weftgrad.onnx.operators import OPERATORS
 from weftgrad.onnx.operators.table import Operator, Takes
 from weftgrad.onnx.values import Array, Value, dense, describe, dtype_of, tensors_in
 from weftgrad.tensor import Tensor
+from weftgrad.tensor.tracing import current
 
 # The JIT unrolls loops. Beyond this many turns in all, compiling would outlast what it saves.
 MOST_UNROLLED = 256
@@ -68,7 +69,11 @@ class Interpreter:
         self._scope = scope = {**scope, **graph.constants, **inputs, "": None}
         for node in graph.nodes:
             self.where.append(node)
-            results = self._apply(node, [scope[name] for name in node.inputs])
+            outer_place, current.describe_place = current.describe_place, self._path
+            try:
+                results = self._apply(node, [scope[name] for name in node.inputs])
+            finally:
+                current.describe_place = outer_place
             if len(results) < len(node.outputs) and any(node.outputs[len(results) :]):
                 raise FormatError(f"it gives {len(results)} outputs, not {len(node.outputs)}")
             self.where.pop()
@@ -85,8 +90,10 @@ class Interpreter:
     def explain(self, error: Exception, model: str) -> WeftgradError:
         """The same error, saying at which node it came."""
         kind = type(error) if isinstance(error, WeftgradError) else ShapeError
-        path = " > ".join(map(str, self.where))
-        return kind(f"cannot run {model}: at {path}: {' '.join(str(error).split())}")
+        return kind(f"cannot run {model}: at {self._path()}: {' '.join(str(error).split())}")
+
+    def _path(self) -> str:
+        return " > ".join(map(str, self.where))
 
     def _apply(self, node: Node, inputs: list[Value]) -> Sequence[Value]:
         for group in node.same_types:

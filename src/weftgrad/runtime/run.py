@@ -14,6 +14,7 @@ from typing import Any
 
 from weftgrad.errors import DeviceError
 from weftgrad.runtime.buffer import Buffer, Sharded, Stored, claim
+from weftgrad.runtime.checks import Check, unread
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.executable import Executable, Part
 from weftgrad.runtime.interrupts import Uninterrupted, is_signal_waiting
@@ -24,13 +25,15 @@ def run(
     regions: list[Buffer],
     values: tuple[int, ...] = (),
     holders: Sequence[Any] = (),
+    checks: Sequence[Check] = (),
 ) -> None:
     """Sets each holder's `buffer` to a result, whatever happens.
 
     `regions` has the inputs, then what `executable.allocate` gave. An input is overwritten in place
-    only if that list holds the last reference to it.
+    only if that list holds the last reference to it. The last results belong to `checks`, and are
+    left for `raise_failed_check`.
     """
-    this = _Run(executable, regions, values)
+    this = _Run(executable, regions, values, checks)
     try:
         this.advance(may_stop=bool(holders))  # Only holders can bring it to an end later.
     finally:
@@ -56,8 +59,13 @@ class _Run:
     _failure: str | None = None
 
     def __init__(
-        self, executable: Executable, regions: list[Buffer], values: tuple[int, ...]
+        self,
+        executable: Executable,
+        regions: list[Buffer],
+        values: tuple[int, ...],
+        checks: Sequence[Check],
     ) -> None:
+        self._checks = checks
         self._executable, self._regions, self._values = executable, regions, values
 
     def advance(self, may_stop: bool = True) -> None:
@@ -76,6 +84,13 @@ class _Run:
             self._failure = f"{type(error).__name__}: {error}"
             raise
         self.is_done = True
+        if self._checks:
+            results = _by_output(
+                executable, map(self._regions.__getitem__, executable.memory.results)
+            )
+            bound = dict(zip(executable.variables, self._values, strict=True))
+            for check, result in zip(self._checks, results[-len(self._checks) :], strict=True):
+                unread.checks.append((check, bound, result.parts[0]))
 
     def stop(self) -> list[Buffer]:
         """Stand-ins for the results. Only they hold this run, so it ends when they do."""

@@ -19,6 +19,7 @@ from weftgrad.graph.primitives import Contiguous, Detach
 from weftgrad.ir.dtype import DType, Number, float32
 from weftgrad.ir.index import Index, Size, high, prod
 from weftgrad.ir.plan import Placement
+from weftgrad.runtime.checks import raise_failed_check
 from weftgrad.runtime.device import LOCK, Device
 from weftgrad.settings import NO_GRAD
 from weftgrad.tensor import history, host
@@ -254,7 +255,9 @@ class Core:
         with LOCK:
             value = self._value if self._value.dtype.fmt else self._value.cast(float32)
             compute({value: self.device}, realize=False)
-            return host.to_array(value)
+            array = host.to_array(value)
+            raise_failed_check(wait=True)
+            return array
 
     def tolist(self) -> Any:
         """Computes it, and gives nested lists of Python numbers."""

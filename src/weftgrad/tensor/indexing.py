@@ -1,8 +1,9 @@
 """Square brackets, and selecting by a mask.
 
 Ints, slices, None and Ellipsis give views. Lists and tensors pick elements, into a copy. Among
-those, a negative integer counts from the end, and one that is out of range reads 0 and writes
-nothing, or raises if CHECK=1. A mask of booleans stands for the positions where it is true.
+those, a negative integer counts from the end, and one that is out of range raises: from a list at
+the call, and from a tensor when it is computed. With CHECK=0 it reads 0 and writes nothing. A mask
+of booleans stands for the positions where it is true.
 """
 
 from __future__ import annotations
@@ -19,7 +20,17 @@ from weftgrad.graph.views import with_axis
 from weftgrad.ir.dtype import Number, bool_, int32, int64, uint64
 from weftgrad.ir.expr import Op
 from weftgrad.ir.index import Index, Shape, Size, ceil_div, prod
-from weftgrad.tensor.arguments import at_least, broadcast, broadcasts_to, to_int, to_shape, to_size
+from weftgrad.settings import CHECK
+from weftgrad.tensor.arguments import (
+    at_least,
+    broadcast,
+    broadcasts_to,
+    to_int,
+    to_shape,
+    to_size,
+    value_of,
+)
+from weftgrad.tensor.checks import OUT_OF_BOUNDS
 from weftgrad.tensor.core import Core
 from weftgrad.tensor.record import Record, apply, full, scalar
 from weftgrad.tensor.scattering import Scattering
@@ -29,6 +40,8 @@ _PICKS = (Core, list, tuple, range, np.ndarray, bool, np.bool_)
 
 
 class Indexing(Scattering):
+    _extremes: tuple[int, int] | None = None  # Of an index that was made from a list or an array.
+
     def __iter__(self) -> Iterator[Self]:
         return (self[i] for i in range(len(self)))
 
@@ -85,7 +98,17 @@ class Indexing(Scattering):
             return index.cast(int32)
         if index.dtype.is_float:
             raise ShapeError(f"an index must hold integers or booleans, not {index.dtype}")
+        if index is not item and index.dtype.is_int and index.numel():
+            index._extremes = int(np.min(item)), int(np.max(item))
         return index
+
+    def _checked_pick(self, index: Any, size: Size) -> Self:
+        if index._extremes is None or not CHECK:
+            return index._checked(size, wraps=True)  # type: ignore[no-any-return]
+        for i in index._extremes:
+            if at_least(i, size) or not at_least(i, -size):
+                raise ShapeError(OUT_OF_BOUNDS.format(index=i, size=value_of(size)))
+        return index  # type: ignore[no-any-return]
 
     def _basic_index(self, items: list[Any]) -> tuple[Self, dict[int, Self]]:
         """The view that ints and slices select, and the tensors that pick along its axes.
@@ -109,7 +132,7 @@ class Indexing(Scattering):
                 picks[len(shape)] = self._tensor(item).flatten()
                 shape.append(item.numel())
             else:
-                picks[len(shape)] = self._tensor(item)
+                picks[len(shape)] = self._checked_pick(item, self.shape[axis])
                 shape.append(self.shape[axis])
             axis += _axes_taken(item)
         return view.reshape(shape) if tuple(shape) != view.shape else view, picks
@@ -123,7 +146,6 @@ class Indexing(Scattering):
             if index.dtype is bool_:
                 found[axis] = index._true_positions(None, "indexing with a mask", "use `where`")
             else:
-                index._check_range(self.shape[axis], wraps=True)
                 found[axis] = index
         return found
 

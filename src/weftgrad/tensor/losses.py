@@ -1,6 +1,6 @@
 """Loss functions. Each works in at least float32, and `reduction` is "mean", "sum" or "none".
 
-A class number that is out of range adds nothing to the loss, or raises if CHECK=1.
+A class number that is out of range raises when it is computed. With CHECK=0 it adds nothing.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from weftgrad.tensor.arguments import broadcasts_to, check_choice
 from weftgrad.tensor.linalg import LinearAlgebra
 from weftgrad.tensor.modes import statistic_type
 from weftgrad.tensor.promotion import as_float, concrete, promote
+from weftgrad.tensor.scattering import BAD_CLASS
 
 LOWEST_LOG = -100.0  # As in torch, so that a confident mistake costs much, but not infinity.
 
@@ -40,8 +41,8 @@ class Losses(LinearAlgebra):
             raise ShapeError(f"{scores} need labels of shape {expected}, not {labels.shape}")
         if not labels.dtype.is_int:
             raise DTypeError(f"labels must be integers, not {labels.dtype}")
-        labels._check_range(self.shape[axis], ignored=ignored)
-        return labels
+        message = BAD_CLASS + f" (ignore_index is {ignored})"
+        return labels._checked(self.shape[axis], ignored=ignored, message=message)
 
     def sparse_categorical_crossentropy(
         self,
@@ -90,7 +91,7 @@ class Losses(LinearAlgebra):
         self,
         Y: Self,
         weight: Self | None = None,
-        ignore_index: int | None = None,
+        ignore_index: int | None = -100,
         reduction: str = "mean",
     ) -> Self:
         """Of log-probabilities, with the classes on axis 1. A mean is weighted by class."""

@@ -18,20 +18,22 @@ from typing import Any, NamedTuple
 
 from weftgrad import settings
 from weftgrad.errors import GradientError, TransformError
-from weftgrad.graph.primitives import Detach, Graph, Identity, Slot
+from weftgrad.graph.primitives import Checked, Detach, Graph, Identity, Slot
 from weftgrad.graph.views import Slice
 from weftgrad.ir import watching
 from weftgrad.ir.dtype import float32
 from weftgrad.ir.expr import Const, Expr
 from weftgrad.ir.index import Bound, Var
-from weftgrad.ir.node import N, Node, digest, substitute, walk
+from weftgrad.ir.node import N, Node, digest, postorder, substitute, walk
 from weftgrad.ir.plan import Placement, Plan
 from weftgrad.kernel.passes import Options
 from weftgrad.runtime.buffer import Buffer
 from weftgrad.runtime.cache import Recent
+from weftgrad.runtime.checks import Check
 from weftgrad.runtime.device import Device
 from weftgrad.runtime.executable import Executable
 from weftgrad.runtime.loading import load_or_build
+from weftgrad.tensor.checks import check_of, largest_distance
 from weftgrad.tensor.record import Example, Record, Unavailable
 from weftgrad.tensor.transfers import Place, devices_of, wanted_devices
 
@@ -75,6 +77,7 @@ class Launch:
     scalars: list[Buffer]
     bound: list[Bound]  # The values of its variables.
     meaning: tuple[Any, ...]  # Equal for equal graphs, whatever is compiled in or prepared.
+    checks: list[Check]  # Each has a result of the executable, after those that were asked for.
 
 
 class Request(NamedTuple):
@@ -95,6 +98,7 @@ def find_plan(request: Request) -> Launch:
     key.append(None)
     number = {leaf: i for i, leaf in enumerate(leaves)}
     constants: list[Const] = []
+    checks: list[Check] = []
     for record in order:
         op = record.op
         kind = type(op)
@@ -113,6 +117,8 @@ def find_plan(request: Request) -> Launch:
             )
         else:
             key.append(unbind(op, variables) if op.free else op)
+            if kind is Checked:
+                checks.append(check_of(record, key[-1]))
             for x in record.inputs:
                 key.append(number[x])
     key.append(tuple([number[record] for record in outputs]))
@@ -132,7 +138,7 @@ def find_plan(request: Request) -> Launch:
     else:
         changing = []
     scalars = list(map(_upload, changing, entry.scalar_devices)) if changing else []
-    return Launch(entry.executable, scalars, list(variables), (meaning, constants))  # type: ignore[arg-type]
+    return Launch(entry.executable, scalars, list(variables), (meaning, constants), checks)  # type: ignore[arg-type]
 
 
 @contextmanager
@@ -181,13 +187,20 @@ def graph_of(
     variables = {} if variables is None else variables
     destinations = tuple(map(devices_of, places))
     placements = list(given or [Placement(destinations[0])] * len(leaves))
+    checks = [record for record in order if type(record.op) is Checked]
     wanted = (
         wanted_devices(order, dict(zip(outputs, places, strict=True)))
-        if None in (constants or ())
+        if checks or None in (constants or ())
         else {}
     )
     slots = [Slot(i, *unbind(leaf.hole, variables).fields) for i, leaf in enumerate(leaves)]
     nodes: dict[Record, Expr] = dict(zip(leaves, slots, strict=True))
+
+    def add(record: Record) -> None:
+        inputs = [nodes[x] for x in record.inputs]
+        op = unbind(record.op, variables)
+        nodes[record] = inputs[0] if type(op) is Checked else op.with_inputs(inputs)
+
     remaining = iter(constants or ())
     for record in order:
         if isinstance(record.op, Const) and next(remaining, record.op) is None:
@@ -195,11 +208,15 @@ def graph_of(
             placements.append(Placement(wanted[record][:1]))
             nodes[record] = slots[-1].cast(record.dtype)
         else:
-            nodes[record] = unbind(record.op, variables).with_inputs(
-                nodes[x] for x in record.inputs
-            )
+            add(record)
+    distances = [largest_distance(record, set(leaves)) for record in checks]
+    for record in postorder(distances, lambda x: () if x in nodes else x.inputs):
+        if record not in nodes:
+            add(record)
+    destinations += tuple(wanted[record] for record in checks)
     watching.watcher.made_graph(nodes)
-    results, numbers = tuple(nodes[record] for record in outputs), tuple(variables.values())
+    results = tuple(nodes[record] for record in (*outputs, *distances))
+    numbers = tuple(variables.values())
     return Graph(
         results, tuple(slots), numbers, overwrites, tuple(placements), destinations, steady
     )

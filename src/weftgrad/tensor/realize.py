@@ -12,6 +12,7 @@ from weftgrad.graph.views import Reshape, View
 from weftgrad.ir.expr import effort
 from weftgrad.ir.plan import Placement
 from weftgrad.runtime.buffer import Buffer, Stored
+from weftgrad.runtime.checks import raise_failed_check
 from weftgrad.runtime.device import LOCK, Device
 from weftgrad.runtime.interrupts import Deferred, Uninterrupted
 from weftgrad.runtime.run import run
@@ -55,8 +56,10 @@ def compute(roots: Mapping[Record, Place], realize: bool) -> None:
             commit()
             del commit  # It held the old values, whose memory may now be free to claim.
             if launch is not None:
-                run(launch.executable, regions, tuple([b.value for b in launch.bound]), outputs)
+                values = tuple([b.value for b in launch.bound])
+                run(launch.executable, regions, values, outputs, launch.checks)
             publish_writes()
+        raise_failed_check()
 
 
 def placement_of(record: Record, place: Place) -> Placement:

@@ -1,7 +1,7 @@
 """Gather and scatter: reading and writing along one axis, at places that a tensor names.
 
-An index outside [0, size) reads 0 and writes nothing, or raises if CHECK=1. That includes negative
-ones: torch refuses them here, and tinygrad programs use -1 to mean no element.
+An index outside [0, size) raises when it is computed, as negative ones do in torch. With CHECK=0 it
+reads 0 and writes nothing.
 """
 
 from __future__ import annotations
@@ -14,25 +14,21 @@ from weftgrad.graph.views import with_axis
 from weftgrad.ir.dtype import DType, Number, bool_, int32, int64, widened
 from weftgrad.ir.expr import Op
 from weftgrad.ir.index import Size
-from weftgrad.settings import CHECK
-from weftgrad.tensor.arguments import at_least, check_choice, to_axis, to_size, value_of
+from weftgrad.tensor.arguments import at_least, check_choice, to_axis, to_size
+from weftgrad.tensor.checks import checked
 from weftgrad.tensor.core import Core
 from weftgrad.tensor.record import Record, apply, full, positions
 from weftgrad.tensor.scans import Scans
 
+BAD_CLASS = "the class index {index} is out of bounds for {size} classes"
 _COMBINERS = {"sum": Op.ADD, "prod": Op.MUL, "mean": Op.ADD, "amax": Op.MAX, "amin": Op.MIN}
 _ON_BOOL = {Op.ADD: Op.MAX, Op.MUL: Op.MIN}
 
 
 class Scattering(Scans):
-    def _check_range(self, size: Size, wraps: bool = False, ignored: int | None = None) -> None:
-        """With CHECK=1, reads these indices and raises for one that is out of bounds."""
-        if not CHECK:
-            return
-        values, size = self.numpy(), value_of(size)
-        outside = (values < (-size if wraps else 0)) | (values >= size)
-        for index in values[outside & (values != ignored)][:1]:
-            raise ShapeError(f"index {index} is out of bounds for an axis of size {size}")
+    def _checked(self, size: Size, **options: Any) -> Self:
+        """The same indices. Computing anything from them raises if one is out of range."""
+        return self._result(checked(self._value, size, **options))
 
     def _lined_up(self, dim: int, index: Self) -> tuple[Self, int]:
         """The part of this tensor that `index` covers, and the axis. A scalar gets an axis."""
@@ -44,7 +40,6 @@ class Scattering(Scans):
         if max(index.ndim, 1) != x.ndim or not all(map(at_least, x.shape, covered)):
             given = f"indices of shape {index.shape}"
             raise ShapeError(f"{given} do not fit {self.shape} along axis {dim}")
-        index._check_range(x.shape[axis])
         return x if covered == x.shape else x.shrink_to(covered), axis
 
     def _taken(self, axis: int, index: Self) -> Self:
@@ -55,6 +50,7 @@ class Scattering(Scans):
         """out[i, j] = self[index[i, j], j] for dim 0, and so on."""
         index = self._tensor(index)
         source, axis = self._lined_up(dim, index)
+        index = index._checked(source.shape[axis])
         if not index.ndim:
             return source._taken(axis, index.reshape(1)).reshape(())
         return source._taken(axis, index)
@@ -94,7 +90,7 @@ class Scattering(Scans):
         if values.ndim != len(shape) or not all(map(at_least, values.shape, shape)):
             raise ShapeError(f"cannot scatter values of shape {src.shape} by indices {index.shape}")
         old, new = target._value, values.shrink_to(shape)._value
-        places = index._value.reshape(shape)
+        places = checked(index._value, target.shape[axis]).reshape(shape)
         if reduce is None:
             written = apply(Scatter, [old, places, new], axis, None)
         else:
@@ -112,8 +108,8 @@ class Scattering(Scans):
         classes = to_size(num_classes)
         if not at_least(classes, 0):
             raise ShapeError(f"one_hot needs the number of classes, not {num_classes}")
-        self._check_range(classes)
-        return self._result(self._is_class(classes).cast(int32))
+        labels = self._checked(classes, message=BAD_CLASS)
+        return self._result(labels._is_class(classes).cast(int32))
 
     def _is_class(self, classes: Size) -> Record:
         """Along a new last axis: whether each element is that class."""

@@ -53,6 +53,7 @@ class Scope:
 class _Current(threading.local):
     trace: Trace | None = None
     scopes: tuple[Scope, ...] = ()
+    describe_place: Callable[[], str] | None = None  # For errors, in place of the user's line.
     computations = 0  # How often this thread has given records their buffers.
 
     def __init__(self) -> None:

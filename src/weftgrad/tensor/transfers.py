@@ -80,7 +80,7 @@ def wanted_devices(
 ) -> dict[Record, Devices]:
     """For each record of a graph, and each leaf: the devices of its first user."""
     wanted = {record: devices_of(place) for record, place in outputs.items()}
-    for record in reversed(order):
+    for record in filter(wanted.__contains__, reversed(order)):  # Others need no kernel.
         if isinstance(op := record.op, Transfer) and record not in outputs:
             wanted[record] = op.destination
         for x in record.inputs:

@@ -32,7 +32,7 @@ def non_max_suppression(
         best = left.where(scores, -math.inf).argmax(2, True).cast(int64)
         chosen.append(left.any(2, True).where(best, -1))
         place = best.unsqueeze(3).expand(batch, classes, 1, 2)
-        its_low, its_high = low.gather(2, place), high.gather(2, place)
+        its_low, its_high = low._taken(2, place), high._taken(2, place)
         shared = (high.minimum(its_high) - low.maximum(its_low)).relu().prod(3)
         union = (high - low).prod(3) + (its_high - its_low).prod(3) - shared
         left = left & counting(count).ne(best) & ~(shared / union > most_overlap)

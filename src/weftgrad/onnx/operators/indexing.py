@@ -21,6 +21,7 @@ from weftgrad.onnx.operators.table import (
     true_positions,
 )
 from weftgrad.onnx.values import Value
+from weftgrad.settings import Context
 from weftgrad.tensor import Tensor
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
@@ -28,6 +29,18 @@ _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean"
 
 def _from_start(index: Tensor, length: int) -> Tensor:
     return (index < 0).where(index + length, index)
+
+
+def _position(index: Tensor, length: int) -> Tensor:
+    """Checked first, so that an error names the index as the model has it."""
+    return _from_start(index._checked(length, wraps=True), length)
+
+
+def _scatter(x: Tensor, axis: int, places: Tensor, updates: Tensor, reduction: str) -> Tensor:
+    with Context(CHECK=0):  # `_position` has checked them.
+        if reduction == "none":
+            return x.scatter(axis, places, updates)
+        return x.scatter_reduce(axis, places, updates, choose("reduction", reduction, _REDUCTIONS))
 
 
 @operator("Gather")
@@ -43,7 +56,9 @@ def gather(x: Tensor, indices: Value, *, run: Run, axis: int = 0) -> Tensor:
 
 @operator("GatherElements")
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return x.gather(axis, _from_start(indices, x.shape[axis]))
+    places = _position(indices, x.shape[axis])
+    with Context(CHECK=0):
+        return x.gather(axis, places)
 
 
 def _flat_positions(indices: Tensor, sizes: tuple[int, ...]) -> Tensor:
@@ -52,7 +67,7 @@ def _flat_positions(indices: Tensor, sizes: tuple[int, ...]) -> Tensor:
         raise ShapeError(f"indices of shape {indices.shape} do not fit axes of {sizes}")
     flat = Tensor.zeros(indices.shape[:-1], dtype=int64)
     for i, length in enumerate(sizes):
-        index = _from_start(indices[..., i], length)
+        index = _position(indices[..., i], length)
         flat = ((flat >= 0) & (index >= 0) & (index < length)).where(flat * length + index, -1)
     return flat
 
@@ -64,21 +79,15 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     rows = x.reshape(math.prod(batch), math.prod(sizes), math.prod(item))
     count = math.prod(indices.shape[batch_dims:-1])
     places = _flat_positions(indices, sizes).reshape(rows.shape[0], count, 1)
-    picked = rows.gather(1, places.expand(rows.shape[0], count, rows.shape[2]))
+    picked = rows._taken(1, places.expand(rows.shape[0], count, rows.shape[2]))
     return picked.reshape((*indices.shape[:-1], *item))
-
-
-def _scatter(x: Tensor, axis: int, places: Tensor, updates: Tensor, reduction: str) -> Tensor:
-    if reduction == "none":
-        return x.scatter(axis, places, updates)
-    return x.scatter_reduce(axis, places, updates, choose("reduction", reduction, _REDUCTIONS))
 
 
 @operator("Scatter", "ScatterElements")
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
 ) -> Tensor:
-    return _scatter(x, axis, _from_start(indices, x.shape[axis]), updates, reduction)
+    return _scatter(x, axis, _position(indices, x.shape[axis]), updates, reduction)
 
 
 @operator("ScatterND")

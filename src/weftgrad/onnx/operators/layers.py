@@ -53,7 +53,7 @@ def determinant(x: Tensor, *, run: Run) -> Tensor:
     for k in range(size):
         best = (rows >= k).where(rest[..., k : k + 1].abs(), -1).argmax(-2, True)
         swapped = rows.eq(k).where(best, rows.eq(best).where(k, rows))
-        rest = rest.gather(-2, swapped.expand(rest.shape))
+        rest = rest._taken(-2, swapped.expand(rest.shape))
         row = rest[..., k : k + 1, :]
         pivot = row[..., k : k + 1]
         result = result * best.eq(k).where(pivot, -pivot).reshape(result.shape)

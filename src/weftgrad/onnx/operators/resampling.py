@@ -144,7 +144,7 @@ def sampled(x: Tensor, taps: Sequence[Sequence[tuple[Tensor, Any]]]) -> Tensor:
         for (position, share), length in zip(corner, image, strict=True):
             index = index * length + position.cast(int64).clip(0, length - 1)
             weight, inside = weight * share, inside & (position >= 0) & (position < length)
-        picked = flat.gather(2, index.unsqueeze(1).expand(*x.shape[:2], index.shape[1]))
+        picked = flat._taken(2, index.unsqueeze(1).expand(*x.shape[:2], index.shape[1]))
         weight = weight.expand(index.shape).unsqueeze(1)
         terms.append(inside.unsqueeze(1).where(picked * weight, 0))
     return functools.reduce(Tensor.add, terms)

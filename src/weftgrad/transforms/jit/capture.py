@@ -20,6 +20,7 @@ from weftgrad.ir.index import Bound, Index
 from weftgrad.ir.node import substitute
 from weftgrad.ir.plan import Placement
 from weftgrad.runtime.buffer import Buffer
+from weftgrad.runtime.checks import raise_failed_check
 from weftgrad.runtime.device import Device
 from weftgrad.runtime.interrupts import Uninterrupted
 from weftgrad.runtime.prepared import Prepared
@@ -333,9 +334,11 @@ class Capture:
                 _cell_of(owner, arguments).grad = restore(grad)
             if launch := self.launch:
                 values = [rebound.get(b, b).value for b in launch.bound] if launch.bound else ()
-                run(launch.executable, regions, tuple(values), outputs)
+                run(launch.executable, regions, tuple(values), outputs, launch.checks)
             if self.writes:
                 publish_writes()
+        if launch and launch.checks:
+            raise_failed_check()
         if type(self.returned) is _Result:
             return restore(self.returned)
         return map_results(restore, self.returned, fresh=True)

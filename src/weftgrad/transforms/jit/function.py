@@ -221,9 +221,9 @@ class TinyJit(Generic[R]):
         if traced.entanglement or signature.keeps_tensors:
             return traced.finish()
         capture = self._capture(traced, self._is_steady)
-        self._realize_kept(traced, signature)
-        del traced
-        return capture.replay(call.tensors, call.bounds)
+        kept = traced.kept()
+        del traced  # It holds the old values, whose memory the replay may want.
+        return self._first_replay(capture, call, signature, kept)
 
     def _trace_watched(self, call: Arguments, signature: _Signature) -> tuple[Any, Obstacle | None]:
         roots = [(_label(x), x) for x in (self._function, *call.objects)]
@@ -247,8 +247,7 @@ class TinyJit(Generic[R]):
             return traced.finish(), obstacle
 
         capture = self._capture(traced, self._is_steady)
-        if obstacle:
-            self._realize_kept(traced, signature)
+        out_of_sight = traced.kept() if obstacle else []
         del traced
         # The guard should leave nothing out. To be sure, a second trace must come out the same.
         fingerprint = capture.fingerprint()
@@ -264,7 +263,7 @@ class TinyJit(Generic[R]):
             variant = _Variant(capture, fingerprint, after, _pinned(call, after))
             signature.variants = [variant, *signature.variants[: MOST_VARIANTS - 1]]
             self._is_repeatable = True
-        return capture.replay(call.tensors, call.bounds), obstacle
+        return self._first_replay(capture, call, signature, out_of_sight), obstacle
 
     def _capture(self, traced: TracedCall, is_steady: Callable[[Cell], bool]) -> Capture:
         capture = traced.capture(is_steady)
@@ -273,11 +272,14 @@ class TinyJit(Generic[R]):
             capture.prepared = known or self._packed.put(prepare, Prepared(prepare))
         return capture
 
-    def _realize_kept(self, traced: TracedCall, signature: _Signature) -> None:
-        """Left lazy, they would hold on to this call's weights."""
-        if kept := traced.kept():
+    def _first_replay(
+        self, capture: Capture, call: Arguments, signature: _Signature, kept: list[Tensor]
+    ) -> Any:
+        result = capture.replay(call.tensors, call.bounds)
+        if kept:  # Left lazy, they would hold on to this call's weights.
             signature.keeps_tensors = True
             Tensor.realize(*kept)
+        return result
 
 
 def _label(root: Any) -> str:

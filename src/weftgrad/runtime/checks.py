@@ -1,0 +1,53 @@
+"""Turns what kernels found out about their indices into errors.
+
+No kernel stops at a bad index: it reads 0 or writes nothing. For each check, the plan has one more
+result, the largest distance of an index from the lowest allowed. That is read once the run is over,
+so an error never costs a tensor. Reading it would stall a GPU, so there it waits for another read.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from weftgrad.errors import ShapeError
+from weftgrad.ir.index import Size, Var, evaluate
+from weftgrad.runtime.buffer import Buffer
+from weftgrad.runtime.device import Device
+
+MOST_UNREAD = 1024  # A program that never reads anything waits for its GPU this often.
+
+
+class Check(NamedTuple):
+    low: Size
+    size: Size  # One past the highest allowed.
+    is_signed: bool
+    message: str  # With {index} and {size} in it.
+    origin: str
+
+
+class _Unread(threading.local):
+    def __init__(self) -> None:
+        self.checks: list[tuple[Check, Mapping[Var, int], Buffer]] = []
+
+
+unread = _Unread()
+
+
+def raise_failed_check(wait: bool = False) -> None:
+    """Unless it may `wait`, it looks only if the host has run the last plan to its end."""
+    if not (checks := unread.checks):
+        return
+    queues = Device[checks[-1][2].allocator.device].queues
+    if not (wait or queues is None or queues.holds_the_host or len(checks) > MOST_UNREAD):
+        return
+    unread.checks = []
+    for check, variables, buffer in checks:
+        buffer.read_into(memoryview(data := bytearray(buffer.nbytes)))
+        distance, low = int.from_bytes(data, sys.byteorder), evaluate(check.low, variables)
+        if distance >= (size := evaluate(check.size, variables)) - low:
+            half = 1 << (8 * buffer.nbytes - 1)  # The distance of a negative index has wrapped.
+            index = (distance + low + half) % (2 * half) - half if check.is_signed else distance
+            raise ShapeError(check.message.format(index=index, size=size) + check.origin)

@@ -33,12 +33,13 @@ class _Counters:
 
     @property
     def mem_used_per_device(self) -> defaultdict[str, int]:
-        while self._dead:  # Its body makes no call, so neither a thread nor a signal can split it.
+        while True:  # Its body makes no call, so neither a thread nor a signal can split it.
+            if not self._dead:  # As the loop's condition, this could be out of date by now.
+                return self._used
             reference = self._dead[-1]
             device, nbytes = self._counted[reference]
             del self._dead[-1], self._counted[reference]
             self._used[device] -= nbytes
-        return self._used
 
     @property
     def mem_used(self) -> int:

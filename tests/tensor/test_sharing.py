@@ -1,5 +1,6 @@
 """DLPack and raw addresses: both sides see one memory, and nothing else changes with it."""
 
+import copy
 import gc
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import torch
 from support import check, stored
 
-from weftgrad import Tensor, TinyJit, dtypes, from_dlpack
+from weftgrad import GlobalCounters, Tensor, TinyJit, dtypes, from_dlpack, nn, vmap
 from weftgrad.errors import DeviceError, DTypeError
 
 A = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -61,8 +62,8 @@ def test_writes_show_on_both_sides_and_copies_stay_apart(make):
     array[:] = 7
     check(pending, (A + 1) * 2)
     check(source, A * 3)
-    for copy in copies:
-        check(copy, A)
+    for kept in copies:
+        check(kept, A)
 
 
 @pytest.mark.parametrize("make", [imported, exported])
@@ -75,6 +76,88 @@ def test_a_jitted_function_reads_and_writes_shared_memory(make):
         results.append(double())
         check(array, np.full((3, 4), 2 * i))
     assert [result.max().item() for result in results] == [0, 2, 4, 6, 8]
+
+
+def read_only():
+    view = (array := A.copy()).view()
+    view.flags.writeable = False
+    return from_dlpack(view), array
+
+
+USES = [
+    lambda x: x * 2,
+    lambda x: 2 - x.T[1:],
+    lambda x: Tensor(A) + x,
+    lambda x: x @ x.T,
+    lambda x: x.softmax(1),
+    lambda x: x[Tensor([2, 0])],
+    lambda x: x[0].expand(5, 4).pad(((1, 0), (0, 0))),
+    lambda x: Tensor(A)[x[0, :3].int()],
+    lambda x: (x > 5).where(x, 0).cat(x),
+    lambda x: x.to("CPU:1"),
+    lambda x: Tensor.zeros(3, 4).assign(x),
+    lambda x: Tensor.zeros(3, 4).replace(x),
+    lambda x: Tensor(x),
+    lambda x: (x * x[0]).sum().gradient(x)[0],
+    vmap(lambda row: row * row),
+    Tensor.contiguous,
+    copy.deepcopy,
+]
+
+
+@pytest.mark.parametrize("make", [imported, exported, from_blob, read_only])
+def test_an_expression_sees_the_values_of_its_moment(make):
+    tensor, array = make()
+    results = [use(tensor) for use in USES * 2]  # A repeated call takes a shortcut.
+    array[:] = -1
+    for result, use in zip(results, USES * 2, strict=True):
+        check(result, use(Tensor(A)).numpy())
+    check(tensor, array)
+
+
+def test_an_expression_from_before_the_export_keeps_its_values_and_gradient():
+    x = Tensor(A, requires_grad=True)
+    hidden = (x * 2).realize()
+    earlier = hidden * 3
+    np.from_dlpack(hidden)[:] = 1
+    later = hidden * hidden
+    check(earlier, A * 6)
+    check((earlier + later).sum().gradient(x)[0], np.full((3, 4), 6 + 4))
+
+
+@pytest.mark.parametrize("make", [imported, exported, read_only])
+def test_a_view_stays_live_after_it_is_read(make):
+    tensor, array = make()
+    row, double = tensor[1], TinyJit(lambda x: x * 2)
+    for i in range(4):
+        array[:] = i
+        check(row, [i] * 4)
+        check(double(row), [2 * i] * 4)
+        check(row[1:] + 0, [i] * 3)
+
+
+def test_writes_from_both_sides_take_effect_in_order():
+    tensor, array = imported()
+    tensor[0] += 1
+    array[0] *= 2
+    array[1] = 0
+    check(tensor, [(A[0] + 1) * 2, [0] * 4, A[2]])
+
+
+def test_only_the_part_that_is_used_is_copied():
+    data, before = from_dlpack(np.zeros((1000, 100), np.float32)), GlobalCounters.mem_used
+    batches = data[5:7] * 2, data[Tensor([1, 9])] * 2, data.T[:, 3].sum()
+    assert GlobalCounters.mem_used - before < data.nbytes() / 100 and len(batches) == 3
+
+
+@Tensor.train()
+def test_a_shared_weight_trains_on_a_refilled_batch():
+    (w, weights), (x, batch) = imported(), imported()
+    optimizer = nn.optim.SGD([w], lr=1.0)
+    ((w * x).sum() + (w * x).sum()).backward()
+    batch[:] = 0
+    optimizer.step()
+    check(weights, -A)
 
 
 def test_a_clone_from_before_the_export_is_not_shared():

@@ -134,6 +134,7 @@ class Optimizer:
                 if (master := self.master_weights[i]) is not None:
                     new = master.assign(new.cast(master.dtype))
                 param = self.params[i]
+                param._cell.storage.keeps_history_until = 0  # Even if a replay made the gradient.
                 param.assign(new.cast(param.dtype).to(param.device))
         own = [t for t in (*self.master_weights, self.rounding_offset) if t is not None]
         # A gradient that stayed lazy would hold on to the old weights, and force a copy of them.

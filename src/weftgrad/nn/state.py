@@ -16,6 +16,7 @@ from weftgrad.nn.naming import held_directly, named_tensors
 from weftgrad.nn.optimizer import Optimizer
 from weftgrad.nn.schedules import Schedule
 from weftgrad.runtime.interrupts import Uninterrupted
+from weftgrad.settings import Context
 from weftgrad.tensor import Tensor
 from weftgrad.tensor.journal import undone_on
 
@@ -99,7 +100,7 @@ def load_state_dict(
         values = [_fitted(name, state_dict[name], target) for name, target in targets.items()]
         if realize and values:
             Tensor.realize(*values)
-    with Uninterrupted():
+    with Uninterrupted(), Context(NO_GRAD=0):  # Or the tensors would keep their old history.
         for target, value in zip(targets.values(), values, strict=True):
             _overwrite(target, value)
     if realize and values:

@@ -15,15 +15,16 @@ from typing import Any, Self
 import numpy as np
 
 from weftgrad.errors import DeviceError, DTypeError, JitError, ShapeError
-from weftgrad.graph.primitives import Contiguous, Detach
+from weftgrad.graph.primitives import Contiguous, Detach, Returned
 from weftgrad.ir.dtype import DType, Number, float32
 from weftgrad.ir.index import Index, Size, high, prod
 from weftgrad.ir.plan import Placement
 from weftgrad.runtime.checks import raise_failed_check
 from weftgrad.runtime.device import LOCK, Device
 from weftgrad.settings import NO_GRAD
-from weftgrad.tensor import history, host
+from weftgrad.tensor import host, writes
 from weftgrad.tensor.arguments import broadcast, to_axis, to_size
+from weftgrad.tensor.backlog import backlog
 from weftgrad.tensor.promotion import (
     DTypeLike,
     concrete,
@@ -36,7 +37,8 @@ from weftgrad.tensor.promotion import (
 )
 from weftgrad.tensor.realize import compute, placement_of
 from weftgrad.tensor.record import Call, Record, apply, scalar
-from weftgrad.tensor.storage import Cell, Storage, View
+from weftgrad.tensor.snapshots import isolated
+from weftgrad.tensor.storage import Cell, Storage, View, shared
 from weftgrad.tensor.tracing import current
 from weftgrad.tensor.transfers import Place, PlaceLike, moved, place_of, to_placement
 
@@ -90,6 +92,8 @@ class Core:
     @classmethod
     def _of(cls, value: Record, device: Place | None) -> Self:
         """A new tensor with this value, and a Storage of its own."""
+        if shared:
+            value = isolated(value)
         if NO_GRAD.value and value.inputs:
             value = apply(Detach, [value])
         elif value.owner is not None:
@@ -106,13 +110,21 @@ class Core:
                         f"tensors are on different devices, {device} and {theirs}: use .to()"
                     )
                 device = theirs
-        return self._of(value, device)
+        result = self._of(value, device)
+        if result._cell.serial > backlog.next_poll:
+            backlog.poll()
+        for x in (self, *operands):
+            if isinstance(x, Core) and x._cell.storage.value.serial < backlog.epoch_start:
+                backlog.examine(x._cell)
+        return result
 
     def _view(self, value: Record) -> Self:
         """A tensor that shares this one's Storage. `value` is one view of this one's value."""
         if value.owner is not None:
             value = value.again()
         cell = View(self._cell, value)
+        if cell.storage.value.serial < backlog.epoch_start:
+            backlog.examine(cell)
         if NO_GRAD.value:
             cell = View(cell, apply(Detach, [value]))
         view = type(self).__new__(type(self))._attach(cell)
@@ -208,7 +220,7 @@ class Core:
         return self._twin(self.detach().clone()._cell)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self._twin(deepcopy(self._cell, memo))
+        return self._twin(_isolated_copy(self._cell, memo))
 
     def _twin(self, cell: Cell) -> Self:
         """A tensor for a new cell, with this one's flags."""
@@ -239,6 +251,8 @@ class Core:
 
     def _to_realize(self) -> Record:
         whole = self._cell.storage.value
+        if type(self._value.op) is Returned:  # Even as a view, it has a history of its own.
+            return self._value
         is_part = high(self.numel()) < high(prod(whole.shape))
         # A small part of a large expression does not need the rest, unless that has been written.
         if whole.buffer is None and is_part and not self._cell.storage.version:
@@ -269,10 +283,6 @@ class Core:
             raise ShapeError(f"item() needs exactly one element, but the shape is {self.shape}")
         return self.numpy().item()
 
-    def data(self) -> memoryview:
-        """The elements of `numpy()`."""
-        return self.numpy().data
-
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         if copy is False:
             raise ValueError("a tensor is always copied when it becomes an array")
@@ -300,16 +310,8 @@ class Core:
             with LOCK:
                 for cell in (self._cell, self._cell.storage):  # A constant takes on a device.
                     cell.device = cell.device or fitted._cell.device
-                self._cell.write(self._detached_if_weight(fitted._value))
+                writes.write(self._cell, fitted._value)
         return self
-
-    def _detached_if_weight(self, new: Record) -> Record:
-        """After `w -= lr * w.grad`, later gradients must stop at w, and not enter the last loss."""
-        storage = self._cell.storage
-        grads = [cell.grad._value for cell in {self._cell, storage} if cell.grad is not None]
-        if storage.is_trained or any(history.reads(new, grad) for grad in grads):
-            return apply(Detach, [new])
-        return new
 
     def replace(self, x: Core) -> Self:
         """Makes this tensor stand for another value of the same shape, in any dtype.
@@ -318,11 +320,10 @@ class Core:
         """
         if x.shape != self.shape:
             raise ShapeError(f"cannot replace a tensor of shape {self.shape} with {x.shape}")
-        old, self._weak = self._cell, x._weak
-        new = Storage(self._detached_if_weight(x._value).again(), x._cell.device)
-        new.requires_grad, new.grad, old.tensor = old.requires_grad, old.grad, None
-        new.is_trained = old.storage.is_trained
-        return self._attach(new)
+        with LOCK:
+            new = writes.replacement(self._cell, isolated(x._value), x._cell.device)
+            self._cell.tensor, self._weak = None, x._weak
+            return self._attach(new)
 
     def clone(self, device: PlaceLike = None) -> Self:
         """The same values in a tensor of their own. Gradients pass."""
@@ -398,6 +399,12 @@ class Core:
     def cast(self, dtype: DTypeLike) -> Self:
         """A float becomes an integer by dropping its fraction."""
         return self._result(self._value.cast(to_dtype(dtype)))
+
+
+def _isolated_copy(cell: Cell, memo: dict[int, Any]) -> Cell:
+    if (storage := cell.storage).is_shared and id(storage) not in memo:
+        memo[id(storage)] = Storage(apply(Detach, [isolated(storage.value)]), storage.device)
+    return deepcopy(cell, memo)
 
 
 def _from_number(number: Number | Index, dtype: DType | None) -> tuple[Record, bool]:

@@ -2,16 +2,14 @@
 
 History is what a gradient needs, and also what would make a loop's memory grow. So:
 
-- It is kept while it leads to a tensor with `requires_grad=True`, until that tensor is assigned
-  or, after `realize`, until `backward` has run.
+- It is kept while it leads to a tensor with `requires_grad=True`: after `realize`, until `backward`
+  has run, and always only until that tensor is assigned. An unseen write (see `writes.py`) before
+  any backward pass does not count, and the value that it overwrites stays *open*.
 - Otherwise `realize` drops it. Reading a value (`numpy`, `item`) keeps it, through a chain of at
   most `MOST_GENERATIONS` computed values.
 
 Either way the record's Past notes, weakly, which live tensors it depends on. A gradient that
 would have to cross a dropped history can then raise, rather than silently be zero.
-
-Weights stay leaves. A write has no history if an optimiser holds its target, or if it reads the
-target's own `grad`.
 """
 
 from __future__ import annotations
@@ -20,10 +18,11 @@ import os
 import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from weftgrad.graph.primitives import Detach
 from weftgrad.ir.node import postorder
-from weftgrad.tensor.record import Record
+from weftgrad.tensor.record import Record, next_serial
 from weftgrad.tensor.storage import Cell, Storage, forget_history
 
 MOST_GENERATIONS = 32
@@ -31,6 +30,7 @@ _MOST_COPIED = 256  # A longer list of sources is linked to, so that a long loop
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 Line = tuple[str, int]
+T = TypeVar("T")
 
 
 def users_line(depth: int = 1) -> Line:
@@ -42,7 +42,16 @@ def users_line(depth: int = 1) -> Line:
 
 
 class Past:
-    __slots__ = ("earlier", "generation", "line", "owners", "realized", "sources")
+    __slots__ = (
+        "earlier",
+        "generation",
+        "line",
+        "owners",
+        "realized",
+        "serial",
+        "sources",
+        "spent",
+    )
 
     def __init__(self, items: Iterable[Record | Past], line: Line, realized: bool) -> None:
         self.sources: list[weakref.ref[Record]] = []
@@ -55,6 +64,9 @@ class Past:
                 self.sources.append(weakref.ref(item))
                 self.owners.append(item.owner)
         self.line, self.realized, self.generation = line, realized, 0
+        self.serial = next_serial()
+        # Weights that had been overwritten by then, as a bit mask and what each bit stands for.
+        self.spent: tuple[int, Sequence[weakref.ref[Cell] | None]] = 0, ()
 
     @classmethod
     def after(cls, inputs: Sequence[Record]) -> Past:
@@ -70,11 +82,19 @@ class Past:
         return cls(items, users_line(depth=5), realized=True)
 
     def nearest(self) -> list[Record]:
-        return [r for ref in self.sources if (r := ref()) is not None and r.is_current()]
+        return [r for ref in self.sources if (r := ref()) is not None and _is_open(r)]
 
     def everything(self) -> Iterator[Record]:
         for past in postorder([self], lambda past: past.earlier):
             yield from past.nearest()
+
+    def overwritten(self) -> Iterator[Cell]:
+        """The variables that it depends on by an earlier value, leaving out `earlier`."""
+        pairs = zip(self.sources, self.owners, strict=True)
+        gone = [owner for source, owner in pairs if (r := source()) is None or not _is_open(r)]
+        for owner in (*gone, *_members(*self.spent)):
+            if (cell := owner and owner()) and cell.storage.variable_since < self.serial:
+                yield cell
 
     def involves(self, cell: Cell) -> bool:
         """Whether it depends on this cell's present value, or on one that it had."""
@@ -87,9 +107,26 @@ def _is_tracked(record: Record) -> bool:
     return cell is not None and cell.requires_grad is True
 
 
+def _is_open(record: Record) -> bool:
+    """Whether it is a tensor's value, or one whose gradient may still be added to that's."""
+    if (cell := record.cell()) is None:
+        return False
+    if cell.holds(record):
+        return True
+    storage = cell.storage
+    is_same = record.serial >= storage.open_since and record.serial >= storage.variable_since
+    return is_same and cell.requires_grad is True
+
+
+def is_written_weight(record: Record) -> bool:
+    """However its value was found, the earlier values of weights get no gradient through it."""
+    cell = record.cell()
+    return type(cell) is Storage and cell.requires_grad is True and cell.version > 0
+
+
 def inherited(leaf: Record, spare: int = 0) -> list[Record | Past]:
     """What a record that reads this computed one comes to depend on."""
-    items: list[Record | Past] = [leaf] if leaf.is_current() else []
+    items: list[Record | Past] = [leaf] if _is_open(leaf) else []
     if (past := leaf.past) is not None:
         nearest = past.nearest()
         if len(nearest) > _MOST_COPIED + spare:
@@ -108,38 +145,48 @@ def settle(order: Sequence[Record], outputs: Mapping[Record, bool]) -> None:
         for record in outputs:
             forget_history(record)
         return
-    bits: dict[Record | Past, int] = {}
+    bits: dict[Record | Past | Cell, int] = {}
     behind: dict[Record, int] = {}
     spent = 1  # The first bit: it leads to a parameter that has since been assigned.
+    of_cells = 0  # The bits that say which.
     generation = 0
     for record in order:
         mask = 0
         if not record.dtype.is_float:
-            pass
-        elif record.buffer is not None:
-            items = inherited(record, len(order))
-            for item in items:
+            behind[record] = 0
+            continue
+        if record.buffer is not None:
+            for item in inherited(record, len(order)):
                 mask |= bits.setdefault(item, 2 << len(bits))
             if record.inputs:
                 generation = max(generation, record.past.generation + 1)
-            if not items or items[0] is not record:
-                mask |= spent * _is_tracked(record)
-        else:
-            if type(record.op) is not Detach:
-                for x in record.inputs:
-                    mask |= behind[x]
-            if (owner := record.owner) is not None and (cell := owner()) is not None:
-                if cell.holds(record):
-                    mask |= bits.setdefault(record, 2 << len(bits))
-                elif cell.requires_grad is True:
-                    mask |= spent
+            for weight in record.past.overwritten() if record.past else ():
+                if weight.requires_grad:
+                    of_cells |= (bit := bits.setdefault(weight, 2 << len(bits)))
+                    mask |= bit
+        elif type(record.op) is not Detach:
+            for x in record.inputs:
+                mask |= behind[x]
+        if mask & of_cells and (record.differentiated or is_written_weight(record)):
+            mask &= ~of_cells  # See `Backward._unspent`.
+        if (owner := record.owner) is not None and (cell := owner()) is not None:
+            if _is_open(record):
+                mask |= bits.setdefault(record, 2 << len(bits))
+            elif cell.requires_grad is True:
+                mask |= spent
+                if record.serial >= cell.storage.variable_since:
+                    of_cells |= (bit := bits.setdefault(cell, 2 << len(bits)))
+                    mask |= bit
         behind[record] = mask
 
-    by_bit, line = list(bits), users_line()
+    by_bit, line = list[Any](bits), users_line()
+    cells = [weakref.ref(x) if isinstance(x, Cell) else None for x in by_bit] if of_cells else ()
     for record, realized in outputs.items():
         mask = behind.get(record, 0)
-        items = [item for item in _members(mask >> 1, by_bit) if item is not record]
-        record.past = Past(items, line, realized) if items else None
+        items = [x for x in _members((mask & ~of_cells) >> 1, by_bit) if x is not record]
+        record.past = Past(items, line, realized) if items or mask & of_cells else None
+        if mask & of_cells:
+            record.past.spent = (mask & of_cells) >> 1, cells
         readable = not realized and not mask & spent and generation < MOST_GENERATIONS
         if _keep_for_tracked(record, items) or (items and readable):
             record.past.generation = generation
@@ -147,7 +194,7 @@ def settle(order: Sequence[Record], outputs: Mapping[Record, bool]) -> None:
             forget_history(record)
 
 
-def _members(mask: int, by_bit: Sequence[Record | Past]) -> Iterator[Record | Past]:
+def _members(mask: int, by_bit: Sequence[T]) -> Iterator[T]:
     while mask:
         yield by_bit[(mask & -mask).bit_length() - 1]
         mask &= mask - 1

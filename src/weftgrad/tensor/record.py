@@ -45,6 +45,7 @@ class Record:
     __slots__ = (
         "__weakref__",
         "buffer",
+        "differentiated",
         "dtype",
         "hole",
         "inputs",
@@ -69,6 +70,7 @@ class Record:
         self.owner: weakref.ref[Any] | None = None  # The cell whose value this is or was.
         self.past: Any = None  # Once computed, what it depends on: see `history.py`.
         self.times_inlined = 0
+        self.differentiated = 0  # The serial at which a backward pass first came by, if any has.
 
     @property
     def size(self) -> Size:
@@ -216,6 +218,15 @@ class Call(Record):
 
     def returned(self, number: int, value: Record) -> Record:
         return apply(Returned, [apply(Detach, [value]), self], number)
+
+
+def straight_through(source: Record, value: Record) -> Record:
+    """It has the elements of `value`, and its gradient goes to `source` as it is."""
+    return Call([source], 1, tuple).returned(0, value)
+
+
+def is_straight_through(record: Record) -> bool:
+    return isinstance(record, Call) and record.pullback is tuple
 
 
 def apply(kind: Callable[..., Expr], inputs: Sequence[Record], *attributes: Any) -> Record:

@@ -1,7 +1,7 @@
 """Memory shared with other libraries, without a copy: DLPack both ways, and raw addresses.
 
-A shared Storage keeps its address. Their writes show in whatever is computed afterwards, even in
-an expression built earlier. Ours show once they are realized.
+A shared Storage keeps its address. Our writes to it are computed at once. Theirs show in later
+operations, and not in earlier ones: see `snapshots.py`.
 
 NumPy makes and takes the DLPack capsules, and so manages their lifetimes. Types that it lacks pass
 as unsigned integers, and a GPU's memory as the CPU's, with the capsule changed on the way. NumPy
@@ -27,7 +27,7 @@ from weftgrad.ir.plan import Placement
 from weftgrad.runtime.backend import Accelerator, Backend
 from weftgrad.runtime.buffer import Buffer, Home, claim
 from weftgrad.runtime.device import LOCK, Device
-from weftgrad.tensor import host
+from weftgrad.tensor import host, writes
 from weftgrad.tensor.arguments import to_int, to_shape
 from weftgrad.tensor.attention import Attending
 from weftgrad.tensor.promotion import DTypeLike, dtypes, to_dtype
@@ -181,7 +181,7 @@ class Sharing(Attending):
     ) -> Self:
         buffer = Device[device].allocator.borrow(address, math.prod(shape) * dtype.itemsize, owner)
         tensor = cls._of(stored(buffer, Hole(dtype, shape)), device)
-        tensor._cell.storage.home = Home(buffer) if writable else None
+        tensor._cell.storage.share(Home(buffer) if writable else None)
         return tensor
 
 
@@ -220,19 +220,24 @@ def _downloaded(array: np.ndarray[Any, Any], backend: Backend) -> np.ndarray[Any
 def _pin(storage: Storage) -> tuple[int, Any]:
     """Gives the Storage a fixed address. Also gives what keeps that memory alive."""
     with LOCK:
-        record = storage.value
-        compute({record: storage.device or Device.DEFAULT}, realize=True)
+        place = storage.device or Device.DEFAULT
+        compute({storage.value: place}, realize=True)
         if storage.home is None:
+            # Earlier expressions keep the old record, and with it the values of their moment.
+            record = writes.unseen(storage, storage.value)
+            record.differentiated = storage.value.differentiated
+            storage.set(record, provisional=True)
+            compute({record: place}, realize=True)
             # A constant may have been computed on another device than it now counts as being on.
-            placement = Placement(devices_of(storage.device or Device.DEFAULT))
-            buffers, record.buffer = [in_place(record, placement).buffer], None
+            buffers, record.buffer = [in_place(record, Placement(devices_of(place))).buffer], None
             try:
-                claim(buffers, 0)  # A clone may have had the same bytes until now.
+                claim(buffers, 0)  # They, or a clone, may have had the same bytes until now.
             finally:
                 record.buffer = buffers[0]
-        assert isinstance(record.buffer, Buffer)
-        storage.home = storage.home or Home(record.buffer)
-        return record.buffer.address, storage.home
+            assert isinstance(record.buffer, Buffer)
+            storage.share(Home(record.buffer))
+        assert isinstance(storage.value.buffer, Buffer)
+        return storage.value.buffer.address, storage.home
 
 
 def _strided(cell: Cell) -> tuple[int, list[int]] | None:

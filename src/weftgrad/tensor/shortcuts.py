@@ -14,9 +14,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 from weftgrad import settings
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.node import postorder
+from weftgrad.tensor.backlog import backlog
 from weftgrad.tensor.core import Core
 from weftgrad.tensor.record import Record, next_serial
-from weftgrad.tensor.storage import Storage
+from weftgrad.tensor.storage import Storage, shared
 from weftgrad.tensor.transfers import Place
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -45,10 +46,14 @@ def remembered(method: F) -> F:
     def shortcut(self: Core, other: Any = _NOTHING, /, *rest: Any, **options: Any) -> Any:
         cell = self._cell
         records = [value := cell.value]
-        if rest or options:
+        if value.serial < backlog.epoch_start and value.buffer is None:
+            backlog.examine(cell)
+        if rest or options or (shared and _is_any_shared(self, other)):
             return method(self, *([] if other is _NOTHING else [other]), *rest, **options)
         if isinstance(other, Core):
             records.append(theirs := other._cell.value)
+            if theirs.serial < backlog.epoch_start and theirs.buffer is None:
+                backlog.examine(other._cell)
             about: Any = theirs.hole, other._weak, other._cell.device, theirs is value
         elif other is _NOTHING or type(other) is int:
             about = other
@@ -68,12 +73,18 @@ def remembered(method: F) -> F:
         steps, device, is_weak = recipe
         for op, hole, pick in steps:
             records.append(Record(op, pick(records), hole))
-        result = object.__new__(type(self))._attach(Storage(records[-1], device))
+        result = object.__new__(type(self))._attach(made := Storage(records[-1], device))
+        if made.serial > backlog.next_poll:
+            backlog.poll()
         if is_weak:
             result._weak = True
         return result
 
     return cast(F, shortcut)
+
+
+def _is_any_shared(*operands: Any) -> bool:
+    return any(isinstance(x, Core) and x._cell.storage.is_shared for x in operands)
 
 
 def _recipe_of(result: Core, operands: list[Record], start: int) -> _Recipe | None:

@@ -9,10 +9,11 @@ from __future__ import annotations
 import copy
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from weftgrad.errors import ShapeError
-from weftgrad.graph.primitives import Detach, Hole, Marker, Update
+from weftgrad.graph.primitives import Detach, Hole, Marker, Returned, Update
 from weftgrad.graph.views import Expand, Permute, Reshape, Unfold
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.index import high
@@ -21,6 +22,8 @@ from weftgrad.runtime.device import LOCK
 from weftgrad.tensor.record import Record, apply, next_serial
 from weftgrad.tensor.tracing import Trace, current
 from weftgrad.tensor.transfers import Place, split_like
+
+MOST_OPEN_WRITES = 32
 
 
 class _Journals(threading.local):
@@ -49,7 +52,19 @@ class Cell:
 
 
 class Storage(Cell):
-    __slots__ = ("dependents", "home", "is_trained", "previous", "value", "version")
+    __slots__ = (
+        "dependents",
+        "earlier",
+        "home",
+        "is_shared",
+        "is_trained",
+        "keeps_history_until",
+        "open_since",
+        "previous",
+        "value",
+        "variable_since",
+        "version",
+    )
 
     def __init__(self, value: Record, device: Place | None) -> None:
         self.device, self.serial = device, next_serial()
@@ -59,7 +74,13 @@ class Storage(Cell):
         self.previous: weakref.ref[Record] | None = None  # The last value that had a buffer.
         self.dependents: weakref.WeakSet[Record] | None = None  # They keep history for its sake.
         self.home: Home | None = None  # Memory that another library sees: see `sharing.py`.
+        self.is_shared = False  # Another library may write to it, also if we may not.
         self.is_trained = False  # An optimiser holds it, so gradients end here.
+        # Its values from the first serial on are one variable: see `writes.py`. What was computed
+        # from those from the second on still has its history: see `history.py`.
+        self.variable_since = self.open_since = 0
+        self.keeps_history_until = MOST_OPEN_WRITES  # A version.
+        self.earlier: list[weakref.ref[Record]] | None = None  # Values that await a gradient.
 
     @property
     def storage(self) -> Storage:  # type: ignore[override]
@@ -77,22 +98,32 @@ class Storage(Cell):
                 watcher.written.setdefault(self, self.value)
         if self.value.buffer is not None:
             self.previous = weakref.ref(self.value)
-        self.set(
-            split_like(new, self.value, self.device).again(), provisional=current.trace is not None
-        )
+        # A backward pass may yet come for the old value.
+        is_open = not self.value.differentiated and self.version < self.keeps_history_until
+        new = split_like(new, self.value, self.device).again()
+        self.set(new, provisional=is_open or current.trace is not None)
 
     def set(self, value: Record, provisional: bool = False) -> None:
-        """A traced write is provisional, as is its undoing: they leave others' history alone."""
+        """A provisional write, such as a traced one, leaves others' history alone."""
         self.value, value.owner = value, weakref.ref(self)
         self.version += 1
         if self.home is not None:
             _away_from_home.add(weakref.ref(self))
-        if self.dependents and not provisional:
+        if provisional:
+            return
+        self.open_since, self.keeps_history_until = value.serial, self.version + MOST_OPEN_WRITES
+        if self.dependents:
             for record in list(self.dependents):
                 forget_history(record)
             self.dependents = None
 
+    def share(self, home: Home | None) -> None:
+        """With no `home`, the memory is read-only, and a write leaves it."""
+        self.home, self.is_shared = home, True
+        shared.add(weakref.ref(self, shared.discard))
 
+
+shared: set[weakref.ref[Storage]] = set()
 _away_from_home: set[weakref.ref[Storage]] = set()
 
 
@@ -123,11 +154,11 @@ class View(Cell):
         self.parent, self.storage = parent, parent.storage
         self.op: Expr = value.op
         self.arguments = value.inputs[1:]
-        self._remember(value)
+        self.remember(value)
         if value.inputs[0] is not parent.value:
             self._version = -1  # Another thread has just written to it.
 
-    def _remember(self, value: Record) -> None:
+    def remember(self, value: Record) -> None:
         self._value, self._version, value.owner = value, self.storage.version, weakref.ref(self)
 
     def chain(self) -> list[View]:
@@ -142,14 +173,23 @@ class View(Cell):
 
     @property
     def value(self) -> Record:  # type: ignore[override]
+        if self.storage.is_shared:
+            self._forget_computed()
         if self._version != self.storage.version:
             with LOCK:
                 source = self.storage.value
                 for view in self.chain():
                     if view._version != self.storage.version:
-                        view._remember(view._over(source))
+                        view.remember(view._over(source))
                     source = view._value
         return self.value_in(trace) if (trace := current.trace) else self._value
+
+    def _forget_computed(self) -> None:
+        """A view that has been read has a buffer of its own, which misses others' writes."""
+        is_stale = False
+        for view in self.chain():
+            if is_stale := is_stale or view._value.buffer is not None:
+                view._version = -1
 
     def value_in(self, trace: Trace) -> Record:
         """A record that leads to the Storage's, so that a replay sees later writes to that.
@@ -159,7 +199,8 @@ class View(Cell):
         source = self.storage.value
         for view in self.chain():
             record = view._value
-            if record.inputs[:1] != (source,):
+            is_written = type(record.op) is Returned and record.serial > trace.start
+            if record.inputs[:1] != (source,) and not (is_written and view.holds(record)):
                 record = trace.views.setdefault((view, source), view._over(source))
                 record.owner = weakref.ref(view)
             source = record
@@ -178,21 +219,24 @@ class View(Cell):
         return self._value is record and self._version == self.storage.version
 
     def write(self, new: Record) -> None:
-        chain, old = self.chain(), self.storage.value
-        if all(isinstance(view.op, Reshape | Permute | Marker) for view in chain):
-            for view in reversed(chain):  # Every element is replaced, so the old ones are not read.
-                if isinstance(view.op, Permute):
-                    new = new.permute(view.op.inverse)
-                else:
-                    new = new.reshape(view.op.inputs[0].shape)
-            self.storage.write(new)
-            return
-        region = Record(Hole(old.dtype, old.shape))
-        for view in chain:
-            _check_writable(view.op)
-            if not isinstance(view.op, Marker):
-                region = view._over(region)
-        self.storage.write(apply(Update, (old, region, new)))
+        self.storage.write(updated(self.storage.value, self.chain(), new))
+
+
+def updated(old: Record, chain: Sequence[View], new: Record) -> Record:
+    """`old`, with `new` in the part of it that these views, one after the other, select."""
+    if all(isinstance(view.op, Reshape | Permute | Marker) for view in chain):
+        for view in reversed(chain):  # Every element is replaced, so the old ones are not read.
+            if isinstance(view.op, Permute):
+                new = new.permute(view.op.inverse)
+            else:
+                new = new.reshape(view.op.inputs[0].shape)
+        return new
+    region = Record(Hole(old.dtype, old.shape))
+    for view in chain:
+        _check_writable(view.op)
+        if not isinstance(view.op, Marker):
+            region = view._over(region)
+    return apply(Update, (old, region, new))
 
 
 def _check_writable(op: Expr) -> None:

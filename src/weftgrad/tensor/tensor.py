@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Self, TypeVar
 
 from weftgrad.errors import DTypeError, GradientError, ShapeError
+from weftgrad.graph.primitives import Detach
 from weftgrad.ir.dtype import DType
 from weftgrad.runtime.device import LOCK
 from weftgrad.settings import NO_GRAD, TRAINING, Context
@@ -14,7 +15,7 @@ from weftgrad.tensor.custom_kernels import CustomKernels
 from weftgrad.tensor.promotion import dtypes
 from weftgrad.tensor.realize import compute_soon
 from weftgrad.tensor.record import Record, Unavailable, full
-from weftgrad.tensor.storage import Cell, Storage
+from weftgrad.tensor.storage import Cell, Storage, View
 from weftgrad.tensor.tracing import current
 from weftgrad.tensor.transfers import split_like
 from weftgrad.transforms.gradient import Backward
@@ -49,6 +50,12 @@ class _TensorType(type):
         TRAINING.value = on
 
 
+class _DataProperty(property):
+    def __call__(self, tensor: Tensor) -> Any:
+        """For `Tensor.data(x)`, as a method may be called."""
+        return tensor.data()
+
+
 class Tensor(CustomKernels, metaclass=_TensorType):
     """A lazy array. Operations only record what to do, until `realize` or a read needs values."""
 
@@ -77,6 +84,31 @@ class Tensor(CustomKernels, metaclass=_TensorType):
                 f"a gradient of shape {grad.shape} does not fit a tensor of {self.shape}"
             )
         write_grad(self._cell, grad)
+
+    def _get_data(self) -> Any:
+        """As in torch, the tensor detached. As in tinygrad, `data()` gives a memoryview."""
+        data = _Data.__new__(_Data)._attach(self.detach()._cell)
+        data._weak = self._weak
+        return data
+
+    def _set_data(self, new: Tensor) -> None:
+        """Like `replace` under `no_grad`. So a `data` that was kept can be put back later."""
+        if not isinstance(new, Tensor):
+            raise TypeError(f"a tensor's data must be a Tensor, not {type(new).__name__}")
+        if self.requires_grad and not new.dtype.is_float:
+            raise DTypeError(f"this tensor requires a gradient, and cannot become {new.dtype}")
+        cell = new._cell
+        while isinstance(cell, View) and type(cell.op) is Detach and cell is not self._cell:
+            cell = cell.parent
+        if cell is self._cell:  # `w.data -= step` has written through the view already.
+            return
+        with modes.no_grad():
+            self.replace(new.clone())
+        grad = self._cell.grad
+        if grad is not None and (grad.dtype, grad.device) != (self._value.dtype, self.device):
+            self.grad = grad.cast(self._value.dtype).to(self.device)
+
+    data = _DataProperty(_get_data, _set_data)
 
     def _backward(self, gradient: Self | None, targets: Sequence[Self] | None = None) -> Backward:
         """Without `targets`, it is for every tensor that wants a gradient."""
@@ -184,6 +216,15 @@ class Tensor(CustomKernels, metaclass=_TensorType):
 
     def bool(self) -> Self:
         return self.cast(dtypes.bool)
+
+
+class _Data(Tensor):
+    def __call__(self) -> memoryview:
+        return self.numpy().data
+
+    def __getattr__(self, name: str) -> Any:
+        hint = ": write with `x.data.assign(value)`, `+=` and the like" * name.endswith("_")
+        raise AttributeError(f"a tensor has no attribute {name!r}{hint}")
 
 
 def _float_type(tensor: Tensor, action: str) -> DType:

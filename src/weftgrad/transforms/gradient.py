@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from weftgrad.graph.attention import Attention
 from weftgrad.graph.primitives import Detach, Returned
+from weftgrad.graph.views import View
 from weftgrad.ir import watching
 from weftgrad.ir.expr import Op
 from weftgrad.ir.node import postorder
 from weftgrad.tensor.attention import define
-from weftgrad.tensor.history import Past
-from weftgrad.tensor.record import Call, Record, Unavailable
+from weftgrad.tensor.history import Past, is_written_weight
+from weftgrad.tensor.record import Call, Record, Unavailable, next_serial
 from weftgrad.tensor.storage import Cell, forget_history
 from weftgrad.tensor.tracing import current
 from weftgrad.transforms.gradient_rules import Gradients, gradients_of
@@ -22,6 +24,10 @@ Totals = dict[Record, Record]
 _KEEP_OR_DETACH = (
     "To keep it, set requires_grad=True on the source beforehand and differentiate inside any "
     "jitted function. To stop the gradient there on purpose, call detach()."
+)
+_BEFORE_WRITING = (
+    "The source has been written to since. Take the gradient before writing to it, or call "
+    "detach() on what was computed from its earlier values."
 )
 
 
@@ -94,23 +100,65 @@ class Backward:
         for root, seed in seeds:
             _add(self.seeds, root, seed)
         self.order = postorder(self.seeds, _differentiable_inputs)
-        # A tensor that was written to is here in several versions. Its gradient is the latest's.
         self.latest: dict[Cell, Record] = {}
         self.cut_off: dict[Cell, Past] = {}  # Those behind a record whose history was dropped.
-        self._dropped: list[Past] = []
+        self._dropped: list[Record] = []
+        earlier: list[Record] = []  # A tensor that was written to is here with several values.
         for record in self.order:
-            cell = record.cell()
-            if cell is not None and record.serial >= self.latest.get(cell, record).serial:
-                self.latest[cell] = record
+            if (cell := record.cell()) is not None:
+                other = self.latest.setdefault(cell, record)
+                if other is not record:
+                    older, self.latest[cell] = sorted((other, record), key=lambda x: x.serial)
+                    earlier.append(older)
             if record.past is not None and not record.inputs:
-                self._dropped.append(record.past)
+                self._dropped.append(record)
                 for source in record.past.everything():
                     self.cut_off[source.cell()] = record.past
+        self._earlier: dict[Cell, list[Record]] = {}  # Those that count towards its gradient.
+        self._earlier_cut_off: dict[Cell, Past] = {}
+        self._find_earlier_uses(earlier)
+
+    def _find_earlier_uses(self, earlier: list[Record]) -> None:
+        earlier = [x for x in earlier if x.serial >= x.cell().storage.variable_since]
+        overwritten = [
+            (record, cell)
+            for record in self._dropped
+            if not is_written_weight(record)
+            for past in postorder([record.past], lambda past: past.earlier)
+            for cell in past.overwritten()
+            if cell is not record.cell()
+        ]
+        if not earlier and not overwritten:
+            return
+        unspent = self._unspent()
+        for record in earlier:
+            since = record.cell().storage.open_since
+            if record in unspent and max(unspent[record], record.serial) >= since:
+                self._earlier.setdefault(record.cell(), []).append(record)
+        for record, cell in overwritten:
+            until = min(unspent.get(record, -1), record.differentiated or math.inf)
+            if until >= cell.storage.open_since:
+                self._earlier_cut_off[cell] = record.past
+
+    def _unspent(self) -> dict[Record, float]:
+        """For each record: until which serial some way to it had seen no backward pass.
+
+        A use that was differentiated before a weight was written to has had its part in that step.
+        So a hidden state that is carried from one step to the next counts as a constant.
+        """
+        unspent = dict.fromkeys(self.seeds, math.inf)
+        for record in reversed(self.order):
+            if record in unspent and not is_written_weight(record):
+                until = min(unspent[record], record.differentiated or math.inf)
+                for x in _differentiable_inputs(record):
+                    unspent[x] = max(unspent.get(x, 0), until)
+        return unspent
 
     @property
     def cells(self) -> list[Cell]:
         """Every cell that the root depends on."""
-        return list(self.latest | self.cut_off)
+        weights = [cell for cell in self._earlier_cut_off if cell.requires_grad]
+        return list(self.latest | self.cut_off | dict.fromkeys(weights))
 
     def run(self, cells: Iterable[Cell]) -> dict[Cell, Record]:
         """The gradients of those cells that have one. One that is cut off is Unavailable."""
@@ -118,16 +166,33 @@ class Backward:
         if trace := current.trace:
             trace.targets.update(cell for cell in cells if cell.serial < trace.start)
             trace.reached.update(cell for cell in self.latest if cell.serial < trace.start)
-        ends = [self.latest[cell] for cell in cells if cell in self.latest]
-        totals = _propagate(self.order, self.seeds, ends)
-        found = {c: totals[self.latest[c]] for c in cells if self.latest.get(c) in totals}
-        return found | {c: _refusal(c, self.cut_off[c]) for c in cells if c in self.cut_off}
+        values = {c: [self.latest[c], *self._earlier.get(c, ())] for c in cells if c in self.latest}
+        # Where one value leads to another, only a pass that stops at each counts no use twice.
+        apart = {cell for cell in self._earlier if cell in values and _are_linked(values[cell])}
+        ends = [x for cell, own in values.items() if cell not in apart for x in own]
+        totals, found = _propagate(self.order, self.seeds, ends), {}
+        for cell, own in values.items():
+            parts = pull_back(self.seeds.items(), own) if cell in apart else map(totals.get, own)
+            for part in filter(None, parts):
+                found[cell] = found[cell] + part if cell in found else part
+        now = next_serial()
+        for record in self.order:
+            # A view of a weight outlasts a pass, and may well be in uses that have not had one.
+            is_view = record.inputs and isinstance(record.op, View) and record.owner is not None
+            if not (record.differentiated or is_view):
+                record.differentiated = now
+        for cell in cells:
+            if cell in self.cut_off:
+                found[cell] = _refusal(cell, self.cut_off[cell])
+            elif cell in self._earlier_cut_off:
+                found[cell] = _refusal(cell, self._earlier_cut_off[cell], _BEFORE_WRITING)
+        return found
 
     def lost(self, cell: Cell) -> Record | None:
         """Unavailable, if the root depends on an earlier value of the cell by a dropped history."""
-        for past in self._dropped:
-            if past.involves(cell):
-                return _refusal(cell, past, "Take the gradient before writing to the source.")
+        for record in self._dropped:
+            if record.past.involves(cell):
+                return _refusal(cell, record.past, _BEFORE_WRITING)
         return None
 
     def release(self) -> None:
@@ -137,6 +202,12 @@ class Backward:
         for record in self.order:
             if record.past is not None and record.past.realized:
                 forget_history(record)
+
+
+def _are_linked(values: Sequence[Record]) -> bool:
+    """Whether a gradient may flow from one of a tensor's values to an earlier one."""
+    later = sorted(values, key=lambda value: value.serial)[1:]
+    return any(type(x.op) is not Detach for value in later for x in value.inputs)
 
 
 def _refusal(cell: Cell, past: Past, advice: str = _KEEP_OR_DETACH) -> Record:

@@ -16,6 +16,7 @@ from weftgrad.compiler.partition import INPUT, choose_stored, elements, is_worth
 from weftgrad.compiler.preparation import Preparation
 from weftgrad.compiler.rewrites import GRAPH_RULES, bytes_of
 from weftgrad.compiler.sharding import shard_graph
+from weftgrad.compiler.snapshots import save_reads_before_writes
 from weftgrad.compiler.sources import limit_sources
 from weftgrad.compiler.steps import Steps
 from weftgrad.graph.custom import Custom
@@ -77,6 +78,7 @@ def compile_graph(
     with watcher.stage("fuse"):
         calls = fuse(Lowering(buffers, layout), outputs, devices, optimize, most_buffers)
     calls = order_calls(calls, set(outputs), overwrites)
+    calls = save_reads_before_writes(calls, {*inputs, *outputs} - {*overwrites.values()})
     calls, homes = share_memory(calls, set(inputs), set(outputs), overwrites)
 
     # A buffer that is written in parts, or in another's memory, is not any one kernel's result.

@@ -1,0 +1,70 @@
+"""Saves the few elements that are still to be read, so that a small write can be done in place.
+
+`x[5] += x[7]` reads `x` at other places than it writes, so `in_place.py` would copy all of `x` to
+keep the old values. Here the loads that stand in the way are done first, into small buffers:
+
+    new = x; new[5, i] = x[5, i] + x[7, i]    ->    saved[i] = x[7, i]
+                                                    new = x; new[5, i] = x[5, i] + saved[i]
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from weftgrad.compiler.fusion import Call
+from weftgrad.ir.index import Axis
+from weftgrad.ir.kernel import Buffer, Load, Store
+from weftgrad.ir.node import Node, find, substitute
+from weftgrad.kernel.nest import Anchor, Axes, Nest, is_contiguous, points, position
+
+
+def save_reads_before_writes(calls: Sequence[Call], kept: Collection[Buffer]) -> list[Call]:
+    """`kept` has the buffers that must keep their values, which no write can be done in."""
+    calls, result, numbers = list(calls), list[Call](), itertools.count()
+    writer = {buffer: i for i, call in enumerate(calls) for buffer in call.writes}
+    readers: defaultdict[Buffer, list[int]] = defaultdict(list)
+    for i, call in enumerate(calls):
+        for buffer in call.reads:
+            readers[buffer].append(i)
+
+    for i in range(len(calls)):
+        for new, old in calls[i].bases.items():
+            late = {j: _loads_in_the_way(calls[j], old, new) for j in readers[old] if j >= i}
+            if old in kept or not all(_takes_other_loads(calls[j], old, new) for j in late):
+                continue
+            loads = [load for own in late.values() for load in own]
+            is_ready = all(writer.get(buffer, -1) < i for buffer in find(Buffer, *loads))
+            if not is_ready or sum(points(_axes_of(load)) for load in loads) >= old.size:
+                continue
+            for j, own in late.items():
+                saved: dict[Node, Load] = {}
+                for load in own:
+                    axes = _axes_of(load)
+                    buffer = Buffer(f"saved{next(numbers)}", load.dtype, points(axes))
+                    nest = Nest(Anchor.MAP, axes, (), (Store(buffer, position(axes), load),))
+                    result.append(Call(nest, calls[j].devices))
+                    saved[load], writer[buffer] = Load(buffer, position(axes)), i - 1
+                calls[j] = replace(calls[j], nest=substitute(calls[j].nest, saved))
+        result.append(calls[i])
+    return result
+
+
+def _takes_other_loads(call: Call, old: Buffer, new: Buffer) -> bool:
+    """False if it needs `old` as a whole buffer."""
+    is_base = any(base is old and other is not new for other, base in call.bases.items())
+    return not (is_base or call.communication or call.nest.anchor is Anchor.CUSTOM)
+
+
+def _loads_in_the_way(call: Call, old: Buffer, new: Buffer) -> list[Load]:
+    """All loads of `old`, except where a map reads just the element that it replaces."""
+    stores = call.nest.stores if call.nest.anchor is Anchor.MAP else ()
+    replaced = {store.offset for store in stores if store.buffer is new}
+    return [load for load in call.loads if load.buffer is old and load.offset not in replaced]
+
+
+def _axes_of(load: Load) -> Axes:
+    """Those that it varies along, with any that is contiguous in memory last."""
+    return tuple(sorted(find(Axis, load), key=lambda axis: (is_contiguous(load, axis), axis.name)))

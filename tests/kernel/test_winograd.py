@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import against_torch, check, normal, stored, supported_isas
+from support import against_torch, check, close, normal, stored, supported_isas
 
 from weftgrad import Context, Tensor, TinyJit
 from weftgrad.backends.emulator import backend
@@ -54,14 +54,44 @@ def test_the_default_is_as_accurate_as_the_direct_method(level, most, monkeypatc
     assert np.abs(y.numpy() - exact).max() < most * np.abs(exact).max()
 
 
-def test_a_nan_stays_within_its_tile(monkeypatch):
+def assert_as_direct(x, w, upstream, level=1):
+    """The value and both gradients are infinite or NaN just where sums in float64 are."""
+    leaves = [torch.tensor(a, dtype=torch.float64, requires_grad=True) for a in (x, w)]
+    want = torch.conv2d(*leaves, padding=1)
+    expected = want, *torch.autograd.grad(want, leaves, torch.tensor(upstream).double())
+    with Context(WINO=level):
+        y = (x := stored(x)).conv2d(w := stored(w), padding=1)
+        results = y, *y.gradient(x, w, gradient=stored(upstream))
+        assert uses_winograd(lambda: Tensor.realize(*results))
+    for got, right in zip(results, expected, strict=True):
+        close(got, right)
+
+
+@pytest.mark.parametrize("level", [1, 2])
+@pytest.mark.parametrize("poisoned", ["image", "weights", "upstream"])
+def test_infinities_and_nans_reach_what_they_would_in_a_direct_sum(poisoned, level, monkeypatch):
     monkeypatch.setattr(winograd, "WORTHWHILE", 10)
-    x = normal(2, 64, 20, 20)
-    x[1, 5, 9, 9] = np.nan
-    y = stored(x).conv2d(stored(normal(64, 64, 3, 3)))
-    assert uses_winograd(y.realize)
-    is_nan = np.isnan(y.numpy())
-    assert is_nan[1, :, 7:10, 7:10].all() and is_nan.sum() == is_nan[1, :, 6:10, 6:10].sum()
+    arrays = {"image": normal(2, 40, 13, 15), "weights": normal(70, 40, 3, 3)}
+    arrays["upstream"] = normal(2, 70, 13, 15)
+    if poisoned == "weights":
+        arrays[poisoned][[3, 69, 20], [5, 39, 7], 1, 1] = np.inf, -np.inf, np.nan
+    else:
+        places = [0, 0, 1, 1], [0, 9, 39, 5], [4, 5, 11, 9], [4, 6, 13, 2]
+        arrays[poisoned][places] = np.inf, -np.inf, np.inf, np.nan
+    assert_as_direct(*arrays.values(), level)
+
+
+def test_an_overflow_in_the_transforms_does_not_show(monkeypatch):
+    monkeypatch.setattr(winograd, "WORTHWHILE", 10)
+    x = np.full((1, 40, 16, 16), 3e38, "f")
+    assert_as_direct(x, normal(32, 40, 3, 3) / 1e4, normal(1, 32, 16, 16) / 1e4)
+
+
+def test_an_infinity_stays_one_at_the_default_settings():
+    x = np.ones((1, 64, 56, 56), "f")
+    x[0, 0, 20, 20] = np.inf
+    y = stored(x).conv2d(stored(np.ones((64, 64, 3, 3), "f")), padding=1).numpy()
+    assert (y[0, :, 19:22, 19:22] == np.inf).all() and np.isfinite(y).sum() == y.size - 64 * 9
 
 
 @pytest.mark.parametrize("side", POINTS)
@@ -71,6 +101,7 @@ def test_the_emulator_finds_no_stray_access(side, monkeypatch):
     target = replace(backend.VARIANTS["amx"], matrix=(), cores=1, winograd=side)
     monkeypatch.setitem(backend.VARIANTS, "amx", target)
     x, w = normal(1, 18, 13, 15), normal(15, 18, 3, 3)
+    x[0, 17, -1, -1] = x[0, 0, 0, 0] = np.inf
     with Context(DEV="EMU", EMU_TARGET="amx", WINO=side // 2):
         weight, results = stored(w), []
         convolve = TinyJit(lambda x: x.conv2d(weight))

@@ -6,6 +6,9 @@ and not 36. The image and the weights are transformed to those values. The sum o
 matrix product for each of the 16, and what comes out is transformed back.
 
 A task does all three for its own tiles, so that the transformed image never leaves the cache.
+
+The transforms subtract, so an infinity would come out as NaN, and they can overflow where the plain
+sum does not. A result that is not finite is therefore computed again, directly.
 """
 
 from __future__ import annotations
@@ -19,13 +22,22 @@ from functools import cache
 
 from weftgrad.ir.coordinates import flatten, unflatten
 from weftgrad.ir.dtype import float32
-from weftgrad.ir.expr import TRUE, Expr
+from weftgrad.ir.expr import FALSE, TRUE, Expr, Op, const
 from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, minimum, stride_of
-from weftgrad.ir.kernel import Buffer, Kernel, Load
+from weftgrad.ir.kernel import Buffer, Kernel, Load, Local
 from weftgrad.ir.node import substitute
 from weftgrad.ir.target import Target
 from weftgrad.kernel.builder import Builder
-from weftgrad.kernel.loops import Place, hoist, parallel, store_all, strips, task_count
+from weftgrad.kernel.loops import (
+    Place,
+    across,
+    hoist,
+    loops,
+    parallel,
+    store_all,
+    strips,
+    task_count,
+)
 from weftgrad.kernel.nest import Axes, Fold, Nest, is_contiguous, points
 from weftgrad.kernel.templates.cpu.map import packed_copy
 from weftgrad.kernel.templates.cpu.tiles import Tile
@@ -72,6 +84,10 @@ def _transformed(matrix: Matrix, square: Sequence[Sequence[Expr]]) -> list[Expr]
 
     half = [[dot(row, column) for column in zip(*square, strict=True)] for row in matrix]
     return [dot(row, line) for line in half for row in matrix]
+
+
+def _is_finite(x: Expr) -> Expr:
+    return abs(x) < math.inf
 
 
 @dataclass(frozen=True)
@@ -178,6 +194,11 @@ class Winograd:
             * self.channels
         )
 
+    def weight(self, place: Place, panel: Size, lanes: Size) -> Expr:
+        """Columns past the end repeat the last, and are never stored."""
+        column = minimum(panel * self.s.width + lanes, self.p.column.extent - 1)
+        return substitute(self.p.b, place | {self.p.column: column})
+
     def transform_weights(self) -> Buffer:
         p, w, s, b = self.p, self.w, self.s, Builder(f"weights_{self.nest.name}", self.target)
         size = points((*p.batch, self.panel, w.channel)) * self.values * s.width
@@ -186,11 +207,7 @@ class Winograd:
             b, [*p.batch, self.panel, w.channel, vector], task_count(self.target, 4 * size)
         ) as at:
             within = at[vector] * self.lanes
-            # Columns past the end repeat the last, and are never stored.
-            column = minimum(
-                at[self.panel] * s.width + within + Lane(self.lanes), p.column.extent - 1
-            )
-            weight = substitute(p.b, at | {p.column: column})
+            weight = self.weight(at, at[self.panel], within + Lane(self.lanes))
             taps = [
                 [
                     b.local(substitute(weight, {w.down: i, w.across: j}), (self.lanes,))
@@ -226,6 +243,7 @@ class Winograd:
         pitch = ceil_div(self.channels, 16) * 16 + 16
         spread = Tile.new(b, float32, self.values * s.tiles, pitch, "spread")
         sums = Tile.new(b, float32, self.values * s.tiles, s.width, "sums")
+        results = Tile.new(b, float32, s.side**2, s.width, "results")
         bands = Axis("band", ceil_div(count, s.tiles))
         groups = Axis("group", ceil_div(high(self.panel.extent), s.panels))
         task_axes = (*p.batch, groups, bands)
@@ -241,8 +259,12 @@ class Winograd:
                     )
                     own = spread.band(value * s.tiles, s.tiles)
                     sums.band(value * s.tiles, s.tiles).multiply(own.at, by, self.channels)
+                has_taps = b.local(FALSE, hint="has_taps")
                 with b.loop(0, minimum(s.tiles, count - first), "tile") as tile:
-                    self.finish_tile(task, first + tile, panel, sums, tile)
+                    total = self.transform_results(sums, tile, results)
+                    with b.if_(~_is_finite(total)):
+                        self.redo_directly(*image, task, first + tile, panel, results, has_taps)
+                    self.finish_tile(task, first + tile, panel, results)
         return [*self.kernels, b.finish()]
 
     def locate(self, task: Place, number: Size) -> tuple[Place, Size, Size]:
@@ -284,16 +306,60 @@ class Winograd:
             for i, value in enumerate(_transformed(transforms(side)[0], square)):
                 spread.put(i * self.s.tiles + tile, strip.at, value)
 
-    def finish_tile(self, task: Place, number: Size, panel: Size, sums: Tile, tile: Size) -> None:
-        b, s, w, span = self.b, self.s, self.w, self.span
-        results = Tile.new(b, float32, s.side**2, s.width, "results")
+    def transform_results(self, sums: Tile, tile: Size, results: Tile) -> Expr:
+        """Gives the sum of all of them, which is finite only if each is."""
+        b, s, span = self.b, self.s, self.span
+        total = b.local(const(0, float32), (self.lanes,), "total")
         with results.vectors() as lanes:
             square = [
                 [sums.at((i * span + j) * s.tiles + tile, lanes) for j in range(span)]
                 for i in range(span)
             ]
-            for n, value in enumerate(_transformed(transforms(s.side)[2], square)):
+            values = [b.local(x) for x in _transformed(transforms(s.side)[2], square)]
+            for n, value in enumerate(values):
                 results.put(n, lanes, value)
+            b.assign(total, total + sum(values[1:], values[0]))
+        return across(Op.ADD, total)
+
+    def redo_directly(
+        self,
+        image: Expr,
+        rows: Axis,
+        columns: Axis,
+        task: Place,
+        number: Size,
+        panel: Size,
+        results: Tile,
+        has_taps: Local,
+    ) -> None:
+        """The first such tile packs the panel's plain weights, for itself and any others."""
+        b, w, s = self.b, self.w, self.s
+        taps = Tile.new(b, float32, TAPS**2 * self.channels, s.width, "taps")
+        direct = Tile.new(b, float32, s.side**2, s.width, "direct")
+
+        def weights_at(tap: Place) -> Tile:
+            return taps.band((tap[w.down] * TAPS + tap[w.across]) * self.channels, self.channels)
+
+        with b.if_(~has_taps):
+            b.assign(has_taps, TRUE)
+            with loops(b, (w.down, w.across, w.channel), task) as at, taps.vectors() as lanes:
+                weights_at(at).put(at[w.channel], lanes, self.weight(at, panel, lanes))
+        place, top, left = self.locate(task, number)
+        direct.fill(0)
+        with loops(b, (w.down, w.across)) as tap:
+
+            def pixel(n: Size, channel: Size) -> Expr:
+                y = minimum(top + n // s.side + tap[w.down], rows.extent - 1)
+                x = minimum(left + n % s.side + tap[w.across], columns.extent - 1)
+                return substitute(image, place | {rows: y, columns: x, w.channel: channel})
+
+            direct.multiply(pixel, weights_at(tap), self.channels, start=direct.at)
+        with b.loop(0, s.side**2, "result") as n, results.vectors() as lanes:
+            first = results.at(n, lanes)
+            results.put(n, lanes, _is_finite(first).where(first, direct.at(n, lanes)))
+
+    def finish_tile(self, task: Place, number: Size, panel: Size, results: Tile) -> None:
+        b, s, w = self.b, self.s, self.w
         place, top, left = self.locate(task, number)
         with (
             b.loop(0, minimum(s.side, w.y.extent - top), "y") as i,

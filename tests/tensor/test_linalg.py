@@ -95,6 +95,27 @@ def test_gradient_of_singular_values_that_repeat_or_vanish():
     close(x.svd()[1].sum().gradient(x)[0], np.diag([1, 1, 0]))
 
 
+@pytest.mark.parametrize("transform", [lambda f: f, TinyJit, vmap], ids=["plain", "jit", "vmap"])
+def test_a_gradient_through_the_vectors_of_a_repeated_value_is_nan(transform):
+    def projection(x, column):
+        u, _, vh = x.svd()
+        return (u[..., column, None] * vh[..., None, column, :]).sum()
+
+    def slopes(x):
+        return [projection(x, column).gradient(x)[0] for column in (0, 1)]
+
+    alone, repeated = transform(slopes)(Tensor(np.diag(np.float32([3, 1, 1]))[None]))
+    close(alone[0], [[0, 0.5, 0.5], [0.5, 0, 0], [0.5, 0, 0]])
+    assert np.isnan(repeated.numpy()).any()
+
+
+def test_clustered_singular_values_converge_without_being_watched():
+    values = np.stack([1 + np.logspace(0, -14, 30), 2 - np.arange(30) // 15] * 4)
+    left, right = (np.linalg.qr(normal(8, 30, 30, seed=i, dtype=np.float64))[0] for i in (0, 1))
+    found = vmap(lambda x: x.svd()[1])(Tensor(left * values[:, None] @ right))
+    check(found, values, atol=1e-11)
+
+
 def test_second_derivative_of_singular_values():
     a = normal(3, 2)
     x, t = Tensor(a), torch.tensor(a, requires_grad=True)

@@ -16,12 +16,15 @@ from weftgrad.ir.dtype import DType, float64
 from weftgrad.tensor.arguments import check_choice, to_int
 from weftgrad.tensor.pooling import Pooling
 from weftgrad.tensor.promotion import as_float, concrete
+from weftgrad.tensor.record import Call, Record
 
 VANISHING = 1e-200  # A squared length below this is taken for 0, well before it would underflow.
 NEGLIGIBLE = 1e-14  # Relative to the whole, this much is rounding error.
 SMALLEST_GAP = 1e-9  # Singular values that are relatively closer are taken to be equal.
 MOST_SWEEPS = 60
-SPARE_SWEEPS = 8  # Where convergence cannot be watched, it gets log2(columns) sweeps and these.
+# Where convergence cannot be watched: sweeps for each doubling of the columns. Tight clusters of
+# singular values are the slowest case known, and take about 3.
+SWEEPS_PER_DOUBLING = 4
 
 
 class LinearAlgebra(Pooling):
@@ -58,7 +61,8 @@ class LinearAlgebra(Pooling):
         """U, S and Vh with U @ diag(S) @ Vh = self. The singular values S are in falling order.
 
         Where it can, this computes at the call, so as to stop once it has converged. Under TinyJit
-        or vmap it takes a fixed number of steps, and gives NaN if they were not enough.
+        or vmap it takes as many steps as the slowest matrices need. The vectors of a repeated
+        singular value have no derivative, so a gradient through them is NaN, as in torch.
         """
         rows, columns = self._matrix_shape("svd")
         if rows < columns:
@@ -66,6 +70,7 @@ class LinearAlgebra(Pooling):
             return uh._mirrored(), values, v._mirrored()
         x, scale, dtype = self._scaled()
         v, values = x.detach()._jacobi()
+        repeated = (~values._are_distinct()).sum(-2, keepdim=True) > 1
         # No gradient passes through the iteration. Each refinement makes the error in v, as a
         # function of x, quadratically smaller, so after two its first three derivatives are right.
         v = x._refined(x._refined(v, values), values)
@@ -77,6 +82,7 @@ class LinearAlgebra(Pooling):
         u, r = stretched._householder(rows if full_matrices else columns)
         backwards = (r.diagonal(0, -2, -1) < 0).pad((0, u.shape[-1] - columns)).unsqueeze(-2)
         u, values = backwards.where(-u, u), values * scale.squeeze(-1)
+        u, v = (vectors._without_derivative(repeated) for vectors in (u, v))
         return u.cast(dtype), values.cast(dtype), v._mirrored().cast(dtype)
 
     def _matrix_shape(self, name: str) -> tuple[int, int]:
@@ -142,7 +148,8 @@ class LinearAlgebra(Pooling):
         lines = upper.cat(start._mirrored(), dim=-1).pad((0, 0, 0, count - size))
         seats = self._tensor([0, count - 1, *range(1, count - 1)])
         is_eager = lines._is_readable()
-        for _ in range(MOST_SWEEPS if is_eager else count.bit_length() + SPARE_SWEEPS):
+        enough = SWEEPS_PER_DOUBLING * (count - 1).bit_length() + 3
+        for _ in range(MOST_SWEEPS if is_eager else enough):
             for _ in range(count - 1):
                 lines = lines._rotated(size)[..., seats, :].contiguous()
                 if is_eager:
@@ -181,13 +188,26 @@ class LinearAlgebra(Pooling):
         allowed = (lengths + lengths._mirrored()) * lengths.max(-2, keepdim=True) * tolerance
         return ((self @ self._mirrored()).triu(1).abs() > allowed).any((-2, -1), keepdim=True)
 
+    def _are_distinct(self) -> Self:
+        """For each pair of these singular values."""
+        gaps = self.unsqueeze(-1) - self.unsqueeze(-2)
+        return gaps.abs() > self[..., None, :1] * SMALLEST_GAP
+
+    def _without_derivative(self, columns: Self) -> Self:
+        """The same values. A gradient that enters these columns becomes NaN, unless it is 0."""
+        flags = columns.pad((0, self.shape[-1] - columns.shape[-1]))._value.expand(self.shape)
+
+        def pullback(gradients: Sequence[Record | None]) -> list[Record | None]:
+            return [g and (flags & g.ne(0)).where(math.nan, g) for g in gradients]
+
+        return self._result(Call([self._value], 1, pullback).returned(0, self._value))
+
     def _refined(self, v: Self, values: Self) -> Self:
         """A step of Newton's method towards the v that gives self @ v orthogonal columns."""
         stretched = self @ v
         overlaps = stretched._mirrored() @ stretched
         squared = overlaps.diagonal(0, -2, -1).unsqueeze(-2)
         gaps = squared - squared._mirrored()
-        sums = values.unsqueeze(-1) + values.unsqueeze(-2)
-        distinct = gaps.abs() > (sums + NEGLIGIBLE) * values[..., None, :1] * SMALLEST_GAP
+        distinct = values._are_distinct()
         turn = distinct.where(overlaps / distinct.where(gaps, 1), 0)
         return v + v @ (turn + turn @ turn / 2)

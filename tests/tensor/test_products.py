@@ -229,6 +229,18 @@ def test_layers_of_convolutions_pass_channels_last_data(isa):
         against_torch(ours, theirs, *(normal(*shape) / 4 for shape in shapes))
 
 
+@pytest.mark.parametrize(
+    ("taps", "stride", "dilation"),
+    [(3, 2, 1), (5, 3, 1), (1, 2, 1), (3, 2, 2), (4, 2, 3), (5, 6, 4)],
+)
+def test_an_infinity_reaches_only_its_own_taps_in_a_transposed_convolution(taps, stride, dilation):
+    x, w = normal(1, 3, 6, 7), normal(3, 2, taps, taps)
+    x[0, 1, 1, 1], x[0, 2, 4, 5] = np.inf, np.nan
+    options = {"stride": stride, "dilation": dilation, "padding": 1}
+    want = F.conv_transpose2d(torch.tensor(x).double(), torch.tensor(w).double(), **options)
+    close(Tensor(x).conv_transpose2d(Tensor(w), **options), want)
+
+
 def test_second_derivative_of_a_convolution():
     arrays = normal(2, 3, 7, 7), normal(4, 3, 3, 3)
     x, w = map(Tensor, arrays)

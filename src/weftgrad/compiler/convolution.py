@@ -7,14 +7,18 @@ convolution. The gradient of the image is first turned into a convolution.
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from weftgrad.compiler.rewrites import sliced
 from weftgrad.graph.primitives import Contiguous, Contract, Window
-from weftgrad.graph.views import Pad, Permute, Reshape, Unfold, View
+from weftgrad.graph.views import Pad, Permute, Reshape, Unfold, View, with_axis
 from weftgrad.ir.dtype import widened
 from weftgrad.ir.expr import Expr
-from weftgrad.ir.index import Size, ceil_div, high, maximum, minimum
+from weftgrad.ir.index import Size, ceil_div, high, maximum
 from weftgrad.ir.rewrite import RuleSet, rule
 
 
@@ -78,55 +82,96 @@ def _is_irregular(image: Expr) -> bool:
 
 
 @rule(Contract)
+def split_dilated_taps(node: Contract) -> Expr | None:
+    """A transposed convolution with both a stride and a dilation -> one for each phase.
+
+    Every `period`-th tap reaches the same elements of the image, and no other tap does. Among
+    those taps, the dilation is a multiple of the stride.
+    """
+    if not _is_transposed(node) or node.windows[0].tap not in node.right_labels:
+        return None
+    w = next((w for w in node.windows if w.dilation > 1 and w.dilation % w.stride), None)
+    if w is None:
+        return None
+    period, taps, parts = w.stride // math.gcd(w.stride, w.dilation), node.sizes[w.tap], []
+    for first in range(min(period, high(taps))):
+        count = ceil_div(taps - first, period)
+        own = replace(w, dilation=w.dilation * period, padding=w.padding - first * w.dilation)
+        right = sliced(node.right, node.right_labels.index(w.tap), first, count, period)
+        windows = tuple(own if other is w else other for other in node.windows)
+        sizes = with_axis(node.sizes, w.tap, count)
+        parts.append(node.replace(right=right, sizes=sizes, windows=windows))
+    return sum(parts[1:], parts[0])
+
+
+def _is_transposed(node: Contract) -> bool:
+    return bool(node.windows) and node.windows[0].image in node.labels
+
+
+class _Phases(NamedTuple):
+    """Neighbouring phases of one axis, each of which is reached by so many taps."""
+
+    first: int
+    count: int
+    taps: int
+
+
+def _phases_of(w: Window, taps: int) -> list[_Phases]:
+    """Filling up the shorter ones with zeros would turn an infinity in the input into NaN."""
+    if w.dilation > 1:
+        return [_Phases(0, 1, taps)]
+    fewer, longer = divmod(taps, w.stride)
+    runs = _Phases(0, longer, fewer + 1), _Phases(longer, w.stride - longer, fewer)
+    return [run for run in runs if run.count and run.taps]
+
+
+@rule(Contract)
 def convolve_into_image(node: Contract) -> Expr | None:
-    """A transposed convolution -> a convolution with the taps reversed.
+    """A transposed convolution -> convolutions with the taps reversed.
 
     With stride s, image element s*q + r is reached only by the taps s*t + r. So each phase r is
     a convolution of stride one with its own taps, and the phases become extra output channels.
     """
-    if not node.windows or node.windows[0].image not in node.labels:
+    if not _is_transposed(node):
         return None
     if node.windows[0].position not in node.left_labels:
         return _swapped(node)
+    choices = [_phases_of(w, high(node.sizes[w.tap])) for w in node.windows]
+    parts = [_convolve_phases(node, phases) for phases in itertools.product(*choices)]
+    return _interleave(sum(parts[1:], parts[0]), node, node.windows)
+
+
+def _convolve_phases(node: Contract, chosen: Sequence[_Phases]) -> Expr:
+    """Each axis of the image is followed by one of all its phases, with zeros for the others."""
     taps, sizes, windows = node.right, list(node.sizes), []
     tap_labels, labels = list(node.right_labels), list(node.labels)
-    for w in node.windows:
-        axis, dilation = tap_labels.index(w.tap), w.dilation
-        if w.stride > 1 and dilation > 1:  # Spreads the taps out with zeros.
-            taps, dilation = (
-                _merge(_part(_split(taps, axis, sizes[w.tap], 1), axis + 1, 0, dilation), axis),
-                1,
-            )
-        count, phases = ceil_div(taps.shape[axis], w.stride), minimum(taps.shape[axis], w.stride)
-        taps = _split(_part(taps, axis, 0, count * phases), axis, count, phases)
-        taps = sliced(taps, axis, count - 1, count, -1)
+    for w, phases in zip(node.windows, chosen, strict=True):
+        axis, count = tap_labels.index(w.tap), phases.taps
+        step, dilation = (1, w.dilation // w.stride) if w.dilation > 1 else (w.stride, 1)
+        taps = _split(_part(taps, axis, phases.first, count * step), axis, count, step)
+        taps = sliced(sliced(taps, axis + 1, 0, phases.count), axis, count - 1, count, -1)
         first = w.padding // w.stride  # Earlier elements lie in the padding, and are not needed.
         sizes[w.image] = ceil_div(sizes[w.image] + w.padding, w.stride) - first
         sizes[w.tap] = count
         tap_labels.insert(axis + 1, len(sizes))
         labels.insert(labels.index(w.image) + 1, len(sizes))
-        sizes.append(phases)
+        sizes.append(phases.count)
         windows.append(
-            Window(w.position, w.image, w.tap, 1, dilation, high(count - 1) * dilation - first)
+            Window(w.position, w.image, w.tap, 1, dilation, (count - 1) * dilation - first)
         )
-    phased = Contract(
-        node.left,
-        taps,
-        node.left_labels,
-        tuple(tap_labels),
-        tuple(labels),
-        tuple(sizes),
-        tuple(windows),
-    )
-    return _interleave(phased, node, node.windows)
+    rest = tuple(tap_labels), tuple(labels), tuple(sizes), tuple(windows)
+    phased: Expr = Contract(node.left, taps, node.left_labels, *rest)
+    for w, phases in zip(node.windows, chosen, strict=True):
+        phased = _part(phased, labels.index(w.image) + 1, -phases.first, w.stride)
+    return phased
 
 
 def _interleave(phased: Expr, node: Contract, windows: Sequence[Window]) -> Expr:
     for w in sorted(windows, key=lambda w: node.labels.index(w.image)):
         axis = node.labels.index(w.image)
-        phased = _merge(_part(phased, axis + 1, 0, w.stride), axis)
+        phased = _merge(phased, axis)
         phased = sliced(phased, axis, w.padding % w.stride, node.sizes[w.image])
     return phased
 
 
-CONVOLUTION_RULES = RuleSet(convolve_into_image, unfold_image)
+CONVOLUTION_RULES = RuleSet(split_dilated_taps, convolve_into_image, unfold_image)

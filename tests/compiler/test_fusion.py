@@ -11,6 +11,8 @@ KERNELS = {
     "chain": (lambda x, y: ((x + y).gelu() * x.T[::-1]).pad((1, 1)).half(), 1),
     "reduction between maps": (lambda x, y: (x * y).exp().sum(1).log(), 1),
     "column reduction": (lambda x, y: (x * y).max(0) + 1, 1),
+    "two column reductions": (lambda x, y: x.sum(0) * (x * y).max(0), 1),
+    "one after the other": (lambda x, y: (x - x.max(0)).sum(0), 2),
     "softmax": (lambda x, y: (x + y).softmax(), 1),
     "norm then softmax": (lambda x, y: ((x + y).layernorm() * y[0]).log_softmax(), 1),
     "gradient of softmax": (lambda x, y: x.softmax().gradient(x, gradient=y)[0], 1),
@@ -40,6 +42,22 @@ def test_an_optimiser_updates_a_weight_and_its_moments_in_one_pass():
     with Tensor.train():
         optimizer.step()
     assert GlobalCounters.global_mem < 7.1 * weight.nbytes()  # Reads four tensors and writes three.
+
+
+@pytest.mark.parametrize("device", ["CPU", "EMU"])
+@pytest.mark.parametrize(("shape", "axis"), [((3000, 200), 0), ((20_000, 5), 0), ((2, 70_000), 1)])
+def test_long_reductions_of_one_tensor_share_a_pass(shape, axis, device):
+    array = normal(*shape)
+    with Context(DEV=device):
+        x = stored(array)
+        GlobalCounters.reset()
+        results = x.sum(axis), (x * x).sum(axis), x.max(axis), (x > 0).sum(axis)
+        Tensor.realize(*results)
+    assert GlobalCounters.global_mem < 1.5 * array.nbytes
+    wide = array.astype(float)
+    wanted = wide.sum(axis), (wide * wide).sum(axis), wide.max(axis), (wide > 0).sum(axis)
+    for got, want in zip(results, wanted, strict=True):
+        close(got, want)
 
 
 def test_dear_work_is_not_repeated_for_each_element_of_a_broadcast():

@@ -137,6 +137,17 @@ def _volume(axes: Axes) -> Size:
     return prod([axis.extent for axis in axes])
 
 
+def _are_column_reductions(*groups: Group) -> bool:
+    """Of one length, so that a single pass can do them all, as for a batch norm's statistics."""
+    anchors = [pair for group in groups for pair in group.members.items() if is_anchor(pair[0])]
+    return (
+        all(group.domain.anchor is Anchor.MAP for group in groups)
+        and len(anchors) >= len(groups)
+        and all(isinstance(node, Reduce) for node, _ in anchors)
+        and len({fold.axes for _, store in anchors for fold in find(Fold, store)}) == 1
+    )
+
+
 class _Fuser:
     def __init__(
         self, lowering: Lowering, devices: Mapping[Expr, Devices], most_buffers: int | None
@@ -320,7 +331,7 @@ class _Fuser:
             return "nothing can follow a write, an attention or a transfer within its kernel"
         if isinstance(first, Custom):
             return "that kernel is the user's own"
-        if is_anchor(node) and not is_row:
+        if is_anchor(node) and not is_row and not _are_column_reductions(group, alone):
             return _OWN_LOOPS
         if group.effort + alone.effort > limit:
             return "the kernel would be too large"
@@ -349,9 +360,12 @@ class _Fuser:
         # A row is passed over again only if it fits in cache; a longer one is split instead.
         longest = LONGEST_OF_MANY_ROWS if points(domain.axes) >= MANY_ROWS else LONGEST_ROW
         is_long = domain.anchor is Anchor.ROW and points(domain.inner) > longest
-        if is_long and (is_anchor(node) or store.symbols & {*domain.inner}):
-            return "the rows are too long to pass over twice"
         written = {member.buffer: member.offset for member in members.values()}
+        is_second_pass = is_anchor(node) and not store.symbols.isdisjoint(written)
+        if is_long and (is_second_pass or store.symbols & {*domain.inner}):
+            return "the rows are too long to pass over twice"
+        if is_second_pass and domain.anchor is Anchor.MAP:
+            return _OWN_LOOPS
         loads = find(Load, store)
         for load in loads:
             if load.buffer in written and (

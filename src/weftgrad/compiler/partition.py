@@ -27,7 +27,7 @@ from weftgrad.graph.primitives import (
 )
 from weftgrad.graph.views import After, Expand, Unfold, View
 from weftgrad.ir.dtype import uint8
-from weftgrad.ir.expr import Expr, effort
+from weftgrad.ir.expr import Elementwise, Expr, effort
 from weftgrad.ir.index import high, prod
 
 LOAD_EFFORT = 2
@@ -66,6 +66,7 @@ class _Use:
     repeated: bool = False  # Some reader takes each element many times.
     contracted: bool = False
     unfolded: bool = False
+    only_folded: bool = True  # It is used for reductions alone, which can often share a pass.
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ def _uses(users: Mapping[Expr, Sequence[Expr]]) -> dict[Expr, _Use]:
             use.count += max(through.count, 1)
             use.contracted |= through.contracted or isinstance(user, Contract)
             use.unfolded |= through.unfolded or (isinstance(user, Unfold) and through.contracted)
+            is_passed_on = isinstance(user, Elementwise) and bool(users[user])
+            use.only_folded &= isinstance(user, Reduce) or (is_passed_on and uses[user].only_folded)
             grows = elements(user) > elements(node)
             can_repeat = isinstance(user, Expand | Unfold | Gather | Contract) or not node.shape
             use.repeated |= through.repeated or (can_repeat and grows)
@@ -154,7 +157,7 @@ def _reason_to_store(node: Expr, whole: _Inlined, use: _Use, fuse: bool) -> str 
         return None  # An outer product may be far too large to store, and need never be.
     if use.contracted and whole.follows_anchor:
         return "a product reads it, and it is best computed once, by the kernel before"
-    if use.count > 1 and whole.effort >= CHEAP_TO_SHARE:
+    if use.count > 1 and whole.effort >= CHEAP_TO_SHARE * (2 if use.only_folded else 1):
         return "it has several readers, and is too dear to compute for each"
     return None if fuse else "fusion is off"
 

@@ -73,28 +73,36 @@ def row_stores(nest: Nest) -> list[Store]:
     return [store for store in nest.stores if not store.symbols.isdisjoint(nest.inner)]
 
 
-def split_fold(nest: Nest, fold: Fold, most: int, name: str) -> tuple[Nest, Nest]:
-    """A nest that folds chunks of at most `most` elements, and one that folds their results."""
+def one_pass_folds(nest: Nest) -> list[Fold]:
+    """The nest's folds, if one pass over its elements does them all and nothing else."""
+    folds = find(Fold, nest)
+    are_alike = all(fold.axes == folds[0].axes and not find(Fold, fold.body) for fold in folds)
+    return folds if are_alike and not row_stores(nest) else []
+
+
+def in_chunks(fold: Fold, most: int, name: str) -> tuple[Axes, Fold]:
+    """Axes that count chunks of at most `most` elements, and the fold over one such chunk."""
     cut = next(i for i in range(len(fold.axes)) if points(fold.axes[i + 1 :]) <= most)
     outer, axis, inner = fold.axes[:cut], fold.axes[cut], fold.axes[cut + 1 :]
     size = min(1 << (most // points(inner)).bit_length() - 1, high(axis.extent))
     chunk = Axis(f"{name}_chunk", ceil_div(axis.extent, size))
     within = Axis(axis.name, minimum(size, axis.extent - chunk * size))
     body = substitute(fold.body, {axis: chunk * size + within})
+    return (*outer, chunk), Fold(fold.combiner, (within, *inner), body)
 
-    chunks, is_row = (*outer, chunk), nest.anchor is Anchor.ROW
-    axes = (*nest.axes, *chunks) if is_row else (*chunks, *nest.axes)
-    partial = Buffer(name, fold.dtype, points(axes))
-    first = Store(partial, position(axes), Fold(fold.combiner, (within, *inner), body))
-    second = Fold(fold.combiner, chunks, Load(partial, position(axes)))
+
+def split_folds(nest: Nest, folds: Sequence[Fold], most: int, name: str) -> tuple[Nest, Nest]:
+    """A nest that folds chunks of at most `most` elements, and one that folds their results."""
+    is_row, firsts, seconds = nest.anchor is Anchor.ROW, [], {}
+    for i, fold in enumerate(folds):
+        chunks, part = in_chunks(fold, most, name)  # The same axes for each.
+        axes = (*nest.axes, *chunks) if is_row else (*chunks, *nest.axes)
+        partial = Buffer(f"{name}_{i}", fold.dtype, points(axes))
+        firsts.append(Store(partial, position(axes), part))
+        seconds[fold] = Fold(fold.combiner, chunks, Load(partial, position(axes)))
     return (
-        Nest(nest.anchor, axes, (within, *inner) if is_row else (), (first,)),
-        Nest(
-            nest.anchor,
-            nest.axes,
-            chunks if is_row else (),
-            substitute(nest.stores, {fold: second}),
-        ),
+        Nest(nest.anchor, axes, part.axes if is_row else (), tuple(firsts)),
+        Nest(nest.anchor, nest.axes, chunks if is_row else (), substitute(nest.stores, seconds)),
     )
 
 

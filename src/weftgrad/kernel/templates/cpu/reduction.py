@@ -31,27 +31,34 @@ from weftgrad.kernel.loops import (
 )
 from weftgrad.kernel.nest import Anchor, Axes, Fold, Nest, points, position, work_of
 from weftgrad.kernel.templates.cpu.map import elementwise
-from weftgrad.kernel.templates.forms import LONGEST_ROW, row_stores, split_fold
+from weftgrad.kernel.templates.forms import (
+    LONGEST_ROW,
+    in_chunks,
+    one_pass_folds,
+    row_stores,
+    split_folds,
+)
 
 # Longer folds are done in two stages. That gives every core work when there are few results, and
 # keeps rounding errors from piling up. It does not depend on the cores, so neither does a result.
 LONGEST_COLUMN = 1 << 10
+ROW_CHUNK, COLUMN_CHUNK = 1 << 12, 1 << 9
+SUBTOTAL = 32  # Terms of a column that are added to each other before they meet a larger total.
 LARGEST_BLOCK = 256
 WORTH_KEEPING = 8  # The effort above which a later pass loads a value rather than recomputes it.
 
 
 def reduction(nest: Nest, target: Target, stage: int = 0) -> list[Kernel]:
-    folds = find(Fold, nest)
-    is_row = nest.anchor is Anchor.ROW
-    longest = LONGEST_ROW if is_row else LONGEST_COLUMN
-    if len(folds) == 1 and points(folds[0].axes) > longest and not row_stores(nest):
-        stages = split_fold(nest, folds[0], longest // 2, f"partial{stage}")
+    folds, is_row = one_pass_folds(nest), nest.anchor is Anchor.ROW
+    length = points(folds[0].axes) if folds else 0
+    if length > (LONGEST_ROW if is_row else LONGEST_COLUMN):
+        stages = split_folds(nest, folds, ROW_CHUNK if is_row else COLUMN_CHUNK, f"partial{stage}")
         return [kernel for part in stages for kernel in reduction(part, target, stage + 1)]
     if is_row:
         return [_rows(nest, target)]
-    if len(folds) == 1 and nest.axes and _is_wide(nest.axes[-1], folds[0], target):
-        return [_wide_columns(nest, folds[0], target)]
-    return [elementwise(nest, target)]
+    if folds and nest.axes and all(_is_wide(nest.axes[-1], fold, target) for fold in folds):
+        return [_wide_columns(nest, folds, target)]
+    return [elementwise(_with_subtotals(nest, folds) if length > 2 * SUBTOTAL else nest, target)]
 
 
 # ---- Rows ----
@@ -147,48 +154,59 @@ def _needed_again(folds: Sequence[Fold], stores: Sequence[Store], inner: Axes) -
 # ---- Columns ----
 
 
+def _with_subtotals(nest: Nest, folds: Sequence[Fold]) -> Nest:
+    """Each addition to a total rounds at the total's size, so there had better be few of them."""
+    nested = {fold: Fold(fold.combiner, *in_chunks(fold, SUBTOTAL, "subtotal")) for fold in folds}
+    return substitute(nest, nested)
+
+
 def _is_wide(columns: Axis, fold: Fold, target: Target) -> bool:
     """Whether totals in registers would cover so little of each row that prefetching fails."""
     tall = len(fold.axes) == 1 and points(fold.axes) >= 32 and columns in fold.symbols
     return tall and points([columns]) > 8 * target.lanes(fold.dtype)
 
 
-def _wide_columns(nest: Nest, fold: Fold, target: Target) -> Kernel:
+def _wide_columns(nest: Nest, folds: Sequence[Fold], target: Target) -> Kernel:
     """Keeps the totals in cache, and reads the input in memory order, a few rows at a time."""
     b = Builder(nest.name, target)
     *outer, columns = nest.axes
     lanes = lanes_for(target, nest, columns.extent)
-    tasks = task_count(target, points(nest.axes) * work_of(fold))
+    tasks = task_count(target, points(nest.axes) * work_of(*folds))
     vectors = high(ceil_div(columns.extent, lanes))
-    fit = target.l1_bytes // 4 // target.vector_bytes
+    fit = target.l1_bytes // 4 // target.vector_bytes // len(folds)
     parts = max(-(-vectors // fit), -(-min(tasks, target.cores) // max(1, points(outer))))
     share = -(-vectors // parts)
     part = Axis("part", ceil_div(columns.extent, share * lanes))
-    totals = b.scratch(fold.dtype, share * lanes, "totals")
+    scratch = [b.scratch(fold.dtype, share * lanes, "totals") for fold in folds]
 
     with parallel(b, [*outer, part], tasks) as place:
-        fold, stores = substitute((fold, nest.stores), place)
-        first = place[part] * share
-        total = Load(totals, columns - first * lanes)
-        (rows,) = fold.axes
+        folds, stores = substitute((tuple(folds), nest.stores), place)
+        first, (rows,) = place[part] * share, folds[0].axes
+        totals = {
+            fold: Load(buffer, columns - first * lanes)
+            for fold, buffer in zip(folds, scratch, strict=True)
+        }
 
         def for_each_strip(stores: tuple[Store, ...]) -> None:
             stores = hoist(b, stores)
             for strip in strips(b, columns, lanes, first, first + share):
                 store_all(b, strip.vectorize(stores))
 
-        def add_rows(start: Size, stop: Size, step: int) -> None:
-            with b.loop(start, stop, rows.name) as i:
-                value: Expr = total
-                for j in range(step):
-                    value = combine(
-                        fold.combiner, value, substitute(fold.body, {rows: i * step + j})
-                    )
-                for_each_strip((Store(totals, total.offset, value),))
+        def set_totals(values: Sequence[Expr]) -> None:
+            pairs = zip(totals.values(), values, strict=True)
+            for_each_strip(tuple(Store(x.buffer, x.offset, value) for x, value in pairs))
 
-        for_each_strip((Store(totals, total.offset, identity_of(fold.combiner, fold.dtype)),))
-        step = 8 if work_of(fold.body) < 16 else 1
-        add_rows(0, rows.extent // step, step)
-        add_rows(rows.extent // step * step, rows.extent, 1)
-        for_each_strip(substitute(stores, {fold: total}))
+        def with_rows(fold: Fold, start: Size, count: int) -> Expr:
+            terms = (substitute(fold.body, {rows: start + j}) for j in range(count))
+            subtotal = reduce(partial(combine, fold.combiner), terms)
+            return combine(fold.combiner, totals[fold], subtotal)
+
+        set_totals([identity_of(fold.combiner, fold.dtype) for fold in totals])
+        step = 8 if work_of(*(fold.body for fold in folds)) < 16 * len(folds) else 1
+        whole = rows.extent // step
+        with b.loop(0, whole, rows.name) as i:
+            set_totals([with_rows(fold, i * step, step) for fold in totals])
+        with b.loop(whole * step, rows.extent, rows.name) as i:
+            set_totals([with_rows(fold, i, 1) for fold in totals])
+        for_each_strip(substitute(stores, totals))
     return b.finish()

@@ -20,7 +20,7 @@ from weftgrad.ir.target import Target
 from weftgrad.kernel.builder import Builder
 from weftgrad.kernel.loops import store_all
 from weftgrad.kernel.nest import Anchor, Fold, Nest, merged, points, rebind
-from weftgrad.kernel.templates.forms import Product, as_product, as_reduction, split_fold
+from weftgrad.kernel.templates.forms import Product, as_product, as_reduction, split_folds
 from weftgrad.kernel.templates.gpu.images import image_product
 from weftgrad.kernel.templates.gpu.packing import is_worth_packing, packed
 from weftgrad.kernel.templates.gpu.reduction import reduction
@@ -131,7 +131,7 @@ def _ways_to_tile(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
         2 * target.cores // _tile_count(nest, 128, 128), points(fold.axes) // SHORTEST_SPLIT
     )
     if parts >= 4:
-        nest, second = split_fold(nest, fold, points(fold.axes) // parts, "sums")
+        nest, second = split_folds(nest, [fold], points(fold.axes) // parts, "sums")
         rest = reduction(second.replace(anchor=Anchor.MAP), target)
     return ([kernel, *rest] for kernel in _tilings(nest, target))
 

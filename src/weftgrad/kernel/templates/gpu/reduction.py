@@ -18,7 +18,7 @@ from weftgrad.ir.target import Target
 from weftgrad.kernel.builder import Builder
 from weftgrad.kernel.loops import across, combine, hoist, store_all
 from weftgrad.kernel.nest import Anchor, Fold, Nest, merged, points, rebind
-from weftgrad.kernel.templates.forms import LONGEST_ROW, row_stores, split_fold
+from weftgrad.kernel.templates.forms import LONGEST_ROW, one_pass_folds, row_stores, split_folds
 from weftgrad.kernel.templates.gpu.map import elementwise
 from weftgrad.kernel.templates.gpu.threads import (
     BLOCK,
@@ -37,11 +37,10 @@ UNROLLED_TRIPS = 4
 
 
 def reduction(nest: Nest, target: Target, stage: int = 0) -> list[Kernel]:
-    folds = find(Fold, nest)
-    if len(folds) == 1 and not row_stores(nest):
+    if folds := one_pass_folds(nest):
         length = points(folds[0].axes)
         if length > 2 * (chunk := _chunk_length(nest, length, target)):
-            stages = split_fold(nest, folds[0], chunk, f"partial{stage}")
+            stages = split_folds(nest, folds, chunk, f"partial{stage}")
             return [kernel for part in stages for kernel in reduction(part, target, stage + 1)]
     return [_rows(nest, target) if nest.anchor is Anchor.ROW else elementwise(nest, target)]
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 from support import against_torch, check, close, normal, stored
 
-from weftgrad import Context, Tensor, dtypes
+from weftgrad import Context, Tensor, Variable, dtypes
 
 NAN, INF = float("nan"), float("inf")
 
@@ -177,6 +177,36 @@ def test_integers(dtype):
         assert got.dtype.name == want.dtype.name
         (close if want.dtype.kind == "f" else check)(got, want)
     assert {x.var().dtype, x.norm().dtype, x.softmax().dtype, x.logsumexp().dtype} == {dtypes.float}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "most"),
+    [
+        ("uint8", 255, 2**24),
+        ("int8", -128, 2**24),
+        ("int16", -32768, 2**16),
+        ("uint16", 65535, 2**16),
+    ],
+)
+def test_a_sum_is_widened_where_its_count_could_overflow(dtype, value, most):
+    x = stored(np.array([value], dtype))
+    for count, bits in ((most - 1, 32), (2 * most, 64)):
+        row = x.expand(count)
+        totals = row.sum(), Tensor.einsum("i->", row)
+        assert {(y.dtype.bitsize, y.item()) for y in totals} == {(bits, count * value)}
+    assert x.expand(4, most // 2).sum(1).dtype.bitsize == 32
+
+
+def test_long_sums_of_integers_do_not_wrap():
+    picture = stored(np.full((2160, 3840, 3), 200, np.uint8))
+    assert picture.sum().item() == picture.sum(2).sum().item() == 2160 * 3840 * 3 * 200
+    assert Tensor.arange(100_000).sum().item() == 4_999_950_000
+    assert Tensor(True).expand(2**31).sum().dtype is dtypes.int64
+    samples = stored(np.full(70_000, 32767, np.int16))
+    check(samples.cumsum(), np.arange(1, 70_001) * 32767)
+    for n in (3, 70_000):  # A symbolic size counts as its upper bound.
+        total = samples[: Variable("n", 1, 70_000).bind(n)].sum()
+        assert (total.dtype, total.item()) == (dtypes.int64, n * 32767)
 
 
 def test_a_given_dtype():

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from weftgrad.errors import ShapeError
 from weftgrad.settings import TRAINING
 from weftgrad.tensor import Tensor, dtypes
+from weftgrad.tensor.moments import moments_of
 from weftgrad.tensor.realize import compute_soon
 
 
@@ -77,9 +78,10 @@ class BatchNorm:
         if self.track_running_stats and not TRAINING:
             mean, var = _wide(self.running_mean), _wide(self.running_var)
         else:
-            var, mean = wide.var_mean((0, *range(2, x.ndim)), correction=0)
+            moments = moments_of(wide._value, (0, *range(2, x.ndim)))
+            wide, pivot, mean, var = map(x._result, moments)  # Now measured from the pivot.
             if self.track_running_stats:
-                self._track(mean.detach(), var.detach(), x)
+                self._track((pivot + mean).detach().flatten(), var.detach().flatten(), x)
         return _like(wide.batchnorm(self.weight, self.bias, mean, (var + self.eps).rsqrt()), x)
 
     def _track(self, mean: Tensor, var: Tensor, x: Tensor) -> None:

@@ -12,8 +12,8 @@ from weftgrad.ir.index import prod
 from weftgrad.settings import TRAINING
 from weftgrad.tensor.arguments import Axes, Ints, broadcasts_to, to_axes
 from weftgrad.tensor.losses import Losses
+from weftgrad.tensor.moments import moments_of, norm_of
 from weftgrad.tensor.promotion import as_float, concrete, promote
-from weftgrad.tensor.reductions import mean_of, norm_of
 from weftgrad.tensor.shortcuts import remembered
 
 
@@ -35,8 +35,11 @@ class Layers(Losses):
     def layernorm(self, axis: Axes = -1, eps: float = 1e-5) -> Self:
         """Shifts and scales to a mean of 0 and a variance of 1 along `axis`."""
         (x, dtype), axes = self._widened(), to_axes(axis, self.shape)
-        centered = x - mean_of(x, axes).expand(x.shape)
-        scale = x.like(1) / (mean_of(centered * centered, axes) + eps).unary(Op.SQRT)
+        shifted, _, rest, variance = moments_of(x, axes)
+        centered, scale = (
+            shifted - rest.expand(x.shape),
+            x.like(1) / (variance + eps).unary(Op.SQRT),
+        )
         return self._result((centered * scale.expand(x.shape)).cast(dtype))
 
     def batchnorm(

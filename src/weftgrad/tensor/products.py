@@ -115,7 +115,8 @@ class Products(Sampling):
             tensors = [x._as_product_operand() for x in tensors]
         final = to_dtype(dtype or promote(*(x.dtype for x in tensors)))
         if len(tensors) == 1 and len(sizes) > len(output) and not dtype:
-            final = sum_type(final)
+            count = prod(high(size) for name, size in sizes.items() if name not in output)
+            final = sum_type(final, high(count))
         partial = widened(concrete(promote(final, *(x.dtype for x in tensors))))
 
         terms = [x._without_repeats(own, sizes) for x, own in zip(tensors, inputs, strict=True)]

@@ -152,8 +152,12 @@ def as_float(dtype: DType) -> DType:
     return dtype if dtype.is_float else weakfloat if dtype is weakint else dtypes.default_float
 
 
-def sum_type(dtype: DType) -> DType:
-    """Small integers would overflow at once, so they add up in 32 bits."""
-    if dtype.is_float or dtype.bitsize >= 32:
+def sum_type(dtype: DType, count: int) -> DType:
+    """Integers add up in 32 bits, or in int64 where `count` of them could overflow that.
+
+    Any two of 32 bits could, so those are reckoned as 16-bit values in a wider type.
+    """
+    if dtype.is_float or dtype.bitsize > 32:
         return dtype
-    return types.uint32 if dtype.kind == "uint" else types.int32
+    usual = types.uint32 if dtype.kind == "uint" else types.int32
+    return usual if count << min(dtype.bitsize, 16) < 1 << 32 else types.int64

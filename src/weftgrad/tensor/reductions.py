@@ -9,10 +9,11 @@ from weftgrad.errors import ShapeError
 from weftgrad.graph.primitives import Detach, position_type
 from weftgrad.ir.dtype import DType, bool_, widened
 from weftgrad.ir.expr import Op
-from weftgrad.ir.index import prod
+from weftgrad.ir.index import high, prod
 from weftgrad.tensor.arguments import Axes, at_least, to_axes
 from weftgrad.tensor.distributions import Distributions
 from weftgrad.tensor.modes import statistic_type
+from weftgrad.tensor.moments import mean_of, norm_of, spread_of
 from weftgrad.tensor.promotion import DTypeLike, as_float, concrete, sum_type, to_dtype
 from weftgrad.tensor.record import Record, apply, positions
 from weftgrad.tensor.shortcuts import remembered
@@ -34,8 +35,9 @@ class Reductions(Distributions):
 
     @remembered
     def sum(self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None) -> Self:
-        """Bools and small integers give 32 bits, unless `dtype` says otherwise."""
-        wanted = to_dtype(dtype or sum_type(self._value.dtype))
+        """Bools and small integers give 32 bits, or int64 if there are enough to overflow that."""
+        count = prod(high(self.shape[i]) for i in to_axes(axis, self.shape))
+        wanted = to_dtype(dtype or sum_type(self._value.dtype, high(count)))
         return self._reduce(Op.MAX if wanted is bool_ else Op.ADD, axis, keepdim, wanted)
 
     def prod(
@@ -93,32 +95,31 @@ class Reductions(Distributions):
         (x, dtype), axes = self._widened(), to_axes(axis, self.shape)
         return self._folded(mean_of(x, axes).cast(dtype), axes, keepdim)
 
-    def _variance(self, axes: tuple[int, ...], correction: float) -> tuple[Record, DType]:
-        """From the distances to the mean, which do not cancel as a sum of squares would."""
-        x, dtype = self._widened()
-        centered = x - mean_of(x, axes).expand(x.shape)
-        freedom = (x.like(prod(x.shape[i] for i in axes)) - correction).binary(Op.MAX, 0)
-        return (centered * centered).reduce(Op.ADD, axes) / freedom, dtype
+    def _spread(
+        self, axis: Axes, keepdim: bool, correction: float, root: bool
+    ) -> tuple[Self, Self]:
+        (x, dtype), axes = self._widened(), to_axes(axis, self.shape)
+        results = spread_of(x, axes, correction, root)
+        spread, mean = (self._folded(y.cast(dtype), axes, keepdim) for y in results)
+        return spread, mean
 
     def var(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
         """Divides by the count less `correction`."""
-        variance, dtype = self._variance(axes := to_axes(axis, self.shape), correction)
-        return self._folded(variance.cast(dtype), axes, keepdim)
+        return self.var_mean(axis, keepdim, correction)[0]
 
     def std(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
-        """The root of `var`."""
-        variance, dtype = self._variance(axes := to_axes(axis, self.shape), correction)
-        return self._folded(_root(variance).cast(dtype), axes, keepdim)
+        """The root of `var`, also where that would overflow."""
+        return self.std_mean(axis, keepdim, correction)[0]
 
     def var_mean(
         self, axis: Axes = None, keepdim: bool = False, correction: float = 1
     ) -> tuple[Self, Self]:
-        return self.var(axis, keepdim, correction), self.mean(axis, keepdim)
+        return self._spread(axis, keepdim, correction, root=False)
 
     def std_mean(
         self, axis: Axes = None, keepdim: bool = False, correction: float = 1
     ) -> tuple[Self, Self]:
-        return self.std(axis, keepdim, correction), self.mean(axis, keepdim)
+        return self._spread(axis, keepdim, correction, root=True)
 
     def norm(
         self, p: float | str = 2, axis: Axes = None, keepdim: bool = False, *, dim: Axes = None
@@ -165,40 +166,6 @@ class Reductions(Distributions):
 
     def softmin(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
         return (-self.cast(as_float(self.dtype))).softmax(axis, dtype)
-
-
-def mean_of(x: Record, axes: tuple[int, ...]) -> Record:
-    return x.reduce(Op.ADD, axes) / prod(x.shape[i] for i in axes)
-
-
-def norm_of(x: Record, p: float, axes: tuple[int, ...]) -> Record:
-    size = x.unary(Op.ABS)
-    if p == 0:
-        return x.ne(0).cast(x.dtype).reduce(Op.ADD, axes)
-    if p == 1:
-        return size.reduce(Op.ADD, axes)
-    if p == 2:
-        return _root((x * x).reduce(Op.ADD, axes))
-    if p == -math.inf:
-        return size.reduce(Op.MIN, axes)
-    largest = size.reduce(Op.MAX, axes)
-    largest = (largest < 0).where(0, largest)  # Of no elements.
-    if p == math.inf:
-        return largest
-    # A high power overflows soon, unless the element that weighs most is first scaled to 1.
-    scale = apply(Detach, [largest if p > 0 else size.reduce(Op.MIN, axes)])
-    scale = ((scale > 0) & (scale < math.inf)).where(scale, 1)
-    return _power(_power(size / scale.expand(x.shape), p).reduce(Op.ADD, axes), 1 / p) * scale
-
-
-def _root(x: Record) -> Record:
-    """At 0 its gradient is 0, and not 0 times an infinite slope."""
-    return x.eq(0).where(0, x).unary(Op.SQRT)
-
-
-def _power(x: Record, exponent: float) -> Record:
-    """At 0 its gradient is 0, as for `_root`."""
-    return x.eq(0).where(0, x).binary(Op.POW, exponent)
 
 
 def _peak(x: Record, axes: tuple[int, ...]) -> Record:

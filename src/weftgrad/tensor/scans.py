@@ -33,7 +33,8 @@ class Scans(Reductions):
 
     def cumsum(self, axis: int = 0, dtype: DTypeLike | None = None) -> Self:
         """Running sums, with the dtype that `sum` would give."""
-        return self._scan(Op.ADD, axis, to_dtype(dtype or sum_type(self._value.dtype)))
+        x, along = self._along(axis)
+        return self._scan(Op.ADD, axis, to_dtype(dtype or sum_type(x.dtype, high(x.shape[along]))))
 
     def cumprod(self, axis: int = 0, dtype: DTypeLike | None = None) -> Self:
         return self._scan(Op.MUL, axis, to_dtype(dtype or self.dtype))

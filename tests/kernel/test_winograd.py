@@ -54,6 +54,14 @@ def test_the_default_is_as_accurate_as_the_direct_method(level, most, monkeypatc
     assert np.abs(y.numpy() - exact).max() < most * np.abs(exact).max()
 
 
+def test_the_method_does_not_depend_on_the_number_of_threads():
+    x, w, results = stored(normal(1, 18, 19, 28)), stored(normal(63, 18, 3, 3)), []
+    for threads in (1, 2, 7):
+        with Context(NUM_CPU_THREADS=threads):
+            results.append(x.conv2d(w, padding=1).numpy().tobytes())
+    assert len(set(results)) == 1
+
+
 def assert_as_direct(x, w, upstream, level=1):
     """The value and both gradients are infinite or NaN just where sums in float64 are."""
     leaves = [torch.tensor(a, dtype=torch.float64, requires_grad=True) for a in (x, w)]

@@ -45,6 +45,8 @@ from weftgrad.kernel.templates.forms import Product
 
 TAPS = 3
 WORTHWHILE = 0.85  # Of the direct method's cost, which is better known.
+# Each method rounds in its own way, so it is chosen as if for this many cores, whatever there are.
+REFERENCE_CORES = 2
 # By the side of a tile. One more point is at infinity. These keep the powers of the points near 1.
 POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 0.5, -2)}
 Matrix = list[list[float]]
@@ -141,14 +143,14 @@ def _tile_counts(w: Windows, side: int) -> list[int]:
 
 
 def ranked_schedules(p: Product, w: Windows, target: Target, steady: bool) -> list[Schedule]:
-    """Those that should beat the direct method, the best first."""
+    """The best first, or none if the direct method should beat them."""
     lanes, channels, batch = target.lanes(float32), points([w.channel]), points(p.batch)
     fills_four = target.vector_registers > 16 and points([p.column]) % (4 * lanes) == 0
     width = lanes * (4 if fills_four else 2)
     all_panels, vectors = ceil_div(points([p.column]), width), width // lanes
     direct = batch * points(p.rows) * points(p.depth) * ceil_div(points([p.column]), lanes)
 
-    def cost(s: Schedule) -> float:
+    def cost(s: Schedule, cores: int) -> float:
         """In multiply-adds of one vector, until the last core is done."""
         values, count = (s.side + 2) ** 2, math.prod(_tile_counts(w, s.side))
         tasks = batch * ceil_div(count, s.tiles) * ceil_div(all_panels, s.panels)
@@ -158,21 +160,16 @@ def ranked_schedules(p: Product, w: Windows, target: Target, steady: bool) -> li
         results = vectors * s.tiles * values * (8 + s.side)
         task = image + s.panels * (products + results) + 1000
         weights = 0 if steady else batch * all_panels * width * channels * (TAPS**2 * 2 + values)
-        return (
-            task * (ceil_div(tasks, target.cores) + 0.25 * (target.cores > 1))
-            + weights / target.cores
-        )
+        return task * (ceil_div(tasks, cores) + 0.25 * (cores > 1)) + weights / cores
 
-    options = [
-        Schedule(side, tiles, panels, width)
-        for side in POINTS
-        if side <= target.winograd
-        for tiles in (6, 10, 12, 16, 18, 24, 25, 30, 36, 48, 60)
-        for panels in dict.fromkeys(
-            ceil_div(all_panels, parts) for parts in range(1, 2 * target.cores + 1)
-        )
-    ]
-    return sorted((s for s in options if cost(s) < WORTHWHILE * direct / target.cores), key=cost)
+    def ranked(sides: Sequence[int], cores: int) -> list[Schedule]:
+        shares = dict.fromkeys(ceil_div(all_panels, parts) for parts in range(1, 2 * cores + 1))
+        options = itertools.product(sides, (6, 10, 12, 16, 18, 24, 25, 30, 36, 48, 60), shares)
+        return sorted((Schedule(*x, width) for x in options), key=lambda s: cost(s, cores))
+
+    best = ranked([side for side in POINTS if side <= target.winograd], REFERENCE_CORES)[0]
+    pays = cost(best, REFERENCE_CORES) < WORTHWHILE * direct / REFERENCE_CORES
+    return ranked([best.side], target.cores) if pays else []
 
 
 class Winograd:

@@ -112,7 +112,7 @@ class _Phases(NamedTuple):
     """Neighbouring phases of one axis, each of which is reached by so many taps."""
 
     first: int
-    count: int
+    length: int
     taps: int
 
 
@@ -122,7 +122,7 @@ def _phases_of(w: Window, taps: int) -> list[_Phases]:
         return [_Phases(0, 1, taps)]
     fewer, longer = divmod(taps, w.stride)
     runs = _Phases(0, longer, fewer + 1), _Phases(longer, w.stride - longer, fewer)
-    return [run for run in runs if run.count and run.taps]
+    return [run for run in runs if run.length and run.taps]
 
 
 @rule(Contract)
@@ -149,13 +149,13 @@ def _convolve_phases(node: Contract, chosen: Sequence[_Phases]) -> Expr:
         axis, count = tap_labels.index(w.tap), phases.taps
         step, dilation = (1, w.dilation // w.stride) if w.dilation > 1 else (w.stride, 1)
         taps = _split(_part(taps, axis, phases.first, count * step), axis, count, step)
-        taps = sliced(sliced(taps, axis + 1, 0, phases.count), axis, count - 1, count, -1)
+        taps = sliced(sliced(taps, axis + 1, 0, phases.length), axis, count - 1, count, -1)
         first = w.padding // w.stride  # Earlier elements lie in the padding, and are not needed.
         sizes[w.image] = ceil_div(sizes[w.image] + w.padding, w.stride) - first
         sizes[w.tap] = count
         tap_labels.insert(axis + 1, len(sizes))
         labels.insert(labels.index(w.image) + 1, len(sizes))
-        sizes.append(phases.count)
+        sizes.append(phases.length)
         windows.append(
             Window(w.position, w.image, w.tap, 1, dilation, (count - 1) * dilation - first)
         )

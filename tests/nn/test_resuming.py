@@ -240,7 +240,7 @@ def test_version_2_stays_as_it_is_documented(path):
     arrays = {name: np.float32(values) for name, values in floats.items()}
     arrays |= {"model.a": np.float16([1, 2]), "optimizer.0.rounding_offset": np.uint32([7])}
     arrays |= {"schedule.0.steps": np.int64([3]), "schedule.0.initial.0": np.float64([2])}
-    arrays |= {"schedule.0.last_rates.0": np.float64([0.25])}
+    arrays |= {"schedule.0.planned.0": np.float64([0.25])}
     arrays |= {f"random.{key}": np.uint64([7]) for key in ("seed", "counter", "forks")}
     notes = {"version": "2", "progress": "{}", "trained": '[{"b": false, "a": true}]'}
     metadata = {f"weftgrad.training.{key}": note for key, note in notes.items()}

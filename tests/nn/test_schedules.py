@@ -149,8 +149,8 @@ def test_a_rate_set_by_hand_during_warmup_and_from_zero():
     check(rates(schedule, 6), [1, 2, 3, 4, 2, 1])
 
 
-def test_a_state_dict_without_the_last_rates_loads():
+def test_a_state_dict_without_the_plan_loads():
     first, second = (schedules.ExponentialLR(descent(lr), 0.5) for lr in (1.0, 7.0))
-    saved = {key: t for key, t in get_state_dict(first).items() if "last_rates" not in key}
+    saved = {key: t for key, t in get_state_dict(first).items() if "planned" not in key}
     load_state_dict(second, saved, verbose=False)
     check(rates(second, 3), [1, 0.5, 0.25])

@@ -36,6 +36,13 @@ def _linear(start: float, end: float, progress: Tensor) -> Tensor:
     return progress * (end - start) + start
 
 
+def _carried_on(lr: Tensor, old: Tensor, new: Tensor, floor: Tensor | float) -> Tensor:
+    """The next rate, when the plan goes from `old` to `new`. One set by hand changes in step."""
+    wide, height = lr.double(), old - floor
+    scaled = (wide - floor) * (new - floor) / height + floor
+    return (lr == old.cast(lr.dtype)).where(new, (height == 0).where(wide + new - old, scaled))
+
+
 class Schedule:
     """Sets the rate for step 0 at once, and for the next on each `step()`. Subclasses give `rate`.
 
@@ -44,15 +51,23 @@ class Schedule:
     """
 
     keeps_manual_rate = True  # A rate that was set by hand is where the next step starts from.
+    _is_proportional = False  # Whether every rate is a multiple of the first.
 
     def __init__(self, optimizer: Optimizer, warmup: int = 0) -> None:
         check_not_negative(warmup=warmup)
         self.optimizers, self.warmup = members_of(optimizer), warmup
-        self.initial = [o.lr.double().requires_grad_(False) for o in self.optimizers]
+        given = [o.lr.double().requires_grad_(False) for o in self.optimizers]
+        # A rate of 0 counts as set by hand, so that one which is set later still has a plan.
+        self.initial = (
+            [(lr + (lr == 0)).requires_grad_(False) for lr in given]
+            if self._is_proportional
+            else given
+        )
         self.steps = Tensor([0], dtype=dtypes.int64)
-        # The rates that it set last. NaN once one was set by hand, which then leads to the next.
-        self.last_rates: list[Tensor] = []
+        self.planned: list[Tensor] = []  # This step's rates, had none been set by hand.
         self._move_to(self.steps)
+        for member, lr in zip(self.optimizers, given, strict=True) if self._is_proportional else ():
+            member.lr.assign(member.lr * (lr != 0)).realize()
         for member in self.optimizers:
             member.schedules_made += 1
         self._numbers = [member.schedules_made for member in self.optimizers]
@@ -69,49 +84,37 @@ class Schedule:
             )
         self._move_to(self.steps + 1)
 
-    def _rate_after(self, manual: Tensor, old: Tensor, new: Tensor, initial: Tensor) -> Tensor:
-        """The rate at step `new`, if that at step `old` was `manual` and not the schedule's."""
-        scale = (initial == 0).where(1, initial)
-        before, after = self.rate(old, scale), self.rate(new, scale)
-        return (before == 0).where(manual.maximum(self.rate(new, initial)), manual * after / before)
-
-    def _position(self, steps: Tensor, device: str) -> tuple[Tensor, Tensor | float]:
-        """The step of the schedule proper, and the factor of the warm-up."""
-        count = steps.double().to(device)
-        warmth = ((count + 1) / (self.warmup + 1)).minimum(1) if self.warmup else 1.0
-        return (count - self.warmup).maximum(0), warmth
+    def _floor(self) -> float:
+        """Of a rate that was set by hand, only the part above this follows the schedule."""
+        return 0.0
 
     def _move_to(self, steps: Tensor) -> None:
-        rates, last_rates = [], []
+        rates, plans = [], []
         for i, (member, initial) in enumerate(zip(self.optimizers, self.initial, strict=True)):
-            lr = member.lr.detach()
-            new, warmth = self._position(steps, lr.device)
-            rate = last = (self.rate(new, initial) * warmth).cast(lr.dtype).reshape(lr.shape)
-            if self.keeps_manual_rate and self.last_rates:
-                old, old_warmth = self._position(self.steps, lr.device)
-                manual = self._rate_after(lr.double() / old_warmth, old, new, initial) * warmth
-                is_manual = lr.double() != self.last_rates[i].reshape(lr.shape)
-                rate = is_manual.where(manual.cast(lr.dtype).reshape(lr.shape), rate)
-                last = is_manual.where(math.nan, last)
-            rates.append(rate)
-            last_rates.append(last.double().reshape(1).contiguous().requires_grad_(False))
+            count = steps.double().to(member.lr.device)
+            rate = self.rate((count - self.warmup).maximum(0), initial)
+            if self.warmup:
+                rate = rate * ((count + 1) / (self.warmup + 1)).minimum(1)
+            plans.append(rate := rate.double().reshape(1))
+            if self.keeps_manual_rate and self.planned:
+                floor = (count > self.warmup).double() * self._floor() if self._floor() else 0.0
+                rate = _carried_on(member.lr.detach(), self.planned[i], rate, floor)
+            rates.append(rate.cast(member.lr.dtype).reshape(member.lr.shape))
         with Uninterrupted():  # The rates and the count must agree.
             assigned = [o.lr.assign(rate) for o, rate in zip(self.optimizers, rates, strict=True)]
             self.steps.assign(steps)
-            for state, last in zip(self.last_rates, last_rates, strict=False):
-                state.assign(last)
-            if not self.last_rates:
-                self.last_rates += last_rates
-        self.steps.realize(*assigned, *self.initial, *self.last_rates)
+            for old, new in zip(self.planned, plans, strict=False):
+                old.assign(new)
+            if not self.planned:
+                self.planned += [plan.clone().requires_grad_(False) for plan in plans]
+        self.steps.realize(*assigned, *self.initial, *self.planned)
 
     def _expect(self, saved: Mapping[str, Any], prefix: str) -> None:
-        """Before a load. If `last_rates` were not saved, the saved rates count as its own."""
-        if f"{prefix}last_rates.0" not in saved:
-            self.last_rates = []
-        elif not self.last_rates:
-            self.last_rates = [
-                rate.reshape(1).clone().requires_grad_(False) for rate in self.initial
-            ]
+        """Before a load. If `planned` was not saved, the saved rates count as the plan's."""
+        if f"{prefix}planned.0" not in saved:
+            self.planned = []
+        elif not self.planned:
+            self.planned = [rate.reshape(1).clone().requires_grad_(False) for rate in self.initial]
 
     def get_last_lr(self) -> list[float]:
         """Each optimiser's present rate."""
@@ -120,6 +123,8 @@ class Schedule:
 
 class StepLR(Schedule):
     """Multiplies the rate by `gamma` every `step_size` steps."""
+
+    _is_proportional = True
 
     def __init__(
         self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, *, warmup: int = 0
@@ -143,6 +148,8 @@ class ExponentialLR(StepLR):
 class MultiStepLR(Schedule):
     """Multiplies the rate by `gamma` at each of the steps in `milestones`."""
 
+    _is_proportional = True
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -165,6 +172,8 @@ class MultiStepLR(Schedule):
 
 class LinearLR(Schedule):
     """Scales the rate by a factor that changes linearly for `total_iters` steps, and then stays."""
+
+    _is_proportional = True
 
     def __init__(
         self,
@@ -201,14 +210,11 @@ class CosineAnnealingLR(Schedule):
         self.T_max, self.eta_min = T_max, eta_min
         super().__init__(optimizer, warmup)
 
+    def _floor(self) -> float:
+        return self.eta_min
+
     def rate(self, step: Tensor, initial: Tensor) -> Tensor:
         return _cosine(initial, self.eta_min, step / self.T_max)
-
-    def _rate_after(self, manual: Tensor, old: Tensor, new: Tensor, initial: Tensor) -> Tensor:
-        """Its height above `eta_min` scales. From the bottom it rises as the schedule does."""
-        before, after = (_cosine(1, 0, step / self.T_max) for step in (old, new))
-        scaled = (manual - self.eta_min) * after / before + self.eta_min
-        return (before == 0).where(manual + (initial - self.eta_min) * after, scaled)
 
 
 class OneCycleLR(Schedule):

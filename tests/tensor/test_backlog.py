@@ -23,6 +23,7 @@ AVERAGES = {
 def small_epochs(monkeypatch):
     gc.collect()
     monkeypatch.setattr(backlog, "GROWTH_BYTES", 4 * SIZE * 4)
+    backlog.backlog.poll()
 
 
 def growth_of(step):

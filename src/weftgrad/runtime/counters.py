@@ -14,6 +14,7 @@ class _Counters:
         self._used: defaultdict[str, int] = defaultdict(int)
         self._counted: dict[weakref.ref[Any], tuple[str, int]] = {}
         self._dead: list[weakref.ref[Any]] = []
+        self.bytes_ever_allocated = 0
         self.reset()
 
     def reset(self) -> None:
@@ -30,6 +31,7 @@ class _Counters:
         used = self.mem_used_per_device
         self._counted[weakref.ref(owner, self._dead.append)] = device, nbytes
         used[device] += nbytes
+        self.bytes_ever_allocated += nbytes
 
     @property
     def mem_used_per_device(self) -> defaultdict[str, int]:

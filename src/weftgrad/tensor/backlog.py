@@ -20,11 +20,10 @@ from weftgrad.tensor.tracing import current
 
 GROWTH_BYTES = 16 << 20
 MOST_EPOCHS = 2
-_POLL_INTERVAL = 32  # In serials, of which an operation takes a few.
 
 
 class _Backlog:
-    """Operations compare serials with the two public numbers, and only then call in."""
+    """To stay quick, operations make the first tests of `poll` and `examine` themselves."""
 
     __slots__ = ("_epochs", "_examined", "_least_used", "epoch_start", "next_poll")
 
@@ -34,16 +33,18 @@ class _Backlog:
         self._examined: set[int] = set()  # Serials, in this epoch.
 
     def poll(self) -> None:
-        self.next_poll = (now := next_serial()) + _POLL_INTERVAL
+        """Due when `next_poll` bytes have been allocated."""
         if current.trace:  # The JIT would take the counters for something that the function reads.
             return
+        self.next_poll = GlobalCounters.bytes_ever_allocated + GROWTH_BYTES // 8
         if (used := GlobalCounters.mem_used) > self._least_used + GROWTH_BYTES:
-            self._epochs.append(now)
+            self._epochs.append(now := next_serial())
             self.epoch_start, self._least_used, self._examined = now, used, set()
         elif used < self._least_used:
             self._least_used = used
 
     def examine(self, cell: Cell) -> None:
+        """For an operand whose value is older than `epoch_start`."""
         storage, examined = cell.storage, self._examined
         value = storage.value
         if value.buffer is not None or value.serial in examined or current.trace or current.scopes:

@@ -20,6 +20,7 @@ from weftgrad.ir.dtype import DType, Number, float32
 from weftgrad.ir.index import Index, Size, high, prod
 from weftgrad.ir.plan import Placement
 from weftgrad.runtime.checks import raise_failed_check
+from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.runtime.device import LOCK, Device
 from weftgrad.settings import NO_GRAD
 from weftgrad.tensor import host, writes
@@ -110,13 +111,12 @@ class Core:
                         f"tensors are on different devices, {device} and {theirs}: use .to()"
                     )
                 device = theirs
-        result = self._of(value, device)
-        if result._cell.serial > backlog.next_poll:
+        if GlobalCounters.bytes_ever_allocated > backlog.next_poll:
             backlog.poll()
-        for x in (self, *operands):
+        for x in (self, *operands) if backlog.epoch_start else ():
             if isinstance(x, Core) and x._cell.storage.value.serial < backlog.epoch_start:
                 backlog.examine(x._cell)
-        return result
+        return self._of(value, device)
 
     def _view(self, value: Record) -> Self:
         """A tensor that shares this one's Storage. `value` is one view of this one's value."""

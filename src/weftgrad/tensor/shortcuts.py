@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from weftgrad import settings
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.node import postorder
+from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.tensor.backlog import backlog
 from weftgrad.tensor.core import Core
 from weftgrad.tensor.record import Record, next_serial
@@ -46,6 +47,8 @@ def remembered(method: F) -> F:
     def shortcut(self: Core, other: Any = _NOTHING, /, *rest: Any, **options: Any) -> Any:
         cell = self._cell
         records = [value := cell.value]
+        if GlobalCounters.bytes_ever_allocated > backlog.next_poll:
+            backlog.poll()
         if value.serial < backlog.epoch_start and value.buffer is None:
             backlog.examine(cell)
         if rest or options or (shared and _is_any_shared(self, other)):
@@ -73,9 +76,7 @@ def remembered(method: F) -> F:
         steps, device, is_weak = recipe
         for op, hole, pick in steps:
             records.append(Record(op, pick(records), hole))
-        result = object.__new__(type(self))._attach(made := Storage(records[-1], device))
-        if made.serial > backlog.next_poll:
-            backlog.poll()
+        result = object.__new__(type(self))._attach(Storage(records[-1], device))
         if is_weak:
             result._weak = True
         return result

@@ -1,54 +1,177 @@
-"""Ctrl-C is heeded at once, and leaves all tensors with their old values or all with their new."""
+"""A signal is heeded soon, and finds all tensors with their old values or all with their new."""
 
 import gc
 import signal
 from contextlib import suppress
 
+import numpy as np
 import pytest
 from support import close, normal, run_python, stored
 
-from weftgrad import GlobalCounters, TinyJit
+from weftgrad import GlobalCounters, Tensor, TinyJit
 from weftgrad.backends.cpu.queues import CommandList
-from weftgrad.runtime import executable
+from weftgrad.nn.state import safe_load
+from weftgrad.runtime import executable, waiting
 from weftgrad.runtime.cache import Recent
+from weftgrad.runtime.interrupts import Uninterrupted
 from weftgrad.tensor import plans
 
-# Sends a real Ctrl-C at each call and return of a step in turn, and prints how many there were.
+# Sends a real signal at each call and return of a training step in turn, and prints how many.
 PROGRAM = """
-    import itertools, os, signal, sys
-    from weftgrad import Tensor, TinyJit
+    import itertools, os, signal, sys, warnings
+    from weftgrad import Tensor, TinyJit, nn
+    from weftgrad.transforms.jit import function as jit
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-    sys.unraisablehook = lambda _: None  # Some land in finalizers.
-    x, y = Tensor([0.0] * 5), Tensor([0.0] * 5)
-    jitted = TinyJit(lambda: (x.assign(x + 1), y.assign(y + 2)))
+    jit.PATIENCE, jit.WATCH_EVERY = 4, 10**9  # A watched trace would take this test's hook's place.
+    mode, how = os.environ["MODE"], os.environ["HANDLER"]
+    x, y, log, handled = Tensor([0.0] * 5), Tensor([0.0] * 5), [], []
+    optimizer = nn.optim.SGD([x, y], lr=1)
+    Tensor.training = True
+    warnings.simplefilter("ignore")
 
-    def step(number):
-        events, function = itertools.count(), jitted
-        if os.environ["MODE"] == "eager":
-            x.assign(x + 1), y.assign(y + 2)
-            function = lambda: x.realize(y)
+    def train():
+        optimizer.zero_grad()
+        (-x - 2 * y).sum().backward()
+        optimizer.step()
+        if mode == "traced":
+            log.append(1)
+
+    def steps_made():
+        first, second = x.tolist(), y.tolist()
+        assert first == [first[0]] * 5 and second == [2 * first[0]] * 5, (first, second)
+        return first[0]
+
+    def reads(*_):
+        handled.append(steps_made())
+
+    handlers = {"ctrl-c": signal.default_int_handler, "exits": lambda *_: sys.exit()}
+    handlers["reads"] = reads
+    number = signal.SIGINT if how == "ctrl-c" else signal.SIGTERM
+    signal.signal(number, handlers[how])
+    function = train if mode == "eager" else TinyJit(train)
+
+    def step(at):
+        events, before, sent = itertools.count(), steps_made(), []
+        handled.clear()
+
+        def send(frame, event, _):
+            # Without this hook, no Python code would run while a generator is finalized.
+            if next(events) == at and frame.f_code.co_name != "<genexpr>":
+                sent.append(1)
+                signal.raise_signal(number)
+
         try:
-            sys.setprofile(lambda *_: next(events) == number and signal.raise_signal(signal.SIGINT))
+            sys.setprofile(send)
             function()
             sys.setprofile(None)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SystemExit):
             sys.setprofile(None)
-        first, second = Tensor.stack(x, y).tolist()
-        assert first == [first[0]] * 5 and second == [2 * first[0]] * 5 and first[0] >= 1, number
+            handled.append(1)
+        assert len(handled) == len(sent), f"the signal at {at} was lost"
+        assert steps_made() - before in ((1,) if how == "reads" else (0, 1)), at
         return next(events)
 
     events = [step(-1) for _ in range(20)][-1]
-    for number in range(events):
-        step(number)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    for at in range(0, events, 1 + events // 400):
+        step(at)
+    assert signal.getsignal(number) is handlers[how]
     print(events)
 """
 
 
-@pytest.mark.parametrize("mode", ["eager", "jit"])
-def test_state_stays_whole(mode):
-    assert int(run_python(PROGRAM, MODE=mode)) > 100
+@pytest.mark.parametrize("handler", ["ctrl-c", "exits", "reads"])
+@pytest.mark.parametrize("mode", ["eager", "replayed", "traced"])
+def test_no_signal_is_lost_and_each_finds_whole_steps(mode, handler):
+    assert int(run_python(PROGRAM, MODE=mode, HANDLER=handler)) > 100
+
+
+@pytest.mark.parametrize("ending", ["exit, and save in finally", "save in the handler"])
+def test_a_job_that_is_preempted_leaves_a_checkpoint(ending, tmp_path):
+    source = """
+    import os, signal, sys, threading, numpy as np
+    from weftgrad import Tensor, TinyJit, nn
+
+    layer, x = nn.Linear(512, 512), Tensor(np.ones((1024, 512), "f"))
+    optimizer = nn.optim.Adam(nn.state.get_parameters(layer))
+
+    @TinyJit
+    @Tensor.train()
+    def step():
+        optimizer.zero_grad()
+        layer(x).square().mean().backward()
+        optimizer.step()
+
+    def save():
+        nn.save_training(os.environ["FILE"], layer, optimizer)
+
+    exits = os.environ["ENDING"].startswith("exit")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0) if exits else (save(), os._exit(0)))
+    for _ in range(4):
+        step()
+    threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGTERM)).start()
+    try:
+        while True:
+            step()
+    finally:
+        save()"""
+    run_python(source, FILE=tmp_path / "run", ENDING=ending)
+    assert np.isfinite(safe_load(tmp_path / "run")["model.weight"].numpy()).all()
+
+
+@pytest.fixture
+def on_sigusr1():
+    previous = signal.getsignal(signal.SIGUSR1)
+    yield lambda handler: signal.signal(signal.SIGUSR1, lambda *_: handler())
+    signal.signal(signal.SIGUSR1, previous)
+
+
+def test_a_handler_can_read_in_the_middle_of_a_trace(on_sigusr1):
+    total, seen = stored([0.0]), []
+    on_sigusr1(lambda: seen.append(total.item()))
+
+    @TinyJit
+    def add(x):
+        total.assign(total + x)
+        signal.raise_signal(signal.SIGUSR1)
+        assert seen  # A function that waits for a signal must not wait for ever.
+        total.assign(total * 2)
+
+    for _ in range(2):
+        add(Tensor([1.0], dtype=total.dtype))
+    assert (seen, total.item()) == ([1, 3], 6)
+
+
+def test_a_handler_waits_for_the_compiler(on_sigusr1, monkeypatch):
+    compile_, order = plans._compile, []
+
+    def interrupted(graph):
+        signal.raise_signal(signal.SIGUSR1)
+        order.append("compiled")
+        return compile_(graph)
+
+    result = stored([1.0, 2.0]) * 3
+    on_sigusr1(lambda: order.append(result.tolist()))
+    monkeypatch.setattr(plans, "_plans", Recent(512))
+    monkeypatch.setattr(plans, "_compile", interrupted)
+    result.realize()
+    assert order == ["compiled", [3, 6]]
+
+
+def test_a_second_ctrl_c_ends_only_a_wait_that_seems_hung(ctrl_c, monkeypatch):
+    polls = iter([False, False, True])
+
+    def wait(is_done):
+        with Uninterrupted():
+            for _ in range(2):
+                signal.raise_signal(signal.SIGINT)
+            waiting.wait_until(is_done, str)
+
+    with pytest.raises(KeyboardInterrupt):
+        wait(polls.__next__)
+    assert next(polls, "ended") == "ended"
+    monkeypatch.setattr(waiting, "HUNG_SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        wait(lambda: False)
 
 
 @pytest.fixture

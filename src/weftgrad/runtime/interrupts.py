@@ -77,7 +77,7 @@ class _Relay:
         self.number, self.handler = number, handler
 
     def __call__(self, _: int, frame: FrameType | None) -> None:
-        if _main.blocks and _is_at_the_edge_of_a_block(frame):
+        if _main.blocks and _cannot_raise_in(frame):
             _main.held.append(self)
         else:
             self.deliver(frame)
@@ -96,12 +96,18 @@ class _Relay:
             _main.held.append(self)
 
 
-def _is_at_the_edge_of_a_block(frame: FrameType | None) -> bool:
-    """An exception at the end of `__enter__` or the start of `__exit__` would leave it open."""
+def _cannot_raise_in(frame: FrameType | None) -> bool:
+    """At the edge of a block an exception would leave that open, and a finalizer discards one."""
     edges = Deferred.__enter__.__code__, Deferred.__exit__.__code__
-    while frame is not None and frame.f_code not in edges:
+    # Under the JIT's profile hook, even finalizing a generator runs Python code.
+    is_hooked = type(_main.blocks[-1]) is Interruptible and sys.getprofile() is not None
+    while frame is not None:
+        if (code := frame.f_code) in edges:
+            return frame.f_locals["self"] in _main.blocks
+        if code.co_name == "__del__" or (is_hooked and code.co_name == "<genexpr>"):
+            return True
         frame = frame.f_back
-    return frame is not None and frame.f_locals["self"] in _main.blocks
+    return False
 
 
 class Deferred:

@@ -24,6 +24,7 @@ from weftgrad.graph.primitives import Detach
 from weftgrad.ir.node import postorder
 from weftgrad.tensor.record import Record, next_serial
 from weftgrad.tensor.storage import Cell, Storage, forget_history
+from weftgrad.weak import WeakSet
 
 MOST_GENERATIONS = 32
 _MOST_COPIED = 256  # A longer list of sources is linked to, so that a long loop stays linear.
@@ -205,7 +206,7 @@ def _keep_for_tracked(record: Record, items: Iterable[Record | Past]) -> bool:
     for source in tracked:
         storage = source.cell().storage
         if storage.dependents is None:
-            storage.dependents = weakref.WeakSet()
+            storage.dependents = WeakSet()
         storage.dependents.add(record)
     return bool(tracked)
 

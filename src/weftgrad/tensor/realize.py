@@ -103,7 +103,7 @@ def _take_due(places: Collection[Place]) -> dict[Record, Place]:
     if not current.due or current.scopes:
         return {}
     due = [storage for storage in current.due if (storage.device or Device.DEFAULT) in places]
-    current.due -= due
+    current.due.remove_all(due)
     due.sort(key=lambda storage: storage.serial)  # The same order finds the same plan.
     return {s.value: s.device or Device.DEFAULT for s in due if s.value.buffer is None}
 

@@ -22,6 +22,7 @@ from weftgrad.runtime.device import LOCK
 from weftgrad.tensor.record import Record, apply, next_serial
 from weftgrad.tensor.tracing import Trace, current
 from weftgrad.tensor.transfers import Place, split_like
+from weftgrad.weak import WeakSet
 
 MOST_OPEN_WRITES = 32
 
@@ -72,7 +73,7 @@ class Storage(Cell):
         self.value, self.version = value, 0
         value.owner = weakref.ref(self)
         self.previous: weakref.ref[Record] | None = None  # The last value that had a buffer.
-        self.dependents: weakref.WeakSet[Record] | None = None  # They keep history for its sake.
+        self.dependents: WeakSet[Record] | None = None  # They keep history for its sake.
         self.home: Home | None = None  # Memory that another library sees: see `sharing.py`.
         self.is_shared = False  # Another library may write to it, also if we may not.
         self.is_trained = False  # An optimiser holds it, so gradients end here.
@@ -113,7 +114,7 @@ class Storage(Cell):
             return
         self.open_since, self.keeps_history_until = value.serial, self.version + MOST_OPEN_WRITES
         if self.dependents:
-            for record in list(self.dependents):
+            for record in self.dependents:
                 forget_history(record)
             self.dependents = None
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from weftgrad.ir.index import Size
 from weftgrad.tensor.record import Record, next_serial
+from weftgrad.weak import WeakSet
 
 
 @dataclass
@@ -57,7 +58,7 @@ class _Current(threading.local):
     computations = 0  # How often this thread has given records their buffers.
 
     def __init__(self) -> None:
-        self.due: weakref.WeakSet[Any] = weakref.WeakSet()  # Storages: see `compute_soon`.
+        self.due: WeakSet[Any] = WeakSet()  # Storages: see `compute_soon`.
 
 
 current = _Current()

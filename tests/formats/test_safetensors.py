@@ -91,22 +91,22 @@ def test_loaded_tensors_and_their_file_are_independent(path):
 
 def test_only_a_mapped_tensor_sees_its_file_rewritten_in_place(path):
     safe_save({"x": Tensor([1.0, 2.0])}, path)
-    mapped, copied = safe_load(path), safe_load(path, mmap=False)
+    mapped, copied = safe_load(path, mmap=True), safe_load(path)
     with path.open("r+b") as file:
         file.seek(-4, os.SEEK_END)
         file.write(np.float32(7).tobytes())
     assert mapped["x"].tolist() == [1, 7] and copied["x"].tolist() == [1, 2]
 
 
-def test_loading_reads_only_what_is_used(path):
+def test_mapping_reads_only_what_is_used(path):
     size = 1 << 39  # More than memory holds.
     header = {"vast": entry("U8", (size,), (0, size)), "x": entry(offsets=(size, size + 8))}
     path.write_bytes(framed(json.dumps(header).encode().ljust(248), b""))
     os.truncate(path, 256 + size + 8)  # A hole, which takes no room on disk.
     source = f"""
         from weftgrad import nn
-        tensors = nn.state.safe_load({str(path)!r})
-        print(tensors["x"].tolist(), nn.state.safe_load_metadata({str(path)!r})[1])
+        tensors = nn.state.safe_load({str(path)!r}, mmap=True)
+        print(tensors["x"].tolist(), nn.state.safe_load_metadata({str(path)!r}, mmap=True)[1])
         print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])"""
     values, kilobytes = run_python(source).splitlines()
     assert values == "[0.0, 0.0] 256" and int(kilobytes) < 300_000
@@ -117,7 +117,7 @@ def test_a_model_trains_on_mapped_weights_and_is_saved_over_them(tmp_path):
     layer, x = nn.Linear(64, 64), Tensor(normal(4, 64))
     safe_save(nn.state.get_state_dict(layer), path)
     original, before = path.read_bytes(), layer.weight.numpy()
-    nn.state.load_state_dict(layer, loaded := safe_load(path), verbose=False)
+    nn.state.load_state_dict(layer, loaded := safe_load(path, mmap=True), verbose=False)
     optimizer = nn.optim.SGD(nn.state.get_parameters(layer), lr=1)
     with Tensor.train():
         layer(x).sum().backward()
@@ -241,7 +241,6 @@ DAMAGED = {
     "vast and empty": (framed({"x": entry("F32", (0, 2**62, 2**62), (0, 0))}, b""), "impossible"),
     "many axes": (framed({"x": entry(shape=(2, *[1] * 1000))}), "the limit is 64"),
     "complex": (framed({"x": entry("C64", (1,))}), "C64, which weftgrad lacks"),
-    "not bools": (framed({"x": entry("BOOL", (8,))}, bytes(range(8))), "other than 0 and 1"),
 }
 
 

@@ -1,11 +1,17 @@
 import argparse
 import collections
+import datetime
+import decimal
+import fractions
 import io
 import os
+import pathlib
 import pickle
 import random
 import struct
 import tarfile
+import types
+import uuid
 import warnings
 import zipfile
 
@@ -117,13 +123,44 @@ def test_shared_storage_stays_shared_and_the_file_is_not_written(save):
     assert path.read_bytes() == original
 
 
-def test_a_zip_file_is_mapped_unless_told_not_to(path):
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_what_training_scripts_save_beside_their_weights(save, protocol):
+    zone = datetime.timezone(datetime.timedelta(hours=2))
+    moment = datetime.datetime(2024, 2, 29, 23, 5, 1, 7)
+    kept = [
+        *(pathlib.Path("runs/ü 1"), pathlib.PureWindowsPath("C:/data"), uuid.UUID(int=7)),
+        *(moment, moment.replace(tzinfo=zone), moment.date(), moment.time(), moment - moment.min),
+        *(decimal.Decimal("0.1"), fractions.Fraction(1, 3), range(2, 9, 3), slice(None, 4)),
+        *(collections.deque([1.5, 2.5], maxlen=9), types.SimpleNamespace(lr=0.1), np.float32, int),
+        random.Random(0).getstate(),
+    ]
+    converted = [
+        (torch.__version__, str(torch.__version__)),
+        (torch.strided, "torch.strided"),
+        (collections.defaultdict(float, loss=1.0), {"loss": 1.0}),
+        (np.str_("cat"), "cat"),
+    ]
+    pairs = [*zip(kept, kept, strict=True), *converted]
+    saved = [np.array(["cat", "größe"]), *(given for given, _ in pairs)]
+    classes, *loaded = torch_load(save(saved, pickle_protocol=protocol))
+    assert classes.tolist() == ["cat", "größe"]
+    assert list(map(repr, loaded)) == [repr(want) for _, want in pairs]
+
+
+def test_a_changed_byte_in_a_tensor_is_noticed(path):
+    torch.save(torch.full((64,), 7, dtype=torch.uint8), path)
+    path.write_bytes(path.read_bytes().replace(b"\7" * 64, b"\7" * 63 + b"\6"))
+    with pytest.raises(FormatError, match="the checksum of 'data/0' is wrong"):
+        torch_load(path)
+
+
+def test_a_zip_file_is_mapped_only_on_request(path):
     torch.save({"x": torch.ones(1 << 20)}, path)
     before = GlobalCounters.mem_used
-    mapped = torch_load(path)
+    mapped = torch_load(path, mmap=True)
     assert GlobalCounters.mem_used <= before and mapped["x"].shape == (1 << 20,)
     del mapped
-    copied = torch_load(path, mmap=False)
+    copied = torch_load(path)
     torch.save({}, path)  # torch cuts the file short, in place.
     assert copied["x"].numpy().all()
 

@@ -205,13 +205,14 @@ def test_external_data(tmp_path, offset):
     assert_works(OnnxRunner(external(tmp_path / "m.onnx", "les données/w.bin", offset=offset)))
 
 
-def test_external_data_as_onnx_saves_it_is_mapped(tmp_path):
+def test_external_data_as_onnx_saves_it_is_mapped_only_on_request(tmp_path):
     onnx.save(linear(), tmp_path / "m.onnx", save_as_external_data=True, location="w.bin")
-    runner = OnnxRunner(tmp_path / "m.onnx")
-    assert_works(runner)
+    copied, mapped = (OnnxRunner(tmp_path / "m.onnx", mmap=mmap) for mmap in (False, True))
+    assert_works(mapped)
     with open(tmp_path / "w.bin", "r+b") as file:
         file.write(bytes(W.nbytes))
-    assert not runner({"x": X[:1]})["y"].numpy().any()
+    assert_works(copied)
+    assert not mapped({"x": X[:1]})["y"].numpy().any()
 
 
 def test_external_data_cannot_leave_the_folder(tmp_path):

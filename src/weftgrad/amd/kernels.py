@@ -20,7 +20,8 @@ from weftgrad.backends.amd.lifter.launch import Start, launch
 from weftgrad.backends.amd.lifter.lift import check_known, lift
 from weftgrad.backends.amd.lifter.native import compile_program, processor
 from weftgrad.errors import DeviceError, DTypeError, FormatError, MissingKernelError, ShapeError
-from weftgrad.formats.mapping import MappedFile
+from weftgrad.files.reading import fault
+from weftgrad.formats.input import InputFile
 from weftgrad.ir.printer import print_kernel
 
 _KEEPS_SUBNORMALS = 0xF0
@@ -129,17 +130,18 @@ def load(
     kernels to take. Without `check` such a kernel can still be looked at, and raises when called.
     """
     if isinstance(source, bytes | bytearray | memoryview):
-        file = MappedFile.in_memory("the code object", source)
+        name, data = "the code object", bytes(source)
     else:
-        file = MappedFile(source, share=False)
+        with InputFile.open(source) as file:
+            name, data = file.name, file.read(0, file.size)
     try:
-        found = read_kernels(bytes(file.data))
+        found = read_kernels(data)
         names = [only] if isinstance(only, str) else found if only is None else only
         kernels = {full: Kernel(found[full]) for full in (_full_name(n, [*found]) for n in names)}
         for kernel in kernels.values() if check else ():
             check_known(kernel._program, kernel._graph)
     except FormatError as error:
-        raise file.fault(str(error)) from None
+        raise fault(name, error) from None
     return Module(kernels, next(iter(found.values())).program.architecture)
 
 

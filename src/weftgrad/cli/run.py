@@ -11,7 +11,8 @@ import numpy as np
 
 from weftgrad.errors import WeftgradError
 from weftgrad.files.atomic import replacing
-from weftgrad.formats.mapping import MappedFile
+from weftgrad.files.reading import Stream
+from weftgrad.formats.input import InputFile
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -78,14 +79,13 @@ def _by_label(outputs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_array(path: str) -> np.ndarray[Any, Any]:
-    file = MappedFile(path, share=False)
-    if not file.has(np.lib.format.MAGIC_PREFIX):
-        raise file.mislabelled("a .npy file")
-    try:  # Mapping it checks the header against the file's size, and unpickles nothing.
-        array: np.ndarray[Any, Any] = np.load(path, mmap_mode="r")
-    except (ValueError, OverflowError, SyntaxError, TokenError) as error:
-        raise file.fault(f"it is truncated, damaged or holds no numbers ({error})") from None
-    return array
+    with InputFile.open(path) as file:
+        if not file.has(np.lib.format.MAGIC_PREFIX):
+            raise file.mislabelled("a .npy file")
+        try:
+            return np.lib.format.read_array(Stream(file), allow_pickle=False)
+        except (ValueError, OverflowError, MemoryError, SyntaxError, TokenError) as error:
+            raise file.fault(f"it is truncated, damaged or holds no numbers ({error})") from None
 
 
 def _write_arrays(path: str, arrays: dict[str, np.ndarray[Any, Any]]) -> None:

@@ -11,7 +11,7 @@ import math
 import struct
 from typing import Any
 
-from weftgrad.formats.mapping import MappedFile, Source
+from weftgrad.formats.input import InputFile, Source
 from weftgrad.formats.quantized import SCHEMES, Quantized
 from weftgrad.tensor import Tensor, dtypes
 
@@ -24,13 +24,17 @@ _PLAIN |= dict(zip(range(24, 28), dtypes.sints, strict=True))
 _OTHERS = {10: "Q2_K", 11: "Q3_K", 20: "IQ4_NL", 23: "IQ4_XS", 39: "MXFP4"}
 
 
-def gguf_load(source: Source) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The metadata and the tensors. A quantised one is a lazy float32 expression over its bytes."""
-    metadata, stored = read_gguf(MappedFile(source))
+def gguf_load(source: Source, *, mmap: bool = False) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The metadata and the tensors. A quantised one is a lazy float32 expression over its bytes.
+
+    `mmap` is as in `safe_load`.
+    """
+    with InputFile.open(source, mmap) as file:
+        metadata, stored = read_gguf(file)
     return metadata, {k: x.float() if isinstance(x, Quantized) else x for k, x in stored.items()}
 
 
-def read_gguf(file: MappedFile) -> tuple[dict[str, Any], dict[str, Tensor | Quantized]]:
+def read_gguf(file: InputFile) -> tuple[dict[str, Any], dict[str, Tensor | Quantized]]:
     if not file.has(b"GGUF"):
         raise file.mislabelled("GGUF")
     header = _Header(file)
@@ -64,7 +68,7 @@ def read_gguf(file: MappedFile) -> tuple[dict[str, Any], dict[str, Tensor | Quan
     return metadata, tensors
 
 
-def _size(file: MappedFile, name: str, shape: tuple[int, ...], kind: int) -> int:
+def _size(file: InputFile, name: str, shape: tuple[int, ...], kind: int) -> int:
     if kind in _PLAIN:
         return math.prod(shape) * _PLAIN[kind].itemsize
     if (scheme := SCHEMES.get(kind)) is None:
@@ -77,11 +81,11 @@ def _size(file: MappedFile, name: str, shape: tuple[int, ...], kind: int) -> int
 
 
 class _Header:
-    def __init__(self, file: MappedFile) -> None:
+    def __init__(self, file: InputFile) -> None:
         self.file, self.at, self.room = file, 4, MOST_ITEMS
 
-    def take(self, nbytes: int) -> memoryview:
-        if len(part := self.file.data[self.at : self.at + nbytes]) < nbytes:
+    def take(self, nbytes: int) -> bytes:
+        if len(part := self.file.read(self.at, nbytes)) < nbytes:
             raise self.file.fault("it is truncated: it ends within its header")
         self.at += nbytes
         return part

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from weftgrad.formats.archives import gunzipped
-from weftgrad.formats.mapping import MappedFile
+from weftgrad.formats.input import InputFile
 from weftgrad.ir.dtype import uint8
 from weftgrad.tensor import Tensor
 
@@ -29,16 +30,16 @@ def read_mnist(
 
 
 def _split(folder: Path, split: str, device: str | None) -> tuple[Tensor, Tensor]:
-    images, (count, *size) = _opened(folder, f"{split}-images", 3)
-    labels, (label_count,) = _opened(folder, f"{split}-labels", 1)
-    if size != [SIDE, SIDE]:
-        raise images.fault(f"its images have {size[0]} x {size[1]} pixels, not {SIDE} x {SIDE}")
-    if label_count != count:
-        raise labels.fault(f"it has {label_count:,} labels, but there are {count:,} images")
-    if (highest := max(labels.data[8:], default=0)) >= CLASSES:
-        raise labels.fault(f"it has the label {highest}, but there are {CLASSES} classes")
-    pixels = images.tensor(16, uint8, (count, 1, SIDE, SIDE), device)
-    return pixels, labels.tensor(8, uint8, (count,), device)
+    with _opened(folder, f"{split}-images", 3) as (images, (count, *size)):
+        if size != [SIDE, SIDE]:
+            raise images.fault(f"its images have {size[0]} x {size[1]} pixels, not {SIDE} x {SIDE}")
+        pixels = images.tensor(16, uint8, (count, 1, SIDE, SIDE), device)
+    with _opened(folder, f"{split}-labels", 1) as (labels, (label_count,)):
+        if label_count != count:
+            raise labels.fault(f"it has {label_count:,} labels, but there are {count:,} images")
+        if (highest := max(labels.read(8, count), default=0)) >= CLASSES:
+            raise labels.fault(f"it has the label {highest}, but there are {CLASSES} classes")
+        return pixels, labels.tensor(8, uint8, (count,), device)
 
 
 def _find(folder: Path, stem: str, axes: int) -> Path | None:
@@ -47,13 +48,15 @@ def _find(folder: Path, stem: str, axes: int) -> Path | None:
     return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
-def _opened(folder: Path, stem: str, axes: int) -> tuple[MappedFile, tuple[int, ...]]:
+@contextmanager
+def _opened(folder: Path, stem: str, axes: int) -> Iterator[tuple[InputFile, tuple[int, ...]]]:
     """A file whose size fits its header, and the shape that it gives."""
     if (path := _find(folder, stem, axes)) is None:
         raise FileNotFoundError(f"cannot find {stem}-idx{axes}-ubyte, gzipped or not, in {folder}")
-    file = gunzipped(MappedFile(path, share=False))
-    if not file.has(bytes([0, 0, _UNSIGNED_BYTES, axes])):
-        raise file.mislabelled(f"an IDX file of {stem.partition('-')[2]}")
-    shape = struct.unpack(f">{axes}I", file.part(4, 4 * axes, "the header"))
-    file.check_size(4 + 4 * axes + math.prod(shape))
-    return file, shape
+    with InputFile.open(path) as packed:
+        file = gunzipped(packed)
+        if not file.has(bytes([0, 0, _UNSIGNED_BYTES, axes])):
+            raise file.mislabelled(f"an IDX file of {stem.partition('-')[2]}")
+        shape = struct.unpack(f">{axes}I", file.read_exactly(4, 4 * axes, "the header"))
+        file.check_size(4 + 4 * axes + math.prod(shape))
+        yield file, shape

@@ -6,22 +6,28 @@ notes what it would call. `build` then looks each name up in a table of our own 
 
 from __future__ import annotations
 
+import datetime
+import decimal
+import pathlib
 import pickletools
 import re
+import uuid
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from fractions import Fraction
 from types import SimpleNamespace
 from typing import Any, BinaryIO, cast
 
 import numpy as np
 
-from weftgrad.formats.mapping import MappedFile
-from weftgrad.formats.streams import MemoryIO
+from weftgrad.files.reading import Stream
+from weftgrad.formats.input import InputFile
 
 MOST_INSTRUCTIONS = 10_000_000
 MOST_DEPTH = 100
-# What a damaged pickle leads to. Give these to `MappedFile.blamed_for`.
-ERRORS = ValueError, TypeError, LookupError, AttributeError, OverflowError, OSError
+# What a damaged pickle leads to. Give these to `InputFile.blamed_for`.
+ERRORS = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, OSError
 
 
 @dataclass(eq=False)
@@ -56,11 +62,18 @@ class Refusal:
 
 
 _LITERALS = re.compile(r"(SHORT_)?(BIN)?(INT|LONG|FLOAT|STRING|UNICODE|BYTES|BYTEARRAY)\d?")
+_RENAMED = {  # By protocol 2, which has Python 2's names, and by other versions of the libraries.
+    "__builtin__.long": "builtins.int",
+    "__builtin__.xrange": "builtins.range",
+    "__builtin__.": "builtins.",
+    "numpy.core.": "numpy._core.",
+    "pathlib._local.": "pathlib.",
+}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERAL_NAMES = {op.name for op in pickletools.opcodes if _LITERALS.fullmatch(op.name)}
 
 
-def parse(file: MappedFile, stream: MemoryIO, references: list[Reference] | None = None) -> Any:
+def parse(file: InputFile, stream: Stream, references: list[Reference] | None = None) -> Any:
     """Reads one pickle into a tree, and adds the tree's references to the list."""
     stack: list[Any] = []
     marks: list[int] = []
@@ -123,7 +136,7 @@ def parse(file: MappedFile, stream: MemoryIO, references: list[Reference] | None
 
 
 def build(
-    file: MappedFile,
+    file: InputFile,
     tree: Any,
     known: Mapping[str, Any],
     resolve: Callable[[Any], Any] | None = None,
@@ -165,7 +178,9 @@ def build(
 
 
 def _modern(name: str) -> str:
-    return name.replace("__builtin__.", "builtins.").replace("numpy.core.", "numpy._core.")
+    for old, new in _RENAMED.items():
+        name = name.replace(old, new)
+    return name
 
 
 def _filled(container: Any, items: list[Any]) -> Any:
@@ -173,6 +188,8 @@ def _filled(container: Any, items: list[Any]) -> Any:
         container.update(zip(map(_key, items[::2]), items[1::2], strict=True))
     elif isinstance(container, set):
         container.update(map(_key, items))
+    elif isinstance(container, deque):
+        container.extend(items)
     elif items:
         list.extend(container, items)
     return container
@@ -199,10 +216,36 @@ def _bytes(data: Any = b"", encoding: str = "latin1") -> bytes:
     return data.encode("latin1") if isinstance(data, str) else bytes(memoryview(data))
 
 
+def _path(flavour: type[pathlib.PurePath]) -> Callable[..., pathlib.PurePath]:
+    """Another system's path cannot be opened here, and stays a pure one."""
+    return pathlib.Path if isinstance(pathlib.Path(), flavour) else flavour
+
+
+def _moment(kind: Callable[..., Any]) -> Callable[..., Any]:
+    """Its fields come packed in bytes, which only `replace` checks."""
+    return lambda *fields: kind(*fields).replace()
+
+
+def _range(*bounds: int) -> range:
+    """The pickle may go on to make a set of it."""
+    if len(numbers := range(*bounds)) > MOST_INSTRUCTIONS:
+        raise ValueError(f"a range has more than {MOST_INSTRUCTIONS:,} numbers")
+    return numbers
+
+
+def _fraction(*parts: Any) -> Fraction:
+    """Before Python 3.11 it was text. As such, "1e999999999" would take minutes."""
+    return Fraction(*map(int, parts[0].split("/") if isinstance(parts[0], str) else parts))
+
+
+def _namespace(state: Any = ()) -> SimpleNamespace:
+    return SimpleNamespace(**_dict(state))
+
+
 def _array_dtype(code: str, *_: Any, state: tuple[Any, ...]) -> np.dtype[Any]:
     full: str = state[1] + code  # The byte order, and then such as "f4".
-    if not re.fullmatch(r"[<>|=][biufc]\d+", full):
-        raise ValueError(f"only NumPy arrays of numbers are loaded, and not of {code!r:.20}")
+    if not re.fullmatch(r"[<>|=][biufcUS]\d+", full):
+        raise ValueError(f"only NumPy arrays of numbers or text are loaded, not of {code!r:.20}")
     return np.dtype(full)
 
 
@@ -215,19 +258,41 @@ def _array(*_: Any, state: tuple[Any, ...]) -> np.ndarray[Any, Any]:
     return _array_over(data, dtype, shape, "F" if is_fortran else "C")
 
 
+_NUMPY_TYPES = "float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8"
 PLAIN_DATA: dict[str, Any] = {
     "builtins.list": lambda: [],
     "builtins.dict": _dict,
     "builtins.set": lambda items=(): set(map(_key, items)),
     "builtins.frozenset": lambda items=(): frozenset(map(_key, items)),
-    "builtins.complex": complex,
+    **{f"builtins.{kind.__name__}": kind for kind in (bool, int, float, complex, slice, tuple)},
+    "builtins.range": _range,
     "builtins.bytes": _bytes,
     "builtins.bytearray": lambda *data: bytearray(_bytes(*data)),
     "_codecs.encode": _bytes,
     "collections.OrderedDict": _dict,
     "collections.Counter": _dict,
     "collections.defaultdict": lambda factory=None: {},
-    "argparse.Namespace": lambda state=(): SimpleNamespace(**_dict(state)),
+    "collections.deque": deque,
+    "easydict.EasyDict": _dict,
+    # Lightning's hyperparameters.
+    "lightning.fabric.utilities.data.AttributeDict": _dict,
+    "lightning_fabric.utilities.data.AttributeDict": _dict,
+    "pytorch_lightning.utilities.parsing.AttributeDict": _dict,
+    "argparse.Namespace": _namespace,
+    "types.SimpleNamespace": _namespace,
+    "pathlib.PosixPath": _path(pathlib.PurePosixPath),
+    "pathlib.WindowsPath": _path(pathlib.PureWindowsPath),
+    "pathlib.PurePosixPath": pathlib.PurePosixPath,
+    "pathlib.PureWindowsPath": pathlib.PureWindowsPath,
+    "datetime.datetime": _moment(datetime.datetime),
+    "datetime.date": _moment(datetime.date),
+    "datetime.time": _moment(datetime.time),
+    "datetime.timedelta": datetime.timedelta,
+    "datetime.timezone": datetime.timezone,
+    "decimal.Decimal": decimal.Decimal,
+    "fractions.Fraction": _fraction,
+    "uuid.UUID": lambda state: uuid.UUID(int=state["int"]),
+    **{f"numpy.{name}": getattr(np, name) for name in _NUMPY_TYPES},
     "numpy.dtype": _array_dtype,
     "numpy.ndarray": None,  # It is only ever an argument to `_reconstruct`.
     "numpy._core.multiarray._reconstruct": _array,

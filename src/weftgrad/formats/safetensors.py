@@ -1,7 +1,7 @@
 """Checkpoints in the safetensors format: the header's length, a JSON header, and raw bytes.
 
-The `safetensors` package writes them. They are read here, since its reader would copy every tensor
-out of the mapping, and lacks the narrow floats for NumPy.
+The `safetensors` package writes them. They are read here, since its reader maps the file and copies
+every tensor out of that, and lacks the narrow floats for NumPy.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import Any
 import safetensors
 
 from weftgrad.files.atomic import replacing
-from weftgrad.formats.mapping import MappedFile, Source
+from weftgrad.formats.input import InputFile, Source
 from weftgrad.ir.dtype import DType
 from weftgrad.tensor import Tensor, dtypes
 from weftgrad.tensor.host import carrier_of
@@ -79,25 +79,28 @@ def _check_contents(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) 
             raise TypeError(f"metadata holds only strings, not {key!r}: {text!r:.60}")
 
 
-def safe_load(fn: Source, *, mmap: bool = True) -> dict[str, Tensor]:
+def safe_load(fn: Source, *, mmap: bool = False) -> dict[str, Tensor]:
     """The tensors in a file, or in a uint8 tensor that holds a file's bytes.
 
-    On a CPU they lie in a private mapping of the file, and are read when they are used. With
-    `mmap=False` they are copies, which is safe even if another program then rewrites the file.
+    Once it returns, they do not depend on the file. With `mmap=True` they lie in a mapping of it,
+    and are read when they are used: nothing may then rewrite the file in place.
     """
-    file = MappedFile(fn, share=mmap)
-    return read_tensors(file, *read_header(file))
+    with InputFile.open(fn, mmap) as file:
+        return read_tensors(file, *read_header(file))
 
 
-def safe_load_metadata(fn: Source) -> tuple[Tensor, int, dict[str, Any]]:
-    """The file's bytes, where its data starts, and its header, with any "__metadata__"."""
-    file = MappedFile(fn)
-    start, header = read_header(file)
-    whole = fn if isinstance(fn, Tensor) else file.tensor(0, dtypes.uint8, [len(file.data)])
-    return whole, start, header
+def safe_load_metadata(fn: Source, *, mmap: bool = False) -> tuple[Tensor, int, dict[str, Any]]:
+    """The file's bytes, where its data starts, and its header, with any "__metadata__".
+
+    With `mmap=True` it reads only the header, and maps the bytes as `safe_load` does.
+    """
+    with InputFile.open(fn, mmap) as file:
+        start, header = read_header(file)
+        whole = fn if isinstance(fn, Tensor) else file.tensor(0, dtypes.uint8, [file.size])
+        return whole, start, header
 
 
-def read_tensors(file: MappedFile, start: int, header: dict[str, Any]) -> dict[str, Tensor]:
+def read_tensors(file: InputFile, start: int, header: dict[str, Any]) -> dict[str, Tensor]:
     return {
         name: file.tensor(
             start + entry["data_offsets"][0], _BY_CODE[entry["dtype"]], entry["shape"]
@@ -107,13 +110,13 @@ def read_tensors(file: MappedFile, start: int, header: dict[str, Any]) -> dict[s
     }
 
 
-def read_header(file: MappedFile) -> tuple[int, dict[str, Any]]:
+def read_header(file: InputFile) -> tuple[int, dict[str, Any]]:
     """Where the data starts, and a header whose tensors cover that data exactly."""
-    length = int.from_bytes(file.data[:8], "little")
+    length = int.from_bytes(file.read(0, 8), "little")
     if not file.has(b"{", at=8) or length > LONGEST_HEADER:
         raise file.mislabelled("a safetensors file")
     with file.blamed_for(ValueError, RecursionError):
-        header = json.loads(str(file.part(8, length, "the header"), "utf-8"))
+        header = json.loads(str(file.read_exactly(8, length, "the header"), "utf-8"))
     metadata = header.get(METADATA) or {}
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
         raise file.fault("its metadata is not a table of strings")
@@ -128,7 +131,7 @@ def read_header(file: MappedFile) -> tuple[int, dict[str, Any]]:
     return start, header
 
 
-def _span(file: MappedFile, name: str, entry: Any) -> tuple[int, int, str]:
+def _span(file: InputFile, name: str, entry: Any) -> tuple[int, int, str]:
     match entry:
         case {"dtype": str(code), "shape": [*shape], "data_offsets": [first, end]} if all(
             type(number) is int for number in (*shape, first, end)

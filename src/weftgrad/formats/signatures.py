@@ -26,13 +26,13 @@ _KINDS = {
 }
 
 
-def stand_in(data: memoryview) -> str | None:
-    return _first_match(_STAND_INS, data)
+def stand_in(head: bytes) -> str | None:
+    return _first_match(_STAND_INS, head)
 
 
-def kind_of(data: memoryview) -> str | None:
-    return _first_match(_KINDS, data)
+def kind_of(head: bytes) -> str | None:
+    return _first_match(_KINDS, head)
 
 
-def _first_match(table: dict[bytes, str], data: memoryview) -> str | None:
-    return next((kind for pattern, kind in table.items() if re.match(pattern, data[:512])), None)
+def _first_match(table: dict[bytes, str], head: bytes) -> str | None:
+    return next((kind for pattern, kind in table.items() if re.match(pattern, head)), None)

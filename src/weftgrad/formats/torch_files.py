@@ -10,9 +10,9 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+from weftgrad.files.reading import Stream
 from weftgrad.formats import archives, pickles, torch_tensors
-from weftgrad.formats.mapping import MappedFile
-from weftgrad.formats.streams import MemoryIO
+from weftgrad.formats.input import InputFile
 from weftgrad.formats.torch_tensors import Storage
 from weftgrad.ir.dtype import DType
 
@@ -20,13 +20,13 @@ _KNOWN = pickles.PLAIN_DATA | torch_tensors.NAMES
 _MAGIC = 0x1950A86A20F9469CFC6C  # The first pickle of a legacy file.
 
 
-def read(file: MappedFile) -> Any:
+def read(file: InputFile) -> Any:
     with file.blamed_for(*pickles.ERRORS, struct.error):
         if archives.is_zip(file):
             return _read_zip(file)
         if archives.is_tar(file):
             return _read_tar(file)
-        head = bytes(file.data[:32])
+        head = file.read(0, 32)
         if _MAGIC.to_bytes(10, "little") in head or str(_MAGIC).encode() in head:
             return _read_legacy(file)
     if head.startswith(b"\x80") and head[4:9] != b"\0\0\0\0{":
@@ -34,20 +34,25 @@ def read(file: MappedFile) -> Any:
     raise file.mislabelled("a PyTorch file")
 
 
-def _build(file: MappedFile, tree: Any, resolve: Callable[[Any], Any] | None = None) -> Any:
+def _build(file: InputFile, tree: Any, resolve: Callable[[Any], Any] | None = None) -> Any:
     return pickles.build(file, tree, _KNOWN, resolve)
 
 
-def _read_zip(file: MappedFile) -> Any:
+def _read_zip(file: InputFile) -> Any:
     """Since torch 1.6. One folder holds data.pkl, and data/KEY for each storage."""
     members = {name.partition("/")[2]: m for name, m in archives.zip_members(file).items()}
     if "data.pkl" not in members:
         raise file.fault("it is a zip archive, but torch.save did not write it: it has no data.pkl")
     if "constants.pkl" in members:
         raise file.fault("it is a TorchScript program: save its state_dict() with torch.save")
-    if "byteorder" in members and bytes(members["byteorder"].data) != b"little":
+    if "byteorder" in members and members["byteorder"].read() != b"little":
         raise file.fault("it was saved on a big-endian machine")
     storages: dict[tuple[str, DType], Storage] = {}
+
+    def verified(name: str) -> archives.Member:
+        if members[name].crc:  # PyTorch can be told to skip checksums, and then writes 0.
+            members[name].verify(name)
+        return members[name]
 
     def resolve(reference: tuple[Any, ...]) -> Storage:
         _, dtype, key, _, count = reference
@@ -56,16 +61,16 @@ def _read_zip(file: MappedFile) -> Any:
         if member.nbytes != (nbytes := _size(count, dtype)):
             sizes = f"has {member.nbytes:,} bytes, and not {nbytes:,}"
             raise file.fault(f"it is inconsistent: storage {key!r} {sizes}")
+        if (key, dtype) not in storages and not file.is_mapped:  # A mapping is not read yet.
+            verified("data/" + key)
         return storages.setdefault((key, dtype), Storage(member.file, member.offset, nbytes, dtype))
 
-    if members["data.pkl"].crc:  # PyTorch can be told to skip checksums, and then writes 0.
-        members["data.pkl"].verify("data.pkl")
-    return _build(file, pickles.parse(file, MemoryIO(members["data.pkl"].data)), resolve)
+    return _build(file, pickles.parse(file, verified("data.pkl").stream()), resolve)
 
 
-def _read_legacy(file: MappedFile) -> Any:
+def _read_legacy(file: InputFile) -> Any:
     """Five pickles: magic, version, machine, objects, and the keys of the storages that follow."""
-    stream, references = MemoryIO(file.data), list[pickles.Reference]()
+    stream, references = Stream(file), list[pickles.Reference]()
     *_, tree, keys = (pickles.parse(file, stream, references) for _ in range(5))
     dtypes = {}
     for reference in references:
@@ -84,28 +89,24 @@ def _read_legacy(file: MappedFile) -> Any:
     return _build(file, tree, resolve)
 
 
-def _read_tar(file: MappedFile) -> Any:
+def _read_tar(file: InputFile) -> Any:
     """The oldest. The members list the storages, then the tensors, then the objects."""
     members = archives.tar_members(file)
     if not {"storages", "tensors", "pickle"} <= members.keys():
         raise file.fault("it is a tar archive, but torch.save did not write it")
     objects: dict[int, Any] = {}
 
-    def opened(name: str) -> MemoryIO:
-        member = members[name]
-        return MemoryIO(file.data[: member.offset + member.nbytes], member.offset)
-
-    def next_pickle(stream: MemoryIO) -> Any:
+    def next_pickle(stream: Stream) -> Any:
         return _build(file, pickles.parse(file, stream), lambda key: objects[int(key)])
 
-    stream = opened("storages")
+    stream = members["storages"].stream()
     for _ in range(next_pickle(stream)):
         key, _, dtype = next_pickle(stream)
         objects[key] = _next_storage(file, stream, dtype)
     for key, whole, start, count in next_pickle(stream):
         objects[key] = _part_of(objects[whole], start, count)
 
-    stream = opened("tensors")
+    stream = members["tensors"].stream()
     for _ in range(next_pickle(stream)):
         key, storage, _ = next_pickle(stream)
         (rank,) = struct.unpack("<I4x", stream.read(8))
@@ -113,7 +114,7 @@ def _read_tar(file: MappedFile) -> Any:
         objects[key] = objects[storage].tensor(
             objects[storage].dtype, start, sizes[:rank], sizes[rank:]
         )
-    return next_pickle(opened("pickle"))
+    return next_pickle(members["pickle"].stream())
 
 
 def _size(count: int, dtype: DType) -> int:
@@ -122,10 +123,10 @@ def _size(count: int, dtype: DType) -> int:
     return count * dtype.itemsize
 
 
-def _next_storage(file: MappedFile, stream: MemoryIO, dtype: DType) -> Storage:
+def _next_storage(file: InputFile, stream: Stream, dtype: DType) -> Storage:
     """A count of elements in 8 bytes, and then the elements."""
     nbytes = _size(struct.unpack("<Q", stream.read(8))[0], dtype)
-    file.part(offset := stream.tell(), nbytes, "a storage")
+    file.check_range(offset := stream.tell(), nbytes, "a storage")
     stream.seek(offset + nbytes)
     return Storage(file, offset, nbytes, dtype)
 

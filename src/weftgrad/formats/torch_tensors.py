@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from weftgrad.formats.mapping import MappedFile
+from weftgrad.formats.input import InputFile
 from weftgrad.formats.pickles import Refusal
 from weftgrad.ir.dtype import BY_NAME, DType
 from weftgrad.tensor import Tensor
@@ -42,7 +42,7 @@ _LACKING = {
 class Storage:
     """Bytes in a file. Tensors that share them are views of one, and see each other's writes."""
 
-    file: MappedFile
+    file: InputFile
     offset: int
     nbytes: int
     dtype: DType
@@ -134,6 +134,12 @@ def _device(kind: str, index: int | None = None) -> str:
     return kind if index is None else kind + f":{index:d}"
 
 
+def _text(text: Any) -> str:
+    if not isinstance(text, str):
+        raise ValueError("a version or a layout is not a string")
+    return text
+
+
 NAMES: dict[str, Any] = {
     "torch._utils._rebuild_tensor": _tensor_v2,
     "torch._utils._rebuild_tensor_v2": _tensor_v2,
@@ -145,6 +151,8 @@ NAMES: dict[str, Any] = {
     "torch.Tensor": None,  # It is only ever an argument to that.
     "torch.Size": tuple,
     "torch.device": _device,
+    "torch.torch_version.TorchVersion": _text,
+    "torch.serialization._get_layout": _text,
     # All that we need of a class of storage or tensor is its dtype.
     "torch.storage.UntypedStorage": BY_NAME["uint8"],
     **{f"torch.{name}": dtype for name, dtype in BY_ARRAY_NAME.items()},

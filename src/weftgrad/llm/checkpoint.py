@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from weftgrad.formats.mapping import fault
+from weftgrad.files.reading import fault
 from weftgrad.formats.quantized import Quantized
 from weftgrad.ir.index import Size
 from weftgrad.tensor import Tensor

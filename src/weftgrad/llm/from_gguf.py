@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
+from weftgrad.files.reading import fault
 from weftgrad.formats.gguf import read_gguf
-from weftgrad.formats.mapping import MappedFile, fault
+from weftgrad.formats.input import InputFile
 from weftgrad.llm.checkpoint import Architecture, Checkpoint, Fields, Rope, Weight
 from weftgrad.llm.rope import rope_of
 from weftgrad.llm.vocabulary import Vocabulary
@@ -22,8 +23,9 @@ _ROPE_KEYS = {
 }
 
 
-def read_gguf_model(path: Path) -> Checkpoint:
-    metadata, weights = read_gguf(MappedFile(path))
+def read_gguf_model(path: Path, mmap: bool) -> Checkpoint:
+    with InputFile.open(path, mmap) as file:
+        metadata, weights = read_gguf(file)
     general = Fields(metadata, path)
     if (family := general.get("general.architecture", str)) not in FAMILIES:
         raise fault(path, f"its architecture is {family!r}; weftgrad runs {', '.join(FAMILIES)}")

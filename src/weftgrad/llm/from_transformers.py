@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from weftgrad.files.extras import optional
-from weftgrad.formats.mapping import fault
+from weftgrad.files.reading import fault
 from weftgrad.llm.checkpoint import Architecture, Checkpoint, Fields, Weight
 from weftgrad.llm.hub import Files, text_of
 from weftgrad.llm.rope import rope_of
@@ -32,7 +32,7 @@ _NAME = re.compile(r"(?:model\.|transformer\.)?(?:(?:layers|h)\.(\d+)\.)?(.*)\.(
 _DERIVED = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")  # Old checkpoints have them.
 
 
-def read_transformers(files: Files) -> Checkpoint:
+def read_transformers(files: Files, mmap: bool) -> Checkpoint:
     config = files.fields("config.json", is_needed=True)
     if (family := config.get("model_type", str)) not in FAMILIES:
         raise fault(
@@ -44,7 +44,7 @@ def read_transformers(files: Files) -> Checkpoint:
         _tokenizer(files.need("tokenizer.json")),
         files.fields("tokenizer_config.json"),
     )
-    weights = _renamed(_tensors(files), family == "gpt2")
+    weights = _renamed(_tensors(files, mmap), family == "gpt2")
     if config.get("tie_word_embeddings", bool, family == "gpt2"):
         if "token_embd.weight" not in weights and "output.weight" in weights:
             weights["token_embd.weight"] = weights["output.weight"]
@@ -103,7 +103,7 @@ def _llama(config: Fields, family: str) -> Architecture:
     )
 
 
-def _tensors(files: Files) -> dict[str, Tensor]:
+def _tensors(files: Files, mmap: bool) -> dict[str, Tensor]:
     formats: dict[str, Any] = {
         "model.safetensors": state.safe_load,
         "pytorch_model.bin": state.torch_load,
@@ -121,7 +121,7 @@ def _tensors(files: Files) -> dict[str, Tensor]:
             continue
         found: dict[str, Tensor] = {}
         for path in paths:
-            if not isinstance(part := load(path), dict) or not all(
+            if not isinstance(part := load(path, mmap=mmap), dict) or not all(
                 isinstance(x, Tensor) for x in part.values()
             ):
                 raise fault(path, "it is not a dict of tensors")

@@ -10,7 +10,8 @@ from typing import Any
 from weftgrad.errors import FormatError
 from weftgrad.files.download import DownloadError
 from weftgrad.files.extras import optional
-from weftgrad.formats.mapping import MappedFile, fault
+from weftgrad.files.reading import fault
+from weftgrad.formats.input import InputFile
 from weftgrad.llm.checkpoint import Fields
 
 LARGEST_TEXT = 128 << 20
@@ -73,11 +74,12 @@ def _status(error: BaseException | None) -> int | None:
 
 def text_of(path: Path) -> str:
     """In UTF-8, or as a Windows editor may have saved it."""
-    file = MappedFile(path)
-    if file.data.nbytes > LARGEST_TEXT:
-        raise file.fault(f"it is larger than {LARGEST_TEXT >> 20} MiB")
-    is_wide = bytes(file.data[:2]) in (b"\xff\xfe", b"\xfe\xff")
+    with InputFile.open(path) as file:
+        if file.size > LARGEST_TEXT:
+            raise file.fault(f"it is larger than {LARGEST_TEXT >> 20} MiB")
+        data = file.read(0, file.size)
+    is_wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
     try:
-        return str(file.data, "utf-16" if is_wide else "utf-8-sig").replace("\r\n", "\n")
+        return str(data, "utf-16" if is_wide else "utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise file.fault(f"it is not text: {error}") from None

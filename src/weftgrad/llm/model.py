@@ -30,26 +30,30 @@ Prompt = str | Sequence[int]
 
 
 def load(
-    model: str | os.PathLike[str], dtype: DTypeLike = "float32", context: int | None = None
+    model: str | os.PathLike[str],
+    dtype: DTypeLike = "float32",
+    context: int | None = None,
+    *,
+    mmap: bool = False,
 ) -> LanguageModel:
     """`model` is a folder, a GGUF file, or on the Hub owner/model or owner/model/file.gguf.
 
     It computes in `dtype`, on the default device. `context` is the most tokens that it can hold: by
-    default the model's own limit, up to 4,096.
+    default the model's own limit, up to 4,096. `mmap` is as in `safe_load`.
     """
     if (wanted := to_dtype(dtype)) not in (dtypes.float32, dtypes.float16, dtypes.bfloat16):
         raise DTypeError(f"a language model computes in float32, float16 or bfloat16, not {wanted}")
     name = os.path.expanduser(model)
     if os.path.exists(name) and not os.path.isdir(name):
-        checkpoint = read_gguf_model(Path(name))
+        checkpoint = read_gguf_model(Path(name), mmap)
     elif on_hub := not os.path.exists(name) and re.fullmatch(
         r"([^/.][^/]*/[^/]+)/(.+\.gguf)", name
     ):
-        checkpoint = read_gguf_model(Files(on_hub[1]).need(on_hub[2]))
+        checkpoint = read_gguf_model(Files(on_hub[1]).need(on_hub[2]), mmap)
     elif name.endswith(".gguf") and not os.path.exists(name):
         raise FileNotFoundError(f"there is no file {name}")
     else:
-        checkpoint = read_transformers(Files(name))
+        checkpoint = read_transformers(Files(name), mmap)
     most = checkpoint.architecture.context
     if context is not None and not 1 < context <= most:
         raise GenerationError(f"the context of {name} can be from 2 to {most}, not {context}")
@@ -73,7 +77,6 @@ class LanguageModel:
     """Made by `load`. Its cache is reused as far as a prompt starts as the last text did."""
 
     def __init__(self, checkpoint: Checkpoint, network: Network) -> None:
-        checkpoint.weights.clear()  # The network may have narrower copies.
         self._checkpoint, self._network, self._device = checkpoint, network, Device.DEFAULT
         self._cached: list[int] = []
         self._lock = threading.Lock()

@@ -32,7 +32,8 @@ class Network:
     def __init__(self, checkpoint: Checkpoint, context: int, dtype: DType) -> None:
         check_weights(checkpoint)
         self.shape, self.context, self.dtype = checkpoint.architecture, context, dtype
-        self.weights = {k: _no_wider(x, dtype) for k, x in checkpoint.weights.items()}
+        given = checkpoint.weights  # It is emptied, so that each goes once it has a narrower copy.
+        self.weights = {name: _no_wider(given.pop(name), dtype) for name in list(given)}
         self.vocabulary = int(self.weights["token_embd.weight"].shape[0])
         cache = self.shape.key_heads, context, self.shape.head_size
         self.caches = [[_untouched(cache, dtype) for _ in "kv"] for _ in range(self.shape.layers)]

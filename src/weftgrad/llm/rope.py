@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from weftgrad.formats.mapping import fault
+from weftgrad.files.reading import fault
 from weftgrad.llm.checkpoint import Fields, Rope
 
 LARGEST_HEAD = 4096

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from weftgrad.files.extras import optional
-from weftgrad.formats.mapping import fault
+from weftgrad.files.reading import fault
 from weftgrad.llm.checkpoint import Fields
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4

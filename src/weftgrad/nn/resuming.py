@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from weftgrad.formats.mapping import MappedFile, Source
+from weftgrad.formats.input import InputFile, Source
 from weftgrad.formats.safetensors import METADATA, read_header, read_tensors, safe_save
 from weftgrad.nn.naming import named_tensors
 from weftgrad.nn.optimizer import Optimizer, members_of
@@ -54,10 +54,11 @@ def load_training(
 
     Make the objects as the first run did: settings such as momentum are the program's, not state.
     """
-    file = MappedFile(fn, share=False)  # A run that takes days should not depend on the file.
-    start, header = read_header(file)
-    progress, trained = _notes(file, header.get(METADATA) or {})
-    saved, run = read_tensors(file, start, header), _Run(model, optimizer, schedules)
+    with InputFile.open(fn) as file:
+        start, header = read_header(file)
+        progress, trained = _notes(file, header.get(METADATA) or {})
+        saved = read_tensors(file, start, header)
+    run = _Run(model, optimizer, schedules)
     if trained is None:
         saved = _from_version_1(saved)
     with undone_on(BaseException, *run.members, *run.schedules):
@@ -72,7 +73,7 @@ def load_training(
     return progress
 
 
-def _notes(file: MappedFile, metadata: dict[str, str]) -> tuple[dict[str, Any], Trained | None]:
+def _notes(file: InputFile, metadata: dict[str, str]) -> tuple[dict[str, Any], Trained | None]:
     """The progress, and what was trained, which version 1 does not say."""
     if (version := metadata.get(_VERSION_KEY)) is None:
         raise file.fault("save_training did not write it: for weights alone, use safe_load")

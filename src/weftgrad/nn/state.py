@@ -9,9 +9,8 @@ from typing import Any
 
 from weftgrad.errors import DTypeError, FormatError, ShapeError, WeftgradError
 from weftgrad.formats.archives import tar_extract, zip_extract
-from weftgrad.formats.mapping import MappedFile, Source
+from weftgrad.formats.input import InputFile, Source, TensorIO
 from weftgrad.formats.safetensors import safe_load, safe_load_metadata, safe_save
-from weftgrad.formats.streams import TensorIO
 from weftgrad.nn.naming import held_directly, named_tensors
 from weftgrad.nn.optimizer import Optimizer
 from weftgrad.nn.schedules import Schedule
@@ -44,14 +43,15 @@ class MissingWeightError(WeftgradError, KeyError, RuntimeError):
     __str__ = Exception.__str__  # KeyError would put the message in quotes.
 
 
-def torch_load(fn: Source, *, mmap: bool = True) -> Any:
+def torch_load(fn: Source, *, mmap: bool = False) -> Any:
     """What `torch.save` wrote, with weftgrad's tensors in it. No code from the file runs.
 
-    The tensors lie in a private mapping of the file, as `safe_load`'s do, unless `mmap` is False.
+    Once it returns, they do not depend on the file, unless `mmap` is set as in `safe_load`.
     """
     from weftgrad.formats import torch_files  # Here, to keep `import weftgrad` quick.
 
-    return torch_files.read(MappedFile(fn, share=mmap))
+    with InputFile.open(fn, mmap) as file:
+        return torch_files.read(file)
 
 
 def get_state_dict(obj: Any, prefix: str = "") -> dict[str, Tensor]:

@@ -11,6 +11,8 @@ import numpy as np
 
 from weftgrad.errors import FormatError
 from weftgrad.files.extras import optional
+from weftgrad.files.reading import fault
+from weftgrad.formats.input import InputFile
 from weftgrad.onnx.graph import Graph, Node, ValueSpec
 from weftgrad.onnx.operators import OPERATORS
 from weftgrad.onnx.patterns import fuse_attention
@@ -35,8 +37,8 @@ class _Context:
     arguments: Mapping[str, Any] = field(default_factory=dict)  # The calling node's attributes.
 
 
-def load(weights: Weights) -> Graph:
-    data, places = without_weights(file := weights.file)
+def load(file: InputFile, weights: Weights) -> Graph:
+    data = without_weights(file)
     onnx = optional("onnx")  # Most bad files are refused without waiting for it.
     try:
         model = onnx.ModelProto.FromString(data)
@@ -47,7 +49,7 @@ def load(weights: Weights) -> Graph:
     if not model.opset_import and model.ir_version >= 3:
         raise file.fault("it is truncated or inconsistent: it names no opset")
     loader = _Loader(weights, model.functions)
-    graph = loader.graph(model.graph, _Context(_opsets(model) or {"": 1}), set(), places)
+    graph = loader.graph(model.graph, _Context(_opsets(model) or {"": 1}), set())
     loader.refuse_unsupported()
     return graph
 
@@ -62,7 +64,11 @@ def _opsets(proto: Any) -> dict[str, int]:
 
 class _Loader:
     def __init__(self, weights: Weights, functions: Sequence[Any]) -> None:
-        self.onnx, self.weights, self.fault = optional("onnx"), weights, weights.file.fault
+        self.onnx, self.weights, self.fault = (
+            optional("onnx"),
+            weights,
+            functools.partial(fault, weights.name),
+        )
         # As bytes, since any part of a parsed model keeps all of it in memory.
         self.functions = {(f.domain, f.name, f.overload): f.SerializeToString() for f in functions}
         self.calls: dict[Any, tuple[Graph, int]] = {}
@@ -73,7 +79,7 @@ class _Loader:
         names, self.unsupported = sorted(self.unsupported), set()
         if names:
             listed = " ".join(", ".join(names).split())
-            raise FormatError(f"cannot run {self.weights.file.name}: not supported: {listed}")
+            raise FormatError(f"cannot run {self.weights.name}: not supported: {listed}")
 
     def supports(self, code: int) -> bool:
         if code not in DTYPES:
@@ -82,17 +88,15 @@ class _Loader:
 
     # ---- Graphs ----
 
-    def graph(
-        self, proto: Any, context: _Context, outer: Set[str], places: Sequence[range | None] = ()
-    ) -> Graph:
+    def graph(self, proto: Any, context: _Context, outer: Set[str]) -> Graph:
         graph = Graph([x.name for x in proto.input], [x.name for x in proto.output], [])
         graph.specs = {x.name: self.spec(x.type) for x in (*proto.output, *proto.input)}
         if not all(isinstance(name, str) and name for name in graph.specs):
             raise self.fault("it is inconsistent: an input or output of a graph has no valid name")
-        for i, tensor in enumerate(proto.initializer):
+        for tensor in proto.initializer:
             if tensor.name in graph.constants:
                 raise self.fault(f"it is inconsistent: two tensors are named {tensor.name!r}")
-            graph.constants[tensor.name] = self.tensor(tensor, places[i] if places else None)
+            graph.constants[tensor.name] = self.tensor(tensor)
         for tensor in proto.sparse_initializer:
             self.unsupported.add("sparse tensors")
             graph.constants[tensor.values.name] = None
@@ -138,8 +142,8 @@ class _Loader:
             self.unsupported.add(f"values of {kind}")
         return ValueSpec()
 
-    def tensor(self, proto: Any, place: range | None = None) -> Value:
-        return self.weights.read(proto, place) if self.supports(proto.data_type) else None
+    def tensor(self, proto: Any) -> Value:
+        return self.weights.read(proto) if self.supports(proto.data_type) else None
 
     def constant(self, node: Node) -> Value:
         if len(node.attributes) != 1:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from weftgrad.errors import DTypeError, ShapeError, WeftgradError
-from weftgrad.formats.mapping import Source
+from weftgrad.formats.input import InputFile, Source
 from weftgrad.ir.dtype import DType
 from weftgrad.onnx.graph import ValueSpec
 from weftgrad.onnx.loading import load
@@ -26,10 +26,11 @@ class OnnxRunner:
     Dynamic dimensions may change between calls. The JIT is applied wherever that is right.
     """
 
-    def __init__(self, model_path: Source) -> None:
-        """Takes a path, or a vector of uint8 with the file's bytes."""
-        self._weights = Weights(model_path)
-        self._graph = graph = load(self._weights)
+    def __init__(self, model_path: Source, *, mmap: bool = False) -> None:
+        """Takes a path, or a vector of uint8 with the file's bytes. `mmap` is as in `safe_load`."""
+        with InputFile.open(model_path, mmap) as file:
+            self._weights = Weights(file, None if isinstance(model_path, Tensor) else model_path)
+            self._graph = graph = load(file, self._weights)
         self._inputs = {name: graph.specs[name] for name in graph.inputs}
         # An input that has an initializer may be given, and need not be.
         self.graph_inputs = {k: v for k, v in self._inputs.items() if k not in graph.constants}
@@ -37,7 +38,7 @@ class OnnxRunner:
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self._replayer = Replayer(self._graph, self._weights.file.name, self._weights.device)
+        self._replayer = Replayer(self._graph, self._weights.name, self._weights.device)
 
     def _external_files(self) -> list[str]:
         return [str(path) for path in self._weights.external]
@@ -95,7 +96,7 @@ class OnnxRunner:
     @property
     def _takes(self) -> str:
         listed = ", ".join(f"{name}: {spec}" for name, spec in self.graph_inputs.items())
-        return f"{self._weights.file.name} takes {listed or 'no inputs'}"
+        return f"{self._weights.name} takes {listed or 'no inputs'}"
 
     def _tensor(self, name: str, given: Any, spec: ValueSpec) -> Tensor:
         device = self._weights.device

@@ -12,9 +12,11 @@ import numpy as np
 
 from weftgrad.errors import FormatError
 from weftgrad.files.extras import optional
-from weftgrad.formats.mapping import MappedFile, Source
+from weftgrad.files.reading import fault
+from weftgrad.formats.input import InputFile
 from weftgrad.ir.dtype import bool_
 from weftgrad.onnx.values import DTYPES, MOST_ON_HOST, Array
+from weftgrad.onnx.wire import PLACE_KEY
 from weftgrad.runtime.device import Device
 from weftgrad.tensor import Tensor
 
@@ -22,47 +24,50 @@ _EXTERNAL = 1  # TensorProto.DataLocation.
 
 
 class Weights:
-    def __init__(self, source: Source) -> None:
-        # Exporters overwrite a model's file in place, so the weights in it are copied out.
-        self.file = MappedFile(source, share=False)
+    def __init__(self, file: InputFile, path: str | os.PathLike[str] | None) -> None:
+        self.name, self._file = file.name, file
+        self._path = None if path is None else Path(path).absolute()
         self.device: str = Device.DEFAULT
         self.tensors = weakref.WeakValueDictionary[int, Tensor]()
-        self._path = None if isinstance(source, Tensor) else Path(source).absolute()
-        self.external: dict[Path, MappedFile] = {}
+        self.external: dict[Path, tuple[int, ...]] = {}  # Each file's version when first read.
+        # An operator's definition is expanded at the first call, and meets the tensors in its
+        # attributes again. The files must not matter by then.
+        self._from_files: dict[bytes, Tensor | Array] = {}
 
     def to(self, device: str) -> None:
         for tensor in list(self.tensors.values()):
             tensor.replace(tensor.to(device).realize())
         self.device = device
 
-    def read(self, proto: Any, place: range | None = None) -> Tensor | Array:
-        """`place` is where `wire` found the bytes that it cut out of this TensorProto."""
+    def read(self, proto: Any) -> Tensor | Array:
         dtype, shape = DTYPES[proto.data_type], tuple(proto.dims)
-        self.file.check_shape(dtype, shape)
-        nbytes = math.prod(shape) * dtype.itemsize
-        if proto.data_location == _EXTERNAL:
-            file, place = self._locate(proto, nbytes)
-        elif place is None:
-            file = MappedFile.in_memory(self.file.name, proto.raw_data or self._listed(proto))
-            place = range(file.data.nbytes)
-        else:
-            file = self.file
-        if len(place) != nbytes:
+        self._file.check_shape(dtype, shape)
+        entries = {entry.key: entry.value for entry in proto.external_data}
+        if proto.data_location != _EXTERNAL and PLACE_KEY not in entries:
+            file = InputFile(memoryview(proto.raw_data or self._listed(proto)), self.name)
+            return self._value(proto, file, 0, file.size)
+        if (key := proto.SerializeToString()) not in self._from_files:
+            read = self._external if proto.data_location == _EXTERNAL else self._cut_out
+            self._from_files[key] = read(proto, entries)
+        return self._from_files[key]
+
+    def _value(self, proto: Any, file: InputFile, offset: int, length: int) -> Tensor | Array:
+        dtype, shape = DTYPES[proto.data_type], tuple(proto.dims)
+        if length != (nbytes := _size(proto)):
             needs = f"{dtype.name}{list(shape)}, which takes {nbytes:,} bytes"
-            raise self._fault(proto, f"is {needs}, but it has {len(place):,}")
+            raise self._fault(proto, f"is {needs}, but it has {length:,}")
         if dtype.fmt is None or math.prod(shape) > MOST_ON_HOST:
-            return self._keep(file.tensor(place.start, dtype, shape, self.device))
+            return self._keep(file.tensor(offset, dtype, shape, self.device))
+        data = file.read_exactly(offset, nbytes, "a tensor")
         stored = np.uint8 if dtype is bool_ else dtype.name  # Any byte but 0 becomes true.
-        return (
-            np.frombuffer(file.part(place.start, nbytes), stored).astype(dtype.name).reshape(shape)
-        )
+        return np.frombuffer(data, stored).astype(dtype.name).reshape(shape)
 
     def _keep(self, tensor: Tensor) -> Tensor:
         self.tensors[id(tensor)] = tensor.requires_grad_(False)
         return tensor
 
     def _fault(self, proto: Any, cause: str) -> FormatError:
-        return self.file.fault(f"the tensor {proto.name!r:.80} {cause}")
+        return fault(self.name, f"the tensor {proto.name!r:.80} {cause}")
 
     def _listed(self, proto: Any) -> bytes:
         """The bytes of a tensor whose elements are written as a list of numbers."""
@@ -72,30 +77,38 @@ class Weights:
             raise self._fault(proto, f"does not fit its shape {list(proto.dims)}") from error
         return data
 
-    def _locate(self, proto: Any, nbytes: int) -> tuple[MappedFile, range]:
-        entries = {entry.key: entry.value for entry in proto.external_data}
+    def _cut_out(self, proto: Any, entries: dict[str, str]) -> Tensor | Array:
+        with self._file.blamed_for(ValueError):
+            offset, length = map(int, entries[PLACE_KEY].split())
+        return self._value(proto, self._file, offset, length)
+
+    def _external(self, proto: Any, entries: dict[str, str]) -> Tensor | Array:
+        """Each tensor may have a file of its own, so none is left open."""
         location = entries.get("location", "")
         if self._path is None:
             raise self._fault(proto, "has external data: load the model by its path")
         try:
-            offset, length = int(entries.get("offset", 0)), int(entries.get("length", nbytes))
+            offset, length = int(entries.get("offset", 0)), int(entries.get("length", _size(proto)))
             path = Path(os.path.realpath(self._path.parent / location))
         except (ValueError, TypeError):
             raise self._fault(proto, f"has a malformed place for its data: {entries}") from None
         climbs = os.path.isabs(location) or ".." in Path(location).parts
         if climbs or not any(map(path.is_relative_to, _allowed_folders(self._path))):
             raise self._fault(proto, f"has its data outside the model's folder, in {location!r}")
-        if path not in self.external:
-            try:
-                self.external[path] = MappedFile(path)
-            except OSError as error:
-                cause = f"has its data in {location!r}: {error.strerror}"
-                raise self._fault(proto, cause) from None
-        size = self.external[path].data.nbytes
-        if not 0 <= offset <= offset + length <= size:
-            place = f"{length:,} bytes at {offset:,} of {location!r}, which has only {size:,}"
-            raise self._fault(proto, f"takes {place}")
-        return self.external[path], range(offset, offset + length)
+        try:
+            with InputFile.open(path, self._file.is_mapped) as file:
+                if self.external.setdefault(path, file.version) != file.version:
+                    raise file.changed()
+                if not 0 <= offset <= offset + length <= file.size:
+                    place = f"{length:,} bytes at {offset:,} of {location!r}"
+                    raise self._fault(proto, f"takes {place}, which has only {file.size:,}")
+                return self._value(proto, file, offset, length)
+        except OSError as error:
+            raise self._fault(proto, f"has its data in {location!r}: {error.strerror}") from None
+
+
+def _size(proto: Any) -> int:
+    return int(math.prod(proto.dims)) * DTYPES[proto.data_type].itemsize
 
 
 def _allowed_folders(model: Path) -> list[Path]:

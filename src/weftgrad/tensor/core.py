@@ -71,9 +71,10 @@ class Core:
         elif isinstance(data, int | float | Index):
             value, self._weak = _from_number(data, wanted)
             place = place_of(placement) if device else None
-        elif isinstance(data, bytes | bytearray | Path):
-            raw = data.read_bytes() if isinstance(data, Path) else data
-            value = host.from_bytes(raw, wanted or dtypes.uint8, Device[placement.devices[0]])
+        elif isinstance(data, bytes | bytearray):
+            value = host.from_bytes(data, wanted or dtypes.uint8, Device[placement.devices[0]])
+        elif isinstance(data, Path):
+            value = host.from_file(data, wanted or dtypes.uint8, Device[placement.devices[0]])
         elif isinstance(data, list | tuple | range):
             value = host.from_lists(data, wanted, Device[placement.devices[0]])
         else:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from weftgrad.errors import DTypeError, ShapeError
+from weftgrad.files.reading import CHUNK_BYTES, Reader
 from weftgrad.graph.primitives import Hole
 from weftgrad.ir.dtype import (
     BY_NAME,
@@ -22,7 +25,7 @@ from weftgrad.ir.dtype import (
     widened,
 )
 from weftgrad.runtime.backend import Backend
-from weftgrad.runtime.buffer import Buffer
+from weftgrad.runtime.buffer import Buffer, Mapped
 from weftgrad.tensor.arguments import value_of
 from weftgrad.tensor.promotion import dtypes, promote, weak_type_of
 from weftgrad.tensor.record import Record, stored
@@ -43,18 +46,48 @@ def from_array(array: np.ndarray[Any, Any], backend: Backend) -> Record:
     if (dtype := BY_ARRAY_NAME.get(array.dtype.name)) is None:
         known = ", ".join(BY_ARRAY_NAME)
         raise DTypeError(f"cannot make a tensor from {array.dtype}. It takes {known}")
-    if isinstance(array, np.ma.MaskedArray):
+    # `np.ma` would be imported here, and a fork by another thread would inherit the import's lock.
+    if isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
         raise DTypeError("a tensor has no mask: call .filled(value) on the masked array first")
     dense = np.ascontiguousarray(array, None if array.dtype.isnative else array.dtype.name)
-    buffer = backend.allocator.from_host(dense.reshape(-1).view(np.uint8).data)
+    buffer = backend.allocator.from_host(_canonical(dense.reshape(-1).view(np.uint8).data, dtype))
     return stored(buffer, Hole(dtype, array.shape))
 
 
 def from_bytes(data: bytes | bytearray, dtype: DType, backend: Backend) -> Record:
-    if len(data) % dtype.itemsize:
-        raise DTypeError(f"cannot read {len(data)} bytes as {dtype}")
-    buffer = backend.allocator.from_host(memoryview(data))
-    return stored(buffer, Hole(dtype, (len(data) // dtype.itemsize,)))
+    hole = _vector(len(data), dtype)
+    return stored(backend.allocator.from_host(_canonical(memoryview(data), dtype)), hole)
+
+
+def from_file(path: Path, dtype: DType, backend: Backend) -> Record:
+    if not path.is_file() or path.stat().st_size <= 4096:  # Pipes, /proc and /sys hide their sizes.
+        return from_bytes(path.read_bytes(), dtype, backend)
+    with Reader(path) as file:
+        hole = _vector(file.size, dtype)
+        return stored(read_buffer(file, 0, file.size, dtype, backend), hole)
+
+
+def read_buffer(file: Reader, offset: int, nbytes: int, dtype: DType, backend: Backend) -> Buffer:
+    """The bytes are never in memory twice: they go straight to the buffer, or in small chunks."""
+    buffer, memory = backend.allocator.allocate(nbytes), backend.allocator.raw
+    if isinstance(memory, Mapped) and dtype is not bool_:
+        file.read_into(offset, memory.view(buffer.address, nbytes))
+    else:
+        for i, chunk in enumerate(file.chunks(offset, nbytes)):
+            place = buffer.address + i * CHUNK_BYTES
+            memory.upload(source=_canonical(memoryview(chunk), dtype), to=place)
+    return buffer
+
+
+def _vector(nbytes: int, dtype: DType) -> Hole:
+    if nbytes % dtype.itemsize:
+        raise DTypeError(f"cannot read {nbytes} bytes as {dtype}")
+    return Hole(dtype, (nbytes // dtype.itemsize,))
+
+
+def _canonical(data: memoryview, dtype: DType) -> memoryview:
+    """Kernels count on a bool's byte being 0 or 1. Pillow's one-bit pictures have 255 for true."""
+    return (np.frombuffer(data, np.uint8) != 0).view(np.uint8).data if dtype is bool_ else data
 
 
 def from_lists(data: Any, dtype: DType | None, backend: Backend) -> Record:

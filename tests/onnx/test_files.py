@@ -215,6 +215,17 @@ def test_external_data_as_onnx_saves_it_is_mapped_only_on_request(tmp_path):
     assert not mapped({"x": X[:1]})["y"].numpy().any()
 
 
+def test_tensors_in_subgraphs_and_definitions_outlive_the_file(tmp_path):
+    """SequenceMap's definition is expanded at the first call, and meets its body again."""
+    text = """(seq(float[2, 32]) xs) => (seq(float[2, 16]) ys) {
+        ys = SequenceMap <body = g (x) => (y) { y = MatMul(x, w) }> (xs) }"""
+    model = model_of(text)
+    model.graph.node[0].attribute[0].g.initializer.append(onnx.numpy_helper.from_array(W, "w"))
+    runner = OnnxRunner(path := saved(model, tmp_path / "m.onnx"))
+    path.write_bytes(b"")
+    np.testing.assert_allclose(runner({"xs": [X]})["ys"][0].numpy(), X @ W, atol=1e-5)
+
+
 def test_external_data_cannot_leave_the_folder(tmp_path):
     other, path = saved(W.tobytes(), tmp_path / "other" / "w.bin"), tmp_path / "model" / "m.onnx"
     path.parent.mkdir()

@@ -117,6 +117,11 @@ CASES = [
         floats([0, 0, 5, 6], [1.5, 2, 2.5, 3], [-2, 3, 8, 9]),
         ints(1, 0, 1),
     ),
+    *(
+        (16, f"RoiAlign<{options}>", IMAGE, floats([2, 2, 2, 2], [1, 2, 4, 2]), ints(1, 0))
+        for options in ('mode = "avg"', 'mode = "max"', "sampling_ratio = 2")
+    ),
+    (17, "STFT", normal(2, 40), np.int64(5), normal(4), np.int64(4)),
 ]
 
 
@@ -130,11 +135,11 @@ def test_against_onnxruntime(case):
 
 
 @pytest.mark.parametrize("scale", [0.6, 0.8, 1.2, 1.3, 1.6])
-@pytest.mark.parametrize("transform", ["asymmetric", "half_pixel"])
+@pytest.mark.parametrize("transform", ["asymmetric", "half_pixel", "half_pixel_symmetric"])
 @pytest.mark.parametrize("rounding", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
 def test_nearest_resize_by_a_scale_that_float32_does_not_hold(scale, transform, rounding):
     call = f'Resize<coordinate_transformation_mode = "{transform}", nearest_mode = "{rounding}">'
-    test_against_onnxruntime((13, call, np.arange(25, dtype=np.float32), None, floats(scale)))
+    test_against_onnxruntime((19, call, np.arange(25, dtype=np.float32), None, floats(scale)))
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,8 @@ def roi_align(
         sample = counting(sampling_ratio or int(run.read(samples.max())))
         place = start + size * (counting(bins, 1, 3) + (sample + 0.5) / samples)
         counts = (place >= -1) & (place <= length)
+        if not sampling_ratio:  # An empty or inverted box then has no samples, and gives zeros.
+            counts = counts & (size > 0)
         # A region with fewer samples than the most repeats its first, which no maximum minds.
         counts = counts & (sample < samples) if mode == "avg" else counts
         place = (sample < samples).where(place, place[..., :1]).clip(0, length - 1)

@@ -40,9 +40,12 @@ def _places(
     i, exact = np.arange(new, dtype=precision), precision(old * scale)
     middle, (start, end) = (i + 0.5) / scale, crop
     centred, share = middle - 0.5, np.arange(new) / max(new - 1, 1)
+    # Rounded where onnxruntime rounds, since that decides which element is nearest at a near-tie.
+    shift = old / 2 * (1 - new / exact)
+    symmetric = (shift + (np.arange(new) + 0.5) / scale - 0.5).astype(precision)
     options = {
         "half_pixel": centred,
-        "half_pixel_symmetric": old / 2 * (1 - new / exact) + middle - 0.5,
+        "half_pixel_symmetric": symmetric,
         "pytorch_half_pixel": centred if new > 1 else i,
         "align_corners": share * (old - 1),
         "asymmetric": i / scale,

@@ -59,6 +59,9 @@ def stft(
     *,
     onesided: int = 1,
 ) -> Tensor:
+    x = x.unsqueeze(2) if x.ndim == 2 else x  # A real signal, as torch exports it.
+    if x.ndim != 3:
+        raise ShapeError(f"a signal has 2 or 3 axes, not {x.ndim}")
     if length is None:
         length = x.shape[1] if window is None else window.shape[0]
     frames = wide(x).unfold(1, length, step)

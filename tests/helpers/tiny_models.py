@@ -45,7 +45,7 @@ def save(folder, family="llama", dtype="float32", shard="1GB", **changes):
         weight.add_(torch.randn_like(weight) * 0.2)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
     tokenizer().save(str(folder / "tokenizer.json"))
-    about = {"chat_template": TEMPLATE, "eos_token": {"content": "<|end|>"}}
+    about = {"chat_template": TEMPLATE, "eos_token": {"__type": "AddedToken", "content": "<|end|>"}}
     (folder / "tokenizer_config.json").write_text(json.dumps(about))
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
 
@@ -56,4 +56,4 @@ def logits_of(model, tokens):
 
 
 def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))

@@ -12,6 +12,7 @@ from tiny_models import TEXT, edit_json
 
 from weftgrad import Tensor, llm
 from weftgrad.cli.main import main
+from weftgrad.llm.checkpoint import Decoding
 from weftgrad.llm.sampling import GenerationError, Sampler
 from weftgrad.llm.text import pieces
 
@@ -58,17 +59,29 @@ def test_a_seed_repeats(model):
     assert texts[0] == texts[2] != texts[1]
 
 
-@pytest.mark.parametrize("options", [(1, None, None), (0.5, 4, None), (2, 6, 0.7), (1, None, 1e-9)])
-def test_draws_follow_the_distribution_of_transformers(options):
-    temperature, top_k, top_p = options
+@pytest.mark.parametrize(
+    "rules",
+    [
+        Decoding(),
+        Decoding(temperature=0.5, top_k=4),
+        Decoding(temperature=2.0, top_k=6, top_p=0.7),
+        Decoding(top_p=1e-9),
+        Decoding(temperature=2.0, top_p=0.95, min_p=0.5),
+        Decoding(temperature=3.0, top_p=0.7, min_p=0.1, is_temperature_last=True),
+    ],
+)
+def test_draws_follow_the_distribution_of_transformers(rules):
     scores = logits = torch.tensor([[0.3, 2.0, -1.0, 1.1, -torch.inf, 0.9, 1.6, -0.2]])
-    for step in (
-        transformers.TemperatureLogitsWarper(float(temperature)),
-        transformers.TopKLogitsWarper(top_k or 8),
-        transformers.TopPLogitsWarper(top_p or 1),
-    ):
+    steps = [
+        transformers.TopKLogitsWarper(rules.top_k or 8),
+        transformers.TopPLogitsWarper(rules.top_p),
+        transformers.MinPLogitsWarper(rules.min_p),
+    ]
+    warmth = transformers.TemperatureLogitsWarper(rules.temperature)
+    for step in [*steps, warmth] if rules.is_temperature_last else [warmth, *steps]:
         scores = step(None, scores)
-    sampler, ours, want = Sampler(*options, seed=0), Tensor(logits[0].numpy()), scores[0].softmax(0)
+    sampler = Sampler(None, None, None, seed=0, usual=rules)
+    ours, want = Tensor(logits[0].numpy()), scores[0].softmax(0)
     counts = Counter(sampler(ours) for _ in range(2000))
     assert set(counts) == set(want.nonzero().flatten().tolist())
     np.testing.assert_allclose([counts[i] / 2000 for i in range(8)], want, atol=0.03)
@@ -97,6 +110,8 @@ def test_characters_are_streamed_whole(model):
         ("a", {"temperature": -1}, "temperature must be"),
         ("a", {"top_k": 0}, "top-k must be"),
         ("a", {"top_p": 0}, "top-p must be"),
+        ("a", {"min_p": 2}, "min-p must be"),
+        ("a", {"repetition_penalty": 0}, "penalty must be"),
         ("a", {"max_tokens": -1}, "max_tokens cannot be"),
     ],
 )

@@ -15,7 +15,8 @@ from tiny_models import TEXT, edit_json
 
 from weftgrad import llm
 from weftgrad.cli.main import main
-from weftgrad.llm.checkpoint import Fields
+from weftgrad.errors import FormatError
+from weftgrad.llm.fields import Fields
 from weftgrad.llm.from_gguf import _rope
 from weftgrad.llm.text import pieces
 from weftgrad.llm.vocabulary import Vocabulary
@@ -48,12 +49,36 @@ def vocabulary(**values):
 
 @pytest.mark.parametrize(
     ("pre", "want"),
-    [("gpt-2", "1234"), ("smollm", "1 2 3 4"), ("qwen2", "1 2 3 4"), ("llama-bpe", "<s> 123 4")],
+    [
+        ("gpt-2", "1234"),
+        ("smollm", "1 2 3 4"),
+        ("qwen2", "1 2 3 4"),
+        ("tekken", "<s> 1 2 3 4"),
+        ("smaug-bpe", "123 4"),
+        ("llama-bpe", "<s> 123 4"),
+    ],
 )
 def test_each_family_cuts_digits_in_its_own_way(pre, want):
     tokens, merges = ["<s>", *"1234", "12", "123", "1234"], ["1 2", "12 3", "123 4"]
     made = vocabulary(model="gpt2", pre=pre, tokens=tokens, merges=merges, bos_token_id=0)
     assert made.tokenizer().encode("1234").tokens == want.split()
+
+
+def test_a_vocabulary_that_does_not_name_its_family():
+    tokens, merges = ["7", "77", "777", "7777"], ["7 7", "77 77", "77 7"]
+    llama3 = vocabulary(model="gpt2", tokens=[*tokens, "<|begin_of_text|>"], merges=merges)
+    assert llama3.tokenizer().encode("7777").tokens == ["777", "7"]
+    with pytest.raises(FormatError, match=r"it lacks tokenizer\.ggml\.pre"):
+        vocabulary(model="gpt2", tokens=tokens, merges=merges)
+
+
+def test_a_text_ends_where_llama_cpp_ends_it():
+    tokens = ["a", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<|file_sep|>", "<|x|>", "<|y|>"]
+    kinds = [1, 3, 1, 4, 3, 3, 3]
+    given = {"tokens": tokens, "token_type": kinds, "eos_token_id": 5, "add_eos_token": True}
+    made = vocabulary(model="gpt2", pre="gpt-2", merges=[], **given)
+    assert made.stops() == {1, 2, 3, 4, 5}
+    assert made.tokenizer().encode("a<|end_of_text|>").ids == [0, 2, 5]
 
 
 def test_sentence_piece_joins_by_score_and_falls_back_on_bytes():

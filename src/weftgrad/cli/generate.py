@@ -10,21 +10,27 @@ from weftgrad import llm
 from weftgrad.llm.model import USUAL_LENGTH, Prompt
 from weftgrad.llm.sampling import GenerationError, Sampler
 
+_SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed"
 
-def _add_shared(parser: argparse.ArgumentParser, length: int) -> None:
+
+def _add_shared(parser: argparse.ArgumentParser, length: int | None) -> None:
     add = parser.add_argument
     add("model", help="a Hugging Face name, a folder, or a GGUF file")
-    add("--temperature", type=float, help="default: 0, or 1 with --top-k, --top-p or --seed")
+    add("--temperature", type=float, help="0 takes the likeliest token; default: the model's")
     add("--top-k", type=int, help="draw only from so many of the likeliest tokens")
     add("--top-p", type=float, help="draw only from the likeliest that add up to this")
+    add("--min-p", type=float, help="draw only from those with this share of the likeliest's odds")
+    add("--repetition-penalty", type=float, help="1 is none; default: the model's")
     add("--seed", type=int, help="makes the draws repeat")
-    add("--max-tokens", type=int, default=length, help="default: %(default)s")
+    add("--max-tokens", type=int, default=length, help=f"default: {length or USUAL_LENGTH}")
     add("--dtype", default="float32", choices=("float32", "float16", "bfloat16"))
     add("--context", type=int, help="the most tokens to hold; default: the model's, up to 4096")
+    add("--mmap", action="store_true", help="map the weights' file, which must then not change")
+    add("--ignore", action="append", default=[], metavar="KEY", help="pass over a key of its files")
 
 
 def add_generate_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_shared(parser, USUAL_LENGTH)
+    _add_shared(parser, None)
     parser.add_argument("prompt", help="the text to continue")
 
 
@@ -34,14 +40,16 @@ def add_chat_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _load(options: argparse.Namespace) -> llm.LanguageModel:
-    Sampler(options.temperature, options.top_k, options.top_p, options.seed)  # Before a download.
+    Sampler(**{name: getattr(options, name) for name in _SAMPLING})  # Before a download.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # For a terminal that lacks some character.
-    return llm.load(options.model, options.dtype, options.context)
+    return llm.load(
+        options.model, options.dtype, options.context, mmap=options.mmap, ignore=options.ignore
+    )
 
 
 def _write(model: llm.LanguageModel, prompt: Prompt, options: argparse.Namespace) -> str:
-    names = "max_tokens", "temperature", "top_k", "top_p", "seed"
+    names = "max_tokens", *_SAMPLING
     written = []
     for piece in model.stream(prompt, **{name: getattr(options, name) for name in names}):
         print(piece, end="", flush=True)

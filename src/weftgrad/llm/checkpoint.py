@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from weftgrad.files.reading import fault
 from weftgrad.formats.quantized import Quantized
 from weftgrad.ir.index import Size
 from weftgrad.tensor import Tensor
 
-T = TypeVar("T")
 Weight = Tensor | Quantized
-LARGEST_SIZE = 1 << 24  # Of any one size in a configuration.
 
 
 @dataclass(frozen=True)
@@ -40,6 +36,27 @@ class Architecture:
     rope: Rope | None
 
 
+@dataclass(frozen=True)
+class Decoding:
+    """How a model's files say that its tokens are picked. A limit of 0 is none."""
+
+    is_random: bool = False  # Otherwise the likeliest is taken, unless the caller asks for draws.
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    is_temperature_last: bool = False  # After those three, as in llama.cpp.
+    repetition_penalty: float = 1.0
+    penalty_window: int = 0  # How many of the last tokens count as repeated.
+    no_repeat_ngram: int = 0
+    banned_phrases: tuple[tuple[int, ...], ...] = ()
+    banned_first: tuple[int, ...] = ()
+    min_tokens: int = 0
+    max_tokens: int = 0
+    min_length: int = 0  # These two count the prompt too.
+    max_length: int = 0
+
+
 @dataclass
 class Checkpoint:
     name: str
@@ -49,32 +66,8 @@ class Checkpoint:
     stop_tokens: frozenset[int]
     chat_template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)  # As the template names them.
-
-
-class Fields:
-    """A configuration from a file, whose values are checked as they are read."""
-
-    def __init__(self, values: Mapping[str, Any], name: object, prefix: str = "") -> None:
-        self.values, self.name, self.prefix = values, name, prefix
-
-    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
-        """Without a default it must be there. A number must be positive."""
-        if (value := self.values.get(key := self.prefix + key)) is None:
-            if default is None:
-                raise fault(self.name, f"it lacks {key}")
-            return default
-        value = float(value) if kind is float and type(value) is int and value < 2**63 else value
-        is_fit = type(value) is kind
-        if is_fit and kind in (int, float):
-            is_fit = 0 < value <= (LARGEST_SIZE if kind is int else 1e30) and math.isfinite(value)
-        if not is_fit:
-            raise fault(self.name, f"{key} cannot be {value!r:.60}")
-        return value  # type: ignore[return-value]
-
-    def require(self, key: str, *allowed: Any) -> None:
-        """For what weftgrad does in only one way, and must not pass over."""
-        if (value := self.values.get(self.prefix + key)) not in (None, *allowed):
-            raise fault(self.name, f"{self.prefix}{key} is {value!r:.60}, which is not supported")
+    decoding: Decoding = field(default_factory=Decoding)
+    chat_start: int | None = None  # A token that starts a chat even if its template lacks it.
 
 
 def check_weights(checkpoint: Checkpoint) -> None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Any
 
-from weftgrad.files.extras import optional
 from weftgrad.files.reading import fault
-from weftgrad.llm.checkpoint import Architecture, Checkpoint, Fields, Weight
-from weftgrad.llm.hub import Files, text_of
+from weftgrad.llm import transformers_keys as keys
+from weftgrad.llm.checkpoint import Architecture, Checkpoint, Decoding, Rope, Weight
+from weftgrad.llm.fields import Fields
+from weftgrad.llm.hub import Files
 from weftgrad.llm.rope import rope_of
+from weftgrad.llm.tokenizer_files import read_tokenizer
 from weftgrad.nn import state
 from weftgrad.tensor import Tensor
 
@@ -28,6 +29,14 @@ _LLAMA_NAMES = {
     "self_attn.o_proj": "attn_output",
     **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
 }
+_GPT2_SIZES = {  # And the names that override them.
+    "n_layer": "num_hidden_layers",
+    "n_embd": "hidden_size",
+    "n_head": "num_attention_heads",
+    "n_positions": "max_position_embeddings",
+}
+_WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
+_USUAL_TOP_K, _UNSET_LENGTH = 50, 20  # transformers' defaults. Old versions wrote them all out.
 _NAME = re.compile(r"(?:model\.|transformer\.)?(?:(?:layers|h)\.(\d+)\.)?(.*)\.(weight|bias)")
 _DERIVED = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")  # Old checkpoints have them.
 
@@ -38,96 +47,147 @@ def read_transformers(files: Files, mmap: bool) -> Checkpoint:
         raise fault(
             config.name, f"its model_type is {family!r}; weftgrad runs {', '.join(FAMILIES)}"
         )
-    config.require("quantization_config")
+    tables = keys.CONFIG, keys.GPT2 if family == "gpt2" else keys.LLAMA
+    if files.find("generation_config.json"):  # It replaces what config.json has of the kind.
+        (generation := files.fields("generation_config.json")).check(keys.GENERATION)
+        config.check(*tables, keys.GENERATION.overridden())
+    else:
+        (generation := config).check(*tables, keys.GENERATION)
     architecture = _gpt2(config) if family == "gpt2" else _llama(config, family)
-    tokenizer, about = (
-        _tokenizer(files.need("tokenizer.json")),
-        files.fields("tokenizer_config.json"),
-    )
-    weights = _renamed(_tensors(files, mmap), family == "gpt2")
+    tokenizer, specials, template = read_tokenizer(files, config)
+    stops = set(generation.tokens("eos_token_id") or config.tokens("eos_token_id"))
+    decoding = _decoding(generation, stops)
+    if "eos_token" in specials:  # Many tuned models name the end of their turn only there.
+        stops.add(tokenizer.token_to_id(specials["eos_token"]))
+
+    weights = _renamed(_tensors(files, config, mmap), family == "gpt2")
+    _check_optional_weights(weights, config, family)
     if config.get("tie_word_embeddings", bool, family == "gpt2"):
-        if "token_embd.weight" not in weights and "output.weight" in weights:
-            weights["token_embd.weight"] = weights["output.weight"]
-        weights.pop("output.weight", None)
+        _tie(weights)
     elif "output.weight" not in weights:
         raise fault(files.name, "its embeddings are not tied, but it lacks lm_head.weight")
-
-    specials = {
-        key: text
-        for key, value in about.values.items()
-        if key.endswith("_token")
-        and isinstance(text := value.get("content") if isinstance(value, dict) else value, str)
-    }
-    stops = {tokenizer.token_to_id(specials["eos_token"])} if "eos_token" in specials else set()
-    for source in (config, files.fields("generation_config.json")):
-        given = source.values.get("eos_token_id")
-        stops.update(x for x in (given if isinstance(given, list) else [given]) if type(x) is int)
-    template = _chat_template(files, about)
     return Checkpoint(
-        files.name, architecture, weights, tokenizer, frozenset(stops - {None}), template, specials
+        files.name, architecture, weights, tokenizer, frozenset(stops), template, specials, decoding
     )
+
+
+# ---- Settings ----
 
 
 def _gpt2(config: Fields) -> Architecture:
-    config.require("activation_function", "gelu_new", "gelu_pytorch_tanh")
-    config.require("scale_attn_weights", True)
-    config.require("scale_attn_by_inverse_layer_idx", False)
     layers, width, heads, context = (
-        config.get(f"n_{x}", int) for x in ("layer", "embd", "head", "positions")
+        config.get(common if config.raw(common) is not None else own, int)
+        for own, common in _GPT2_SIZES.items()
     )
     epsilon = config.get("layer_norm_epsilon", float, 1e-5)
     return Architecture(layers, width, heads, heads, width // heads, context, epsilon, None)
 
 
 def _llama(config: Fields, family: str) -> Architecture:
-    config.require("hidden_act", "silu")
     width, heads = config.get("hidden_size", int), config.get("num_attention_heads", int)
     head_size = config.get("head_dim", int, 128 if family == "qwen3" else width // heads)
-    context = config.get("max_position_embeddings", int)
-    # Earlier versions of transformers wrote these at the top, and under other names.
-    scaling, parameters = (config.get(f"rope_{x}", dict, {}) for x in ("scaling", "parameters"))
-    rope = {**config.values, **scaling, **parameters}
-    settings = Fields({"rope_type": rope.get("type"), **rope}, config.name)
-    settings.require("partial_rotary_factor", 1)
-    has_window = config.get("use_sliding_window", bool, family == "mistral")
+    layers, context = (config.get(x, int) for x in ("num_hidden_layers", "max_position_embeddings"))
     return Architecture(
-        config.get("num_hidden_layers", int),
+        layers,
         width,
         heads,
         config.get("num_key_value_heads", int, heads),
         head_size,
         # Up to its length, a sliding window hides nothing.
-        min(context, config.get("sliding_window", int, context)) if has_window else context,
+        min(context, _sliding_window(config, family, layers) or context),
         config.get("rms_norm_eps", float, 1e-6),
-        rope_of(settings, head_size, context),
+        _rope(config, head_size, context),
     )
 
 
-def _tensors(files: Files, mmap: bool) -> dict[str, Tensor]:
-    formats: dict[str, Any] = {
-        "model.safetensors": state.safe_load,
-        "pytorch_model.bin": state.torch_load,
-    }
-    for name, load in formats.items():
-        if path := files.find(name):
-            paths = [path]
-        elif files.find(f"{name}.index.json"):
-            index = files.fields(f"{name}.index.json")
-            shards = dict.fromkeys(map(str, index.get("weight_map", dict).values()))
-            for shard in (shard for shard in shards if not re.fullmatch(r"[^/\\\0]+", shard)):
-                raise fault(index.name, f"the shard {shard!r} is not in the model's folder")
-            paths = [files.need(shard) for shard in shards]
-        else:
-            continue
-        found: dict[str, Tensor] = {}
-        for path in paths:
-            if not isinstance(part := load(path, mmap=mmap), dict) or not all(
-                isinstance(x, Tensor) for x in part.values()
-            ):
-                raise fault(path, "it is not a dict of tensors")
-            found |= part
-        return found
-    raise fault(files.name, f"it has no {' or '.join(formats)}")
+def _sliding_window(config: Fields, family: str, layers: int) -> int:
+    kinds = config.get("layer_types", list, [])
+    if not all(kind in ("full_attention", "sliding_attention") for kind in kinds):
+        raise config.unsupported("layer_types")
+    if family.startswith("qwen"):  # Only they have a switch, and layers that it spares.
+        if not config.get("use_sliding_window", bool, False):
+            return 0
+        first = (
+            config.get("max_window_layers", int, 0) if "max_window_layers" in config.values else 28
+        )
+        if not ("sliding_attention" in kinds if kinds else first < layers):
+            return 0
+    has_default = family != "llama" and "sliding_window" not in config.values
+    return config.get("sliding_window", int, 4096 if has_default else 0)
+
+
+def _rope(config: Fields, head_size: int, context: int) -> Rope:
+    """The older rope_scaling replaces rope_parameters whole. Model cards say to paste it in."""
+    scaling, parameters = (config.get(f"rope_{x}", dict, {}) for x in ("scaling", "parameters"))
+    Fields(given := scaling or parameters, config.name).check(keys.ROPE)
+    rope = {"rope_type": given.get("type"), "rope_theta": config.get("rope_theta", float, 1e4)}
+    rope |= given
+    if (base := parameters.get("rope_theta")) not in (None, rope["rope_theta"]):
+        lost = f"rope_scaling replaces rope_parameters, and so loses its rope_theta of {base!r:.20}"
+        raise fault(config.name, f"{lost}: move the scaling into rope_parameters")
+    if trained := config.get(key := "original_max_position_embeddings", int, 0):
+        rope[key] = trained
+    return rope_of(Fields(rope, config.name), head_size, context)
+
+
+def _decoding(settings: Fields, stops: set[int]) -> Decoding:
+    """`stops` cannot be bad words."""
+    phrases = [
+        Fields({"bad_words_ids": phrase}, settings.name).tokens("bad_words_ids")
+        for phrase in settings.get("bad_words_ids", list, [])
+    ]
+    phrases = [x for x in phrases if x and not (len(x) == 1 and x[0] in stops)]
+    is_random = settings.get("do_sample", bool, False)
+    has_top_k = settings.raw("top_k") is not None
+    min_tokens, max_tokens = (settings.get(f"{x}_new_tokens", int, 0) for x in ("min", "max"))
+    max_length = settings.get("max_length", int, 0)
+    return Decoding(
+        is_random=is_random and settings.raw("temperature") != 0,
+        temperature=settings.get("temperature", float, 0.0) or 1.0,
+        top_k=settings.get("top_k", int, 0) if has_top_k else _USUAL_TOP_K * is_random,
+        top_p=settings.get("top_p", float, 1.0),
+        min_p=settings.get("min_p", float, 0.0),
+        repetition_penalty=settings.get("repetition_penalty", float, 1.0),
+        no_repeat_ngram=settings.get("no_repeat_ngram_size", int, 0),
+        banned_phrases=(*phrases, *((token,) for token in settings.tokens("suppress_tokens"))),
+        banned_first=settings.tokens("begin_suppress_tokens"),
+        min_tokens=min_tokens,
+        max_tokens=max_tokens,
+        min_length=0 if min_tokens else settings.get("min_length", int, 0),
+        max_length=0 if max_tokens or max_length == _UNSET_LENGTH else max_length,
+    )
+
+
+# ---- Weights ----
+
+
+def _tensors(files: Files, config: Fields, mmap: bool) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+    for path in _weight_files(files, config):
+        load = state.torch_load if path.suffix == ".bin" else state.safe_load
+        if not isinstance(part := load(path, mmap=mmap), dict) or not all(
+            isinstance(x, Tensor) for x in part.values()
+        ):
+            raise fault(path, "it is not a dict of tensors")
+        found |= part
+    return found
+
+
+def _weight_files(files: Files, config: Fields) -> list[Path]:
+    def inside(name: str, source: Fields) -> str:
+        if not re.fullmatch(r"[^\\\0]+", name) or {"", ".."} & {*name.split("/")}:
+            raise fault(source.name, f"the file {name!r} is not in the model's folder")
+        return name
+
+    usual = (name + end for name in _WEIGHT_FILES for end in ("", ".index.json"))
+    name = config.get("transformers_weights", str, "") or next(filter(files.find, usual), None)
+    if name is None:
+        raise fault(files.name, f"it has no {' or '.join(_WEIGHT_FILES)}")
+    if not inside(name, config).endswith(".index.json"):
+        return [files.need(name)]
+    index = files.fields(name, is_needed=True)
+    shards = dict.fromkeys(map(str, index.get("weight_map", dict).values()))
+    return [files.need(inside(shard, index)) for shard in shards]
 
 
 def _renamed(tensors: dict[str, Tensor], is_gpt2: bool) -> dict[str, Weight]:
@@ -145,21 +205,33 @@ def _renamed(tensors: dict[str, Tensor], is_gpt2: bool) -> dict[str, Weight]:
     return weights
 
 
-def _tokenizer(path: Path) -> Any:
-    text, tokenizers = text_of(path), optional("tokenizers")
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # It raises nothing narrower.
-        raise fault(path, error) from None
-    tokenizer.no_truncation()  # Left over from training, these would change a prompt silently.
-    tokenizer.no_padding()
-    return tokenizer
+def _check_optional_weights(weights: dict[str, Weight], config: Fields, family: str) -> None:
+    """The network uses whichever biases and norms there are, so they must be the settings'."""
+    wanted = set()
+    if family == "gpt2":
+        unbiased = "token_embd", "position_embd", "output"
+        wanted = {f"{part}.bias" for part in _GPT2_NAMES.values() if part not in unbiased}
+    if family == "qwen2":
+        wanted = {f"attn_{x}.bias" for x in "qkv"}
+    if family == "qwen3":
+        wanted = {f"attn_{x}_norm.weight" for x in "qk"}
+    if family in ("llama", "qwen3") and config.get("attention_bias", bool, False):
+        wanted |= {f"attn_{x}.bias" for x in ("q", "k", "v", "output")}
+    if family == "llama" and config.get("mlp_bias", bool, False):
+        wanted |= {f"ffn_{x}.bias" for x in ("gate", "up", "down")}
+    parts = {re.sub(r"^blk\.\d+\.", "", str(name)) for name in weights}
+    found = {x for x in parts if re.fullmatch(r"\w+\.bias|attn_[qk]_norm\.weight", x)}
+    # Qwen's models that were rewritten as Llama's lack that bias, which transformers takes for 0.
+    for part in sorted((found ^ wanted) - (wanted & {"attn_output.bias"})):
+        settings = "its model_type, attention_bias and mlp_bias"
+        raise fault(config.name, f"by {settings}, it should {'not ' * (part in found)}have {part}")
 
 
-def _chat_template(files: Files, about: Fields) -> str | None:
-    if path := files.find("chat_template.jinja"):
-        return text_of(path)
-    if isinstance(given := about.values.get("chat_template"), list):
-        named = (x for x in given if isinstance(x, dict) and x.get("name") == "default")
-        given = next(named, {}).get("template")
-    return given if isinstance(given, str) else None
+def _tie(weights: dict[str, Weight]) -> None:
+    """As in transformers, a head that is stored and differs is used, whatever the settings say."""
+    if (head := weights.get("output.weight")) is None:
+        return
+    embedding = weights.setdefault("token_embd.weight", head)
+    assert isinstance(head, Tensor) and isinstance(embedding, Tensor)
+    if head is embedding or (head.shape == embedding.shape and head.eq(embedding).all().item()):
+        del weights["output.weight"]

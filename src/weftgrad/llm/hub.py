@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,15 @@ from weftgrad.files.download import DownloadError
 from weftgrad.files.extras import optional
 from weftgrad.files.reading import fault
 from weftgrad.formats.input import InputFile
-from weftgrad.llm.checkpoint import Fields
+from weftgrad.llm.fields import Fields
 
 LARGEST_TEXT = 128 << 20
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 class Files:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, ignored: Collection[str] = ()) -> None:
+        self._ignored = ignored
         self.name, self.is_local, self._was_cached = name, Path(name).is_dir(), False
         if not self.is_local and not _HUB_NAME.fullmatch(name):
             raise FileNotFoundError(f"{name} is no folder or file, and not a name like owner/model")
@@ -57,12 +59,15 @@ class Files:
         if (path := self.need(file) if is_needed else self.find(file)) is None:
             return Fields({}, file)
         try:
-            values: Any = json.loads(text_of(path))
+            values: Any = json.loads(text_of(path), object_hook=self._without_ignored)
         except (json.JSONDecodeError, RecursionError) as error:
             raise fault(path, f"it is not JSON: {error}") from None
         if not isinstance(values, dict):
             raise fault(path, "it is not a JSON object")
         return Fields(values, path)
+
+    def _without_ignored(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if key not in self._ignored}
 
 
 def _status(error: BaseException | None) -> int | None:

@@ -7,7 +7,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from weftgrad.llm.from_gguf import read_gguf_model
 from weftgrad.llm.from_transformers import read_transformers
 from weftgrad.llm.hub import Files
 from weftgrad.llm.network import Network
+from weftgrad.llm.penalties import penalized
 from weftgrad.llm.sampling import GenerationError, Sampler
 from weftgrad.llm.text import Message, chat_prompt, pieces
 from weftgrad.runtime.device import Device
@@ -35,25 +36,27 @@ def load(
     context: int | None = None,
     *,
     mmap: bool = False,
+    ignore: Collection[str] = (),
 ) -> LanguageModel:
     """`model` is a folder, a GGUF file, or on the Hub owner/model or owner/model/file.gguf.
 
     It computes in `dtype`, on the default device. `context` is the most tokens that it can hold: by
-    default the model's own limit, up to 4,096. `mmap` is as in `safe_load`.
+    default the model's own limit, up to 4,096. `mmap` is as in `safe_load`. `ignore` names keys of
+    the model's files to pass over, which would otherwise be followed or refused.
     """
     if (wanted := to_dtype(dtype)) not in (dtypes.float32, dtypes.float16, dtypes.bfloat16):
         raise DTypeError(f"a language model computes in float32, float16 or bfloat16, not {wanted}")
-    name = os.path.expanduser(model)
+    name, ignored = os.path.expanduser(model), {ignore} if isinstance(ignore, str) else set(ignore)
     if os.path.exists(name) and not os.path.isdir(name):
-        checkpoint = read_gguf_model(Path(name), mmap)
+        checkpoint = read_gguf_model(Path(name), mmap, ignored)
     elif on_hub := not os.path.exists(name) and re.fullmatch(
         r"([^/.][^/]*/[^/]+)/(.+\.gguf)", name
     ):
-        checkpoint = read_gguf_model(Files(on_hub[1]).need(on_hub[2]), mmap)
+        checkpoint = read_gguf_model(Files(on_hub[1]).need(on_hub[2]), mmap, ignored)
     elif name.endswith(".gguf") and not os.path.exists(name):
         raise FileNotFoundError(f"there is no file {name}")
     else:
-        checkpoint = read_transformers(Files(name), mmap)
+        checkpoint = read_transformers(Files(name, ignored), mmap)
     most = checkpoint.architecture.context
     if context is not None and not 1 < context <= most:
         raise GenerationError(f"the context of {name} can be from 2 to {most}, not {context}")
@@ -91,21 +94,27 @@ class LanguageModel:
         self,
         prompt: Prompt,
         *,
-        max_tokens: int = USUAL_LENGTH,
+        max_tokens: int | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
         seed: int | None = None,
     ) -> Iterator[int]:
         """The tokens that follow, up to but without one that ends the text.
 
-        The temperature is 0, which takes the likeliest, unless `top_k`, `top_p` or `seed` is given.
-        Then it is 1.
+        An option that is not given is as the model's files say. It takes the likeliest token if
+        `temperature` is 0, or if neither they nor an option such as `seed` ask for draws.
         """
+        tokens, usual = self._encoded(prompt), self._checkpoint.decoding
+        if max_tokens is None:
+            room = max(usual.max_length - len(tokens), 0) if usual.max_length else USUAL_LENGTH
+            max_tokens = min(usual.max_tokens or room, USUAL_LENGTH)
         if operator.index(max_tokens) < 0:
             raise GenerationError(f"max_tokens cannot be {max_tokens}")
-        sampler = Sampler(temperature, top_k, top_p, seed)
-        return self._continued(self._encoded(prompt), max_tokens, sampler)
+        sampler = Sampler(temperature, top_k, top_p, seed, min_p, repetition_penalty, usual)
+        return self._continued(tokens, max_tokens, sampler)
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """The text that follows, in pieces of whole characters. The options are `tokens`'s."""
@@ -118,7 +127,9 @@ class LanguageModel:
 
     def chat_prompt(self, messages: Sequence[Message]) -> list[int]:
         """The tokens of a conversation, after which it is the model's turn."""
-        return self._tokenized(chat_prompt(self._checkpoint, messages), is_whole=True)
+        tokens = self._tokenized(chat_prompt(self._checkpoint, messages), is_whole=True)
+        start = self._checkpoint.chat_start
+        return tokens if start is None or tokens[:1] == [start] else [start, *tokens]
 
     def chat(self, messages: Sequence[Message], **options: Any) -> str:
         """The reply to a list like [{"role": "user", "content": "Hello"}]."""
@@ -160,9 +171,11 @@ class LanguageModel:
 
     def _continued(self, tokens: list[int], most: int, sampler: Sampler) -> Iterator[int]:
         self.report = report = Report(len(tokens))
+        stops = self._checkpoint.stop_tokens
         while report.tokens < most and len(tokens) <= self.context:
             start = time.perf_counter()
-            if (token := sampler(self._logits(tokens))) in self._checkpoint.stop_tokens:
+            logits = penalized(self._logits(tokens), tokens, report.tokens, sampler.rules, stops)
+            if (token := sampler(logits)) in stops:
                 report.reason = "stop token"
                 return
             if report.tokens:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from weftgrad.files.reading import fault
-from weftgrad.llm.checkpoint import Fields, Rope
+from weftgrad.llm.checkpoint import Rope
+from weftgrad.llm.fields import Fields
 
 LARGEST_HEAD = 4096
 
@@ -19,7 +20,7 @@ def rope_of(settings: Fields, head_size: int, context: int) -> Rope:
     if kind in ("default", "dynamic"):  # The second differs only beyond the context.
         return Rope(tuple(plain))
     trained, gain = settings.get("original_max_position_embeddings", int, context), 1.0
-    factor = settings.get("factor", float)
+    factor = settings.get("factor", float, context / trained if kind == "yarn" else None)
 
     # Each way says how much of each frequency is slowed by the factor, and how much is kept.
     if kind == "linear":
@@ -28,7 +29,6 @@ def rope_of(settings: Fields, head_size: int, context: int) -> Rope:
         few, many = (settings.get(f"{end}_freq_factor", float) for end in ("low", "high"))
         slowed = [_ramp(trained * f / math.tau, many, few) for f in plain]
     elif kind == "yarn":
-        settings.require("mscale_all_dim", 0)
         first, last = (
             head_size / 2 * math.log(trained / math.tau / settings.get(key, float, turns), base)
             for key, turns in (("beta_fast", 32.0), ("beta_slow", 1.0))
@@ -36,10 +36,16 @@ def rope_of(settings: Fields, head_size: int, context: int) -> Rope:
         if settings.get("truncate", bool, True):
             first, last = math.floor(first), math.ceil(last)
         slowed = [_ramp(i, max(first, 0), min(last, head_size - 1)) for i in range(len(plain))]
-        gain = settings.get("attention_factor", float, 1 + 0.1 * math.log(max(factor, 1)))
+        gain = settings.get("attention_factor", float, _yarn_gain(settings, factor))
     else:
         raise fault(settings.name, f"rope scaling {kind!r} is not supported")
     return Rope(tuple(f * (1 - s + s / factor) for f, s in zip(plain, slowed, strict=True)), gain)
+
+
+def _yarn_gain(settings: Fields, factor: float) -> float:
+    above, below = (settings.get(key, float, 0.0) for key in ("mscale", "mscale_all_dim"))
+    growth = 0.1 * math.log(max(factor, 1))
+    return (1 + above * growth) / (1 + below * growth) if above and below else 1 + growth
 
 
 def _ramp(x: float, zero: float, one: float) -> float:

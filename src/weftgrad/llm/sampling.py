@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import math
 import random
+from dataclasses import replace
+from typing import Any
 
 from weftgrad.errors import WeftgradError
+from weftgrad.llm.checkpoint import Decoding
 from weftgrad.tensor import Tensor, dtypes
 from weftgrad.transforms.jit import TinyJit
 
@@ -25,33 +28,56 @@ def _likeliest(logits: Tensor) -> Tensor:
 
 @TinyJit
 def _drawn(logits: Tensor, options: Tensor) -> Tensor:
-    """Temperature comes first, then top-k, and then top-p on what is left, as in transformers."""
-    temperature, top_k, top_p, uniform = options
+    """Top-k, top-p and min-p each cut the tail off what is left, in that order.
+
+    They see the logits at `early_temperature`: the temperature in transformers, and 1 in llama.cpp.
+    """
+    temperature, early_temperature, top_k, top_p, min_p, uniform = options
     ordered, tokens = logits.sort(descending=True)
-    rank = Tensor.arange(len(logits))
-    weights = (rank < top_k).where(((ordered - ordered[0]) / temperature).exp(), 0)
+    rank, gaps = Tensor.arange(len(logits)), ordered - ordered[0]
+    weights = (rank < top_k).where((gaps / early_temperature).exp(), 0)
     so_far = weights.cumsum(0)
     last = (so_far < top_p * so_far[-1]).sum()
+    so_far = ((rank <= last) & (weights >= min_p)).where((gaps / temperature).exp(), 0).cumsum(0)
     return _checked(tokens[(so_far < uniform * so_far[last]).sum()], logits)
 
 
 class Sampler:
+    """Takes the caller's options. For those that are None, `usual` has the model's own."""
+
     def __init__(
-        self, temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None
+        self,
+        temperature: float | None,
+        top_k: int | None,
+        top_p: float | None,
+        seed: int | None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        usual: Decoding | None = None,
     ) -> None:
-        if temperature is None:
-            temperature = float((top_k, top_p, seed) != (None, None, None))
-        if not 0 <= temperature < math.inf:
-            raise GenerationError(f"temperature must be 0 or more, not {temperature}")
         if top_k is not None and (top_k < 1 or top_k != int(top_k)):
             raise GenerationError(f"top-k must be a whole number from 1, not {top_k}")
-        if top_p is not None and not 0 < top_p <= 1:
-            raise GenerationError(f"top-p must be above 0 and at most 1, not {top_p}")
-        self._options = [temperature, min(top_k or 2**30, 2**30), top_p or 1.0]
+        given: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+        given |= {"min_p": min_p, "repetition_penalty": repetition_penalty}
+        changes = {name: value for name, value in given.items() if value is not None}
+        self.rules = rules = replace(usual or Decoding(), **changes)
+        if not 0 <= rules.temperature < math.inf:
+            raise GenerationError(f"temperature must be 0 or more, not {rules.temperature}")
+        if not 0 < rules.top_p <= 1:
+            raise GenerationError(f"top-p must be above 0 and at most 1, not {rules.top_p}")
+        if not 0 <= rules.min_p <= 1:
+            raise GenerationError(f"min-p must be from 0 to 1, not {rules.min_p}")
+        if not 0 < (penalty := rules.repetition_penalty) < math.inf:
+            raise GenerationError(f"the repetition penalty must be above 0, not {penalty}")
+        is_asked = any(x is not None for x in (temperature, top_k, top_p, min_p, seed))
+        self._is_random = (rules.is_random or is_asked) and rules.temperature >= 1e-30
+        early = 1.0 if rules.is_temperature_last else rules.temperature
+        top_k = min(rules.top_k or 2**30, 2**30)
+        self._options = [rules.temperature, early, top_k, rules.top_p, rules.min_p]
         self._random = random.Random(seed)
 
     def __call__(self, logits: Tensor) -> int:
-        if self._options[0] < 1e-30:
+        if not self._is_random:
             token = _likeliest(logits).item()
         else:
             options = Tensor([*self._options, self._random.random()], logits.device, dtypes.float32)

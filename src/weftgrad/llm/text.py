@@ -39,7 +39,7 @@ def chat_prompt(checkpoint: Checkpoint, messages: Sequence[Message]) -> str:
     # These tags mark text for training, and write nothing.
     source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", checkpoint.chat_template)
     source = re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", source)
-    given = {"messages": messages, "add_generation_prompt": True, "tools": None}
+    given = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
     try:
         return str(jinja.from_string(source).render(checkpoint.special_tokens | given))
     except Exception as error:  # A template can raise whatever Python's operators do.

@@ -2,32 +2,72 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from weftgrad.files.extras import optional
 from weftgrad.files.reading import fault
-from weftgrad.llm.checkpoint import Fields
+from weftgrad.llm import gguf_keys, splitting
+from weftgrad.llm.fields import Fields
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-# How Llama 3 and Qwen cut text into words. They differ in how many digits go together.
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,%d}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_DIGITS = {"llama-bpe": 3, "llama3": 3, "qwen2": 1, "deepseek-r1-qwen": 1}
-_ENDS = ("<|im_end|>", "<|eot_id|>", "<|endoftext|>")  # Files often name only one of them.
+
+
+class _Family(NamedTuple):
+    """What llama.cpp takes the key `pre` of a byte-level vocabulary to mean."""
+
+    words: splitting.Splitting
+    takes_whole_words: bool = False  # A word that is a token is not built from merges.
+    adds_bos: bool = False
+
+
+_FAMILIES = {
+    "gpt-2": _Family(splitting.GPT2),
+    "smollm": _Family(splitting.SMOLLM),
+    **dict.fromkeys(["llama-bpe", "llama3", "llama-v3"], _Family(splitting.LLAMA3, True, True)),
+    **dict.fromkeys(["smaug-bpe", "dbrx"], _Family(splitting.LLAMA3)),
+    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _Family(splitting.QWEN)),
+    "tekken": _Family(splitting.TEKKEN, True, True),
+}
+_SENTENCE_PIECE_ROLES = {"unknown": 0, "bos": 1, "eos": 2}  # Unless the file numbers them.
+_TEMPLATE_NAMES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
+_TEMPLATE_NAMES |= {"seperator": "sep", "mask": "mask"}  # The format spells it so.
+# llama.cpp ends a text at all of these, whatever their type, since files often name only one.
+_ENDS = {
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "</s>"),
+    *("<|end|>", "<|eot|>", "<eos>", "[EOS]", "<EOT>", "_<EOT>", "[EOT]", "<turn|>"),
+    *("<end_of_turn>", "<end_of_utterance>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+}
+# And at these roles' tokens, which it looks for by name if the file does not number them.
+_ENDING_ROLES = {
+    **dict.fromkeys(["eos", "eot", "eom"], ()),
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>",),
+}
 
 
 class Vocabulary:
     def __init__(self, metadata: Fields) -> None:
-        self.fields = fields = Fields(metadata.values, metadata.name, "tokenizer.ggml.")
+        self.fields = fields = metadata.within("tokenizer.ggml.")
+        fields.check(gguf_keys.TOKENIZER)
+        fields.require("model", "gpt2", "llama")
         self.tokens: list[str] = self.listed("tokens", str)
         self.kinds = fields.get("token_type", list, [_NORMAL] * len(self.tokens))
         if len(self.kinds) != len(self.tokens):
             raise fault(fields.name, "its tokens and their types differ in number")
         self.numbers = {token: number for number, token in enumerate(self.tokens)}
         self.library = optional("tokenizers")
+        is_byte_level = fields.get("model", str) == "gpt2"
+        self.family = self.family_of(metadata) if is_byte_level else None
+
+    def family_of(self, metadata: Fields) -> _Family:
+        """Early conversions lack the key. The wrong family's words would spoil every prompt."""
+        self.fields.require("pre", *_FAMILIES)
+        by_architecture = {"gpt2": "gpt-2", "qwen2": "qwen2", "qwen3": "qwen2"}
+        evident = by_architecture.get(metadata.get("general.architecture", str, ""))
+        if evident is None and "<|begin_of_text|>" in self.numbers:
+            evident = "llama-bpe"
+        return _FAMILIES[self.fields.get("pre", str, evident)]
 
     def listed(self, key: str, kind: type) -> list[Any]:
         if not set(map(type, items := self.fields.get(key, list))) <= {kind}:
@@ -35,39 +75,45 @@ class Vocabulary:
         return items
 
     def special(self, role: str) -> int | None:
-        number = self.fields.values.get(f"{self.fields.prefix}{role}_token_id")
-        return number if type(number) is int and 0 <= number < len(self.tokens) else None
+        usual = None if self.family else _SENTENCE_PIECE_ROLES.get(role)
+        numbers = *self.fields.tokens(f"{role}_token_id"), usual
+        return next((n for n in numbers if n is not None and 0 <= n < len(self.tokens)), None)
 
     def specials(self) -> dict[str, str]:
-        found = {f"{role}_token": self.special(role) for role in ("bos", "eos")}
+        found = {f"{name}_token": self.special(role) for role, name in _TEMPLATE_NAMES.items()}
         return {key: self.tokens[number] for key, number in found.items() if number is not None}
 
     def stops(self) -> frozenset[int]:
-        named = [
-            n for n in map(self.numbers.get, _ENDS) if n is not None and self.kinds[n] == _CONTROL
-        ]
-        return frozenset(
-            n for n in (*map(self.special, ("eos", "eot", "eom")), *named) if n is not None
-        )
+        found = [self.numbers.get(text) for text in _ENDS]
+        for role, texts in _ENDING_ROLES.items():
+            number = self.special(role)
+            found += map(self.numbers.get, texts) if number is None else [number]
+        return frozenset(number for number in found if number is not None)
+
+    def start(self) -> int | None:
+        """The token that goes before every prompt."""
+        by_default = self.family is None or self.family.adds_bos
+        return self.special("bos") if self.fields.get("add_bos_token", bool, by_default) else None
 
     def tokenizer(self) -> Any:
-        t, fields, model = self.library, self.fields, self.fields.get("model", str)
-        fields.require("model", "gpt2", "llama")
-        tokenizer = self.byte_level() if model == "gpt2" else self.sentence_piece()
+        t = self.library
+        tokenizer = self.byte_level(self.family) if self.family else self.sentence_piece()
+        ends = _ENDS - {"</s>"}  # Qwen has that as an ordinary token, which it was not trained on.
+        kinds = (_CONTROL if x in ends else k for x, k in zip(self.tokens, self.kinds, strict=True))
         tokenizer.add_tokens(
             [
                 t.AddedToken(token, special=kind != _USER_DEFINED, normalized=False)
-                for token, kind in zip(self.tokens, self.kinds, strict=True)
+                for token, kind in zip(self.tokens, kinds, strict=True)
                 if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
             ]
         )
-        by_default = model == "llama" or _DIGITS.get(fields.get("pre", str, "")) == 3
-        if (
-            fields.get("add_bos_token", bool, by_default)
-            and (bos := self.special("bos")) is not None
-        ):
-            start = {"id": "bos", "ids": [bos], "tokens": [self.tokens[bos]]}
-            tokenizer.post_processor = t.processors.TemplateProcessing("bos $A", None, [start])
+        end = self.special("eos") if self.fields.get("add_eos_token", bool, False) else None
+        around = {role: n for role, n in (("bos", self.start()), ("eos", end)) if n is not None}
+        tokenizer.post_processor = t.processors.TemplateProcessing(
+            "bos " * ("bos" in around) + "$A" + " eos" * ("eos" in around),
+            None,
+            [{"id": role, "ids": [n], "tokens": [self.tokens[n]]} for role, n in around.items()],
+        )
         return tokenizer
 
     def pairs(self, merges: list[Any], **options: Any) -> Any:
@@ -76,19 +122,15 @@ class Vocabulary:
         except Exception as error:  # It raises nothing narrower.
             raise fault(self.fields.name, f"its merges do not fit its tokens: {error}") from None
 
-    def byte_level(self) -> Any:
-        t, kind = self.library, self.fields.get("pre", str, "gpt-2")
-        self.fields.require("pre", "gpt-2", "smollm", *_DIGITS)
+    def byte_level(self, family: _Family) -> Any:
+        t = self.library
+        self.fields.require("metaspace.prepend_scheme", "never")
         merges = [tuple(merge.split(" ")) for merge in self.listed("merges", str)]
-        tokenizer, cuts = self.pairs(merges, ignore_merges=_DIGITS.get(kind) == 3), t.pre_tokenizers
-        steps = [cuts.ByteLevel(add_prefix_space=False, use_regex=kind not in _DIGITS)]
-        if kind in _DIGITS:
-            steps.insert(0, cuts.Split(t.Regex(_WORDS % _DIGITS[kind]), "isolated"))
-        elif kind == "smollm":
-            steps.insert(0, cuts.Digits(individual_digits=True))
-        if _DIGITS.get(kind) == 1:
+        tokenizer = self.pairs(merges, ignore_merges=family.takes_whole_words)
+        if self.fields.get("normalizer.nfc", bool, family.words is splitting.QWEN):
             tokenizer.normalizer = t.normalizers.NFC()
-        tokenizer.pre_tokenizer, tokenizer.decoder = cuts.Sequence(steps), t.decoders.ByteLevel()
+        tokenizer.pre_tokenizer = family.words.pre_tokenizer()
+        tokenizer.decoder = t.decoders.ByteLevel()
         return tokenizer
 
     def sentence_piece(self) -> Any:
@@ -107,9 +149,10 @@ class Vocabulary:
         ]
         unknown = self.tokens[self.special("unknown") or 0] if self.tokens else None
         tokenizer = self.pairs(merges, byte_fallback=True, unk_token=unknown)
-        spaces = int(self.fields.get("add_space_prefix", bool, True))
-        changes = [t.normalizers.Prepend(" ")] * spaces + [t.normalizers.Replace(" ", _SPACE)]
-        tokenizer.normalizer, d = t.normalizers.Sequence(changes), t.decoders
-        back = [d.Replace(_SPACE, " "), d.ByteFallback(), d.Fuse(), d.Strip(" ", spaces, 0)]
-        tokenizer.decoder = d.Sequence(back)
+        self.fields.require("normalizer.nfc", False)
+        adds_space = self.fields.get("add_space_prefix", bool, True)
+        changes = [t.normalizers.Prepend(" ")] * adds_space
+        changes.append(t.normalizers.Replace(" ", splitting.SPACE))
+        tokenizer.normalizer = t.normalizers.Sequence(changes)
+        tokenizer.decoder = splitting.sentence_piece_decoder(adds_space)
         return tokenizer

@@ -522,6 +522,7 @@ HIDDEN = {
     "date": lambda: datetime.datetime.now().year,
     "entropy": lambda: np.random.default_rng().random() < 2,
     "new generator": lambda: random.Random().random() < 2,
+    "seeding": lambda: np.random.seed(0) or 1,
     "torch tensor": lambda: bool(_shared < 1),
     "large array": lambda: float(_large[0]),
     "logger": lambda: _log.error("heard") or 1,

@@ -3,11 +3,12 @@
 import gc
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from support import check, normal, stored
 
 from weftgrad import GlobalCounters, Tensor, TinyJit, Variable, nn
-from weftgrad.errors import GradientError
+from weftgrad.errors import GradientError, JitError
 
 KEEPERS = {
     "attribute": (lambda s, y: setattr(s, "last", y), lambda s: s.last),
@@ -130,3 +131,46 @@ def test_the_jit_draws_as_many_numbers_as_python(function):
         return [(f(x, other).item(), Tensor.rand(1).item()) for other in (x, x, x, y, x, y)]
 
     assert outcome(TinyJit(function)) == outcome(function)
+
+
+@pytest.mark.parametrize("detach", [False, True])
+def test_a_moving_average_in_the_loss_is_never_taken_for_a_leaf(detach):
+    def train(wrap):
+        w, average = Tensor([1.0]), Tensor([0.0])
+        optimizer = nn.optim.SGD([w], 0.125)
+
+        @wrap
+        @Tensor.train()
+        def step():
+            optimizer.zero_grad()
+            (average * w + w).sum().backward()
+            optimizer.step()
+            average.assign(average * 0.5 + (w.detach() if detach else w) * 0.5)
+
+        for _ in range(6):
+            step()
+        return w.item()
+
+    if detach:
+        assert train(TinyJit) == train(lambda f: f)
+    else:
+        with pytest.raises(GradientError, match="detach"):
+            train(TinyJit)
+
+
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_shared_memory_may_be_refilled_before_its_use_and_not_after(is_argument):
+    array = np.zeros(2, np.float32)
+    shared = Tensor.from_dlpack(array)
+
+    @TinyJit
+    def f(x, afterwards):
+        array[:] += 1
+        y = (x if is_argument else shared)[1:] * 2
+        array[:] += afterwards
+        return y
+
+    x = shared if is_argument else Tensor([0.0])
+    assert [f(x, 0).item() for _ in range(2)] == [2, 4]
+    with pytest.raises(JitError, match="shared by DLPack changed"):
+        f(x, 1)

@@ -2,11 +2,12 @@
 
 Another library may write there at any time, and we cannot tell. So an operation reads a copy, made
 when it is recorded, of just the part that it uses. Views stay live. A jitted function needs no
-copy, since it has run by the time that it returns.
+copy, since it has run by the time that it returns, and checksums show if it writes there itself.
 """
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 
 from weftgrad.graph.primitives import Detach, Gather, Identity
@@ -25,7 +26,13 @@ _isolated: set[int] = set()  # Serials of records that read no shared memory, to
 
 def isolated(value: Record) -> Record:
     """The same value, reading no shared memory. Records that were just made may be changed."""
-    if not shared or current.trace:
+    if not shared:
+        return value
+    if trace := current.trace:
+        if trace.checksums is not None:
+            for record in postorder([value], _unsearched):
+                if _is_shared(record) and record not in trace.checksums:
+                    trace.checksums[record] = checksum(record)
         return value
     if len(_isolated) > _MOST_REMEMBERED:
         _isolated.clear()
@@ -47,6 +54,13 @@ def isolated(value: Record) -> Record:
         else:
             _isolated.add(record.serial)
     return copied(value)
+
+
+def checksum(record: Record) -> int:
+    buffer = record.buffer
+    assert isinstance(buffer, Buffer)
+    buffer.read_into(memoryview(data := bytearray(buffer.nbytes)))
+    return zlib.crc32(data)
 
 
 def _unsearched(record: Record) -> Sequence[Record]:

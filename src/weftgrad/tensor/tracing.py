@@ -28,6 +28,7 @@ class Trace:
     reached: set[Any] = field(default_factory=set)  # Those that one was taken for or through.
     assumed: list[Size] = field(default_factory=list)  # Python branched on these being >= 0.
     collective: Record | None = None  # The last one made with other processes.
+    checksums: dict[Record, int] | None = None  # Of shared memory at its first use, if wanted.
     made: list[weakref.ref[Any]] = field(default_factory=list)  # The tensors.
     # Told the cells that a gradient passes through, and those that it is for. True means that
     # the records behind them have changed.

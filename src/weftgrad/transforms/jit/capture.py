@@ -234,11 +234,14 @@ class Capture:
             for i, cell in enumerate(cells)
             if i not in written and cell.value.dtype.is_float and cell.requires_grad is not False
         }
+        # A weight's new value is a source too, as for a moving average that is not detached.
+        weights = {self.outputs[o]: 1 << i for o, i in self.writes if cells[i].requires_grad}
+        reach |= weights
         for record in order:
             if record.dtype.is_float and not isinstance(record.op, Detach):
                 for x in record.inputs:
                     reach[record] = reach.get(record, 0) | reach.get(x, 0)
-        outputs = [i for i, record in enumerate(self.outputs) if reach.get(record)]
+        outputs = [i for i, x in enumerate(self.outputs) if reach.get(x, 0) != weights.get(x, 0)]
         return outputs, [
             i for i in range(len(cells)) if any(reach[self.outputs[o]] >> i & 1 for o in outputs)
         ]
@@ -320,7 +323,7 @@ class Capture:
                 return tensor
             return substitute(item, rebound) if isinstance(item, Index) else item
 
-        regions = self._regions(cells, drawn, outputs) if self.launch else []
+        regions = self._regions(cells, drawn) if self.launch else []
         with Uninterrupted():
             for output, position in self.writes:
                 cell = cells[position]
@@ -328,6 +331,10 @@ class Capture:
                     cell.set(outputs[output])
                 else:
                     cell.write(outputs[output])
+            if self.depends:
+                past = history.Past.after([cells[i].value for i in self.sources])
+                for i in self.depends:
+                    outputs[i].past = past
             for i, requires_grad in self.flags:
                 arguments[i].requires_grad = requires_grad
             for owner, grad in self.grads_set:
@@ -343,19 +350,13 @@ class Capture:
             return restore(self.returned)
         return map_results(restore, self.returned, fresh=True)
 
-    def _regions(
-        self, cells: Sequence[Cell], drawn: list[Buffer], outputs: Sequence[Record]
-    ) -> list[Buffer]:
+    def _regions(self, cells: Sequence[Cell], drawn: list[Buffer]) -> list[Buffer]:
         """Readies a run, which may take long or fail, and changes no tensor."""
         assert self.launch is not None
         regions = self._inputs(cells) + drawn + self.launch.scalars
         if self.prepared:
             regions += self.prepared.made_from(regions)
         regions += self.launch.executable.allocate()
-        if self.depends:
-            past = history.Past.after([cells[i].value for i in self.sources])
-            for i in self.depends:
-                outputs[i].past = past
         return regions
 
     def _inputs(self, cells: Sequence[Cell]) -> list[Buffer]:

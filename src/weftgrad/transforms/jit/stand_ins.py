@@ -34,7 +34,7 @@ class StandIn(Storage):
             original.requires_grad,
             original.grad,
         )
-        self.is_trained = original.storage.is_trained
+        self.is_trained, self.is_shared = original.storage.is_trained, original.storage.is_shared
         self.was_overtaken = False  # Whether the original was written to in another way.
         self.written_through: list[Record] = []  # The values that its Storage has had from here.
 

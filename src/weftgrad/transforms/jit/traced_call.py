@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+from weftgrad.errors import JitError
 from weftgrad.ir.node import postorder
 from weftgrad.runtime.device import Device
 from weftgrad.runtime.interrupts import Interruptible, Uninterrupted
 from weftgrad.tensor.realize import compute
 from weftgrad.tensor.record import Record, Unavailable, next_serial
+from weftgrad.tensor.snapshots import checksum
 from weftgrad.tensor.storage import Cell
 from weftgrad.tensor.tensor import Tensor
 from weftgrad.tensor.tracing import Trace, current
@@ -37,6 +39,7 @@ class TracedCall:
             for i, stand_in in self._standing.items():
                 arguments.tensors[i]._cell = stand_in
             current.trace = self._trace = Trace(prepare_gradient=self._prepare_gradient)
+            self._trace.checksums = {} if watch else None
             try:
                 with watch or nullcontext(), Interruptible(self._suspended):
                     self._returned = function(*arguments.args, **arguments.kwargs)
@@ -47,6 +50,12 @@ class TracedCall:
                 current.trace = self._trace.prepare_gradient = None
             self._leave_arguments()
 
+        if any(checksum(x) != first for x, first in (self._trace.checksums or {}).items()):
+            self._connect("raises")
+            raise JitError(
+                "memory that is shared by DLPack changed after a jitted function had used it, and "
+                "before its kernels ran. Write to it outside the function, or use Tensor(array)."
+            )
         now = Arguments(arguments.args, arguments.kwargs)
         self.changes_settings = now.key[0] != arguments.key[0]
         if now.key[1:] != arguments.key[1:] or [*map(id, now.tensors)] != [

@@ -288,6 +288,8 @@ class Walk:
         if natives.is_transparent(base):
             self._visit_referents(label, thing, base)
         elif name in natives.RANDOM_GENERATORS:
+            if not self._names.isdisjoint(("seed", "set_state")) and hasattr(base, "set_state"):
+                self._refuse(label, "it may seed")  # Twice in a row, that leaves the same state.
             state = base.getstate if name == "_random.Random" else base.__reduce__
             self._note(label, (number, name), Kind.RANDOM, lambda x: pickle.dumps(state(x)), thing)
         elif not natives.is_readable(base):

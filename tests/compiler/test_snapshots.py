@@ -16,6 +16,10 @@ STATEMENTS = [
     "x[rows, rows] -= 2",
     "x[2, rows] += x[rows, 2]",
     "x[rows, 3:9] += 1",
+    "x[2:][rows] += 1",
+    "x.reshape(2, -1, x.shape[1])[1][rows] = x[:3] + 0",
+    "x[:, 1:][rows, 2] += 1",
+    "x.T[:, rows] += 1",
     "x[1:5] = x[0:4] + 0",
     "x[:4, :4] = x[:4, :4].T + 0",
     "x[5] = x[:4].sum(0)",
@@ -47,7 +51,7 @@ def test_a_small_update_does_not_cost_the_whole_tensor(statement, jit):
 @pytest.mark.parametrize("target", ["amx", "sm_80"])
 @pytest.mark.parametrize("statement", STATEMENTS)
 def test_no_thread_reads_what_another_writes(statement, target):
-    want = torch.tensor(normal(40, 12))
+    want = torch.tensor(normal(60, 12))
     with Context(DEV="EMU", EMU_TARGET=target):
         x = stored(want.numpy())
         exec(statement, {"x": x, "rows": stored(ROWS)})

@@ -11,9 +11,11 @@ from weftgrad.graph.primitives import (
     Empty,
     Gather,
     Hole,
+    Iota,
     Marker,
     Overlap,
     Reduce,
+    Scatter,
     Slot,
     Update,
     Write,
@@ -21,11 +23,12 @@ from weftgrad.graph.primitives import (
 from weftgrad.graph.views import Expand, Pad, Permute, Reshape, Slice, View
 from weftgrad.ir.dtype import int64
 from weftgrad.ir.expr import Binary, Const, Expr, IndexValue, Op, identity_of
-from weftgrad.ir.index import Shape, Size
+from weftgrad.ir.index import Shape, Size, high, prod
 from weftgrad.ir.rewrite import RuleSet, rule
 
 # Each has a buffer, which can be row-major.
 _STORED = Slot | Contiguous | Write | Communication | Custom
+SPARSE = 8  # A scatter that writes less than one element in so many is better done one by one.
 
 
 def filled(scalar: Expr, shape: Shape) -> Expr:
@@ -121,6 +124,40 @@ def write_parts_in_place(node: Concat) -> Expr:
     return whole
 
 
+@rule(Scatter)
+def scatter_before_permuting(node: Scatter) -> Expr | None:
+    """`x.T[rows] = v` -> a scatter into x itself, which need not transpose it out and back."""
+    if not isinstance(old := node.old, Permute):
+        return None
+    index, new = (Permute(x, old.inverse) for x in (node.index, node.new))
+    return Permute(Scatter(old.source, index, new, old.order[node.axis], node.combiner), old.order)
+
+
+@rule(Update)
+def scatter_through_view(node: Update) -> Expr | None:
+    """`x[2:][rows] = v` -> a scatter into x itself, which need not copy the view out and back.
+
+    The same view of the elements' own numbers says where each value goes. A miss reads number 0.
+    """
+
+    def viewed(whole: Expr, view: Expr = node.region) -> Expr:
+        return view.replace(source=viewed(whole, view.source)) if isinstance(view, View) else whole
+
+    def bare(x: Expr) -> Expr:
+        return bare(x.source) if isinstance(x, Reshape | Contiguous) else x
+
+    scatter = bytes_of(node.new)
+    if not isinstance(scatter, Scatter) or bare(scatter.old) is not bare(viewed(node.old)):
+        return None
+    size, count = prod(node.shape), prod(scatter.new.shape)
+    if SPARSE * high(count) > high(prod(scatter.shape)):
+        return None
+    numbers = Reshape(viewed(Reshape(Iota(size) + 1, node.shape)), scatter.shape)
+    places = Gather(numbers, scatter.index, scatter.axis) - 1
+    flat = Reshape(node.old, (size,)), Reshape(places, (count,)), Reshape(scatter.new, (count,))
+    return Reshape(Scatter(*flat, 0, scatter.combiner), node.shape)
+
+
 @rule(Write)
 def store_what_is_written_to(node: Write) -> Expr | None:
     if isinstance(node, Update) and isinstance(node.region, Hole):
@@ -151,6 +188,8 @@ GRAPH_RULES = RuleSet(
     drop_single_element_axes,
     recognize_contraction,
     write_parts_in_place,
+    scatter_before_permuting,
+    scatter_through_view,
     store_what_is_written_to,
     store_what_is_sent,
     store_arguments,

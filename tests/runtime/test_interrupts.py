@@ -2,15 +2,16 @@
 
 import gc
 import signal
+import threading
 from contextlib import suppress
 
 import numpy as np
 import pytest
 from support import close, normal, run_python, stored
 
-from weftgrad import GlobalCounters, Tensor, TinyJit
+from weftgrad import GlobalCounters, Tensor, TinyJit, nn
 from weftgrad.backends.cpu.queues import CommandList
-from weftgrad.nn.state import safe_load
+from weftgrad.nn.state import safe_load, safe_save
 from weftgrad.runtime import executable, waiting
 from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.interrupts import Uninterrupted
@@ -273,3 +274,24 @@ def test_a_retry_after_ctrl_c_anywhere_in_the_compiler_is_right(tmp_path):
     stops = [attempt(6 + 2 * i, number) - number for i, number in enumerate(numbers)]
     print(sum(late <= 1 for late in stops))"""
     assert int(run_python(source, XDG_CACHE_HOME=tmp_path)) >= 30
+
+
+def test_a_save_finds_whole_steps_while_another_thread_trains(tmp_path):
+    weights = {str(i): Tensor([0.0]) for i in range(20)}
+    optimizer, stop = nn.optim.SGD(weights.values(), lr=1), threading.Event()
+
+    @Tensor.train()
+    def train():
+        while not stop.is_set():
+            optimizer.zero_grad()
+            sum(weights.values()).sum().backward()
+            optimizer.step()
+
+    (thread := threading.Thread(target=train)).start()
+    try:
+        for _ in range(20):
+            safe_save(weights, tmp_path / "run")
+            assert len({x.item() for x in safe_load(tmp_path / "run").values()}) == 1
+    finally:
+        stop.set()
+        thread.join()

@@ -35,7 +35,17 @@ import scipy.stats
 import torch
 from support import check
 
-from weftgrad import Context, GlobalCounters, Tensor, TinyJit, checkpoint, getenv, nn, vmap
+from weftgrad import (
+    Context,
+    GlobalCounters,
+    Tensor,
+    TinyJit,
+    checkpoint,
+    custom_gradient,
+    getenv,
+    nn,
+    vmap,
+)
 from weftgrad.errors import JitWarning
 from weftgrad.runtime import prepared
 from weftgrad.tensor import plans
@@ -296,6 +306,13 @@ def parameters_of_a_model_beside_an_iterator(*_):
 
 
 @reads
+def custom_gradient_of_an_older_expression(*_):
+    box, source = Box(gain=2.0), Tensor([1.0])
+    result = custom_gradient(lambda x: (x, lambda upstream: upstream * box.gain))(source)
+    return lambda: result.gradient(source)[0], sets(box)
+
+
+@reads
 def behind_a_lock(*_):
     box, lock = Box(gain=2), threading.Lock()
 
@@ -539,6 +556,14 @@ def test_what_cannot_be_guarded_is_never_replayed(case):
         for _ in range(6):
             check(f(Tensor([1.0])), [1])
     assert f.replays == 0
+
+
+def test_a_table_by_the_ids_of_arguments():
+    tensors = [Tensor([1.0]) for _ in range(6)]
+    gains = {id(tensor): i // 4 for i, tensor in enumerate(tensors)}
+    f = TinyJit(lambda x: x * gains[id(x)])
+    with pytest.warns(JitWarning, match="argument's id"):
+        assert [f(tensor).item() for tensor in tensors] == [0, 0, 0, 0, 1, 1]
 
 
 def test_a_refilled_torch_argument():

@@ -17,6 +17,7 @@ import safetensors
 from weftgrad.files.atomic import replacing
 from weftgrad.formats.input import InputFile, Source
 from weftgrad.ir.dtype import DType
+from weftgrad.runtime.device import LOCK
 from weftgrad.tensor import Tensor, dtypes
 from weftgrad.tensor.host import carrier_of
 
@@ -47,8 +48,9 @@ def safe_save(
     """Writes the tensors to the file `fn`, which is replaced whole or not at all."""
     _check_contents(tensors, metadata or {})
     arrays, specs = [], {}  # A spec has only an address, so its array must be kept.
-    for name, tensor in tensors.items():
-        value = tensor.detach().cast(tensor.dtype)  # A weak dtype becomes a real one.
+    with LOCK:  # All of one moment, even if another thread trains. A weak dtype becomes a real one.
+        values = {name: tensor.detach().cast(tensor.dtype) for name, tensor in tensors.items()}
+    for name, value in values.items():
         carrier = carrier_of(value.dtype)
         array = (value if carrier is value.dtype else value.bitcast(carrier)).numpy()
         arrays.append(array)

@@ -117,6 +117,8 @@ class Walk:
             self._drain()
         self._visit_patches()
         self._drain()
+        self._visit_stray_closures()
+        self._drain()
 
     def _drain(self) -> None:
         while self._queue and not self.is_cut_short:
@@ -176,6 +178,21 @@ class Walk:
             has_run = type(value) is FunctionType and id(value.__code__) in self._ran
             if has_run or name in self._names:
                 self._note_object(f"Tensor.{name}", Tensor, name, namespace.get, name)
+
+    def _visit_stray_closures(self) -> None:
+        """Those that ran, and that only weftgrad holds, such as an older custom gradient."""
+        ran = self._activity.code.values()
+        known = {id(x.__code__) for x in self.visited.values() if type(x) is FunctionType}
+        known |= {id(inner) for code, _ in ran for inner in code.co_consts}  # Made by the call.
+        strays = [
+            code
+            for code, namespace in ran
+            if id(code) not in known and {*code.co_freevars} - {"__class__"}
+            if is_the_users(code, namespace)
+        ]
+        for holder in gc.get_referrers(*strays) if strays else ():
+            if type(holder) is FunctionType:
+                self._follow(holder.__name__, holder)
 
     def _visit_function(self, label: str, function: FunctionType) -> None:
         code, is_ours = function.__code__, is_own(module_name(function.__globals__))

@@ -17,6 +17,7 @@ from types import CodeType, FrameType, MemberDescriptorType
 from typing import Any, NamedTuple
 
 from weftgrad.settings import getenv
+from weftgrad.tensor.tensor import Tensor
 from weftgrad.transforms.jit import natives
 from weftgrad.transforms.jit.bytecode import (
     ATTRIBUTE_HOOKS,
@@ -26,6 +27,7 @@ from weftgrad.transforms.jit.bytecode import (
     lines_using,
     names_in,
 )
+from weftgrad.transforms.jit.stand_ins import StandIn
 
 # These parts of weftgrad keep Python state or reach outside, and so are watched like a user's code.
 _WATCHED = tuple(
@@ -171,6 +173,10 @@ class Watch:
     def _on_native_call(self, frame: FrameType, function: Any) -> None:
         if id(function) in _TAKE_A_NAME or function is vars:
             self._on_reflection(frame, takes_name=function is not vars)
+        elif function is id and is_the_users(frame.f_code, frame.f_globals):
+            for thing in (_evaluate(x, frame) for x in arguments_at(frame.f_code, frame.f_lasti)):
+                if issubclass(type(thing), Tensor) and type(thing._cell) is StandIn:
+                    self.activity.obstacle = Obstacle("takes an argument's id", _users_line(frame))
         elif self.activity.obstacle is None and not natives.is_pure_call(function):
             self.activity.obstacle = Obstacle(natives.describe_call(function), _users_line(frame))
 

@@ -59,17 +59,22 @@ def test_totals_over_batches():
     assert [t.item() for t in totals.values()] == [sum(range(STEPS)), (STEPS - 10) * SIZE, 119]
 
 
+@pytest.mark.parametrize("is_list", [False, True])
 @Tensor.train()
-def test_a_running_metric_of_the_weights():
-    optimizer, totals = nn.optim.SGD([w := Tensor(normal(SIZE))]), [0]
+def test_a_running_metric_of_the_weights(is_list):
+    optimizer, metrics = nn.optim.SGD([w := Tensor(np.zeros(SIZE, "f"))], lr=1.0), [0]
 
     def step(_):
         optimizer.zero_grad()
-        w.square().sum().backward()
+        w.sum().backward()
         optimizer.step()
-        totals[0] += w.abs().mean()
+        if is_list:
+            metrics.append(w.abs().mean() * 2)
+        else:
+            metrics[0] += w.abs().mean() * 2
 
     assert growth_of(step) < 30
+    assert sum(map(float, metrics)) == STEPS * (STEPS + 1)
 
 
 @pytest.mark.parametrize("tracked", [None, True])

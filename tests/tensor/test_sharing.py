@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import check, stored
 
-from weftgrad import GlobalCounters, Tensor, TinyJit, dtypes, from_dlpack, nn, vmap
+from weftgrad import GlobalCounters, Tensor, TinyJit, dtypes, from_dlpack, grad, nn, vmap
 from weftgrad.errors import DeviceError, DTypeError
 
 A = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -241,3 +241,7 @@ def test_what_cannot_be_shared():
         from_dlpack(np.ones(2, np.complex64))
     with pytest.raises(ValueError, match="0x0"):
         Tensor.from_blob(0, (2,))
+
+
+def test_an_argument_of_grad_may_be_exported():
+    check(grad(lambda x: x.sum() * float(np.from_dlpack(x).max()))(Tensor([3.0])), [3])

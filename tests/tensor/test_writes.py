@@ -225,3 +225,14 @@ def test_data_is_set_as_in_torch_and_called_as_in_tinygrad():
         with pytest.raises(error):
             w.data = bad
     check(w, [9, 3])
+
+
+def test_an_activation_that_a_jitted_function_writes_to_does_not_pass_for_a_leaf():
+    double = TinyJit(lambda hidden: hidden.assign(hidden * 2) + 1)
+    for _ in range(4):
+        x = Tensor(A, requires_grad=True)
+        result = double(hidden := x * 2)
+        for y in (hidden, result):
+            with pytest.raises(GradientError, match="history is gone"):
+                (y + x).sum().gradient(x)
+    assert double.captured

@@ -22,8 +22,8 @@ from weftgrad.transforms.jit import TinyJit
 from weftgrad.transforms.wrapping import Transformed
 
 Parts = Iterable[tuple[Any, Any]]  # Each with its key. A key of None adds nothing to the name.
-_SEQUENCES = list | tuple | deque
-_WRAPPERS = FunctionType | MethodType | TinyJit | Transformed
+_SEQUENCES = list, tuple, deque
+_WRAPPERS = FunctionType, MethodType, TinyJit, Transformed
 _ATOMS = str | bytes | int | float | type | ModuleType | None
 _IN_A_SET = "<a member of a set>"
 
@@ -86,7 +86,7 @@ def _direct_parts(thing: Any) -> Parts:
         return thing.items()
     if isinstance(thing, _SEQUENCES):
         return zip(getattr(thing, "_fields", range(len(thing))), thing, strict=True)
-    return () if isinstance(thing, Tensor | _WRAPPERS) else _attributes(thing).items()
+    return () if isinstance(thing, (Tensor, *_WRAPPERS)) else _attributes(thing).items()
 
 
 def _indirect_parts(thing: Any) -> Parts:
@@ -96,7 +96,7 @@ def _indirect_parts(thing: Any) -> Parts:
         yield from ((None, thing.__self__), (None, thing.__func__))
     elif isinstance(thing, _WRAPPERS) and "__wrapped__" in vars(thing):
         yield None, vars(thing)["__wrapped__"]
-    elif isinstance(thing, FunctionType | Mapping | _SEQUENCES):
+    elif isinstance(thing, (FunctionType, Mapping, *_SEQUENCES)):
         yield from _attributes(thing).items()
     elif isinstance(thing, partial):
         yield from ((None, thing.func), ("args", thing.args), ("keywords", thing.keywords))
@@ -163,6 +163,6 @@ def _is_or_holds(thing: Any, test: Callable[[Any], bool]) -> bool:
     def items(holder: Any) -> Iterable[Any]:
         if isinstance(holder, dict):
             return holder.values()
-        return holder if isinstance(holder, _SEQUENCES | Set) else ()
+        return holder if isinstance(holder, (*_SEQUENCES, Set)) else ()
 
     return test(thing) or any(test(item) or any(map(test, items(item))) for item in items(thing))

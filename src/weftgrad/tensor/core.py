@@ -117,7 +117,10 @@ class Core:
         for x in (self, *operands) if backlog.epoch_start else ():
             if isinstance(x, Core) and x._cell.storage.value.serial < backlog.epoch_start:
                 backlog.examine(x._cell)
-        return self._of(value, device)
+        result = self._of(value, device)
+        if not value.shape:
+            backlog.watch(result._cell.storage)
+        return result
 
     def _view(self, value: Record) -> Self:
         """A tensor that shares this one's Storage. `value` is one view of this one's value."""

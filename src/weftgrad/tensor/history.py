@@ -70,9 +70,9 @@ class Past:
         self.spent: tuple[int, Sequence[weakref.ref[Cell] | None]] = 0, ()
 
     @classmethod
-    def after(cls, inputs: Sequence[Record]) -> Past:
+    def after(cls, inputs: Sequence[Record], others: Iterable[Record | Past] = ()) -> Past:
         """Of what a jitted function computes from the current values of these tensors."""
-        items: dict[Record | Past, None] = {}
+        items = dict.fromkeys(others)
         for record in inputs:
             if (past := record.past) is None:
                 items[record] = None
@@ -80,7 +80,7 @@ class Past:
             items.update(dict.fromkeys(inherited(record)))
             if not (record.inputs or past.earlier or any(cell and cell() for cell in past.owners)):
                 record.past = None  # All that it came from is gone, as is usual for a weight.
-        return cls(items, users_line(depth=4), realized=True)
+        return cls(items, users_line(depth=5), realized=True)
 
     def nearest(self) -> list[Record]:
         return [r for ref in self.sources if (r := ref()) is not None and _is_open(r)]
@@ -134,6 +134,11 @@ def inherited(leaf: Record, spare: int = 0) -> list[Record | Past]:
             return [*items, past, *filter(_is_tracked, nearest)]
         items += nearest + past.earlier
     return items
+
+
+def sources_of(leaf: Record) -> list[Record | Past]:
+    """What a computed record depends on."""
+    return [item for item in inherited(leaf) if item is not leaf] if leaf.past else []
 
 
 def settle(order: Sequence[Record], outputs: Mapping[Record, bool]) -> None:

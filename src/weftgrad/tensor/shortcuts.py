@@ -77,6 +77,8 @@ def remembered(method: F) -> F:
         for op, hole, pick in steps:
             records.append(Record(op, pick(records), hole))
         result = object.__new__(type(self))._attach(Storage(records[-1], device))
+        if not records[-1].shape:
+            backlog.watch(result._cell.storage)
         if is_weak:
             result._weak = True
         return result

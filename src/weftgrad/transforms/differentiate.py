@@ -38,7 +38,7 @@ def _call(function: Function, args: Sequence[Any], variables: Sequence[Tensor]) 
         result = function(*args)
     for variable in variables:
         variable.requires_grad = None
-        if variable._cell.storage.version:
+        if variable._cell.storage.earlier:
             raise TransformError(
                 "a function cannot write to the argument that it is differentiated for: "
                 "write x = x + 1 for x += 1, or clone it first"

@@ -170,7 +170,7 @@ class Backward:
         # Where one value leads to another, only a pass that stops at each counts no use twice.
         apart = {cell for cell in self._earlier if cell in values and _are_linked(values[cell])}
         ends = [x for cell, own in values.items() if cell not in apart for x in own]
-        totals, found = _propagate(self.order, self.seeds, ends), {}
+        totals, found = _propagate(self.order, self.seeds, ends), dict[Cell, Record]()
         for cell, own in values.items():
             parts = pull_back(self.seeds.items(), own) if cell in apart else map(totals.get, own)
             for part in filter(None, parts):

@@ -125,6 +125,7 @@ class Capture:
         self.writes = tuple(
             (output, position[s]) for output, s in enumerate(new_values, first_write)
         )
+        self._written_arguments = [w for w in self.writes if w[1] < len(self.arguments)]
         self.draws: Draws | None = trace.draws
 
         self.launch = self._find_plan(order, cells, is_steady) if self.outputs else None
@@ -324,6 +325,7 @@ class Capture:
             return substitute(item, rebound) if isinstance(item, Index) else item
 
         regions = self._regions(cells, drawn) if self.launch else []
+        behind = [x for _, i in self._written_arguments for x in history.sources_of(cells[i].value)]
         with Uninterrupted():
             for output, position in self.writes:
                 cell = cells[position]
@@ -331,10 +333,8 @@ class Capture:
                     cell.set(outputs[output])
                 else:
                     cell.write(outputs[output])
-            if self.depends:
-                past = history.Past.after([cells[i].value for i in self.sources])
-                for i in self.depends:
-                    outputs[i].past = past
+            if self.depends or behind:
+                self._note_history(cells, outputs, behind)
             for i, requires_grad in self.flags:
                 arguments[i].requires_grad = requires_grad
             for owner, grad in self.grads_set:
@@ -358,6 +358,17 @@ class Capture:
             regions += self.prepared.made_from(regions)
         regions += self.launch.executable.allocate()
         return regions
+
+    def _note_history(
+        self, cells: Sequence[Cell], outputs: Sequence[Record], behind: Sequence[Any]
+    ) -> None:
+        """`behind` is what written arguments were computed from: they are no leaves afterwards."""
+        past = history.Past.after([cells[i].value for i in self.sources], behind)
+        for i in self.depends:
+            outputs[i].past = past
+        if behind:
+            for i in (*range(self.writes[0][0]), *(o for o, _ in self._written_arguments)):
+                outputs[i].past = past if outputs[i].dtype.is_float else None
 
     def _inputs(self, cells: Sequence[Cell]) -> list[Buffer]:
         records = [cell.value for cell in cells] + self.constants

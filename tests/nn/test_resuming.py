@@ -228,8 +228,12 @@ def test_a_run_that_version_1_saved_goes_on_as_it_did_then(kind, is_jitted):
     progress = nn.load_training(DATA / f"version_1_{kind}.safetensors", *run.parts)
     losses, weights = run.train(stepper(run, is_jitted), 4)
     close(losses, progress["losses"])
-    for got, want in zip(weights, progress["weights"], strict=True):
-        close(got, want)
+    for name, got, want in zip(
+        get_state_dict(run.model), weights, progress["weights"], strict=True
+    ):
+        # The norm cancels that bias. So its gradient is rounding error, which Adam magnifies.
+        if name not in ("first.bias", "norm.running_mean"):
+            close(got, want)
 
 
 def test_version_2_stays_as_it_is_documented(path):

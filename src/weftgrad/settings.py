@@ -165,17 +165,33 @@ def processes_here() -> int:
     return max(1, int(text)) if text.isdigit() else 1
 
 
+_RANK_VARIABLES = {
+    "WORLD_SIZE": "RANK",
+    "OMPI_COMM_WORLD_SIZE": "OMPI_COMM_WORLD_RANK",
+    "PMI_SIZE": "PMI_RANK",
+    "SLURM_STEP_NUM_TASKS": "SLURM_PROCID",
+}
+
+
 def launched_processes() -> tuple[str, int] | None:
     """The variable in which a launcher says how many processes it started, and that number.
 
     Launchers nest, so the innermost comes first: torchrun, Open MPI, MPICH, then Slurm's srun.
     SLURM_NTASKS is no sign, as a batch script has it too, and runs only once.
     """
-    names = ["WORLD_SIZE"] if "RANK" in os.environ or "LOCAL_RANK" in os.environ else []
-    for name in (*names, "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"):
-        if (text := os.environ.get(name, "")).isdecimal():
+    for name, rank in _RANK_VARIABLES.items():
+        is_too_common = name == "WORLD_SIZE" and not {rank, "LOCAL_RANK"} & os.environ.keys()
+        if (text := os.environ.get(name, "")).isdecimal() and not is_too_common:
             return name, int(text)
     return None
+
+
+def launched_rank() -> int | None:
+    """This process's number, if a launcher has started several. Asking MPI would start it up."""
+    if (launched := launched_processes()) is None or launched[1] < 2:
+        return None
+    text = os.environ.get(_RANK_VARIABLES[launched[0]], "")
+    return int(text) if text.isdecimal() else None
 
 
 def cache_folder() -> Path:

@@ -297,3 +297,21 @@ def test_a_finished_schedule_can_be_resumed_as_a_longer_one(path):
     nn.load_training(path, *second)
     second[2].step()
     close(second[2].get_last_lr(), [0.5])
+
+
+def test_each_process_keeps_its_seed_when_it_loads_the_file_of_another(path, monkeypatch):
+    def start(rank, seed):
+        monkeypatch.setenv("PMI_RANK", str(rank))
+        Tensor.manual_seed(seed)
+
+    monkeypatch.setenv("PMI_SIZE", "2")
+    wanted = []
+    for rank in (1, 0):
+        start(rank, seed=rank)
+        Tensor.rand(3)
+        nn.save_training(path, *small())
+        wanted.append(Tensor.rand(2).tolist())
+    for rank, seed, want in zip((1, 0), (1, 99), wanted, strict=True):
+        start(rank, seed)
+        nn.load_training(path, *small())
+        assert Tensor.rand(2).tolist() == want

@@ -150,3 +150,12 @@ def test_ctrl_c_does_not_part_a_rate_from_its_count():
     with pytest.raises(KeyboardInterrupt):
         schedule.step()
     assert (optimizer.lr.item(), schedule.steps.item()) == (0.5, 1)
+
+
+def test_a_view_stays_tied_when_another_dtype_is_loaded():
+    w = Tensor.zeros(2, 3)
+    model, start = {"head": w.T, "embed": w, "row": w[1]}, Tensor(normal(2, 3)).half()
+    load(model, {"head": start.T, "embed": start}, strict=False)
+    w += 1
+    check(model["head"], (start + 1).T.numpy())
+    check(model["row"], (start + 1)[1].numpy())

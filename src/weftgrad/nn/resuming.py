@@ -18,13 +18,14 @@ from weftgrad.nn.optimizer import Optimizer, members_of
 from weftgrad.nn.schedules import Schedule
 from weftgrad.nn.state import get_state_dict, load_state_dict
 from weftgrad.runtime.interrupts import Uninterrupted
+from weftgrad.settings import launched_rank
 from weftgrad.tensor import Tensor, dtypes
 from weftgrad.tensor.journal import undone_on
 from weftgrad.tensor.random import generator
 
 VERSION = "2"
 _VERSION_KEY, _PROGRESS_KEY = "weftgrad.training.version", "weftgrad.training.progress"
-_TRAINED_KEY = "weftgrad.training.trained"
+_TRAINED_KEY, _RANK_KEY = "weftgrad.training.trained", "weftgrad.training.rank"
 _RANDOM_KEYS = "random.seed", "random.counter", "random.forks"
 
 Trained = list[dict[str, bool]]  # For each optimiser and tensor of it: whether that has state.
@@ -44,6 +45,8 @@ def save_training(
     """
     run = _Run(model, optimizer, schedules)
     metadata = {_VERSION_KEY: VERSION, _PROGRESS_KEY: json.dumps(dict(progress or {}))}
+    if (rank := launched_rank()) is not None:
+        metadata[_RANK_KEY] = str(rank)
     safe_save(run.state(), fn, metadata | {_TRAINED_KEY: json.dumps(run.trained())})
 
 
@@ -56,7 +59,7 @@ def load_training(
     """
     with InputFile.open(fn) as file:
         start, header = read_header(file)
-        progress, trained = _notes(file, header.get(METADATA) or {})
+        progress, trained = _notes(file, metadata := header.get(METADATA) or {})
         saved = read_tensors(file, start, header)
     run = _Run(model, optimizer, schedules)
     if trained is None:
@@ -66,6 +69,8 @@ def load_training(
         if misfit := _misfit(saved, state := run.state()):
             raise file.fault(f"it was saved from another kind of run: {misfit}")
     random_state = [saved[key].item() for key in _RANDOM_KEYS]
+    if (rank := launched_rank()) is not None and metadata.get(_RANK_KEY, str(rank)) != str(rank):
+        random_state[0] = generator.state()[0]  # Or every process would draw the saver's numbers.
     with Uninterrupted():  # Or Ctrl-C would leave the saved weights with other random numbers.
         load_state_dict(state, saved, verbose=False)
         generator.seed(*random_state)

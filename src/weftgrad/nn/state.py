@@ -18,6 +18,8 @@ from weftgrad.runtime.interrupts import Uninterrupted
 from weftgrad.settings import Context
 from weftgrad.tensor import Tensor
 from weftgrad.tensor.journal import undone_on
+from weftgrad.tensor.record import Record
+from weftgrad.tensor.storage import Storage, View
 
 __all__ = [
     "CheckpointError",
@@ -101,8 +103,18 @@ def load_state_dict(
         if realize and values:
             Tensor.realize(*values)
     with Uninterrupted(), Context(NO_GRAD=0):  # Or the tensors would keep their old history.
-        for target, value in zip(targets.values(), values, strict=True):
-            _overwrite(target, value)
+        owners = {t._cell: t for t in loaded.values() if isinstance(t._cell, Storage)}
+        views = {id(t): t for t in wanted.values() if isinstance(t._cell, View)}
+        pairs = list(zip(targets.values(), values, strict=True))
+        for target, value in pairs:
+            if id(target) not in views:
+                _overwrite(target, value)
+        for view in views.values():
+            if (base := owners.get(view._cell.storage)) is not None:
+                _tie_again(view, base)
+        for target, value in pairs:
+            if id(target) in views:
+                _overwrite(target, value)
     if realize and values:
         Tensor.realize(*loaded.values())
     if consume and isinstance(state_dict, MutableMapping):
@@ -139,3 +151,14 @@ def _overwrite(target: Tensor, value: Tensor) -> None:
         target.assign(value)
     except ShapeError:  # It is a view that repeats elements, so it needs memory of its own.
         target.replace(value)
+
+
+def _tie_again(tensor: Tensor, base: Tensor) -> None:
+    """Makes a view follow its base, if that has taken on another dtype and so has new memory."""
+    old, cell = tensor._cell, base._cell
+    if isinstance(old, View) and old.storage is not cell:
+        for view in old.chain():
+            step = Record(view.op).with_inputs([cell.value, *view.arguments])
+            cell = View(cell, step)
+        cell.requires_grad, old.tensor = old.requires_grad, None
+        tensor._attach(cell)

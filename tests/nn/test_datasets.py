@@ -177,7 +177,7 @@ def test_cifar_as_people_have_it(folder, version, packing):
     [
         ("test_batch", as_python_2_pickled(*CIFAR[2:])[:3000], "truncated"),
         ("test_batch", as_python_2_pickled(CIFAR[2], CIFAR[1]), "a label for each"),
-        ("test_batch", pickle.dumps(Path("x")), "needs pathlib"),
+        ("test_batch", pickle.dumps(print), "needs builtins.print"),
         ("test_batch", b"label,pixels", "not a batch of CIFAR-10"),
         ("test_batch.bin", bytes(5000), "truncated"),
         ("test_batch.bin", b"\x63" * 3073, "the label 99"),

@@ -170,3 +170,10 @@ def test_isclose_takes_the_exact_gap(dtype, atol):
     check(x[:, None].isclose(x, 0, atol), want)
     check(x.isclose(dtype.max, 0, atol), want[-1])
     check(Tensor([100, 89], dtype=dtype).isclose(99, rtol=0.1), [True, False])
+
+
+def test_isclose_of_uint64_and_a_signed_integer():
+    unsigned = Tensor([2**62 + 1, 2**62 + 9, 2**64 - 1, 0], dtype=dtypes.uint64)
+    signed = Tensor([2**62, 2**62, -1, -2], dtype=dtypes.int64)
+    check(unsigned.isclose(signed, 0, 2), [True, False, False, True])
+    check(signed.isclose(unsigned, 0, 2), [True, False, False, True])

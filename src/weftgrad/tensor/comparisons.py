@@ -120,4 +120,7 @@ class Comparisons(Elementwise):
             other = self._tensor(other)
             if (common := promote(self._value.dtype, other._value.dtype)).is_int:
                 return self._combine(of_integers, self.cast(common), other.cast(common))
+            if common.is_float and not other.dtype.is_float:  # uint64, and a signed integer.
+                exact = self._combine(of_integers, self.cast(uint64), other.cast(uint64))
+                return ((self < 0) | (other < 0)).where(self._float(build, other), exact)
         return self._float(build, other)

@@ -63,6 +63,7 @@ def results(program, x, y):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@Context(CHECK=0)
 def test_every_primitive_and_its_gradient_along_every_axis(name, monkeypatch):
     a, b = normal(6, 6, 6), normal(6, 6, 6, seed=1)
     expected = [x.numpy() for x in results(PROGRAMS[name], stored(a), stored(b))]

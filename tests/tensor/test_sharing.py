@@ -245,3 +245,10 @@ def test_what_cannot_be_shared():
 
 def test_an_argument_of_grad_may_be_exported():
     check(grad(lambda x: x.sum() * float(np.from_dlpack(x).max()))(Tensor([3.0])), [3])
+
+
+def test_a_mask_from_a_one_bit_picture_is_copied():
+    mask = np.array([0, 255], np.uint8).view(bool)
+    assert Tensor.from_dlpack(mask).int().tolist() == [0, 1]
+    with pytest.raises(BufferError, match="0 or 1"):
+        Tensor.from_dlpack(mask, copy=False)

@@ -353,6 +353,21 @@ def test_results_fed_back_and_kept_never_change():
             check(got, want)
 
 
+@pytest.mark.parametrize("writes", [False, True])
+def test_an_argument_that_is_returned_or_made_a_gradient(writes):
+    weight = Tensor(A, requires_grad=True)
+
+    @TinyJit
+    def f(x):
+        weight.grad = x.assign(x + 1) if writes else x
+        return x
+
+    for i in range(5):
+        check(f(stored(A * i)), A * i + writes)
+        check(weight.grad, A * i + writes)
+    assert f.replays == 3
+
+
 def test_a_jitted_function_within_another():
     inner = TinyJit(lambda x: (x * 2).realize())
     outer = TinyJit(lambda x: inner(inner(x) + 1))

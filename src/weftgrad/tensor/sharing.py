@@ -142,6 +142,10 @@ class Sharing(Attending):
         address, alignment = dense.ctypes.data, max(dtype.itemsize, backend.target.alignment)
         if not dense.size and device != "CPU":  # Its address need not be the device's.
             return cls._of(host.from_array(array, backend), device).bitcast(dtype)
+        if dtype is dtypes.bool and device == "CPU" and dense.view(np.uint8).max(initial=0) > 1:
+            if copy is False:
+                raise BufferError("cannot share bools whose bytes are not all 0 or 1")
+            copy = True
         if dense.flags.c_contiguous and not copy and (address % alignment == 0 or not dense.size):
             whole = cls._over(address, dense.shape, dtype, dense, dense.flags.writeable, device)
         elif copy is False:

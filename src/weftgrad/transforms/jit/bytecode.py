@@ -6,7 +6,7 @@ import dis
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -19,7 +19,9 @@ ATTRIBUTE_HOOKS = "__getattr__", "__getattribute__"
 
 
 class Names(NamedTuple):
-    globals: tuple[str, ...]
+    globals: tuple[
+        tuple[str, ...], ...
+    ]  # Each use of one, and the attributes taken straight off it.
     imports: tuple[str, ...]
     attributes: frozenset[str]
     opened: tuple[str, ...]  # The parameters whose `__dict__` it takes.
@@ -31,7 +33,11 @@ def names_in(code: CodeType) -> Names:
     """Not those of nested functions, which count only if they run."""
     instructions = _instructions(code)
     named = [i for i in instructions if i.opcode in dis.hasname]
-    used = [i.argval for i in named if i.opname in _USES_GLOBAL]
+    used = [
+        (i.argval, *(x.argval for x in takewhile(_loads_attribute, instructions[at + 1 : at + 9])))
+        for at, i in enumerate(instructions)
+        if i.opname in _USES_GLOBAL
+    ]
     attributes = {i.argval for i in named if "ATTR" in i.opname or "METHOD" in i.opname}
     attributes |= {i.argval for i in named if i.opname == "IMPORT_FROM"}
     for text in code.co_consts:
@@ -105,6 +111,10 @@ def _simple(expression: Sequence[dis.Instruction]) -> Constant | Path | None:
     if (is_global or _loads_local(first)) and all(i.opname == "LOAD_ATTR" for i in rest):
         return Path(first.argval, is_global, tuple(i.argval for i in rest))
     return None
+
+
+def _loads_attribute(instruction: dis.Instruction) -> bool:
+    return instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and instruction.argval != "__dict__"
 
 
 def _loads_local(instruction: dis.Instruction) -> bool:

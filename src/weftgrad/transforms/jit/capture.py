@@ -7,7 +7,7 @@ fresh random state. It gives the results, new values for the tensors that it wro
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -35,7 +35,7 @@ from weftgrad.tensor.storage import Cell, Storage, View, publish_writes
 from weftgrad.tensor.tensor import Tensor
 from weftgrad.tensor.tracing import Trace
 from weftgrad.tensor.transfers import Place, devices_of, place_of, wanted_devices
-from weftgrad.transforms.jit.stand_ins import Owner, StandIn, leaks_gradient
+from weftgrad.transforms.jit.stand_ins import Owner, StandIn, leaks_gradient, traced_cell
 from weftgrad.transforms.trees import map_results
 
 _PLAIN_RESULTS = int, float, complex, str, bytes, type(None), np.generic, Index, DType
@@ -66,6 +66,25 @@ def _grad_kind(grad: Tensor | None) -> Any:
     return grad._value.hole if isinstance(grad._cell, Storage) else grad._cell
 
 
+def _gradients_set(
+    trace: Trace, add_result: Callable[[Tensor], Any]
+) -> list[tuple[Cell, _Result | Tensor | None]]:
+    """What each `grad` is to be after a call. One that nobody asked for is not computed."""
+    any_tracked = any(cell.requires_grad for cell in trace.grads_set)
+    grads = []
+    for cell in trace.grads_set:
+        grad = cell.grad
+        if _grad_kind(grad) not in (None, Unavailable):
+            if cell.requires_grad or not any_tracked or grad._value in trace.realized:
+                grad = add_result(grad)
+            else:
+                grad = Tensor._of(
+                    Record(Unavailable(grad._value.dtype, grad.shape, _NOT_KEPT)), None
+                )
+        grads.append((cell, grad))
+    return grads
+
+
 class Capture:
     """A compiled plan, and how its inputs and outputs relate to tensors."""
 
@@ -94,8 +113,9 @@ class Capture:
         self.reached = [numbers.get(cell, cell) for cell in trace.reached]
         behind = {x.original.storage for x in stand_ins.values() if x.written_through}
         new_values = {storage: storage.value for storage in trace.written if storage not in behind}
-        self.returned = map_results(lambda item: self._add_result(trace, item), returned)
-        self.grads_set = [(numbers.get(c, c), grad) for c, grad in self._add_gradients(trace)]
+        add = partial(self._add_result, trace, stand_ins.values())
+        self.returned = map_results(add, returned)
+        self.grads_set = [(numbers.get(c, c), grad) for c, grad in _gradients_set(trace, add)]
         with Uninterrupted():
             for storage in (*behind, *new_values):  # A stand-in last, so that it is not overtaken.
                 storage.set(trace.written[storage], provisional=True)
@@ -164,37 +184,20 @@ class Capture:
             Request(order, leaves, self.outputs, places, self.placements, self.writes, steady)
         )
 
-    def _add_output(self, trace: Trace, tensor: Tensor) -> _Result:
-        cell = tensor._cell
+    def _add_output(self, trace: Trace, cell: Cell, is_weak: bool) -> _Result:
         self.outputs.append(cell.value_in(trace) if isinstance(cell, View) else cell.value)
         self._places.append(cell.device)
-        return _Result(len(self.outputs) - 1, cell.device, tensor._weak)
+        return _Result(len(self.outputs) - 1, cell.device, is_weak)
 
-    def _add_result(self, trace: Trace, item: Any) -> Any:
+    def _add_result(self, trace: Trace, stand_ins: Iterable[StandIn], item: Any) -> Any:
         if isinstance(item, Tensor):
-            return self._add_output(trace, item)
+            return self._add_output(trace, traced_cell(item, stand_ins), item._weak)
         if isinstance(item, _PLAIN_RESULTS):
             return item
         raise JitError(
             "a jitted function may return tensors, numbers and strings, also within tuples, lists, "
             f"dicts and dataclasses, but not {type(item).__name__}"
         )
-
-    def _add_gradients(self, trace: Trace) -> list[tuple[Cell, _Result | Tensor | None]]:
-        """What each `grad` is to be after a call. One that nobody asked for is not computed."""
-        any_tracked = any(cell.requires_grad for cell in trace.grads_set)
-        grads = []
-        for cell in trace.grads_set:
-            grad = cell.grad
-            if _grad_kind(grad) not in (None, Unavailable):
-                if cell.requires_grad or not any_tracked or grad._value in trace.realized:
-                    grad = self._add_output(trace, grad)
-                else:
-                    grad = Tensor._of(
-                        Record(Unavailable(grad._value.dtype, grad.shape, _NOT_KEPT)), None
-                    )
-            grads.append((cell, grad))
-        return grads
 
     def _find_inputs(
         self, trace: Trace

@@ -43,7 +43,8 @@ _INERT_TYPES = frozenset(
     classmethod_descriptor re.Pattern re.Match _struct.Struct decimal.Decimal datetime.date
     datetime.time datetime.timedelta datetime.tzinfo types.GenericAlias types.UnionType
     typing.TypeVar typing.Union collections._tuplegetter _collections._tuplegetter
-    functools._lru_list_elem _thread.lock _thread.RLock numpy.dtype PyCapsule""".split()
+    functools._lru_list_elem _thread.lock _thread.RLock numpy.dtype PyCapsule
+    torch.dtype torch.device""".split()
 )
 # Their instances never change, and the garbage collector knows all that they refer to.
 _TRANSPARENT_TYPES = frozenset(
@@ -113,6 +114,13 @@ def is_inert(thing: Any, base: type) -> bool:
     # A ufunc, or a function made by Cython or f2py, whose calls Python does not report.
     modules = module_of(base), str(getattr(thing, "__module__", ""))
     return any(module.partition(".")[0] in ("numpy", "scipy") for module in modules)
+
+
+def generator_behind(thing: Any) -> Any:
+    """NumPy's global one, for those functions of `np.random` that are not bound to it."""
+    legacy = getattr(sys.modules.get("numpy.random.mtrand"), "__dict__", {})
+    names = "seed", "sample", "ranf", "set_bit_generator", "get_bit_generator"
+    return legacy["_rand"] if any(legacy.get(name, names) is thing for name in names) else None
 
 
 def is_transparent(base: type) -> bool:

@@ -8,7 +8,7 @@ if the function reaches the same memory in another way too.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 from weftgrad.graph.primitives import Detach, Identity
 from weftgrad.tensor.record import Record, apply
@@ -81,6 +81,11 @@ class StandIn(Storage):
         else:
             tensor._cell, self.tensor = self.original, None
         return tensor is not None
+
+
+def traced_cell(tensor: Tensor, stand_ins: Iterable[StandIn]) -> Cell:
+    """The cell that it had during the trace. An argument has its own again by now."""
+    return next((x for x in stand_ins if x.original is tensor._cell), tensor._cell)
 
 
 def leaks_gradient(

@@ -18,7 +18,7 @@ from weftgrad.tensor.tensor import Tensor
 from weftgrad.tensor.tracing import Trace, current
 from weftgrad.transforms.jit.arguments import Arguments
 from weftgrad.transforms.jit.capture import Capture
-from weftgrad.transforms.jit.stand_ins import Owner, StandIn, leaks_gradient
+from weftgrad.transforms.jit.stand_ins import Owner, StandIn, leaks_gradient, traced_cell
 from weftgrad.transforms.jit.watch import Watch
 from weftgrad.transforms.trees import leaves_of, map_results
 
@@ -123,7 +123,7 @@ class TracedCall:
         if not (written := {value for x in stand_ins for value in x.written_through}):
             return False
         tensors = [*leaves_of(self._returned), *(cell.grad for cell in trace.grads_set)]
-        roots = [t._value for t in tensors if isinstance(t, Tensor)]
+        roots = [traced_cell(t, stand_ins).value for t in tensors if isinstance(t, Tensor)]
         roots += [storage.value for storage in trace.written if storage.value not in written]
         roots += [trace.collective] if trace.collective else []
         used = postorder(roots, lambda x: x.inputs if x.serial > trace.start else ())

@@ -160,8 +160,8 @@ class Walk:
             return
         names, get = names_in(code), partial(dict.get, namespace)
         get = namespace.get if type(namespace) is dict else get  # type: ignore[assignment]
-        for name in names.globals:
-            self._note_object(name, namespace, name, get, name)
+        for path in names.globals:
+            self._visit_global(namespace, get, *path)
         package = str(get("__package__") or "").split(".")
         for name in names.imports:
             # The statement's level is not known here, so all that it may mean are followed.
@@ -169,6 +169,15 @@ class Walk:
             for meaning in (name.partition(".")[0], *relative):
                 if meaning in sys.modules:
                     self._note_object(meaning, sys.modules, meaning, sys.modules.get, meaning)
+
+    def _visit_global(self, namespace: dict[str, Any], get: Any, name: str, *rest: str) -> None:
+        """A module that is only the way to one of its attributes, as in `np.pi`, gives no more."""
+        value = self._note(name, (id(namespace), name), Kind.OBJECT, get, name)
+        if rest and type(value) is ModuleType and rest[0] in (inner := vars(value)):
+            if not is_tensor_code(module_name(inner)):
+                self._visit_global(inner, inner.get, *rest)
+        else:
+            self._follow(name, value)
 
     def _visit_patches(self) -> None:
         """Programs add and replace Tensor's methods. An operator's name is in no code."""
@@ -237,6 +246,7 @@ class Walk:
             if (base := self._bases.get(id(cls))) is None:
                 base = self._bases[id(cls)] = natives.native_base(cls)
             if natives.is_inert(thing, base):
+                self._follow(label, natives.generator_behind(thing))
                 if cls is base or thing is sys.stdout or thing is sys.stderr:
                     return
             else:

@@ -122,5 +122,7 @@ class Comparisons(Elementwise):
                 return self._combine(of_integers, self.cast(common), other.cast(common))
             if common.is_float and not other.dtype.is_float:  # uint64, and a signed integer.
                 exact = self._combine(of_integers, self.cast(uint64), other.cast(uint64))
-                return ((self < 0) | (other < 0)).where(self._float(build, other), exact)
+                rounded = self._float(build, other)  # Across zero, nothing cancels.
+                is_across = (self < 0) | (other < 0)
+                return self._tensor(is_across.where(rounded, exact))
         return self._float(build, other)

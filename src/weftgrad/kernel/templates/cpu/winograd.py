@@ -45,8 +45,6 @@ from weftgrad.kernel.templates.forms import Product
 
 TAPS = 3
 WORTHWHILE = 0.85  # Of the direct method's cost, which is better known.
-# Each method rounds in its own way, so it is chosen as if for this many cores, whatever there are.
-REFERENCE_CORES = 2
 # By the side of a tile. One more point is at infinity. These keep the powers of the points near 1.
 POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 0.5, -2)}
 Matrix = list[list[float]]
@@ -167,9 +165,9 @@ def ranked_schedules(p: Product, w: Windows, target: Target, steady: bool) -> li
         options = itertools.product(sides, (6, 10, 12, 16, 18, 24, 25, 30, 36, 48, 60), shares)
         return sorted((Schedule(*x, width) for x in options), key=lambda s: cost(s, cores))
 
-    best = ranked([side for side in POINTS if side <= target.winograd], REFERENCE_CORES)[0]
-    pays = cost(best, REFERENCE_CORES) < WORTHWHILE * direct / REFERENCE_CORES
-    return ranked([best.side], target.cores) if pays else []
+    # Each method rounds in its own way, so the choice goes by the work, and not by the cores.
+    best = ranked([side for side in POINTS if side <= target.winograd], 1)[0]
+    return ranked([best.side], target.cores) if cost(best, 1) < WORTHWHILE * direct else []
 
 
 class Winograd:

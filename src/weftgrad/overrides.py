@@ -67,10 +67,20 @@ class Block:
         self._values = values
 
     def __enter__(self) -> None:
-        _enter(self, self._values)
+        outer = innermost.get()
+        try:
+            _enter(self, self._values)
+        except BaseException:  # From a signal's handler. No `__exit__` will follow.
+            innermost.set(outer)
+            raise
 
     def __exit__(self, *_: object) -> None:
-        for entered in _leave(self)[1:]:  # A generator has yielded inside these.
+        try:
+            left = _leave(self)
+        except BaseException:  # From a signal's handler, which must not leave a mode on.
+            _leave(self)
+            raise
+        for entered in left[1:]:  # A generator has yielded inside these.
             _enter(entered.block, entered.own)
 
     def __call__(self, function: F) -> F:

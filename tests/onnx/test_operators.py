@@ -221,6 +221,17 @@ def test_an_index_in_a_tensor_is_checked_also_in_a_replay(operator, inputs, shap
         assert run(3) == ([1, 2, 3] if "Scatter" in operator else [0])
 
 
+def test_a_length_or_a_condition_beyond_the_axis_raises():
+    reverse = runner_of(model_of("(float[3,1] x, int64[1] n) => (y) { y = ReverseSequence(x, n) }"))
+    for length in -1, 4:
+        with pytest.raises(IndexError, match=f"length {length} is out of bounds"):
+            reverse({"x": normal(3, 1), "n": [length]})
+    compress = runner_of(model_of("(float[2] x, bool[3] c) => (y) { y = Compress(x, c) }"))
+    assert compress({"x": [1.0, 2.0], "c": [False, True, False]})["y"].tolist() == [2]
+    with pytest.raises(IndexError, match="index 2 is out of bounds"):
+        compress({"x": [1.0, 2.0], "c": [True, False, True]})
+
+
 def test_a_constant_index_out_of_range_raises():
     model = model_of("(float[3] x) => (y) { y = Gather(x, i) }", i=ints(0, 3))
     with pytest.raises(ShapeError, match="index 3 is out of bounds"):

@@ -1,5 +1,6 @@
 """A signal is heeded soon, and finds all tensors with their old values or all with their new."""
 
+import faulthandler
 import gc
 import signal
 import threading
@@ -14,7 +15,7 @@ from weftgrad.backends.cpu.queues import CommandList
 from weftgrad.nn.state import safe_load, safe_save
 from weftgrad.runtime import executable, waiting
 from weftgrad.runtime.cache import Recent
-from weftgrad.runtime.interrupts import Uninterrupted
+from weftgrad.runtime.interrupts import Deferred, Uninterrupted
 from weftgrad.tensor import plans
 
 # Sends a real signal at each call and return of a training step in turn, and prints how many.
@@ -295,3 +296,31 @@ def test_a_save_finds_whole_steps_while_another_thread_trains(tmp_path):
     finally:
         stop.set()
         thread.join()
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_handler_may_wait_for_a_thread_that_saves(on_sigusr1, jit):
+    x, seen = stored([1.0]), []
+
+    def handler():
+        (thread := threading.Thread(target=lambda: seen.append((x * 1).item()))).start()
+        thread.join(60)
+
+    def double():
+        x.assign(x * 2)
+        with Deferred():
+            signal.raise_signal(signal.SIGUSR1)
+
+    on_sigusr1(handler)
+    (TinyJit(double) if jit else double)()
+    assert seen == [x.item()] == [2]
+
+
+def test_a_handler_in_c_stays_in_place(on_sigusr1, tmp_path):
+    on_sigusr1(lambda: None)
+    with open(tmp_path / "stack", "w") as file:
+        faulthandler.register(signal.SIGUSR1, file, chain=True)
+        (stored([1.0]) + 1).realize()
+        signal.raise_signal(signal.SIGUSR1)
+        faulthandler.unregister(signal.SIGUSR1)
+    assert "most recent call first" in (tmp_path / "stack").read_text()

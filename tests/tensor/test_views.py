@@ -137,3 +137,14 @@ def test_writing(seed):
     check(base, after.reshape(base.shape))
     check(view, expected)
     check(before, whole)
+
+
+def test_views_that_are_kept_do_not_make_each_write_a_copy():
+    cache = stored(np.zeros((2, 1000), np.float32))
+    keys, values, addresses = cache[0], cache[1], []
+    for i in range(6):
+        keys[i] = values[i] + 1
+        values[i + 1] = keys[i]
+        addresses.append(cache.realize()._value.buffer.address)
+    check(keys[:6], np.arange(1, 7))
+    assert len(set(addresses[1:])) == 1

@@ -395,9 +395,52 @@ def test_reading_inside_is_refused(read):
     check(Tensor(A).sum(), 15)
 
 
-def test_a_result_that_a_replay_could_not_make_is_refused():
-    with pytest.raises(JitError, match="not object"):
-        TinyJit(lambda xs: object())([Tensor(A)])
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+@dataclass
+class Derived:
+    half: Tensor
+
+    def __post_init__(self):
+        self.y = self.half * 2
+
+
+def _tagged(x):
+    (result := x + 1).y = x * 1
+    return result
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: types.SimpleNamespace(y=x),
+        lambda x: Attributes(y=x),
+        lambda x: Derived(x / 2),
+        _tagged,
+    ],
+)
+def test_a_result_that_a_replay_could_not_build_is_made_by_python(make):
+    f = TinyJit(make)
+    with pytest.warns(UserWarning, match="because it returns a"):
+        for i in range(14):
+            check(f(Tensor(A * i)).y, A * i)
+
+
+def test_an_older_object_that_is_returned_is_that_object():
+    f, settings = TinyJit(lambda settings, x: (settings, x + 1)), Settings()
+    assert all(f(settings, Tensor(A))[0] is settings for _ in range(5))
+
+
+def test_the_gradient_of_a_result_raises_where_it_was_not_kept():
+    weight = Tensor(A, requires_grad=True)
+    f = TinyJit(lambda: ((hidden := weight * 2), hidden.sum().backward())[0])
+    for _ in range(4):
+        with pytest.raises(GradientError, match="inside a jitted function"):
+            _ = f().grad
 
 
 @pytest.mark.parametrize(

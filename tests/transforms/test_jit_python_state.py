@@ -25,6 +25,7 @@ import types
 import typing
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pydantic
@@ -313,6 +314,54 @@ def custom_gradient_of_an_older_expression(*_):
 
 
 @reads
+def getattr_called_from_c(*_):
+    box = Box(inner=Box(low=2))
+    return lambda: functools.reduce(getattr, ["inner", "low"], box), sets(box.inner, "low")
+
+
+@reads
+def private_entry_of_a_dict(*_):
+    box = Box(**{"__flags": {"gain": 2}})
+    return lambda: box.__dict__["__flags"]["gain"], lambda: vars(box)["__flags"].update(gain=5)
+
+
+@reads
+def shallow_copy_in_a_helper(*_):
+    options, read = Options(), lambda given: given.gain
+    return lambda: read(copy.copy(options)), sets(options)
+
+
+@reads
+def class_attribute_by_a_computed_name(*_):
+    model = type("Model", (), {"low": 2})()
+    return lambda: getattr(model, "LOW".lower()), sets(type(model), "low")
+
+
+@reads
+def link_that_is_swapped_and_restored(*_):
+    box, other = Box(config=Box(gain=1)), Box(gain=2)
+
+    def gain():
+        first, box.config = box.config, other
+        value, box.config = box.config.gain, first
+        return value
+
+    return gain, sets(other)
+
+
+@reads
+def either_of_two_objects(*_):
+    first, second = Box(gain=2), Box(gain=1)
+    return lambda: (first if COUNT >= 0 else second).gain, sets(first)
+
+
+@reads
+def compared_namespaces(*_):
+    first, second = types.SimpleNamespace(low=1), types.SimpleNamespace(low=1)
+    return lambda: 2 if first == second else 5, sets(first, "low")
+
+
+@reads
 def behind_a_lock(*_):
     box, lock = Box(gain=2), threading.Lock()
 
@@ -385,6 +434,60 @@ def test_no_code_of_a_foreign_object_runs_for_the_guard():
     f = TinyJit(lambda x, other: x * things[1].gain * other.gain)
     assert [f(Tensor([1.0]), things[0]).item() for _ in range(4)] == [4] * 4
     assert f.replays == 2
+
+
+def test_an_attribute_counts_only_on_the_object_that_it_is_read_from():
+    class Trainer:
+        def __init__(self):
+            self.weight, self.step, self.train = Tensor([1.0]), 0, iter([])
+            self.optimizer = nn.optim.SGD([self.weight], 0.125)
+
+        @TinyJit
+        def advance(self):
+            with Tensor.train():
+                self.optimizer.zero_grad()
+                self.weight.sum().backward()
+                self.optimizer.step()
+
+    trainer = Trainer()
+    for trainer.step in range(8):
+        trainer.lr = trainer.step
+        trainer.advance()
+    assert (trainer.weight.item(), Trainer.advance.replays) == (0, 6)
+
+
+def test_a_cache_that_others_fill_too():
+    gain = functools.cache(float)
+    f = TinyJit(lambda x: x * gain(2))
+    for i in range(6):
+        assert f(Tensor([1.0])).item() == 2 and gain(10 + i)
+    assert f.replays == 4
+
+
+def test_state_that_is_kept_by_thread():
+    gains = collections.defaultdict(lambda: 2)
+    f = TinyJit(lambda x: x * gains[threading.get_ident()])
+    with ThreadPoolExecutor(1) as pool:
+        gains[pool.submit(threading.get_ident).result()] = 5
+        assert [f(Tensor([1.0])).item() for _ in range(4)] == [2] * 4
+        assert pool.submit(f, Tensor([1.0])).result().item() == 5
+
+
+def test_a_function_may_wait_for_a_loader_that_computes():
+    def load(i):
+        return (Tensor([float(i)]) * 2).realize()
+
+    with ThreadPoolExecutor(1) as pool, pytest.warns(JitWarning, match="another thread"):
+        f = TinyJit(lambda i: pool.submit(load, i).result(timeout=60) + 1)
+        assert [f(i).item() for i in range(4)] == [1, 3, 5, 7]
+
+
+def test_the_order_of_an_ordered_argument():
+    table = collections.OrderedDict(a=2, b=5)
+    f = TinyJit(lambda table: Tensor([next(iter(table.values()))]))
+    assert [f(table).item() for _ in range(3)] == [2] * 3
+    table.move_to_end("a")
+    assert f(table).item() == 5
 
 
 def test_attributes_of_an_argument():
@@ -539,6 +642,7 @@ HIDDEN = {
     "date": lambda: datetime.datetime.now().year,
     "entropy": lambda: np.random.default_rng().random() < 2,
     "new generator": lambda: random.Random().random() < 2,
+    "numpy's clock": lambda: np.datetime64("now"),
     "seeding": lambda: np.random.seed(0) or 1,
     "torch tensor": lambda: bool(_shared < 1),
     "large array": lambda: float(_large[0]),

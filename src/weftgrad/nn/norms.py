@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from weftgrad.errors import ShapeError
+from weftgrad.runtime.interrupts import Uninterrupted
 from weftgrad.settings import TRAINING
 from weftgrad.tensor import Tensor, dtypes
 from weftgrad.tensor.moments import moments_of
@@ -89,10 +90,11 @@ class BatchNorm:
         if count in (0, 1):
             raise ShapeError(f"BatchNorm needs several values per channel to train, not {x.shape}")
         unbiased = var * count / (count - 1)
-        batches = self.num_batches_tracked.assign(self.num_batches_tracked + 1)
-        share = 1 / batches.cast(mean.dtype) if self.momentum is None else self.momentum
-        for running, new in ((self.running_mean, mean), (self.running_var, unbiased)):
-            running.assign((running + (new - running) * share).cast(running.dtype))
+        with Uninterrupted():  # All three are of the same batch.
+            batches = self.num_batches_tracked.assign(self.num_batches_tracked + 1)
+            share = 1 / batches.cast(mean.dtype) if self.momentum is None else self.momentum
+            for running, new in ((self.running_mean, mean), (self.running_var, unbiased)):
+                running.assign((running + (new - running) * share).cast(running.dtype))
         for statistic in (self.running_mean, self.running_var, self.num_batches_tracked):
             compute_soon(statistic._cell.storage)  # This layer may be in no optimiser.
 

@@ -8,7 +8,6 @@ so an error never costs a tensor. Reading it would stall a GPU, so there it wait
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -28,22 +27,17 @@ class Check(NamedTuple):
     origin: str
 
 
-class _Unread(threading.local):
-    def __init__(self) -> None:
-        self.checks: list[tuple[Check, Mapping[Var, int], Buffer]] = []
-
-
-unread = _Unread()
+unread: list[tuple[Check, Mapping[Var, int], Buffer]] = []  # Under the devices' lock.
 
 
 def raise_failed_check(wait: bool = False) -> None:
     """Unless it may `wait`, it looks only if the host has run the last plan to its end."""
-    if not (checks := unread.checks):
+    if not unread:
         return
-    queues = Device[checks[-1][2].allocator.device].queues
-    if not (wait or queues is None or queues.holds_the_host or len(checks) > MOST_UNREAD):
+    queues = Device[unread[-1][2].allocator.device].queues
+    if not (wait or queues is None or queues.holds_the_host or len(unread) > MOST_UNREAD):
         return
-    unread.checks = []
+    checks, unread[:] = unread[:], []
     for check, variables, buffer in checks:
         buffer.read_into(memoryview(data := bytearray(buffer.nbytes)))
         distance, low = int.from_bytes(data, sys.byteorder), evaluate(check.low, variables)

@@ -9,6 +9,7 @@ This uses `_signal`, since the wrappers in `signal` would take longer than a sma
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 import threading
@@ -26,6 +27,7 @@ from types import FrameType
 from typing import Any
 
 _SIGNALS = sorted(valid_signals())
+_sigaction, _Action = ctypes.PyDLL(None).sigaction, ctypes.c_char * 256  # Larger than any struct.
 
 
 class _MainThread:
@@ -46,7 +48,7 @@ class _MainThread:
             ]
             self._handlers = handlers
         for relay in self.relays:
-            signal(relay.number, relay)
+            relay.set_handler(relay)
 
     def deliver_held(self) -> None:
         """As in Python itself, a signal that came several times is handled once."""
@@ -75,6 +77,15 @@ class _Relay:
 
     def __init__(self, number: int, handler: Callable[[int, FrameType | None], object]) -> None:
         self.number, self.handler = number, handler
+
+    def set_handler(self, handler: Any) -> None:
+        """Python also resets the handler in C, which `faulthandler` or asyncio may have changed."""
+        if self.handler is default_int_handler:
+            signal(self.number, handler)
+            return
+        _sigaction(self.number, None, action := _Action())
+        signal(self.number, handler)
+        _sigaction(self.number, action, None)
 
     def __call__(self, _: int, frame: FrameType | None) -> None:
         if _main.blocks and _cannot_raise_in(frame):
@@ -140,7 +151,7 @@ class Deferred:
             if not self._depth:
                 for relay in _main.relays:
                     if getsignal(relay.number) is relay:
-                        signal(relay.number, relay.handler)
+                        relay.set_handler(relay.handler)
         finally:
             del _main.blocks[self._depth :]
             if _main.held:

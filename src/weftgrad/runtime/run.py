@@ -90,7 +90,7 @@ class _Run:
             )
             bound = dict(zip(executable.variables, self._values, strict=True))
             for check, result in zip(self._checks, results[-len(self._checks) :], strict=True):
-                unread.checks.append((check, bound, result.parts[0]))
+                unread.append((check, bound, result.parts[0]))
 
     def stop(self) -> list[Buffer]:
         """Stand-ins for the results. Only they hold this run, so it ends when they do."""

@@ -20,7 +20,7 @@ from weftgrad.tensor import history
 from weftgrad.tensor.plans import Launch, Request, find_plan, graph_of
 from weftgrad.tensor.record import Record, stored
 from weftgrad.tensor.storage import Storage, publish_writes
-from weftgrad.tensor.tracing import current
+from weftgrad.tensor.tracing import Computations, current
 from weftgrad.tensor.transfers import (
     Place,
     devices_of,
@@ -37,7 +37,7 @@ MOST_INLINED = 2  # Times that a dear value which no tensor holds is computed an
 
 def compute(roots: Mapping[Record, Place], realize: bool) -> None:
     """Gives the roots their buffers, in one plan. `realize` also lets go of history."""
-    with LOCK, Deferred():
+    with Deferred(), LOCK:
         pending = {}
         for record, place in roots.items():
             if record.buffer is None:
@@ -50,7 +50,7 @@ def compute(roots: Mapping[Record, Place], realize: bool) -> None:
                 history.realize_again(record)
         if not pending:
             return
-        current.computations += 1
+        Computations.count += 1
         launch, regions, outputs, commit = _prepare(pending, realize)
         with Uninterrupted():
             commit()

@@ -65,6 +65,7 @@ class Storage(Cell):
         "value",
         "variable_since",
         "version",
+        "views",
     )
 
     def __init__(self, value: Record, device: Place | None) -> None:
@@ -81,6 +82,7 @@ class Storage(Cell):
         # from those from the second on still has its history: see `history.py`.
         self.variable_since = self.open_since = 0
         self.keeps_history_until = MOST_OPEN_WRITES  # A version.
+        self.views: WeakSet[View] | None = None  # Those that have outlived a write.
         self.earlier: list[weakref.ref[Record]] | None = None  # Values that await a gradient.
 
     @property
@@ -109,7 +111,11 @@ class Storage(Cell):
         self.value, value.owner = value, weakref.ref(self)
         self.version += 1
         if self.home is not None:
-            _away_from_home.add(weakref.ref(self))
+            _away_from_home.add(value.owner)
+        if self.views:  # Their old values would force a copy of this memory.
+            for view in self.views:
+                view._value = Record(view._value.hole)
+            self.views = None
         if provisional:
             return
         self.open_since, self.keeps_history_until = value.serial, self.version + MOST_OPEN_WRITES
@@ -176,14 +182,17 @@ class View(Cell):
     def value(self) -> Record:  # type: ignore[override]
         if self.storage.is_shared:
             self._forget_computed()
+        source = self._value  # Read first: a write in another thread may drop it.
         if self._version != self.storage.version:
             with LOCK:
-                source = self.storage.value
+                source, views = self.storage.value, self.storage.views or WeakSet()
+                self.storage.views = views
                 for view in self.chain():
                     if view._version != self.storage.version:
                         view.remember(view._over(source))
+                        views.add(view)
                     source = view._value
-        return self.value_in(trace) if (trace := current.trace) else self._value
+        return self.value_in(trace) if (trace := current.trace) else source
 
     def _forget_computed(self) -> None:
         """A view that has been read has a buffer of its own, which misses others' writes."""

@@ -147,12 +147,12 @@ class Tensor(CustomKernels, metaclass=_TensorType):
 
         An unrelated target gets zeros, whatever `materialize_grads` is.
         """
-        with LOCK, Deferred():
+        with Deferred(), LOCK:
             return gradients_for(self._backward(gradient, targets), targets)
 
     def backward(self, gradient: Self | None = None) -> Self:
         """Lazily adds to `grad` of every live float tensor that this one was computed from."""
-        with LOCK, Deferred():  # Threads that share a model add to the same gradients.
+        with Deferred(), LOCK:  # Threads that share a model add to the same gradients.
             self._accumulate(self._backward(gradient))
         if gradient is None and isinstance(self._cell, Storage):
             compute_soon(self._cell)

@@ -52,11 +52,14 @@ class Scope:
         current.scopes = current.scopes[:-1]
 
 
+class Computations:
+    count = 0  # How often records have been given their buffers, by any thread.
+
+
 class _Current(threading.local):
     trace: Trace | None = None
     scopes: tuple[Scope, ...] = ()
     describe_place: Callable[[], str] | None = None  # For errors, in place of the user's line.
-    computations = 0  # How often this thread has given records their buffers.
 
     def __init__(self) -> None:
         self.due: WeakSet[Any] = WeakSet()  # Storages: see `compute_soon`.

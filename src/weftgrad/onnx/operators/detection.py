@@ -86,7 +86,10 @@ def roi_align(
 
     rows, down = taps(1, output_height, x.shape[2])
     columns, across = taps(0, output_width, x.shape[3])
-    pixels, image = wide(x).permute(0, 2, 3, 1), images.reshape(count, 1, 1, 1, 1)
+    pixels, image = (
+        wide(x).permute(0, 2, 3, 1),
+        images._checked(x.shape[0]).reshape(count, 1, 1, 1, 1),
+    )
     terms = [
         pixels[image, i[:, :, :, None, None], j[:, None, None]]
         * (u[:, :, :, None, None] * v[:, None, None]).unsqueeze(-1)

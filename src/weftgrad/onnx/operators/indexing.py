@@ -24,6 +24,7 @@ from weftgrad.onnx.values import Value
 from weftgrad.settings import Context
 from weftgrad.tensor import Tensor
 
+_BAD_LENGTH = "the length {index} is out of bounds: it must be below {size}"
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
@@ -127,8 +128,11 @@ def one_hot(indices: Tensor, depth: float, values: Tensor, *, axis: int = -1) ->
 def reverse_sequence(
     x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Tensor:
-    time, ends = counting(x.shape[time_axis], time_axis, x.ndim), along(lengths, batch_axis, x.ndim)
-    return x.gather(time_axis, (time < ends).where(ends - 1 - time, time).expand(x.shape))
+    time, ends = (
+        counting(x.shape[time_axis], time_axis, x.ndim),
+        along(lengths._checked(x.shape[time_axis] + 1, message=_BAD_LENGTH), batch_axis, x.ndim),
+    )
+    return x._taken(time_axis, (time < ends).where(ends - 1 - time, time).expand(x.shape))
 
 
 @operator("TopK")
@@ -142,7 +146,7 @@ def top_k(
 @operator("Compress")
 def compress(x: Tensor, condition: Tensor, *, run: Run, axis: int | None = None) -> Tensor:
     x, axis = (x.flatten(), 0) if axis is None else (x, axis)
-    return take(x, axis, true_positions(condition[: x.shape[axis]], run))
+    return take(x, axis, true_positions(condition, run))
 
 
 @operator("NonZero")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from types import MethodType
 from typing import Any
 
@@ -19,6 +20,11 @@ _guarded_settings = settings.Snapshot(
     *(s for s in settings.SETTINGS.values() if s.name not in _UNGUARDED)
 )
 _PRIVATE = {"_cell", *(name for name in dir(Tensor) if name.startswith("_"))}
+
+
+def own_attributes(tensor: Tensor) -> dict[str, Any]:
+    """Those that the program has set."""
+    return {name: x for name, x in tensor.__dict__.items() if name not in _PRIVATE}
 
 
 class _Same:
@@ -59,7 +65,8 @@ class Arguments:
             items = tuple.__iter__(item) if issubclass(cls, tuple) else list.__iter__(item)
             return self._kind_of(item), *map(self._describe, items)
         if issubclass(cls, dict):
-            keys, values = dict.keys(item), dict.values(item)
+            base = OrderedDict if issubclass(cls, OrderedDict) else dict
+            keys, values = base.keys(item), base.values(item)
             return self._kind_of(item), *map(self._describe, (*keys, *values))
         if issubclass(cls, Index):
             value_of(item)  # Raises for a variable that is not bound.
@@ -78,8 +85,8 @@ class Arguments:
         self._numbers[id(tensor)] = len(self.tensors)
         self.tensors.append(tensor)
         cell, more = tensor._cell, None
-        if len(attributes := tensor.__dict__) > 1 or type(tensor) is not Tensor:
-            own = {name: x for name, x in attributes.items() if name not in _PRIVATE}
+        if len(tensor.__dict__) > 1 or type(tensor) is not Tensor:
+            own = own_attributes(tensor)
             if own or type(tensor) is not Tensor:
                 more = self._describe((type(tensor), own))
         if cell.requires_grad:  # Its gradient has to land on this very tensor.

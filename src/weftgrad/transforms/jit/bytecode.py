@@ -6,68 +6,14 @@ import dis
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import pairwise, takewhile
 from types import CodeType
 from typing import Any, NamedTuple
 
 _LOADS_GLOBAL = "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"
-_USES_GLOBAL = *_LOADS_GLOBAL, "STORE_GLOBAL", "DELETE_GLOBAL"
 _NO_EFFECT = "PRECALL", "KW_NAMES", "EXTENDED_ARG", "NOP", "PUSH_NULL"
 # These look up attributes in C, by names that may have been computed.
 _REFLECTION = frozenset({"attrgetter", "methodcaller", "__getattribute__"})
 ATTRIBUTE_HOOKS = "__getattr__", "__getattribute__"
-
-
-class Names(NamedTuple):
-    globals: tuple[
-        tuple[str, ...], ...
-    ]  # Each use of one, and the attributes taken straight off it.
-    imports: tuple[str, ...]
-    attributes: frozenset[str]
-    opened: tuple[str, ...]  # The parameters whose `__dict__` it takes.
-    reads_any_attribute: bool
-
-
-@lru_cache(maxsize=4096)
-def names_in(code: CodeType) -> Names:
-    """Not those of nested functions, which count only if they run."""
-    instructions = _instructions(code)
-    named = [i for i in instructions if i.opcode in dis.hasname]
-    used = [
-        (i.argval, *(x.argval for x in takewhile(_loads_attribute, instructions[at + 1 : at + 9])))
-        for at, i in enumerate(instructions)
-        if i.opname in _USES_GLOBAL
-    ]
-    attributes = {i.argval for i in named if "ATTR" in i.opname or "METHOD" in i.opname}
-    attributes |= {i.argval for i in named if i.opname == "IMPORT_FROM"}
-    for text in code.co_consts:
-        if isinstance(text, str):
-            attributes.update(re.findall(r"\.(\w+)(?=[^{\s]*\})", text))  # "{0.name}".format(x)
-
-    rebound = {i.argval for i in instructions if i.opname in ("STORE_FAST", "STORE_DEREF")}
-    fixed = set(code.co_varnames[: code.co_argcount]) - rebound
-    pairs = pairwise(instructions)
-    owners = [a for a, b in pairs if b.opname == "LOAD_ATTR" and b.argval == "__dict__"]
-    opened = [i.argval for i in owners if _loads_local(i) and i.argval in fixed]
-    reflects = code.co_name not in ATTRIBUTE_HOOKS and not _REFLECTION.isdisjoint(code.co_names)
-    has_class_pattern = any(i.opname == "MATCH_CLASS" for i in instructions)
-    return Names(
-        tuple(dict.fromkeys(used)),
-        tuple(i.argval for i in named if i.opname == "IMPORT_NAME"),
-        frozenset(attributes - {"__dict__"}),
-        tuple(opened),
-        reflects or has_class_pattern or len(opened) < len(owners),
-    )
-
-
-def lines_using(code: CodeType, name: str) -> list[tuple[bool, int]]:
-    """Whether each use of the name is a write, and its line."""
-    return [
-        (i.opname.startswith("STORE"), i.positions.lineno)
-        for i in _instructions(code)
-        if i.opname != "LOAD_CONST" and isinstance(i.argval, str) and i.argval == name
-        if i.positions and i.positions.lineno
-    ]
 
 
 class Constant(NamedTuple):
@@ -80,6 +26,72 @@ class Path(NamedTuple):
     variable: str
     is_global: bool
     attributes: tuple[str, ...]
+
+
+class Names(NamedTuple):
+    globals: tuple[str, ...]
+    imports: tuple[str, ...]
+    paths: tuple[Path, ...]  # From variables that have their values when the function starts.
+    loose: frozenset[str]  # The attributes that it takes of anything else, or "*" for all.
+    stored_variables: frozenset[str]  # Globals, and those of closures.
+    stored_attributes: frozenset[str]
+
+
+@lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> Names:
+    """Not those of nested functions, which count only if they run."""
+    instructions = _instructions(code)
+
+    def arguments_of(*opnames: str) -> list[Any]:
+        return list(dict.fromkeys(i.argval for i in instructions if i.opname in opnames))
+
+    count = code.co_argcount + code.co_kwonlyargcount
+    fixed = {*code.co_varnames[:count], *code.co_freevars}
+    fixed -= {*arguments_of("STORE_FAST", "STORE_DEREF")}
+    paths: list[Path] = []
+    loose, is_on_a_path = _names_for_c(code, instructions), False
+    for i in instructions:
+        if not _uses_attribute(i):
+            is_global = i.opname == "LOAD_GLOBAL"
+            if is_on_a_path := is_global or (_loads_local(i) and i.argval in fixed):
+                paths.append(Path(i.argval, is_global, ()))
+        elif is_on_a_path and not i.is_jump_target and "SUPER" not in i.opname:
+            paths[-1] = paths[-1]._replace(attributes=(*paths[-1].attributes, i.argval))
+            is_on_a_path = i.opname.startswith("LOAD")
+        else:
+            loose.add("*" if i.argval == "__dict__" else i.argval)
+            is_on_a_path = False
+    return Names(
+        tuple(arguments_of(*_LOADS_GLOBAL, "STORE_GLOBAL", "DELETE_GLOBAL")),
+        tuple(arguments_of("IMPORT_NAME")),
+        tuple(path for path in dict.fromkeys(paths) if path.attributes),
+        frozenset(loose),
+        frozenset(arguments_of("STORE_GLOBAL", "STORE_DEREF")),
+        frozenset(arguments_of("STORE_ATTR", "DELETE_ATTR")),
+    )
+
+
+def _names_for_c(code: CodeType, instructions: Sequence[dis.Instruction]) -> set[str]:
+    """Attributes that it may have C look up, which Python does not report."""
+    texts = [x for item in code.co_consts for x in (item if type(item) is tuple else [item])]
+    texts = [text for text in texts if isinstance(text, str)]
+    names = {x for text in texts for x in re.findall(r"\.(\w+)(?=[^{\s]*\})", text)}  # "{0.name}"
+    if any(i.opname == "MATCH_CLASS" for i in instructions):
+        names.update(texts, ["__match_args__"])
+    reflects = code.co_name not in ATTRIBUTE_HOOKS and not _REFLECTION.isdisjoint(code.co_names)
+    # The low bit is set where a global is loaded to be called, and not to be passed to `map`.
+    loaded = {i.argval for i in instructions if i.opname == "LOAD_GLOBAL" and not (i.arg or 0) & 1}
+    return names | {"*"} if reflects or loaded & {"getattr", "hasattr", "vars"} else names
+
+
+def lines_using(code: CodeType, name: str) -> list[tuple[bool, int]]:
+    """Whether each use of the name is a write, and its line."""
+    return [
+        (i.opname.startswith("STORE"), i.positions.lineno)
+        for i in _instructions(code)
+        if i.opname != "LOAD_CONST" and isinstance(i.argval, str) and i.argval == name
+        if i.positions and i.positions.lineno
+    ]
 
 
 @lru_cache(maxsize=4096)
@@ -113,8 +125,8 @@ def _simple(expression: Sequence[dis.Instruction]) -> Constant | Path | None:
     return None
 
 
-def _loads_attribute(instruction: dis.Instruction) -> bool:
-    return instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and instruction.argval != "__dict__"
+def _uses_attribute(instruction: dis.Instruction) -> bool:
+    return "_ATTR" in instruction.opname or instruction.opname in ("LOAD_METHOD", "IMPORT_FROM")
 
 
 def _loads_local(instruction: dis.Instruction) -> bool:

@@ -11,11 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from weftgrad.errors import JitError
 from weftgrad.graph.primitives import Detach
-from weftgrad.ir.dtype import DType
 from weftgrad.ir.index import Bound, Index
 from weftgrad.ir.node import substitute
 from weftgrad.ir.plan import Placement
@@ -38,7 +34,6 @@ from weftgrad.tensor.transfers import Place, devices_of, place_of, wanted_device
 from weftgrad.transforms.jit.stand_ins import Owner, StandIn, leaks_gradient, traced_cell
 from weftgrad.transforms.trees import map_results
 
-_PLAIN_RESULTS = int, float, complex, str, bytes, type(None), np.generic, Index, DType
 _NOT_KEPT = (
     "this gradient was made inside a jitted function, which does not compute it unless the tensor "
     "has requires_grad=True or the function realizes its grad"
@@ -52,11 +47,17 @@ def _cell_of(owner: Owner, arguments: Sequence[Tensor]) -> Cell:
 class _Result:
     """Stands for a tensor among what the function returned."""
 
-    def __init__(self, output: int, device: Place | None, is_weak: bool) -> None:
-        self.output, self.device, self.is_weak = output, device, is_weak
+    def __init__(
+        self, output: int, device: Place | None, is_weak: bool, grad: Tensor | None
+    ) -> None:
+        self.output, self.device, self.is_weak, self.grad = output, device, is_weak, grad
 
     def __repr__(self) -> str:
         return f"<output {self.output} on {self.device}, weak={self.is_weak}>"
+
+
+def _not_kept(like: Record) -> Tensor:
+    return Tensor._of(Record(Unavailable(like.dtype, like.shape, _NOT_KEPT)), None)
 
 
 def _grad_kind(grad: Tensor | None) -> Any:
@@ -78,9 +79,7 @@ def _gradients_set(
             if cell.requires_grad or not any_tracked or grad._value in trace.realized:
                 grad = add_result(grad)
             else:
-                grad = Tensor._of(
-                    Record(Unavailable(grad._value.dtype, grad.shape, _NOT_KEPT)), None
-                )
+                grad = _not_kept(grad._value)
         grads.append((cell, grad))
     return grads
 
@@ -184,20 +183,15 @@ class Capture:
             Request(order, leaves, self.outputs, places, self.placements, self.writes, steady)
         )
 
-    def _add_output(self, trace: Trace, cell: Cell, is_weak: bool) -> _Result:
+    def _add_result(self, trace: Trace, stand_ins: Iterable[StandIn], item: Any) -> Any:
+        if not isinstance(item, Tensor):
+            return item
+        cell = traced_cell(item, stand_ins)
         self.outputs.append(cell.value_in(trace) if isinstance(cell, View) else cell.value)
         self._places.append(cell.device)
-        return _Result(len(self.outputs) - 1, cell.device, is_weak)
-
-    def _add_result(self, trace: Trace, stand_ins: Iterable[StandIn], item: Any) -> Any:
-        if isinstance(item, Tensor):
-            return self._add_output(trace, traced_cell(item, stand_ins), item._weak)
-        if isinstance(item, _PLAIN_RESULTS):
-            return item
-        raise JitError(
-            "a jitted function may return tensors, numbers and strings, also within tuples, lists, "
-            f"dicts and dataclasses, but not {type(item).__name__}"
-        )
+        has_grad = cell.grad is not None and cell.serial > trace.start
+        grad = _not_kept(cell.value) if has_grad else None
+        return _Result(len(self.outputs) - 1, cell.device, item._weak, grad)
 
     def _find_inputs(
         self, trace: Trace
@@ -324,6 +318,7 @@ class Capture:
                 tensor = Tensor._of(outputs[item.output], item.device)
                 if item.is_weak:
                     tensor._weak = True
+                tensor._cell.grad = item.grad
                 return tensor
             return substitute(item, rebound) if isinstance(item, Index) else item
 

@@ -30,12 +30,13 @@ from weftgrad.runtime.prepared import Prepared
 from weftgrad.tensor.storage import Cell
 from weftgrad.tensor.tensor import Tensor
 from weftgrad.tensor.tracing import current
+from weftgrad.transforms.jit.activity import Activity, Obstacle
 from weftgrad.transforms.jit.arguments import Arguments
 from weftgrad.transforms.jit.capture import Capture
 from weftgrad.transforms.jit.guard import Guard
 from weftgrad.transforms.jit.natives import name_of
 from weftgrad.transforms.jit.traced_call import TracedCall
-from weftgrad.transforms.jit.watch import Activity, Obstacle, Watch
+from weftgrad.transforms.jit.watch import Watch
 
 R = TypeVar("R")
 MOST_SIGNATURES = 64
@@ -79,7 +80,7 @@ class _Signature:
     variants: list[_Variant] = field(default_factory=list)  # The newest first.
     misses: int = 0  # Calls in a row that no variant fitted.
     obstacles: int = 0  # Watched traces in a row that had one.
-    keeps_tensors: bool = False  # No capture could put new ones in their place.
+    is_uncapturable: bool = False  # Even for one call: it keeps tensors, or returns older objects.
     guard: Guard | None = None  # Of the last watched trace.
     # The fingerprints of recent ones, each with the Variables that all like it had one value for.
     seen: list[tuple[Any, list[Bound | None]]] = field(default_factory=list)
@@ -114,7 +115,8 @@ class TinyJit(Generic[R]):
         self._activity = Activity()  # Of all watched traces: what the next is expected to run.
         self._packed: Recent[Executable, Prepared] = Recent(MOST_VARIANTS)  # For traces to share.
         self._first_values: dict[weakref.ref[Cell], int] = {}
-        self._is_repeatable = self._has_warned = False
+        self._is_repeatable = self._has_warned = self._waits_for_others = False
+        self._tensors_made = 0  # The most in one trace.
         self._traces_in_a_row = 0
 
     @property
@@ -132,8 +134,11 @@ class TinyJit(Generic[R]):
         is_on, checks_itself = _own_settings()
         if current.trace or current.scopes or not is_on:  # It is part of another transform's graph.
             return self._function(*args, **kwargs)
+        if self._waits_for_others:  # A trace would keep them from computing.
+            self.cnt += 1
+            return self._function(*args, **kwargs)
         result: R
-        with LOCK, Deferred():
+        with Deferred(), LOCK:
             self.cnt += 1
             call = Arguments(args, kwargs)
             signature = self._signatures.get(call.key)
@@ -147,7 +152,7 @@ class TinyJit(Generic[R]):
                     self._has_warned = True
                     warnings.warn(f"{self._name} {complaint}", JitWarning, stacklevel=2)
                 return result
-            self._traces_in_a_row = signature.misses = 0
+            self._traces_in_a_row = signature.misses = signature.obstacles = 0
             if checks_itself:
                 return self._check(call, variant)
             cells = variant.capture.cells(call.tensors)
@@ -170,6 +175,7 @@ class TinyJit(Generic[R]):
 
     def _check(self, call: Arguments, variant: _Variant) -> R:
         traced = TracedCall(self._function, call, None)
+        traced.look_at_result()
         if traced.entanglement:
             return traced.finish()  # type: ignore[no-any-return]
         capture = self._capture(traced, variant.capture.steady.__contains__)
@@ -198,8 +204,8 @@ class TinyJit(Generic[R]):
                 f"has been traced {PATIENCE} times in a row: {cause}. Pass what changes as a "
                 "Tensor or a bound Variable."
             )
-        if signature.misses > PATIENCE:
-            is_watched = signature.misses % WATCH_EVERY == 0
+        if signature.misses > PATIENCE or signature.obstacles >= MOST_OBSTACLES:
+            is_watched = signature.misses % WATCH_EVERY < 2  # It may take two to agree.
         else:
             is_watched = signature.misses > 1 or self._traces_in_a_row <= PATIENCE
         if not is_watched:
@@ -207,7 +213,8 @@ class TinyJit(Generic[R]):
 
         result, obstacle = self._trace_watched(call, signature)
         signature.obstacles = signature.obstacles + 1 if obstacle and obstacle.is_lasting else 0
-        if obstacle and (complaint or signature.obstacles == MOST_OBSTACLES):
+        is_sure = signature.obstacles == MOST_OBSTACLES or self._waits_for_others
+        if obstacle and (complaint or is_sure):
             where = " ({}:{})".format(*obstacle.line) if obstacle.line else ""
             complaint = (
                 f"runs its Python on every call, because it {obstacle.deed}{where}. Its results "
@@ -218,7 +225,8 @@ class TinyJit(Generic[R]):
 
     def _trace_unwatched(self, call: Arguments, signature: _Signature) -> Any:
         traced = TracedCall(self._function, call, None)
-        if traced.entanglement or signature.keeps_tensors:
+        traced.look_at_result()
+        if traced.entanglement or signature.is_uncapturable:
             return traced.finish()
         capture = self._capture(traced, self._is_steady)
         kept = traced.kept()
@@ -227,10 +235,14 @@ class TinyJit(Generic[R]):
 
     def _trace_watched(self, call: Arguments, signature: _Signature) -> tuple[Any, Obstacle | None]:
         roots = [(_label(x), x) for x in (self._function, *call.objects)]
-        before = Guard(roots, self._activity)
+        before = Guard(roots, self._activity, self._tensors_made)
         traced = TracedCall(self._function, call, watch := Watch())
-        after = Guard(roots, watch.activity)
-        self._activity = watch.activity | (Activity() if before.is_cut_short else self._activity)
+        self._tensors_made = max(self._tensors_made, traced.tensors_made)
+        self._waits_for_others = traced.waits_for_others
+        after = Guard(roots, watch.activity, self._tensors_made)
+        earlier_activity = Activity() if before.is_cut_short else self._activity
+        self._activity = earlier_activity.merged(watch.activity, after.objects)
+        traced.look_at_result(after.objects)
 
         obstacle = after.obstacle(before)
         kept = [label for label, tensor in after.tensors.values() if traced.has_made(tensor)]
@@ -242,8 +254,9 @@ class TinyJit(Generic[R]):
             obstacle = Obstacle(traced.entanglement, is_lasting=False)
         is_pure = obstacle is None and after.is_covered_by(before)
         del before  # It holds tensors that the call may have dropped, and so their old values.
-        signature.keeps_tensors, signature.guard = bool(kept), None if obstacle else after
-        if kept or traced.entanglement:
+        signature.guard = None if obstacle else after
+        signature.is_uncapturable = bool(kept or traced.entanglement)
+        if signature.is_uncapturable:
             return traced.finish(), obstacle
 
         capture = self._capture(traced, self._is_steady)
@@ -277,7 +290,7 @@ class TinyJit(Generic[R]):
     ) -> Any:
         result = capture.replay(call.tensors, call.bounds)
         if kept:  # Left lazy, they would hold on to this call's weights.
-            signature.keeps_tensors = True
+            signature.is_uncapturable = True
             Tensor.realize(*kept)
         return result
 

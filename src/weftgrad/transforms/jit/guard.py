@@ -10,16 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from weftgrad.transforms.jit.walk import ABSENT, Kind, Reading, Walk
-from weftgrad.transforms.jit.watch import Activity, Obstacle
+from weftgrad.transforms.jit.activity import Activity, Obstacle
+from weftgrad.transforms.jit.walk import ABSENT, PLAIN_TYPES, Kind, Reading, Walk
 
-_SCALARS = {id(kind) for kind in (bool, int, float, complex, str, bytes, type(None))}
 # What a reading raises if a variable is gone, a class has changed, or a thread is writing.
 _UNREADABLE = AttributeError, LookupError, TypeError, ValueError, RuntimeError
 
 
 def is_scalar(thing: Any) -> bool:
-    return id(type(thing)) in _SCALARS or issubclass(type(thing), np.number | np.bool_ | np.str_)
+    return id(type(thing)) in PLAIN_TYPES or issubclass(type(thing), np.number | np.bool_ | np.str_)
 
 
 def same_value(a: Any, b: Any) -> bool:
@@ -42,9 +41,12 @@ def _agree(kind: Kind, a: Any, b: Any) -> bool:
 class Guard:
     """It is checked on every call, so each kind of reading is repeated by a loop that runs in C."""
 
-    def __init__(self, roots: Iterable[tuple[str, Any]], activity: Activity) -> None:
-        self._activity, self._walk = activity, Walk(roots, activity)
+    def __init__(
+        self, roots: Iterable[tuple[str, Any]], activity: Activity, tensors_made: int
+    ) -> None:
+        self._activity, self._walk = activity, Walk(roots, activity, tensors_made)
         self.tensors, self.is_cut_short = self._walk.tensors, self._walk.is_cut_short
+        self.objects = self._walk.visited  # By id.
         by_kind: dict[Kind, list[Reading]] = {kind: [] for kind in Kind}
         for reading in self._walk.readings.values():
             by_kind[reading.kind].append(reading)

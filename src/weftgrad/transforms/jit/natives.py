@@ -28,12 +28,12 @@ _PURE_PACKAGES = frozenset(
 )
 _PURE_FUNCTIONS = frozenset(
     """sys.intern sys._getframe sys._getframemodulename sys.exc_info sys.getrecursionlimit
-    posix.fspath posix._path_normpath _thread.allocate_lock _thread.get_ident""".split()
+    posix.fspath posix._path_normpath _thread.allocate_lock""".split()
 )
 # The exceptions, among both functions and methods. `print` is not one: it alone may be skipped.
 _IMPURE_NAMES = frozenset(
     """open input eval exec globals breakpoint __import__ now utcnow today fromfile tofile dump
-    _load_from_filelike cache_clear""".split()
+    _load_from_filelike cache_clear locked""".split()
 )
 
 # Their instances hold nothing that could change a later call.
@@ -44,7 +44,7 @@ _INERT_TYPES = frozenset(
     datetime.time datetime.timedelta datetime.tzinfo types.GenericAlias types.UnionType
     typing.TypeVar typing.Union collections._tuplegetter _collections._tuplegetter
     functools._lru_list_elem _thread.lock _thread.RLock numpy.dtype PyCapsule
-    torch.dtype torch.device""".split()
+    torch.dtype torch.device _abc._abc_data""".split()
 )
 # Their instances never change, and the garbage collector knows all that they refer to.
 _TRANSPARENT_TYPES = frozenset(

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from weftgrad.errors import JitError
 from weftgrad.ir.node import postorder
-from weftgrad.runtime.device import Device
+from weftgrad.runtime.device import LOCK, Device
 from weftgrad.runtime.interrupts import Interruptible, Uninterrupted
 from weftgrad.tensor.realize import compute
 from weftgrad.tensor.record import Record, Unavailable, next_serial
 from weftgrad.tensor.snapshots import checksum
 from weftgrad.tensor.storage import Cell
 from weftgrad.tensor.tensor import Tensor
-from weftgrad.tensor.tracing import Trace, current
+from weftgrad.tensor.tracing import Computations, Trace, current
 from weftgrad.transforms.jit.arguments import Arguments
 from weftgrad.transforms.jit.capture import Capture
+from weftgrad.transforms.jit.results import unrepeatable_part
 from weftgrad.transforms.jit.stand_ins import Owner, StandIn, leaks_gradient, traced_cell
 from weftgrad.transforms.jit.watch import Watch
 from weftgrad.transforms.trees import leaves_of, map_results
@@ -31,6 +32,7 @@ class TracedCall:
     ) -> None:
         self._arguments, self._watch = arguments, watch
         self.entanglement: str | None = None  # What it did that no capture can do.
+        self.waits_for_others, self._is_result_plain = False, True
         with Uninterrupted():
             # A tensor that requires a gradient is part of the key, and is used as it is.
             numbered = enumerate(arguments.tensors)
@@ -39,7 +41,8 @@ class TracedCall:
             for i, stand_in in self._standing.items():
                 arguments.tensors[i]._cell = stand_in
             current.trace = self._trace = Trace(prepare_gradient=self._prepare_gradient)
-            self._trace.checksums = {} if watch else None
+            if watch:
+                self._trace.checksums, watch.before_waiting = {}, self._let_others_compute
             try:
                 with watch or nullcontext(), Interruptible(self._suspended):
                     self._returned = function(*arguments.args, **arguments.kwargs)
@@ -48,6 +51,8 @@ class TracedCall:
                 raise
             finally:
                 current.trace = self._trace.prepare_gradient = None
+                if self.waits_for_others:
+                    LOCK.acquire()
             self._leave_arguments()
 
         if any(checksum(x) != first for x, first in (self._trace.checksums or {}).items()):
@@ -67,18 +72,28 @@ class TracedCall:
 
     # ---- While it runs ----
 
+    def _let_others_compute(self) -> None:
+        """The function may wait for a thread that needs the lock, as a data loader's does."""
+        if not self.waits_for_others:
+            self.waits_for_others, self.entanglement = True, "works with another thread"
+            LOCK.release()
+
     @contextmanager
     def _suspended(self) -> Iterator[None]:
         """For a signal's handler, which finds tensors as the plain function leaves them."""
         trace, scopes = current.trace, current.scopes
-        marks = next_serial() + 1, current.computations
+        marks = next_serial() + 1, Computations.count
         with self._watch.paused() if self._watch else nullcontext():
             current.trace, current.scopes = None, ()
+            if holds_lock := not self.waits_for_others:
+                LOCK.release()  # The handler may have a thread do the saving.
             try:
                 yield
             finally:
+                if holds_lock:
+                    LOCK.acquire()
                 current.trace, current.scopes = trace, scopes
-                if (next_serial(), current.computations) != marks:
+                if (next_serial(), Computations.count) != marks:
                     self.entanglement = "was interrupted by a signal's handler that uses tensors"
 
     def _prepare_gradient(self, reached: Iterable[Cell], targets: Iterable[Cell]) -> bool:
@@ -131,6 +146,15 @@ class TracedCall:
 
     # ---- Ending it ----
 
+    @property
+    def tensors_made(self) -> int:
+        return len(self._trace.made)
+
+    def look_at_result(self, older: Container[int] = ()) -> None:
+        """Call it before `capture`. `older` has the ids of objects that the call did not make."""
+        if part := unrepeatable_part(self._returned, self._trace.start, older):
+            self._is_result_plain, self.entanglement = False, f"returns {part}"
+
     def has_made(self, tensor: Tensor) -> bool:
         return tensor._cell.serial > self._trace.start
 
@@ -160,7 +184,7 @@ class TracedCall:
             roots[copy._value] = copy.device
             return copy
 
-        returned = map_results(result, self._returned)
+        returned = map_results(result, self._returned) if self._is_result_plain else self._returned
         for storage in trace.written:
             if not isinstance(storage, StandIn):
                 storage.set(storage.value)  # It is no longer provisional.

@@ -1,21 +1,23 @@
 """Finds the Python state that a call may have read, given the code that it ran.
 
 From the function and the globals of that code, it follows the items of containers, the closures of
-functions that ran, and those attributes that any of the code names. Functions that did not run are
-not entered, so the result does not grow with the libraries in reach. Objects are read through the
-slots of their native base classes, so no property, `__getattr__` or `__iter__` of theirs runs.
+functions that ran, and the attributes that the code may have looked up. Other functions are not
+entered, so the result does not grow with the libraries in reach. Objects are read through the slots
+of their native base classes, so no property, `__getattr__` or `__iter__` of theirs runs.
 """
 
 from __future__ import annotations
 
 import enum
 import gc
+import inspect
 import operator
 import pickle
 import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from functools import partial
+from threading import get_ident
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -23,6 +25,7 @@ from types import (
     GetSetDescriptorType,
     MemberDescriptorType,
     ModuleType,
+    SimpleNamespace,
 )
 from typing import Any, NamedTuple
 
@@ -31,10 +34,11 @@ import numpy as np
 from weftgrad.settings import Setting, getenv
 from weftgrad.tensor.tensor import Tensor
 from weftgrad.transforms.jit import natives
+from weftgrad.transforms.jit.activity import EVERY, Activity
 from weftgrad.transforms.jit.bytecode import names_in
 from weftgrad.transforms.jit.natives import full_name, module_of, mro_of, name_of, namespace_of
-from weftgrad.transforms.jit.watch import (
-    Activity,
+from weftgrad.transforms.jit.origins import (
+    is_library,
     is_own,
     is_standard,
     is_tensor_code,
@@ -43,11 +47,13 @@ from weftgrad.transforms.jit.watch import (
 )
 
 # Checking more than this on every call would take longer than running the Python.
-MOST_VALUES = 200_000
+MOST_READINGS = 5_000
+MORE_FOR_EACH_TENSOR = 30  # That the call makes, since a long trace is worth a long guard.
+ITEMS_PER_READING = 20
 MOST_BYTES = 16 << 20
 
 ABSENT = object()
-_PLAIN = {id(kind) for kind in (bool, int, float, complex, str, bytes, type(None))}
+PLAIN_TYPES = {id(kind) for kind in (bool, int, float, complex, str, bytes, type(None))}
 _contents = operator.attrgetter("cell_contents")
 _FUNCTION_PARTS = [operator.attrgetter(x) for x in ("__code__", "__defaults__", "__kwdefaults__")]
 _TENSOR_PARTS = [operator.attrgetter(x) for x in ("_cell", "_cell.requires_grad")]
@@ -92,23 +98,35 @@ def _buffer_contents(memory: Any) -> bytes:
         return view.tobytes()
 
 
-def _cached_objects(cache: Any) -> list[int]:
-    return sorted(map(id, gc.get_referents(cache)))
+def _cached_objects(cache: Any) -> list[Any]:
+    held = gc.get_referents(cache)
+    return [x for part in held for x in (part.values() if type(part) is dict else [part])]
+
+
+def _still_has(held: list[Any], cache: Any) -> bool:
+    return {*map(id, held)} <= {*map(id, _cached_objects(cache))}
+
+
+def _is_special(name: Any) -> bool:
+    return type(name) is str and name[:2] == name[-2:] == "__"
 
 
 class Walk:
-    def __init__(self, roots: Iterable[tuple[str, Any]], activity: Activity) -> None:
+    def __init__(
+        self, roots: Iterable[tuple[str, Any]], activity: Activity, tensors_made: int
+    ) -> None:
         self.readings: dict[tuple[int, Any], Reading] = {}  # By the owner's id, and the part of it.
         self.tensors: dict[int, tuple[str, Tensor]] = {}
         self.opaque: tuple[str, str] | None = None  # A label, and why that cannot be guarded.
         self.is_cut_short = False
         self.visited: dict[int, Any] = {}  # It holds them, so that no id is used again.
 
-        self._activity, self._values, self._bytes = activity, 0, 0
+        self._activity, self._bytes_left = activity, MOST_BYTES
+        self._readings_left = float(MOST_READINGS + MORE_FOR_EACH_TENSOR * tensors_made)
         self._ran = {id(code) for code, _ in activity.code.values()}
-        names = [names_in(code) for code, _ in activity.code.values()]
-        self._names = activity.names.union(*(x.attributes for x in names))
-        self._reads_any = activity.reads_any_attribute or any(x.reads_any_attribute for x in names)
+        self._names = activity.names_for_any_object()
+        if activity.asks_for_its_thread:
+            self._note("the thread", (0, get_ident), Kind.EQUAL, operator.call, get_ident)
         self._bases: dict[int, type] = {}
         self._queue = deque(roots)
         self._drain()  # First, so that objects are named as the function itself knows them.
@@ -128,7 +146,7 @@ class Walk:
                 self._visit(label, thing)
 
     def _follow(self, label: str, thing: Any) -> None:
-        if id(type(thing)) not in _PLAIN and thing is not ABSENT:
+        if id(type(thing)) not in PLAIN_TYPES and thing is not ABSENT:
             self._queue.append((label, thing))
 
     def _note(self, label: str, key: tuple[int, Any], kind: Kind, read: Any, argument: Any) -> Any:
@@ -144,11 +162,17 @@ class Walk:
     def _note_object(self, label: str, owner: Any, part: Any, read: Any, argument: Any) -> None:
         self._follow(label, self._note(label, (id(owner), part), Kind.OBJECT, read, argument))
 
-    def _spend(self, label: str, values: int, nbytes: int = 0) -> bool:
-        self._values, self._bytes = self._values + values, self._bytes + nbytes
-        if not self.is_cut_short and (self._values > MOST_VALUES or self._bytes > MOST_BYTES):
+    def _spend(self, label: str, readings: float, nbytes: int = 0) -> bool:
+        self._readings_left -= readings
+        self._bytes_left -= nbytes
+        if not self.is_cut_short and min(self._readings_left, self._bytes_left) < 0:
             self.is_cut_short, self.opaque = True, (label, "is too large to check on every call")
         return not self.is_cut_short
+
+    def _mentions(self, *names: str) -> bool:
+        return any(
+            name in code.co_names for code, _ in self._activity.code.values() for name in names
+        )
 
     def _refuse(self, label: str, why: str) -> None:
         self.opaque = self.opaque or (label, why)
@@ -160,8 +184,8 @@ class Walk:
             return
         names, get = names_in(code), partial(dict.get, namespace)
         get = namespace.get if type(namespace) is dict else get  # type: ignore[assignment]
-        for path in names.globals:
-            self._visit_global(namespace, get, *path)
+        for name in names.globals:
+            self._note_object(name, namespace, name, get, name)
         package = str(get("__package__") or "").split(".")
         for name in names.imports:
             # The statement's level is not known here, so all that it may mean are followed.
@@ -170,22 +194,14 @@ class Walk:
                 if meaning in sys.modules:
                     self._note_object(meaning, sys.modules, meaning, sys.modules.get, meaning)
 
-    def _visit_global(self, namespace: dict[str, Any], get: Any, name: str, *rest: str) -> None:
-        """A module that is only the way to one of its attributes, as in `np.pi`, gives no more."""
-        value = self._note(name, (id(namespace), name), Kind.OBJECT, get, name)
-        if rest and type(value) is ModuleType and rest[0] in (inner := vars(value)):
-            if not is_tensor_code(module_name(inner)):
-                self._visit_global(inner, inner.get, *rest)
-        else:
-            self._follow(name, value)
-
     def _visit_patches(self) -> None:
         """Programs add and replace Tensor's methods. An operator's name is in no code."""
         namespace = namespace_of(Tensor)
         self._note("the methods of Tensor", (id(Tensor), len), Kind.EQUAL, len, namespace)
+        wanted = self._wanted(Tensor, namespace)
         for name, value in namespace.items():
             has_run = type(value) is FunctionType and id(value.__code__) in self._ran
-            if has_run or name in self._names:
+            if has_run or name in wanted:
                 self._note_object(f"Tensor.{name}", Tensor, name, namespace.get, name)
 
     def _visit_stray_closures(self) -> None:
@@ -237,7 +253,8 @@ class Walk:
             self._visit_dict(label, thing, thing.__dict__)
             self._follow(name_of(cls), cls)
         elif is_tensor_code(module_of(cls)):
-            self._follow(label, getattr(thing, "__dict__", {}).get("__wrapped__"))
+            for name in ("__wrapped__", "_options"):  # What a transform was given.
+                self._follow(label, getattr(thing, "__dict__", {}).get(name))
         elif thing is sys.modules:  # Libraries only ask it which others are there.
             ran = self._activity.code.values()
             if any("modules" in code.co_names for code, where in ran if is_the_users(code, where)):
@@ -255,11 +272,13 @@ class Walk:
 
     def _visit_class(self, cls: type) -> None:
         module, label = module_of(cls), name_of(cls)
+        if cls is np.datetime64:  # A call of a class is not reported.
+            self._refuse(label, "may read the clock")
         if is_tensor_code(module) or (natives.is_pure_package(module) and natives.is_native(cls)):
             return
         namespace = namespace_of(cls)
         # Operators call special methods without naming them.
-        special = [x for x in namespace if x[:2] == x[-2:] == "__" and callable(namespace[x])]
+        special = [x for x in namespace if _is_special(x) and callable(namespace[x])]
         self._visit_namespace(label, cls, namespace, special)
         for other in (*mro_of(cls)[1:], type(cls)):
             self._follow(label, other)
@@ -275,7 +294,7 @@ class Walk:
                     if type(slot := namespace[name]) is MemberDescriptorType:
                         self._note_object(f"{label}.{name}", thing, slot, slot.__get__, thing)
         if issubclass(cls, ModuleType):
-            namespace = vars(ModuleType)["__dict__"].__get__(thing)
+            namespace = _namespace_of_module(thing)
             if not is_tensor_code(name := module_name(namespace)):
                 self._visit_namespace(name or label, thing, namespace, ["__getattr__"])
         elif read := _dict_reader(cls):
@@ -302,20 +321,25 @@ class Walk:
                 self._note_object(f"{label}.{name}", owner, name, namespace.get, name)
 
     def _wanted(self, owner: Any, names: Iterable[Any]) -> list[str]:
-        takes_all = id(owner) in self._activity.opened
-        takes_all |= self._reads_any and not _is_a_librarys(owner)
-        return [
+        own = set(self._activity.attributes.get(id(owner), ()))
+        if "__match_args__" in self._names:
+            own.update(inspect.getattr_static(type(owner), "__match_args__", ()))
+        names = [name for name in list(names) if type(name) is str]
+        takes_all = EVERY in own or (EVERY in self._names and not _is_a_librarys(owner))
+        wanted = [
             name
-            for name in list(names)
-            if type(name) is str and (name in self._names or (takes_all and name[:2] != "__"))
+            for name in names
+            if name in own or name in self._names or (takes_all and not _is_special(name))
         ]
+        # If no code names a part of it, it is there to be compared or printed, which C does.
+        return names if not wanted and type(owner) is SimpleNamespace else wanted
 
     def _visit_native_part(self, label: str, thing: Any, base: Any) -> None:
         name, number = full_name(base), id(thing)
         if natives.is_transparent(base):
             self._visit_referents(label, thing, base)
         elif name in natives.RANDOM_GENERATORS:
-            if not self._names.isdisjoint(("seed", "set_state")) and hasattr(base, "set_state"):
+            if hasattr(base, "set_state") and self._mentions("seed", "set_state"):
                 self._refuse(label, "it may seed")  # Twice in a row, that leaves the same state.
             state = base.getstate if name == "_random.Random" else base.__reduce__
             self._note(label, (number, name), Kind.RANDOM, lambda x: pickle.dumps(state(x)), thing)
@@ -339,13 +363,16 @@ class Walk:
             self._note_object(label, thing, name, base.get, thing)
 
     def _visit_cache(self, label: str, cache: Any) -> None:
-        """The standard library's are shared by every module, and hold only what never changes."""
+        """It may grow, but what it has must stay. The standard library's hold only constants."""
         function = vars(cache).get("__wrapped__")
-        is_function = type(function) is FunctionType
-        if not is_function or not is_standard(function.__code__):
-            self._note(label, (id(cache), "cache"), Kind.EQUAL, _cached_objects, cache)
-            for held in gc.get_referents(cache):
-                self._follow(f"the cache of {label}", held)
+        if type(function) is not FunctionType or not is_standard(function.__code__):
+            held = _cached_objects(cache)
+            if self._spend(label, len(held) / ITEMS_PER_READING):
+                self._note(
+                    label, (id(cache), "cache"), Kind.EQUAL, partial(_still_has, held), cache
+                )
+                for thing in held:
+                    self._follow(f"the cache of {label}", thing)
 
     def _visit_referents(self, label: str, thing: Any, base: Any) -> None:
         if base is BuiltinFunctionType:  # A call of it is seen, so its module does not matter.
@@ -357,12 +384,13 @@ class Walk:
         is_collection = base in (tuple, frozenset)
         held = list(base.__iter__(thing)) if is_collection else gc.get_referents(thing)
         for x in held:
-            if base is partial and type(x) is BuiltinFunctionType and not natives.is_pure_call(x):
+            is_native = base is partial and type(x) is BuiltinFunctionType
+            if is_native and (x in (getattr, hasattr, vars) or not natives.is_pure_call(x)):
                 self._refuse(label, natives.describe_call(x))  # Calls from C are not reported.
             self._follow(label, x)
 
     def _visit_container(self, label: str, container: Any, base: Any) -> None:
-        if not self._spend(label, base.__len__(container)):
+        if not self._spend(label, base.__len__(container) / ITEMS_PER_READING):
             return
         keys = self._note(label, (id(container), "items"), Kind.ITEMS, base.__iter__, container)
         if issubclass(base, dict):
@@ -374,8 +402,8 @@ class Walk:
         else:
             keys, values = range(len(keys)), keys
         for key, value in zip(keys, values, strict=False):
-            if id(type(value)) not in _PLAIN:
-                shown = repr(key) if id(type(key)) in _PLAIN else "..."
+            if id(type(value)) not in PLAIN_TYPES:
+                shown = repr(key) if id(type(key)) in PLAIN_TYPES else "..."
                 self._follow(f"{label}[{shown}]", value)
         if base is defaultdict:
             self._follow(label, vars(defaultdict)["default_factory"].__get__(container))
@@ -392,10 +420,12 @@ def _dict_reader(cls: type) -> Callable[[Any], Any] | None:
     return None
 
 
+def _namespace_of_module(module: Any) -> dict[str, Any]:
+    return vars(ModuleType)["__dict__"].__get__(module)  # type: ignore[no-any-return]
+
+
 def _is_a_librarys(owner: Any) -> bool:
-    """Whether it is an installed module, whose every attribute would lead to all the others."""
-    if not issubclass(type(owner), ModuleType):
-        return False
-    namespace = vars(ModuleType)["__dict__"].__get__(owner)
-    name, path = module_name(namespace).partition(".")[0], str(namespace.get("__file__"))
-    return name in sys.stdlib_module_names or name == "weftgrad" or "-packages" in path
+    """Whether it is an installed module or class, whose every attribute would lead far away."""
+    if issubclass(type(owner), type):
+        owner = sys.modules.get(module_of(owner))
+    return issubclass(type(owner), ModuleType) and is_library(_namespace_of_module(owner))

@@ -1,4 +1,4 @@
-"""Notes which code a traced call runs, and which functions in C that code calls.
+"""Notes which code a traced call runs, what that looks up, and which functions in C it calls.
 
 It listens through `sys.setprofile`. weftgrad's own tensor code is left out, with what that calls
 in the standard library and NumPy: all that it does is in the trace already.
@@ -8,98 +8,26 @@ from __future__ import annotations
 
 import importlib
 import inspect
-import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from types import CodeType, FrameType, MemberDescriptorType
-from typing import Any, NamedTuple
+from threading import get_ident
+from types import FrameType, MemberDescriptorType, MethodType, WrapperDescriptorType
+from typing import Any
 
 from weftgrad.settings import getenv
 from weftgrad.tensor.tensor import Tensor
 from weftgrad.transforms.jit import natives
-from weftgrad.transforms.jit.bytecode import (
-    ATTRIBUTE_HOOKS,
-    Constant,
-    Path,
-    arguments_at,
-    lines_using,
-    names_in,
-)
+from weftgrad.transforms.jit.activity import EVERY, Activity, Line, Obstacle
+from weftgrad.transforms.jit.bytecode import ATTRIBUTE_HOOKS, Constant, Path, arguments_at, names_in
+from weftgrad.transforms.jit.natives import mro_of, namespace_of
+from weftgrad.transforms.jit.origins import is_standard, is_tensor_code, is_the_users, module_name
 from weftgrad.transforms.jit.stand_ins import StandIn
 
-# These parts of weftgrad keep Python state or reach outside, and so are watched like a user's code.
-_WATCHED = tuple(
-    f"weftgrad.{name}."
-    for name in ("nn", "helpers", "timing", "files", "formats", "runtime.counters")
-)
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _TAKE_A_NAME = {id(function) for function in (getattr, hasattr, setattr, delattr)}
+_READ_EVERY_ATTRIBUTE = "__reduce__", "__reduce_ex__", "__getstate__"
+_SELF_CONTAINED = "weftgrad.backends.", "weftgrad.onnx."  # They call libraries, and no user's code.
 _UNKNOWN = object()
-
-Line = tuple[str, int]
-
-
-class Obstacle(NamedTuple):
-    """Why a call cannot be replayed."""
-
-    deed: str  # What the function does, as in "changes self.steps".
-    line: Line | None = None
-    is_lasting: bool = (
-        True  # Otherwise the next call, with other arguments, may well be free of it.
-    )
-
-
-def is_own(module: str) -> bool:
-    return module.partition(".")[0] == "weftgrad"
-
-
-def is_tensor_code(module: str) -> bool:
-    return is_own(module) and not f"{module}.".startswith(_WATCHED)
-
-
-def is_standard(code: CodeType) -> bool:
-    path = code.co_filename
-    return path.startswith((_STANDARD_LIBRARY, "<frozen ")) and "-packages" not in path
-
-
-def module_name(namespace: dict[str, Any]) -> str:
-    name = dict.get(namespace, "__name__")
-    return name if type(name) is str else ""
-
-
-def is_the_users(code: CodeType, namespace: dict[str, Any]) -> bool:
-    return not (
-        is_own(module_name(namespace)) or is_standard(code) or "-packages" in code.co_filename
-    )
-
-
-@dataclass
-class Activity:
-    """What one or more calls ran, from which follows what they may have read."""
-
-    # Each code object with its globals, by the ids of both.
-    code: dict[tuple[int, int], tuple[CodeType, dict[str, Any]]] = field(default_factory=dict)
-    names: set[str] = field(default_factory=set)  # Attributes looked up by a computed name.
-    opened: set[int] = field(default_factory=set)  # Ids of objects whose every attribute counts.
-    reads_any_attribute: bool = False
-    obstacle: Obstacle | None = None
-
-    def __or__(self, other: Activity) -> Activity:
-        reads_any = self.reads_any_attribute or other.reads_any_attribute
-        return Activity(
-            self.code | other.code, self.names | other.names, self.opened | other.opened, reads_any
-        )
-
-    def line_using(self, names: list[str]) -> Line | None:
-        """Where the first of these names that is used at all is written, or else read."""
-        ran = sorted(self.code.values(), key=lambda pair: not is_the_users(*pair))
-        for code, _ in ran:
-            for name in names:
-                if uses := lines_using(code, name):
-                    return code.co_filename, max(uses, key=lambda use: use[0])[1]
-        return None
 
 
 class Watch:
@@ -107,6 +35,7 @@ class Watch:
 
     def __init__(self) -> None:
         self.activity = Activity()
+        self.before_waiting: Callable[[], None] = lambda: None  # For another thread or process.
         self._frames: set[int] = set()  # Ids of the running frames that are watched.
         self._muted: int | None = None  # Nothing counts until the frame with this id returns.
         self._unwatched: set[str] = set()  # Modules, so that most events cost one look-up.
@@ -145,78 +74,122 @@ class Watch:
 
     def _on_call(self, frame: FrameType) -> None:
         code, module = frame.f_code, module_name(frame.f_globals)
-        if module.startswith("weftgrad.backends."):  # They call their drivers, and no user's code.
+        if module.startswith(_SELF_CONTAINED) or _is_no_part_of_the_call(frame):
             self._muted = id(frame)
             return
         if is_tensor_code(module) and code is not getenv.__code__:
             if module != getenv.__module__:
                 self._unwatched.add(module)
             return
-        if _is_no_part_of_the_call(frame):
-            self._muted = id(frame)
-            return
         is_helper = is_standard(code) or module.partition(".")[0] == "numpy"
         is_helper &= not module.startswith("pathlib")  # `Tensor(path)` reads a file.
         if is_helper and id(frame.f_back) not in self._frames:
             return
         self._frames.add(id(frame))
-        activity = self.activity
-        activity.code[id(code), id(frame.f_globals)] = code, frame.f_globals
+        self.activity.code[id(code), id(frame.f_globals)] = code, frame.f_globals
+        variables = frame.f_locals
+        for path in names_in(code).paths:
+            owner = (frame.f_globals if path.is_global else variables).get(path.variable, _UNKNOWN)
+            for name in path.attributes[:-1]:
+                self._note(owner, name)
+                owner = _plain_attribute(owner, name)
+            self._note(owner, path.attributes[-1])
+        if code.co_name in ATTRIBUTE_HOOKS:
+            self.activity.loose.update(x for x in variables.values() if type(x) is str)
+
         caller = frame.f_back if code is importlib.import_module.__code__ else None
         if caller and is_the_users(caller.f_code, caller.f_globals):
-            activity.obstacle = Obstacle("imports a module by name", _users_line(caller))
-        for parameter in names_in(code).opened:
-            activity.opened.add(id(frame.f_locals.get(parameter)))
-        if code.co_name in ATTRIBUTE_HOOKS:
-            activity.names.update(x for x in frame.f_locals.values() if type(x) is str)
+            self._stop("imports a module by name", caller)
+        elif is_helper and _may_wait(module, code.co_name):
+            self._wait(frame)
+
+    def _note(self, owner: Any, name: str) -> None:
+        name = EVERY if name == "__dict__" else name
+        if owner is _UNKNOWN or type(owner) is MethodType:  # That passes look-ups to its function.
+            self.activity.loose.add(name)
+            return
+        attributes, cls = self.activity.attributes, type(owner)
+        attributes[id(owner)].add(name)
+        for holder in (*mro_of(cls), *(mro_of(owner) if issubclass(cls, type) else ())):
+            attributes[id(holder)].add(name)
 
     def _on_native_call(self, frame: FrameType, function: Any) -> None:
         if id(function) in _TAKE_A_NAME or function is vars:
-            self._on_reflection(frame, takes_name=function is not vars)
+            owner, name, *_ = *_arguments_of_call(frame), _UNKNOWN, _UNKNOWN
+            self._note(owner, name := name if type(name) is str else EVERY)
+            if function is setattr:
+                self.activity.computed.add(name)
+        elif function.__name__ in _READ_EVERY_ATTRIBUTE:
+            self._note(function.__self__, EVERY)
+        elif function is get_ident:
+            self.activity.asks_for_its_thread = True
         elif function is id and is_the_users(frame.f_code, frame.f_globals):
-            for thing in (_evaluate(x, frame) for x in arguments_at(frame.f_code, frame.f_lasti)):
+            for thing in _arguments_of_call(frame):
                 if issubclass(type(thing), Tensor) and type(thing._cell) is StandIn:
-                    self.activity.obstacle = Obstacle("takes an argument's id", _users_line(frame))
+                    self._stop("takes an argument's id", frame)
+        elif natives.full_name(type(function.__self__)) == "_queue.SimpleQueue":
+            self._wait(frame)
         elif self.activity.obstacle is None and not natives.is_pure_call(function):
-            self.activity.obstacle = Obstacle(natives.describe_call(function), _users_line(frame))
+            self._stop(natives.describe_call(function), frame)
 
-    def _on_reflection(self, frame: FrameType, takes_name: bool) -> None:
-        """The event does not tell the arguments, but they are usually plain variables."""
-        arguments = arguments_at(frame.f_code, frame.f_lasti)
-        owner, name, *_ = *(_evaluate(x, frame) for x in arguments[:2]), _UNKNOWN, _UNKNOWN
-        if takes_name and type(name) is str and name != "__dict__":
-            self.activity.names.add(name)
-        elif owner is not _UNKNOWN:
-            self.activity.opened.add(id(owner))
-        else:
-            self.activity.reads_any_attribute = True
+    def _wait(self, frame: FrameType) -> None:
+        self._stop("works with another thread or process", frame)
+        self.before_waiting()
+
+    def _stop(self, deed: str, frame: FrameType) -> None:
+        self.activity.obstacle = self.activity.obstacle or Obstacle(deed, _users_line(frame))
 
 
 def _is_no_part_of_the_call(frame: FrameType) -> bool:
-    """Imports happen once, finalizers run at any time, and printing may be skipped."""
+    """Imports happen once, libraries' finalizers at any time, and printing may be skipped."""
     code = frame.f_code
     if code.co_name in ("write", "flush") and code.co_argcount:
         stream = frame.f_locals.get(code.co_varnames[0])
         return stream is sys.stdout or stream is sys.stderr
-    return code.co_name == "__del__" or code.co_filename.startswith("<frozen importlib")
+    if code.co_name == "__del__":
+        return not is_the_users(code, frame.f_globals)
+    return code.co_filename.startswith("<frozen importlib")
 
 
-def _evaluate(expression: Constant | Path | None, frame: FrameType) -> Any:
+def _may_wait(module: str, function: str) -> bool:
+    if module == "threading":
+        return function in ("wait", "join", "acquire")
+    return module in ("queue", "concurrent.futures._base", "multiprocessing.queues")
+
+
+def _arguments_of_call(frame: FrameType) -> list[Any]:
+    """The event does not tell them, but they are usually plain variables."""
+
+    def evaluate(expression: Constant | Path | None) -> Any:
+        if not isinstance(expression, Path):
+            return _UNKNOWN if expression is None else expression.value
+        variables = frame.f_globals if expression.is_global else frame.f_locals
+        value = variables.get(expression.variable, _UNKNOWN)
+        for name in expression.attributes:
+            value = _plain_attribute(value, name)
+        return value
+
+    return list(map(evaluate, arguments_at(frame.f_code, frame.f_lasti)))
+
+
+def _plain_attribute(owner: Any, name: str) -> Any:
     """Its value, if that can be had without running any code."""
-    if not isinstance(expression, Path):
-        return _UNKNOWN if expression is None else expression.value
-    variables = frame.f_globals if expression.is_global else frame.f_locals
-    value = variables.get(expression.variable, _UNKNOWN)
-    for name in expression.attributes:
-        owner, value = value, inspect.getattr_static(value, name, _UNKNOWN)
-        if type(value) is MemberDescriptorType and not issubclass(type(owner), type):
-            try:
-                value = value.__get__(owner)
-            except AttributeError:
-                return _UNKNOWN
-        elif any("__get__" in natives.namespace_of(cls) for cls in natives.mro_of(type(value))):
+    if owner is _UNKNOWN or type(_special(owner, "__getattribute__")) is not WrapperDescriptorType:
+        return _UNKNOWN
+    value = inspect.getattr_static(owner, name, _UNKNOWN)
+    if type(value) is MemberDescriptorType and not issubclass(type(owner), type):
+        try:
+            return value.__get__(owner)
+        except AttributeError:
             return _UNKNOWN
-    return value
+    return value if _special(value, "__get__") is None else _UNKNOWN
+
+
+def _special(thing: Any, name: str) -> Any:
+    for cls in mro_of(type(thing)):
+        if name in (namespace := namespace_of(cls)):
+            return namespace[name]
+    return None
 
 
 def _users_line(innermost: FrameType) -> Line:

@@ -58,3 +58,11 @@ def seeded():
     from weftgrad import Tensor
 
     Tensor.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_checks_left_over():
+    """An index check that a test never read may lie in the memory of a fake driver that is gone."""
+    from weftgrad.runtime import checks
+
+    checks.unread.clear()

@@ -20,7 +20,7 @@ KERNELS = {
     "epilogue": (lambda x, y: (x @ y + y[0]).relu() + x, 1),
     "two products": (lambda x, y: (x @ y).gelu() @ y, 2),
     "product written out": (lambda x, y: (x[:, :, None] * y[None]).sum(1), 1),
-    "positions, then rows": (lambda x, y: x[Tensor.arange(9) * 2].relu(), 2),
+    "positions, their check, then rows": (lambda x, y: x[Tensor.arange(9) * 2].relu(), 3),
     "a copy that was asked for": (lambda x, y: (x + y).contiguous().T * 2, 2),
     "a reshape": (lambda x, y: x.reshape(-1), 0),
 }

@@ -53,7 +53,15 @@ def test_nan_wins_wherever_it_stands():
     check(Tensor.zeros(3).scatter_reduce(0, Tensor(index), x[1], "amax"), want)
 
 
-def test_indices_out_of_range_read_zero_and_write_nothing():
+def test_an_index_out_of_range_raises_by_the_next_read():
+    picked = stored(np.arange(1, 5, dtype=np.float32))[stored([1, -9, 2] * 400)]
+    with pytest.raises(IndexError, match="index -9 is out of bounds for an axis of size 4"):
+        picked.realize().numpy()
+    check(picked, [2, 0, 3] * 400)
+
+
+@Context(CHECK=0)
+def test_unchecked_indices_out_of_range_read_zero_and_write_nothing():
     x, index = stored(np.arange(1, 5, dtype=np.float32)), stored([1, 9, -9, 2**31 - 1] * 4)
     check(x[index], [2, 0, 0, 0] * 4)
     check(x.scatter(0, index, 1.0, reduce="add"), [1, 6, 3, 4])

@@ -80,14 +80,16 @@ def test_random_program_on_several_devices(seed, monkeypatch):
     monkeypatch.setattr(collectives, "SMALLEST_RING", rng.choice([0, 1 << 16]))
     print(program, devices)
 
-    def split(tensor, rng):
+    def split(tensor, choice):
         axes = [axis for axis, size in enumerate(tensor.shape) if size % len(devices) == 0]
-        return tensor.shard(devices, rng.choice([*axes, *axes, None]))
+        return tensor.shard(devices, [*axes, *axes, None][int(choice * (2 * len(axes) + 1))])
 
     def with_new_splits(step, number):
+        same = random.Random(seed * 100 + number)
+        is_split, choice = same.random() < 0.3, same.random()  # A draw inside would stop replays.
+
         def ours(*operands):
-            result, same = step.ours(*operands), random.Random(seed * 100 + number)
-            return split(result, same) if same.random() < 0.3 else result
+            return split(step.ours(*operands), choice) if is_split else step.ours(*operands)
 
         return dataclasses.replace(step, ours=ours, theirs=step.theirs or step.ours)
 
@@ -99,7 +101,7 @@ def test_random_program_on_several_devices(seed, monkeypatch):
     with Context(DEV=devices[0]):
         for arrays in program.inputs if seed % 3 == 0 else program.inputs[:1]:
             same = random.Random(seed)
-            inputs = [split(Tensor(array), same) for array in arrays]
+            inputs = [split(Tensor(array), same.random()) for array in arrays]
             if seed % 2:
                 Tensor.realize(*inputs)
             results = function(*inputs)

@@ -7,12 +7,14 @@ from device_programs import PROGRAMS
 from kernel_support import generated_kernels
 from support import close
 
-from weftgrad import Context, Tensor, dtypes
+from weftgrad import Context, Device, Tensor, dtypes
 from weftgrad.backends.emulator import targets
 from weftgrad.backends.emulator.targets import TARGETS
+from weftgrad.graph.primitives import Hole
 from weftgrad.ir.index import Lane, high, known_factor, prod
 from weftgrad.ir.kernel import Atomic, Barrier, Exchange, Load, MatrixMultiply, Space, Store
 from weftgrad.ir.node import find
+from weftgrad.tensor.record import stored
 
 SM_80 = TARGETS["sm_80"]
 LARGE = replace(SM_80, cores=108)
@@ -20,7 +22,8 @@ LARGE = replace(SM_80, cores=108)
 
 def data(*shape, dtype=dtypes.float32):
     """A tensor that is an input of the plan. Its memory is never touched."""
-    return Tensor.from_blob(64, shape, dtype)
+    buffer = Device["CPU"].allocator.adopt(64, prod(shape) * dtype.itemsize, None)
+    return Tensor._of(stored(buffer, Hole(dtype, shape)), "CPU")
 
 
 def instructions_in(tensor, target):

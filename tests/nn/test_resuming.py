@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 from support import Interrupting, check, close, run_python
 
-from weftgrad import Context, Tensor, TinyJit, nn
+from weftgrad import Context, Tensor, TinyJit, checkpoint, nn
 from weftgrad.errors import FormatError
 from weftgrad.nn import optim, schedules
 from weftgrad.nn.state import get_parameters, get_state_dict, safe_load, safe_save
@@ -234,6 +234,17 @@ def test_a_run_that_version_1_saved_goes_on_as_it_did_then(kind, is_jitted):
         # The norm cancels that bias. So its gradient is rounding error, which Adam magnifies.
         if name not in ("first.bias", "norm.running_mean"):
             close(got, want)
+
+
+def test_version_1_opens_for_a_model_with_a_layer_that_it_left_out():
+    run, wrapped = Run("adamw", seed=99), checkpoint(nn.Linear(2, 2))
+    run.model["wrapped"], (model, optimizer, *rest) = wrapped, run.parts
+    optimizer.params.extend(get_parameters(wrapped))
+    optimizer.zero_grad()
+    first = wrapped.__wrapped__.weight.tolist()
+    nn.load_training(path := DATA / "version_1_adamw.safetensors", model, optimizer, *rest)
+    check(model["first"].weight, safetensors.numpy.load_file(path)["model.first.weight"])
+    assert wrapped.__wrapped__.weight.tolist() == first
 
 
 def test_version_2_stays_as_it_is_documented(path):

@@ -159,11 +159,9 @@ def test_memory_is_linear_in_the_length():
 def test_symbolic_lengths_compile_once():
     arrays = operands((2,), 100, 100, 8, 8)
     q, k, v = map(stored, arrays)
-    traces = []
 
     @TinyJit
     def prefix(n, m):
-        traces.append(None)
         result = ours(q[:, :n], k[:, :m], v[:, :m], is_causal=True)
         return result, *result.square().sum().gradient(q, k, v)
 
@@ -175,7 +173,7 @@ def test_symbolic_lengths_compile_once():
             got, (want, *torch.autograd.grad(want.square().sum(), leaves)), strict=True
         ):
             close(mine, right)
-    assert len(traces) == 2
+    assert prefix.cnt - prefix.replays == 2
 
 
 def test_dropout_acts_on_the_weights_in_training_only():

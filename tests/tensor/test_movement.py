@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 from support import against_torch, check, normal, stored
 
-from weftgrad import Tensor, dtypes
+from weftgrad import Context, Tensor, dtypes
 
 NAN, INF = float("nan"), float("inf")
 
@@ -129,6 +129,7 @@ FILLING = [
 
 
 @pytest.mark.parametrize("fill", FILLING)
+@Context(CHECK=0)
 def test_filled_places_do_not_pass_through_earlier_operations(fill):
     def dangerous_at_zero(x):
         return x.reciprocal() + x.log() + x.exp()

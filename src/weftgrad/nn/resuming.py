@@ -66,7 +66,12 @@ def load_training(
         saved = _from_version_1(saved)
     with undone_on(BaseException, *run.members, *run.schedules):
         run.expect(saved, trained or [])
-        if misfit := _misfit(saved, state := run.state()):
+        state = run.state()
+        if trained is None:  # Version 1 left out wrapped layers, which keep their first values.
+            wrapped = run.weights.keys() - named_tensors(model, wrapped=False).keys()
+            endings = tuple(f".{name}" for name in wrapped)
+            state = {k: x for k, x in state.items() if k in saved or not k.endswith(endings)}
+        if misfit := _misfit(saved, state):
             raise file.fault(f"it was saved from another kind of run: {misfit}")
     random_state = [saved[key].item() for key in _RANDOM_KEYS]
     if (rank := launched_rank()) is not None and metadata.get(_RANK_KEY, str(rank)) != str(rank):

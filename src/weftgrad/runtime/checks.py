@@ -7,6 +7,7 @@ so an error never costs a tensor. Reading it would stall a GPU, so there it wait
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -28,6 +29,7 @@ class Check(NamedTuple):
 
 
 unread: list[tuple[Check, Mapping[Var, int], Buffer]] = []  # Under the devices' lock.
+os.register_at_fork(after_in_child=unread.clear)  # A child cannot read its parent's GPU.
 
 
 def raise_failed_check(wait: bool = False) -> None:

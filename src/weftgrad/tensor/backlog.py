@@ -8,7 +8,6 @@ scalar that keeps any alive for as long, since a list of metrics is not used unt
 
 from __future__ import annotations
 
-import weakref
 from bisect import bisect
 from collections import deque
 from collections.abc import Container
@@ -20,6 +19,7 @@ from weftgrad.tensor.realize import compute, pending_graph
 from weftgrad.tensor.record import Record, Unavailable, next_serial
 from weftgrad.tensor.storage import Cell, Storage
 from weftgrad.tensor.tracing import current
+from weftgrad.weak import WeakSet
 
 GROWTH_BYTES = 16 << 20
 MOST_EPOCHS = 2
@@ -35,11 +35,11 @@ class _Backlog:
         self.next_poll = self.epoch_start = self._least_used = 0
         self._epochs = deque[int](maxlen=64)  # The serials at which they began.
         self._examined: set[int] = set()  # Serials, in this epoch.
-        self._scalars = deque[weakref.ref[Storage]](maxlen=4096)
+        self._scalars = WeakSet[Storage]()
 
     def watch(self, scalar: Storage) -> None:
         if not current.trace and not current.scopes:
-            self._scalars.append(weakref.ref(scalar))
+            self._scalars.add(scalar)
 
     def poll(self) -> None:
         """Due when `next_poll` bytes have been allocated."""
@@ -70,12 +70,10 @@ class _Backlog:
         if len(self._epochs) <= MOST_EPOCHS:
             return
         with LOCK:
-            while self._scalars:
-                scalar = self._scalars[0]()
-                if scalar is not None and scalar.serial > self._epochs[-1 - MOST_EPOCHS]:
-                    return
-                self._scalars.popleft()
-                if scalar is not None and scalar.value.buffer is None:
+            old = [x for x in self._scalars if x.serial <= self._epochs[-1 - MOST_EPOCHS]]
+            self._scalars.remove_all(old)
+            for scalar in sorted(old, key=lambda x: x.serial):
+                if scalar.value.buffer is None:
                     order, held = self._search(scalar.value, ())
                     if sum(map(_size, held)) > _LEAST_HELD_BYTES:
                         _compute(scalar, order, held)

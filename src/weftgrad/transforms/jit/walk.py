@@ -170,9 +170,8 @@ class Walk:
         return not self.is_cut_short
 
     def _mentions(self, *names: str) -> bool:
-        return any(
-            name in code.co_names for code, _ in self._activity.code.values() for name in names
-        )
+        ran = [code for code, where in self._activity.code.values() if is_the_users(code, where)]
+        return any(name in (*code.co_names, *code.co_consts) for code in ran for name in names)
 
     def _refuse(self, label: str, why: str) -> None:
         self.opaque = self.opaque or (label, why)
@@ -196,7 +195,7 @@ class Walk:
 
     def _visit_patches(self) -> None:
         """Programs add and replace Tensor's methods. An operator's name is in no code."""
-        namespace = namespace_of(Tensor)
+        namespace, self.visited[id(Tensor)] = namespace_of(Tensor), Tensor
         self._note("the methods of Tensor", (id(Tensor), len), Kind.EQUAL, len, namespace)
         wanted = self._wanted(Tensor, namespace)
         for name, value in namespace.items():
@@ -272,7 +271,7 @@ class Walk:
 
     def _visit_class(self, cls: type) -> None:
         module, label = module_of(cls), name_of(cls)
-        if cls is np.datetime64:  # A call of a class is not reported.
+        if cls is np.datetime64 and self._mentions("now", "today"):  # Its call is not reported.
             self._refuse(label, "may read the clock")
         if is_tensor_code(module) or (natives.is_pure_package(module) and natives.is_native(cls)):
             return

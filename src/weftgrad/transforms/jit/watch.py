@@ -33,9 +33,10 @@ _UNKNOWN = object()
 class Watch:
     """A `with` block that fills `activity`. Another profiler goes on afterwards."""
 
+    before_waiting: Callable[[], None]  # For another thread or process. Set it before each use.
+
     def __init__(self) -> None:
         self.activity = Activity()
-        self.before_waiting: Callable[[], None] = lambda: None  # For another thread or process.
         self._frames: set[int] = set()  # Ids of the running frames that are watched.
         self._muted: int | None = None  # Nothing counts until the frame with this id returns.
         self._unwatched: set[str] = set()  # Modules, so that most events cost one look-up.
@@ -45,6 +46,7 @@ class Watch:
         sys.setprofile(self._on_event)
 
     def __exit__(self, *_: object) -> None:
+        del self.before_waiting  # Its owner holds this too, and a cycle would keep old tensors.
         if sys.getprofile() != self._on_event:
             self.activity.obstacle = Obstacle("switches off the profile hook that the JIT needs")
         # cProfile's hook is not a Python function, and only cProfile can set it.

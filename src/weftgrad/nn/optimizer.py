@@ -12,7 +12,7 @@ from typing import Any
 from weftgrad.errors import GradientError, WeftgradError
 from weftgrad.ir.dtype import DType, widened
 from weftgrad.runtime.device import LOCK
-from weftgrad.runtime.interrupts import Deferred, Uninterrupted
+from weftgrad.runtime.interrupts import Uninterrupted, deferred_if_needed
 from weftgrad.settings import OPTIM_DTYPE, TRAINING
 from weftgrad.tensor import Tensor, dtypes
 from weftgrad.tensor.history import start_training
@@ -126,7 +126,7 @@ class Optimizer:
         """Assigns the new values, and gives the tensors to realize."""
         self._follow_parameters()
         grads = self._gradients()
-        with Deferred(), LOCK, Uninterrupted(), undone_on(BaseException, self):
+        with deferred_if_needed(), LOCK, Uninterrupted(), undone_on(BaseException, self):
             self._count_step(grads)
             self.begin_step()
             rate = self._working(self.lr).reshape(())
@@ -334,7 +334,12 @@ class OptimizerGroup(Optimizer):
     def schedule_step(self) -> list[Tensor]:
         self._follow_parameters()
         self._gradients()  # So that an error counts the parameters as `params` does.
-        with Deferred(), LOCK, Uninterrupted(), undone_on(BaseException, *members_of(self)):
+        with (
+            deferred_if_needed(),
+            LOCK,
+            Uninterrupted(),
+            undone_on(BaseException, *members_of(self)),
+        ):
             return [tensor for o in self.optimizers for tensor in o.schedule_step()]
 
 

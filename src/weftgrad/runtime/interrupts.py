@@ -21,11 +21,12 @@ from _signal import (  # type: ignore[import-not-found]
     valid_signals,
 )
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from threading import get_ident
 from types import FrameType
 from typing import Any
 
+_NOTHING = nullcontext()
 _SIGNALS = sorted(valid_signals())
 _sigaction, _Action = ctypes.PyDLL(None).sigaction, ctypes.c_char * 256  # Larger than any struct.
 
@@ -38,17 +39,15 @@ class _MainThread:
         self.blocks: list[Deferred] = []  # The innermost last.
         self.held: list[_Relay] = []  # One entry for each signal that waits.
         self.relays: list[_Relay] = []
+        self.has_only_ctrl_c = True  # Python's own handler, which does nothing but raise.
         self._handlers: list[Any] = []  # What the relays were made for.
 
-    def install_relays(self) -> None:
+    def look_up_handlers(self) -> None:
         if (handlers := [*map(getsignal, _SIGNALS)]) != self._handlers:
             pairs = zip(_SIGNALS, handlers, strict=True)
-            self.relays = [
-                h if type(h) is _Relay else _Relay(n, h) for n, h in pairs if callable(h)
-            ]
-            self._handlers = handlers
-        for relay in self.relays:
-            relay.set_handler(relay)
+            relays = [h if type(h) is _Relay else _Relay(n, h) for n, h in pairs if callable(h)]
+            self.has_only_ctrl_c = all(relay.handler is default_int_handler for relay in relays)
+            self.relays, self._handlers = relays, handlers
 
     def deliver_held(self) -> None:
         """As in Python itself, a signal that came several times is handled once."""
@@ -137,7 +136,9 @@ class Deferred:
         try:
             _main.blocks.append(self)
             if not self._depth:
-                _main.install_relays()
+                _main.look_up_handlers()
+                for relay in _main.relays:
+                    relay.set_handler(relay)
             elif _main.held:
                 _main.deliver_held()
         except BaseException:
@@ -174,6 +175,15 @@ class Interruptible(Deferred):
 
     def __init__(self, around_handlers: Callable[[], AbstractContextManager[None]]) -> None:
         self.around_handlers = around_handlers
+
+
+def deferred_if_needed() -> AbstractContextManager[Any]:
+    """`Deferred()`, for where every microsecond counts. Most programs have no handler to defer."""
+    if not _main.blocks and get_ident() == _main.ident:
+        _main.look_up_handlers()
+        if _main.has_only_ctrl_c:
+            return _NOTHING
+    return Deferred()
 
 
 def is_signal_waiting() -> bool:

@@ -22,7 +22,7 @@ from weftgrad.ir.plan import Placement
 from weftgrad.runtime.checks import raise_failed_check
 from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.runtime.device import LOCK, Device
-from weftgrad.runtime.interrupts import Deferred
+from weftgrad.runtime.interrupts import deferred_if_needed
 from weftgrad.settings import NO_GRAD
 from weftgrad.tensor import host, writes
 from weftgrad.tensor.arguments import broadcast, to_axis, to_size
@@ -271,7 +271,7 @@ class Core:
                 "a jitted function cannot read a tensor's values (item, numpy, tolist), since "
                 "later calls do not run Python. Return the tensor and read it outside."
             )
-        with Deferred(), LOCK:
+        with deferred_if_needed(), LOCK:
             value = self._value if self._value.dtype.fmt else self._value.cast(float32)
             compute({value: self.device}, realize=False)
             array = host.to_array(value)

@@ -80,7 +80,7 @@ class Past:
             items.update(dict.fromkeys(inherited(record)))
             if not (record.inputs or past.earlier or any(cell and cell() for cell in past.owners)):
                 record.past = None  # All that it came from is gone, as is usual for a weight.
-        return cls(items, users_line(depth=5), realized=True)
+        return cls(items, users_line(depth=4), realized=True)
 
     def nearest(self) -> list[Record]:
         return [r for ref in self.sources if (r := ref()) is not None and _is_open(r)]

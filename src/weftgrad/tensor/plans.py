@@ -32,6 +32,7 @@ from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.checks import Check
 from weftgrad.runtime.device import Device
 from weftgrad.runtime.executable import Executable
+from weftgrad.runtime.interrupts import Deferred
 from weftgrad.runtime.loading import load_or_build
 from weftgrad.tensor.checks import check_of, largest_distance
 from weftgrad.tensor.record import Example, Record, Unavailable
@@ -129,7 +130,7 @@ def find_plan(request: Request) -> Launch:
         seen = entry.constants if entry else _worth_compiling_in(order)
         fixed = [old if old is new else None for old, new in zip(seen, constants, strict=True)]
         if entry is None or fixed != entry.constants:
-            with _collector_paused():
+            with Deferred(), _collector_paused():  # LLVM's finalizers would lose a Ctrl-C.
                 with watching.watcher.stage("build the graph"):
                     graph = graph_of(request, fixed, variables)
                 devices = [placement.devices[0] for placement in graph.placements[len(leaves) :]]

@@ -14,7 +14,7 @@ from weftgrad.ir.plan import Placement
 from weftgrad.runtime.buffer import Buffer, Stored
 from weftgrad.runtime.checks import raise_failed_check
 from weftgrad.runtime.device import LOCK, Device
-from weftgrad.runtime.interrupts import Deferred, Uninterrupted
+from weftgrad.runtime.interrupts import Uninterrupted, deferred_if_needed
 from weftgrad.runtime.run import run
 from weftgrad.tensor import history
 from weftgrad.tensor.plans import Launch, Request, find_plan, graph_of
@@ -37,7 +37,7 @@ MOST_INLINED = 2  # Times that a dear value which no tensor holds is computed an
 
 def compute(roots: Mapping[Record, Place], realize: bool) -> None:
     """Gives the roots their buffers, in one plan. `realize` also lets go of history."""
-    with Deferred(), LOCK:
+    with deferred_if_needed(), LOCK:
         pending = {}
         for record, place in roots.items():
             if record.buffer is None:

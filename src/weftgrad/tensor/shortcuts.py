@@ -31,7 +31,7 @@ _modes = settings.Snapshot(
 
 class _Recipe(NamedTuple):
     # Each step's operation and Hole, and what picks its inputs from the operands and steps so far.
-    steps: list[tuple[Expr, Any, Callable[[list[Record]], tuple[Record, ...]]]]
+    steps: list[tuple[Expr, Any, Callable[[tuple[Record, ...]], tuple[Record, ...]]]]
     device: Place | None
     is_weak: bool
 
@@ -46,7 +46,7 @@ def remembered(method: F) -> F:
     @functools.wraps(method)
     def shortcut(self: Core, other: Any = _NOTHING, /, *rest: Any, **options: Any) -> Any:
         cell = self._cell
-        records = [value := cell.value]
+        records: tuple[Record, ...] = (value := cell.value,)
         if GlobalCounters.bytes_ever_allocated > backlog.next_poll:
             backlog.poll()
         if value.serial < backlog.epoch_start and value.buffer is None:
@@ -54,7 +54,7 @@ def remembered(method: F) -> F:
         if rest or options or (shared and _is_any_shared(self, other)):
             return method(self, *([] if other is _NOTHING else [other]), *rest, **options)
         if isinstance(other, Core):
-            records.append(theirs := other._cell.value)
+            records += (theirs := other._cell.value,)
             if theirs.serial < backlog.epoch_start and theirs.buffer is None:
                 backlog.examine(other._cell)
             about: Any = theirs.hole, other._weak, other._cell.device, theirs is value
@@ -75,9 +75,9 @@ def remembered(method: F) -> F:
             return result
         steps, device, is_weak = recipe
         for op, hole, pick in steps:
-            records.append(Record(op, pick(records), hole))
-        result = object.__new__(type(self))._attach(Storage(records[-1], device))
-        if not records[-1].shape:
+            records += (value := Record(op, pick(records), hole),)
+        result = object.__new__(type(self))._attach(Storage(value, device))
+        if not value.shape:
             backlog.watch(result._cell.storage)
         if is_weak:
             result._weak = True
@@ -90,7 +90,7 @@ def _is_any_shared(*operands: Any) -> bool:
     return any(isinstance(x, Core) and x._cell.storage.is_shared for x in operands)
 
 
-def _recipe_of(result: Core, operands: list[Record], start: int) -> _Recipe | None:
+def _recipe_of(result: Core, operands: tuple[Record, ...], start: int) -> _Recipe | None:
     """None if the call did more than record, or may have assumed something of a symbolic size."""
     order = postorder([result._value], lambda x: x.inputs if x.serial > start else ())
     made = [record for record in order if record not in operands]
@@ -103,9 +103,8 @@ def _recipe_of(result: Core, operands: list[Record], start: int) -> _Recipe | No
     return _Recipe(steps, result._cell.device, result._weak)
 
 
-def _picker(positions: list[int]) -> Callable[[list[Record]], tuple[Record, ...]]:
+def _picker(positions: list[int]) -> Callable[[tuple[Record, ...]], tuple[Record, ...]]:
     if len(positions) > 1:
         return operator.itemgetter(*positions)
-    if positions:
-        return lambda records, i=positions[0]: (records[i],)  # type: ignore[misc]
-    return lambda records: ()
+    first = positions[0] if positions else 0  # With one position, it would not give a tuple.
+    return operator.itemgetter(slice(first, first + len(positions)))

@@ -9,7 +9,7 @@ from weftgrad.errors import DTypeError, GradientError, ShapeError
 from weftgrad.graph.primitives import Detach
 from weftgrad.ir.dtype import DType
 from weftgrad.runtime.device import LOCK
-from weftgrad.runtime.interrupts import Deferred
+from weftgrad.runtime.interrupts import deferred_if_needed
 from weftgrad.settings import NO_GRAD, TRAINING, Context
 from weftgrad.tensor import modes
 from weftgrad.tensor.custom_kernels import CustomKernels
@@ -147,12 +147,12 @@ class Tensor(CustomKernels, metaclass=_TensorType):
 
         An unrelated target gets zeros, whatever `materialize_grads` is.
         """
-        with Deferred(), LOCK:
+        with deferred_if_needed(), LOCK:
             return gradients_for(self._backward(gradient, targets), targets)
 
     def backward(self, gradient: Self | None = None) -> Self:
         """Lazily adds to `grad` of every live float tensor that this one was computed from."""
-        with Deferred(), LOCK:  # Threads that share a model add to the same gradients.
+        with deferred_if_needed(), LOCK:  # Threads that share a model add to the same gradients.
             self._accumulate(self._backward(gradient))
         if gradient is None and isinstance(self._cell, Storage):
             compute_soon(self._cell)

@@ -45,13 +45,13 @@ class _Same:
 class Arguments:
     """Calls with equal keys differ only in their tensors' and their Variables' values."""
 
-    __slots__ = ("_numbers", "_variables", "args", "bounds", "key", "kwargs", "objects", "tensors")
+    __slots__ = ("_variables", "args", "bounds", "key", "kwargs", "numbers", "objects", "tensors")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
         self.tensors: list[Tensor] = []  # Each once.
         self.objects: list[Any] = []  # The guard looks into these.
-        self._numbers: dict[int, int] = {}  # Of each tensor, by its id.
+        self.numbers: dict[int, int] = {}  # Of each tensor, by its id.
         self._variables: dict[Node, Var] = {}
         described = map(self._describe, (*args, kwargs) if kwargs else args)
         self.key = _guarded_settings(), len(args), *described
@@ -80,9 +80,9 @@ class Arguments:
         return tuple(map(_Same, parts))
 
     def _describe_tensor(self, tensor: Tensor) -> Any:
-        if (number := self._numbers.get(id(tensor))) is not None:
+        if (number := self.numbers.get(id(tensor))) is not None:
             return number
-        self._numbers[id(tensor)] = len(self.tensors)
+        self.numbers[id(tensor)] = len(self.tensors)
         self.tensors.append(tensor)
         cell, more = tensor._cell, None
         if len(tensor.__dict__) > 1 or type(tensor) is not Tensor:

@@ -55,6 +55,19 @@ class _Result:
     def __repr__(self) -> str:
         return f"<output {self.output} on {self.device}, weak={self.is_weak}>"
 
+    def tensor(self, outputs: Sequence[Record]) -> Tensor:
+        cell = Storage(outputs[self.output], self.device)
+        tensor, cell.grad = Tensor.__new__(Tensor)._attach(cell), self.grad
+        if self.is_weak:
+            tensor._weak = True
+        return tensor
+
+
+def _restore(outputs: Sequence[Record], rebound: dict[Bound, Bound], item: Any) -> Any:
+    if type(item) is _Result:
+        return item.tensor(outputs)
+    return substitute(item, rebound) if isinstance(item, Index) else item
+
 
 def _not_kept(like: Record) -> Tensor:
     return Tensor._of(Record(Unavailable(like.dtype, like.shape, _NOT_KEPT)), None)
@@ -145,6 +158,7 @@ class Capture:
             (output, position[s]) for output, s in enumerate(new_values, first_write)
         )
         self._written_arguments = [w for w in self.writes if w[1] < len(self.arguments)]
+        self._has_effects = bool(self.writes or self.flags or self.grads_set or trace.collective)
         self.draws: Draws | None = trace.draws
 
         self.launch = self._find_plan(order, cells, is_steady) if self.outputs else None
@@ -311,51 +325,52 @@ class Capture:
         cells = self.cells(arguments) if cells is None else cells
         rebound = dict(zip(self.bounds, bounds, strict=True)) if bounds else {}
         outputs = [Record(substitute(hole, rebound) if hole.free else hole) for hole in self.holes]
-        drawn = self.draws.next(self.drawn) if self.draws else []
+        regions, values = [], list[int]()
+        if launch := self.launch:  # This may take long or fail, and changes no tensor.
+            regions = self._inputs(cells)
+            regions += (self.draws.next(self.drawn) if self.draws else []) + launch.scalars
+            if self.prepared:
+                regions += self.prepared.made_from(regions)
+            regions += launch.executable.allocate()
+            if launch.bound:
+                values = [rebound.get(b, b).value for b in launch.bound]
+        elif self.draws:
+            self.draws.next([])
 
-        def restore(item: Any) -> Any:
-            if type(item) is _Result:
-                tensor = Tensor._of(outputs[item.output], item.device)
-                if item.is_weak:
-                    tensor._weak = True
-                tensor._cell.grad = item.grad
-                return tensor
-            return substitute(item, rebound) if isinstance(item, Index) else item
-
-        regions = self._regions(cells, drawn) if self.launch else []
-        behind = [x for _, i in self._written_arguments for x in history.sources_of(cells[i].value)]
-        with Uninterrupted():
-            for output, position in self.writes:
-                cell = cells[position]
-                if isinstance(cell, Storage):
-                    cell.set(outputs[output])
-                else:
-                    cell.write(outputs[output])
-            if self.depends or behind:
-                self._note_history(cells, outputs, behind)
-            for i, requires_grad in self.flags:
-                arguments[i].requires_grad = requires_grad
-            for owner, grad in self.grads_set:
-                _cell_of(owner, arguments).grad = restore(grad)
-            if launch := self.launch:
-                values = [rebound.get(b, b).value for b in launch.bound] if launch.bound else ()
-                run(launch.executable, regions, tuple(values), outputs, launch.checks)
-            if self.writes:
+        if self._has_effects:
+            with Uninterrupted():
+                self._apply_effects(arguments, cells, outputs)
+                if launch:
+                    run(launch.executable, regions, tuple(values), outputs, launch.checks)
                 publish_writes()
+        elif launch:  # An interrupted call then leaves nothing behind.
+            if self.depends:
+                self._note_history(cells, outputs, ())
+            run(launch.executable, regions, tuple(values), outputs, launch.checks)
         if launch and launch.checks:
             raise_failed_check()
         if type(self.returned) is _Result:
-            return restore(self.returned)
-        return map_results(restore, self.returned, fresh=True)
+            return self.returned.tensor(outputs)
+        return map_results(partial(_restore, outputs, rebound), self.returned, fresh=True)
 
-    def _regions(self, cells: Sequence[Cell], drawn: list[Buffer]) -> list[Buffer]:
-        """Readies a run, which may take long or fail, and changes no tensor."""
-        assert self.launch is not None
-        regions = self._inputs(cells) + drawn + self.launch.scalars
-        if self.prepared:
-            regions += self.prepared.made_from(regions)
-        regions += self.launch.executable.allocate()
-        return regions
+    def _apply_effects(
+        self, arguments: Sequence[Tensor], cells: Sequence[Cell], outputs: Sequence[Record]
+    ) -> None:
+        behind = [x for _, i in self._written_arguments for x in history.sources_of(cells[i].value)]
+        for output, position in self.writes:
+            cell = cells[position]
+            if isinstance(cell, Storage):
+                cell.set(outputs[output])
+            else:
+                cell.write(outputs[output])
+        if self.depends or behind:
+            self._note_history(cells, outputs, behind)
+        for i, requires_grad in self.flags:
+            arguments[i].requires_grad = requires_grad
+        for owner, grad in self.grads_set:
+            _cell_of(owner, arguments).grad = (
+                grad.tensor(outputs) if type(grad) is _Result else grad
+            )
 
     def _note_history(
         self, cells: Sequence[Cell], outputs: Sequence[Record], behind: Sequence[Any]

@@ -25,7 +25,7 @@ from weftgrad.ir.index import Bound
 from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.executable import Executable
-from weftgrad.runtime.interrupts import Deferred
+from weftgrad.runtime.interrupts import deferred_if_needed
 from weftgrad.runtime.prepared import Prepared
 from weftgrad.tensor.storage import Cell
 from weftgrad.tensor.tensor import Tensor
@@ -48,9 +48,9 @@ MOST_OBSTACLES = 3  # The first calls may well fill a cache, so they get no warn
 _own_settings = settings.Snapshot(settings.JIT, settings.JIT_CHECK)
 
 
-def _pinned(call: Arguments, guard: Guard) -> list[int]:
-    """The id of each argument that the function also reaches in another way, and otherwise 0."""
-    return [id(tensor) if id(tensor) in guard.tensors else 0 for tensor in call.tensors]
+def _pinned(call: Arguments, guard: Guard) -> list[tuple[int, int]]:
+    """The id and the number of each argument that the function also reaches in another way."""
+    return [pair for pair in call.numbers.items() if pair[0] in guard.tensors]
 
 
 @dataclass
@@ -58,10 +58,11 @@ class _Variant:
     capture: Capture
     fingerprint: tuple[Any, ...]
     guard: Guard
-    pinned: list[int]
+    pinned: list[tuple[int, int]]
 
     def applies(self, call: Arguments) -> bool:
-        if self.guard.tensors and _pinned(call, self.guard) != self.pinned:
+        may_be_pinned = self.pinned or not self.guard.tensors.keys().isdisjoint(call.numbers)
+        if may_be_pinned and _pinned(call, self.guard) != self.pinned:
             return False
         return self.guard.holds() and self.capture.applies(call.tensors, call.bounds)
 
@@ -138,7 +139,7 @@ class TinyJit(Generic[R]):
             self.cnt += 1
             return self._function(*args, **kwargs)
         result: R
-        with Deferred(), LOCK:
+        with deferred_if_needed(), LOCK:
             self.cnt += 1
             call = Arguments(args, kwargs)
             signature = self._signatures.get(call.key)

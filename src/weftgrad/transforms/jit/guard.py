@@ -64,7 +64,9 @@ class Guard:
     def holds(self) -> bool:
         call, seen = operator.call, self._seen
         try:
-            now = [*map(call, *self._objects), *chain.from_iterable(map(call, *self._items))]
+            now = [*map(call, *self._objects)]
+            if self._items[0]:
+                now += chain.from_iterable(map(call, *self._items))
             if len(now) != len(seen) or [*map(call, *self._equal)] != self._seen_equal:
                 return False
         except _UNREADABLE:

@@ -107,6 +107,10 @@ def _still_has(held: list[Any], cache: Any) -> bool:
     return {*map(id, held)} <= {*map(id, _cached_objects(cache))}
 
 
+def _length(namespace: dict[str, Any]) -> Callable[[Any], int]:
+    return len if type(namespace) is dict else dict.__len__
+
+
 def _is_special(name: Any) -> bool:
     return type(name) is str and name[:2] == name[-2:] == "__"
 
@@ -222,17 +226,16 @@ class Walk:
         code, is_ours = function.__code__, is_own(module_name(function.__globals__))
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         if id(code) in self._ran and not is_ours:
-            for read in _FUNCTION_PARTS:
-                self._note_object(
-                    f"the definition of {code.co_name}", function, read, read, function
-                )
+            for read in (read for read in _FUNCTION_PARTS if read(function)):
+                label = f"the definition of {code.co_name}"
+                self._note_object(label, function, read, read, function)
             for name, cell in cells:
                 self._note_object(name, cell, _contents, _contents, cell)
         elif is_ours or is_standard(code):  # A decorator's closure leads to the user's function.
             for _, cell in cells:
                 if callable(value := _or_absent(_contents, cell)):
                     self._follow(label, value)
-        if not is_ours and (id(code) in self._ran or function.__dict__):
+        if not is_ours and (id(function) in self._activity.attributes or function.__dict__):
             self._visit_dict(code.co_name, function, function.__dict__)
 
     # ---- Objects ----
@@ -277,10 +280,15 @@ class Walk:
             return
         namespace = namespace_of(cls)
         # Operators call special methods without naming them.
-        special = [x for x in namespace if _is_special(x) and callable(namespace[x])]
+        special = [x for x in namespace if _is_special(x) and self._may_have_run(namespace[x])]
         self._visit_namespace(label, cls, namespace, special)
         for other in (*mro_of(cls)[1:], type(cls)):
             self._follow(label, other)
+
+    def _may_have_run(self, method: Any) -> bool:
+        if type(method) is not FunctionType:
+            return callable(method)
+        return id(method.__code__) in self._ran or method.__closure__ is not None
 
     def _visit_attributes(self, label: str, thing: Any) -> None:
         cls = type(thing)
@@ -304,9 +312,12 @@ class Walk:
             self._visit_dict(label, thing, namespace)
 
     def _visit_dict(self, label: str, owner: Any, namespace: dict[str, Any]) -> None:
-        """Its keys count too, since code may ask for an attribute that is not there yet."""
-        key = id(owner), "keys"
-        self._note(f"the attributes of {label}", key, Kind.ITEMS, dict.keys, namespace)
+        """Code may ask for an attribute that is not there yet, or that only the class has."""
+        asked, what = self._activity.attributes.get(id(owner), set()), f"the attributes of {label}"
+        if EVERY in asked or EVERY in self._names:
+            self._note(what, (id(owner), "keys"), Kind.ITEMS, dict.keys, namespace)
+        else:
+            self._note(what, (id(owner), len), Kind.EQUAL, _length(namespace), namespace)
         get = namespace.get if type(namespace) is dict else partial(dict.get, namespace)
         for name in self._wanted(owner, dict.keys(namespace)):
             if name != "_cell" or not issubclass(type(owner), Tensor):

@@ -5,7 +5,7 @@ from support import run_python
 
 from weftgrad import Context, Tensor, dtypes, getenv
 from weftgrad.errors import SettingError
-from weftgrad.settings import BEAM, DEBUG, DEFAULT_FLOAT, NOOPT, SETTINGS, TRAINING, Snapshot
+from weftgrad.settings import BEAM, DEBUG, DEFAULT_FLOAT, NOOPT, SETTINGS, TRAINING, reader
 
 HINTS = "TC IMAGE FLOAT16 FUSE_OPTIM PARALLEL VIZ"
 
@@ -28,7 +28,7 @@ def test_a_decorated_function_may_call_itself():
 
 
 def test_a_context_holds_for_its_thread_only():
-    seen, snapshot = [], Snapshot(TRAINING)
+    seen, snapshot = [], reader(TRAINING)
     with Context(TRAINING=1):
         seen.append(snapshot())
         (thread := threading.Thread(target=lambda: seen.append(snapshot()))).start()

@@ -128,23 +128,21 @@ class Context(Block):
         super().__init__({name: SETTINGS[name].parse(value) for name, value in values.items()})
 
 
-class Snapshot:
-    """Gives the current values of several settings, quickly enough for every call of a plan."""
+def reader(*settings: Setting[Any]) -> Callable[[], tuple[Any, ...]]:
+    """Gives the current values of several settings, quickly enough for every operation."""
+    last: tuple[Any, Any, tuple[Any, ...]] = None, None, ()
 
-    def __init__(self, *settings: Setting[Any]) -> None:
-        self._settings = settings
-        self._last: tuple[Any, Any, tuple[Any, ...]] = None, None, ()
-
-    def __call__(self) -> tuple[Any, ...]:
+    def read() -> tuple[Any, ...]:
+        nonlocal last
         # Overrides are replaced, never changed, and DEV has the only default that can be set.
-        overrides, device, values = self._last
-        if (
-            overrides is not (now := (innermost.get() or assigned).values)
-            or device is not DEV.default
-        ):
-            values = tuple([setting.value for setting in self._settings])
-            self._last = now, DEV.default, values
+        overrides, device, values = last
+        now = (innermost.get() or assigned).values
+        if overrides is not now or device is not DEV.default:
+            values = tuple([setting.value for setting in settings])
+            last = now, DEV.default, values
         return values
+
+    return read
 
 
 def getenv(key: str, default: Any = 0) -> Any:

@@ -59,8 +59,17 @@ class Allocator:
     def allocate(self, nbytes: int) -> Buffer:
         # Eight sizes to an octave, so that blocks are reused even if no shape comes twice.
         size = nbytes + -nbytes % max(64, 1 << nbytes.bit_length() >> 4) or 64
-        block = self._reuse(size) or self.allocate_fresh(size)
-        allocation = _Allocation(self, block, nbytes)
+        with _lock:
+            if self._returned:
+                self._take_back()
+            block = None
+            if blocks := self._free.get(size):
+                block = blocks[-1]
+                del blocks[-1]  # No call comes between these lines, so no signal's handler does.
+                self._free_bytes -= size
+                if not blocks:
+                    del self._free[size]
+        allocation = _Allocation(self, block := block or self.allocate_fresh(size), nbytes)
         GlobalCounters._count_memory(allocation, self.device, nbytes)
         if size <= self.kept_bytes:
             with _lock:
@@ -70,19 +79,6 @@ class Allocator:
                 self._lent[weakref.ref(allocation, self._returned.append)] = size, block
                 self._lent_bytes += size
         return Buffer(allocation)
-
-    def _reuse(self, size: int) -> Block | None:
-        with _lock:
-            if self._returned:
-                self._take_back()
-            if not (blocks := self._free.get(size)):
-                return None
-            block = blocks[-1]
-            del blocks[-1]  # No call comes between these lines, so no signal's handler does.
-            self._free_bytes -= size
-            if not blocks:
-                del self._free[size]
-            return block
 
     def allocate_fresh(self, size: int, what: str = "bytes") -> Block:
         """A block that is neither counted nor kept. If memory is full, those kept make room.

@@ -31,20 +31,26 @@ class Recent(Generic[K, V]):
 
     def __init__(self, capacity: int) -> None:
         self._capacity, self._entries = capacity, OrderedDict[K, V]()
+        self._last: tuple[K, V] | None = None  # The entry at the end, if `get` put it there.
 
     def get(self, key: K) -> V | None:
+        # A loop asks for one key again and again, and comparing it is quicker than hashing it.
+        if (last := self._last) is not None and last[0] == key:
+            return last[1]
         if (value := self._entries.get(key)) is not None:
             self._entries.move_to_end(key)
+            self._last = key, value
         return value
 
     def put(self, key: K, value: V) -> V:
-        self._entries[key] = value
+        self._last, self._entries[key] = None, value
         self._entries.move_to_end(key)
         if len(self._entries) > self._capacity:
             self._entries.popitem(last=False)
         return value
 
     def clear(self) -> None:
+        self._last = None
         self._entries.clear()
 
 

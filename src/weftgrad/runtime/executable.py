@@ -30,7 +30,7 @@ from weftgrad.runtime.scheduler import schedule
 # What one core does in about a tenth of a second. Ctrl-C is heeded between batches.
 BATCH_OPS, BATCH_BYTES = 1e10, 1e9
 
-_timing = settings.Snapshot(settings.PROFILE, settings.DEBUG)
+_timing = settings.reader(settings.PROFILE, settings.DEBUG)
 
 
 @dataclass(frozen=True)

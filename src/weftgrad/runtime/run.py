@@ -45,6 +45,15 @@ def run(
             holder.buffer = buffer
 
 
+def run_at_once(
+    executable: Executable, regions: list[Buffer], values: tuple[int, ...], holders: Sequence[Any]
+) -> None:
+    """`run`, for one batch on one device, which overwrites nothing and whose holders are new."""
+    executable.submit(executable.parts[0], executable.begin(regions, values), values)
+    for holder, region in zip(holders, executable.memory.results, strict=True):
+        holder.buffer = regions[region]
+
+
 def _by_output(executable: Executable, buffers: Iterable[Buffer]) -> list[Stored]:
     remaining, outputs = iter(buffers), list[Stored]()
     for placement in executable.placements:

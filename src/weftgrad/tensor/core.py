@@ -41,7 +41,7 @@ from weftgrad.tensor.realize import compute, placement_of
 from weftgrad.tensor.record import Call, Record, apply, scalar
 from weftgrad.tensor.snapshots import isolated
 from weftgrad.tensor.storage import Cell, Storage, View, shared
-from weftgrad.tensor.tracing import current
+from weftgrad.tensor.tracing import active_traces, current
 from weftgrad.tensor.transfers import Place, PlaceLike, moved, place_of, to_placement
 
 
@@ -88,7 +88,7 @@ class Core:
 
     def _attach(self, cell: Cell) -> Self:
         self._cell, cell.tensor = cell, weakref.ref(self)
-        if trace := current.trace:
+        if active_traces and (trace := current.trace):
             trace.made.append(cell.tensor)
         return self
 

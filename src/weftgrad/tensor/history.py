@@ -37,7 +37,7 @@ T = TypeVar("T")
 def users_line(depth: int = 1) -> Line:
     """Where the program called into weftgrad, which is at least this many calls away."""
     frame = sys._getframe(depth)
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back:
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
 
@@ -80,7 +80,7 @@ class Past:
             items.update(dict.fromkeys(inherited(record)))
             if not (record.inputs or past.earlier or any(cell and cell() for cell in past.owners)):
                 record.past = None  # All that it came from is gone, as is usual for a weight.
-        return cls(items, users_line(depth=4), realized=True)
+        return cls(items, users_line(depth=5), realized=True)
 
     def nearest(self) -> list[Record]:
         return [r for ref in self.sources if (r := ref()) is not None and _is_open(r)]
@@ -161,7 +161,11 @@ def settle(order: Sequence[Record], outputs: Mapping[Record, bool]) -> None:
         if not record.dtype.is_float:
             behind[record] = 0
             continue
-        if record.buffer is not None:
+        if record.buffer is None:
+            if type(record.op) is not Detach:
+                for x in record.inputs:
+                    mask |= behind[x]
+        else:
             for item in inherited(record, len(order)):
                 mask |= bits.setdefault(item, 2 << len(bits))
             if record.inputs:
@@ -170,10 +174,7 @@ def settle(order: Sequence[Record], outputs: Mapping[Record, bool]) -> None:
                 if weight.requires_grad:
                     of_cells |= (bit := bits.setdefault(weight, 2 << len(bits)))
                     mask |= bit
-        elif type(record.op) is not Detach:
-            for x in record.inputs:
-                mask |= behind[x]
-        if mask & of_cells and (record.differentiated or is_written_weight(record)):
+        if of_cells and mask & of_cells and (record.differentiated or is_written_weight(record)):
             mask &= ~of_cells  # See `Backward._unspent`.
         if (owner := record.owner) is not None and (cell := owner()) is not None:
             if _is_open(record):

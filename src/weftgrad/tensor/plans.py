@@ -38,7 +38,7 @@ from weftgrad.tensor.checks import check_of, largest_distance
 from weftgrad.tensor.record import Example, Record, Unavailable
 from weftgrad.tensor.transfers import Place, devices_of, wanted_devices
 
-_compile_settings = settings.Snapshot(
+_compile_settings = settings.reader(
     settings.NOOPT,
     settings.VERIFY,
     settings.NUM_CPU_THREADS,

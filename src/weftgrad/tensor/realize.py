@@ -115,20 +115,21 @@ def pending_graph(
     order: list[Record] = []
     leaves: list[Record] = []
     seen: set[Record] = set()
-    stack = list[Record | None](roots)[::-1]
+    stack: list[Record | None] = [*roots][::-1]
+    pop, add = stack.pop, seen.add
     while stack:
-        record = stack.pop()
-        if record is None:  # A mark: the inputs of the record below it are done.
-            order.append(stack.pop())  # type: ignore[arg-type]
+        if (record := pop()) is None:  # A mark: the inputs of the record below it are done.
+            order.append(pop())  # type: ignore[arg-type]
         elif record not in seen:
-            seen.add(record)
+            add(record)
             if is_leaf(record) if is_leaf else record.buffer is not None:
                 leaves.append(record)
-            elif record.inputs:
-                stack += (record, None)
-                stack += record.inputs[::-1]
-            else:
+            elif not (inputs := record.inputs):
                 order.append(record)
+            elif len(inputs) == 2:  # The usual case, without the cost of a slice.
+                stack += (record, None, inputs[1], inputs[0])
+            else:
+                stack += (record, None, *inputs[::-1])
     return order, leaves
 
 

@@ -23,8 +23,8 @@ from weftgrad.tensor.transfers import Place
 
 F = TypeVar("F", bound=Callable[..., Any])
 MOST_RECIPES = 512  # For each method.
-_NOTHING = object()
-_modes = settings.Snapshot(
+_NOTHING, _new = object(), object.__new__
+_modes = settings.reader(
     settings.DEFAULT_FLOAT, settings.DEFAULT_INT, settings.AUTOCAST, settings.NO_GRAD
 )
 
@@ -75,10 +75,13 @@ def remembered(method: F) -> F:
             return result
         steps, device, is_weak = recipe
         for op, hole, pick in steps:
-            records += (value := Record(op, pick(records), hole),)
-        result = object.__new__(type(self))._attach(Storage(value, device))
+            # Calling a class goes through C and back, which takes a third longer than this.
+            Record.__init__(value := _new(Record), op, pick(records), hole)
+            records += (value,)
+        Storage.__init__(storage := _new(Storage), value, device)
+        result = _new(type(self))._attach(storage)
         if not value.shape:
-            backlog.watch(result._cell.storage)
+            backlog.watch(storage)
         if is_weak:
             result._weak = True
         return result

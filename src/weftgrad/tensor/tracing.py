@@ -13,7 +13,7 @@ from weftgrad.tensor.record import Record, next_serial
 from weftgrad.weak import WeakSet
 
 
-@dataclass
+@dataclass(eq=False)
 class Trace:
     """While one is active, nothing is computed: the whole call becomes one graph."""
 
@@ -54,6 +54,9 @@ class Scope:
 
 class Computations:
     count = 0  # How often records have been given their buffers, by any thread.
+
+
+active_traces: list[Trace] = []  # Of all threads. It is quicker to test than `current.trace`.
 
 
 class _Current(threading.local):

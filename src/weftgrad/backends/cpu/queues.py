@@ -90,7 +90,8 @@ class CommandList:
             self._scratch.reserve(self._stride * self._threads)
 
     def submit(self, entries: list[int]) -> None:
-        pool, timelines = pool_of(self._threads), list[int]()
+        pool = pool_of(self._threads)
+        timelines: list[int] = []
         for timeline in self._timelines:
             timelines += (value := timeline.value, value << BATCH_SHIFT)
         table = self._pack(self._scratch.address, self._stride, *entries, *timelines)

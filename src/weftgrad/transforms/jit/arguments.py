@@ -16,7 +16,7 @@ from weftgrad.tensor.transfers import known_axis
 from weftgrad.transforms.jit.guard import is_scalar
 
 _UNGUARDED = "DEBUG", "CACHELEVEL", "PROFILE", "WAIT_TIMEOUT"  # No result depends on them.
-_guarded_settings = settings.Snapshot(
+_guarded_settings = settings.reader(
     *(s for s in settings.SETTINGS.values() if s.name not in _UNGUARDED)
 )
 _PRIVATE = {"_cell", *(name for name in dir(Tensor) if name.startswith("_"))}

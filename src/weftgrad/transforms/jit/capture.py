@@ -20,7 +20,7 @@ from weftgrad.runtime.checks import raise_failed_check
 from weftgrad.runtime.device import Device
 from weftgrad.runtime.interrupts import Uninterrupted
 from weftgrad.runtime.prepared import Prepared
-from weftgrad.runtime.run import run
+from weftgrad.runtime.run import run, run_at_once
 from weftgrad.tensor import history
 from weftgrad.tensor.arguments import value_of
 from weftgrad.tensor.plans import Launch, Request, find_plan
@@ -325,7 +325,8 @@ class Capture:
         cells = self.cells(arguments) if cells is None else cells
         rebound = dict(zip(self.bounds, bounds, strict=True)) if bounds else {}
         outputs = [Record(substitute(hole, rebound) if hole.free else hole) for hole in self.holes]
-        regions, values = [], list[int]()
+        regions: list[Buffer] = []
+        values: tuple[int, ...] = ()
         if launch := self.launch:  # This may take long or fail, and changes no tensor.
             regions = self._inputs(cells)
             regions += (self.draws.next(self.drawn) if self.draws else []) + launch.scalars
@@ -333,7 +334,7 @@ class Capture:
                 regions += self.prepared.made_from(regions)
             regions += launch.executable.allocate()
             if launch.bound:
-                values = [rebound.get(b, b).value for b in launch.bound]
+                values = tuple([rebound.get(b, b).value for b in launch.bound])
         elif self.draws:
             self.draws.next([])
 
@@ -341,12 +342,16 @@ class Capture:
             with Uninterrupted():
                 self._apply_effects(arguments, cells, outputs)
                 if launch:
-                    run(launch.executable, regions, tuple(values), outputs, launch.checks)
+                    run(launch.executable, regions, values, outputs, launch.checks)
                 publish_writes()
         elif launch:  # An interrupted call then leaves nothing behind.
             if self.depends:
                 self._note_history(cells, outputs, ())
-            run(launch.executable, regions, tuple(values), outputs, launch.checks)
+            executable = launch.executable
+            if len(executable.parts) == 1 and not (executable.is_sharded or launch.checks):
+                run_at_once(executable, regions, values, outputs)
+            else:
+                run(executable, regions, values, outputs, launch.checks)
         if launch and launch.checks:
             raise_failed_check()
         if type(self.returned) is _Result:

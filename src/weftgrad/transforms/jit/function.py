@@ -45,7 +45,7 @@ PATIENCE = 10  # Traces in a row before a warning, and before most of them go un
 WATCH_EVERY = 32  # Watching makes a trace several times as slow.
 MOST_OBSTACLES = 3  # The first calls may well fill a cache, so they get no warning.
 
-_own_settings = settings.Snapshot(settings.JIT, settings.JIT_CHECK)
+_own_settings = settings.reader(settings.JIT, settings.JIT_CHECK)
 
 
 def _pinned(call: Arguments, guard: Guard) -> list[tuple[int, int]]:

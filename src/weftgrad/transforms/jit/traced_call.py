@@ -15,7 +15,7 @@ from weftgrad.tensor.record import Record, Unavailable, next_serial
 from weftgrad.tensor.snapshots import checksum
 from weftgrad.tensor.storage import Cell
 from weftgrad.tensor.tensor import Tensor
-from weftgrad.tensor.tracing import Computations, Trace, current
+from weftgrad.tensor.tracing import Computations, Trace, active_traces, current
 from weftgrad.transforms.jit.arguments import Arguments
 from weftgrad.transforms.jit.capture import Capture
 from weftgrad.transforms.jit.results import unrepeatable_part
@@ -41,6 +41,7 @@ class TracedCall:
             for i, stand_in in self._standing.items():
                 arguments.tensors[i]._cell = stand_in
             current.trace = self._trace = Trace(prepare_gradient=self._prepare_gradient)
+            active_traces.append(self._trace)
             if watch:
                 self._trace.checksums, watch.before_waiting = {}, self._let_others_compute
             try:
@@ -51,6 +52,7 @@ class TracedCall:
                 raise
             finally:
                 current.trace = self._trace.prepare_gradient = None
+                active_traces.remove(self._trace)
                 if self.waits_for_others:
                     LOCK.acquire()
             self._leave_arguments()

@@ -7,9 +7,10 @@ so an error never costs a tensor. Reading it would stall a GPU, so there it wait
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from weftgrad.errors import ShapeError
@@ -18,6 +19,10 @@ from weftgrad.runtime.buffer import Buffer
 from weftgrad.runtime.device import Device
 
 MOST_UNREAD = 1024  # A program that never reads anything waits for its GPU this often.
+_WORDS: dict[int, type[ctypes.c_uint32 | ctypes.c_uint64]] = {
+    4: ctypes.c_uint32,
+    8: ctypes.c_uint64,
+}
 
 
 class Check(NamedTuple):
@@ -30,6 +35,18 @@ class Check(NamedTuple):
 
 unread: list[tuple[Check, Mapping[Var, int], Buffer]] = []  # Under the devices' lock.
 os.register_at_fork(after_in_child=unread.clear)  # A child cannot read its parent's GPU.
+
+
+def all_passed(checks: Sequence[Check], results: Iterable[Buffer]) -> bool:
+    """A quick test, for fixed sizes and results that are ready in the host's memory.
+
+    After a large kernel the caches are cold, and each further Python call takes microseconds.
+    """
+    for (low, size, *_), result in zip(checks, results, strict=True):
+        word = _WORDS[result.nbytes].from_address(result.address)
+        if type(size) is not int or word.value >= size - low:
+            return False
+    return True
 
 
 def raise_failed_check(wait: bool = False) -> None:

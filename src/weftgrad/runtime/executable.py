@@ -18,7 +18,7 @@ from weftgrad.ir.index import Index, Var, evaluate, high, symbols_of
 from weftgrad.ir.plan import Copy, Execute, Memory, Placement, Step
 from weftgrad.runtime import cache, profile
 from weftgrad.runtime.backend import Immediate, Link
-from weftgrad.runtime.buffer import Buffer
+from weftgrad.runtime.buffer import Buffer, Mapped
 from weftgrad.runtime.commands import Batch
 from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.runtime.device import Device
@@ -55,6 +55,10 @@ class Executable:
         self.is_sharded = any(len(placement.devices) > 1 for placement in placements)
         self.overwritten = [region for region in memory.results if region < memory.inputs]
         self._backends = {name: Device[name] for name in memory.devices}
+        self.ends_in_host_memory = not self.is_sharded and all(
+            x.queues and x.queues.holds_the_host and isinstance(x.allocator.raw, Mapped)
+            for x in self._backends.values()
+        )
         self._table = Table(programs, memory.devices, len(variables))
 
         # Fresh regions and arenas, each with its allocator and its bytes.

@@ -14,7 +14,7 @@ from typing import Any
 
 from weftgrad.errors import DeviceError
 from weftgrad.runtime.buffer import Buffer, Sharded, Stored, claim
-from weftgrad.runtime.checks import Check, unread
+from weftgrad.runtime.checks import Check, all_passed, unread
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.executable import Executable, Part
 from weftgrad.runtime.interrupts import Uninterrupted, is_signal_waiting
@@ -46,12 +46,31 @@ def run(
 
 
 def run_at_once(
-    executable: Executable, regions: list[Buffer], values: tuple[int, ...], holders: Sequence[Any]
+    executable: Executable,
+    regions: list[Buffer],
+    values: tuple[int, ...],
+    holders: Sequence[Any],
+    checks: Sequence[Check],
 ) -> None:
     """`run`, for one batch on one device, which overwrites nothing and whose holders are new."""
     executable.submit(executable.parts[0], executable.begin(regions, values), values)
-    for holder, region in zip(holders, executable.memory.results, strict=True):
+    for holder, region in zip(holders, executable.memory.results, strict=False):
         holder.buffer = regions[region]
+    if checks:
+        _leave_checks(executable, regions, values, checks)
+
+
+def _leave_checks(
+    executable: Executable, regions: list[Buffer], values: tuple[int, ...], checks: Sequence[Check]
+) -> None:
+    """Those that the host can see at once to have passed are dropped."""
+    last = executable.memory.results[-len(checks) :]
+    if executable.ends_in_host_memory and all_passed(checks, map(regions.__getitem__, last)):
+        return
+    results = _by_output(executable, map(regions.__getitem__, executable.memory.results))
+    bound = dict(zip(executable.variables, values, strict=True))
+    for check, result in zip(checks, results[-len(checks) :], strict=True):
+        unread.append((check, bound, result.parts[0]))
 
 
 def _by_output(executable: Executable, buffers: Iterable[Buffer]) -> list[Stored]:
@@ -94,12 +113,7 @@ class _Run:
             raise
         self.is_done = True
         if self._checks:
-            results = _by_output(
-                executable, map(self._regions.__getitem__, executable.memory.results)
-            )
-            bound = dict(zip(executable.variables, self._values, strict=True))
-            for check, result in zip(self._checks, results[-len(self._checks) :], strict=True):
-                unread.append((check, bound, result.parts[0]))
+            _leave_checks(executable, self._regions, self._values, self._checks)
 
     def stop(self) -> list[Buffer]:
         """Stand-ins for the results. Only they hold this run, so it ends when they do."""

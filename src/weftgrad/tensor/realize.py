@@ -115,7 +115,8 @@ def pending_graph(
     order: list[Record] = []
     leaves: list[Record] = []
     seen: set[Record] = set()
-    stack: list[Record | None] = [*roots][::-1]
+    stack: list[Record | None] = [*roots]
+    stack.reverse()
     pop, add = stack.pop, seen.add
     while stack:
         if (record := pop()) is None:  # A mark: the inputs of the record below it are done.

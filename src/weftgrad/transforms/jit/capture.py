@@ -16,7 +16,7 @@ from weftgrad.ir.index import Bound, Index
 from weftgrad.ir.node import substitute
 from weftgrad.ir.plan import Placement
 from weftgrad.runtime.buffer import Buffer
-from weftgrad.runtime.checks import raise_failed_check
+from weftgrad.runtime.checks import raise_failed_check, unread
 from weftgrad.runtime.device import Device
 from weftgrad.runtime.interrupts import Uninterrupted
 from weftgrad.runtime.prepared import Prepared
@@ -347,12 +347,10 @@ class Capture:
         elif launch:  # An interrupted call then leaves nothing behind.
             if self.depends:
                 self._note_history(cells, outputs, ())
-            executable = launch.executable
-            if len(executable.parts) == 1 and not (executable.is_sharded or launch.checks):
-                run_at_once(executable, regions, values, outputs)
-            else:
-                run(executable, regions, values, outputs, launch.checks)
-        if launch and launch.checks:
+            is_simple = len(launch.executable.parts) == 1 and not launch.executable.is_sharded
+            start = run_at_once if is_simple else run
+            start(launch.executable, regions, values, outputs, launch.checks)
+        if unread:
             raise_failed_check()
         if type(self.returned) is _Result:
             return self.returned.tensor(outputs)

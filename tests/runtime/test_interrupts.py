@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from support import close, normal, run_python, stored
 
 from weftgrad import GlobalCounters, Tensor, TinyJit, nn
@@ -283,7 +284,7 @@ def test_a_save_finds_whole_steps_while_another_thread_trains(tmp_path):
 
     @Tensor.train()
     def train():
-        while not stop.is_set():
+        while not stop.wait(0.001):  # Python's locks are not fair, so it has to pause.
             optimizer.zero_grad()
             sum(weights.values()).sum().backward()
             optimizer.step()
@@ -292,7 +293,7 @@ def test_a_save_finds_whole_steps_while_another_thread_trains(tmp_path):
     try:
         for _ in range(20):
             safe_save(weights, tmp_path / "run")
-            assert len({x.item() for x in safe_load(tmp_path / "run").values()}) == 1
+            assert len({x.item() for x in load_file(tmp_path / "run").values()}) == 1
     finally:
         stop.set()
         thread.join()

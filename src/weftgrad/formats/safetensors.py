@@ -12,12 +12,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import safetensors
 
 from weftgrad.files.atomic import replacing
 from weftgrad.formats.input import InputFile, Source
 from weftgrad.ir.dtype import DType
 from weftgrad.runtime.device import LOCK
+from weftgrad.runtime.interrupts import deferred_if_needed
 from weftgrad.tensor import Tensor, dtypes
 from weftgrad.tensor.host import carrier_of
 
@@ -47,24 +49,28 @@ def safe_save(
 ) -> None:
     """Writes the tensors to the file `fn`, which is replaced whole or not at all."""
     _check_contents(tensors, metadata or {})
-    arrays, specs = [], {}  # A spec has only an address, so its array must be kept.
-    with LOCK:  # All of one moment, even if another thread trains. A weak dtype becomes a real one.
-        values = {name: tensor.detach().cast(tensor.dtype) for name, tensor in tensors.items()}
-    for name, value in values.items():
-        carrier = carrier_of(value.dtype)
-        array = (value if carrier is value.dtype else value.bitcast(carrier)).numpy()
-        arrays.append(array)
-        specs[name] = safetensors.TensorSpec(
-            dtype=_FORMATS[value.dtype][1],
+    with deferred_if_needed(), LOCK:  # All of one moment, even if another thread trains.
+        arrays = {name: _bits_of(tensor) for name, tensor in tensors.items()}
+    specs = {  # A spec has only an address, so its array must be kept.
+        name: safetensors.TensorSpec(
+            dtype=_FORMATS[tensors[name]._value.dtype][1],
             shape=array.shape,
             data_ptr=array.ctypes.data,
             data_len=array.nbytes,
         )
+        for name, array in arrays.items()
+    }
     with replacing(fn) as partial:
         try:  # Given no tensors and an empty dict, the package would write invalid JSON.
             safetensors.serialize_file(specs, partial, dict(metadata) if metadata else None)
         except safetensors.SafetensorError as error:
             raise OSError(f"cannot write {fn}: {error}") from None
+
+
+def _bits_of(tensor: Tensor) -> np.ndarray[Any, Any]:
+    value = tensor.detach().cast(tensor._value.dtype)  # A weak dtype becomes a real one.
+    carrier = carrier_of(value.dtype)
+    return (value if carrier is value.dtype else value.bitcast(carrier)).numpy()
 
 
 def _check_contents(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:

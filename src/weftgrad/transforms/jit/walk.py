@@ -314,10 +314,9 @@ class Walk:
     def _visit_dict(self, label: str, owner: Any, namespace: dict[str, Any]) -> None:
         """Code may ask for an attribute that is not there yet, or that only the class has."""
         asked, what = self._activity.attributes.get(id(owner), set()), f"the attributes of {label}"
+        self._note(what, (id(owner), len), Kind.EQUAL, _length(namespace), namespace)
         if EVERY in asked or EVERY in self._names:
             self._note(what, (id(owner), "keys"), Kind.ITEMS, dict.keys, namespace)
-        else:
-            self._note(what, (id(owner), len), Kind.EQUAL, _length(namespace), namespace)
         get = namespace.get if type(namespace) is dict else partial(dict.get, namespace)
         for name in self._wanted(owner, dict.keys(namespace)):
             if name != "_cell" or not issubclass(type(owner), Tensor):

@@ -1,5 +1,7 @@
 """Variances and norms of data far from zero, and at extreme scales, against torch in float64."""
 
+import statistics
+
 import numpy as np
 import pytest
 import torch
@@ -35,6 +37,16 @@ FAR_FROM_ZERO = {
     "var": (lambda x: x.var((0, 2, 3)), None),
     "std of columns": (lambda x: x.reshape(-1, 4).std(0), None),
 }
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int64", "uint64"])
+def test_integers_far_from_zero(dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    rows = [[high - 9, high - 2, high], [low, low + 1, low + 7], [low, 0, high]]
+    spread, mean = Tensor(np.array(rows, dtype)).std_mean(1)
+    assert spread.tolist() == pytest.approx([statistics.stdev(row) for row in rows], rel=1e-6)
+    assert mean.tolist() == pytest.approx([sum(row) / 3 for row in rows], rel=1e-6, abs=1)
+    assert np.isnan(Tensor(np.zeros(0, dtype)).var().item())
 
 
 @pytest.mark.parametrize("name", FAR_FROM_ZERO)

@@ -639,6 +639,7 @@ _large, _shared = np.zeros(1 << 23, np.float32), torch.zeros(1)
 HIDDEN = {
     "clock": lambda: time.monotonic() > 0,
     "clock in a partial": functools.partial(time.time),
+    "folder in a map": lambda: len(*map(os.listdir, ["."])) >= 0,
     "date": lambda: datetime.datetime.now().year,
     "entropy": lambda: np.random.default_rng().random() < 2,
     "new generator": lambda: random.Random().random() < 2,

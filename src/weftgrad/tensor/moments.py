@@ -11,7 +11,7 @@ import math
 from typing import NamedTuple
 
 from weftgrad.graph.primitives import Detach
-from weftgrad.ir.dtype import UNSIGNED
+from weftgrad.ir.dtype import UNSIGNED, DType
 from weftgrad.ir.expr import Bitcast, Op
 from weftgrad.ir.index import prod
 from weftgrad.tensor.record import Record, apply
@@ -56,6 +56,12 @@ def spread_of(
     variance = variance * (count / (count - correction).binary(Op.MAX, 0))
     mean = (pivot + pivot.unary(Op.ABS).eq(math.inf).where(0, rest)) * scale
     return (_root(variance) if root else variance * scale) * scale, mean
+
+
+def above_least(x: Record, axes: tuple[int, ...], dtype: DType) -> Record:
+    """Integers less their minimum, as floats. Casting timestamps first would lose their spread."""
+    gap = x - x.reduce(Op.MIN, axes).expand(x.shape)  # It may wrap, and is right without a sign.
+    return gap.cast(UNSIGNED[x.dtype.bitsize]).cast(dtype)
 
 
 def norm_of(x: Record, p: float, axes: tuple[int, ...]) -> Record:

@@ -13,7 +13,7 @@ from weftgrad.ir.index import high, prod
 from weftgrad.tensor.arguments import Axes, at_least, to_axes
 from weftgrad.tensor.distributions import Distributions
 from weftgrad.tensor.modes import statistic_type
-from weftgrad.tensor.moments import mean_of, norm_of, spread_of
+from weftgrad.tensor.moments import above_least, mean_of, norm_of, spread_of
 from weftgrad.tensor.promotion import DTypeLike, as_float, concrete, sum_type, to_dtype
 from weftgrad.tensor.record import Record, apply, positions
 from weftgrad.tensor.shortcuts import remembered
@@ -99,9 +99,13 @@ class Reductions(Distributions):
         self, axis: Axes, keepdim: bool, correction: float, root: bool
     ) -> tuple[Self, Self]:
         (x, dtype), axes = self._widened(), to_axes(axis, self.shape)
-        results = spread_of(x, axes, correction, root)
-        spread, mean = (self._folded(y.cast(dtype), axes, keepdim) for y in results)
-        return spread, mean
+        if self._value.dtype.is_int and self._value.dtype.bitsize > x.dtype.mantissa:
+            spread, _ = spread_of(above_least(self._value, axes, x.dtype), axes, correction, root)
+            mean = mean_of(x, axes)
+        else:
+            spread, mean = spread_of(x, axes, correction, root)
+        first, second = (self._folded(y.cast(dtype), axes, keepdim) for y in (spread, mean))
+        return first, second
 
     def var(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
         """Divides by the count less `correction`."""

@@ -52,6 +52,8 @@ MORE_FOR_EACH_TENSOR = 30  # That the call makes, since a long trace is worth a 
 ITEMS_PER_READING = 20
 MOST_BYTES = 16 << 20
 
+_CALL_FROM_C = "map", "starmap", "filter", "iter"  # Python does not report what these call.
+
 ABSENT = object()
 PLAIN_TYPES = {id(kind) for kind in (bool, int, float, complex, str, bytes, type(None))}
 _contents = operator.attrgetter("cell_contents")
@@ -387,6 +389,9 @@ class Walk:
         if base is BuiltinFunctionType:  # A call of it is seen, so its module does not matter.
             if not issubclass(type(thing.__self__), ModuleType):
                 self._follow(label, thing.__self__)
+            is_passed_on = self._mentions(*_CALL_FROM_C) and self._mentions(thing.__name__)
+            if is_passed_on and not natives.is_pure_call(thing):
+                self._refuse(label, "`map` or the like may call where the JIT cannot see it")
             return
         if base in (operator.attrgetter, operator.methodcaller):
             self._refuse(label, "looks up attributes where the JIT cannot see it")

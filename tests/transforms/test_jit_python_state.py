@@ -6,6 +6,7 @@ import copy
 import cProfile
 import dataclasses
 import datetime
+import decimal
 import enum
 import functools
 import io
@@ -103,6 +104,14 @@ def context_variable(*_):
 def context_variable_without_a_value(*_):
     gain = contextvars.ContextVar("gain")
     return lambda: gain.get(2), lambda: gain.set(5)
+
+
+@reads
+def decimal_context(monkeypatch, _):
+    def coarsen():
+        monkeypatch.setattr(decimal.getcontext(), "prec", 1)
+
+    return lambda: 2 if decimal.Decimal(11) + 1 == 12 else 5, coarsen
 
 
 @reads

@@ -8,6 +8,7 @@ of their native base classes, so no property, `__getattr__` or `__iter__` of the
 
 from __future__ import annotations
 
+import decimal
 import enum
 import gc
 import inspect
@@ -107,6 +108,11 @@ def _cached_objects(cache: Any) -> list[Any]:
 
 def _still_has(held: list[Any], cache: Any) -> bool:
     return {*map(id, held)} <= {*map(id, _cached_objects(cache))}
+
+
+def _rounding() -> tuple[int, str]:
+    context = decimal.getcontext()
+    return context.prec, context.rounding
 
 
 def _length(namespace: dict[str, Any]) -> Callable[[Any], int]:
@@ -244,6 +250,8 @@ class Walk:
 
     def _visit(self, label: str, thing: Any) -> None:
         cls = type(thing)
+        if cls is decimal.Decimal or thing is decimal.Decimal:  # Its operators read that in C.
+            self._note("the decimal context", (0, _rounding), Kind.EQUAL, operator.call, _rounding)
         if cls is FunctionType:
             self._visit_function(label, thing)
         elif issubclass(cls, type):

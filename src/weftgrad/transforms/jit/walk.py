@@ -397,8 +397,8 @@ class Walk:
         if base is BuiltinFunctionType:  # A call of it is seen, so its module does not matter.
             if not issubclass(type(thing.__self__), ModuleType):
                 self._follow(label, thing.__self__)
-            is_passed_on = self._mentions(*_CALL_FROM_C) and self._mentions(thing.__name__)
-            if is_passed_on and not natives.is_pure_call(thing):
+            is_impure = not natives.is_pure_call(thing)
+            if is_impure and self._mentions(*_CALL_FROM_C) and self._mentions(thing.__name__):
                 self._refuse(label, "`map` or the like may call where the JIT cannot see it")
             return
         if base in (operator.attrgetter, operator.methodcaller):

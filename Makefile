@@ -18,7 +18,7 @@ test-models: $(VENV)/has-test-models
 
 # All that `make test` only samples: every kernel of the corpus, and the device suite on the lifter.
 test-amd: $(VENV)/has-test
-	AMD_CORPUS=all FUZZ_PROGRAMS=100 $(BIN)/pytest -n auto -q tests/amd
+	AMD_CORPUS=all FUZZ_PROGRAMS=100 $(BIN)/pytest -n auto -q tests/backends/amd
 	for architecture in gfx1100 gfx1201 gfx942; do \
 		TEST_DEVICE=AMD AMD_LIFT=$$architecture $(BIN)/pytest -n auto -q tests/devices || exit 1; done
 

@@ -14,12 +14,12 @@ from pathlib import Path
 import numpy as np
 
 from weftgrad import Device, Tensor, TinyJit, dtypes
+from weftgrad.codegen.builder import Builder
+from weftgrad.codegen.passes import Options
 from weftgrad.ir.expr import IndexValue
 from weftgrad.ir.index import Lane
-from weftgrad.ir.kernel import Buffer, Load
+from weftgrad.ir.kernel.statements import Buffer, Load
 from weftgrad.ir.plan import Access, Execute, Memory
-from weftgrad.kernel.builder import Builder
-from weftgrad.kernel.passes import Options
 from weftgrad.runtime.executable import Executable
 from weftgrad.runtime.programs import compile_program
 from weftgrad.runtime.run import run

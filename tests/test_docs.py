@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import write_api_reference
 
-from weftgrad import settings
+from weftgrad.support import settings
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -65,6 +65,6 @@ def test_both_settings_of_hopper_are_covered(tmp_path):
     jobs = gpu_check.test_jobs("CUDA", "sanitizer") + gpu_check.benchmark_jobs("CUDA", False)
     names = [{job.name for job in jobs if job.hopper == setting} for setting in (0, 1)]
     assert {f"{name} HOPPER" for name in names[0] - gpu_check.CARD_TESTS.keys()} == names[1]
-    source = "from weftgrad.settings import HOPPER; print(HOPPER)"
+    source = "from weftgrad.support.settings import HOPPER; print(HOPPER)"
     job = gpu_check.Job("job", [sys.executable, "-c", source], gpu_check.last_line, hopper=1)
     assert gpu_check.run(job, time.monotonic() + 60, os.environ, tmp_path).detail == "HOPPER=1"

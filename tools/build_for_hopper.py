@@ -15,8 +15,8 @@ from unittest import mock
 
 from weftgrad import Context, Device
 from weftgrad.backends.cuda.compiler import Compiler
-from weftgrad.render.c import render
-from weftgrad.render.c_dialects import CUDA
+from weftgrad.codegen.render.c.dialects import CUDA
+from weftgrad.codegen.render.c.kernel import render
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "benchmarks/peers"))
 import libraries

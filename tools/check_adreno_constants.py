@@ -25,7 +25,7 @@ from weftgrad.backends.qcom.chips import CHIPS
 from weftgrad.backends.qcom.packets import Stream, command_header, write_header
 from weftgrad.backends.qcom.registers import Event, Opcode, Register, State
 from weftgrad.backends.qcom.textures import SAMPLERS, Layout
-from weftgrad.ir.cost import Cost
+from weftgrad.ir.kernel.cost import Cost
 from weftgrad.runtime.program import Code, Program
 
 STRUCTS = {  # Each with its ioctl, if it has one.

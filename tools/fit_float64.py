@@ -1,4 +1,4 @@
-"""Prints the coefficients in `weftgrad/kernel/math64.py`, lowest power first. It needs mpmath."""
+"""Prints the coefficients in `weftgrad/codegen/math64.py`, lowest power first. It needs mpmath."""
 
 from mpmath import mp
 

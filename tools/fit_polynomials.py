@@ -1,4 +1,4 @@
-"""Prints the float32 coefficients in `weftgrad/kernel/math.py`, lowest power first."""
+"""Prints the float32 coefficients in `weftgrad/codegen/math.py`, lowest power first."""
 
 import math
 

@@ -36,9 +36,9 @@ WORKLOADS = (
     "attention_gradients",
 )
 CARD_TESTS = {
-    "operations": "tests/render/test_c.py",
-    "back end": "tests/backends/test_cuda.py",
-    "DLPack": "tests/backends/test_cuda_sharing.py",
+    "operations": "tests/codegen/render/test_c.py",
+    "back end": "tests/backends/cuda/test_backend.py",
+    "DLPack": "tests/backends/cuda/test_sharing.py",
 }
 # Each module, and what cannot be done without it.
 NEEDS = {

@@ -109,7 +109,7 @@ def module_section(name: str) -> Iterator[str]:
     simple = {}
     for title, thing in things.items():
         kind = thing if isinstance(thing, type) else type(thing)
-        is_setting = kind.__module__ == "weftgrad.settings" and kind is not thing
+        is_setting = kind.__module__ == "weftgrad.support.settings" and kind is not thing
         own = members(kind) if is_ours(kind) and not is_setting else {}
         if not own or title != getattr(thing, "__name__", title):  # The latter is an alias.
             simple[title] = thing

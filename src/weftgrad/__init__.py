@@ -8,10 +8,11 @@ All else is internal.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from weftgrad import distributed, nn, settings
+from weftgrad import distributed, nn
 from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.runtime.device import Device
-from weftgrad.settings import Context, getenv
+from weftgrad.support import settings
+from weftgrad.support.settings import Context, getenv
 from weftgrad.tensor import Tensor, dtypes
 from weftgrad.tensor.arguments import Variable
 from weftgrad.tensor.modes import autocast, no_grad
@@ -32,7 +33,7 @@ def __getattr__(name: str) -> Any:
     """These modules are imported when they are first used, since they are slow to load."""
     if name == "fetch":
         return importlib.import_module("weftgrad.helpers").fetch
-    if name not in ("amd", "helpers"):
+    if name not in ("amd", "helpers", "kernel"):
         raise AttributeError(f"module 'weftgrad' has no attribute {name!r}")
     return importlib.import_module(f"weftgrad.{name}")
 

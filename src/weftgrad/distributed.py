@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator
 from weftgrad.errors import GradientError
 from weftgrad.ir.dtype import DType, widened
 from weftgrad.ir.index import high
+from weftgrad.lazy.collectives import across_processes
+from weftgrad.lazy.transfers import devices_of
 from weftgrad.runtime.processes import world
 from weftgrad.tensor import Tensor, dtypes
 from weftgrad.tensor.arguments import to_int
-from weftgrad.tensor.collectives import across_processes
-from weftgrad.tensor.transfers import devices_of
 
 __all__ = ["all_reduce", "average_gradients", "broadcast", "local_rank", "rank", "world_size"]
 

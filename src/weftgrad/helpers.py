@@ -6,11 +6,11 @@ from typing import TypeVar
 
 from tqdm import tqdm, trange
 
-from weftgrad.files.download import DownloadError, fetch
 from weftgrad.ir.index import prod
 from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.runtime.profile import ProfileEvent, profile_events
-from weftgrad.settings import (
+from weftgrad.support.download import DownloadError, fetch
+from weftgrad.support.settings import (
     ALLOW_TF32,
     BEAM,
     CACHELEVEL,
@@ -35,7 +35,7 @@ from weftgrad.settings import (
     Context,
     getenv,
 )
-from weftgrad.timing import Profiling, Timing, profile_marker
+from weftgrad.support.timing import Profiling, Timing, profile_marker
 
 __all__ = [
     "ALLOW_TF32", "BEAM", "CACHELEVEL", "DEBUG", "DEFAULT_FLOAT", "DEFAULT_INT", "DEV", "FLOAT16",

@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from weftgrad import Context, settings
+from weftgrad import Context
+from weftgrad.support import settings
 
 CHOSEN = os.environ.get("TEST_DEVICE")
 EMULATED = [f"EMU/{target}" for target in (*settings.EMU_TARGET.allowed, "sm_80+HOPPER")]

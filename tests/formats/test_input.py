@@ -15,11 +15,11 @@ from support import check, run_python
 
 from weftgrad import Device, GlobalCounters, Tensor, TinyJit, dtypes, nn
 from weftgrad.errors import FormatError
-from weftgrad.files import reading
 from weftgrad.formats.input import InputFile
 from weftgrad.llm.gguf import gguf_load
 from weftgrad.nn import state
 from weftgrad.nn.onnx import OnnxRunner
+from weftgrad.support import reading
 from weftgrad.tensor import host
 
 NUMBERS = np.arange(4096, dtype=np.int32)

@@ -9,8 +9,9 @@ import pytest
 from random_programs import Program
 from support import check
 
-from weftgrad import Context, Tensor, TinyJit, checkpoint, settings, vmap
-from weftgrad.compiler import collectives
+from weftgrad import Context, Tensor, TinyJit, checkpoint, vmap
+from weftgrad.compiler.sharding import collectives
+from weftgrad.support import settings
 
 FIRST = int(os.environ.get("FUZZ_FIRST", 0))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("FUZZ_PROGRAMS", 150)))

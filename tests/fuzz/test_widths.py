@@ -21,12 +21,12 @@ from support import check, supported_isas
 from weftgrad import Context, Device, Tensor, dtypes
 from weftgrad.backends.cpu.codegen import parse, target_machine
 from weftgrad.backends.cpu.processor import BASELINES
+from weftgrad.codegen.builder import Builder
+from weftgrad.codegen.loops import Strip, lanes_for, strips
+from weftgrad.codegen.passes import Options, lower
+from weftgrad.codegen.render.llvm.cpu import render
 from weftgrad.ir.index import Axis, Lane
-from weftgrad.ir.kernel import Buffer, Load, Store
-from weftgrad.kernel.builder import Builder
-from weftgrad.kernel.loops import Strip, lanes_for, strips
-from weftgrad.kernel.passes import Options, lower
-from weftgrad.render.llvm import render
+from weftgrad.ir.kernel.statements import Buffer, Load, Store
 
 IS_WHOLE = os.environ.get("FUZZ_WIDTHS") == "all"
 WIDTHS = range(1, 131)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from weftgrad import settings
+from weftgrad.support import settings
 
 PRELUDE = """
 typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;

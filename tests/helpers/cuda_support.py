@@ -7,11 +7,12 @@ from importlib.util import find_spec
 import pytest
 from kernel_support import run_in_place
 
-from weftgrad import Device, settings
-from weftgrad.kernel.passes import Options
+from weftgrad import Device
+from weftgrad.codegen.passes import Options
+from weftgrad.lazy import plans
 from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.device import DRIVER_FILES
-from weftgrad.tensor import plans
+from weftgrad.support import settings
 
 ON_CARD = os.environ.get("TEST_DEVICE") == "CUDA"
 REFERENCE = "CPU" if find_spec("llvmlite") else "EMU"

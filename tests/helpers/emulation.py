@@ -5,9 +5,9 @@ from kernel_support import parsed
 
 from weftgrad.backends.emulator import run_kernel
 from weftgrad.backends.emulator.targets import TARGETS
+from weftgrad.codegen.passes import Options, lower
 from weftgrad.ir.dtype import BY_NAME
 from weftgrad.ir.target import Target
-from weftgrad.kernel.passes import Options, lower
 
 
 def run_emulated(kernel, target="sm_80", **arguments):

@@ -19,12 +19,13 @@ import numpy as np
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from weftgrad import Device, settings
+from weftgrad import Device
 from weftgrad.backends.amd.hip import library
 from weftgrad.backends.amd.hip.backend import HipBackend
+from weftgrad.lazy import plans
 from weftgrad.runtime import device
 from weftgrad.runtime.cache import Recent
-from weftgrad.tensor import plans
+from weftgrad.support import settings
 
 KERNEL_MILLISECONDS = 2
 ERRORS = {

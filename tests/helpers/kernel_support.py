@@ -8,19 +8,19 @@ from edge_values import edges
 from support import check
 
 from weftgrad import Device
+from weftgrad.codegen.builder import Builder
+from weftgrad.codegen.passes import Options
 from weftgrad.compiler.pipeline import compile_graph
 from weftgrad.ir.dtype import BY_NAME
 from weftgrad.ir.expr import Op
-from weftgrad.ir.kernel import Buffer, Load
-from weftgrad.ir.parser import parse_kernel
+from weftgrad.ir.kernel.parser import parse_kernel
+from weftgrad.ir.kernel.statements import Buffer, Load
 from weftgrad.ir.plan import Access, Execute, Memory
-from weftgrad.kernel.builder import Builder
-from weftgrad.kernel.passes import Options
+from weftgrad.lazy.plans import Request, graph_of
+from weftgrad.lazy.realize import pending_graph
 from weftgrad.runtime.executable import Executable
 from weftgrad.runtime.programs import compile_program
 from weftgrad.runtime.run import run
-from weftgrad.tensor.plans import Request, graph_of
-from weftgrad.tensor.realize import pending_graph
 
 
 def parsed(heading, body):

@@ -10,8 +10,8 @@ from runtimes import needs
 from weftgrad import Device
 from weftgrad.backends import webgpu
 from weftgrad.backends.webgpu.gpu import FEATURES, Gpu, choose_adapter
+from weftgrad.codegen.passes import Options
 from weftgrad.errors import DeviceError
-from weftgrad.kernel.passes import Options
 
 # What WebGPU promises of every device, where that is less than a desktop has.
 LEAST_LIMITS = {

@@ -27,7 +27,7 @@ from weftgrad.ir.index import (
     minimum,
     stride_of,
 )
-from weftgrad.ir.parser import parse_size
+from weftgrad.ir.kernel.parser import parse_size
 from weftgrad.ir.rewrite import tracing_rules
 
 NUMBERS = (1, 2, 2, 3, 4, 4, 6, 8, 12, -1, -2, -4)

@@ -9,11 +9,11 @@ import pytest
 from support import run_python
 
 from weftgrad.errors import CompilerError
-from weftgrad.ir.available import Available
 from weftgrad.ir.dtype import float32, int32
 from weftgrad.ir.expr import Binary, Op, Unary, Where, const
 from weftgrad.ir.index import Var
-from weftgrad.ir.kernel import Buffer, Load, Local
+from weftgrad.ir.kernel.available import Available
+from weftgrad.ir.kernel.statements import Buffer, Load, Local
 from weftgrad.ir.node import digest, find, substitute, walk
 from weftgrad.ir.rewrite import RuleSet, rewrite, rule, tracing_rules
 from weftgrad.ir.simplify import SIMPLIFY
@@ -105,7 +105,7 @@ def test_substitution_is_simultaneous_and_restores_normal_forms():
 def test_digest_is_the_same_in_another_process():
     source = """
         from weftgrad.ir.dtype import float32
-        from weftgrad.ir.kernel import Local
+        from weftgrad.ir.kernel.statements import Local
         from weftgrad.ir.node import digest
         print(digest(Local("x", float32) * Local("y", float32) + 1))"""
     assert run_python(source, PYTHONHASHSEED=1).strip() == digest(x * y + 1)

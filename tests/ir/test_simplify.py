@@ -8,9 +8,9 @@ from edge_values import NUMPY, assert_same, cast_by_torch, edges
 
 from weftgrad import dtypes
 from weftgrad.errors import DTypeError
-from weftgrad.graph.primitives import Hole
 from weftgrad.ir.dtype import widened
 from weftgrad.ir.expr import FALSE, TRUE, Binary, Bitcast, Cast, Const, Op, Unary, Where, const
+from weftgrad.ir.graph.primitives import Hole
 from weftgrad.ir.rewrite import rewrite, tracing_rules
 from weftgrad.ir.simplify import SIMPLIFY
 

@@ -12,8 +12,8 @@ from support import check
 from tiny_models import edit_json, logits_of
 
 from weftgrad import Context, GlobalCounters, llm
+from weftgrad.lazy import plans
 from weftgrad.runtime import programs
-from weftgrad.tensor import plans
 
 TOKENS = np.random.default_rng(0).integers(2, tiny_models.WORDS, 300).tolist()
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -4,8 +4,9 @@ import stat
 import pytest
 from support import run_python
 
-from weftgrad import Context, settings
+from weftgrad import Context
 from weftgrad.runtime import cache
+from weftgrad.support import settings
 
 # Prints a result with a symbolic size, its estimated cost, and how many kernels were compiled.
 PROGRAM = """

@@ -14,12 +14,13 @@ import pytest
 from cuda_support import fake_driver
 from support import check, close, normal, run_python, stored
 
-from weftgrad import Context, Device, GlobalCounters, Tensor, TinyJit, nn, settings
+from weftgrad import Context, Device, GlobalCounters, Tensor, TinyJit, nn
 from weftgrad.backends.cpu.queues import CpuQueues
 from weftgrad.errors import DeviceError, EmulationError, WaitError
 from weftgrad.runtime import cache
 from weftgrad.runtime.commands import COMPUTE, COPY, Batch, Queue, Signal, Wait
 from weftgrad.runtime.linking import Table
+from weftgrad.support import settings
 
 TWO = ("CPU", "CPU:1")
 

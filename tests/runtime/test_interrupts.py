@@ -13,11 +13,11 @@ from support import close, normal, run_python, stored
 
 from weftgrad import GlobalCounters, Tensor, TinyJit, nn
 from weftgrad.backends.cpu.queues import CommandList
+from weftgrad.lazy import plans
 from weftgrad.nn.state import safe_load, safe_save
 from weftgrad.runtime import executable, waiting
 from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.interrupts import Deferred, Uninterrupted
-from weftgrad.tensor import plans
 
 # Sends a real signal at each call and return of a training step in turn, and prints how many.
 PROGRAM = """

@@ -7,7 +7,7 @@ import numpy as np
 from support import close, normal, run_python, stored
 
 from weftgrad import Context, GlobalCounters, TinyJit, Variable
-from weftgrad.ir.parser import parse_kernel
+from weftgrad.ir.kernel.parser import parse_kernel
 
 KERNEL_LINE = r"CPU +\d+ \w+ +[\d.]+ us +[\d.]+ GFLOP/s +[\d.]+ GB/s"
 

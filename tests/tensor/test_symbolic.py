@@ -6,7 +6,7 @@ from support import close, normal, stored
 
 from weftgrad import Tensor, Variable
 from weftgrad.errors import ShapeError
-from weftgrad.tensor import plans
+from weftgrad.lazy import plans
 
 
 def _written(x, n):

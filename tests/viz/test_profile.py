@@ -10,7 +10,7 @@ import pytest
 
 from weftgrad.cli.main import main
 from weftgrad.ir import watching
-from weftgrad.tensor import record
+from weftgrad.lazy import record
 
 SCRIPT = """\
 import os, sys

@@ -20,9 +20,9 @@ from weftgrad.backends.amd.lifter.launch import Start, launch
 from weftgrad.backends.amd.lifter.lift import check_known, lift
 from weftgrad.backends.amd.lifter.native import compile_program, processor
 from weftgrad.errors import DeviceError, DTypeError, FormatError, MissingKernelError, ShapeError
-from weftgrad.files.reading import fault
 from weftgrad.formats.input import InputFile
-from weftgrad.ir.printer import print_kernel
+from weftgrad.ir.kernel.printer import print_kernel
+from weftgrad.support.reading import fault
 
 _KEEPS_SUBNORMALS = 0xF0
 

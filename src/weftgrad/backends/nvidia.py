@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from weftgrad.ir import matrix
 from weftgrad.ir.dtype import float16
-from weftgrad.ir.matrix import MatrixInstruction
+from weftgrad.ir.kernel import matrix
+from weftgrad.ir.kernel.matrix import MatrixInstruction
 
 TURING, AMPERE, HOPPER = 75, 80, 90
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from weftgrad.errors import WeftgradError
-from weftgrad.files.atomic import replacing
-from weftgrad.files.reading import Stream
 from weftgrad.formats.input import InputFile
+from weftgrad.support.atomic import replacing
+from weftgrad.support.reading import Stream
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

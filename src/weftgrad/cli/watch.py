@@ -7,8 +7,8 @@ import json
 import os
 from functools import partial
 
-from weftgrad.files.atomic import replacing
-from weftgrad.files.extras import optional
+from weftgrad.support.atomic import replacing
+from weftgrad.support.extras import optional
 
 
 def _add_script(parser: argparse.ArgumentParser) -> None:

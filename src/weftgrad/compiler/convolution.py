@@ -14,10 +14,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from weftgrad.compiler.rewrites import sliced
-from weftgrad.graph.primitives import Contiguous, Contract, Window
-from weftgrad.graph.views import Pad, Permute, Reshape, Unfold, View, with_axis
 from weftgrad.ir.dtype import widened
 from weftgrad.ir.expr import Expr
+from weftgrad.ir.graph.primitives import Contiguous, Contract, Window
+from weftgrad.ir.graph.views import Pad, Permute, Reshape, Unfold, View, with_axis
 from weftgrad.ir.index import Size, ceil_div, high, maximum
 from weftgrad.ir.rewrite import RuleSet, rule
 

@@ -12,22 +12,31 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from weftgrad.compiler.collectives import Devices
+from weftgrad.codegen.nest import Anchor, Axes, Fold, Invoke, Nest, points
+from weftgrad.codegen.templates.forms import LONGEST_ROW
 from weftgrad.compiler.lowering import Lowering, fold_axes
 from weftgrad.compiler.partition import Sweep, elements, is_anchor
 from weftgrad.compiler.rewrites import bytes_of
-from weftgrad.graph.attention import Attention
-from weftgrad.graph.custom import Custom
-from weftgrad.graph.exchanges import Across, Communication
-from weftgrad.graph.primitives import Argsort, Contract, Empty, Reduce, Scatter, Slot, Update, Write
-from weftgrad.graph.views import After
+from weftgrad.compiler.sharding.collectives import Devices
 from weftgrad.ir import watching
 from weftgrad.ir.expr import TRUE, Expr, effort
+from weftgrad.ir.graph.attention import Attention
+from weftgrad.ir.graph.custom import Custom
+from weftgrad.ir.graph.exchanges import Across, Communication
+from weftgrad.ir.graph.primitives import (
+    Argsort,
+    Contract,
+    Empty,
+    Reduce,
+    Scatter,
+    Slot,
+    Update,
+    Write,
+)
+from weftgrad.ir.graph.views import After
 from weftgrad.ir.index import Axis, Shape, Size, high, prod, stride_of, symbols_of
-from weftgrad.ir.kernel import Buffer, Load, Store
+from weftgrad.ir.kernel.statements import Buffer, Load, Store
 from weftgrad.ir.node import Node, find, postorder, substitute, walk
-from weftgrad.kernel.nest import Anchor, Axes, Fold, Invoke, Nest, points
-from weftgrad.kernel.templates.forms import LONGEST_ROW
 
 # In effort. Larger kernels spill registers, and take LLVM more than their share of time.
 LARGEST_KERNEL = 400

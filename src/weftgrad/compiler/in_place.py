@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
+from weftgrad.codegen.nest import Anchor, Nest
 from weftgrad.compiler.fusion import Call
 from weftgrad.ir.index import Axis
-from weftgrad.ir.kernel import Buffer, Load, Store
-from weftgrad.kernel.nest import Anchor, Nest
+from weftgrad.ir.kernel.statements import Buffer, Load, Store
 
 _READS_ANYWHERE = Anchor.SCATTER, Anchor.ATTENTION, Anchor.CUSTOM
 

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from weftgrad.graph.attention import Attention
-from weftgrad.graph.primitives import Contiguous, Contract, Overlap, Reduce
-from weftgrad.graph.views import After, Expand, Pad, Permute, Reshape, Slice, Unfold
 from weftgrad.ir.attention import Part
 from weftgrad.ir.coordinates import flatten, matching_runs, reshape_coordinates
 from weftgrad.ir.expr import Elementwise, Expr
+from weftgrad.ir.graph.attention import Attention
+from weftgrad.ir.graph.primitives import Contiguous, Contract, Overlap, Reduce
+from weftgrad.ir.graph.views import After, Expand, Pad, Permute, Reshape, Slice, Unfold
 from weftgrad.ir.index import Axis, Shape, Size, high
 
 # For each axis, a number that orders it as its stride would. 0 for an axis that is only repeated.

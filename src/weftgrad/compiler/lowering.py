@@ -8,24 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from weftgrad.codegen.nest import Attend, Axes, Fold, Ranked, Running
 from weftgrad.compiler.layout import Layout
 from weftgrad.errors import CompilerError
-from weftgrad.graph.attention import Attention
-from weftgrad.graph.primitives import (
-    Argsort,
-    Contiguous,
-    Contract,
-    Empty,
-    Gather,
-    Iota,
-    Overlap,
-    Recurrence,
-    Reduce,
-    Scan,
-    Scatter,
-    Update,
-)
-from weftgrad.graph.views import Pad, Slice, View, with_axis
 from weftgrad.ir.attention import OPERANDS, shape_of
 from weftgrad.ir.dtype import int64, widened
 from weftgrad.ir.expr import (
@@ -41,9 +26,24 @@ from weftgrad.ir.expr import (
     less,
     within,
 )
+from weftgrad.ir.graph.attention import Attention
+from weftgrad.ir.graph.primitives import (
+    Argsort,
+    Contiguous,
+    Contract,
+    Empty,
+    Gather,
+    Iota,
+    Overlap,
+    Recurrence,
+    Reduce,
+    Scan,
+    Scatter,
+    Update,
+)
+from weftgrad.ir.graph.views import Pad, Slice, View, with_axis
 from weftgrad.ir.index import Axis, Lookup, Shape, Size, ceil_div, high, low, minimum
-from weftgrad.ir.kernel import Buffer, Load, Store
-from weftgrad.kernel.nest import Attend, Axes, Fold, Ranked, Running
+from weftgrad.ir.kernel.statements import Buffer, Load, Store
 
 
 def fold_axes(extents: Shape) -> Axes:

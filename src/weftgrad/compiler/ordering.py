@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from weftgrad.compiler.fusion import Call
-from weftgrad.graph.exchanges import Across
-from weftgrad.ir.kernel import Buffer
+from weftgrad.ir.graph.exchanges import Across
+from weftgrad.ir.kernel.statements import Buffer
 
 
 def order_calls(

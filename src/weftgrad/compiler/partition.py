@@ -9,10 +9,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from weftgrad.graph.attention import Attention
-from weftgrad.graph.custom import Custom
-from weftgrad.graph.exchanges import Communication
-from weftgrad.graph.primitives import (
+from weftgrad.ir.dtype import uint8
+from weftgrad.ir.expr import Elementwise, Expr, effort
+from weftgrad.ir.graph.attention import Attention
+from weftgrad.ir.graph.custom import Custom
+from weftgrad.ir.graph.exchanges import Communication
+from weftgrad.ir.graph.primitives import (
     Argsort,
     Contiguous,
     Contract,
@@ -25,9 +27,7 @@ from weftgrad.graph.primitives import (
     Slot,
     Write,
 )
-from weftgrad.graph.views import After, Expand, Unfold, View
-from weftgrad.ir.dtype import uint8
-from weftgrad.ir.expr import Elementwise, Expr, effort
+from weftgrad.ir.graph.views import After, Expand, Unfold, View
 from weftgrad.ir.index import high, prod
 
 LOAD_EFFORT = 2

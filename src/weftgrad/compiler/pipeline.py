@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
-from weftgrad.compiler.collectives import Devices
+from weftgrad.codegen.nest import Template
+from weftgrad.codegen.templates import generate
 from weftgrad.compiler.convolution import CONVOLUTION_RULES, widen_convolution
 from weftgrad.compiler.fusion import fuse
 from weftgrad.compiler.in_place import share_memory
@@ -15,24 +16,23 @@ from weftgrad.compiler.ordering import order_calls
 from weftgrad.compiler.partition import INPUT, choose_stored, elements, is_worth_fusing
 from weftgrad.compiler.preparation import Preparation
 from weftgrad.compiler.rewrites import GRAPH_RULES, bytes_of
-from weftgrad.compiler.sharding import shard_graph
+from weftgrad.compiler.sharding.collectives import Devices
+from weftgrad.compiler.sharding.spmd import shard_graph
 from weftgrad.compiler.snapshots import save_reads_before_writes
 from weftgrad.compiler.sources import limit_sources
 from weftgrad.compiler.steps import Steps
-from weftgrad.graph.custom import Custom
-from weftgrad.graph.exchanges import Communication, Exchange
-from weftgrad.graph.primitives import Contiguous, Empty, Graph, Slot, Write
-from weftgrad.graph.views import View
 from weftgrad.ir import watching
 from weftgrad.ir.expr import Const, Expr
-from weftgrad.ir.kernel import Buffer
+from weftgrad.ir.graph.custom import Custom
+from weftgrad.ir.graph.exchanges import Communication, Exchange
+from weftgrad.ir.graph.primitives import Contiguous, Empty, Graph, Slot, Write
+from weftgrad.ir.graph.views import View
+from weftgrad.ir.kernel.statements import Buffer
 from weftgrad.ir.node import Node, postorder
 from weftgrad.ir.plan import Placement, Plan
 from weftgrad.ir.rewrite import RuleSet, rewrite
 from weftgrad.ir.simplify import SIMPLIFY
 from weftgrad.ir.target import Target
-from weftgrad.kernel.nest import Template
-from weftgrad.kernel.templates import generate
 
 _RULES = GRAPH_RULES + CONVOLUTION_RULES + SIMPLIFY
 _RULES_FOR_CORES = RuleSet(widen_convolution) + _RULES

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from weftgrad.codegen.nest import Anchor
 from weftgrad.compiler.fusion import Call
-from weftgrad.ir.kernel import Buffer, Kernel
-from weftgrad.kernel.nest import Anchor
+from weftgrad.ir.kernel.statements import Buffer, Kernel
 
 # What is prepared is a second copy of the weights. For a large model, memory matters more.
 MOST_BYTES = 256 << 20

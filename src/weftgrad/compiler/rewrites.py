@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from weftgrad.graph.custom import Custom
-from weftgrad.graph.exchanges import Communication
-from weftgrad.graph.primitives import (
+from weftgrad.ir.dtype import int64
+from weftgrad.ir.expr import Binary, Const, Expr, IndexValue, Op, identity_of
+from weftgrad.ir.graph.custom import Custom
+from weftgrad.ir.graph.exchanges import Communication
+from weftgrad.ir.graph.primitives import (
     Concat,
     Contiguous,
     Contract,
@@ -20,9 +22,7 @@ from weftgrad.graph.primitives import (
     Update,
     Write,
 )
-from weftgrad.graph.views import Expand, Pad, Permute, Reshape, Slice, View
-from weftgrad.ir.dtype import int64
-from weftgrad.ir.expr import Binary, Const, Expr, IndexValue, Op, identity_of
+from weftgrad.ir.graph.views import Expand, Pad, Permute, Reshape, Slice, View
 from weftgrad.ir.index import Shape, Size, high, prod
 from weftgrad.ir.rewrite import RuleSet, rule
 

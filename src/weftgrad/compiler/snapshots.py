@@ -14,11 +14,11 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from weftgrad.codegen.nest import Anchor, Axes, Nest, is_contiguous, points, position
 from weftgrad.compiler.fusion import Call
 from weftgrad.ir.index import Axis
-from weftgrad.ir.kernel import Buffer, Load, Store
+from weftgrad.ir.kernel.statements import Buffer, Load, Store
 from weftgrad.ir.node import Node, find, substitute
-from weftgrad.kernel.nest import Anchor, Axes, Nest, is_contiguous, points, position
 
 
 def save_reads_before_writes(calls: Sequence[Call], kept: Collection[Buffer]) -> list[Call]:

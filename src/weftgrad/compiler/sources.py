@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 
 from weftgrad.compiler.partition import operands
-from weftgrad.graph.views import View
 from weftgrad.ir.expr import Expr
+from weftgrad.ir.graph.views import View
 
 REASON = "its reader would have more buffers than the device allows"
 

@@ -12,20 +12,20 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from weftgrad.codegen.nest import Anchor, Nest, Template
+from weftgrad.codegen.templates import generate
 from weftgrad.compiler.fusion import Call
 from weftgrad.compiler.memory import pack
 from weftgrad.compiler.preparation import Preparation
-from weftgrad.compiler.rings import Add, Move, Round, Span, rounds
-from weftgrad.graph.exchanges import Across, Exchange
+from weftgrad.compiler.sharding.rings import Add, Move, Round, Span, rounds
 from weftgrad.ir import watching
 from weftgrad.ir.dtype import DType
+from weftgrad.ir.graph.exchanges import Across, Exchange
 from weftgrad.ir.index import Axis, Var, high, low
-from weftgrad.ir.kernel import Buffer, Kernel, Load, Store
+from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import substitute
 from weftgrad.ir.plan import SHARD, Access, Collective, Copy, Execute, Memory, Step
 from weftgrad.ir.target import Target
-from weftgrad.kernel.nest import Anchor, Nest, Template
-from weftgrad.kernel.templates import generate
 
 Instance = tuple[str, Buffer]  # A buffer on one device.
 Placed = tuple[tuple[Step, ...], Memory]

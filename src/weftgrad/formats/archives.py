@@ -6,9 +6,9 @@ import struct
 import zlib
 from typing import TYPE_CHECKING, NamedTuple
 
-from weftgrad.files.reading import Stream
 from weftgrad.formats.input import InputFile, Source
 from weftgrad.ir.dtype import uint8
+from weftgrad.support.reading import Stream
 from weftgrad.tensor import Tensor
 
 if TYPE_CHECKING:

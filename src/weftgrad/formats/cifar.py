@@ -13,11 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
-from weftgrad.files.reading import Stream
 from weftgrad.formats import pickles
 from weftgrad.formats.archives import tar_members
 from weftgrad.formats.input import InputFile
 from weftgrad.ir.dtype import uint8
+from weftgrad.support.reading import Stream
 from weftgrad.tensor import Tensor
 
 SHAPE, CLASSES = (3, 32, 32), 10

@@ -13,15 +13,15 @@ from contextlib import contextmanager
 import numpy as np
 
 from weftgrad.errors import DTypeError, FormatError, WeftgradError
-from weftgrad.files.reading import Reader, Stream
 from weftgrad.formats import signatures
-from weftgrad.graph.primitives import Hole
 from weftgrad.ir.dtype import DType, bool_, uint8
+from weftgrad.ir.graph.primitives import Hole
+from weftgrad.lazy.record import stored
 from weftgrad.runtime.backend import Backend
 from weftgrad.runtime.buffer import Buffer, Mapped
 from weftgrad.runtime.device import Device
+from weftgrad.support.reading import Reader, Stream
 from weftgrad.tensor import Tensor, host
-from weftgrad.tensor.record import stored
 
 Source = str | os.PathLike[str] | Tensor
 MOST_AXES = 64

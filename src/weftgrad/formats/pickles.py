@@ -21,8 +21,8 @@ from typing import Any, BinaryIO, cast
 
 import numpy as np
 
-from weftgrad.files.reading import Stream
 from weftgrad.formats.input import InputFile
+from weftgrad.support.reading import Stream
 
 MOST_INSTRUCTIONS = 10_000_000
 MOST_DEPTH = 100

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from weftgrad.files.atomic import replacing
 from weftgrad.formats.input import InputFile, Source
 from weftgrad.ir.dtype import DType
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.interrupts import deferred_if_needed
+from weftgrad.support.atomic import replacing
 from weftgrad.tensor import Tensor, dtypes
 from weftgrad.tensor.host import carrier_of
 

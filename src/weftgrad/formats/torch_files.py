@@ -10,11 +10,11 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from weftgrad.files.reading import Stream
 from weftgrad.formats import archives, pickles, torch_tensors
 from weftgrad.formats.input import InputFile
 from weftgrad.formats.torch_tensors import Storage
 from weftgrad.ir.dtype import DType
+from weftgrad.support.reading import Stream
 
 _KNOWN = pickles.PLAIN_DATA | torch_tensors.NAMES
 _MAGIC = 0x1950A86A20F9469CFC6C  # The first pickle of a legacy file.

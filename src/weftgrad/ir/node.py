@@ -17,7 +17,7 @@ from contextlib import suppress
 from dataclasses import field
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
-from weftgrad.locks import lock_that_forks_reset
+from weftgrad.support.locks import lock_that_forks_reset
 
 N = TypeVar("N", bound="Node")
 T = TypeVar("T")

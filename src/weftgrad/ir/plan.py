@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from weftgrad.ir.index import Var
-from weftgrad.ir.kernel import Kernel
+from weftgrad.ir.kernel.statements import Kernel
 
 SHARD = -1  # Among a step's variables, it stands for the step's `shard`.
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from weftgrad.ir.dtype import DType
-from weftgrad.ir.images import Images
-from weftgrad.ir.matrix import MatrixInstruction
+from weftgrad.ir.kernel.images import Images
+from weftgrad.ir.kernel.matrix import MatrixInstruction
 
 
 @dataclass(frozen=True)

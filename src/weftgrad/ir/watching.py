@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 from weftgrad.ir.expr import Expr
-from weftgrad.ir.kernel import Buffer, Kernel
+from weftgrad.ir.kernel.statements import Buffer, Kernel
 
 T = TypeVar("T")
 

@@ -1,19 +1,10 @@
-"""Builds kernels: the builder, vector maths, kernel passes and templates.
+"""What a function given to `Tensor.custom_kernel` writes its kernel with.
 
-The four names below are public, for `Tensor.custom_kernel`. The modules are internal.
+It is the templates' builder, with every index and dtype checked. The modules are internal.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from weftgrad.kernel.custom import Array, Builder, Local, Value
+from weftgrad.kernel.arrays import Array
+from weftgrad.kernel.builder import Builder
+from weftgrad.kernel.values import Local, Value
 
 __all__ = ["Array", "Builder", "Local", "Value"]
-
-
-def __getattr__(name: str) -> Any:
-    """They bring in the templates, which a process that finds its plans on disk never needs."""
-    if name not in __all__:
-        raise AttributeError(f"module 'weftgrad.kernel' has no attribute {name!r}")
-    return getattr(importlib.import_module("weftgrad.kernel.custom"), name)

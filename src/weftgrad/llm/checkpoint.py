@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from weftgrad.files.reading import fault
 from weftgrad.formats.quantized import Quantized
 from weftgrad.ir.index import Size
+from weftgrad.support.reading import fault
 from weftgrad.tensor import Tensor
 
 Weight = Tensor | Quantized

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from weftgrad.errors import FormatError
-from weftgrad.files.reading import fault
+from weftgrad.support.reading import fault
 
 T = TypeVar("T")
 LARGEST_SIZE = 1 << 24  # Of any one size in a configuration.

@@ -6,7 +6,6 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from weftgrad.files.reading import fault
 from weftgrad.formats.gguf import read_gguf
 from weftgrad.formats.input import InputFile
 from weftgrad.llm import gguf_keys as keys
@@ -14,6 +13,7 @@ from weftgrad.llm.checkpoint import Architecture, Checkpoint, Decoding, Rope, We
 from weftgrad.llm.fields import Fields, Keys
 from weftgrad.llm.rope import rope_of
 from weftgrad.llm.vocabulary import Vocabulary
+from weftgrad.support.reading import fault
 
 FAMILIES = ("gpt2", "llama", "qwen2", "qwen3")
 _ROPE_KEYS = {

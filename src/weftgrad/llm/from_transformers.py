@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from weftgrad.files.reading import fault
 from weftgrad.llm import transformers_keys as keys
 from weftgrad.llm.checkpoint import Architecture, Checkpoint, Decoding, Rope, Weight
 from weftgrad.llm.fields import Fields
@@ -13,6 +12,7 @@ from weftgrad.llm.hub import Files
 from weftgrad.llm.rope import rope_of
 from weftgrad.llm.tokenizer_files import read_tokenizer
 from weftgrad.nn import state
+from weftgrad.support.reading import fault
 from weftgrad.tensor import Tensor
 
 FAMILIES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from weftgrad.errors import FormatError
-from weftgrad.files.download import DownloadError
-from weftgrad.files.extras import optional
-from weftgrad.files.reading import fault
 from weftgrad.formats.input import InputFile
 from weftgrad.llm.fields import Fields
+from weftgrad.support.download import DownloadError
+from weftgrad.support.extras import optional
+from weftgrad.support.reading import fault
 
 LARGEST_TEXT = 128 << 20
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from weftgrad import settings
 from weftgrad.errors import DTypeError
 from weftgrad.llm.checkpoint import Checkpoint
 from weftgrad.llm.from_gguf import read_gguf_model
@@ -23,6 +22,7 @@ from weftgrad.llm.penalties import penalized
 from weftgrad.llm.sampling import GenerationError, Sampler
 from weftgrad.llm.text import Message, chat_prompt, pieces
 from weftgrad.runtime.device import Device
+from weftgrad.support import settings
 from weftgrad.tensor import Tensor, dtypes
 from weftgrad.tensor.promotion import DTypeLike, to_dtype
 

@@ -12,17 +12,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from weftgrad import settings
 from weftgrad.formats.quantized import Quantized
-from weftgrad.graph.primitives import Hole
 from weftgrad.ir.dtype import DType
+from weftgrad.ir.graph.primitives import Hole
 from weftgrad.ir.index import Size
+from weftgrad.lazy.record import stored
 from weftgrad.llm.checkpoint import Checkpoint, Weight, check_weights
 from weftgrad.runtime.buffer import Mapped
 from weftgrad.runtime.device import Device
+from weftgrad.support import settings
 from weftgrad.tensor import Tensor, dtypes
 from weftgrad.tensor.arguments import Variable
-from weftgrad.tensor.record import stored
 from weftgrad.transforms.jit import TinyJit
 
 PIECE = 256  # Tokens of a prompt at a time. More would take memory, and be no faster.

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from weftgrad.files.reading import fault
 from weftgrad.llm.checkpoint import Rope
 from weftgrad.llm.fields import Fields
+from weftgrad.support.reading import fault
 
 LARGEST_HEAD = 4096
 

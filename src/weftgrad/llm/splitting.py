@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from weftgrad.files.extras import optional
+from weftgrad.support.extras import optional
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # As SentencePiece writes it.
 _LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"

@@ -8,9 +8,9 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
-from weftgrad.files.extras import optional
 from weftgrad.llm.checkpoint import Checkpoint
 from weftgrad.llm.sampling import GenerationError
+from weftgrad.support.extras import optional
 
 Message = Mapping[str, Any]
 LEAD_IN = 4  # Tokens. A character has up to four bytes, and a token's space depends on its place.

@@ -6,11 +6,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from weftgrad.files.extras import optional
-from weftgrad.files.reading import fault
 from weftgrad.llm import splitting, transformers_keys
 from weftgrad.llm.fields import Fields
 from weftgrad.llm.hub import Files, text_of
+from weftgrad.support.extras import optional
+from weftgrad.support.reading import fault
 
 _END = "<|endoftext|>"
 _LLAMA = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}

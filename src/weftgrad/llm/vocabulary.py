@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from weftgrad.files.extras import optional
-from weftgrad.files.reading import fault
 from weftgrad.llm import gguf_keys, splitting
 from weftgrad.llm.fields import Fields
+from weftgrad.support.extras import optional
+from weftgrad.support.reading import fault
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 

@@ -65,7 +65,7 @@ def cifar(device: str | None = None, *, folder: str | os.PathLike[str] | None = 
 
 def _downloaded(dataset: str, url: str, md5s: dict[str, str]) -> Path:
     """The folder in the cache that then holds these files."""
-    from weftgrad.files.download import DownloadError, fetch_checked
+    from weftgrad.support.download import DownloadError, fetch_checked
 
     try:
         paths = [fetch_checked(url + name, md5, name, dataset) for name, md5 in md5s.items()]

@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 
 from weftgrad.errors import ShapeError
+from weftgrad.lazy.moments import moments_of
+from weftgrad.lazy.realize import compute_soon
 from weftgrad.runtime.interrupts import Uninterrupted
-from weftgrad.settings import TRAINING
+from weftgrad.support.settings import TRAINING
 from weftgrad.tensor import Tensor, dtypes
-from weftgrad.tensor.moments import moments_of
-from weftgrad.tensor.realize import compute_soon
 
 
 def _statistic(tensor: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Runs ONNX models. Loading one needs the extra `models`."""
 
-from weftgrad.onnx.graph import ValueSpec
-from weftgrad.onnx.runner import OnnxRunner
+from weftgrad.frontends.onnx.graph import ValueSpec
+from weftgrad.frontends.onnx.runner import OnnxRunner
 
 __all__ = ["OnnxRunner", "ValueSpec"]

@@ -11,14 +11,14 @@ from typing import Any
 
 from weftgrad.errors import GradientError, WeftgradError
 from weftgrad.ir.dtype import DType, widened
+from weftgrad.lazy.history import start_training
+from weftgrad.lazy.journal import undone_on
+from weftgrad.lazy.storage import Cell, View
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.interrupts import Uninterrupted, deferred_if_needed
-from weftgrad.settings import OPTIM_DTYPE, TRAINING
+from weftgrad.support.settings import OPTIM_DTYPE, TRAINING
 from weftgrad.tensor import Tensor, dtypes
-from weftgrad.tensor.history import start_training
-from weftgrad.tensor.journal import undone_on
 from weftgrad.tensor.promotion import to_dtype
-from weftgrad.tensor.storage import Cell, View
 
 _HALFWAY = 1 << 15  # Of the 16 bits that bfloat16 drops from float32.
 _GOLDEN_STRIDE = 40503  # 2**16 over the golden ratio, whose multiples are spread most evenly.

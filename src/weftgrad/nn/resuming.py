@@ -13,15 +13,15 @@ from typing import Any
 
 from weftgrad.formats.input import InputFile, Source
 from weftgrad.formats.safetensors import METADATA, read_header, read_tensors, safe_save
+from weftgrad.lazy.journal import undone_on
+from weftgrad.lazy.random import generator
 from weftgrad.nn.naming import named_tensors
 from weftgrad.nn.optimizer import Optimizer, members_of
 from weftgrad.nn.schedules import Schedule
 from weftgrad.nn.state import get_state_dict, load_state_dict
 from weftgrad.runtime.interrupts import Uninterrupted
-from weftgrad.settings import launched_rank
+from weftgrad.support.settings import launched_rank
 from weftgrad.tensor import Tensor, dtypes
-from weftgrad.tensor.journal import undone_on
-from weftgrad.tensor.random import generator
 
 VERSION = "2"
 _VERSION_KEY, _PROGRESS_KEY = "weftgrad.training.version", "weftgrad.training.progress"

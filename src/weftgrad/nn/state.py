@@ -11,15 +11,15 @@ from weftgrad.errors import DTypeError, FormatError, ShapeError, WeftgradError
 from weftgrad.formats.archives import tar_extract, zip_extract
 from weftgrad.formats.input import InputFile, Source, TensorIO
 from weftgrad.formats.safetensors import safe_load, safe_load_metadata, safe_save
+from weftgrad.lazy.journal import undone_on
+from weftgrad.lazy.record import Record
+from weftgrad.lazy.storage import Storage, View
 from weftgrad.nn.naming import held_directly, named_tensors
 from weftgrad.nn.optimizer import Optimizer
 from weftgrad.nn.schedules import Schedule
 from weftgrad.runtime.interrupts import Uninterrupted
-from weftgrad.settings import Context
+from weftgrad.support.settings import Context
 from weftgrad.tensor import Tensor
-from weftgrad.tensor.journal import undone_on
-from weftgrad.tensor.record import Record
-from weftgrad.tensor.storage import Storage, View
 
 __all__ = [
     "CheckpointError",

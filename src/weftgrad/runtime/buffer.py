@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 from weftgrad.ir.plan import Placement
-from weftgrad.locks import lock_that_forks_reset
 from weftgrad.runtime.counters import GlobalCounters
+from weftgrad.support.locks import lock_that_forks_reset
 
 Block = tuple[int, Any]  # An address and its owner.
 

@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from weftgrad import settings
+from weftgrad.support import settings
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -58,7 +58,7 @@ class Recent(Generic[K, V]):
 def _source_digest() -> bytes:
     """Covers every module that has a say in compiled code, so that an edit never meets old code."""
     root, total = Path(__file__).parent.parent, hashlib.sha256()
-    for folder in ("ir", "graph", "kernel", "compiler", "render", "runtime", "backends"):
+    for folder in ("ir", "codegen", "kernel", "compiler", "runtime", "backends"):
         for path in sorted((root / folder).rglob("*.py")):
             total.update(path.read_bytes())
     return total.digest()

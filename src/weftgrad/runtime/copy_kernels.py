@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from weftgrad.codegen.nest import Anchor, Nest
 from weftgrad.ir.dtype import uint8, uint16, uint32
 from weftgrad.ir.index import Axis, high
-from weftgrad.ir.kernel import Buffer, Kernel, Load, Store
+from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Store
 from weftgrad.ir.plan import Copy, Execute, Plan
 from weftgrad.ir.target import Target
-from weftgrad.kernel.nest import Anchor, Nest
 from weftgrad.runtime.device import Device
 from weftgrad.runtime.scheduler import family_of
 
@@ -34,7 +34,7 @@ def with_copy_kernels(plan: Plan) -> Plan:
 
 
 def _copy_kernel(nbytes: int, target: Target) -> Kernel:
-    from weftgrad.kernel.templates import generate  # Like the compiler, only when it is needed.
+    from weftgrad.codegen.templates import generate  # Like the compiler, only when it is needed.
 
     word = next(dtype for dtype in (uint32, uint16, uint8) if nbytes % dtype.itemsize == 0)
     i = Axis("i0", nbytes // word.itemsize)

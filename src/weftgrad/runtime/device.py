@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 
-from weftgrad import settings
 from weftgrad.errors import DeviceError
-from weftgrad.locks import lock_that_delays_forks
 from weftgrad.runtime.backend import Backend
+from weftgrad.support import settings
+from weftgrad.support.locks import lock_that_delays_forks
 
 LOCK = lock_that_delays_forks()  # Held while a plan is compiled or run.
 

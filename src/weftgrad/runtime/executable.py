@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from weftgrad import settings
 from weftgrad.ir import watching
-from weftgrad.ir.cost import Cost
 from weftgrad.ir.index import Index, Var, evaluate, high, symbols_of
+from weftgrad.ir.kernel.cost import Cost
 from weftgrad.ir.plan import Copy, Execute, Memory, Placement, Step
 from weftgrad.runtime import cache, profile
 from weftgrad.runtime.backend import Immediate, Link
@@ -26,6 +25,7 @@ from weftgrad.runtime.host_steps import HostStep
 from weftgrad.runtime.linking import Table
 from weftgrad.runtime.program import Program
 from weftgrad.runtime.scheduler import schedule
+from weftgrad.support import settings
 
 # What one core does in about a tenth of a second. Ctrl-C is heeded between batches.
 BATCH_OPS, BATCH_BYTES = 1e10, 1e9

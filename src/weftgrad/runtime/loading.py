@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple
 from typing import Any
 
-from weftgrad import settings
+from weftgrad.codegen.passes import Options
 from weftgrad.ir import watching
 from weftgrad.ir.index import Var
 from weftgrad.ir.plan import Access, Collective, Copy, Execute, Memory, Placement, Plan, Step
 from weftgrad.ir.target import Target
-from weftgrad.kernel.passes import Options
 from weftgrad.runtime import cache
 from weftgrad.runtime.copy_kernels import with_copy_kernels
 from weftgrad.runtime.device import Device
 from weftgrad.runtime.executable import Executable
 from weftgrad.runtime.program import Program
 from weftgrad.runtime.programs import compile_programs, find_program
+from weftgrad.support import settings
 
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Execute, Copy, Collective)}
 Compiled = tuple[list[Program], list[Step], Memory]

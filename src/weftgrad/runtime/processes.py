@@ -23,7 +23,7 @@ from weftgrad.ir.plan import Collective
 from weftgrad.runtime.backend import Backend, Channel, Networked
 from weftgrad.runtime.buffer import Mapped, RawMemory
 from weftgrad.runtime.waiting import wait_until
-from weftgrad.settings import launched_processes
+from weftgrad.support.settings import launched_processes
 
 _LEAVING = "has ended"
 _INTENT_BYTES = 96

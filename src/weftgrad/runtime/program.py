@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from weftgrad.ir.cost import Cost
 from weftgrad.ir.index import Size
+from weftgrad.ir.kernel.cost import Cost
 
 
 @dataclass(frozen=True)

@@ -10,18 +10,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple
 from functools import partial
 
-from weftgrad import settings
+from weftgrad.codegen.passes import Options, lower
 from weftgrad.ir import watching
-from weftgrad.ir.cost import Cost, estimate
 from weftgrad.ir.index import Size, Var, prod
-from weftgrad.ir.kernel import Kernel
+from weftgrad.ir.kernel.cost import Cost, estimate
+from weftgrad.ir.kernel.parser import parse_size
+from weftgrad.ir.kernel.printer import print_kernel
+from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.node import digest
-from weftgrad.ir.parser import parse_size
-from weftgrad.ir.printer import print_kernel
-from weftgrad.kernel.passes import Options, lower
 from weftgrad.runtime import cache
 from weftgrad.runtime.backend import Accelerator, Backend
 from weftgrad.runtime.program import Code, Program
+from weftgrad.support import settings
 
 _programs: cache.Recent[str, Program] = cache.Recent(1024)
 

@@ -10,21 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from weftgrad import settings
+from weftgrad.codegen.nest import Nest
+from weftgrad.codegen.passes import Options
+from weftgrad.codegen.templates import alternatives
 from weftgrad.ir.dtype import DType
-from weftgrad.ir.kernel import Buffer, Kernel
+from weftgrad.ir.kernel.statements import Buffer, Kernel
 from weftgrad.ir.node import digest
 from weftgrad.ir.plan import Access, Execute, Memory
 from weftgrad.ir.target import Target
-from weftgrad.kernel.nest import Nest
-from weftgrad.kernel.passes import Options
-from weftgrad.kernel.templates import alternatives
 from weftgrad.runtime import cache
 from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.runtime.device import Device
 from weftgrad.runtime.executable import Executable
 from weftgrad.runtime.programs import compile_programs
 from weftgrad.runtime.run import run
+from weftgrad.support import settings
 
 WAYS_PER_BEAM = 4
 TURNS, TURN_SECONDS = 5, 0.002

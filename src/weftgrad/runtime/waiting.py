@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from weftgrad import settings
 from weftgrad.errors import WaitError
 from weftgrad.runtime.interrupts import give_way_to_a_second_ctrl_c
+from weftgrad.support import settings
 
 SPIN_SECONDS = 0.05  # A sleep would add too much to a wait this short.
 HUNG_SECONDS = 3  # Until then an impatient user is better off with the tensors than with a prompt.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from weftgrad.errors import ShapeError
 from weftgrad.ir.index import Bound, Index, Shape, Size, Var, evaluate, high, low, symbols_of
 from weftgrad.ir.node import ir_node
-from weftgrad.tensor.tracing import current
+from weftgrad.lazy.tracing import current
 
 Ints = int | Sequence[int]
 Axes = Ints | None

@@ -15,18 +15,25 @@ from typing import Any, Self
 import numpy as np
 
 from weftgrad.errors import DeviceError, DTypeError, JitError, ShapeError
-from weftgrad.graph.primitives import Contiguous, Detach, Returned
 from weftgrad.ir.dtype import DType, Number, float32
+from weftgrad.ir.graph.primitives import Contiguous, Detach, Returned
 from weftgrad.ir.index import Index, Size, high, prod
 from weftgrad.ir.plan import Placement
+from weftgrad.lazy import writes
+from weftgrad.lazy.backlog import backlog
+from weftgrad.lazy.realize import compute, placement_of
+from weftgrad.lazy.record import Call, Record, apply, scalar
+from weftgrad.lazy.snapshots import isolated
+from weftgrad.lazy.storage import Cell, Storage, View, shared
+from weftgrad.lazy.tracing import active_traces, current
+from weftgrad.lazy.transfers import Place, PlaceLike, moved, place_of, to_placement
 from weftgrad.runtime.checks import raise_failed_check
 from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.runtime.device import LOCK, Device
 from weftgrad.runtime.interrupts import deferred_if_needed
-from weftgrad.settings import NO_GRAD
-from weftgrad.tensor import host, writes
+from weftgrad.support.settings import NO_GRAD
+from weftgrad.tensor import host
 from weftgrad.tensor.arguments import broadcast, to_axis, to_size
-from weftgrad.tensor.backlog import backlog
 from weftgrad.tensor.promotion import (
     DTypeLike,
     concrete,
@@ -37,12 +44,6 @@ from weftgrad.tensor.promotion import (
     weakfloat,
     weakint,
 )
-from weftgrad.tensor.realize import compute, placement_of
-from weftgrad.tensor.record import Call, Record, apply, scalar
-from weftgrad.tensor.snapshots import isolated
-from weftgrad.tensor.storage import Cell, Storage, View, shared
-from weftgrad.tensor.tracing import active_traces, current
-from weftgrad.tensor.transfers import Place, PlaceLike, moved, place_of, to_placement
 
 
 class Core:

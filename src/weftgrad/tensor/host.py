@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 
 from weftgrad.errors import DTypeError, ShapeError
-from weftgrad.files.reading import CHUNK_BYTES, Reader
-from weftgrad.graph.primitives import Hole
 from weftgrad.ir.dtype import (
     BY_NAME,
     FP8S,
@@ -24,11 +22,13 @@ from weftgrad.ir.dtype import (
     uint64,
     widened,
 )
+from weftgrad.ir.graph.primitives import Hole
+from weftgrad.lazy.record import Record, stored
 from weftgrad.runtime.backend import Backend
 from weftgrad.runtime.buffer import Buffer, Mapped
+from weftgrad.support.reading import CHUNK_BYTES, Reader
 from weftgrad.tensor.arguments import value_of
 from weftgrad.tensor.promotion import dtypes, promote, weak_type_of
-from weftgrad.tensor.record import Record, stored
 
 # The names that NumPy, ml_dtypes and torch use. Knowing them spares us importing ml_dtypes.
 _FP8_NAMES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")

@@ -7,7 +7,7 @@ from typing import Any
 
 from weftgrad.errors import DTypeError
 from weftgrad.ir.dtype import BY_NAME, DType, bfloat16, float16, float64, widened
-from weftgrad.settings import AUTOCAST, Context
+from weftgrad.support.settings import AUTOCAST, Context
 from weftgrad.tensor.promotion import DTypeLike, to_dtype
 
 

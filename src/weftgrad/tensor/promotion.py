@@ -11,10 +11,10 @@ import builtins
 from functools import cache, reduce
 from typing import Any
 
-from weftgrad import settings
 from weftgrad.errors import DTypeError, UnknownDTypeError
 from weftgrad.ir import dtype as types
 from weftgrad.ir.dtype import DType
+from weftgrad.support import settings
 
 weakint, weakfloat = types.weakint, types.weakfloat
 DTypeLike = DType | str

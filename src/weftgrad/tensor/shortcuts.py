@@ -11,15 +11,15 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
-from weftgrad import settings
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.node import postorder
+from weftgrad.lazy.backlog import backlog
+from weftgrad.lazy.record import Record, next_serial
+from weftgrad.lazy.storage import Storage, shared
+from weftgrad.lazy.transfers import Place
 from weftgrad.runtime.counters import GlobalCounters
-from weftgrad.tensor.backlog import backlog
+from weftgrad.support import settings
 from weftgrad.tensor.core import Core
-from weftgrad.tensor.record import Record, next_serial
-from weftgrad.tensor.storage import Storage, shared
-from weftgrad.tensor.transfers import Place
 
 F = TypeVar("F", bound=Callable[..., Any])
 MOST_RECIPES = 512  # For each method.

@@ -6,20 +6,20 @@ from collections.abc import Sequence
 from typing import Any, Self, TypeVar
 
 from weftgrad.errors import DTypeError, GradientError, ShapeError
-from weftgrad.graph.primitives import Detach
 from weftgrad.ir.dtype import DType
+from weftgrad.ir.graph.primitives import Detach
+from weftgrad.lazy.autograd.backward import Backward
+from weftgrad.lazy.realize import compute_soon
+from weftgrad.lazy.record import Record, Unavailable, full
+from weftgrad.lazy.storage import Cell, Storage, View
+from weftgrad.lazy.tracing import current
+from weftgrad.lazy.transfers import split_like
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.interrupts import deferred_if_needed
-from weftgrad.settings import NO_GRAD, TRAINING, Context
+from weftgrad.support.settings import NO_GRAD, TRAINING, Context
 from weftgrad.tensor import modes
-from weftgrad.tensor.custom_kernels import CustomKernels
+from weftgrad.tensor.ops.custom_kernels import CustomKernels
 from weftgrad.tensor.promotion import dtypes
-from weftgrad.tensor.realize import compute_soon
-from weftgrad.tensor.record import Record, Unavailable, full
-from weftgrad.tensor.storage import Cell, Storage, View
-from weftgrad.tensor.tracing import current
-from weftgrad.tensor.transfers import split_like
-from weftgrad.transforms.gradient import Backward
 
 T = TypeVar("T", bound="Tensor")
 

@@ -12,18 +12,18 @@ from typing import Any
 import numpy as np
 
 from weftgrad.errors import ShapeError, TransformError
-from weftgrad.graph.attention import Attention
-from weftgrad.graph.custom import Custom
-from weftgrad.graph.primitives import Contract, Gather, Hole, Reduce, Returned, Update
-from weftgrad.graph.views import After, Expand, Pad, Permute, Reshape, Slice, with_axis
 from weftgrad.ir.expr import Elementwise, Op
+from weftgrad.ir.graph.attention import Attention
+from weftgrad.ir.graph.custom import Custom
+from weftgrad.ir.graph.primitives import Contract, Gather, Hole, Reduce, Returned, Update
+from weftgrad.ir.graph.views import After, Expand, Pad, Permute, Reshape, Slice, with_axis
 from weftgrad.ir.index import Size
 from weftgrad.ir.node import postorder
+from weftgrad.lazy.autograd.rules import Gradients
+from weftgrad.lazy.record import Call, Example, Record, apply
+from weftgrad.lazy.tracing import Scope
 from weftgrad.tensor.arguments import to_axis
-from weftgrad.tensor.record import Call, Example, Record, apply
 from weftgrad.tensor.tensor import Tensor
-from weftgrad.tensor.tracing import Scope
-from weftgrad.transforms.gradient_rules import Gradients
 from weftgrad.transforms.trees import map_results
 from weftgrad.transforms.wrapping import Transformed
 

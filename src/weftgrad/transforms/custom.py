@@ -11,14 +11,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from weftgrad.errors import GradientError, ShapeError
-from weftgrad.graph.views import After
+from weftgrad.ir.graph.views import After
 from weftgrad.ir.node import postorder
-from weftgrad.tensor.custom_kernels import FunctionCall, gradients_given
-from weftgrad.tensor.record import Call, Example, Pullback, Record, apply, full
+from weftgrad.lazy.autograd.backward import pull_back
+from weftgrad.lazy.autograd.rules import Gradients
+from weftgrad.lazy.record import Call, Example, Pullback, Record, apply, full
+from weftgrad.lazy.tracing import Scope
+from weftgrad.tensor.ops.custom_kernels import FunctionCall, gradients_given
 from weftgrad.tensor.tensor import Tensor
-from weftgrad.tensor.tracing import Scope
-from weftgrad.transforms.gradient import pull_back
-from weftgrad.transforms.gradient_rules import Gradients
 from weftgrad.transforms.trees import leaves_of, map_results
 from weftgrad.transforms.wrapping import Transformed
 

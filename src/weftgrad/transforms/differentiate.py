@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from weftgrad.errors import DTypeError, GradientError, ShapeError, TransformError
+from weftgrad.lazy.autograd.backward import Backward, pull_back
+from weftgrad.lazy.record import full
+from weftgrad.lazy.tracing import Scope
 from weftgrad.runtime.device import LOCK
-from weftgrad.settings import Context
-from weftgrad.tensor.record import full
+from weftgrad.support.settings import Context
 from weftgrad.tensor.tensor import Tensor, gradients_for
-from weftgrad.tensor.tracing import Scope
-from weftgrad.transforms.gradient import Backward, pull_back
 from weftgrad.transforms.trees import leaves_of, map_results, with_leaves
 from weftgrad.transforms.wrapping import Transformed
 

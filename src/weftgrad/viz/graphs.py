@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from weftgrad.graph.primitives import Slot
-from weftgrad.graph.views import View
 from weftgrad.ir.expr import Const, Expr
+from weftgrad.ir.graph.primitives import Slot
+from weftgrad.ir.graph.views import View
 from weftgrad.runtime.program import Code
 from weftgrad.viz.layout import arrange
 from weftgrad.viz.lines import Line

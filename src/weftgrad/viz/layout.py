@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from weftgrad.files.extras import optional
+from weftgrad.support.extras import optional
 
 # An edge over more rows, as from a layer to its gradient, has no say in where boxes go. The layout
 # puts a point in every row that an edge crosses, and those would far outnumber the boxes.

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from weftgrad.ir.expr import Expr
-from weftgrad.tensor.record import Record, next_serial
+from weftgrad.lazy.record import Record, next_serial
 
 MOST_RECORDS = 1 << 20  # The lines of older ones are forgotten.
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__

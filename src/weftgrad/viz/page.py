@@ -16,9 +16,9 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from weftgrad.files.atomic import replacing
-from weftgrad.ir.printer import print_kernel
+from weftgrad.ir.kernel.printer import print_kernel
 from weftgrad.runtime.program import Program
+from weftgrad.support.atomic import replacing
 from weftgrad.viz.graphs import block_graph, tensor_graph
 from weftgrad.viz.lines import Line
 from weftgrad.viz.recording import Recording, Site

@@ -14,17 +14,17 @@ from typing import Any, NamedTuple
 from weftgrad.compiler.fusion import Call
 from weftgrad.compiler.partition import is_anchor
 from weftgrad.ir import watching
-from weftgrad.ir.cost import Cost
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.index import high
-from weftgrad.ir.kernel import Buffer, Kernel
+from weftgrad.ir.kernel.cost import Cost
+from weftgrad.ir.kernel.statements import Buffer, Kernel
 from weftgrad.ir.plan import Execute, Step
 from weftgrad.ir.rewrite import tracing_rules
+from weftgrad.lazy import record
 from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.executable import Executable, Part
 from weftgrad.runtime.program import Program
-from weftgrad.tensor import record
 from weftgrad.viz.lines import Line, Lines
 
 MOST_EVENTS = 200_000  # Later runs still count in the totals.

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import TextIO
 
 from weftgrad.errors import WeftgradError
-from weftgrad.files.extras import optional
 from weftgrad.ir import watching
+from weftgrad.support.extras import optional
 from weftgrad.viz.page import write_page
 from weftgrad.viz.recording import Recording
 

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 from adreno_model.kgsl import Model
-from weftgrad import Device, Tensor, settings
+from weftgrad import Device, Tensor
 from weftgrad.backends import qcom
-from weftgrad.render import opencl
+from weftgrad.codegen.render.c import opencl
+from weftgrad.lazy import plans
 from weftgrad.runtime.cache import Recent
-from weftgrad.tensor import plans
+from weftgrad.support import settings
 
 NUMBERS = np.arange(100, dtype=np.float32)
 

@@ -8,10 +8,10 @@ import struct
 import uuid
 from dataclasses import dataclass
 
-from weftgrad.ir.images import Image
-from weftgrad.ir.kernel import Space
-from weftgrad.render.c import entry_of
-from weftgrad.render.opencl import local_bytes
+from weftgrad.codegen.render.c.kernel import entry_of
+from weftgrad.codegen.render.c.opencl import local_bytes
+from weftgrad.ir.kernel.images import Image
+from weftgrad.ir.kernel.statements import Space
 
 BUILDS = {}  # By the first 16 bytes of their code.
 _PROCESS = uuid.uuid4().hex  # In the version, since no other process could look a cached binary up.

@@ -11,7 +11,7 @@ from pathlib import Path
 from runtimes import needs
 
 CLANG = "clang-19"
-KERNELS = Path(__file__).parents[2] / "amd" / "kernels"
+KERNELS = Path(__file__).parents[2] / "backends/amd/kernels"
 SOURCES = sorted([*KERNELS.glob("*.cl"), *KERNELS.glob("*.hip")])
 ARCHITECTURES = ("gfx1100", "gfx1201", "gfx942")
 LEVELS = (0, 1, 2, 3)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from weftgrad import settings
 from weftgrad.runtime.backend import Backend
+from weftgrad.support import settings
 
 
 def open_backend(index: int) -> Backend:

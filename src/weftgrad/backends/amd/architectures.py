@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from weftgrad.ir import matrix
-from weftgrad.ir.matrix import MatrixInstruction
+from weftgrad.ir.kernel import matrix
+from weftgrad.ir.kernel.matrix import MatrixInstruction
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ import llvmlite.binding as llvm
 
 from weftgrad.backends.amd.architectures import ARCHITECTURES
 from weftgrad.backends.amd.linker import link
+from weftgrad.codegen.render.c.kernel import entry_of, threads_of
+from weftgrad.codegen.render.lanes import ALIGNMENT
+from weftgrad.codegen.render.llvm.amdgpu import render
 from weftgrad.errors import DeviceError
-from weftgrad.ir.kernel import Kernel
+from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.target import Target, Threads
-from weftgrad.render.amdgpu import render
-from weftgrad.render.c import entry_of, threads_of
-from weftgrad.render.c_lanes import ALIGNMENT
 from weftgrad.runtime.program import Code
 
 TRIPLE = "amdgcn-amd-amdhsa"

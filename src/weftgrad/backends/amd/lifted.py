@@ -6,19 +6,19 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from weftgrad import settings
 from weftgrad.backends.amd.compiler import VERSION, compile_kernel, target_of
 from weftgrad.backends.amd.lifter.code_object import KernelInfo, read_kernels
 from weftgrad.backends.amd.lifter.dispatch import dispatch
 from weftgrad.backends.amd.lifter.launch import Range
 from weftgrad.backends.cpu.memory import HostMemory
+from weftgrad.codegen.render.lanes import ALIGNMENT
 from weftgrad.errors import DeviceError
-from weftgrad.ir.kernel import Kernel
+from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.target import Target
-from weftgrad.render.c_lanes import ALIGNMENT
 from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.program import Code, Program
+from weftgrad.support import settings
 
 CORES = 4  # Few, so that small tests already take the paths that large problems take on a card.
 _kernels: Recent[str, KernelInfo] = Recent(1024)

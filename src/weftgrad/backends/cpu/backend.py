@@ -8,16 +8,16 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from weftgrad import settings
 from weftgrad.backends.cpu.codegen import compile_object
 from weftgrad.backends.cpu.memory import HostMemory
 from weftgrad.backends.cpu.processor import Processor, host, thread_count
 from weftgrad.backends.cpu.queues import CpuQueues
-from weftgrad.ir.kernel import Kernel
+from weftgrad.codegen.render.llvm.cpu import render, scratch_layout
+from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.target import Target
-from weftgrad.render.llvm import render, scratch_layout
 from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.program import Code
+from weftgrad.support import settings
 
 _shared_queues = cache(CpuQueues)
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from weftgrad import settings
 from weftgrad.errors import DeviceError
 from weftgrad.ir.target import Target
+from weftgrad.support import settings
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from weftgrad.backends.cpu.codegen import Library, Loader
 from weftgrad.backends.cpu.memory import HostMemory
 from weftgrad.backends.cpu.pool import entry_points, pool_of
 from weftgrad.backends.cpu.processor import host, thread_count
+from weftgrad.codegen.render.llvm.cpu import ENTRY
 from weftgrad.ir.plan import Execute
-from weftgrad.render.llvm import ENTRY
 from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.commands import TIMELINE, Batch, Counter, Queue, Signal, Timestamp, Wait

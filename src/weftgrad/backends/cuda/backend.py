@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 from cuda.bindings import driver as cu
 
-from weftgrad import settings
 from weftgrad.backends.cuda import tensor_maps
 from weftgrad.backends.cuda.compiler import Compiler
 from weftgrad.backends.cuda.driver import STREAM, Context, call
@@ -16,16 +15,17 @@ from weftgrad.backends.cuda.memory import DeviceMemory
 from weftgrad.backends.cuda.nccl import Communicator, unique_id
 from weftgrad.backends.cuda.queues import CudaQueues
 from weftgrad.backends.nvidia import AMPERE, HOPPER, TURING, matrix_instructions
+from weftgrad.codegen.render.c.dialects import CUDA
+from weftgrad.codegen.render.c.kernel import entry_of, render, threads_of
+from weftgrad.codegen.render.lanes import ALIGNMENT
 from weftgrad.errors import CompilerError, DeviceError
-from weftgrad.ir.asynchronous import shared_layout
-from weftgrad.ir.kernel import Kernel
+from weftgrad.ir.kernel.asynchronous import shared_layout
+from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.target import Target, Threads
-from weftgrad.render.c import entry_of, render, threads_of
-from weftgrad.render.c_dialects import CUDA
-from weftgrad.render.c_lanes import ALIGNMENT
 from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.program import Code
+from weftgrad.support import settings
 
 
 def target_of(attribute: Callable[[str], int], capability: int, allow_tf32: bool) -> Target:

@@ -10,8 +10,8 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
+from weftgrad.codegen.render.c.dialects import CUDA
 from weftgrad.errors import CompilerError, DeviceError
-from weftgrad.render.c_dialects import CUDA
 
 # Every operation rounds as IEEE 754 says, and only an explicit fma is fused.
 OPTIONS = (

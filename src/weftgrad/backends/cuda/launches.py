@@ -12,9 +12,9 @@ from cuda.bindings import driver as cu
 from weftgrad.backends.cuda.driver import STREAM, Context, call
 from weftgrad.backends.cuda.function import Function
 from weftgrad.backends.cuda.tensor_maps import TensorMaps
+from weftgrad.codegen.render.lanes import ALIGNMENT
 from weftgrad.errors import CompilerError
 from weftgrad.ir.plan import Execute
-from weftgrad.render.c_lanes import ALIGNMENT
 from weftgrad.runtime.linking import Table
 
 DIRECT_RUNS = 2  # Building a graph costs about as much as this many runs without one.

@@ -10,8 +10,8 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from weftgrad.backends.cuda.driver import call
-from weftgrad.ir.asynchronous import maps_of
-from weftgrad.ir.kernel import Kernel
+from weftgrad.ir.kernel.asynchronous import maps_of
+from weftgrad.ir.kernel.statements import Kernel
 
 NBYTES, ALIGNMENT = 128, 64
 

@@ -14,8 +14,8 @@ from weftgrad.backends.emulator.buffers import Elements, Visitors
 from weftgrad.backends.emulator.faults import Fault, first, require_defined
 from weftgrad.backends.emulator.memory import Region
 from weftgrad.backends.emulator.values import COMPUTED, Array, Mark, listed, some
-from weftgrad.ir.asynchronous import roles_of
-from weftgrad.ir.kernel import Buffer, Kernel
+from weftgrad.ir.kernel.asynchronous import roles_of
+from weftgrad.ir.kernel.statements import Buffer, Kernel
 
 
 def open_arguments(

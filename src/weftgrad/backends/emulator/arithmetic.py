@@ -24,7 +24,7 @@ from weftgrad.ir.dtype import (
     widened,
 )
 from weftgrad.ir.expr import Op
-from weftgrad.ir.kernel import Special
+from weftgrad.ir.kernel.statements import Special
 
 Operation = Callable[..., Array]
 Table = dict[Op, Operation]

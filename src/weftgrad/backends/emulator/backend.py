@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from weftgrad import settings
 from weftgrad.backends.emulator.launch import run_kernel
 from weftgrad.backends.emulator.memory import DeviceMemory
 from weftgrad.backends.emulator.targets import ASYNC_SUFFIX, IMAGE_SUFFIX, TF32_SUFFIX, VARIANTS
 from weftgrad.errors import EmulationError
-from weftgrad.ir.kernel import Kernel
-from weftgrad.ir.parser import parse_kernel
-from weftgrad.ir.printer import print_kernel
+from weftgrad.ir.kernel.parser import parse_kernel
+from weftgrad.ir.kernel.printer import print_kernel
+from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.target import Target
 from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.program import Code, Program
+from weftgrad.support import settings
 
 _kernels: Recent[str, Kernel] = Recent(1024)  # By their text, to spare parsing it.
 

@@ -24,7 +24,7 @@ from weftgrad.backends.emulator.values import (
     unless_defined,
 )
 from weftgrad.ir.dtype import bool_
-from weftgrad.ir.kernel import Buffer
+from weftgrad.ir.kernel.statements import Buffer
 
 _UNWRITTEN = -2  # In place of a mark, which the read that finds it will supply.
 _NO_THREAD = np.iinfo(np.int32).max

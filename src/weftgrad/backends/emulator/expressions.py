@@ -26,7 +26,6 @@ from weftgrad.backends.emulator.values import (
     spread,
     unless_defined,
 )
-from weftgrad.ir.asynchronous import Descriptor, LoadMatrices, TensorMap
 from weftgrad.ir.dtype import float32, int64
 from weftgrad.ir.expr import (
     TRUE,
@@ -43,7 +42,8 @@ from weftgrad.ir.expr import (
     Where,
 )
 from weftgrad.ir.index import Index, Size, high, prod
-from weftgrad.ir.kernel import (
+from weftgrad.ir.kernel.asynchronous import Descriptor, LoadMatrices, TensorMap
+from weftgrad.ir.kernel.statements import (
     Ballot,
     Buffer,
     Exchange,

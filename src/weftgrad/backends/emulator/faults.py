@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from weftgrad.backends.emulator.values import Array, listed
-from weftgrad.ir.asynchronous import Role, Roles
-from weftgrad.ir.kernel import If, Kernel, Loop, Statement, Switch, While
-from weftgrad.ir.printer import print_kernel
+from weftgrad.ir.kernel.asynchronous import Role, Roles
+from weftgrad.ir.kernel.printer import print_kernel
+from weftgrad.ir.kernel.statements import If, Kernel, Loop, Statement, Switch, While
 
 
 class Fault(Exception):  # noqa: N818

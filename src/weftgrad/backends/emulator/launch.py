@@ -18,10 +18,10 @@ from weftgrad.backends.emulator.statements import Group
 from weftgrad.backends.emulator.steps import Steps
 from weftgrad.backends.emulator.values import Array, Value
 from weftgrad.errors import EmulationError
-from weftgrad.ir.asynchronous import roles_of, shared_layout
-from weftgrad.ir.images import WITHOUT_TEXELS, Image
 from weftgrad.ir.index import Var, evaluate
-from weftgrad.ir.kernel import Buffer, Kernel, Space
+from weftgrad.ir.kernel.asynchronous import roles_of, shared_layout
+from weftgrad.ir.kernel.images import WITHOUT_TEXELS, Image
+from weftgrad.ir.kernel.statements import Buffer, Kernel, Space
 from weftgrad.ir.rewrite import rewrite
 from weftgrad.ir.target import Target
 

@@ -16,7 +16,7 @@ import numpy as np
 from weftgrad.backends.emulator.buffers import Shared
 from weftgrad.backends.emulator.faults import Fault
 from weftgrad.backends.emulator.values import Array, some
-from weftgrad.ir.kernel import Buffer
+from weftgrad.ir.kernel.statements import Buffer
 
 Clock = Counter[str]  # By the actors' names, which are fit for a message.
 Event = tuple[str, int]

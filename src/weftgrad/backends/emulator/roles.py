@@ -16,7 +16,9 @@ from weftgrad.backends.emulator.ordering import Clock, Event, Phases, Turn, Watc
 from weftgrad.backends.emulator.statements import Group, Turns
 from weftgrad.backends.emulator.steps import Step
 from weftgrad.backends.emulator.values import EVERYONE, Array, Value, computed, spread
-from weftgrad.ir.asynchronous import (
+from weftgrad.ir.expr import TRUE
+from weftgrad.ir.index import Size
+from weftgrad.ir.kernel.asynchronous import (
     CHUNK,
     LINE,
     WARP,
@@ -35,9 +37,7 @@ from weftgrad.ir.asynchronous import (
     held_by,
     swizzle,
 )
-from weftgrad.ir.expr import TRUE
-from weftgrad.ir.index import Size
-from weftgrad.ir.kernel import Buffer, Local, Space, Statement
+from weftgrad.ir.kernel.statements import Buffer, Local, Space, Statement
 
 
 @dataclass

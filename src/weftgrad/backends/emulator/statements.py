@@ -21,10 +21,10 @@ from weftgrad.backends.emulator.faults import Fault, first
 from weftgrad.backends.emulator.steps import Step
 from weftgrad.backends.emulator.values import NOBODY, Array, Value, choose, narrowed, spread
 from weftgrad.backends.emulator.warps import require_whole_groups
-from weftgrad.ir.asynchronous import AsyncCopy, AwaitCopies, Roles
 from weftgrad.ir.expr import TRUE
 from weftgrad.ir.index import Var
-from weftgrad.ir.kernel import (
+from weftgrad.ir.kernel.asynchronous import AsyncCopy, AwaitCopies, Roles
+from weftgrad.ir.kernel.statements import (
     Assign,
     Atomic,
     Barrier,

@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from weftgrad.ir.available import Available
-from weftgrad.ir.kernel import (
+from weftgrad.ir.kernel.available import Available
+from weftgrad.ir.kernel.statements import (
     Assign,
     Ballot,
     Block,

@@ -8,9 +8,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from weftgrad.backends.nvidia import AMPERE, TURING, matrix_instructions
-from weftgrad.ir import matrix
-from weftgrad.ir.images import Images, dense_pitch
-from weftgrad.ir.matrix import MatrixInstruction
+from weftgrad.ir.kernel import matrix
+from weftgrad.ir.kernel.images import Images, dense_pitch
+from weftgrad.ir.kernel.matrix import MatrixInstruction
 from weftgrad.ir.target import Target, Threads
 
 CORES = 4

@@ -1,7 +1,7 @@
 """What the threads of a warp do together: exchanges, ballots and matrix instructions.
 
 A matrix instruction is carried out as the hardware sees it: the tiles are put together from what
-each lane holds, by the layouts of `ir/matrix.py`, and the result is dealt out again. Real units
+each lane holds, by the layouts of `ir/kernel/matrix.py`, and the result is dealt out again. Real units
 differ in how they round a sum. Here it is taken in float64, and rounded at the end.
 """
 
@@ -16,7 +16,7 @@ from weftgrad.backends.emulator.faults import Fault, first
 from weftgrad.backends.emulator.fma import fma
 from weftgrad.backends.emulator.values import EVERYONE, Array, Value, computed, spread
 from weftgrad.ir.dtype import DType, bfloat16, float16
-from weftgrad.ir.matrix import Fragment, MatrixInstruction
+from weftgrad.ir.kernel.matrix import Fragment, MatrixInstruction
 
 
 def require_whole_groups(active: Array, threads: Array, size: int, what: str) -> None:

@@ -9,15 +9,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from weftgrad import settings
 from weftgrad.backends.emulator.targets import TARGETS
-from weftgrad.ir.kernel import Kernel
+from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.plan import Copy, Execute
 from weftgrad.ir.target import Target
 from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.commands import Batch, Counter, Signal, Timestamp, Wait
 from weftgrad.runtime.linking import Table
 from weftgrad.runtime.program import Code
+from weftgrad.support import settings
 
 STEP_SECONDS = 1e-6
 CORES = 128  # As a large card has. How reductions and products are split depends on it.

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from weftgrad import settings
 from weftgrad.backends.opencl.compiler import compile_kernel
 from weftgrad.backends.opencl.device import Connection
 from weftgrad.backends.opencl.facts import facts_of, target_of
 from weftgrad.backends.opencl.memory import Memory
 from weftgrad.backends.opencl.queue import Queue
 from weftgrad.backends.opencl.workspace import Workspace
-from weftgrad.ir.kernel import Kernel
+from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.target import Target
 from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.program import Code
+from weftgrad.support import settings
 
 
 class OpenClBackend:

@@ -9,12 +9,12 @@ import pyopencl as cl
 
 from weftgrad.backends.opencl.device import Connection, check_process
 from weftgrad.backends.opencl.facts import Facts, facts_of
+from weftgrad.codegen.render.c import opencl, opencl_vectors
+from weftgrad.codegen.render.c.kernel import entry_of, threads_of
 from weftgrad.errors import CompilerError, DeviceError
-from weftgrad.ir.images import Image
-from weftgrad.ir.kernel import Kernel
+from weftgrad.ir.kernel.images import Image
+from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.target import Target
-from weftgrad.render import opencl, opencl_vectors
-from weftgrad.render.c import entry_of, threads_of
 from weftgrad.runtime.program import Code
 
 

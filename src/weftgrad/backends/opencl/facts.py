@@ -7,9 +7,9 @@ from functools import cache
 
 import pyopencl as cl
 
-from weftgrad.ir.images import Images
+from weftgrad.codegen.render.c.opencl import EXCHANGE_BYTES, LONG_ATOMICS
+from weftgrad.ir.kernel.images import Images
 from weftgrad.ir.target import Target, Threads
-from weftgrad.render.opencl import EXCHANGE_BYTES, LONG_ATOMICS
 
 # Exchanges go through shared memory, so any warp would do. A row is reduced by at most a warp of
 # warps, and this makes that the 256 threads that every GPU allows.

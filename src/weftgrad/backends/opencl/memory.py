@@ -10,8 +10,8 @@ import itertools
 import pyopencl as cl
 
 from weftgrad.backends.opencl.device import Connection
-from weftgrad.locks import lock_that_forks_reset
 from weftgrad.runtime.garbage import Garbage
+from weftgrad.support.locks import lock_that_forks_reset
 
 OFFSET_BITS = 40
 _lock = lock_that_forks_reset()

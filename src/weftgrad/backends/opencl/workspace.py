@@ -16,7 +16,7 @@ import pyopencl as cl
 
 from weftgrad.backends.opencl.device import Connection
 from weftgrad.backends.opencl.memory import Memory
-from weftgrad.ir.images import CHANNELS
+from weftgrad.ir.kernel.images import CHANNELS
 from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.linking import Word

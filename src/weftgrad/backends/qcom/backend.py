@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 
-from weftgrad import settings
 from weftgrad.backends.qcom.chips import Chip
 from weftgrad.backends.qcom.compiler import Compiler
 from weftgrad.backends.qcom.kgsl import Kgsl
@@ -15,14 +14,15 @@ from weftgrad.backends.qcom.queues import AdrenoQueues
 from weftgrad.backends.qcom.ring import Ring
 from weftgrad.backends.qcom.system import System
 from weftgrad.backends.qcom.textures import IMAGES, Layout
+from weftgrad.codegen.render.c import opencl
+from weftgrad.codegen.render.c.kernel import entry_of, threads_of
 from weftgrad.errors import DeviceError
-from weftgrad.ir.images import Image
-from weftgrad.ir.kernel import Kernel
+from weftgrad.ir.kernel.images import Image
+from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.target import Target, Threads
-from weftgrad.render import opencl
-from weftgrad.render.c import entry_of, threads_of
 from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.program import Code
+from weftgrad.support import settings
 
 # Exchanges go through shared memory, so a warp need not be a wave. A row is reduced by at most a
 # warp of warps, and larger groups than that would leave each thread few registers.

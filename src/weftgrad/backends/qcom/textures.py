@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from weftgrad.backends.qcom.packets import Dword, halves
 from weftgrad.errors import ShapeError
-from weftgrad.ir.images import CHANNELS, Image, Images
+from weftgrad.ir.kernel.images import CHANNELS, Image, Images
 from weftgrad.runtime.linking import Word
 
 _FORMATS = {2: 0x62, 4: 0x82}  # Four floats of this many bytes.

@@ -9,7 +9,7 @@ from weftgrad.backends.webgpu.memory import Memory
 from weftgrad.backends.webgpu.queue import Queue
 from weftgrad.backends.webgpu.shaders import compile_kernel, target_of
 from weftgrad.backends.webgpu.submission import Supplies
-from weftgrad.ir.kernel import Kernel
+from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.program import Code
 

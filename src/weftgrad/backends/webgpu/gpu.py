@@ -9,9 +9,9 @@ from functools import cache
 from typing import Any
 
 from weftgrad.errors import DeviceError
-from weftgrad.files.extras import optional
 from weftgrad.runtime.forks import refuse_forked_child
 from weftgrad.runtime.waiting import wait_until
+from weftgrad.support.extras import optional
 
 # The best first. OpenGL offers the same GPUs again, with less.
 INTERFACES = ("Vulkan", "Metal", "D3D12")

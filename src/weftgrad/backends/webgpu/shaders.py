@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from weftgrad.backends.webgpu.gpu import Gpu
+from weftgrad.codegen.render.wgsl import Dialect, render, threads_of
 from weftgrad.errors import DeviceError
-from weftgrad.ir.kernel import Kernel
+from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.target import Target, Threads
-from weftgrad.render.wgsl import Dialect, render, threads_of
 from weftgrad.runtime.program import Code
 
 # Exchanges go through shared memory, so a warp is only a convention. Two rounds of exchanges among

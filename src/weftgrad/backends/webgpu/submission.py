@@ -14,9 +14,9 @@ from weftgrad.errors import CompilerError
 from weftgrad.ir.dtype import uint8
 from weftgrad.ir.expr import less
 from weftgrad.ir.index import Var, ceil_div
-from weftgrad.ir.kernel import Buffer, If, Kernel, Load, Store
-from weftgrad.locks import lock_that_forks_reset
+from weftgrad.ir.kernel.statements import Buffer, If, Kernel, Load, Store
 from weftgrad.runtime.cache import Recent
+from weftgrad.support.locks import lock_that_forks_reset
 
 PIECE_BYTES, COPY_THREADS = 1 << 16, 256  # Of one launch of the kernel that copies bytes.
 UNIFORM_BYTES = 1 << 16

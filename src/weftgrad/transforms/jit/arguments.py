@@ -6,13 +6,13 @@ from collections import OrderedDict
 from types import MethodType
 from typing import Any
 
-from weftgrad import settings
 from weftgrad.ir.index import Bound, Index, Var
 from weftgrad.ir.node import Node
+from weftgrad.lazy.plans import unbind
+from weftgrad.lazy.transfers import known_axis
+from weftgrad.support import settings
 from weftgrad.tensor.arguments import value_of
-from weftgrad.tensor.plans import unbind
 from weftgrad.tensor.tensor import Tensor
-from weftgrad.tensor.transfers import known_axis
 from weftgrad.transforms.jit.guard import is_scalar
 
 _UNGUARDED = "DEBUG", "CACHELEVEL", "PROFILE", "WAIT_TIMEOUT"  # No result depends on them.

@@ -11,26 +11,26 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from weftgrad.graph.primitives import Detach
+from weftgrad.ir.graph.primitives import Detach
 from weftgrad.ir.index import Bound, Index
 from weftgrad.ir.node import substitute
 from weftgrad.ir.plan import Placement
+from weftgrad.lazy import history
+from weftgrad.lazy.plans import Launch, Request, find_plan
+from weftgrad.lazy.random import Draws
+from weftgrad.lazy.realize import buffers_of, compute, in_place, pending_graph, placement_of
+from weftgrad.lazy.record import Record, Unavailable
+from weftgrad.lazy.storage import Cell, Storage, View, publish_writes
+from weftgrad.lazy.tracing import Trace
+from weftgrad.lazy.transfers import Place, devices_of, place_of, wanted_devices
 from weftgrad.runtime.buffer import Buffer
 from weftgrad.runtime.checks import raise_failed_check, unread
 from weftgrad.runtime.device import Device
 from weftgrad.runtime.interrupts import Uninterrupted
 from weftgrad.runtime.prepared import Prepared
 from weftgrad.runtime.run import run, run_at_once
-from weftgrad.tensor import history
 from weftgrad.tensor.arguments import value_of
-from weftgrad.tensor.plans import Launch, Request, find_plan
-from weftgrad.tensor.random import Draws
-from weftgrad.tensor.realize import buffers_of, compute, in_place, pending_graph, placement_of
-from weftgrad.tensor.record import Record, Unavailable
-from weftgrad.tensor.storage import Cell, Storage, View, publish_writes
 from weftgrad.tensor.tensor import Tensor
-from weftgrad.tensor.tracing import Trace
-from weftgrad.tensor.transfers import Place, devices_of, place_of, wanted_devices
 from weftgrad.transforms.jit.stand_ins import Owner, StandIn, leaks_gradient, traced_cell
 from weftgrad.transforms.trees import map_results
 

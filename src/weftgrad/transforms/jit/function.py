@@ -19,17 +19,17 @@ from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any, Generic, TypeVar
 
-from weftgrad import settings
 from weftgrad.errors import JitError, JitWarning
 from weftgrad.ir.index import Bound
+from weftgrad.lazy.storage import Cell
+from weftgrad.lazy.tracing import current
 from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.executable import Executable
 from weftgrad.runtime.interrupts import deferred_if_needed
 from weftgrad.runtime.prepared import Prepared
-from weftgrad.tensor.storage import Cell
+from weftgrad.support import settings
 from weftgrad.tensor.tensor import Tensor
-from weftgrad.tensor.tracing import current
 from weftgrad.transforms.jit.activity import Activity, Obstacle
 from weftgrad.transforms.jit.arguments import Arguments
 from weftgrad.transforms.jit.capture import Capture

@@ -8,9 +8,16 @@ from types import CodeType
 from typing import Any
 
 # These parts of weftgrad keep Python state or reach outside, and so are watched like a user's code.
-_WATCHED = tuple(
-    f"weftgrad.{name}."
-    for name in ("nn", "helpers", "timing", "files", "formats", "runtime.counters")
+_WATCHED = (
+    "weftgrad.nn.",
+    "weftgrad.helpers.",
+    "weftgrad.formats.",
+    "weftgrad.runtime.counters.",
+    "weftgrad.support.timing.",
+    "weftgrad.support.atomic.",
+    "weftgrad.support.download.",
+    "weftgrad.support.extras.",
+    "weftgrad.support.reading.",
 )
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 

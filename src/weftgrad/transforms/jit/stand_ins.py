@@ -10,11 +10,11 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Collection, Iterable
 
-from weftgrad.graph.primitives import Detach, Identity
-from weftgrad.tensor.record import Record, apply
-from weftgrad.tensor.storage import Cell, Storage
+from weftgrad.ir.graph.primitives import Detach, Identity
+from weftgrad.lazy.autograd.backward import Backward
+from weftgrad.lazy.record import Record, apply
+from weftgrad.lazy.storage import Cell, Storage
 from weftgrad.tensor.tensor import Tensor
-from weftgrad.transforms.gradient import Backward
 
 # Whose value or `grad` a call uses: a cell, or the argument with this number.
 Owner = Cell | int

@@ -8,14 +8,14 @@ from typing import Any
 
 from weftgrad.errors import JitError
 from weftgrad.ir.node import postorder
+from weftgrad.lazy.realize import compute
+from weftgrad.lazy.record import Record, Unavailable, next_serial
+from weftgrad.lazy.snapshots import checksum
+from weftgrad.lazy.storage import Cell
+from weftgrad.lazy.tracing import Computations, Trace, active_traces, current
 from weftgrad.runtime.device import LOCK, Device
 from weftgrad.runtime.interrupts import Interruptible, Uninterrupted
-from weftgrad.tensor.realize import compute
-from weftgrad.tensor.record import Record, Unavailable, next_serial
-from weftgrad.tensor.snapshots import checksum
-from weftgrad.tensor.storage import Cell
 from weftgrad.tensor.tensor import Tensor
-from weftgrad.tensor.tracing import Computations, Trace, active_traces, current
 from weftgrad.transforms.jit.arguments import Arguments
 from weftgrad.transforms.jit.capture import Capture
 from weftgrad.transforms.jit.results import unrepeatable_part

@@ -32,7 +32,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from weftgrad.settings import Setting, getenv
+from weftgrad.support.settings import Setting, getenv
 from weftgrad.tensor.tensor import Tensor
 from weftgrad.transforms.jit import natives
 from weftgrad.transforms.jit.activity import EVERY, Activity

@@ -15,7 +15,7 @@ from threading import get_ident
 from types import FrameType, MemberDescriptorType, MethodType, WrapperDescriptorType
 from typing import Any
 
-from weftgrad.settings import getenv
+from weftgrad.support.settings import getenv
 from weftgrad.tensor.tensor import Tensor
 from weftgrad.transforms.jit import natives
 from weftgrad.transforms.jit.activity import EVERY, Activity, Line, Obstacle
@@ -26,7 +26,10 @@ from weftgrad.transforms.jit.stand_ins import StandIn
 
 _TAKE_A_NAME = {id(function) for function in (getattr, hasattr, setattr, delattr)}
 _READ_EVERY_ATTRIBUTE = "__reduce__", "__reduce_ex__", "__getstate__"
-_SELF_CONTAINED = "weftgrad.backends.", "weftgrad.onnx."  # They call libraries, and no user's code.
+_SELF_CONTAINED = (
+    "weftgrad.backends.",
+    "weftgrad.frontends.onnx.",
+)  # They call libraries, and no user's code.
 _UNKNOWN = object()
 
 

@@ -10,7 +10,7 @@ from weftgrad.backends.amd.hip import library
 from weftgrad.backends.amd.hip.card import Card
 from weftgrad.backends.amd.hip.stream import Stream
 from weftgrad.errors import DeviceError
-from weftgrad.ir.kernel import Kernel
+from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.program import Code
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from weftgrad.ir.dtype import SIGNED, UNSIGNED, DType, Number, uint32, uint64
 from weftgrad.ir.expr import Binary, Bitcast, Cast, Const, Expr, Op, const
-from weftgrad.ir.kernel import Intrinsic, Special
+from weftgrad.ir.kernel.statements import Intrinsic, Special
 
 
 def word(value: int) -> Expr:

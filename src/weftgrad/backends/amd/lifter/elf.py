@@ -11,7 +11,7 @@ import numpy as np
 
 from weftgrad.backends.amd.architectures import ARCHITECTURES
 from weftgrad.errors import FormatError
-from weftgrad.files.extras import optional
+from weftgrad.support.extras import optional
 
 MOST_BYTES = 1 << 30  # Of an image, with its variables.
 _NAMES = {facts.elf_number: name for name, facts in ARCHITECTURES.items()}

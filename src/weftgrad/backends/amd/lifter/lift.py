@@ -26,12 +26,12 @@ from weftgrad.backends.amd.lifter.state import (
     header,
 )
 from weftgrad.backends.amd.lifter.step import Lifting, Step, UnsupportedError
+from weftgrad.codegen.builder import Builder
 from weftgrad.errors import FormatError
 from weftgrad.ir.dtype import int32, uint32, uint64
 from weftgrad.ir.expr import const
-from weftgrad.ir.kernel import Kernel
+from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.target import Target
-from weftgrad.kernel.builder import Builder
 
 # After so many blocks a wave lets the others run. One of them may hold a lock that it waits for.
 BLOCKS_IN_A_TURN = 4096

@@ -11,18 +11,18 @@ from functools import cache as once
 import llvmlite.binding as llvm
 import numpy as np
 
-from weftgrad import settings
 from weftgrad.backends.amd.lifter.flow import Program, find_graph
 from weftgrad.backends.amd.lifter.lift import lift
 from weftgrad.backends.amd.lifter.routines.table import Routine
 from weftgrad.backends.cpu.codegen import Library, Loader, compile_object
 from weftgrad.backends.cpu.processor import Processor, host
+from weftgrad.codegen.passes import Options, lower
+from weftgrad.codegen.render.llvm.cpu import ENTRY, render
 from weftgrad.errors import DeviceError
-from weftgrad.ir.kernel import Kernel
-from weftgrad.kernel.passes import Options, lower
-from weftgrad.render.llvm import ENTRY, render
+from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.runtime import cache
 from weftgrad.runtime.device import LOCK
+from weftgrad.support import settings
 
 _routines: dict[tuple[str, Processor], Library] = {}
 _programs: cache.Recent[tuple[Program, Processor], Native] = cache.Recent(1024)

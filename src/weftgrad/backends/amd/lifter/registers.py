@@ -16,12 +16,12 @@ from dataclasses import dataclass
 from weftgrad.backends.amd.isa.instruction import EXEC
 from weftgrad.backends.amd.lifter.bits import halves, joined, unsigned, viewed, word
 from weftgrad.backends.amd.lifter.state import SCALARS, SCC, VECTORS
+from weftgrad.codegen.builder import Builder
 from weftgrad.ir.dtype import UNSIGNED, bool_, uint32
 from weftgrad.ir.expr import FALSE, TRUE, Binary, Const, Expr, IndexValue, Op, Unary, const
 from weftgrad.ir.index import Lane, Size, counter
-from weftgrad.ir.kernel import Assign, Load, Local, Loop, Statement, Store
-from weftgrad.ir.raw import LaneBits
-from weftgrad.kernel.builder import Builder
+from weftgrad.ir.kernel.raw import LaneBits
+from weftgrad.ir.kernel.statements import Assign, Load, Local, Loop, Statement, Store
 
 _LONGEST_RUN = 24  # In registers written. More would only be spilled, and slow LLVM down.
 

@@ -10,8 +10,8 @@ from enum import IntEnum, auto
 
 from weftgrad.ir.dtype import uint32, uint64
 from weftgrad.ir.expr import Expr
-from weftgrad.ir.kernel import Buffer, Load
-from weftgrad.ir.raw import Peek
+from weftgrad.ir.kernel.raw import Peek
+from weftgrad.ir.kernel.statements import Buffer, Load
 
 
 class Header(IntEnum):

@@ -35,8 +35,8 @@ from weftgrad.backends.amd.lifter.state import (
 from weftgrad.ir.dtype import UNSIGNED, DType, float32, uint32, uint64
 from weftgrad.ir.expr import Expr, const
 from weftgrad.ir.index import Lookup, Size
-from weftgrad.ir.kernel import Load
-from weftgrad.ir.raw import Call
+from weftgrad.ir.kernel.raw import Call
+from weftgrad.ir.kernel.statements import Load
 
 _APERTURES = {
     "src_shared_base": LDS_APERTURE << 32,

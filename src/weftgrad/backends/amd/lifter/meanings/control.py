@@ -12,8 +12,8 @@ from weftgrad.backends.amd.lifter.state import HEADER, Fault, Header, Status, he
 from weftgrad.backends.amd.lifter.step import Lifting, Step, UnsupportedError
 from weftgrad.ir.dtype import UNSIGNED, int32, uint32, uint64
 from weftgrad.ir.expr import Const, Expr, const
-from weftgrad.ir.kernel import Local
-from weftgrad.ir.raw import Fence
+from weftgrad.ir.kernel.raw import Fence
+from weftgrad.ir.kernel.statements import Local
 
 BLOCK = Local("block", uint32)  # The number of the one to run next.
 FUEL = Local("fuel", int32)  # How many more to run before returning.

@@ -21,7 +21,7 @@ from weftgrad.backends.amd.lifter.step import Step, UnsupportedError
 from weftgrad.ir.dtype import uint32
 from weftgrad.ir.expr import TRUE, Expr, IndexValue
 from weftgrad.ir.index import Lane, Lookup, Size
-from weftgrad.ir.kernel import Load
+from weftgrad.ir.kernel.statements import Load
 
 _DESTINATION = 8  # Its bit among the operands that are indexed.
 

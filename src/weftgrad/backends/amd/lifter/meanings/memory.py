@@ -15,7 +15,7 @@ from weftgrad.backends.amd.lifter.step import Step, UnsupportedError
 from weftgrad.ir.dtype import uint32, uint64
 from weftgrad.ir.expr import TRUE, Expr
 from weftgrad.ir.index import Lookup
-from weftgrad.ir.kernel import Load
+from weftgrad.ir.kernel.statements import Load
 
 LOADED = (
     "{b32,b64,b96,b128,u8,i8,u16,i16,dword,dwordx2,dwordx3,dwordx4,ubyte,sbyte,ushort,sshort,"

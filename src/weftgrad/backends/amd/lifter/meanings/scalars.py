@@ -13,7 +13,7 @@ from weftgrad.backends.amd.lifter.step import Step, UnsupportedError
 from weftgrad.ir.dtype import uint64
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.index import Lookup
-from weftgrad.ir.kernel import Load
+from weftgrad.ir.kernel.statements import Load
 
 _LAST_SGPR = 105
 

@@ -7,9 +7,9 @@ from functools import cache
 from weftgrad.backends.amd.lifter.bits import long
 from weftgrad.backends.amd.lifter.routines.table import SITE, Routine, number, value_of
 from weftgrad.backends.amd.lifter.state import Fault, Header, Launch, header, launch_address
+from weftgrad.codegen.builder import Builder
 from weftgrad.ir.expr import Expr
-from weftgrad.ir.raw import CompareSwap, Poke
-from weftgrad.kernel.builder import Builder
+from weftgrad.ir.kernel.raw import CompareSwap, Poke
 
 
 def record_fault(b: Builder, fault: Expr, address: Expr, lane: Expr | int = 0) -> None:

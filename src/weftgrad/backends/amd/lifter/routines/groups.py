@@ -10,12 +10,12 @@ from functools import cache
 from weftgrad.backends.amd.isa.instruction import TTMP
 from weftgrad.backends.amd.lifter.routines.table import Routine, number, value_of
 from weftgrad.backends.amd.lifter.state import HEADER, SCALARS, Fault, Header, Launch, Status
+from weftgrad.codegen.builder import Builder
 from weftgrad.ir.dtype import uint8, uint32, uint64
 from weftgrad.ir.expr import FALSE, TRUE, Expr, IndexValue, const
 from weftgrad.ir.index import Size, Var
-from weftgrad.ir.kernel import Buffer, Space
-from weftgrad.ir.raw import AddressOf, Call, Peek, Poke
-from weftgrad.kernel.builder import Builder
+from weftgrad.ir.kernel.raw import AddressOf, Call, Peek, Poke
+from weftgrad.ir.kernel.statements import Buffer, Space
 
 CODE = number("code")  # The lifted kernel, and the routines that it is given.
 ROUTINES = number("routines")

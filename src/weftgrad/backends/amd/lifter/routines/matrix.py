@@ -10,11 +10,11 @@ from weftgrad.backends.amd.lifter.bits import clipped, field, halves, joined, lo
 from weftgrad.backends.amd.lifter.routines.faults import record_fault
 from weftgrad.backends.amd.lifter.routines.table import SITE, Routine, register
 from weftgrad.backends.amd.lifter.state import HEADER, VECTORS, WORK_BYTES, Fault
+from weftgrad.codegen.builder import Builder
 from weftgrad.ir.dtype import BY_NAME, UNSIGNED, DType, float32, float64, int64, uint32
 from weftgrad.ir.expr import Expr, IndexValue
 from weftgrad.ir.index import Lane, Lookup, Size, Var
-from weftgrad.ir.kernel import Buffer, Load
-from weftgrad.kernel.builder import Builder
+from weftgrad.ir.kernel.statements import Buffer, Load
 
 A, B, C, D, PICKS = map(register, (*"abcd", "picks"))
 C_STEP = Var("c_step", 0, 1)  # 0 if all of C is in one register, or pair, as a constant is.

@@ -26,12 +26,12 @@ from weftgrad.backends.amd.lifter.state import (
     launch_address,
     launch_word,
 )
+from weftgrad.codegen.builder import Builder
 from weftgrad.ir.dtype import UNSIGNED, uint32, uint64
 from weftgrad.ir.expr import FALSE, TRUE, Expr, IndexValue
 from weftgrad.ir.index import Lane, Lookup, Size
-from weftgrad.ir.kernel import Load
-from weftgrad.ir.raw import CompareSwap, LaneBits, Peek, Poke
-from weftgrad.kernel.builder import Builder
+from weftgrad.ir.kernel.raw import CompareSwap, LaneBits, Peek, Poke
+from weftgrad.ir.kernel.statements import Load
 
 MASK, BASE = number("mask"), number("base")  # The lanes that take part, and what each adds to.
 ADDRESS, DATA, SECOND, RESULT = map(register, ("address", "data", "second", "result"))

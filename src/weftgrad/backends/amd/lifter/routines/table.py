@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from weftgrad.backends.amd.lifter.state import HEADER, VECTORS
+from weftgrad.codegen.builder import Builder
 from weftgrad.ir.dtype import uint64
 from weftgrad.ir.expr import Expr, IndexValue
 from weftgrad.ir.index import Var
-from weftgrad.ir.kernel import Buffer, Kernel
+from weftgrad.ir.kernel.statements import Buffer, Kernel
 from weftgrad.ir.target import Target
-from weftgrad.kernel.builder import Builder
 
 
 def number(name: str) -> Var:

@@ -1,0 +1,1 @@
+"""Internal. From a fused loop nest to source text: templates, kernel passes and renderers."""

@@ -1,0 +1,241 @@
+"""What a template is given: a fused group as scalar expressions over axes, with no loops chosen.
+
+Whatever was fused before the anchor is inside a Fold's body or a load (the prologue), and what was
+fused after it surrounds the Fold (the epilogue). A Nest is interned, so identical layers give the
+same object and share their kernels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from enum import StrEnum, auto
+from typing import Any, TypeVar
+
+from weftgrad.ir.attention import Part
+from weftgrad.ir.coordinates import flatten
+from weftgrad.ir.dtype import DType
+from weftgrad.ir.expr import Expr, Op, effort
+from weftgrad.ir.index import (
+    Axis,
+    FloorDiv,
+    Index,
+    Mod,
+    Size,
+    high,
+    prod,
+    stride_of,
+    symbols_of,
+    terms_of,
+)
+from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Sealed, Store
+from weftgrad.ir.node import Node, find, ir_node, substitute, walk
+from weftgrad.ir.rewrite import RuleSet, rewrite, rule
+from weftgrad.ir.target import Target
+
+T = TypeVar("T")
+Axes = tuple[Axis, ...]
+
+
+@ir_node
+class Fold(Expr):
+    """Combines `body` over all values of `axes`."""
+
+    combiner: Op
+    axes: Axes
+    body: Expr
+
+    def infer(self) -> None:
+        self.derive(dtype=self.body.dtype, shape=self.body.shape, free=self.free - set(self.axes))
+
+
+@ir_node
+class Running(Expr):
+    """Combines `body` along the nest's inner axis up to here, scaling by `decay` at each step."""
+
+    combiner: Op
+    body: Expr
+    decay: Expr | None = None
+
+    def infer(self) -> None:
+        self.derive(dtype=self.body.dtype, shape=self.body.shape)
+
+
+@ir_node
+class Ranked(Expr):
+    """Where along `axis` the `key` lies that has this `rank`, counting from the smallest."""
+
+    axis: Axis
+    key: Expr
+    rank: Size
+    dtype: DType
+
+    def infer(self) -> None:
+        self.derive(shape=())
+
+
+@ir_node
+class Attend(Expr):
+    """An element of one of attention's results. The nest's inner axes are attention's five."""
+
+    operands: tuple[Expr, ...]
+    part: Part
+    scale: float
+    causal: bool
+
+    def infer(self) -> None:
+        self.derive(dtype=self.operands[0].dtype, shape=())
+
+
+@ir_node
+class Invoke(Expr):
+    """What a user's kernel leaves in the buffer that this is stored to."""
+
+    code: Sealed
+    arguments: tuple[Buffer, ...]
+    variables: tuple[Index, ...]
+    reads: tuple[Load, ...]  # All of each argument that it does not write.
+    dtype: DType
+
+    def infer(self) -> None:
+        self.derive(shape=())
+
+
+class Anchor(StrEnum):
+    MAP = auto()  # Any folds are independent from one element to the next: a column reduction.
+    ROW = auto()  # All folds run over `inner`, and may use each other. Stores may use `inner` too.
+    CONTRACT = auto()  # One fold, a sum of products.
+    SCATTER = auto()  # Stores may collide along `inner`, which must run in order.
+    SCAN = auto()  # One Running.
+    SORT = auto()  # One Ranked, whose rank is `inner`.
+    ATTENTION = auto()  # Each store is of an Attend.
+    CUSTOM = auto()  # Each store is of an Invoke, and covers its buffer.
+
+
+@ir_node
+class Nest(Node):
+    """For each point of `axes`, in any order: computes the stores' values, then stores them."""
+
+    anchor: Anchor
+    axes: Axes  # The last one is contiguous in memory, where any is.
+    inner: Axes
+    stores: tuple[Store, ...]
+    # These seldom change, so a kernel that reads nothing else runs once, and not on every call.
+    steady: tuple[Buffer, ...] = ()
+
+    def is_steady(self, value: Expr) -> bool:
+        return bool(self.steady) and value.symbols - {*find(Axis, value)} <= {*self.steady}
+
+    @property
+    def name(self) -> str:
+        folded = [axis for fold in find(Fold, self)[:1] for axis in fold.axes]
+        kind = "column" if folded and self.anchor is Anchor.MAP else self.anchor
+        axes = (*self.axes, *(self.inner or folded))
+        return "_".join([kind, *(str(high(axis.extent)) for axis in axes)])
+
+
+Template = Callable[[Nest, Target], list[Kernel]]
+
+
+def points(axes: Sequence[Axis]) -> int:
+    """How many points the axes can have."""
+    return high(prod(high(axis.extent) for axis in axes))
+
+
+def position(axes: Sequence[Axis]) -> Size:
+    """The offset of a point in a dense buffer that has room for the largest extents."""
+    return flatten(axes, [high(axis.extent) for axis in axes])
+
+
+def work_of(*roots: Node) -> int:
+    """Roughly the instructions for one point, were it computed as scalars."""
+    total = 0
+    for node in walk(*roots):
+        total += effort(node) + 2 * isinstance(node, Load | Store)
+        if isinstance(node, Fold):
+            total += points(node.axes) * (1 + work_of_body(node))
+    return total
+
+
+def work_of_body(fold: Fold) -> int:
+    varying = (node for node in walk(fold.body) if not node.symbols.isdisjoint(fold.axes))
+    return sum(effort(node) + 2 * isinstance(node, Load) for node in varying)
+
+
+def main_load(*roots: Node) -> Load | None:
+    """The load from the largest buffer, whose order in memory a loop nest had best follow."""
+    loads = find(Load, *roots)
+    largest = max((load.buffer for load in loads), key=lambda buffer: buffer.size, default=None)
+    # Of a quantised block, the values count and not their scale.
+    ours = (load for load in loads if load.buffer is largest)
+    return max(
+        ours, key=lambda x: prod(high(t) + 1 for t, _ in terms_of(x.offset)[0]), default=None
+    )
+
+
+def is_contiguous(access: Load | Store | None, axis: Axis) -> bool:
+    return access is not None and stride_of(access.offset, axis) == 1
+
+
+def indices_in(*roots: Node) -> list[Index]:
+    """Every whole index expression: the offsets, and what masks and values are made from."""
+    users = (node for node in walk(*roots) if not isinstance(node, Index | Fold | Nest))
+    return list(dict.fromkeys(c for n in users for c in n.children if isinstance(c, Index)))
+
+
+def merged(axes: Sequence[Axis]) -> tuple[Axis, dict[Axis, Size]]:
+    """One axis that runs over all of `axes`, and each of them in terms of it."""
+    whole = Axis("".join(axis.name for axis in axes), prod(axis.extent for axis in axes))
+    mapping: dict[Axis, Size] = {}
+    rest: Size = whole
+    for axis in reversed(axes[1:]):
+        mapping[axis], rest = rest % axis.extent, rest // axis.extent
+    return whole, mapping | {axes[0]: rest}
+
+
+def merge_adjacent(axes: Axes, indices: Sequence[Size]) -> tuple[Axes, dict[Axis, Size]]:
+    """Merges neighbouring axes wherever that makes no index harder to compute."""
+    runs = [[axis] for axis in axes[-1:]]
+    for axis in reversed(axes[:-1]):
+        run = [axis, *runs[0]]
+        affected = [x for x in indices if not symbols_of(x).isdisjoint(run)]
+        whole, mapping = merged(run)
+        if all(_survives(x, run[-1], substitute(x, mapping), whole) for x in affected):
+            runs[0] = run
+        else:
+            runs.insert(0, [axis])
+    results = [merged(run) for run in runs]
+    mapping = {old: new for _, part in results for old, new in part.items() if old is not new}
+    return tuple(whole for whole, _ in results), mapping
+
+
+def _survives(before: Size, last: Axis, after: Size, whole: Axis) -> bool:
+    def divisions(x: Size) -> int:
+        return 0 if isinstance(x, int) else sum(isinstance(n, FloorDiv | Mod) for n in walk(x))
+
+    stays_linear = stride_of(before, last) is None or stride_of(after, whole) is not None
+    return stays_linear and divisions(after) <= divisions(before)
+
+
+def rebind(root: T, old: Axes, new: Axes, mapping: Mapping[Any, Size]) -> T:
+    """Makes the folds over `old` run over `new`, with `mapping` giving the old in the new."""
+
+    @rule(Fold)
+    def change_axes(fold: Fold) -> Expr | None:
+        return (
+            Fold(fold.combiner, new, substitute(fold.body, mapping)) if fold.axes == old else None
+        )
+
+    return root if old == new else rewrite(root, RuleSet(change_axes))
+
+
+def coalesce(nest: Nest) -> Nest:
+    """The same nest with as few axes as memory allows, so that inner loops are long."""
+    stores, inner = nest.stores, nest.inner
+    if nest.anchor is Anchor.ROW:
+        inner, mapping = merge_adjacent(nest.inner, indices_in(*stores))
+        stores = substitute(rebind(stores, nest.inner, inner, mapping), mapping)
+    else:
+        for old in dict.fromkeys(fold.axes for fold in find(Fold, *stores)):
+            stores = rebind(stores, old, *merge_adjacent(old, indices_in(*stores)))
+    axes, mapping = merge_adjacent(nest.axes, indices_in(*stores))
+    return Nest(nest.anchor, axes, inner, substitute(stores, mapping), nest.steady)

@@ -1,0 +1,80 @@
+"""Takes a kernel from a template, and gives one with only the operations that the target has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from weftgrad.codegen.math import EXPAND_MATH
+from weftgrad.codegen.math64 import EXPAND_ALL_MATH
+from weftgrad.codegen.narrow_floats import narrow_float_rules
+from weftgrad.ir import watching
+from weftgrad.ir.coordinates import unflatten
+from weftgrad.ir.index import ceil_div, counter, high, minimum, prod
+from weftgrad.ir.kernel.statements import Barrier, Kernel, Loop, Space
+from weftgrad.ir.kernel.verifier import verify
+from weftgrad.ir.node import substitute
+from weftgrad.ir.rewrite import rewrite
+from weftgrad.ir.simplify import SIMPLIFY
+from weftgrad.ir.target import Target
+
+
+@dataclass(frozen=True)
+class Options:
+    optimize: bool = True  # Off, the optional passes and fusion are skipped. Results are the same.
+    verify: bool = False
+
+
+@dataclass(frozen=True)
+class Pass:
+    run: Callable[[Kernel, Target], Kernel]
+    optional: bool = False
+
+
+def simplify(kernel: Kernel, target: Target) -> Kernel:
+    return rewrite(kernel, SIMPLIFY)
+
+
+def widen_narrow_floats(kernel: Kernel, target: Target) -> Kernel:
+    return rewrite(kernel, narrow_float_rules(target))
+
+
+def expand_math(kernel: Kernel, target: Target) -> Kernel:
+    return rewrite(kernel, EXPAND_MATH if target.has_math_library else EXPAND_ALL_MATH)
+
+
+def fold_grid(kernel: Kernel, target: Target) -> Kernel:
+    """Where there are more tasks than one launch can have, each does several in turn."""
+    extents = [extent for _, extent in kernel.grid]
+    if target.threads is None or high(count := prod(extents)) <= target.threads.most_tasks:
+        return kernel
+    most = target.threads.most_tasks
+    task = counter("folded_task", 0, most)
+    turn = counter("turn", 0, turns := ceil_div(count - task, most))
+    places = zip(kernel.grid, unflatten(turn * most + task, extents), strict=True)
+    # The minimum changes no value. It gives each the bounds that its variable had.
+    body = substitute(kernel.body, {var: minimum(place, var.high) for (var, _), place in places})
+    if shared := tuple(buffer for buffer in kernel.buffers if buffer.space is Space.SHARED):
+        body += (Barrier(shared),)
+    return kernel.replace(grid=((task, minimum(count, most)),), body=(Loop(turn, 0, turns, body),))
+
+
+LOWERING = (
+    Pass(fold_grid),
+    Pass(simplify, optional=True),
+    Pass(widen_narrow_floats),
+    Pass(expand_math),  # After widening: it knows only float32 and float64.
+)
+
+
+def lower(kernel: Kernel, target: Target, options: Options) -> Kernel:
+    if options.verify:
+        verify(kernel, blame="its template")
+    for step in LOWERING:
+        if options.optimize or not step.optional:
+            with watching.watcher.stage(step.run.__name__):
+                kernel = step.run(kernel, target)
+            watching.watcher.passed(kernel)
+            if options.verify:
+                verify(kernel, blame=step.run.__name__)
+    return kernel

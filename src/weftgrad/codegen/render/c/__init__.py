@@ -1,0 +1,1 @@
+"""Renders kernel IR in the C family: `kernel.py` for CUDA, and `opencl.py` for OpenCL."""

@@ -1,0 +1,307 @@
+"""The contraction template: matrix products, and convolutions as products over windows.
+
+The inner loop keeps a tile of sums in registers. Each step loads a few vectors of `b`, broadcasts
+a few elements of `a`, and multiplies every pair. To feed it, `b` is packed into panels one tile
+wide and `a` is read where it lies. A finished strip of tiles goes to a small buffer, from which
+the epilogue runs.
+
+There is one inner loop for any shape. Packing pads the last panel, and the last strip moves up to
+overlap the one before it; the epilogue skips what is extra.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from weftgrad.codegen.builder import Builder
+from weftgrad.codegen.loops import (
+    Place,
+    Strip,
+    combine,
+    hoist,
+    loops,
+    parallel,
+    store_all,
+    strips,
+    transposed,
+)
+from weftgrad.codegen.nest import (
+    Anchor,
+    Axes,
+    Fold,
+    Nest,
+    is_contiguous,
+    main_load,
+    points,
+    position,
+)
+from weftgrad.codegen.templates.cpu import winograd
+from weftgrad.codegen.templates.cpu.contraction_schedule import Schedule, ranked_schedules
+from weftgrad.codegen.templates.cpu.map import elementwise, packed_copy
+from weftgrad.codegen.templates.cpu.reduction import reduction
+from weftgrad.codegen.templates.forms import Product, as_product, as_reduction, stride_in
+from weftgrad.ir.coordinates import flatten, unflatten
+from weftgrad.ir.expr import TRUE, Expr, all_of, common_shape, const, less
+from weftgrad.ir.index import (
+    Axis,
+    Lane,
+    Size,
+    Var,
+    ceil_div,
+    high,
+    maximum,
+    minimum,
+    prod,
+    stride_of,
+)
+from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, MatrixMultiply, Shuffle, Store
+from weftgrad.ir.node import find, substitute
+from weftgrad.ir.target import Target
+
+MOST_GROWTH, SMALL_COPY = 16, 1 << 20  # What packing may make of an operand, in elements.
+LINES_AT_ONCE = 8  # More would not fit one set of the cache.
+
+
+def contraction(nest: Nest, target: Target) -> list[Kernel]:
+    return next(ways_to_contract(nest, target))
+
+
+def ways_to_contract(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
+    """The one that should be fastest, and then others for a search to try."""
+    (fold,) = find(Fold, nest)
+    p = as_product(nest, fold)
+    if p is None:
+        yield reduction(as_reduction(nest, fold), target)
+        return
+    steady = nest.is_steady(p.b)
+    ways = [(_Tiled(nest, fold, p, s, target).build() for s in ranked_schedules(p, target, steady))]
+    if target.winograd and (w := winograd.as_windows(p)):
+        schedules = winograd.ranked_schedules(p, w, target, steady)
+        ways.insert(0, (winograd.Winograd(nest, fold, p, w, s, target).build() for s in schedules))
+    while ways:  # In turn from each.
+        if kernels := next(way := ways.pop(0), None):
+            yield kernels
+            ways.append(way)
+
+
+def _is_in_runs(load: Load | None, axis: Axis, lanes: int) -> bool:
+    """Whether each vector along the axis is in one piece, as within a quantised block."""
+    start = Var("run", 0, high(axis.extent) // lanes) * lanes
+    return load is not None and not common_shape(
+        substitute(load.offset, {axis: start + Lane(lanes)}) - Lane(lanes)
+    )
+
+
+class _Tiled:
+    def __init__(self, nest: Nest, fold: Fold, p: Product, s: Schedule, target: Target) -> None:
+        self.nest, self.fold, self.p, self.s, self.target = nest, fold, p, s, target
+        self.kernels: list[Kernel] = []
+        # Coordinates of the tiles, and within one.
+        self.strip = Axis("strip", ceil_div(s.row_axis.extent, s.height))
+        self.panel = Axis("panel", ceil_div(p.column.extent, s.width))
+        self.row, self.column = Axis("row", s.height), Axis("column", s.width)
+        self.strip_axes = (*(axis for axis in p.rows if axis is not s.row_axis), self.strip)
+
+    def first_row(self, strip: Size) -> Size:
+        rows, height = self.s.row_axis.extent, self.s.height
+        return minimum(strip * height, rows - height) if isinstance(rows, int) else strip * height
+
+    def copy(self, name: str, axes: Axes, value: Expr) -> Load:
+        kernel, load = packed_copy(name, axes, value, self.target)
+        self.kernels.append(kernel.replace(name=f"{name}_{self.nest.name}"))
+        return load
+
+    def prepare_a(self) -> Expr:
+        """`a` in terms of strip and row. A prologue is declined: it would run once per panel."""
+        p, s, a = self.p, self.s, self.p.a
+        row = minimum(self.first_row(self.strip) + self.row, s.row_axis.extent - 1)
+        tiled = {s.row_axis: row}
+        is_plain = (
+            isinstance(a, Load) and a.mask is TRUE and stride_of(a.offset, p.depth[-1]) is not None
+        )
+        if stride_in(a, s.row_axis) == 1 and stride_in(a, p.depth[-1]) * a.dtype.itemsize >= 1024:
+            # Transposed: in place, every step of the sum would touch another page.
+            is_plain = is_plain and points([self.panel]) == 1
+            if not is_plain:
+                return self.pack_strips()
+        return substitute(
+            a if is_plain else self.copy("pack_a", (*p.batch, *p.rows, *p.depth), a), tiled
+        )
+
+    def pack_strips(self) -> Expr:
+        """Copies `a` a whole vector at a time, and a few lines of it at once."""
+        p, s, (*outer, k) = self.p, self.s, self.p.depth
+        lanes = 1 << (s.height - 1).bit_length()
+        row, first = Axis("row", lanes), self.first_row(self.strip)
+        start = minimum(first, maximum(s.row_axis.extent - lanes, 0))
+        run, step = Axis("run", ceil_div(k.extent, LINES_AT_ONCE)), Axis("step", LINES_AT_ONCE)
+        at = {
+            s.row_axis: minimum(start + row, s.row_axis.extent - 1),
+            k: minimum(run * LINES_AT_ONCE + step, k.extent - 1),
+        }
+        *others, strip = self.strip_axes
+        lead = tuple(axis for axis in (*p.batch, *others) if axis in p.a.symbols)
+        layout = (*lead, strip, *outer, run, step, row)
+        packed = Buffer("pack_a", p.a.dtype, points(layout))
+        store = Store(packed, position(layout), substitute(p.a, at))
+        nest = Nest(Anchor.MAP, (*lead, *outer, run, strip, step, row), (), (store,))
+        self.kernels.append(elementwise(nest, self.target).replace(name=f"pack_a_{self.nest.name}"))
+        within = minimum(first - start + self.row, lanes - 1)
+        return Load(packed, substitute(store.offset, {run: 0, step: k, row: within}))
+
+    def prepare_b(self) -> Expr | None:
+        """`b` in terms of panel and column, or None if each task is to pack its own part."""
+        p, s = self.p, self.s
+        column = self.panel * s.width + self.column
+        inside = less(column, p.column.extent)
+
+        def guard(node: Expr) -> Expr:
+            return node.replace(mask=all_of(node.mask, inside)) if isinstance(node, Load) else node
+
+        b = substitute(p.b, {p.column: column}, guard)
+        if isinstance(b, Load) and b.mask is TRUE and is_contiguous(b, self.column):
+            is_small = points((p.column, *p.depth)) * b.dtype.itemsize <= self.target.l1_bytes
+            if is_small or stride_in(b, p.depth[-1]) <= 2 * s.width:
+                return b
+        if not s.shared_pack:
+            return None
+        axes = (*p.batch, self.panel, *p.depth, self.column)
+        # Windows overlap, so a copy of them all can be hundreds of times as large as the image.
+        if isinstance(b, Load) and points(axes) > MOST_GROWTH * b.buffer.size + SMALL_COPY:
+            return b
+        return self.copy("pack_b", axes, b)
+
+    def build(self) -> list[Kernel]:
+        p, s = self.p, self.s
+        a, b = self.prepare_a(), self.prepare_b()
+        self.b = builder = Builder(self.nest.name, self.target)
+        strip_extents = [axis.extent for axis in self.strip_axes]
+        bands = Axis("band", ceil_div(prod(strip_extents), s.strips))
+        groups = Axis("group", ceil_div(self.panel.extent, s.panels))
+        blocks = ceil_div(p.depth[0].extent, s.steps)
+        if not isinstance(blocks, int):
+            blocks = high(blocks)  # The epilogue must run even if there is nothing to add.
+        kept = s.strips if blocks > 1 else 1  # Strips whose sums wait for the next block.
+        sums = builder.scratch(self.fold.dtype, kept * s.height * s.panels * s.width, "sums")
+
+        task_axes = (*p.batch, groups, bands)
+        with (
+            parallel(builder, task_axes, points(task_axes)) as task,
+            builder.loop(0, blocks, "block") as block,
+        ):
+            panels = self.share(task[groups], s.panels, self.panel.extent)
+            steps = self.share(block, s.steps, p.depth[0].extent)
+            my_strips = self.share(task[bands], s.strips, prod(strip_extents))
+            if b is None:
+                b = self.pack_block(substitute(p.b, task), panels, steps)
+            with builder.loop(*my_strips, "strip") as strip:
+                place = task | dict(
+                    zip(self.strip_axes, unflatten(strip, strip_extents), strict=True)
+                )
+
+                def sum_at(row: Size, column: Size) -> Size:
+                    waiting = (strip - my_strips[0]) * s.height if kept > 1 else 0
+                    return (waiting + row) * s.panels * s.width + column - panels[0] * s.width
+
+                with builder.loop(*panels, "panel") as panel:
+                    tile = self.multiply(a, b, place | {self.panel: panel}, steps)
+                    for (row, vector), total in tile.items():
+                        offset = sum_at(row, panel * s.width + vector * s.lanes + Lane(s.lanes))
+                        if blocks > 1:
+                            total = total + Load(sums, offset, less(0, block))
+                        builder.store(sums, offset, total)
+                with builder.if_(less(blocks - 2, block)):
+                    self.epilogue(place, panels, lambda row: Load(sums, sum_at(row, p.column)))
+        return [*self.kernels, builder.finish()]
+
+    @staticmethod
+    def share(number: Size, size: int, total: Size) -> tuple[Size, Size]:
+        return number * size, minimum(number * size + size, total)
+
+    def multiply(
+        self, a: Expr, b: Expr, place: Place, steps: tuple[Size, Size]
+    ) -> dict[tuple[int, int], Expr]:
+        """The inner loop. Gives the tile's sums, by row and vector."""
+        builder, s, depth = self.b, self.s, self.p.depth
+        zero = const(0, self.fold.dtype)
+        if s.instruction:
+            return self.multiply_outer(a, b, place, steps)
+        cells = [(row, vector) for row in range(s.height) for vector in range(s.vectors)]
+        tile = {cell: builder.local(zero, (s.lanes,), "sum") for cell in cells}
+        with (
+            builder.loop(*steps, "k") as k,
+            loops(builder, depth[1:], place | {depth[0]: k}) as place,
+        ):
+            a, b = substitute((a, b), place)
+            columns = [
+                Strip(self.column, v * s.lanes, s.lanes).vectorize(b) for v in range(s.vectors)
+            ]
+            rows = [substitute(a, {self.row: row}) for row in range(s.height)]
+            for (row, vector), total in tile.items():
+                builder.assign(
+                    total, combine(self.fold.combiner, total, rows[row] * columns[vector])
+                )
+        return dict(tile)
+
+    def multiply_outer(
+        self, a: Expr, b: Expr, place: Place, steps: tuple[Size, Size]
+    ) -> dict[tuple[int, int], Expr]:
+        """The same for a core whose matrix unit adds a column times a row to a row-major tile.
+
+        Only the emulator's `amx` target has one.
+        """
+        builder, m, n, depth = self.b, self.s.height, self.s.width, self.p.depth
+        tile = builder.local(const(0, self.fold.dtype), (m * n,), "sums")
+        with (
+            builder.loop(*steps, "k") as k,
+            loops(builder, depth[1:], place | {depth[0]: k}) as place,
+        ):
+            a, b = substitute((a, b), place | {self.row: Lane(m), self.column: Lane(n)})
+            column, row = builder.local(a, (m,)), builder.local(b, (n,))
+            builder.assign(tile, MatrixMultiply(column, row, tile, m, n, 1, 1))
+        return {(i, 0): Shuffle(tile, tile, tuple(range(i * n, i * n + n))) for i in range(m)}
+
+    def pack_block(self, b: Expr, panels: tuple[Size, Size], steps: tuple[Size, Size]) -> Expr:
+        """Copies this task's part of `b`, through its prologue, to where L2 will hold it."""
+        builder, s, column, (depth,) = self.b, self.s, self.p.column, self.p.depth
+        deep = high(ceil_div(s.steps, s.lanes)) * s.lanes
+        packed = builder.scratch(b.dtype, s.panels * deep * s.width, "packed")
+
+        def offset(panel: Size, k: Size, within: Size) -> Size:
+            return flatten((panel - panels[0], k - steps[0], within), (s.panels, deep, s.width))
+
+        load = main_load(b)
+        if _is_in_runs(load, depth, s.lanes) and not is_contiguous(load, column):
+            runs = ceil_div(steps[1] - steps[0], s.lanes)
+            with (
+                builder.loop(*panels, "panel") as panel,
+                builder.loop(0, s.vectors, "vector") as vector,
+                builder.loop(0, runs, "k") as run,
+            ):
+                along = Strip.ragged(depth, steps[0] + run * s.lanes, s.lanes)
+                source, first = along.vectorize(b), panel * s.width + vector * s.lanes
+                picks = [minimum(first + i, column.extent - 1) for i in range(s.lanes)]
+                rows = [builder.local(substitute(source, {column: n}), (s.lanes,)) for n in picks]
+                for i, value in enumerate(transposed(rows)):
+                    within = vector * s.lanes + Lane(s.lanes)
+                    builder.store(packed, offset(panel, along.start + i, within), value)
+        else:
+            with builder.loop(*steps, "k") as k:
+                for strip in strips(builder, column, s.width, *panels):
+                    value = strip.vectorize(substitute(b, {depth: k}))
+                    builder.store(packed, offset(strip.start // s.width, k, Lane(s.width)), value)
+        return Load(packed, offset(self.panel, depth, self.column))
+
+    def epilogue(
+        self, place: Place, panels: tuple[Size, Size], sum_of: Callable[[Size], Load]
+    ) -> None:
+        builder, s = self.b, self.s
+        start, first = place[self.strip] * s.height, self.first_row(place[self.strip])
+        registers = 2 if s.vectors % 2 == 0 else 1
+        per_panel = s.vectors // registers
+        with builder.loop(start, minimum(start + s.height, s.row_axis.extent), "row") as row:
+            stores = substitute(self.nest.stores, {self.fold: sum_of(row - first)})
+            stores = hoist(builder, substitute(stores, place | {s.row_axis: row}))
+            vectors = panels[0] * per_panel, panels[1] * per_panel
+            for strip in strips(builder, self.p.column, registers * s.lanes, *vectors):
+                store_all(builder, strip.vectorize(stores))

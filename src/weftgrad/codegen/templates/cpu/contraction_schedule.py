@@ -1,0 +1,130 @@
+"""Sees a contraction as a batch of matrix products, and picks tile and block sizes for it.
+
+Everything here follows from the shapes and the Target by rule. Nothing is timed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from weftgrad.codegen.loops import task_count
+from weftgrad.codegen.nest import points
+from weftgrad.codegen.templates.forms import Product, stride_in
+from weftgrad.ir.index import Axis, ceil_div
+from weftgrad.ir.kernel.matrix import MatrixInstruction
+from weftgrad.ir.target import Target
+
+TALLEST_TILE = 12
+DEEPEST_BLOCK = 1024  # Of the sum. A strip of `a` this deep stays in or near the L1 cache.
+Tile = tuple[Axis, int, int]  # The first three fields of a Schedule.
+
+
+@dataclass(frozen=True)
+class Schedule:
+    row_axis: Axis  # The row axis that a tile runs along.
+    height: int  # A tile is `height` rows by `vectors` registers of `lanes` columns.
+    vectors: int
+    lanes: int
+    steps: int  # Of the outermost depth axis, in one block.
+    panels: int  # A task does this many tile widths,
+    strips: int  # by this many tile heights.
+    shared_pack: bool  # Whether `b` is packed once for all tasks, or by each for itself.
+    instruction: MatrixInstruction | None = None  # It does a whole tile.
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+
+def ranked_schedules(p: Product, target: Target, steady: bool) -> Iterator[Schedule]:
+    """The best first, then variations on it. With `steady`, packing `b` costs nothing."""
+    tiles = _ranked_tiles(p, target)
+    yield (best := _schedule(p, target, steady, tiles[0], DEEPEST_BLOCK))
+    seen = {best}
+    for i, tile in enumerate(tiles[:8]):
+        others = [
+            _schedule(p, target, steady, tile, DEEPEST_BLOCK >> n) for n in range(1 if i else 3)
+        ]
+        if i == 0:
+            others.append(replace(best, shared_pack=len(p.depth) > 1 or not best.shared_pack))
+            others.append(replace(best, panels=ceil_div(best.panels, 2)))
+            others.append(replace(best, strips=ceil_div(best.strips, 2)))
+        yield from (s for s in dict.fromkeys(others) if s not in seen)
+        seen.update(others)
+
+
+def _schedule(p: Product, target: Target, steady: bool, tile: Tile, deepest: int) -> Schedule:
+    lanes, itemsize = target.lanes(p.a.dtype), p.a.dtype.itemsize
+    row_axis, height, vectors = tile
+    instruction, longest = target.instruction_for(p.a.dtype), max(p.rows, key=lambda x: x.high)
+    if instruction and points([longest]) >= instruction.m and points([p.column]) >= instruction.n:
+        row_axis, height, vectors, lanes = longest, instruction.m, 1, instruction.n
+    else:
+        instruction = None
+    width = vectors * lanes
+
+    outer, inner = points(p.depth[:1]), points(p.depth[1:])
+    blocks = 1 if outer * inner <= deepest * 3 // 2 else ceil_div(outer * inner, deepest)
+    steps = max(1, ceil_div(outer, blocks))
+    steps += -steps % lanes * (blocks > 1 and inner == 1)  # Packing then starts at whole vectors.
+    deep = max(1, steps * inner)
+
+    all_panels = ceil_div(points([p.column]), width)
+    all_strips = points(p.rows) // points([row_axis]) * ceil_div(points([row_axis]), height)
+    tile_work = height * vectors * points(p.depth)
+    wanted = task_count(target, 16 * tile_work * all_panels * all_strips * points(p.batch))
+    cores = min(target.cores, wanted)
+
+    def seconds(option: tuple[int, int]) -> float:
+        """In multiply-adds of one vector, until the last core is done."""
+        panels, strips = option
+        tasks = points(p.batch) * ceil_div(all_panels, panels) * ceil_div(all_strips, strips)
+        fetch_b = (3 if steady else 6) * panels * vectors * points(p.depth)
+        # Each row of a task is fetched anew, and its results start a run of cache lines.
+        fetch_a = strips * height * (points(p.depth) // 8 + 32)
+        task = panels * strips * tile_work + fetch_b + fetch_a + 1000
+        # Cores never run evenly, so a long task leaves the others waiting at the end.
+        return task * (ceil_div(tasks, cores) + 0.25 * (cores > 1))
+
+    # Half of L2 holds the packed block of `b`, and a quarter the sums that wait for a next block.
+    options = []
+    for panels in range(
+        1, max(1, min(all_panels, target.l2_bytes // 2 // (deep * width * itemsize))) + 1
+    ):
+        tallest = all_strips
+        if blocks > 1:
+            tallest = max(1, target.l2_bytes // 4 // (panels * width * height * itemsize))
+        fewest = ceil_div(all_strips, tallest)
+        options += [(panels, ceil_div(all_strips, n)) for n in range(fewest, fewest + 2 * wanted)]
+    panels, strips = min(options, key=seconds)
+    shared = steady or len(p.depth) > 1 or (strips < all_strips and strips * height < 128)
+    return Schedule(row_axis, height, vectors, lanes, steps, panels, strips, shared, instruction)
+
+
+def _ranked_tiles(p: Product, target: Target) -> list[Tile]:
+    """Those that fit the registers, by how little they waste on ragged edges and on loads."""
+    lanes, columns = target.lanes(p.a.dtype), points([p.column])
+
+    def speed(option: Tile) -> float:
+        axis, height, vectors = option
+        rows, sums = points([axis]), height * vectors
+        used = rows / (ceil_div(rows, height) * height)
+        used *= columns / (ceil_div(columns, vectors * lanes) * vectors * lanes)
+        busy = min(1, sums / 8)  # Two units of latency four need eight independent sums.
+        # Rows a multiple of 1 KiB apart compete for a few sets of an eight-way cache.
+        row_bytes = stride_in(p.a, axis) * p.a.dtype.itemsize
+        crowded = height > 6 and row_bytes % 2048 == 0
+        scattered = axis is not min(p.rows, key=lambda row: stride_in(p.a, row))
+        return (
+            used * busy / (1 + 0.3 * (height + vectors) / sums + 0.2 * crowded + 0.03 * scattered)
+        )
+
+    options = [
+        (axis, height, vectors)
+        for axis in reversed(p.rows)
+        for vectors in range(1, 5)
+        for height in range(1, min(TALLEST_TILE, points([axis])) + 1)
+        if (height + 1) * vectors + 1 <= target.vector_registers
+    ]
+    return sorted(options, key=speed, reverse=True)

@@ -1,0 +1,89 @@
+"""The map template: each lane computes one element of the outputs, along their last axis.
+
+A gather is a map whose offsets hold looked-up indices. A short fold, such as a pooling window,
+runs in each lane on its own.
+"""
+
+from __future__ import annotations
+
+from weftgrad.codegen.builder import Builder
+from weftgrad.codegen.loops import (
+    Strip,
+    hoist,
+    lanes_for,
+    parallel,
+    run_folds,
+    store_all,
+    strips,
+    task_count,
+    transposed,
+)
+from weftgrad.codegen.nest import Anchor, Axes, Fold, Nest, coalesce, points, position, work_of
+from weftgrad.codegen.templates.forms import as_transposing, crosses
+from weftgrad.ir.expr import Expr
+from weftgrad.ir.index import Axis, Lane, ceil_div, high, minimum
+from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Store
+from weftgrad.ir.node import Node, find, substitute
+from weftgrad.ir.target import Target
+
+
+def elementwise(nest: Nest, target: Target) -> Kernel:
+    b = Builder(nest.name, target)
+    if not nest.axes:
+        store_all(b, run_folds(b, nest.stores))
+        return b.finish()
+    work = work_of(*nest.stores)
+    tasks = task_count(target, points(nest.axes) * work)
+    if transposing := as_transposing(nest, target):
+        _transposing_map(b, transposing, tasks)
+        return b.finish()
+
+    *outer, last = nest.axes
+    # Several registers at a time hide latency, until a long body does that by itself.
+    lanes = lanes_for(target, nest, last.extent, 4 if find(Fold, nest) else 2 if work < 100 else 1)
+    vectors = ceil_div(last.extent, lanes)
+    share = max(1, high(ceil_div(high(vectors), ceil_div(tasks, max(1, points(outer))))))
+    part = Axis("part", ceil_div(vectors, share))  # Few rows are cut into parts, to fill the cores.
+    with parallel(b, [*outer, part], tasks) as place:
+        stores = hoist(b, substitute(nest.stores, place))
+        first = place[part] * share
+        for strip in strips(b, last, lanes, first, first + share):
+            store_all(b, run_folds(b, strip.vectorize(stores)))
+    return b.finish()
+
+
+def packed_copy(name: str, axes: Axes, value: Expr, target: Target) -> tuple[Kernel, Load]:
+    """A kernel that lays `value` out densely over `axes`, and a load of what it wrote."""
+    axes = tuple(axis for axis in axes if axis in value.symbols)
+    store = Store(Buffer(name, value.dtype, points(axes)), position(axes), value)
+    kernel = elementwise(coalesce(Nest(Anchor.MAP, axes, (), (store,))), target)
+    return kernel, Load(store.buffer, store.offset)
+
+
+def _transposing_map(b: Builder, nest: Nest, tasks: int) -> None:
+    """Works in square tiles, and turns the tiles of crossing loads over in registers.
+
+    Gathering them instead would fetch a cache line for every element.
+    """
+    *outer, row, column = nest.axes
+    size = lanes_for(b.target, nest, min(high(row.extent), high(column.extent)))
+    crossing = [load for load in find(Load, nest) if crosses(load, (row, column))]
+    band, tile = (
+        Axis("band", ceil_div(row.extent, size)),
+        Axis("tile", ceil_div(column.extent, size)),
+    )
+    with parallel(b, [*outer, band, tile], tasks) as place:
+        down = Strip.ragged(row, place[band] * size, size)
+        along = Strip.ragged(column, place[tile] * size, size)
+        staged: dict[Node, Load] = {}
+        for load in crossing:
+            source = down.vectorize(substitute(load, place))
+            columns = [minimum(along.start + i, column.extent - 1) for i in range(size)]
+            vectors = [b.local(substitute(source, {column: c}), (size,)) for c in columns]
+            buffer = b.scratch(load.dtype, size * size, "tile")
+            for i, vector in enumerate(transposed(vectors)):
+                b.store(buffer, i * size + Lane(size), vector)
+            staged[load] = Load(buffer, (row - down.start) * size + Lane(size))
+        with b.loop(0, minimum(size, row.extent - down.start), "row") as within:
+            stores = substitute(substitute(nest.stores, staged), place | {row: down.start + within})
+            store_all(b, along.vectorize(stores))

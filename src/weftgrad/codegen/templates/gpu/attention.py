@@ -1,0 +1,215 @@
+"""The attention templates. Scores exist only a block at a time, so memory is linear.
+
+A first kernel finds each query's peak and total. With those, every weight can be computed on its
+own, and each other result is one product, whose weights or slopes are made on the way:
+
+    output = weights @ v        q's gradient = slopes @ k
+    v's gradient = weights.T @ upstream        k's gradient = slopes.T @ q
+
+A task owns a block of its result's rows, so no two add to the same place. This serves every GPU,
+dtype and mask. What Hopper's own kernels can do goes to `warpgroups/`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from weftgrad.codegen.builder import Builder
+from weftgrad.codegen.loops import Place, finite_peak, loops
+from weftgrad.codegen.nest import Attend, Nest, points, position
+from weftgrad.codegen.templates.gpu.threads import each_task, first_that_fits, placed_store
+from weftgrad.codegen.templates.gpu.tiles import Cell, Operand, Sums, Team, narrowed
+from weftgrad.codegen.templates.gpu.warpgroups.attention import forward
+from weftgrad.codegen.templates.gpu.warpgroups.blocks import Problem
+from weftgrad.codegen.templates.gpu.warpgroups.gradients import backward
+from weftgrad.ir.attention import OPERANDS, Part
+from weftgrad.ir.expr import Expr, Op, all_of, const, identity_of, less
+from weftgrad.ir.index import Axis, Size, ceil_div, minimum
+from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Store
+from weftgrad.ir.node import find, substitute
+from weftgrad.ir.target import Target
+
+SIZES = (64, 32)  # Of a block's sides.
+_STATISTICS = (Part.PEAK, Part.TOTAL)
+_MULTIPLIED_BY = {
+    Part.OUTPUT: "v",
+    Part.Q_GRADIENT: "k",
+    Part.K_GRADIENT: "q",
+    Part.V_GRADIENT: "upstream",
+}
+
+
+def attention(nest: Nest, target: Target) -> list[Kernel]:
+    stores = {find(Attend, store)[0].part: store for store in nest.stores}
+    operands = dict(zip(OPERANDS, find(Attend, nest)[0].operands, strict=False))
+    matrices = [name for name in _MULTIPLIED_BY.values() if name in operands]
+    operands.update(
+        zip(matrices, narrowed([operands[name] for name in matrices], target), strict=True)
+    )
+
+    problem = Problem(nest, operands, target)
+    if problem.is_suitable() and (copies := problem.find_matrices()) is not None:
+        return copies + (backward(problem) if "peak" in operands else [forward(problem)])
+
+    kernels = []
+    if "peak" not in operands:
+        axes, dtype = (*nest.axes, *nest.inner[:2]), operands["bias"].dtype
+        operands |= {
+            part: Load(Buffer(f"{part}s", dtype, points(axes)), position(axes))
+            for part in _STATISTICS
+        }
+        options = (_Blocks(nest, operands, Part.PEAK, n, target).statistics(stores) for n in SIZES)
+        kernels.append(first_that_fits(options, target))
+    for part, store in stores.items():
+        if part not in _STATISTICS:
+            options = (_Blocks(nest, operands, part, n, target).product(store) for n in SIZES)
+            kernels.append(first_that_fits(options, target))
+    return kernels
+
+
+class _Blocks:
+    """One kernel. Its tasks own blocks of queries and meet every key, or the other way round."""
+
+    def __init__(
+        self, nest: Nest, operands: dict[str, Expr], part: Part, size: int, target: Target
+    ) -> None:
+        self.b, self.part, self.size = Builder(f"{part}_{nest.name}", target), part, size
+        self.attend, self.operands = find(Attend, nest)[0], operands
+        self.g, self.i, self.j, self.d, self.e = nest.inner
+        self.owns_keys = part.letters.startswith("j")
+        self.own, self.other = (self.j, self.i) if self.owns_keys else (self.i, self.j)
+        self.features = {"d": self.d, "e": self.e}.get(part.letters[-1], Axis("none", 1))
+        self.width = size if points([self.features]) <= size else 2 * size
+
+        blocks = Axis("block", ceil_div(self.own.extent, size))
+        panels = Axis("panel", ceil_div(self.features.extent, self.width))
+        heads = () if self.owns_keys else (self.g,)
+        self.place = each_task(self.b, (*nest.axes, *heads, blocks, panels))
+        self.first, self.left = self.place[blocks] * size, self.place[panels] * self.width
+        self.team = Team(self.b, operands["q"].dtype, size, size, self.width, stages=1)
+
+    @contextmanager
+    def other_blocks(self) -> Iterator[tuple[Place, Size]]:
+        """A loop that skips the blocks which are masked whole. Gives where each one starts."""
+        first: Size = 0
+        stop = ceil_div(self.other.extent, self.size)
+        if self.attend.causal and self.owns_keys:
+            first = self.first // self.size
+        elif self.attend.causal:
+            stop = minimum(stop, self.first // self.size + 1)
+        with (
+            loops(self.b, [self.g] if self.owns_keys else [], self.place) as place,
+            self.b.loop(first, stop, "other") as block,
+        ):
+            yield place, block * self.size
+
+    def pairs(
+        self, by_query: str, by_key: str, depth: Axis, place: Place, start: Size
+    ) -> list[Cell]:
+        """The dot product of each query's row and each key's, with the owned side down the rows."""
+        names = (by_key, by_query) if self.owns_keys else (by_query, by_key)
+        own, other = (substitute(self.operands[name], place) for name in names)
+        sums, steps = Sums(self.team, self.size, self.size), ceil_div(depth.extent, self.team.deep)
+        operands = Operand(own, self.own, self.first), Operand(other, self.other, start)
+        sums.add_product(*operands, depth, 0, steps)
+        return sums.cells
+
+    def score(self, cell: Cell, place: Place, start: Size) -> tuple[Expr, Expr, Place]:
+        """A cell's scores, whether they count, and coordinates that are safe to read at."""
+        at = {self.own: self.first + cell.row, self.other: start + cell.column}
+        counts = [less(i, axis.extent) for axis, i in at.items()]
+        if self.attend.causal:
+            counts.append(less(at[self.j] - 1, at[self.i]))
+        place = place | {axis: minimum(i, axis.extent - 1) for axis, i in at.items()}
+        score = cell.sums * self.attend.scale + substitute(self.operands["bias"], place)
+        return score, all_of(*counts), place
+
+    def product(self, store: Store) -> Kernel:
+        b, team, line = self.b, self.team, self.size + self.team.padding
+        result = Sums(team, self.size, self.width)
+        factors = b.scratch(team.dtype, self.size * line, "weights")
+        with self.other_blocks() as (place, start):
+            scores = self.pairs("q", "k", self.d, place, start)
+            has_slopes = self.part in (Part.Q_GRADIENT, Part.K_GRADIENT)
+            pulls = self.pairs("upstream", "v", self.e, place, start) if has_slopes else scores
+            for cell, pull in zip(scores, pulls, strict=True):
+                score, counts, here = self.score(cell, place, start)
+                peak, total = (substitute(self.operands[name], here) for name in _STATISTICS)
+                factor = (score - peak).apply(Op.EXP) * (1 / total)
+                if has_slopes:
+                    overlap = substitute(self.operands["overlap"], here)
+                    factor = factor * (pull.sums - overlap) * self.attend.scale
+                b.store(
+                    factors, cell.row * line + cell.column, counts.where(factor, 0).cast(team.dtype)
+                )
+            b.barrier(factors)
+            by = Operand(
+                substitute(self.operands[_MULTIPLIED_BY[self.part]], place),
+                self.features,
+                self.left,
+            )
+            steps = self.size // team.deep
+            result.add_product(
+                lambda i, k: Load(factors, i * line + k), by, self.other, start, steps
+            )
+            b.barrier(factors)
+
+        for cell in result.cells:
+            done = substitute(substitute(store, {find(Attend, store)[0]: cell.sums}), self.place)
+            for axis, at in (
+                (self.own, self.first + cell.row),
+                (self.features, self.left + cell.column),
+            ):
+                done = placed_store(done, axis, at, less(at, axis.extent))
+            b.add(done)
+        return b.finish()
+
+    def statistics(self, stores: dict[Part, Store]) -> Kernel:
+        """Each thread keeps a peak and a total for each of its sums. They meet only at the end."""
+        b, dtype, line = self.b, self.attend.dtype, self.size + 1
+        layout = Sums(self.team, self.size, self.size).cells
+        peaks = [b.local(const(-math.inf, dtype), cell.sums.shape, "peak") for cell in layout]
+        totals = [cell.sums for cell in layout]
+        with self.other_blocks() as (place, start):
+            scores = self.pairs("q", "k", self.d, place, start)
+            for cell, peak, total in zip(scores, peaks, totals, strict=True):
+                score, counts, _ = self.score(cell, place, start)
+                score = b.local(counts.where(score, -math.inf), peak.shape, "score")
+                # The smaller of the two is rescaled. A NaN reaches the total by its own weight.
+                rises = peak < score
+                ratio = rises.where(peak - score, score - finite_peak(peak)).apply(Op.EXP)
+                b.assign(total, rises.where(total.fma(ratio, 1), total + ratio))
+                b.assign(peak, rises.where(score, peak))
+
+        # One table serves for both, which keeps it within the smallest shared memory.
+        table, row = b.scratch(dtype, self.size * line, "table"), self.team.thread
+        row_peaks = b.scratch(dtype, self.size, "peaks")
+
+        def of_rows(combiner: Op, values: list[Expr]) -> Expr:
+            for cell, value in zip(layout, values, strict=True):
+                b.store(table, cell.row * line + cell.column, value)
+            b.barrier(table)
+            found = b.local(identity_of(combiner, dtype))
+            with b.if_(less(row, self.size)), b.loop(0, self.size, "column") as column:
+                b.assign(found, found.apply(combiner, Load(table, row * line + column)))
+            return found
+
+        top = finite_peak(of_rows(Op.MAX, list(peaks)))
+        b.store(row_peaks, row, top, less(row, self.size))
+        b.barrier(table, row_peaks)
+        parts = zip(layout, peaks, totals, strict=True)
+        rescaled = [t * (p - Load(row_peaks, c.row)).apply(Op.EXP) for c, p, t in parts]
+        whole = of_rows(Op.ADD, rescaled)
+        found = {Part.PEAK: top, Part.TOTAL: whole.eq(0).where(1, whole)}
+        with b.if_(less(row, self.size) & less(self.first + row, self.i.extent)):
+            for part, value in found.items():
+                kept = self.operands[part]
+                assert isinstance(kept, Load)
+                copies = [Store(kept.buffer, kept.offset, value)]
+                if part in stores:
+                    copies.append(substitute(stores[part], {find(Attend, stores[part])[0]: value}))
+                for copy in copies:
+                    b.add(substitute(copy, self.place | {self.i: self.first + row}))
+        return b.finish()

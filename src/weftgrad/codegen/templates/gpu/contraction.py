@@ -1,0 +1,195 @@
+"""The contraction template: a task computes one tile of the result.
+
+All row axes act as one, and so do all summed axes, which makes a convolution or its gradient an
+implicit matrix product: the windows are index arithmetic on the way to shared memory. Where the
+tiles are too few to fill the device, the sum is split among tasks and finished by a reduction.
+What Hopper's copy engine can address goes to `warpgroups/`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from weftgrad.codegen.builder import Builder
+from weftgrad.codegen.loops import store_all
+from weftgrad.codegen.nest import Anchor, Fold, Nest, merged, points, rebind
+from weftgrad.codegen.templates.forms import Product, as_product, as_reduction, split_folds
+from weftgrad.codegen.templates.gpu.images import image_product
+from weftgrad.codegen.templates.gpu.packing import is_worth_packing, packed
+from weftgrad.codegen.templates.gpu.reduction import reduction
+from weftgrad.codegen.templates.gpu.threads import (
+    each_task,
+    is_dense_along,
+    lanes_along,
+    placed_store,
+    run_of,
+    those_that_fit,
+    threads_of,
+)
+from weftgrad.codegen.templates.gpu.tiles import Operand, Sums, Team, narrowed
+from weftgrad.codegen.templates.gpu.warpgroups.contraction import warpgroup_ways
+from weftgrad.codegen.templates.gpu.warpgroups.matrices import Matrix, as_matrix
+from weftgrad.codegen.templates.gpu.warpgroups.pipeline import is_static
+from weftgrad.ir.dtype import bfloat16, float16
+from weftgrad.ir.expr import Expr, less, within
+from weftgrad.ir.index import Axis, ceil_div, high
+from weftgrad.ir.kernel.statements import Kernel, Load
+from weftgrad.ir.node import find, substitute
+from weftgrad.ir.target import Target
+
+SIDES = (128, 64, 32)
+MOST_SUM_BYTES = 64 << 10  # A quarter of a core's registers.
+SHORTEST_SPLIT = 256
+MOST_UNTILED = 1 << 14  # So few products are done before a tile would be through its barriers.
+
+
+def contraction(nest: Nest, target: Target) -> list[Kernel]:
+    return next(ways_to_contract(nest, target))
+
+
+def ways_to_contract(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
+    """The likeliest first."""
+    (fold,) = find(Fold, nest)
+    product = as_product(nest, fold)
+    if product is None:
+        return iter([reduction(as_reduction(nest, fold), target)])
+    if target.images and (kernels := image_product(nest, fold, product, target)):
+        return iter([kernels])
+    dtype = narrowed(fold.body.inputs, target)[0].dtype
+    has_instruction, is_small = (
+        target.instruction_for(dtype),
+        points(nest.axes + fold.axes) <= MOST_UNTILED,
+    )
+    if is_small and not has_instruction:
+        return iter([reduction(nest.replace(anchor=Anchor.MAP), target)])
+    if threads_of(target).has_warpgroups and dtype in (float16, bfloat16):
+        product = _with_even_rows(product, target)
+    (row, rows), (depth, depths) = merged(product.rows), merged(product.depth)
+    stores = substitute(rebind(nest.stores, fold.axes, (depth,), depths), rows)
+    nest = Nest(Anchor.CONTRACT, (*product.batch, row, product.column), (), stores)
+    if is_small or dtype not in (float16, bfloat16) or not threads_of(target).has_async_copies:
+        return _ways_to_tile(nest, target)
+
+    copies, nest = _with_dense_operands(nest, target)
+    a, b = (
+        _as_matrix(*pair, depth)
+        for pair in zip(_operands(nest, target), nest.axes[-2:], strict=True)
+    )
+    if a and b and threads_of(target).has_warpgroups and is_static(nest.axes):
+        ways = warpgroup_ways(nest, a, b, target)
+    else:
+        ways = _ways_to_tile(nest, target)
+    return (copies + kernels for kernels in ways)
+
+
+def _with_even_rows(product: Product, target: Target) -> Product:
+    """Row axes that are still apart have no common stride. If tiles fit the last, it does alone."""
+    *outer, row = product.rows
+    fills_tiles = -points([row]) % 64 < 0.7 * points([row])
+    if (
+        fills_tiles
+        and len(product.depth) == 1
+        and _as_matrix(narrowed([product.a], target)[0], row, product.depth[0])
+    ):
+        return replace(product, batch=(*product.batch, *outer), rows=(row,))
+    return product
+
+
+def _operands(nest: Nest, target: Target) -> list[Expr]:
+    """That of the rows, and that of the columns."""
+    (*_, row, column), factors = nest.axes, find(Fold, nest)[0].body.inputs
+    return narrowed(
+        sorted(factors, key=lambda x: (column in x.symbols, row not in x.symbols)), target
+    )
+
+
+def _as_matrix(operand: Expr, side: Axis, depth: Axis) -> Matrix | None:
+    return as_matrix(operand, side, depth) or as_matrix(operand, depth, side)
+
+
+def _with_dense_operands(nest: Nest, target: Target) -> tuple[list[Kernel], Nest]:
+    """Asynchronous copies take only what lies in memory as it is, and is aligned."""
+    (*batch, row, column), (fold,) = nest.axes, find(Fold, nest)
+    (depth,), operands, copies = fold.axes, _operands(nest, target), []
+    for number, (side, other) in enumerate(((row, column), (column, row))):
+        x = operands[number]
+        is_used_enough = is_worth_packing(x, (*batch, side, depth), points([other]))
+        if is_used_enough and is_static((side, depth)) and not _as_matrix(x, side, depth):
+            is_turned = is_dense_along(x, side) and not is_dense_along(x, depth)
+            slow, fast = (depth, side) if is_turned else (side, depth)
+            kernel, operands[number] = packed(x, batch, slow, fast, f"packed{number}", target)
+            copies.append(kernel)
+    left, right = (x.cast(fold.dtype) for x in operands)
+    stores = substitute(nest.stores, {fold: fold.replace(body=left * right)})
+    return copies, nest.replace(stores=stores)
+
+
+def _ways_to_tile(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
+    (fold,), rest = find(Fold, nest), []
+    parts = min(
+        2 * target.cores // _tile_count(nest, 128, 128), points(fold.axes) // SHORTEST_SPLIT
+    )
+    if parts >= 4:
+        nest, second = split_folds(nest, [fold], points(fold.axes) // parts, "sums")
+        rest = reduction(second.replace(anchor=Anchor.MAP), target)
+    return ([kernel, *rest] for kernel in _tilings(nest, target))
+
+
+def _tile_count(nest: Nest, rows: int, columns: int) -> int:
+    *batch, row, column = nest.axes
+    return max(
+        1, points(batch) * high(ceil_div(row.extent, rows)) * high(ceil_div(column.extent, columns))
+    )
+
+
+def _tilings(nest: Nest, target: Target) -> Iterator[Kernel]:
+    def time(tile: tuple[int, int]) -> float:
+        """Rounds of tasks, times one's products and loads."""
+        rounds = -(-_tile_count(nest, *tile) // target.cores)
+        return rounds * (tile[0] * tile[1] + 48 * sum(tile))
+
+    itemsize = find(Fold, nest)[0].dtype.itemsize
+    tiles = [(m, n) for m in SIDES for n in SIDES if m * n * itemsize <= MOST_SUM_BYTES]
+    is_narrow = _operands(nest, target)[0].dtype in (float16, bfloat16)
+    depths = (4, 3) * (is_narrow and threads_of(target).has_async_copies) + (2, 1)
+    options = (_tiled(nest, target, *tile, n) for tile in sorted(tiles, key=time) for n in depths)
+    return those_that_fit(options, target)
+
+
+def _tiled(nest: Nest, target: Target, rows: int, columns: int, stages: int) -> Kernel:
+    b, (*batch, row, column) = Builder(nest.name, target), nest.axes
+    bands = Axis("band", ceil_div(row.extent, rows))
+    panels = Axis("panel", ceil_div(column.extent, columns))
+    place = each_task(b, (*batch, bands, panels))
+    top, left = place[bands] * rows, place[panels] * columns
+    nest = nest.replace(stores=substitute(nest.stores, place))
+    (fold,) = find(Fold, nest)
+    (depth,) = fold.axes
+    x, y = _operands(nest, target)
+
+    team = Team(b, x.dtype, rows, columns, columns, stages)
+    sums, steps = Sums(team, rows, columns), ceil_div(depth.extent, team.deep)
+    sums.add_product(Operand(x, row, top), Operand(y, column, left), depth, 0, steps)
+
+    # The sums go back through shared memory, a band of rows at a time. The epilogue is then written
+    # once and not for every cell, and its threads run along memory.
+    line = columns + 4
+    staged = b.scratch(fold.dtype, sums.band * line, "band")
+    lanes = min(4, lanes_along(nest.stores[0].replace(value=fold.like(0)), column, target))
+    with b.loop(0, len(sums.bands), "band") as band:
+        for number, cells in enumerate(sums.bands):
+            with b.if_(within(band, number, number + 1)):
+                for cell in cells:
+                    b.store(staged, (cell.row - number * sums.band) * line + cell.column, cell.sums)
+        b.barrier(staged)
+        with b.loop(0, ceil_div(sums.band * columns, team.size * lanes), "turn") as turn:
+            first = (turn * team.size + team.thread) * lanes
+            here = top + band * sums.band + first // columns
+            with b.if_(less(first // columns, sums.band) & less(here, row.extent)):
+                total = Load(staged, first // columns * line + column - left)
+                stores = substitute(substitute(nest.stores, {fold: total}), {row: here})
+                run = run_of(column, left + first % columns, lanes)
+                store_all(b, [placed_store(store, column, *run) for store in stores])
+        b.barrier(staged)
+    return b.finish()

@@ -1,0 +1,75 @@
+"""The scatter template. Writes can only collide along the scattered axis.
+
+With a combiner, each write is an atomic, so a sum of floats is in no fixed order. Without one, the
+writes to each place first elect the last among them.
+"""
+
+from __future__ import annotations
+
+from weftgrad.codegen.builder import Builder
+from weftgrad.codegen.loops import loops
+from weftgrad.codegen.nest import Axes, Nest, is_contiguous, points, position
+from weftgrad.codegen.templates.gpu.threads import each_thread, threads_of
+from weftgrad.ir.dtype import int32, int64
+from weftgrad.ir.expr import Binary, IndexValue, Op, const
+from weftgrad.ir.index import Axis, Lookup, high, symbols_of, terms_of
+from weftgrad.ir.kernel.statements import Atomic, Buffer, Kernel, Load, Statement, Store
+from weftgrad.ir.node import substitute
+from weftgrad.ir.target import Target
+
+LONGEST_IN_ORDER = 8  # So few writes are simply done one after another.
+
+
+def scatter(nest: Nest, target: Target) -> list[Kernel]:
+    (store,), (turn,) = nest.stores, nest.inner
+    combiner = _combiner(store)
+    widths = (32, 64) if threads_of(target).has_wide_atomics else (32,)
+    lacks_atomic = combiner is not None and store.buffer.dtype.bitsize not in widths
+    if points([turn]) <= LONGEST_IN_ORDER or lacks_atomic:
+        b = Builder(nest.name, target)
+        with each_thread(b, nest.axes) as place, loops(b, nest.inner, place) as place:
+            b.add(substitute(store, place))
+        return [b.finish()]
+
+    axes = (*nest.axes, turn)
+    if nest.axes and is_contiguous(store, nest.axes[-1]):
+        axes = (*nest.axes[:-1], turn, nest.axes[-1])
+
+    def kernel(prefix: str, axes: Axes, statement: Statement) -> Kernel:
+        b = Builder(prefix + nest.name, target)
+        with each_thread(b, axes) as place, b.if_(substitute(store.mask, place)):
+            b.add(substitute(statement, place))
+        return b.finish()
+
+    if combiner:
+        return [kernel("", axes, Atomic(combiner.op, store.buffer, store.offset, combiner.b))]
+    clear, vote, voters, is_last = _election(store, turn, axes)
+    last_only = store.replace(mask=is_last)
+    return [
+        kernel("clear_", voters, clear),
+        kernel("elect_", voters, vote),
+        kernel("", axes, last_only),
+    ]
+
+
+def _combiner(store: Store) -> Binary | None:
+    """The operation, if the value is what is there already combined with something."""
+    value = store.value
+    is_update = isinstance(value, Binary) and value.a is Load(store.buffer, store.offset)
+    return value if isinstance(value, Binary) and is_update else None
+
+
+def _election(store: Store, turn: Axis, axes: Axes) -> tuple[Store, Atomic, Axes, Binary]:
+    """Only the places that are written to are cleared, so the work follows the writes.
+
+    Whole rows that go to one place, as in `table[ids] = rows`, vote once.
+    """
+    place = next((t for t, _ in terms_of(store.offset)[0] if isinstance(t, Lookup)), 0)
+    deciding = symbols_of(place) | store.mask.symbols
+    others = tuple(axis for axis in axes if axis in deciding and axis is not turn)
+    dtype, places = int32 if points([turn]) < 2**31 else int64, high(place) + 1
+    last = Load(Buffer("last", dtype, points(others) * places), position(others) * places + place)
+    mine = IndexValue.make(turn, dtype)
+    voters = tuple(axis for axis in axes if axis in (*others, turn))
+    clear = Store(last.buffer, last.offset, const(0, dtype))
+    return clear, Atomic(Op.MAX, last.buffer, last.offset, mine), voters, Binary(Op.EQ, last, mine)

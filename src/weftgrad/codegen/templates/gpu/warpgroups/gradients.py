@@ -1,0 +1,149 @@
+"""Attention's backward pass: one kernel for the queries' gradient, and one for keys and values.
+
+Both make the weights again. In return no two tasks add to one place, so results repeat exactly.
+"""
+
+from __future__ import annotations
+
+import math
+
+from weftgrad.codegen.loops import Place, loops
+from weftgrad.codegen.nest import Anchor, Attend, Nest, points, position
+from weftgrad.codegen.templates.gpu.map import elementwise
+from weftgrad.codegen.templates.gpu.warpgroups.blocks import (
+    GROUPS,
+    LOG2_E,
+    OWN,
+    Blocks,
+    Problem,
+    by_row,
+    exp2,
+    padded,
+)
+from weftgrad.codegen.templates.gpu.warpgroups.epilogue import Epilogue
+from weftgrad.codegen.templates.gpu.warpgroups.pipeline import Cursor, room_for_tiles
+from weftgrad.ir.attention import Part
+from weftgrad.ir.dtype import float32
+from weftgrad.ir.expr import Expr, Op, less
+from weftgrad.ir.index import Axis, Size, minimum
+from weftgrad.ir.kernel.asynchronous import AwaitProducts
+from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Local, Store
+from weftgrad.ir.node import find, substitute
+
+MOST_SLOTS = 4
+MOST_SUMS = 192  # In a thread's registers, which must also hold the rounded factors.
+
+
+def backward(p: Problem) -> list[Kernel]:
+    table = _Table(p)
+    kernels = [table.kernel]
+    for parts in ([Part.Q_GRADIENT], [Part.K_GRADIENT, Part.V_GRADIENT]):
+        if wanted := [part for part in parts if part in p.stores]:
+            kernels.append(_Backward(p, wanted, table).kernel())
+    return kernels
+
+
+class _Table:
+    """Each query's peak, log2 of its total, and overlap. A query past the end gets no weight."""
+
+    def __init__(self, p: Problem) -> None:
+        self.query = Axis("query", padded(p.i, OWN))
+        axes, is_real = (*p.nest.axes, p.g, self.query), less(self.query, p.i.extent)
+        peak, total, overlap = (
+            substitute(p.operands[name], {p.i: minimum(self.query, p.i.extent - 1)})
+            for name in ("peak", "total", "overlap")
+        )
+        values = {
+            "peaks": is_real.where(peak, math.inf),
+            "logs": is_real.where(total.apply(Op.LOG2), 0),
+            "overlaps": is_real.where(overlap, 0),
+        }
+        self.columns = [Load(Buffer(n, float32, points(axes)), position(axes)) for n in values]
+        pairs = zip(self.columns, values.values(), strict=True)
+        stores = tuple(Store(column.buffer, column.offset, value) for column, value in pairs)
+        self.kernel = elementwise(Nest(Anchor.MAP, axes, (), stores), p.target)
+
+    def at(self, place: Place, queries: Size) -> list[Expr]:
+        return [substitute(column, place | {self.query: queries}) for column in self.columns]
+
+
+class _Backward(Blocks):
+    """Each ring has two tiles: one for the scores, and one for the gradient of the weights."""
+
+    def __init__(self, p: Problem, parts: list[Part], table: _Table) -> None:
+        self.features = {part: p.e if part is Part.V_GRADIENT else p.d for part in parts}
+        self.kept, self.table = sum(map(padded, self.features.values())) // 2, table
+        size = 128 if self.kept + 128 < MOST_SUMS else 64
+        super().__init__(p, parts[0], parts != [Part.Q_GRADIENT], size)
+
+    def kernel(self) -> Kernel:
+        b, p, crew, width = self.b, self.p, self.crew, padded(self.p.d) + padded(self.p.e)
+        sides = [("q", "upstream"), ("k", "v")][:: -1 if self.owns_keys else 1]
+        slots = (room_for_tiles(p.target, GROUPS) - OWN * width) // (self.size * width)
+        rings = (
+            self.ring(1, OWN, *sides[0]),
+            self.ring(min(slots, MOST_SLOTS), self.size, *sides[1]),
+        )
+        shared = [p.g] * self.owns_keys  # A key's gradient sums over the heads that share it.
+        with crew.roles(*rings):
+            with crew.consumers():
+                (own, other), epilogue = map(Cursor, rings), Epilogue(crew)
+                with self.each_block() as place:
+                    results = {k: self.sums(padded(axis), k) for k, axis in self.features.items()}
+                    facts = [] if self.owns_keys else self.facts_of_rows(place)
+                    own.wait()
+                    with loops(b, shared, place) as here, b.loop(*self.others(place), "block") as n:
+                        self.meet(results, own, other, here, n, facts)
+                    own.pop()
+                    for part, sums in results.items():
+                        if part is not Part.V_GRADIENT:
+                            b.assign(sums, sums * p.attend.scale)
+                        store, axes = p.stores[part], (self.own, self.features[part])
+                        epilogue.store([store], find(Attend, store)[0], sums, *axes, place)
+                epilogue.finish()
+            with crew.producer():
+                own, other = map(Cursor, rings)
+                with self.each_block() as place:
+                    own.fill(place)
+                    with loops(b, shared, place) as here, b.loop(*self.others(place), "block") as n:
+                        other.fill(here | {self.other: n * self.size})
+        return b.finish()
+
+    def facts_of_rows(self, place: Place) -> list[Local]:
+        rows = place[self.own] + self.crew.rows()
+        return [self.b.local(x) for x in self.table.at(place, rows)]
+
+    def meet(
+        self,
+        results: dict[Part, Local],
+        own: Cursor,
+        other: Cursor,
+        place: Place,
+        block: Size,
+        facts: list[Local],
+    ) -> None:
+        b, p = self.b, self.p
+        scores, pulls = self.sums(self.size, "scores"), self.sums(self.size, "pulls")
+        other.wait()
+        self.start_pairs(scores, own, other, 0)
+        self.start_pairs(pulls, own, other, 1)
+        queries = block * self.size + self.crew.held(self.size)[1]
+        known = [by_row(x, scores) for x in facts] or self.table.at(place, queries)
+        # With registers to spare, they are on their way during the products.
+        peak, log, overlap = (
+            map(b.local, known) if self.kept + 2 * self.size <= MOST_SUMS else known
+        )
+        b.add(AwaitProducts(1, (scores,)))
+        self.mask(scores, place, block)
+        b.assign(scores, exp2((scores * p.attend.scale - peak).fma(LOG2_E, -log)))
+        b.add(AwaitProducts(0, (pulls,)))
+        factors = {
+            part: b.local(
+                (scores if part is Part.V_GRADIENT else scores * (pulls - overlap)).cast(p.dtype)
+            )
+            for part in results
+        }
+        for part, sums in results.items():
+            self.start_mixing(sums, factors[part], other, int(part is Part.V_GRADIENT))
+        b.add(AwaitProducts(0, tuple(results.values())))
+        other.pop()

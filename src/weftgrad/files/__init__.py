@@ -1,1 +1,0 @@
-"""Internal. Getting files and writing them safely, whatever is in them."""

@@ -1,0 +1,1 @@
+"""Internal. Each front end takes another library's graphs, and records them as Tensor operations."""

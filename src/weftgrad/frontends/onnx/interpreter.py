@@ -1,0 +1,135 @@
+"""Walks a graph once. Each node is folded on the host, or records lazy tensor operations."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from weftgrad.errors import DTypeError, FormatError, ShapeError, WeftgradError
+from weftgrad.frontends.onnx.folding import fold
+from weftgrad.frontends.onnx.graph import Graph, Node
+from weftgrad.frontends.onnx.operators import OPERATORS
+from weftgrad.frontends.onnx.operators.table import Operator, Takes
+from weftgrad.frontends.onnx.values import Array, Value, dense, describe, dtype_of, tensors_in
+from weftgrad.lazy.tracing import current
+from weftgrad.tensor import Tensor
+
+# The JIT unrolls loops. Beyond this many turns in all, compiling would outlast what it saves.
+MOST_UNROLLED = 256
+
+
+class Interpreter:
+    def __init__(self, device: str, debug: int = 0) -> None:
+        self.device, self.debug = device, debug
+        # Whether any inputs of the same shapes would make it record the same operations.
+        self.is_replayable = True
+        self.where: list[Node] = []  # The nodes that are running. An error leaves them here.
+        self._turns = 0
+        self._scope: Mapping[str, Value] = {}
+
+    def tensor(self, value: Value) -> Tensor:
+        value = dense(value)
+        if isinstance(value, Tensor):
+            return value
+        if value.size == 1:  # As a number, it is compiled into the kernel.
+            return Tensor.full(value.shape, value.item(), dtype_of(value), device=self.device)
+        return Tensor(value, self.device)
+
+    def read(self, value: Value) -> Array:
+        """Elements that decide a shape or a branch. For a tensor, that means computing it now."""
+        value = dense(value)
+        if isinstance(value, np.ndarray):
+            return value
+        self.is_replayable = False
+        return value.numpy()
+
+    def can_unroll(self, turns: int) -> bool:
+        """Whether a capture of the whole model has room for so many more turns of a loop."""
+        self.is_replayable &= self._turns + turns <= MOST_UNROLLED
+        return self.is_replayable
+
+    def end_turn(self, *state: Value) -> None:
+        """Computes what a loop carries on, so that all turns share one small plan."""
+        self._turns += 1
+        self.is_replayable &= self._turns <= MOST_UNROLLED
+        if tensors := tensors_in(list(state)):
+            Tensor.realize(*tensors)
+
+    def call(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+        if len(inputs) != len(graph.inputs):
+            raise FormatError(f"its graph takes {len(graph.inputs)} inputs, not {len(inputs)}")
+        return self.evaluate(graph, dict(zip(graph.inputs, inputs, strict=True)))
+
+    def evaluate(self, graph: Graph, inputs: Mapping[str, Value]) -> list[Value]:
+        outer = self._scope
+        scope = {name: outer[name] for name in graph.captured}
+        self._scope = scope = {**scope, **graph.constants, **inputs, "": None}
+        for node in graph.nodes:
+            self.where.append(node)
+            outer_place, current.describe_place = current.describe_place, self._path
+            try:
+                results = self._apply(node, [scope[name] for name in node.inputs])
+            finally:
+                current.describe_place = outer_place
+            if len(results) < len(node.outputs) and any(node.outputs[len(results) :]):
+                raise FormatError(f"it gives {len(results)} outputs, not {len(node.outputs)}")
+            self.where.pop()
+            scope.update(pair for pair in zip(node.outputs, results, strict=False) if pair[0])
+            if self.debug:
+                print(f"{node}: {', '.join(map(describe, results))}", file=sys.stderr)
+            # An intermediate that is still held when something is computed would be stored too.
+            for name in node.reads:
+                if graph.last_reader[name] is node:
+                    scope.pop(name, None)
+        self._scope = outer
+        return [scope[name] for name in graph.outputs]
+
+    def explain(self, error: Exception, model: str) -> WeftgradError:
+        """The same error, saying at which node it came."""
+        kind = type(error) if isinstance(error, WeftgradError) else ShapeError
+        return kind(f"cannot run {model}: at {self._path()}: {' '.join(str(error).split())}")
+
+    def _path(self) -> str:
+        return " > ".join(map(str, self.where))
+
+    def _apply(self, node: Node, inputs: list[Value]) -> Sequence[Value]:
+        for group in node.same_types:
+            given = [x for i in group if isinstance(x := inputs[i], Tensor | np.ndarray)]
+            if len(set(map(dtype_of, given))) > 1:
+                raise DTypeError(f"these need one dtype: {', '.join(map(describe, given))}")
+        if (folded := fold(node, inputs)) is not None:
+            return [folded]
+        if operator := OPERATORS.get(node.operator):
+            result = self._invoke(operator, node, inputs)
+            if result is not NotImplemented:
+                return result if isinstance(result, tuple) else [result]
+        assert node.expand is not None
+        body = node.expand(inputs)
+        return self.call(body, inputs + [None] * (len(body.inputs) - len(inputs)))
+
+    def _invoke(self, operator: Operator, node: Node, inputs: list[Value]) -> Any:
+        offered = {**node.attributes, "run": self, "node": node}
+        arguments = {name: x for name, x in offered.items() if name in operator.parameters}
+        positional = []
+        for i, value in enumerate(inputs):
+            name, takes = operator.inputs[min(i, len(operator.inputs) - 1)]
+            if operator.is_variadic:
+                positional.append(None if value is None else self._convert(value, takes))
+            elif value is not None:
+                arguments[name] = self._convert(value, takes)
+        return operator.function(*positional, **arguments)
+
+    def _convert(self, value: Value, takes: Takes) -> Any:
+        match takes:
+            case Takes.TENSOR:
+                return self.tensor(value)
+            case Takes.DENSE:
+                return dense(value)
+            case Takes.LIST:
+                return self.read(value).ravel().tolist()
+            case Takes.NUMBER:
+                return self.read(value).item()
+        return value

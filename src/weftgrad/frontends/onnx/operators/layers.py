@@ -1,0 +1,219 @@
+"""Matrix products, normalisation and attention."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from weftgrad.errors import FormatError
+from weftgrad.frontends.onnx.graph import Node
+from weftgrad.frontends.onnx.operators.table import Run, along, axis_of, counting, operator, wide
+from weftgrad.frontends.onnx.patterns import FUSED_ATTENTION
+from weftgrad.frontends.onnx.values import Value, from_code
+from weftgrad.tensor import Tensor
+from weftgrad.tensor.arguments import broadcasts_to
+
+
+@operator("MatMul")
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return (a @ b).cast(a.dtype)
+
+
+@operator("Gemm")
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,  # noqa: N803
+    transB: int = 0,  # noqa: N803
+    broadcast: int = 0,
+) -> Tensor:
+    y = wide((a.transpose(-1, -2) if transA and a.ndim > 1 else a) @ (b.T if transB else b))
+    y = y if alpha == 1 else y * alpha
+    if c is not None and beta != 0:
+        y = y + (c if beta == 1 else wide(c) * beta).expand(y.shape)
+    return y.cast(a.dtype)
+
+
+@operator("Einsum")
+def einsum(*operands: Tensor, equation: str) -> Tensor:
+    return Tensor.einsum(equation.replace(" ", ""), *operands).cast(operands[0].dtype)
+
+
+@operator("Det")
+def determinant(x: Tensor, *, run: Run) -> Tensor:
+    """Gaussian elimination, with the largest pivot of each column."""
+    rest, size = wide(x), x.shape[-1]
+    rows, result = counting(size, 0, 2), Tensor.ones(x.shape[:-2], dtype=rest.dtype)
+    for k in range(size):
+        best = (rows >= k).where(rest[..., k : k + 1].abs(), -1).argmax(-2, True)
+        swapped = rows.eq(k).where(best, rows.eq(best).where(k, rows))
+        rest = rest._taken(-2, swapped.expand(rest.shape))
+        row = rest[..., k : k + 1, :]
+        pivot = row[..., k : k + 1]
+        result = result * best.eq(k).where(pivot, -pivot).reshape(result.shape)
+        rest = rest - ((rows > k) & pivot.ne(0)).where(rest[..., k : k + 1] / pivot * row, 0)
+        run.end_turn(rest, result)
+    return result.cast(x.dtype)
+
+
+# ---- Normalisation ----
+
+
+@operator("BatchNormalization")
+def batch_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    node: Node,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+    spatial: int = 1,
+    is_test: int = 1,
+) -> tuple[Tensor, ...]:
+    if node.version < 14 and any(node.outputs[1:]):
+        raise FormatError("training mode is supported only from opset 14 on")
+    running: list[Tensor] = []
+    if training_mode:
+        new_variance, new_mean = wide(x).var_mean((0, *range(2, x.ndim)), correction=0)
+        pairs = (mean, new_mean), (variance, new_variance)
+        running = [(old * momentum + new * (1 - momentum)).cast(old.dtype) for old, new in pairs]
+        mean, variance = new_mean, new_variance
+    factor = wide(scale) / (wide(variance) + epsilon).sqrt()
+    if factor.ndim == 1 and x.ndim > 1:
+        factor, bias, mean = (along(p, 1, x.ndim) for p in (factor, bias, mean))
+    return ((wide(x) - mean) * factor + bias).cast(x.dtype), *running
+
+
+@operator("InstanceNormalization")
+def instance_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
+) -> Tensor:
+    y = wide(x).layernorm(tuple(range(2, x.ndim)), epsilon)
+    return (y * along(scale, 1, x.ndim) + along(bias, 1, x.ndim)).cast(x.dtype)
+
+
+@operator("GroupNormalization")
+def group_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    node: Node,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Tensor:
+    y = wide(x).unflatten(1, (num_groups, -1)).layernorm(tuple(range(2, x.ndim + 1)), epsilon)
+    y = y.reshape(x.shape) if node.version >= 21 else y  # Until then, a group had one scale.
+    return (y * along(scale, 1, y.ndim) + along(bias, 1, y.ndim)).cast(x.dtype).reshape(x.shape)
+
+
+@operator("LayerNormalization")
+def layer_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    node: Node,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> tuple[Tensor, ...]:
+    axes = tuple(range(axis_of(axis, x.ndim), x.ndim))
+    y = x.layernorm(axes, epsilon) * scale
+    y = y if bias is None else y + bias
+    if len(node.outputs) == 1:
+        return (y,)
+    variance, mean = wide(x).var_mean(axes, keepdim=True, correction=0)
+    return y, *(z.cast(from_code(stash_type)) for z in (mean, (variance + epsilon).rsqrt()))
+
+
+@operator("LRN")
+def local_response_normalization(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    widths = [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.ndim)]
+    energy: Tensor = wide(x).square().pad(widths).unfold(1, size, 1).sum(-1)
+    return (x / (energy * (alpha / size) + bias).pow(beta)).cast(x.dtype)
+
+
+# ---- Attention. What the fused kernel cannot do is left to the node's definition. ----
+
+
+@operator(FUSED_ATTENTION)
+def fused_attention(
+    q: Tensor,
+    keys: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    scale: Value = None,
+    *,
+    axis: int,
+    divides: bool,
+) -> Any:
+    """`keys` are transposed, as the first MatMul took them."""
+    rank, operands = q.ndim, (q, keys, v) if mask is None else (q, keys, v, mask)
+    if rank < 2 or axis not in (-1, rank - 1) or any(x.dtype is not q.dtype for x in operands):
+        return NotImplemented
+    if any(x.ndim != rank or x.shape[:-2] != q.shape[:-2] or not x.numel() for x in (q, keys, v)):
+        return NotImplemented
+    if mask is not None and not broadcasts_to(mask.shape, (*q.shape[:-1], keys.shape[-1])):
+        return NotImplemented
+    factor = 1.0
+    if scale is not None:
+        if not isinstance(scale, np.ndarray) or scale.size != 1 or scale.ndim > rank:
+            return NotImplemented
+        if not 0 < scale.item() < math.inf:
+            return NotImplemented
+        factor = 1 / scale.item() if divides else scale.item()
+    return q.scaled_dot_product_attention(keys.transpose(-1, -2), v, mask, scale=factor)
+
+
+@operator("Attention")
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    lengths: Tensor | None = None,
+    *,
+    node: Node,
+    is_causal: int = 0,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int = 1,
+    qk_matmul_output_mode: int = 0,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+) -> Any:
+    has_window, wants_scores = max(left_window_size, right_window_size) >= 0, any(node.outputs[3:])
+    if softcap or has_window or wants_scores or lengths is not None or softmax_precision != 1:
+        return NotImplemented
+    if is_flat := q.ndim == 3:
+        q = q.unflatten(2, (q_num_heads, -1)).transpose(1, 2)
+        k, v = (x.unflatten(2, (kv_num_heads, -1)).transpose(1, 2) for x in (k, v))
+    past = 0
+    if past_key is not None and past_value is not None:
+        past, k, v = past_key.shape[2], past_key.cat(k, dim=2), past_value.cat(v, dim=2)
+    if mask is not None and (mask.dtype.is_int or mask.shape[-1:] != k.shape[2:3]):
+        return NotImplemented
+    if is_causal and (past or mask is not None):
+        visible, is_causal = counting(k.shape[2]) <= counting(q.shape[2], 0, 2) + past, 0
+        hidden = -math.inf if mask is not None and mask.dtype.is_float else False
+        mask = visible if mask is None else visible.where(mask, hidden)
+    y = q.scaled_dot_product_attention(k, v, mask, 0.0, bool(is_causal), True, scale).cast(q.dtype)
+    return y.transpose(1, 2).flatten(2) if is_flat else y, k, v

@@ -1,0 +1,174 @@
+"""RNN, GRU and LSTM. They differ only in the cell, which makes one step's state from the last."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from weftgrad.errors import ShapeError
+from weftgrad.frontends.onnx.graph import Node
+from weftgrad.frontends.onnx.operators.indexing import reverse_sequence
+from weftgrad.frontends.onnx.operators.table import Run, choose, operator
+from weftgrad.ir.index import Size
+from weftgrad.tensor import Tensor
+from weftgrad.tensor.arguments import Variable
+from weftgrad.transforms.jit import TinyJit
+
+Activation = Callable[[Tensor], Tensor]
+
+# Each with the defaults of the parameters that it takes: none, alpha, or alpha and beta.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
+    "relu": (Tensor.relu, ()),
+    "tanh": (Tensor.tanh, ()),
+    "sigmoid": (Tensor.sigmoid, ()),
+    "softsign": (Tensor.softsign, ()),
+    "softplus": (Tensor.softplus, ()),
+    "elu": (Tensor.elu, (1.0,)),
+    "leakyrelu": (Tensor.leaky_relu, (0.01,)),
+    "thresholdedrelu": (lambda x, alpha: (x > alpha).where(x, 0), (1.0,)),
+    "hardsigmoid": (Tensor.hardsigmoid, (0.2, 0.5)),
+    "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
+    "scaledtanh": (lambda x, alpha, beta: (x * beta).tanh() * alpha, (1.0, 1.0)),
+}
+_USUAL = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
+_DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+
+
+def _activations(node: Node, directions: int) -> list[Activation]:
+    get = node.attributes.get
+    supplies = iter(get("activation_alpha", ())), iter(get("activation_beta", ()))
+
+    def make(name: str) -> Activation:
+        function, defaults = choose("an activation", name.lower(), _ACTIVATIONS)
+        parameters = list(map(next, supplies, defaults))
+        return lambda x: function(x, *parameters)
+
+    return list(map(make, get("activations") or _USUAL[node.operator] * directions))
+
+
+class _Cell:
+    """One direction's recurrent weights. A step takes the input's share of the gates."""
+
+    def __init__(
+        self,
+        node: Node,
+        weight: Tensor,
+        bias: Tensor,
+        peepholes: Tensor | None,
+        activations: Sequence[Activation],
+    ) -> None:
+        self.weight, self.bias, self.peepholes = weight.T, bias, peepholes
+        self.activations, self.option = activations, node.attributes.get
+
+    def gate(self, which: int, x: Tensor) -> Tensor:
+        limit = self.option("clip")
+        return self.activations[which](x if limit is None else x.clip(-limit, limit))
+
+    def rnn(self, x: Tensor, h: Tensor) -> list[Tensor]:
+        return [self.gate(0, x + h.linear(self.weight, self.bias))]
+
+    def gru(self, x: Tensor, h: Tensor) -> list[Tensor]:
+        n = 2 * h.shape[1]
+        gates = self.gate(0, x[:, :n] + h.linear(self.weight[:, :n], self.bias[:n]))
+        update, reset = gates.chunk(2, 1)
+        if self.option("linear_before_reset"):
+            recalled = reset * h.linear(self.weight[:, n:], self.bias[n:])
+        else:
+            recalled = (reset * h).linear(self.weight[:, n:], self.bias[n:])
+        return [(1 - update) * self.gate(1, x[:, n:] + recalled) + update * h]
+
+    def lstm(self, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
+        admit, emit, keep, new = (x + h.linear(self.weight, self.bias)).chunk(4, 1)
+
+        def peeping(gate: Tensor, which: int, memory: Tensor) -> Tensor:
+            if self.peepholes is not None:
+                gate = gate + self.peepholes.chunk(3)[which] * memory
+            return self.gate(0, gate)
+
+        admit = peeping(admit, 0, c)
+        keep = 1 - admit if self.option("input_forget") else peeping(keep, 2, c)
+        c = keep * c + admit * self.gate(1, new)
+        return [peeping(emit, 1, c) * self.activations[2](c), c]
+
+
+def _through_time(
+    step: Callable[..., list[Tensor]],
+    shares: Tensor,
+    state: list[Tensor],
+    lengths: Tensor | None,
+    run: Run,
+) -> tuple[Tensor, list[Tensor]]:
+    """The output at each time, and the last state. An example that has ended gives zeros."""
+    steps = shares.shape[0]
+    outputs = Tensor.zeros(steps, *state[0].shape, dtype=shares.dtype, device=shares.device)
+
+    def advance(time: Size, state: list[Tensor]) -> list[Tensor]:
+        new = step(shares[time], *state)
+        if lengths is None:
+            outputs[time] = new[0]
+            return new
+        goes_on = lengths.unsqueeze(1) > Tensor(time)
+        outputs[time] = goes_on.where(new[0], 0)
+        return [goes_on.where(a, b) for a, b in zip(new, state, strict=True)]
+
+    run.end_turn(shares, outputs, *state)
+    if run.can_unroll(steps):
+        for time in range(steps):
+            state = advance(time, state)
+            run.end_turn(outputs, *state)
+    else:  # The model as a whole is then not captured, but one step can be.
+        jitted, clock = TinyJit(advance), Variable("time", 0, steps - 1)
+        for time in range(steps):
+            state = jitted(clock.bind(time), state)
+    return outputs, state
+
+
+@operator(
+    *_USUAL,
+    reads=(
+        *("activations", "activation_alpha", "activation_beta", "clip"),
+        *("input_forget", "linear_before_reset", "output_sequence"),
+    ),
+)
+def recurrent(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    initial_c: Tensor | None = None,
+    peepholes: Tensor | None = None,
+    *,
+    run: Run,
+    node: Node,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+) -> tuple[Tensor, ...]:
+    def swapped(y: Tensor) -> Tensor:
+        return y.transpose(0, 1) if layout else y
+
+    def backwards(y: Tensor) -> Tensor:
+        return y.flip(0) if lengths is None else reverse_sequence(y, lengths)
+
+    x, size, directions = swapped(x), r.shape[2], choose("direction", direction, _DIRECTIONS)
+    if hidden_size not in (None, size) or len(directions) != r.shape[0] or not x.shape[0]:
+        raise ShapeError(f"{direction} weights {r.shape} do not fit {x.shape} and {hidden_size=}")
+    zeros = Tensor.zeros(len(directions), x.shape[1], size, dtype=x.dtype)
+    given = [initial_h, initial_c] if node.operator == "LSTM" else [initial_h]
+    initial = [zeros if y is None else swapped(y) for y in given]
+    bias = Tensor.zeros(len(directions), 2 * r.shape[1], dtype=x.dtype) if bias is None else bias
+    activations, each = _activations(node, len(directions)), len(_USUAL[node.operator])
+
+    results: list[list[Tensor]] = []
+    for d, is_reversed in enumerate(directions):
+        input_bias, own_bias = bias[d].chunk(2)
+        own_peepholes = None if peepholes is None else peepholes[d]
+        cell = _Cell(node, r[d], own_bias, own_peepholes, activations[d * each :])
+        step: Any = {"RNN": cell.rnn, "GRU": cell.gru, "LSTM": cell.lstm}[node.operator]
+        shares = (backwards(x) if is_reversed else x).linear(w[d].T, input_bias)
+        y, state = _through_time(step, shares, [y[d].clone() for y in initial], lengths, run)
+        results.append([backwards(y) if is_reversed else y, *state])
+    y, *last = (Tensor.stack(*parts) for parts in zip(*results, strict=True))
+    return y.permute(2, 1, 0, 3) if layout else y.transpose(0, 1), *map(swapped, last)

@@ -1,0 +1,135 @@
+"""OnnxRunner: the user's side of a model, which checks each call's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from weftgrad.errors import DTypeError, ShapeError, WeftgradError
+from weftgrad.formats.input import InputFile, Source
+from weftgrad.frontends.onnx.graph import ValueSpec
+from weftgrad.frontends.onnx.loading import load
+from weftgrad.frontends.onnx.replay import Replayer
+from weftgrad.frontends.onnx.values import Value, describe
+from weftgrad.frontends.onnx.weights import Weights
+from weftgrad.ir.dtype import DType
+from weftgrad.runtime.device import LOCK, Device
+from weftgrad.tensor import Tensor
+from weftgrad.tensor.promotion import concrete
+
+
+class OnnxRunner:
+    """An ONNX model as a function from named inputs to named outputs.
+
+    Dynamic dimensions may change between calls. The JIT is applied wherever that is right.
+    """
+
+    def __init__(self, model_path: Source, *, mmap: bool = False) -> None:
+        """Takes a path, or a vector of uint8 with the file's bytes. `mmap` is as in `safe_load`."""
+        with InputFile.open(model_path, mmap) as file:
+            self._weights = Weights(file, None if isinstance(model_path, Tensor) else model_path)
+            self._graph = graph = load(file, self._weights)
+        self._inputs = {name: graph.specs[name] for name in graph.inputs}
+        # An input that has an initializer may be given, and need not be.
+        self.graph_inputs = {k: v for k, v in self._inputs.items() if k not in graph.constants}
+        self.graph_outputs = tuple(graph.outputs)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._replayer = Replayer(self._graph, self._weights.name, self._weights.device)
+
+    def _external_files(self) -> list[str]:
+        return [str(path) for path in self._weights.external]
+
+    def to(self, device: str | None) -> Self:
+        """Moves the weights. Inputs are then copied to that device, and outputs lie on it."""
+        with LOCK:
+            self._weights.to(Device.canonicalize(device))
+            self._start_afresh()
+        return self
+
+    def __call__(self, inputs: Mapping[str, Any], debug: int = 0) -> dict[str, Any]:
+        """Takes tensors or arrays, and gives computed tensors. `debug` prints each node."""
+        values = self._checked(inputs)
+        try:
+            return self._replayer(values, debug)
+        except ShapeError as error:
+            if clash := self._clash(values):
+                raise ShapeError(f"{clash}, so: {error}") from None
+            raise
+
+    def _clash(self, values: Mapping[str, Value]) -> str | None:
+        """Only a hint: many models give one name to dimensions that may differ."""
+        seen: dict[str, tuple[int, str]] = {}
+        for name, value in values.items():
+            sizes = value.shape if isinstance(value, Tensor) else ()
+            for label, size in zip(self._inputs[name].shape or (), sizes, strict=False):
+                if isinstance(label, str) and seen.setdefault(label, (size, name))[0] != size:
+                    return "{} is {} in {!r} but {} in {!r}".format(label, *seen[label], size, name)
+        return None
+
+    def _checked(self, inputs: Mapping[str, Any]) -> dict[str, Value]:
+        if not isinstance(inputs, Mapping):
+            raise DTypeError(
+                f"inputs are a dict by name, not {type(inputs).__name__}: {self._takes}"
+            )
+        required = [name for name, spec in self.graph_inputs.items() if not spec.is_optional]
+        problems = [f"no input is named {name!r}" for name in inputs if name not in self._inputs]
+        if missing := [repr(name) for name in required if inputs.get(name) is None]:
+            problems.append(f"{', '.join(missing)} {'are' if missing[1:] else 'is'} missing")
+        if problems:
+            raise ShapeError(f"{', and '.join(problems)}: {self._takes}")
+        values: dict[str, Value] = {}
+        for name, spec in self._inputs.items():
+            if (given := inputs.get(name)) is None:
+                values |= {name: None} if name in self.graph_inputs else {}
+            elif not spec.is_sequence:
+                values[name] = self._tensor(name, given, spec)
+            elif isinstance(given, list | tuple):
+                values[name] = [self._tensor(name, item, spec) for item in given]
+            else:
+                raise DTypeError(f"the input {name!r} is a {spec}: pass a list")
+        return values
+
+    @property
+    def _takes(self) -> str:
+        listed = ", ".join(f"{name}: {spec}" for name, spec in self.graph_inputs.items())
+        return f"{self._weights.name} takes {listed or 'no inputs'}"
+
+    def _tensor(self, name: str, given: Any, spec: ValueSpec) -> Tensor:
+        device = self._weights.device
+        if isinstance(given, Tensor):
+            tensor = given if given.device == device else given.to(device)
+        else:
+            try:
+                tensor = Tensor(given, device, _dtype_for_numbers(given, spec))
+            except WeftgradError as error:
+                raise type(error)(f"the input {name!r}: {error}") from None
+        dtype = concrete(tensor.dtype)
+        if spec.dtype and dtype is not spec.dtype and not _widens(dtype, spec.dtype):
+            raise DTypeError(f"the input {name!r} must be {spec}, not {dtype.name}: cast it")
+        if tensor.dtype is not (wanted := spec.dtype or dtype):
+            tensor = tensor.cast(wanted)
+        fits = spec.shape is None or (
+            len(spec.shape) == tensor.ndim
+            and all(
+                n == m or not isinstance(n, int)
+                for n, m in zip(spec.shape, tensor.shape, strict=True)
+            )
+        )
+        if not fits or not all(isinstance(n, int) for n in tensor.shape):
+            raise ShapeError(f"the input {name!r} must be {spec}, not {describe(tensor)}")
+        return tensor
+
+
+def _dtype_for_numbers(given: Any, spec: ValueSpec) -> DType | None:
+    """Python's numbers have no width, so they take the one that a float input declares."""
+    has_dtype = isinstance(given, np.ndarray | np.generic)
+    return spec.dtype if not has_dtype and spec.dtype and spec.dtype.is_float else None
+
+
+def _widens(narrow: DType, wide: DType) -> bool:
+    """Integers are int32 here by default, and int64 in most models."""
+    return narrow.is_int and wide.is_int and wide.min <= narrow.min and narrow.max <= wide.max

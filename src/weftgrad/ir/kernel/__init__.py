@@ -1,0 +1,1 @@
+"""Kernel IR: statements, and their printer, parser, verifier and cost model."""

@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation over records: the backward pass, and a VJP for each primitive."""

@@ -1,0 +1,92 @@
+"""The derivative of each elementwise operation, in the form that `gradient_rules.py` describes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from weftgrad.ir.expr import Binary, Op, Unary, Where
+from weftgrad.ir.graph.primitives import Detach
+from weftgrad.lazy.record import Record, apply, full
+
+# From x, y = f(x) and g. Where it can, a rule uses y, so that x need not be stored as well.
+_UNARY: dict[Op, Callable[[Record, Record, Record], Record]] = {
+    Op.NEG: lambda x, y, g: -g,
+    Op.ABS: lambda x, y, g: (x > 0).where(g, (x < 0).where(-g, 0)),
+    Op.RELU: lambda x, y, g: (y <= 0).where(0, g),
+    Op.SQRT: lambda x, y, g: g / (y * 2),
+    Op.EXP: lambda x, y, g: g * y,
+    Op.EXP2: lambda x, y, g: g * y * math.log(2),
+    Op.EXPM1: lambda x, y, g: g * x.unary(Op.EXP),  # y + 1 would cancel for a negative x.
+    Op.LOG: lambda x, y, g: g / x,
+    Op.LOG2: lambda x, y, g: g / x * math.log2(math.e),
+    Op.LOG10: lambda x, y, g: g * math.log10(math.e) / x,
+    Op.LOG1P: lambda x, y, g: g / (x + 1),
+    Op.SIN: lambda x, y, g: g * x.unary(Op.COS),
+    Op.COS: lambda x, y, g: -g * x.unary(Op.SIN),
+    Op.ASIN: lambda x, y, g: g / (1 - x * x).unary(Op.SQRT),
+    Op.ACOS: lambda x, y, g: -g / (1 - x * x).unary(Op.SQRT),
+    Op.ATAN: lambda x, y, g: g / (x * x + 1),
+    Op.SINH: lambda x, y, g: g * x.unary(Op.COSH),
+    Op.COSH: lambda x, y, g: g * x.unary(Op.SINH),
+    Op.TANH: lambda x, y, g: g * (1 - y * y),
+    Op.ASINH: lambda x, y, g: g / (x * x + 1).unary(Op.SQRT),
+    Op.ACOSH: lambda x, y, g: g / (x * x - 1).unary(Op.SQRT),
+    Op.ATANH: lambda x, y, g: g / (1 - x * x),
+    Op.SIGMOID: lambda x, y, g: g * (1 - y) * y,
+    Op.ERF: lambda x, y, g: g * (-x * x).unary(Op.EXP) * (2 / math.sqrt(math.pi)),
+    Op.FLOOR: lambda x, y, g: full(x.shape, 0, x.dtype),
+    Op.TRUNC: lambda x, y, g: full(x.shape, 0, x.dtype),
+    Op.ROUND: lambda x, y, g: full(x.shape, 0, x.dtype),
+}
+
+
+def unary_gradient(op: Unary, y: Record, g: Record) -> Sequence[Record | None]:
+    return [_UNARY[op.op](y.inputs[0], y, g)]
+
+
+def binary_gradient(op: Binary, y: Record, g: Record) -> Sequence[Record | None]:
+    a, b = y.inputs
+    match op.op:
+        case Op.ADD:
+            return g, g
+        case Op.SUB:
+            return g, -g
+        case Op.MUL:
+            return g * b, g * a
+        case Op.DIV:  # Reusing the quotient avoids b * b, which overflows long before b does.
+            return g / b, -g * (y / b)
+        case Op.REM:  # trunc(a / b) would be off by one where the division rounds up.
+            whole = ((a - y.ne(y).where(0, y)) / b).unary(Op.ROUND)
+            return g, -g * apply(Detach, [whole])
+        case Op.POW:  # The limits at a zero base are 0, where the formulas would give NaN.
+            lowered = b.eq(0).where(0, b - 1)
+            by_base = b.eq(0).where(0, b * a.binary(Op.POW, lowered))
+            by_exponent = (a.eq(0) & (b >= 0)).where(0, y * a.unary(Op.LOG))
+            return g * by_base, g * by_exponent
+        case Op.ATAN2:
+            return _atan2_gradient(a, b, g)
+        case Op.LOGADDEXP:  # Equal infinities share the gradient, as equal numbers do.
+            gap = (a.eq(b) & y.unary(Op.ABS).eq(math.inf)).where(0, a - b)
+            return g * gap.unary(Op.SIGMOID), g * (-gap).unary(Op.SIGMOID)
+    shared = a.eq(b).where(g * 0.5, g)
+    a_loses, b_loses = (a < b, b < a) if op.op is Op.MAX else (b < a, a < b)
+    return a_loses.where(0, shared), b_loses.where(0, shared)
+
+
+def _atan2_gradient(rise: Record, run: Record, g: Record) -> Sequence[Record]:
+    """(run, -rise) / (rise**2 + run**2), scaled so that the squares stay in range.
+
+    It is 0 at the origin and at infinity.
+    """
+    scale = apply(Detach, [rise.unary(Op.ABS).binary(Op.MAX, run.unary(Op.ABS))])
+    flat = scale.eq(0) | scale.eq(math.inf)
+    scale = flat.where(1, scale)
+    rise, run = flat.where(0, rise) / scale, flat.where(0, run) / scale
+    squares = flat.where(1, rise * rise + run * run)
+    return g * (run / squares / scale), -g * (rise / squares / scale)
+
+
+def where_gradient(op: Where, y: Record, g: Record) -> Sequence[Record | None]:
+    condition = y.inputs[0]
+    return None, condition.where(g, 0), condition.where(0, g)

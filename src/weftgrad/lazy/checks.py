@@ -1,0 +1,67 @@
+"""Records that integers must lie in a range, and builds what a plan computes to find that out."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from weftgrad.ir.dtype import int32, int64, uint32, uint64
+from weftgrad.ir.expr import Op
+from weftgrad.ir.graph.primitives import Checked, Detach, Identity
+from weftgrad.ir.graph.views import Expand, Permute, Reshape
+from weftgrad.ir.index import Size, high, low
+from weftgrad.lazy.history import users_line
+from weftgrad.lazy.record import Record
+from weftgrad.lazy.tracing import current
+from weftgrad.runtime.checks import Check
+from weftgrad.support.settings import CHECK
+
+OUT_OF_BOUNDS = "index {index} is out of bounds for an axis of size {size}"
+
+
+class _Located(Record):
+    """The error comes only when it is computed, so it has to say where the index was used."""
+
+    __slots__ = ("origin",)
+    origin: str
+
+
+def checked(
+    index: Record,
+    size: Size,
+    wraps: bool = False,
+    ignored: int | None = None,
+    message: str = OUT_OF_BOUNDS,
+) -> Record:
+    """The same values. Computing them raises if one is outside [0, size), or [-size, size)."""
+    dtype = index.dtype
+    first = -size if wraps and dtype.min < 0 else 0
+    always_fits = dtype.min >= high(first) and dtype.max < low(size)
+    if not CHECK.value or always_fits or 0 in index.shape:
+        return index
+    ignored = ignored if ignored is not None and dtype.min <= ignored <= dtype.max else None
+    record = _Located(Checked(index.hole, first, size, ignored, message), (index,))
+    place = current.describe_place() if current.describe_place else "{}:{}".format(*users_line())
+    record.origin = f", at {place}"
+    return record
+
+
+def check_of(record: Record, op: Checked) -> Check:
+    """`op` is the record's, with a Var for each bound variable."""
+    return Check(op.low, op.size, op.dtype.min < 0, op.message, getattr(record, "origin", ""))
+
+
+def largest_distance(record: Record, leaves: Collection[Record]) -> Record:
+    """From the lowest index allowed, without a sign, so that one maximum tests both ends."""
+    op, (index,) = record.op, record.inputs
+    assert isinstance(op, Checked)
+    while index not in leaves and isinstance(
+        index.op, Expand | Reshape | Permute | Identity | Detach
+    ):
+        (index,) = index.inputs  # It has the same values, and perhaps far fewer.
+    is_narrow = index.dtype.bitsize <= 32 and high(op.size) < 1 << 30
+    signed, unsigned = (int32, uint32) if is_narrow else (int64, uint64)
+    distance = (index.cast(signed) - op.low if op.dtype.min < 0 else index).cast(unsigned)
+    if op.ignored is not None:
+        distance = index.eq(op.ignored).where(0, distance)
+    axes = tuple(range(len(index.shape)))
+    return (distance.reduce(Op.MAX, axes) if axes else distance).reshape(())

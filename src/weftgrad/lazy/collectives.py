@@ -1,0 +1,33 @@
+"""Records what processes do together, in the order of the program."""
+
+from __future__ import annotations
+
+from weftgrad.errors import ShapeError, TransformError
+from weftgrad.ir.graph.exchanges import Across
+from weftgrad.ir.graph.primitives import Detach
+from weftgrad.lazy.realize import compute
+from weftgrad.lazy.record import Record, apply
+from weftgrad.lazy.tracing import current
+
+
+def across_processes(value: Record, root: int | None, device: str) -> Record:
+    """The sum of every process's value, or the value of `root`.
+
+    It is not lazy, or a process that never read the result would leave the others waiting. It is
+    computed at once, or in a jitted function, on every call.
+    """
+    if any(scope.examples is not None for scope in current.scopes):
+        raise TransformError("processes cannot communicate under vmap: return the value first")
+    if value.hole.free:
+        raise ShapeError(f"processes can only exchange fixed shapes, not {value.shape}")
+    if 0 in value.shape:
+        return value.again()
+    trace = current.trace
+    earlier = [apply(Detach, [trace.collective])] if trace and trace.collective else []
+    op = Across(value.hole, tuple(x.hole for x in earlier), root, device)
+    result = Record(op, (value, *earlier))
+    if trace:
+        trace.collective = result
+    else:
+        compute({result: device}, realize=False)
+    return result

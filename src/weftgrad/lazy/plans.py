@@ -1,0 +1,247 @@
+"""Takes records and gives the executable that computes them, compiling only if it must.
+
+This is the eager hot path. One pass over the records makes a key from their shared `op` nodes, and
+the graph itself is built only on a miss. Scalars are left out of that key: they are compiled in as
+constants at first, and one that is then seen to change becomes an input of the plan.
+"""
+
+from __future__ import annotations
+
+import gc
+import struct
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from weftgrad.codegen.passes import Options
+from weftgrad.errors import GradientError, TransformError
+from weftgrad.ir import watching
+from weftgrad.ir.dtype import float32
+from weftgrad.ir.expr import Const, Expr
+from weftgrad.ir.graph.primitives import Checked, Detach, Graph, Identity, Slot
+from weftgrad.ir.graph.views import Slice
+from weftgrad.ir.index import Bound, Var
+from weftgrad.ir.node import N, Node, digest, postorder, substitute, walk
+from weftgrad.ir.plan import Placement, Plan
+from weftgrad.lazy.checks import check_of, largest_distance
+from weftgrad.lazy.record import Example, Record, Unavailable
+from weftgrad.lazy.transfers import Place, devices_of, wanted_devices
+from weftgrad.runtime.buffer import Buffer
+from weftgrad.runtime.cache import Recent
+from weftgrad.runtime.checks import Check
+from weftgrad.runtime.device import Device
+from weftgrad.runtime.executable import Executable
+from weftgrad.runtime.interrupts import Deferred
+from weftgrad.runtime.loading import load_or_build
+from weftgrad.support import settings
+
+_compile_settings = settings.reader(
+    settings.NOOPT,
+    settings.VERIFY,
+    settings.NUM_CPU_THREADS,
+    settings.CPU_ISA,
+    settings.EMU_TARGET,
+    settings.ALLOW_TF32,
+    settings.HOPPER,
+    settings.IMAGE,
+    settings.AMD_LIFT,
+    settings.CL_THREADS,
+    settings.WINO,
+    settings.BEAM,
+)
+MOST_VARIANTS = 32
+
+_NO_VALUES = (
+    "this tensor was made under vmap and stands for every example at once, so it has no values to "
+    "read. Return it from the mapped function."
+)
+
+
+@dataclass
+class _Entry:
+    constants: list[Const | None]  # None for a scalar that has become an input.
+    scalar_devices: list[str]  # Of each of those.
+    executable: Executable
+
+
+_plans: Recent[tuple[Any, ...], _Entry] = Recent(512)
+
+
+@dataclass
+class Launch:
+    """The executable's inputs are the leaves' buffers, then `scalars`."""
+
+    executable: Executable
+    scalars: list[Buffer]
+    bound: list[Bound]  # The values of its variables.
+    meaning: tuple[Any, ...]  # Equal for equal graphs, whatever is compiled in or prepared.
+    checks: list[Check]  # Each has a result of the executable, after those that were asked for.
+
+
+class Request(NamedTuple):
+    order: Sequence[Record]  # The records to compute, inputs first,
+    leaves: Sequence[Record]  # and not those that they read.
+    outputs: Sequence[Record]
+    places: Sequence[Place]  # Of each output.
+    placements: Sequence[Placement] | None  # Of each leaf. None if all is on one device.
+    overwrites: tuple[tuple[int, int], ...] = ()
+    steady: tuple[int, ...] = ()  # The leaves that seldom change. See `Plan.prepare`.
+
+
+def find_plan(request: Request) -> Launch:
+    order, leaves, outputs, places, placements, overwrites, steady = request
+    variables: dict[Node, Var] = {}
+    key: list[Any] = [tuple(places), tuple(placements or ()), _compile_settings(), overwrites]
+    key += [unbind(leaf.hole, variables) for leaf in leaves]
+    key.append(None)
+    number = {leaf: i for i, leaf in enumerate(leaves)}
+    constants: list[Const] = []
+    checks: list[Check] = []
+    for record in order:
+        op = record.op
+        kind = type(op)
+        if kind is Identity or kind is Detach:
+            number[record] = number[record.inputs[0]]
+            continue
+        number[record] = len(key)
+        if kind is Const:
+            constants.append(op)  # type: ignore[arg-type]
+            key.append(op.dtype)
+        elif kind is Unavailable or kind is Example:
+            raise (
+                GradientError(op.reason)
+                if isinstance(op, Unavailable)
+                else TransformError(_NO_VALUES)
+            )
+        else:
+            key.append(unbind(op, variables) if op.free else op)
+            if kind is Checked:
+                checks.append(check_of(record, key[-1]))
+            for x in record.inputs:
+                key.append(number[x])
+    key.append(tuple([number[record] for record in outputs]))
+
+    meaning = tuple(key)
+    entry = _plans.get(frozen := (meaning, steady) if steady else meaning)
+    if entry is None or entry.constants != constants:
+        seen = entry.constants if entry else _worth_compiling_in(order)
+        fixed = [old if old is new else None for old, new in zip(seen, constants, strict=True)]
+        if entry is None or fixed != entry.constants:
+            with Deferred(), _collector_paused():  # LLVM's finalizers would lose a Ctrl-C.
+                with watching.watcher.stage("build the graph"):
+                    graph = graph_of(request, fixed, variables)
+                devices = [placement.devices[0] for placement in graph.placements[len(leaves) :]]
+                entry = _plans.put(frozen, _Entry(fixed, devices, _compile(graph)))
+        changing = [new for new, old in zip(constants, fixed, strict=True) if old is None]
+    else:
+        changing = []
+    scalars = list(map(_upload, changing, entry.scalar_devices)) if changing else []
+    return Launch(entry.executable, scalars, list(variables), (meaning, constants), checks)  # type: ignore[arg-type]
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes many nodes and no cycles. Searching for some takes a third of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _worth_compiling_in(order: Sequence[Record]) -> list[Const | None]:
+    """The graph's scalars, but None for those that make one operation come in many variants.
+
+    Each would need a kernel of its own, as in a stack of x * 1, x * 2, x * 3 and so on.
+    """
+    variants: defaultdict[Expr, list[Record]] = defaultdict(list)
+    for record in order:
+        if not isinstance(record.op, Slice):  # Slices share a kernel anyway.
+            variants[record.op] += [x for x in record.inputs if isinstance(x.op, Const)]
+    crowds = [group for group in variants.values() if len({x.op for x in group}) > MOST_VARIANTS]
+    loaded = {x for group in crowds for x in group}
+    return [None if r in loaded else r.op for r in order if isinstance(r.op, Const)]
+
+
+def unbind(op: N, variables: dict[Node, Var]) -> N:
+    """Puts a Var for each bound variable, named by its order of appearance and not its value."""
+    if not op.symbols:
+        return op
+    for node in walk(op):
+        if isinstance(node, Bound) and node not in variables:
+            variables[node] = Var(f"v{len(variables)}", node.low, node.high)
+    return substitute(op, variables)
+
+
+def graph_of(
+    request: Request,
+    constants: Sequence[Const | None] | None = None,
+    variables: dict[Node, Var] | None = None,
+) -> Graph:
+    """`constants` has None for each scalar that is to be an input."""
+    order, leaves, outputs, places, given, overwrites, steady = request
+    variables = {} if variables is None else variables
+    destinations = tuple(map(devices_of, places))
+    placements = list(given or [Placement(destinations[0])] * len(leaves))
+    checks = [record for record in order if type(record.op) is Checked]
+    wanted = (
+        wanted_devices(order, dict(zip(outputs, places, strict=True)))
+        if checks or None in (constants or ())
+        else {}
+    )
+    slots = [Slot(i, *unbind(leaf.hole, variables).fields) for i, leaf in enumerate(leaves)]
+    nodes: dict[Record, Expr] = dict(zip(leaves, slots, strict=True))
+
+    def add(record: Record) -> None:
+        inputs = [nodes[x] for x in record.inputs]
+        op = unbind(record.op, variables)
+        nodes[record] = inputs[0] if type(op) is Checked else op.with_inputs(inputs)
+
+    remaining = iter(constants or ())
+    for record in order:
+        if isinstance(record.op, Const) and next(remaining, record.op) is None:
+            slots.append(Slot(len(slots), record.dtype if record.dtype.fmt else float32, ()))
+            placements.append(Placement(wanted[record][:1]))
+            nodes[record] = slots[-1].cast(record.dtype)
+        else:
+            add(record)
+    distances = [largest_distance(record, set(leaves)) for record in checks]
+    for record in postorder(distances, lambda x: () if x in nodes else x.inputs):
+        if record not in nodes:
+            add(record)
+    destinations += tuple(wanted[record] for record in checks)
+    watching.watcher.made_graph(nodes)
+    results = tuple(nodes[record] for record in (*outputs, *distances))
+    numbers = tuple(variables.values())
+    return Graph(
+        results, tuple(slots), numbers, overwrites, tuple(placements), destinations, steady
+    )
+
+
+def _upload(scalar: Const, device: str) -> Buffer:
+    data = struct.pack(scalar.dtype.fmt or "f", scalar.value)
+    return Device[device].allocator.from_host(memoryview(data))
+
+
+def _compile(graph: Graph) -> Executable:
+    options = Options(optimize=not settings.NOOPT, verify=bool(settings.VERIFY))
+    devices = graph.devices if Device.several_are_open else graph.destinations[0]
+    return load_or_build(digest(graph), partial(_build, graph, devices, options), devices, options)
+
+
+def _build(graph: Graph, devices: Sequence[str], options: Options) -> Plan:
+    # Imported only now, so that a process which finds its plans on disk never loads the compiler.
+    from weftgrad.compiler.pipeline import compile_graph
+    from weftgrad.runtime.search import fastest
+
+    targets = {name: Device[name].target for name in devices}
+    if not (settings.BEAM and options.optimize):
+        return compile_graph(graph, targets, options.optimize)
+    owners = {target: name for name, target in targets.items()}
+    search = cache(lambda nest, target: fastest(nest, target, owners[target], options))
+    return compile_graph(graph, targets, template=search)

@@ -1,0 +1,101 @@
+"""Counter-based random bits: element i of a draw is Threefry(start + i) under the seed.
+
+A draw only reserves a range of counters, so it is lazy, fuses like any other map, and gives the
+same numbers on any number of threads, with or without the JIT.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from weftgrad.ir.dtype import uint64
+from weftgrad.ir.expr import Op
+from weftgrad.ir.graph.primitives import Hole, Iota
+from weftgrad.ir.index import Shape, high, prod
+from weftgrad.lazy.record import Example, Record, stored
+from weftgrad.lazy.tracing import current
+from weftgrad.runtime.buffer import Buffer
+from weftgrad.runtime.device import Device
+from weftgrad.support.locks import lock_that_forks_reset
+
+
+class _Generator:
+    def __init__(self) -> None:
+        self._lock = lock_that_forks_reset()
+        self.seed(int.from_bytes(os.urandom(8)))
+        os.register_at_fork(before=self._count_fork, after_in_child=self._branch_off)
+
+    def seed(self, seed: int, counter: int = 0, forks: int = 0) -> None:
+        with self._lock:
+            self._seed, self._counter, self._forks = seed % 2**64, counter, forks
+
+    def state(self) -> tuple[int, int, int]:
+        """What to give `seed` to repeat the draws from here on, forked children's too."""
+        with self._lock:
+            return self._seed, self._counter, self._forks
+
+    def _count_fork(self) -> None:
+        self._forks += 1
+
+    def _branch_off(self) -> None:
+        """Each child has a seed of its own, which follows from its parent's."""
+        digest = hashlib.sha256(struct.pack("3Q", *self.state())).digest()
+        self.seed(int.from_bytes(digest[:8]))
+
+    def reserve(self, count: int) -> tuple[int, int]:
+        """The seed and the first of `count` counters that no other draw gets."""
+        with self._lock:
+            first, self._counter = self._counter, (self._counter + count) % 2**64
+            return self._seed, first
+
+
+generator = _Generator()
+
+
+def _uploaded(seed: int, first: int, device: str) -> Buffer:
+    return Device[device].allocator.from_host(memoryview(struct.pack("2Q", seed, first % 2**64)))
+
+
+class Draws:
+    """Those of a traced function. Each replay takes the counters that Python would, used or not."""
+
+    def __init__(self) -> None:
+        self.count, self.places = 0, dict[Record, tuple[int, str]]()
+        self._traced: tuple[int, int] | None = None  # Where the trace's start, until they are used.
+
+    def add(self, state: Record, reserved: tuple[int, int], count: int, device: str) -> None:
+        self._traced, self.places[state] = self._traced or reserved, (self.count, device)
+        self.count += count
+
+    def next(self, states: Sequence[Record]) -> list[Any]:
+        """The buffers for these states in the next replay. The first is the traced call itself."""
+        if self._traced:
+            self._traced = None
+            return [state.buffer for state in states]
+        seed, first = generator.reserve(self.count)
+        return [
+            _uploaded(seed, first + at, device)
+            for at, device in map(self.places.__getitem__, states)
+        ]
+
+
+def random_bits(shape: Shape, device: str) -> Record:
+    """64 fresh bits for each element."""
+    batches = [(scope, scope.examples) for scope in current.scopes if scope.examples is not None]
+    shape = (*(examples for _, examples in batches), *shape)
+    count = prod(shape)
+    reserved = generator.reserve(high(count))
+    state = stored(_uploaded(*reserved, device), Hole(uint64, (2,)))
+    if trace := current.trace:
+        trace.draws = trace.draws or Draws()
+        trace.draws.add(state, reserved, high(count), device)
+    seed, start = (state.slice(0, i, 1).reshape(()) for i in range(2))
+    bits = (Record(Iota(count, uint64)).reshape(shape) + start).binary(Op.THREEFRY, seed)
+    for scope, _ in batches:  # Under vmap, each example gets numbers of its own.
+        example = Record(Example(uint64, bits.shape[1:]))
+        scope.batched[example], bits = bits, example
+    return bits

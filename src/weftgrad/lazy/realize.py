@@ -1,0 +1,267 @@
+"""Computes records: finds what is pending, runs its plan, and gives each result its buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from weftgrad.compiler.partition import elements, is_anchor
+from weftgrad.compiler.sharding.spmd import output_placements
+from weftgrad.ir.expr import effort
+from weftgrad.ir.graph.primitives import Bundle, Detach, Hole, Identity, Iota, Marker, Transfer
+from weftgrad.ir.graph.views import Reshape, View
+from weftgrad.ir.plan import Placement
+from weftgrad.lazy import history
+from weftgrad.lazy.plans import Launch, Request, find_plan, graph_of
+from weftgrad.lazy.record import Record, stored
+from weftgrad.lazy.storage import Storage, publish_writes
+from weftgrad.lazy.tracing import Computations, current
+from weftgrad.lazy.transfers import (
+    Place,
+    devices_of,
+    known_placement,
+    moved,
+    place_of,
+    wanted_devices,
+)
+from weftgrad.runtime.buffer import Buffer, Stored
+from weftgrad.runtime.checks import raise_failed_check
+from weftgrad.runtime.device import LOCK, Device
+from weftgrad.runtime.interrupts import Uninterrupted, deferred_if_needed
+from weftgrad.runtime.run import run
+
+DEAR = 64  # The effort per element from which a value is kept rather than computed again.
+MOST_KEPT_WRITES = 8
+MOST_INLINED = 2  # Times that a dear value which no tensor holds is computed and thrown away.
+
+
+def compute(roots: Mapping[Record, Place], realize: bool) -> None:
+    """Gives the roots their buffers, in one plan. `realize` also lets go of history."""
+    with deferred_if_needed(), LOCK:
+        pending = {}
+        for record, place in roots.items():
+            if record.buffer is None:
+                pending[record] = place
+                continue
+            if finish := record.buffer.pending:
+                finish()
+                publish_writes()
+            if realize:
+                history.realize_again(record)
+        if not pending:
+            return
+        Computations.count += 1
+        launch, regions, outputs, commit = _prepare(pending, realize)
+        with Uninterrupted():
+            commit()
+            del commit  # It held the old values, whose memory may now be free to claim.
+            if launch is not None:
+                values = tuple([b.value for b in launch.bound])
+                run(launch.executable, regions, values, outputs, launch.checks)
+            publish_writes()
+        raise_failed_check()
+
+
+def placement_of(record: Record, place: Place) -> Placement:
+    """Where it is, or would be if it were computed now. It computes nothing."""
+    if isinstance(place, str):
+        return Placement((place,))
+    if (known := known_placement(record)) and known.devices == place:
+        return known
+    order, leaves = pending_graph([record])
+    return output_placements(
+        graph_of(Request(order, leaves, [record], [place], _placements(leaves)))
+    )[0]
+
+
+def _placements(records: Sequence[Any]) -> list[Placement]:
+    return [record.buffer.placement for record in records]
+
+
+def in_place(record: Record, placement: Placement) -> Record:
+    """A computed record itself, or if it lies otherwise, a computed copy."""
+    assert record.buffer is not None
+    if record.buffer.placement == placement:
+        return record
+    copy = moved(stored(record.buffer, record.hole), None, placement)
+    compute({copy: place_of(placement)}, realize=True)
+    return copy
+
+
+def compute_soon(storage: Storage) -> None:
+    """Has its value computed, as by a read, along with whatever is computed next.
+
+    For what a training step makes but does not need: a loss, or running statistics. Left lazy, it
+    would hold on to that step's inputs and weights, and repeat its work when it is read.
+    """
+    # A jitted function computes all that it writes or returns, and under vmap there are no values.
+    if not current.trace and all(scope.examples is None for scope in current.scopes):
+        current.due.add(storage)
+
+
+def _take_due(places: Collection[Place]) -> dict[Record, Place]:
+    if not current.due or current.scopes:
+        return {}
+    due = [storage for storage in current.due if (storage.device or Device.DEFAULT) in places]
+    current.due.remove_all(due)
+    due.sort(key=lambda storage: storage.serial)  # The same order finds the same plan.
+    return {s.value: s.device or Device.DEFAULT for s in due if s.value.buffer is None}
+
+
+def pending_graph(
+    roots: Iterable[Record], is_leaf: Callable[[Record], bool] | None = None
+) -> tuple[list[Record], list[Record]]:
+    """The records to compute, inputs first, and the leaves, by default those with a buffer."""
+    order: list[Record] = []
+    leaves: list[Record] = []
+    seen: set[Record] = set()
+    stack: list[Record | None] = [*roots]
+    stack.reverse()
+    pop, add = stack.pop, seen.add
+    while stack:
+        if (record := pop()) is None:  # A mark: the inputs of the record below it are done.
+            order.append(pop())  # type: ignore[arg-type]
+        elif record not in seen:
+            add(record)
+            if is_leaf(record) if is_leaf else record.buffer is not None:
+                leaves.append(record)
+            elif not (inputs := record.inputs):
+                order.append(record)
+            elif len(inputs) == 2:  # The usual case, without the cost of a slice.
+                stack += (record, None, inputs[1], inputs[0])
+            else:
+                stack += (record, None, *inputs[::-1])
+    return order, leaves
+
+
+def _prepare(
+    places: dict[Record, Place], realize: bool
+) -> tuple[Launch | None, list[Buffer], list[Record], Callable[[], None]]:
+    """Plans and allocates, which may take long or fail, and leaves every record's value as it is.
+
+    Gives the launch, its buffers, the records that it computes, and `commit`. That cuts history and
+    hands out the buffers that need no kernel, so it must be called only just before the run.
+    """
+    outputs, distinct = dict.fromkeys(places, realize), dict.fromkeys(places.values())
+    for place in distinct:
+        Device.open(devices_of(place))
+    for record, place in _take_due(distinct).items():
+        outputs.setdefault(record, False)
+        places.setdefault(record, place)
+    order, leaves = pending_graph(outputs)
+    kept = _worth_keeping(order, outputs)
+    wanted = wanted_devices(order, places) if kept else {}
+    for record in kept:
+        # State that a loop keeps writing, such as a KV cache, is realized along the way. With its
+        # history it would hold on to its old values, and be copied on every write.
+        is_state = _replaced_by(record) is not None
+        outputs[record] = is_state and (realize or record.cell().version > MOST_KEPT_WRITES)
+        places[record] = getattr(record.cell(), "device", None) or place_of(
+            Placement(wanted[record])
+        )
+    shared = {r: buffer for r in outputs if (buffer := _same_bytes(r, places[r]))}
+    computed = [record for record in outputs if record not in shared]
+
+    launch, regions = None, []
+    if computed:
+        slots = {leaf: i for i, leaf in enumerate(leaves)}
+        old = [_replaced_by(record) for record in computed]
+        overwrites = tuple([(i, slots[leaf]) for i, leaf in enumerate(old) if leaf in slots])
+        placements = _placements(leaves) if Device.several_are_open else None
+        where = [places[record] for record in computed]
+        launch = find_plan(Request(order, leaves, computed, where, placements, overwrites))
+        regions = buffers_of(leaves) + launch.scalars + launch.executable.allocate()
+
+    def commit() -> None:
+        history.settle(leaves + order, outputs)
+        for record, buffer in shared.items():
+            record.buffer = buffer
+
+    return launch, regions, computed, commit
+
+
+def buffers_of(records: Iterable[Record]) -> list[Buffer]:
+    """Of computed records, one for each of their devices."""
+    buffers: list[Buffer] = []
+    for record in records:
+        buffer: Any = record.buffer
+        if buffer.pending:
+            buffer.pending()
+        if type(buffer) is Buffer:
+            buffers.append(buffer)
+        else:
+            buffers += buffer.parts
+    return buffers
+
+
+def _same_bytes(record: Record, place: Place) -> Stored | None:
+    """A reshaped or renamed buffer needs no kernel. Sharing is safe, as a write claims it first."""
+    if not isinstance(place, str):
+        known = known_placement(record)
+        while record.buffer is None and isinstance(record.op, Identity | Detach | Transfer):
+            record = record.inputs[0]
+        is_there = record.buffer and record.buffer.placement == known and known.devices == place
+        return record.buffer if is_there else None
+    while record.buffer is None and isinstance(record.op, Marker | Reshape):
+        record = record.inputs[0]
+    buffer = record.buffer
+    is_there = (
+        isinstance(buffer, Buffer) and buffer.allocator.device == place and not buffer.is_shared
+    )
+    return buffer if is_there else None
+
+
+def _replaced_by(record: Record) -> Record | None:
+    """If this is a Storage's value after a write: the value before, whose memory it may take."""
+    cell = record.cell()
+    if isinstance(cell, Storage) and cell.value is record and cell.previous:
+        old = cell.previous()
+        return old if old is not None and old.hole is record.hole else None
+    return None
+
+
+def _worth_keeping(order: Sequence[Record], roots: Collection[Record]) -> list[Record]:
+    """Values on the way that will be wanted again: a written Storage's, and dear ones in use.
+
+    Without this, a weight that was never realized would be drawn again for every step, and a
+    loop's state would be recomputed from its beginning.
+    """
+    candidates = []
+    for record in order:
+        record.times_inlined += 1
+        # Most records' tensors are gone, which is quicker to see than whether they are current.
+        is_held = (
+            (owner := record.owner) is not None and owner() is not None and record.is_current()
+        )
+        if (is_held or record.times_inlined > MOST_INLINED) and record not in roots:
+            candidates.append(record)
+    if not candidates:
+        return []
+
+    costs: dict[Record, tuple[int, int]] = {}  # Effort, and the size of the largest source.
+    frontier: set[Record] = set()  # Of the much-inlined records, those that newer ones read.
+    for record in order:
+        parts = [costs.get(x) or (0, elements(x.hole)) for x in dict.fromkeys(record.inputs)]
+        cost = min(DEAR, effort(record.op) + sum(part for part, _ in parts))
+        largest = max((size for _, size in parts), default=0)
+        is_dear = is_anchor(record.op) or isinstance(record.op, Transfer)
+        if is_dear or isinstance(record.op, Iota):
+            cost, largest = DEAR * is_dear, elements(record.hole)
+        costs[record] = cost, largest
+    for record in reversed(order):
+        if record.times_inlined <= MOST_INLINED or (
+            record in frontier and isinstance(record.op, View)
+        ):
+            frontier.update(record.inputs)
+
+    def is_wanted(record: Record) -> bool:
+        if _replaced_by(record):
+            return True
+        cost, largest = costs[record]
+        if isinstance(record.op, View | Hole | Bundle):
+            return False
+        if cost < DEAR or elements(record.hole) > largest:
+            return False
+        return record.is_current() or record in frontier
+
+    return list(filter(is_wanted, candidates))

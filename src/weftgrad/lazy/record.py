@@ -1,0 +1,254 @@
+"""Records: what a Tensor operation leaves behind, and what autograd walks.
+
+A record has an identity of its own, so two `ones(3)` are two variables. Its `op` is a graph node
+over Holes, which checks shapes at the user's call and is shared by every record like it. A record
+stands for one value for ever; once computed, it also holds the buffer.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from weftgrad.ir.dtype import DType, Number, int64, widened
+from weftgrad.ir.expr import Binary, Cast, Const, Expr, IndexValue, Op, Unary, Where, const
+from weftgrad.ir.graph.primitives import Bundle, Detach, Hole, Identity, Iota, Reduce, Returned
+from weftgrad.ir.graph.views import Expand, Pad, Permute, Reshape, Slice
+from weftgrad.ir.index import Index, Shape, Size
+from weftgrad.ir.node import ir_node, map_nested
+from weftgrad.runtime.buffer import Stored
+
+next_serial = itertools.count().__next__
+serial_for_record = next_serial  # `viz` puts one here that also notes the user's line.
+
+
+@ir_node
+class Unavailable(Expr):
+    """A value that was not kept. Asking for it raises, with the reason."""
+
+    dtype: DType
+    shape: Shape
+    reason: str
+
+
+@ir_node
+class Example(Expr):
+    """Any one example of a batch, while `vmap` runs its function. It has no values."""
+
+    dtype: DType
+    shape: Shape
+
+
+class Record:
+    __slots__ = (
+        "__weakref__",
+        "buffer",
+        "differentiated",
+        "dtype",
+        "hole",
+        "inputs",
+        "op",
+        "owner",
+        "past",
+        "serial",
+        "shape",
+        "times_inlined",
+    )
+
+    def __init__(self, op: Expr, inputs: tuple[Record, ...] = (), hole: Hole | None = None) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.dtype = op.dtype
+        self.shape = op.shape
+        if type(op) is Hole:  # It computes nothing, so no line is to blame for it.
+            self.hole, self.serial = hole or op, next_serial()
+        else:
+            self.hole, self.serial = hole or Hole(op.dtype, op.shape), serial_for_record()
+        self.buffer: Stored | None = None
+        self.owner: weakref.ref[Any] | None = None  # The cell whose value this is or was.
+        self.past: Any = None  # Once computed, what it depends on: see `history.py`.
+        self.times_inlined = 0
+        self.differentiated = 0  # The serial at which a backward pass first came by, if any has.
+
+    @property
+    def size(self) -> Size:
+        """What a record made by `scalar` from a whole number or a Variable stands for."""
+        assert isinstance(self.op, Const | IndexValue)
+        return int(self.op.value) if isinstance(self.op, Const) else self.op.index
+
+    def cell(self) -> Any:
+        """The owner, if it is still alive."""
+        return None if self.owner is None else self.owner()
+
+    def is_current(self) -> bool:
+        """Whether some tensor has this value now."""
+        cell = None if self.owner is None else self.owner()
+        return cell is not None and cell.holds(self)
+
+    # The operations that gradient rules and Tensor methods are written in. None promotes dtypes,
+    # and only a scalar is broadcast.
+
+    def like(self, value: Operand) -> Record:
+        return value if isinstance(value, Record) else scalar(value, self.dtype)
+
+    def unary(self, op: Op) -> Record:
+        return Record(Unary(op, self.hole), (self,))
+
+    def binary(self, op: Op, other: Operand) -> Record:
+        other = self.like(other)
+        return Record(Binary(op, self.hole, other.hole), (self, other))
+
+    def where(self, yes: Operand, no: Operand) -> Record:
+        model = yes if isinstance(yes, Record) else no
+        assert isinstance(model, Record), "one branch must have a dtype"
+        yes, no = model.like(yes), model.like(no)
+        return Record(Where(self.hole, yes.hole, no.hole, False), (self, yes, no))
+
+    def cast(self, dtype: DType) -> Record:
+        return self if dtype is self.dtype else Record(Cast(self.hole, dtype), (self,))
+
+    def reshape(self, shape: Shape) -> Record:
+        return self if shape == self.shape else Record(Reshape(self.hole, shape), (self,))
+
+    def permute(self, order: tuple[int, ...]) -> Record:
+        return Record(Permute(self.hole, order), (self,))
+
+    def move_axis(self, axis: int, to: int) -> Record:
+        order = list(range(len(self.shape)))
+        order.insert(to, order.pop(axis))
+        return self if axis == to else self.permute(tuple(order))
+
+    def expand(self, shape: Shape) -> Record:
+        """Broadcasts, adding leading axes as needed."""
+        if shape == self.shape:
+            return self
+        padded = self.reshape((1,) * (len(shape) - len(self.shape)) + self.shape)
+        return Record(Expand(padded.hole, shape), (padded,))
+
+    def slice(self, axis: int, start: Size, count: Size, step: int = 1) -> Record:
+        first = scalar(start, int64)
+        return Record(Slice(self.hole, first.hole, axis, count, step), (self, first))
+
+    def pad(self, widths: tuple[tuple[Size, Size], ...], value: Operand = 0) -> Record:
+        fill = self.like(value)
+        return Record(Pad(self.hole, fill.hole, widths), (self, fill))
+
+    def flip(self, axis: int) -> Record:
+        return self.slice(axis, self.shape[axis] - 1, self.shape[axis], -1)
+
+    def shifted(self, axis: int, by: int, fill: Number) -> Record:
+        """Element i is the old element i - by, or `fill` where there is none."""
+        around = max(by, 0), max(-by, 0)
+        widths = tuple(around if i == axis else (0, 0) for i in range(len(self.shape)))
+        return self.pad(widths, fill).slice(axis, around[1], self.shape[axis])
+
+    def reduce(self, combiner: Op, axes: tuple[int, ...]) -> Record:
+        """Sums and products of narrow floats accumulate in float32."""
+        wide = self.cast(widened(self.dtype))
+        return Record(Reduce(wide.hole, combiner, axes), (wide,)).cast(self.dtype)
+
+    def with_inputs(self, inputs: Sequence[Record], **changes: Any) -> Record:
+        """The same operation on other inputs, with some of its attributes changed."""
+        holes, op = (x.hole for x in inputs), self.op
+        fields = map_nested(op.fields, lambda x: next(holes) if isinstance(x, Expr) else x)
+        return Record(type(op)(*map(changes.get, op.field_names, fields)), tuple(inputs))
+
+    def again(self) -> Record:
+        """The same value as a new variable."""
+        return Record(Identity(self.hole), (self,))
+
+    def __neg__(self) -> Record:
+        return self.unary(Op.NEG)
+
+    def __add__(self, other: Operand) -> Record:
+        return self.binary(Op.ADD, other)
+
+    def __sub__(self, other: Operand) -> Record:
+        return self.binary(Op.SUB, other)
+
+    def __rsub__(self, other: Number) -> Record:
+        return self.like(other) - self
+
+    def __mul__(self, other: Operand) -> Record:
+        return self.binary(Op.MUL, other)
+
+    def __truediv__(self, other: Operand) -> Record:
+        return self.binary(Op.DIV, other)
+
+    def __and__(self, other: Operand) -> Record:
+        return self.binary(Op.AND, other)
+
+    def __or__(self, other: Operand) -> Record:
+        return self.binary(Op.OR, other)
+
+    def __lt__(self, other: Operand) -> Record:
+        return self.binary(Op.LT, other)
+
+    def __le__(self, other: Operand) -> Record:
+        return self.binary(Op.LE, other)
+
+    def __gt__(self, other: Operand) -> Record:
+        return self.like(other) < self
+
+    def __ge__(self, other: Operand) -> Record:
+        return self.like(other) <= self
+
+    def eq(self, other: Operand) -> Record:
+        return self.binary(Op.EQ, other)
+
+    def ne(self, other: Operand) -> Record:
+        return self.binary(Op.NE, other)
+
+
+Operand = Record | Number | Index
+# From the gradient of each result of a call, or None, to that of each of its inputs, or None.
+Pullback = Callable[[Sequence[Record | None]], Sequence[Record | None]]
+
+
+class Call(Record):
+    """Stands for a call of a function whose gradient is not found from what it recorded."""
+
+    __slots__ = ("count", "pullback")
+
+    def __init__(self, inputs: Sequence[Record], count: int, pullback: Pullback) -> None:
+        super().__init__(Bundle(tuple([x.hole for x in inputs])), tuple(inputs))
+        self.count, self.pullback = count, pullback
+
+    def returned(self, number: int, value: Record) -> Record:
+        return apply(Returned, [apply(Detach, [value]), self], number)
+
+
+def straight_through(source: Record, value: Record) -> Record:
+    """It has the elements of `value`, and its gradient goes to `source` as it is."""
+    return Call([source], 1, tuple).returned(0, value)
+
+
+def is_straight_through(record: Record) -> bool:
+    return isinstance(record, Call) and record.pullback is tuple
+
+
+def apply(kind: Callable[..., Expr], inputs: Sequence[Record], *attributes: Any) -> Record:
+    """Records a primitive whose fields are its inputs, then its attributes."""
+    return Record(kind(*[x.hole for x in inputs], *attributes), tuple(inputs))
+
+
+def scalar(value: Number | Index, dtype: DType) -> Record:
+    return Record(IndexValue(value, dtype) if isinstance(value, Index) else const(value, dtype))
+
+
+def full(shape: Shape, value: Number, dtype: DType) -> Record:
+    return scalar(value, dtype).expand(shape)
+
+
+def positions(shape: Shape, axis: int, dtype: DType = int64) -> Record:
+    """Each element's coordinate along `axis`."""
+    line = tuple(n if i == axis else 1 for i, n in enumerate(shape))
+    return Record(Iota(shape[axis], dtype)).reshape(line).expand(shape)
+
+
+def stored(buffer: Stored, hole: Hole) -> Record:
+    record = Record(hole)
+    record.buffer = buffer
+    return record

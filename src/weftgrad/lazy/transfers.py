@@ -1,0 +1,88 @@
+"""Says where values are, and records that they move. The compiler turns that into copies."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from weftgrad.errors import DeviceError, ShapeError
+from weftgrad.ir.graph.primitives import Detach, Identity, Transfer
+from weftgrad.ir.plan import Placement
+from weftgrad.lazy.record import Record, apply
+from weftgrad.runtime.device import Device
+
+Devices = tuple[str, ...]
+Place = str | Devices  # What `Tensor.device` gives. A tuple has at least two.
+PlaceLike = str | Sequence[str] | Placement | None
+
+
+def to_placement(device: Any) -> Placement:
+    """From what a user may give as a device. A sequence means a copy on each."""
+    if isinstance(device, Placement):
+        return device
+    if not isinstance(device, tuple | list):
+        return Placement((Device.canonicalize(device),))
+    names = tuple(map(Device.canonicalize, device))
+    if not names or len(set(names)) < len(names):
+        raise DeviceError(f"a tensor needs one or more devices, each named once, not {device!r}")
+    return Placement(names)
+
+
+def place_of(placement: Placement) -> Place:
+    return placement.devices if len(placement.devices) > 1 else placement.devices[0]
+
+
+def devices_of(place: Place) -> Devices:
+    return (place,) if isinstance(place, str) else place
+
+
+def known_placement(value: Record) -> Placement | None:
+    """If it has been computed or asked for. Otherwise the compiler is free to choose the axis."""
+    while value.buffer is None and isinstance(value.op, Identity | Detach):
+        value = value.inputs[0]
+    if value.buffer is not None:
+        return value.buffer.placement
+    return value.op.placement if isinstance(value.op, Transfer) else None
+
+
+def known_axis(value: Record, place: Place | None) -> int | None:
+    placement = known_placement(value)
+    return placement.axis if placement and placement.devices == place else None
+
+
+def moved(value: Record, origin: Place | None, to: Placement) -> Record:
+    """The same value as a new variable. A constant that has no device is computed where needed."""
+    devices, axis = to
+    if axis is not None and value.shape[axis] % len(devices) != 0:
+        raise ShapeError(
+            f"cannot split axis {axis} of shape {value.shape} evenly over {len(devices)} devices"
+        )
+    if origin is None:
+        origin = value.buffer.placement.devices if value.buffer else devices
+    origin = devices_of(origin)
+    Device.open((*origin, *devices))  # An unusable one raises here, at the user's call.
+    if origin == devices and len(devices) == 1:
+        return value.again()
+    return apply(Transfer, [value], origin, devices, axis)
+
+
+def split_like(value: Record, model: Record, place: Place | None) -> Record:
+    """For two values on the same devices. A weight's next value and its gradient follow it."""
+    if not isinstance(place, tuple) or (placement := known_placement(model)) is None:
+        return value
+    return apply(
+        Transfer, [value], place, place, placement.axis if placement.devices == place else None
+    )
+
+
+def wanted_devices(
+    order: Sequence[Record], outputs: Mapping[Record, Place]
+) -> dict[Record, Devices]:
+    """For each record of a graph, and each leaf: the devices of its first user."""
+    wanted = {record: devices_of(place) for record, place in outputs.items()}
+    for record in filter(wanted.__contains__, reversed(order)):  # Others need no kernel.
+        if isinstance(op := record.op, Transfer) and record not in outputs:
+            wanted[record] = op.destination
+        for x in record.inputs:
+            wanted.setdefault(x, op.origin if isinstance(op, Transfer) else wanted[record])
+    return wanted

@@ -1,0 +1,133 @@
+"""Convolutions of any rank, as contractions whose labels are tied by windows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+from weftgrad.errors import ConvolutionError, ShapeError
+from weftgrad.ir.graph.primitives import Window
+from weftgrad.ir.graph.views import window_count
+from weftgrad.ir.index import Shape, Size
+from weftgrad.tensor.arguments import Ints, at_least, padding_pairs, per_axis, to_int
+from weftgrad.tensor.ops.products import Products
+from weftgrad.tensor.promotion import DTypeLike
+
+
+class _Slide(NamedTuple):
+    """How the filter moves along one axis of the image."""
+
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    def positions(self, length: Size) -> Size:
+        padded = self.before + length + self.after
+        return window_count(padded, self.taps, self.stride, self.dilation)
+
+    def length(self, positions: Size) -> Size:
+        """Of the shortest image that has this many positions."""
+        padded = (positions - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+        return padded - self.before - self.after
+
+
+class Convolution(Products):
+    def conv2d(
+        self,
+        weight: Self,
+        bias: Self | None = None,
+        groups: int = 1,
+        stride: Ints = 1,
+        dilation: Ints = 1,
+        padding: Ints = 0,
+        dtype: DTypeLike | None = None,
+    ) -> Self:
+        """(batch, channels, *image) with a weight of (outputs, channels / groups, *taps).
+
+        The image may have any number of axes. `padding` is one number, one for each axis, or
+        before and after for each axis starting from the last.
+        """
+        _check_shapes(self.shape, weight.shape, groups, transposed=False)
+        slides = _slides(weight.shape[2:], stride, dilation, padding)
+        counts = [slide.positions(n) for slide, n in zip(slides, self.shape[2:], strict=True)]
+        if not all(at_least(count, 1) for count in counts):
+            raise _misfit(self.shape, weight.shape, "the filter is larger than the padded image")
+        result = self._convolve(weight, groups, slides, counts, dtype, transposed=False)
+        return result._with_channel_bias(bias)
+
+    def conv_transpose2d(
+        self,
+        weight: Self,
+        bias: Self | None = None,
+        groups: int = 1,
+        stride: Ints = 1,
+        dilation: Ints = 1,
+        padding: Ints = 0,
+        output_padding: Ints = 0,
+    ) -> Self:
+        """`conv2d`'s gradient for its input. The weight is (channels, outputs / groups, *taps)."""
+        _check_shapes(self.shape, weight.shape, groups, transposed=True)
+        slides = _slides(weight.shape[2:], stride, dilation, padding)
+        axes = zip(slides, self.shape[2:], padding_pairs(output_padding, len(slides)), strict=True)
+        image = [slide.length(count) + extra for slide, count, (_, extra) in axes]
+        if not all(at_least(length, 1) for length in image):
+            raise _misfit(self.shape, weight.shape, f"padding {padding} leaves nothing")
+        result = self._convolve(weight, groups, slides, image, None, transposed=True)
+        return result._with_channel_bias(bias)
+
+    def _convolve(
+        self,
+        weight: Self,
+        groups: int,
+        slides: Sequence[_Slide],
+        result_sizes: Sequence[Size],
+        dtype: DTypeLike | None,
+        transposed: bool,
+    ) -> Self:
+        batch, group, outputs, inputs = range(4)
+        sizes: list[Size] = [self.shape[0], groups, weight.shape[0] // groups, weight.shape[1]]
+        windows = []
+        for slide, old, new in zip(slides, self.shape[2:], result_sizes, strict=True):
+            at = len(sizes)
+            windows.append(Window(at, at + 1, at + 2, slide.stride, slide.dilation, slide.before))
+            sizes += [new, old, slide.taps] if transposed else [old, new, slide.taps]
+        image = [batch, group, inputs, *(w.image for w in windows)]
+        filters = [group, outputs, inputs, *(w.tap for w in windows)]
+        features = [batch, group, outputs, *(w.position for w in windows)]
+        labels = (features, filters, image) if transposed else (image, filters, features)
+        return self._contract(weight, labels, tuple(sizes), dtype, windows).flatten(1, 2)
+
+    def _with_channel_bias(self, bias: Self | None) -> Self:
+        if bias is None:
+            return self
+        channels = self.shape[1]
+        if bias.shape != (channels,):
+            raise ConvolutionError(f"a bias of shape {bias.shape} does not fit {channels} channels")
+        return self + bias._as_product_operand().reshape(channels, *[1] * (self.ndim - 2))
+
+
+def _slides(taps: Shape, stride: Ints, dilation: Ints, padding: Ints) -> list[_Slide]:
+    rank = len(taps)
+    try:
+        steps, gaps = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
+        axes = zip(taps, steps, gaps, padding_pairs(padding, rank), strict=True)
+    except ShapeError as error:
+        raise ConvolutionError(*error.args) from None
+    return [_Slide(to_int(size), step, gap, *widths) for size, step, gap, widths in axes]
+
+
+def _check_shapes(x: Shape, weight: Shape, groups: int, transposed: bool) -> None:
+    if len(x) != len(weight) or len(x) < 3:
+        raise _misfit(x, weight, "they need the same number of axes, at least three")
+    if to_int(groups) < 1 or weight[0] % groups != 0:
+        raise _misfit(x, weight, f"the weight's first axis does not divide into {groups} groups")
+    if x[1] != (expected := weight[0] if transposed else weight[1] * groups):
+        raise _misfit(x, weight, f"the input has {x[1]} channels but the weight expects {expected}")
+    if 0 in weight[2:]:
+        raise _misfit(x, weight, "the filter is empty")
+
+
+def _misfit(x: Shape, weight: Shape, problem: str) -> ConvolutionError:
+    return ConvolutionError(f"cannot convolve {x} with {weight}: {problem}")

@@ -1,0 +1,158 @@
+"""Ways to make a Tensor from nothing: constants and ranges.
+
+Shapes may be given as several arguments or as one tuple. Each takes `dtype`, `device` and
+`requires_grad` as keywords.
+"""
+
+from __future__ import annotations
+
+import math
+from numbers import Integral
+from typing import Any, Self
+
+from weftgrad.errors import DTypeError, ShapeError
+from weftgrad.ir.dtype import DType, Number, float64
+from weftgrad.ir.graph.primitives import Iota
+from weftgrad.ir.index import Index, Size, high, low
+from weftgrad.ir.plan import Placement
+from weftgrad.lazy.record import Record, positions
+from weftgrad.lazy.transfers import PlaceLike, known_axis, moved, place_of, to_placement
+from weftgrad.tensor import host
+from weftgrad.tensor.arguments import at_least, to_int, to_shape, to_size
+from weftgrad.tensor.ops.functions import Functions
+from weftgrad.tensor.promotion import DTypeLike, dtypes, to_dtype
+
+
+class Creation(Functions):
+    @classmethod
+    def _create(
+        cls, value: Record, device: PlaceLike = None, requires_grad: bool | None = None
+    ) -> Self:
+        placement = None if device is None else to_placement(device)
+        if placement and placement.axis is not None:
+            value = moved(value, placement.devices, placement)
+        tensor = cls._of(value, placement and place_of(placement))
+        tensor.requires_grad = requires_grad
+        return tensor
+
+    @classmethod
+    def from_url(cls, url: str, gunzip: bool = False, **options: Any) -> Self:
+        """The bytes of a file, which is downloaded once and then cached."""
+        from weftgrad.support.download import fetch  # Its libraries are slow to import.
+
+        return cls(fetch(url, gunzip=gunzip), **options)
+
+    @classmethod
+    def full(
+        cls,
+        shape: Any,
+        fill_value: Number,
+        dtype: DTypeLike | None = None,
+        buffer: bool = True,
+        **options: Any,
+    ) -> Self:
+        """`buffer` is accepted for tinygrad's sake: no constant has memory until it needs it."""
+        return cls._create(cls(fill_value, dtype=dtype)._value.expand(to_shape([shape])), **options)
+
+    @classmethod
+    def zeros(cls, *shape: Any, **options: Any) -> Self:
+        return cls.full(to_shape(shape), 0.0, **options)
+
+    @classmethod
+    def ones(cls, *shape: Any, **options: Any) -> Self:
+        return cls.full(to_shape(shape), 1.0, **options)
+
+    @classmethod
+    def empty(cls, *shape: Any, **options: Any) -> Self:
+        """Its values are not specified."""
+        tensor = cls.zeros(*shape, **options)
+        tensor._blank = tensor._value.serial
+        return tensor
+
+    @classmethod
+    def const(cls, value: Any, dtype: Any = None, device: str | None = None) -> Self:
+        """A scalar. The dtype may also come first, as it does in some versions of tinygrad."""
+        if isinstance(value, DType | str):
+            value, dtype = dtype, value
+        return cls(value, device, dtype)
+
+    def _alike(self, dtype: DTypeLike | None, options: dict[str, Any]) -> dict[str, Any]:
+        device: Any = options.get("device") or self._cell.device
+        if isinstance(device, tuple) and "device" not in options:
+            device = Placement(device, known_axis(self._value, device))
+        return options | {"dtype": dtype or self._value.dtype, "device": device}
+
+    def full_like(self, fill_value: Number, dtype: DTypeLike | None = None, **options: Any) -> Self:
+        return self.full(self.shape, fill_value, **self._alike(dtype, options))
+
+    def zeros_like(self, **options: Any) -> Self:
+        return self.full_like(0, **options)
+
+    def ones_like(self, **options: Any) -> Self:
+        return self.full_like(1, **options)
+
+    empty_like, const_like = zeros_like, full_like
+
+    @classmethod
+    def arange(
+        cls,
+        start: Any,
+        stop: Any = None,
+        step: Any = 1,
+        dtype: DTypeLike | None = None,
+        **options: Any,
+    ) -> Self:
+        """From `start` up to but not including `stop`. One number alone is the `stop`."""
+        start, stop = (0, start) if stop is None else (start, stop)
+        if step == 0:
+            raise ShapeError(f"arange from {start} to {stop} cannot have a step of 0")
+        is_whole = all(isinstance(x, Integral | Index) for x in (start, stop, step))
+        wanted = to_dtype(dtype or (dtypes.default_int if is_whole else dtypes.default_float))
+        make = _whole_range if is_whole else _float_range
+        values, least, most = make(start, stop, step, wanted)
+        if wanted.is_int and not wanted.min <= least <= most <= wanted.max:
+            raise OverflowError(f"arange from {start} to {stop} does not fit {wanted}")
+        return cls._create(values.cast(wanted), **options)
+
+    @classmethod
+    def linspace(
+        cls, start: float, stop: float, steps: int, dtype: DTypeLike | None = None, **options: Any
+    ) -> Self:
+        """`steps` evenly spaced values, from exactly `start` to exactly `stop`."""
+        wanted = to_dtype(dtype or dtypes.default_float)
+        if wanted is dtypes.bool:
+            raise DTypeError(f"linspace cannot give {wanted}")
+        i = Record(Iota(to_shape([steps])[0], float64))
+        values = i * ((stop - start) / max(steps - 1, 1)) + start
+        return cls._create(i.eq(max(steps - 1, 1)).where(stop, values).cast(wanted), **options)
+
+    @classmethod
+    def eye(
+        cls, n: int, m: int | None = None, dtype: DTypeLike | None = None, **options: Any
+    ) -> Self:
+        """`n` by `m`, with ones on the diagonal."""
+        shape = to_shape([n, n if m is None else m])
+        diagonal = positions(shape, 0).eq(positions(shape, 1))
+        return cls._create(diagonal.cast(to_dtype(dtype or dtypes.default_float)), **options)
+
+
+def _whole_range(start: Any, stop: Any, step: Any, wanted: DType) -> tuple[Record, int, int]:
+    """The values, and bounds on them."""
+    start, stop, step = to_size(start), to_size(stop), to_int(step)
+    length: Size = -((start - stop) // step)
+    if not at_least(length, 0) or length == 0:
+        return Record(Iota(0, wanted)), 0, 0
+    ends = start, start + (length - 1) * step
+    least, most = min(map(low, ends)), max(map(high, ends))
+    exact = wanted if wanted.is_int else host.fitting_integer(least, most)
+    return Record(Iota(length, exact)) * step + start, least, most
+
+
+def _float_range(start: Any, stop: Any, step: Any, wanted: DType) -> tuple[Record, int, int]:
+    """The values, and bounds on their whole parts."""
+    start, stop, step = float(start), float(stop), float(step)
+    if not all(map(math.isfinite, (start, stop, step))):
+        raise ShapeError(f"arange from {start} to {stop} in steps of {step} has no length")
+    length = max(0, math.ceil((stop - start) / step))
+    ends = (int(start), int(start + (length - 1) * step)) if length else (0,)
+    return Record(Iota(length, float64)) * step + start, min(ends), max(ends)

@@ -1,0 +1,216 @@
+"""Mathematical functions and activations, element by element.
+
+Integers become floats first. A narrow float is computed in float32 and rounded once.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Self
+
+from weftgrad.errors import ShapeError
+from weftgrad.ir.dtype import bool_
+from weftgrad.ir.expr import Op
+from weftgrad.lazy.record import Operand, Record
+from weftgrad.tensor.ops.comparisons import Comparisons
+from weftgrad.tensor.ops.elementwise import Other
+from weftgrad.tensor.shortcuts import remembered
+
+
+class Functions(Comparisons):
+    def _function(self, op: Op) -> Self:
+        return self._float(lambda x: x.unary(op))
+
+    @remembered
+    def reciprocal(self) -> Self:
+        return self._float(lambda x: x.like(1) / x)
+
+    @remembered
+    def sqrt(self) -> Self:
+        return self._function(Op.SQRT)
+
+    @remembered
+    def rsqrt(self) -> Self:
+        return self._float(lambda x: x.like(1) / x.unary(Op.SQRT))
+
+    @remembered
+    def exp(self) -> Self:
+        return self._function(Op.EXP)
+
+    def exp2(self) -> Self:
+        return self._function(Op.EXP2)
+
+    def expm1(self) -> Self:
+        """exp(x) - 1, accurate near 0."""
+        return self._function(Op.EXPM1)
+
+    @remembered
+    def log(self) -> Self:
+        return self._function(Op.LOG)
+
+    def log2(self) -> Self:
+        return self._function(Op.LOG2)
+
+    def log10(self) -> Self:
+        return self._function(Op.LOG10)
+
+    def log1p(self) -> Self:
+        """log(1 + x), accurate near 0."""
+        return self._function(Op.LOG1P)
+
+    def logaddexp(self, other: Other) -> Self:
+        """log(exp(self) + exp(other)), without overflow."""
+        return self._float(lambda a, b: a.binary(Op.LOGADDEXP, b), other)
+
+    @remembered
+    def sin(self) -> Self:
+        return self._function(Op.SIN)
+
+    @remembered
+    def cos(self) -> Self:
+        return self._function(Op.COS)
+
+    def tan(self) -> Self:
+        return self._float(lambda x: x.unary(Op.SIN) / x.unary(Op.COS))
+
+    def asin(self) -> Self:
+        return self._function(Op.ASIN)
+
+    def acos(self) -> Self:
+        return self._function(Op.ACOS)
+
+    def atan(self) -> Self:
+        return self._function(Op.ATAN)
+
+    def atan2(self, other: Other) -> Self:
+        """The angle of the point (x, y) = (other, self), from -pi to pi."""
+        return self._float(lambda y, x: y.binary(Op.ATAN2, x), other)
+
+    def sinh(self) -> Self:
+        return self._function(Op.SINH)
+
+    def cosh(self) -> Self:
+        return self._function(Op.COSH)
+
+    @remembered
+    def tanh(self) -> Self:
+        return self._function(Op.TANH)
+
+    def asinh(self) -> Self:
+        return self._function(Op.ASINH)
+
+    def acosh(self) -> Self:
+        return self._function(Op.ACOSH)
+
+    def atanh(self) -> Self:
+        return self._function(Op.ATANH)
+
+    def erf(self) -> Self:
+        return self._function(Op.ERF)
+
+    # ---- Activations ----
+
+    @remembered
+    def relu(self) -> Self:
+        return self.clone() if self.dtype is bool_ else self._unary(Op.RELU)
+
+    def leaky_relu(self, neg_slope: Other = 0.01) -> Self:
+        """x where it is positive, and `neg_slope` * x elsewhere."""
+        return self._float(lambda x, slope: (x > 0).where(x, x * slope), neg_slope)
+
+    def hardtanh(self, min_val: float = -1, max_val: float = 1) -> Self:
+        """Like `clamp`, but an element that equals a bound gets no gradient."""
+        if min_val > max_val:
+            raise ValueError(f"hardtanh needs min_val <= max_val, not {min_val} and {max_val}")
+        inside = (self > min_val) & (self < max_val)
+        return inside.where(self, self.detach().clamp(min_val, max_val))
+
+    def relu6(self) -> Self:
+        return self.hardtanh(0, 6)
+
+    def hardsigmoid(self, alpha: float = 1 / 6, beta: float = 0.5) -> Self:
+        """`alpha` * x + `beta`, held between 0 and 1."""
+        return self._float(lambda x: _saturate(x * alpha + beta))
+
+    def hardswish(self) -> Self:
+        """x * hardsigmoid(x)."""
+        return self._float(lambda x: x * _saturate((x + 3) / 6))
+
+    def elu(self, alpha: Other = 1.0) -> Self:
+        """x where it is positive, and `alpha` * (exp(x) - 1) elsewhere."""
+        return self._float(_exponential_linear, alpha)
+
+    def celu(self, alpha: Other = 1.0) -> Self:
+        """x where it is positive, and `alpha` * (exp(x / `alpha`) - 1) elsewhere."""
+        if isinstance(alpha, int | float) and alpha == 0:
+            raise ShapeError(f"celu divides by alpha, which cannot be {alpha}")
+        return self._float(lambda x, a: _exponential_linear(x, a, width=a), alpha)
+
+    def selu(self, alpha: Other = 1.67326, gamma: Other = 1.0507) -> Self:
+        """`gamma` * elu(x, `alpha`)."""
+        return self._float(lambda x, a, scale: _exponential_linear(x, a) * scale, alpha, gamma)
+
+    @remembered
+    def sigmoid(self) -> Self:
+        return self._function(Op.SIGMOID)
+
+    def logsigmoid(self) -> Self:
+        return self._float(lambda x: 0 - _softplus(-x))
+
+    def softplus(self, beta: float = 1.0) -> Self:
+        """log(1 + exp(`beta` * x)) / `beta`."""
+
+        def build(x: Record) -> Record:
+            scaled = x * beta  # It may overflow, but long before that the result is x.
+            return (scaled > 40).where(x, _softplus(scaled) / beta)
+
+        return self._float(_softplus if beta == 1 else build)
+
+    def softsign(self) -> Self:
+        """x / (1 + |x|)."""
+        return self._float(lambda x: x / (x.unary(Op.ABS) + 1))
+
+    def mish(self) -> Self:
+        """x * tanh(softplus(x))."""
+        return self._float(lambda x: x * _softplus(x).unary(Op.TANH))
+
+    @remembered
+    def silu(self) -> Self:
+        """x * sigmoid(x)."""
+        return self._float(lambda x: x * x.unary(Op.SIGMOID))
+
+    swish = silu
+
+    def quick_gelu(self) -> Self:
+        """x * sigmoid(1.702 * x)."""
+        return self._float(lambda x: x * (x * 1.702).unary(Op.SIGMOID))
+
+    @remembered
+    def gelu(self, approximate: str = "tanh") -> Self:
+        """With "none", the exact form that torch uses by default."""
+        if approximate not in ("tanh", "none"):
+            raise ShapeError(f"gelu's approximate is 'tanh' or 'none', not {approximate!r}")
+        return self._float(_tanh_gelu if approximate == "tanh" else _exact_gelu)
+
+
+def _saturate(x: Record) -> Record:
+    return (x <= 0).where(0, (x >= 1).where(1, x))
+
+
+def _softplus(x: Record) -> Record:
+    return x.binary(Op.LOGADDEXP, 0)
+
+
+def _exponential_linear(x: Record, alpha: Record, width: Operand = 1) -> Record:
+    # An exponential that overflowed in the branch not taken would make the gradient 0 * inf.
+    negative = (x > 0).where(0, x)
+    return (x > 0).where(x, (negative / width).unary(Op.EXPM1) * alpha)
+
+
+def _exact_gelu(x: Record) -> Record:
+    return x * 0.5 * ((x * math.sqrt(0.5)).unary(Op.ERF) + 1)
+
+
+def _tanh_gelu(x: Record) -> Record:
+    scale = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper.
+    return x * (x * (x * x * (0.044715 * scale) + scale)).unary(Op.SIGMOID)

@@ -1,0 +1,72 @@
+"""Layers without weights of their own: normalisation and dropout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+from weftgrad.errors import ShapeError
+from weftgrad.ir.dtype import float32, widened
+from weftgrad.ir.expr import Op
+from weftgrad.ir.index import prod
+from weftgrad.lazy.moments import moments_of, norm_of
+from weftgrad.support.settings import TRAINING
+from weftgrad.tensor.arguments import Axes, Ints, broadcasts_to, to_axes
+from weftgrad.tensor.ops.losses import Losses
+from weftgrad.tensor.promotion import as_float, concrete, promote
+from weftgrad.tensor.shortcuts import remembered
+
+
+class Layers(Losses):
+    def sequential(self, callables: Iterable[Callable[[Any], Any]]) -> Any:
+        """Passes this tensor through each in turn."""
+        x = self
+        for layer in callables:
+            x = layer(x)
+        return x
+
+    def normalize(self, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> Self:
+        """Divides by the p-norm along `dim`, or by `eps` if that is more."""
+        (x, dtype), axes = self._widened(), to_axes(dim, self.shape)
+        length = norm_of(x, p, axes)
+        return self._result((x / (length < eps).where(eps, length).expand(x.shape)).cast(dtype))
+
+    @remembered
+    def layernorm(self, axis: Axes = -1, eps: float = 1e-5) -> Self:
+        """Shifts and scales to a mean of 0 and a variance of 1 along `axis`."""
+        (x, dtype), axes = self._widened(), to_axes(axis, self.shape)
+        shifted, _, rest, variance = moments_of(x, axes)
+        centered, scale = (
+            shifted - rest.expand(x.shape),
+            x.like(1) / (variance + eps).unary(Op.SQRT),
+        )
+        return self._result((centered * scale.expand(x.shape)).cast(dtype))
+
+    def batchnorm(
+        self, weight: Self | None, bias: Self | None, mean: Self, invstd: Self, axis: Ints = 1
+    ) -> Self:
+        """(x - mean) * invstd * weight + bias, each of those given along `axis`."""
+        axes = to_axes(axis, self.shape)
+        shape = tuple(n if i in axes else 1 for i, n in enumerate(self.shape))
+        given = [x for x in (self, weight, bias, mean, invstd) if x is not None]
+        dtype = concrete(as_float(promote(*(x.dtype for x in given))))
+
+        def lined_up(x: Self) -> Self:
+            if x.numel() == prod(shape):
+                x = x.reshape(shape)
+            elif x.ndim != self.ndim or not broadcasts_to(x.shape, self.shape):
+                raise ShapeError(f"shape {x.shape} does not fit axis {axis} of {self.shape}")
+            return x.cast(widened(dtype))
+
+        scale = lined_up(invstd) if weight is None else lined_up(invstd) * lined_up(weight)
+        y = (self.cast(widened(dtype)) - lined_up(mean)) * scale
+        return (y if bias is None else y + lined_up(bias)).cast(dtype)
+
+    def dropout(self, p: float = 0.5) -> Self:
+        """In training, zeroes each element with probability `p` and scales up the rest."""
+        if not 0 <= p <= 1:
+            raise ValueError(f"dropout's p must be between 0 and 1, not {p}")
+        if not TRAINING or p == 0:
+            return self.clone()
+        kept = self.rand_like(dtype=float32) >= p
+        return kept.where(self * (1 / (1 - p) if p < 1 else 0.0), 0)

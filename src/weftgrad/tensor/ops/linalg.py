@@ -1,0 +1,213 @@
+"""Matrix factorisations, over the last two axes.
+
+`qr` and `svd` work in float64 on a matrix scaled to about 1, so that no square overflows and the
+many small roundings stay below float32's. Their loops keep the step number in a tensor and the
+shapes fixed, so that every step runs the same few kernels.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Self
+
+from weftgrad.errors import JitError, ShapeError, TransformError
+from weftgrad.ir.dtype import DType, float64
+from weftgrad.lazy.record import Call, Record
+from weftgrad.tensor.arguments import check_choice, to_int
+from weftgrad.tensor.ops.pooling import Pooling
+from weftgrad.tensor.promotion import as_float, concrete
+
+VANISHING = 1e-200  # A squared length below this is taken for 0, well before it would underflow.
+NEGLIGIBLE = 1e-14  # Relative to the whole, this much is rounding error.
+SMALLEST_GAP = 1e-9  # Singular values that are relatively closer are taken to be equal.
+MOST_SWEEPS = 60
+# Where convergence cannot be watched: sweeps for each doubling of the columns. Tight clusters of
+# singular values are the slowest case known, and take about 3.
+SWEEPS_PER_DOUBLING = 4
+
+
+class LinearAlgebra(Pooling):
+    def newton_schulz(self, steps: int, params: Sequence[float], eps: float = 1e-7) -> Self:
+        """Pushes the singular values towards 1, as the Muon optimiser does.
+
+        After dividing by the Frobenius norm, each step is x = sum(params[i] * (x @ x.T)^i @ x).
+        """
+        rows, columns = self._matrix_shape("newton_schulz")
+        if not params or to_int(steps) < 0:
+            raise ShapeError(f"newton_schulz needs steps >= 0 and params, not {steps} and {params}")
+        if rows > columns:  # This makes x @ x.T the smaller of the two products.
+            return self._mirrored().newton_schulz(steps, params, eps)._mirrored()
+        wide, dtype = self._widened()
+        x = self._result(wide)
+        x = (x / (x.norm(axis=(-2, -1), keepdim=True) + eps)).cast(dtype)
+        for _ in range(steps):
+            powers = [x @ x._mirrored()]
+            while len(powers) < len(params) - 1:
+                powers.append(powers[-1] @ powers[0])
+            terms = [power * factor for power, factor in zip(powers, params[1:], strict=False)]
+            x = x * params[0] + sum(terms[1:], terms[0]) @ x if terms else x * params[0]
+        return x
+
+    def qr(self, mode: str = "complete") -> tuple[Self, Self]:
+        """Orthogonal Q and upper triangular R with Q @ R = self. Q is square unless "reduced"."""
+        check_choice("qr's mode", mode, ("complete", "reduced"))
+        rows, columns = self._matrix_shape("qr")
+        x, scale, dtype = self._scaled()
+        q, r = x._householder(rows if mode == "complete" else min(rows, columns))
+        return q.cast(dtype), (r * scale).cast(dtype)
+
+    def svd(self, full_matrices: bool = True) -> tuple[Self, Self, Self]:
+        """U, S and Vh with U @ diag(S) @ Vh = self. The singular values S are in falling order.
+
+        Where it can, this computes at the call, so as to stop once it has converged. Under TinyJit
+        or vmap it takes as many steps as the slowest matrices need. The vectors of a repeated
+        singular value have no derivative, so a gradient through them is NaN, as in torch.
+        """
+        rows, columns = self._matrix_shape("svd")
+        if rows < columns:
+            v, values, uh = self._mirrored().svd(full_matrices)
+            return uh._mirrored(), values, v._mirrored()
+        x, scale, dtype = self._scaled()
+        v, values = x.detach()._jacobi()
+        repeated = (~values._are_distinct()).sum(-2, keepdim=True) > 1
+        # No gradient passes through the iteration. Each refinement makes the error in v, as a
+        # function of x, quadratically smaller, so after two its first three derivatives are right.
+        v = x._refined(x._refined(v, values), values)
+        stretched = x @ v
+        lengths = (values > NEGLIGIBLE).where(stretched.norm(axis=-2), 0)
+        values = values + (lengths - lengths.detach())
+
+        # Dividing the columns by their lengths would fail for those of length 0.
+        u, r = stretched._householder(rows if full_matrices else columns)
+        backwards = (r.diagonal(0, -2, -1) < 0).pad((0, u.shape[-1] - columns)).unsqueeze(-2)
+        u, values = backwards.where(-u, u), values * scale.squeeze(-1)
+        u, v = (vectors._without_derivative(repeated) for vectors in (u, v))
+        return u.cast(dtype), values.cast(dtype), v._mirrored().cast(dtype)
+
+    def _matrix_shape(self, name: str) -> tuple[int, int]:
+        if self.ndim < 2:
+            raise ShapeError(f"{name} needs at least two axes, but the shape is {self.shape}")
+        return to_int(self.shape[-2]), to_int(self.shape[-1])
+
+    def _mirrored(self) -> Self:
+        return self.transpose(-2, -1)
+
+    def _identity(self, rows: int, columns: int) -> Self:
+        """One for each matrix of this tensor."""
+        return self.eye(rows, columns, self.dtype).expand(*self.shape[:-2], rows, columns)
+
+    def _scaled(self) -> tuple[Self, Self, DType]:
+        """Each matrix in float64 over its largest element, that divisor, and the result's dtype."""
+        x = self.cast(float64)
+        largest = x.detach().norm(math.inf, (-2, -1), keepdim=True)
+        scale = largest.eq(0).where(1, largest)
+        return x / scale, scale, concrete(as_float(self.dtype))
+
+    def _householder(self, kept: int) -> tuple[Self, Self]:
+        """The first `kept` columns of Q and rows of R, by one reflection for each column."""
+        rows, columns = self.shape[-2:]
+        row = self.arange(rows).unsqueeze(1)
+        r, k, mirrors = self, self.const(0, row.dtype), []
+        for _ in range(min(rows - 1, columns)):
+            k = k.contiguous()
+            column = (row >= k).where(r._taken(-1, k.expand(*self.shape[:-1], 1)), 0)
+            mirrors.append(column._mirror_onto(row.eq(k)))
+            r, k = r._reflected(mirrors[-1]), k + 1
+        q = self._identity(rows, kept)
+        for mirror in reversed(mirrors):
+            q = q._reflected(mirror)
+        return q, r[..., :kept, :].triu()
+
+    def _mirror_onto(self, axis: Self) -> Self:
+        """The normal, of length sqrt(2), of a mirror that takes this column onto a unit vector."""
+        squared = self.square().sum(-2, keepdim=True)
+        along = axis.where(self, 0).sum(-2, keepdim=True)
+        vanishes = squared < VANISHING
+        length = vanishes.where(1, squared).sqrt()
+        length = (along < 0).where(-length, length)  # Of two mirrors, the one that cannot cancel.
+        normal = axis.where(self + length, self) * (length * (length + along)).rsqrt()
+        return vanishes.where(0, normal).contiguous()
+
+    def _reflected(self, mirror: Self) -> Self:
+        return (self - mirror * (mirror._mirrored() @ self)).contiguous()
+
+    def _jacobi(self) -> tuple[Self, Self]:
+        """V and S of a tall matrix, by rotating pairs of its columns until all are orthogonal.
+
+        The columns meet as in a round-robin tournament, so that each round is one batch.
+        """
+        *batch, _, size = self.shape
+        if size < 2:
+            return self._identity(size, size), self.norm(axis=-2)
+        # Two factorisations leave a square whose columns are far closer to orthogonal, without
+        # which an ill-conditioned matrix takes several times as many sweeps.
+        start, upper = self._householder(size)[1]._mirrored()._householder(size)
+        # Each line is a column of that square, and then the column of V that turns with it.
+        count = size + size % 2
+        lines = upper.cat(start._mirrored(), dim=-1).pad((0, 0, 0, count - size))
+        seats = self._tensor([0, count - 1, *range(1, count - 1)])
+        is_eager = lines._is_readable()
+        enough = SWEEPS_PER_DOUBLING * (count - 1).bit_length() + 3
+        for _ in range(MOST_SWEEPS if is_eager else enough):
+            for _ in range(count - 1):
+                lines = lines._rotated(size)[..., seats, :].contiguous()
+                if is_eager:
+                    lines.realize()
+            if is_eager and not lines[..., :size]._is_skewed(NEGLIGIBLE).any().item():
+                break
+        square, vh = lines[..., :size, :].split(size, -1)
+        failed = square._is_skewed(NEGLIGIBLE * 100)
+        values, order = failed.where(math.nan, square).norm(axis=-1).sort(descending=True)
+        order = order.unsqueeze(-1).expand(*batch, size, size)
+        return failed.where(math.nan, vh)._taken(-2, order)._mirrored(), values
+
+    def _is_readable(self) -> bool:
+        """False in a jitted or a mapped function, where there are no values yet."""
+        try:
+            self.numpy()
+        except (JitError, TransformError):
+            return False
+        return True
+
+    def _rotated(self, width: int) -> Self:
+        """Turns each line and its opposite so that their first `width` elements are orthogonal."""
+        own, other = self[..., :width], self.flip(-2)[..., :width]
+        squared, overlap = ((own * x).sum(-1, keepdim=True) for x in (own, other))
+        # Both lines of a pair use the first one's numbers, and turn in opposite directions.
+        half = self.shape[-2] // 2
+        gap, overlap = (squared.flip(-2) - squared)[..., :half, :], overlap[..., :half, :] * 2
+        radius = (gap.square() + overlap.square()).sqrt()
+        tangent: Self = (radius < VANISHING**0.5).where(0, overlap / (gap + radius.copysign(gap)))
+        tangent = tangent.cat(-tangent.flip(-2), dim=-2)
+        return (self - self.flip(-2) * tangent) * (tangent.square() + 1).rsqrt()
+
+    def _is_skewed(self, tolerance: float) -> Self:
+        """For each matrix, whether some rows are not yet orthogonal. NaN would get no better."""
+        lengths = self.norm(axis=-1, keepdim=True)
+        allowed = (lengths + lengths._mirrored()) * lengths.max(-2, keepdim=True) * tolerance
+        return ((self @ self._mirrored()).triu(1).abs() > allowed).any((-2, -1), keepdim=True)
+
+    def _are_distinct(self) -> Self:
+        """For each pair of these singular values."""
+        gaps = self.unsqueeze(-1) - self.unsqueeze(-2)
+        return gaps.abs() > self[..., None, :1] * SMALLEST_GAP
+
+    def _without_derivative(self, columns: Self) -> Self:
+        """The same values. A gradient that enters these columns becomes NaN, unless it is 0."""
+        flags = columns.pad((0, self.shape[-1] - columns.shape[-1]))._value.expand(self.shape)
+
+        def pullback(gradients: Sequence[Record | None]) -> list[Record | None]:
+            return [g and (flags & g.ne(0)).where(math.nan, g) for g in gradients]
+
+        return self._result(Call([self._value], 1, pullback).returned(0, self._value))
+
+    def _refined(self, v: Self, values: Self) -> Self:
+        """A step of Newton's method towards the v that gives self @ v orthogonal columns."""
+        stretched = self @ v
+        overlaps = stretched._mirrored() @ stretched
+        squared = overlaps.diagonal(0, -2, -1).unsqueeze(-2)
+        gaps = squared - squared._mirrored()
+        distinct = values._are_distinct()
+        turn = distinct.where(overlaps / distinct.where(gaps, 1), 0)
+        return v + v @ (turn + turn @ turn / 2)

@@ -1,0 +1,210 @@
+"""Tensor methods that copy elements to new places: padding, repeating and joining.
+
+Unlike a view, the result has a Storage of its own, also where nothing moves.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Self
+
+from weftgrad.errors import ShapeError
+from weftgrad.ir.dtype import Number, int32, int64
+from weftgrad.ir.graph.primitives import Concat
+from weftgrad.ir.index import Size, high, low
+from weftgrad.lazy.record import Record, positions
+from weftgrad.tensor.arguments import (
+    Axes,
+    Ints,
+    at_least,
+    check_choice,
+    to_axis,
+    to_int,
+    to_shape,
+    to_size,
+    unpacked,
+)
+from weftgrad.tensor.core import Core
+from weftgrad.tensor.ops.views import Views
+from weftgrad.tensor.promotion import concrete, promote, weakfloat
+
+Widths = Sequence[tuple[Size, Size]]
+
+
+class Movement(Views):
+    # ---- Padding ----
+
+    def pad(self, padding: Sequence[Any], mode: str = "constant", value: Number = 0.0) -> Self:
+        """Takes (before, after) or None for each axis, or a flat list that starts at the last axis.
+
+        A negative amount cuts. `mode` is constant, reflect, replicate or circular.
+        """
+        check_choice("pad's mode", mode, ("constant", "reflect", "replicate", "circular"))
+        if not any(item is None or isinstance(item, Sequence) for item in padding):
+            if len(padding) % 2 or len(padding) > 2 * self.ndim:
+                raise ShapeError(f"shape {self.shape} needs two numbers an axis, not {padding}")
+            pairs = list(zip(padding[::2], padding[1::2], strict=True))[::-1]
+            padding = [None] * (self.ndim - len(pairs)) + pairs
+        asked = self._pairs(padding, [(0, 0)] * self.ndim)
+        grown = tuple((_positive_part(a), _positive_part(b)) for a, b in asked)
+        cuts = [(_positive_part(-a), _positive_part(-b)) for a, b in asked]
+        if not all(at_least(n + a + b, 0) for n, (a, b) in zip(self.shape, asked, strict=True)):
+            raise ShapeError(f"padding {tuple(asked)} cuts more than there is of {self.shape}")
+
+        if mode == "constant":
+            dtype = self._value.dtype
+            if not dtype.is_float and not float(value).is_integer():
+                dtype = concrete(weakfloat)
+            return self._result(self._value.cast(dtype).pad(grown, value))._cut(cuts)
+        # As in torch, what wraps around is what is left after cutting. A mirror sees all of it.
+        x = self.clone()._cut(cuts) if mode == "circular" else self.clone()
+        for axis, (before, after) in enumerate(grown):
+            x = x._extend(axis, before, after, mode)
+        return x if mode == "circular" else x._cut(cuts)
+
+    def pad_to(self, shape: Any = (), *more: Any, value: Number = 0.0) -> Self:
+        """Pads the end of each axis up to this size. None leaves an axis as it is."""
+        given = unpacked((shape, *more))
+        added = [0 if n is None else n - old for n, old in zip(given, self.shape, strict=False)]
+        if len(given) != self.ndim or not all(at_least(to_size(n), 0) for n in added):
+            raise ShapeError(f"cannot pad {self.shape} to {given}")
+        return self.pad([(0, n) for n in added], value=value)
+
+    def _cut(self, widths: Widths) -> Self:
+        if all(width == (0, 0) for width in widths):
+            return self
+        kept = [(a, n - b) for n, (a, b) in zip(self.shape, widths, strict=True)]
+        return self.shrink(kept).clone()
+
+    def _extend(self, axis: int, before: Size, after: Size, mode: str) -> Self:
+        if before == after == 0:
+            return self
+        n = self.shape[axis]
+        limit = {"reflect": n - 1, "circular": n, "replicate": before + after}[mode]
+        if not (at_least(n, 1) and at_least(limit, before) and at_least(limit, after)):
+            raise ShapeError(f"cannot {mode}-pad an axis of size {n} by ({before}, {after})")
+        if mode == "reflect":
+            head, tail = self._slice(axis, before, before, -1), self._slice(axis, n - 2, after, -1)
+        elif mode == "circular":
+            head, tail = self._slice(axis, n - before, before), self._slice(axis, 0, after)
+        else:
+            head = self._slice(axis, 0, 1).repeat_interleave(before, axis)
+            tail = self._slice(axis, n - 1, 1).repeat_interleave(after, axis)
+        return head.cat(self, tail, dim=axis)
+
+    # ---- Repeating ----
+
+    def repeat(self, repeats: Any = (), *more: Any) -> Self:
+        """Tiles the whole tensor this many times along each axis."""
+        counts = to_shape((repeats, *more))
+        if len(counts) < self.ndim:
+            raise ShapeError(f"shape {self.shape} needs a count for every axis, not {counts}")
+        pairs = list(zip(counts, (1,) * (len(counts) - self.ndim) + self.shape, strict=True))
+        spread = self._value.reshape(tuple(size for _, n in pairs for size in (1, n)))
+        tiled = spread.expand(tuple(itertools.chain(*pairs)))
+        return self._result(tiled.reshape(tuple(count * n for count, n in pairs)))
+
+    def repeat_interleave(self, repeats: Size, dim: int | None = None) -> Self:
+        """Repeats each element where it stands. With no `dim`, the result is flat."""
+        x = self.flatten() if dim is None or not self.ndim else self
+        after = to_axis(dim or 0, x.shape) + 1
+        shape = (*x.shape[:after], *to_shape([repeats]), *x.shape[after:])
+        return x.unsqueeze(after).expand(shape).flatten(after - 1, after).clone()
+
+    def meshgrid(self, *others: Self, indexing: str = "ij") -> tuple[Self, ...]:
+        """Each vector repeated along the others' axes. "xy" swaps the first two axes."""
+        check_choice("meshgrid's indexing", indexing, ("ij", "xy"))
+        vectors = _listed(self, others)
+        for vector in vectors:
+            if vector.ndim > 1:
+                raise ShapeError(f"meshgrid takes vectors and scalars, not shape {vector.shape}")
+        axes = list(range(len(vectors)))
+        if indexing == "xy":
+            axes[:2] = axes[:2][::-1]
+        shape = [vectors[i].numel() for i in axes]
+        trailing = [(1,) * (len(axes) - axis - 1) for axis in axes]
+        lines = [v.reshape(v.numel(), *ones) for v, ones in zip(vectors, trailing, strict=True)]
+        return tuple(line.expand(shape).clone() for line in lines)
+
+    # ---- Joining ----
+
+    def cat(self, *others: Self, dim: int = 0) -> Self:
+        """Joins tensors along an axis that they have."""
+        tensors = _listed(self, others)
+        if not tensors[0].ndim:
+            raise ShapeError("cannot join tensors of shape (): use stack")
+        dtype = concrete(promote(*(t.dtype for t in tensors)))
+        parts = tuple(t._value.cast(dtype) for t in tensors)
+        joined = Concat(tuple(part.hole for part in parts), to_axis(dim, tensors[0].shape))
+        result: Self = tensors[0]._result(Record(joined, parts), *tensors)
+        return result
+
+    def stack(self, *others: Self, dim: int = 0) -> Self:
+        """Joins tensors of one shape along a new axis."""
+        first, *rest = _listed(self, others)
+        for other in rest:
+            if other.shape != first.shape:
+                raise ShapeError(f"cannot stack shapes {first.shape} and {other.shape}")
+        result: Self = first.unsqueeze(dim).cat(*(t.unsqueeze(dim) for t in rest), dim=dim)
+        return result
+
+    def roll(self, shifts: Ints, dims: Axes = None) -> Self:
+        """Shifts elements towards the end, and around. With no `dims`, as if it were flat."""
+        amounts, axes = unpacked([shifts]), unpacked([0 if dims is None else dims])
+        if len(amounts) != len(axes):
+            raise ShapeError(f"roll needs as many shifts as dims, not {shifts} and {dims}")
+        x = self.flatten() if dims is None or not self.ndim else self
+        for amount, dim in zip(map(to_int, amounts), axes, strict=True):
+            axis, length = x._axis_to_cut(dim)
+            if length and (moved := amount % length):
+                head, tail = x.split([length - moved, moved], axis)
+                x = tail.cat(head, dim=axis)
+        return x.reshape(self.shape).clone()
+
+    # ---- Diagonals and triangles ----
+
+    def diag(self, diagonal: int = 0) -> Self:
+        """A matrix with this vector on a diagonal, or a copy of this matrix's diagonal."""
+        if self.ndim == 2:
+            return self.diagonal(diagonal).clone()
+        if self.ndim != 1:
+            raise ShapeError(f"diag takes a vector or a matrix, not shape {self.shape}")
+        diagonal = to_int(diagonal)
+        rows = self.pad((max(-diagonal, 0), max(diagonal, 0)))
+        square = rows.unsqueeze(1).expand(-1, rows.shape[0])
+        return self._result(square._diagonal_numbers().eq(diagonal).where(square._value, 0))
+
+    def triu(self, diagonal: Size = 0) -> Self:
+        """Zeroes what is below this diagonal of the last two axes."""
+        return self._triangle(diagonal, upper=True)
+
+    def tril(self, diagonal: Size = 0) -> Self:
+        """Zeroes what is above this diagonal of the last two axes."""
+        return self._triangle(diagonal, upper=False)
+
+    def _triangle(self, diagonal: Size, upper: bool) -> Self:
+        if self.ndim < 2:
+            raise ShapeError(f"a triangle needs at least two axes, but the shape is {self.shape}")
+        limit = to_size(diagonal)
+        numbers = self._diagonal_numbers(limit)
+        return self._result((numbers >= limit if upper else numbers <= limit).where(self._value, 0))
+
+    def _diagonal_numbers(self, compared_with: Size = 0) -> Record:
+        """Each element's column minus its row, in a dtype that also holds `compared_with`."""
+        sizes = (*self.shape[-2:], compared_with)
+        dtype = int32 if all(low(n) > int32.min and high(n) < int32.max for n in sizes) else int64
+        row, column = (positions(self.shape, self.ndim - i, dtype) for i in (2, 1))
+        return column - row
+
+
+def _positive_part(size: Size) -> Size:
+    return 0 if high(size) <= 0 or not at_least(size, 0) else size
+
+
+def _listed(first: Any, others: Sequence[Any]) -> tuple[Any, ...]:
+    """Accepts `a.cat(b)`, `Tensor.cat(a, b)` and `Tensor.cat([a, b])`."""
+    tensors = unpacked((first, *others))
+    if not tensors or not all(isinstance(t, Core) for t in tensors):
+        raise TypeError("expected one or more tensors; give any options as keywords, as in `dim=0`")
+    return tensors

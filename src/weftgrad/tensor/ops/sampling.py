@@ -1,0 +1,57 @@
+"""Random draws that need sorting: permutations, and samples by weight."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Self
+
+from weftgrad.errors import ShapeError
+from weftgrad.ir.dtype import float64, int32, int64
+from weftgrad.tensor.arguments import at_least, to_int
+from weftgrad.tensor.ops.indexing import Indexing
+from weftgrad.tensor.promotion import DTypeLike, dtypes, to_dtype
+
+
+class Sampling(Indexing):
+    @classmethod
+    def randperm(
+        cls, n: int, device: str | None = None, dtype: DTypeLike | None = None, **options: Any
+    ) -> Self:
+        """0 to n - 1 in random order: the order that sorts n keys of 64 bits, which hardly tie."""
+        wanted = to_dtype(dtype or dtypes.default_int)
+        if to_int(n) - 1 > wanted.max:
+            raise OverflowError(f"randperm up to {n} does not fit {wanted}")
+        keys = cls.randint(n, low=int(int64.min), high=2**63, dtype=int64, device=device)
+        return cls._create(keys.argsort()._value.cast(wanted), keys.device, **options)
+
+    def multinomial(self, num_samples: int = 1, replacement: bool = False) -> Self:
+        """Draws positions along the last axis, in proportion to these weights.
+
+        Weights that cannot give that many draws raise, when the result is computed.
+        """
+        count = to_int(num_samples)
+        needed = 1 if replacement else count
+        if self.ndim not in (1, 2) or count < 1 or not at_least(self.shape[-1], needed):
+            how = "with" if replacement else "without"
+            raise ShapeError(f"cannot draw {count} {how} replacement by weights of {self.shape}")
+        weights = self.detach().cast(float64)._checked_weights(needed)
+        if replacement:
+            bounds = weights.cumsum(-1)
+            draws = self.rand(*self.shape[:-1], count, dtype=float64, device=self.device)
+            return bounds.searchsorted(draws * bounds[..., -1:], right=True)
+        # A race: each position waits an exponential time at its weight's rate, and the first win.
+        speeds = (weights > 0).where(weights / -weights.rand_like().log(), -1)
+        return speeds.argmax(-1, keepdim=True) if count == 1 else speeds.topk(count)[1]
+
+    def _checked_weights(self, needed: int) -> Self:
+        """With even weights in each row that is wrong, so that what is drawn stays in range."""
+        is_bad = (~((self >= 0) & (self < math.inf))).any(-1, keepdim=True)
+        is_sparse = (self > 0).sum(-1, keepdim=True) < needed
+        faults = [
+            fault.cast(int32)._checked(1, message=f"multinomial's weights {rule}")
+            for fault, rule in (
+                (is_bad, "must be finite and not negative"),
+                (is_sparse, f"need at least {needed} above 0 in each row"),
+            )
+        ]
+        return (faults[0] + faults[1]).eq(0).where(self, 1)

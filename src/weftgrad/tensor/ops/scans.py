@@ -1,0 +1,128 @@
+"""Tensor methods that run along an axis: cumulative operations, sorting and searching."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Self
+
+from weftgrad.errors import ShapeError
+from weftgrad.ir.dtype import UNSIGNED, DType, bool_, uint8, widened
+from weftgrad.ir.expr import Bitcast, Op
+from weftgrad.ir.graph.primitives import Argsort, Detach, Gather, Recurrence, Scan, position_type
+from weftgrad.ir.index import Size, high, prod
+from weftgrad.lazy.record import Record, apply, full, positions
+from weftgrad.tensor.arguments import at_least, to_axis, to_size
+from weftgrad.tensor.ops.reductions import Reductions
+from weftgrad.tensor.promotion import DTypeLike, as_float, concrete, promote, sum_type, to_dtype
+
+
+class Scans(Reductions):
+    def _along(self, axis: int) -> tuple[Record, int]:
+        """The values and the axis. A scalar acts as one element, until `_restored` undoes that."""
+        return self._value.reshape(self.shape or (1,)), to_axis(axis, self.shape)
+
+    def _restored(self, value: Record) -> Self:
+        return self._result(value if self.ndim or value.shape != (1,) else value.reshape(()))
+
+    def _scan(self, combiner: Op, axis: int, dtype: DType) -> Self:
+        x, axis = self._along(axis)
+        if dtype is bool_:
+            combiner = Op.MAX if combiner is Op.ADD else Op.MIN
+        wide = x.cast(dtype).cast(widened(dtype))
+        return self._restored(apply(Scan, [wide], combiner, axis).cast(dtype))
+
+    def cumsum(self, axis: int = 0, dtype: DTypeLike | None = None) -> Self:
+        """Running sums, with the dtype that `sum` would give."""
+        x, along = self._along(axis)
+        return self._scan(Op.ADD, axis, to_dtype(dtype or sum_type(x.dtype, high(x.shape[along]))))
+
+    def cumprod(self, axis: int = 0, dtype: DTypeLike | None = None) -> Self:
+        return self._scan(Op.MUL, axis, to_dtype(dtype or self.dtype))
+
+    def _running_extreme(self, combiner: Op, axis: int) -> tuple[Self, Self]:
+        x, axis = self._along(axis)
+        wide = x.cast(widened(x.dtype))
+        is_best = wide.eq(apply(Scan, [wide], combiner, axis)) | wide.ne(wide)
+        turn = positions(x.shape, axis, position_type(x.shape[axis]))
+        return self._picked(x, apply(Scan, [is_best.where(turn, 0)], Op.MAX, axis), axis)
+
+    def _picked(self, x: Record, index: Record, axis: int) -> tuple[Self, Self]:
+        return self._restored(apply(Gather, [x, index], axis)), self._restored(index)
+
+    def cummax(self, axis: int = 0) -> tuple[Self, Self]:
+        """The largest element so far, and its last position. A NaN wins from there on."""
+        return self._running_extreme(Op.MAX, axis)
+
+    def cummin(self, axis: int = 0) -> tuple[Self, Self]:
+        """Running minima, and where each was found."""
+        return self._running_extreme(Op.MIN, axis)
+
+    def logcumsumexp(self, axis: int = 0) -> Self:
+        """Sums relative to the largest element so far, so that nothing overflows or vanishes."""
+        (x, axis), dtype = self._along(axis), concrete(as_float(self.dtype))
+        x = x.cast(widened(dtype))
+        peak = apply(Scan, [apply(Detach, [x])], Op.MAX, axis)
+        peak = (peak.unary(Op.ABS) < math.inf).where(peak, 0)
+        decay = (peak.shifted(axis, 1, 0) - peak).binary(Op.MIN, 0).unary(Op.EXP)
+        total = apply(Recurrence, [(x - peak).unary(Op.EXP), decay], axis)
+        return self._restored((total.unary(Op.LOG) + peak).cast(dtype))
+
+    # ---- Sorting ----
+
+    def _ranked(self, dim: int, descending: bool, count: Size | None = None) -> tuple[Self, Self]:
+        x, axis = self._along(dim)
+        keys = _sort_keys(x).unary(Op.NOT) if descending else _sort_keys(x)
+        order = apply(Argsort, [keys], axis, x.shape[axis] if count is None else count)
+        return self._picked(x, order, axis)
+
+    def sort(self, dim: int = -1, descending: bool = False) -> tuple[Self, Self]:
+        """The values and their positions. Equal ones keep their order, and NaN is the largest."""
+        return self._ranked(dim, descending)
+
+    def argsort(self, dim: int = -1, descending: bool = False) -> Self:
+        """The positions that `sort` gives."""
+        return self._ranked(dim, descending)[1]
+
+    def topk(
+        self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True
+    ) -> tuple[Self, Self]:
+        """The first `k` of `sort`. They are in order whatever `sorted_` is."""
+        (x, axis), count = self._along(dim), to_size(k)
+        if not (at_least(count, 0) and at_least(x.shape[axis], count)):
+            raise ShapeError(f"cannot take the top {k} along axis {dim} of shape {self.shape}")
+        return self._ranked(dim, largest, count)
+
+    def searchsorted(self, values: Any, right: bool = False, side: str | None = None) -> Self:
+        """Where each of `values` would go in this tensor's ascending last axis.
+
+        That is before its equals, or with `right` after them. Other axes must match.
+        """
+        if side not in (None, "left", "right") or (right and side == "left"):
+            raise ValueError(f"side is 'left' or 'right', not {side!r} with right={right}")
+        values, rows = self._tensor(values), self.shape[:-1]
+        if not self.ndim or (rows and values.shape[:-1] != rows):
+            raise ShapeError(f"cannot search rows of shape {self.shape} for {values.shape}")
+        dtype = concrete(promote(self.dtype, values._value.dtype))
+        keys, wanted = (_sort_keys(x._value.cast(dtype)) for x in (self, values))
+        wanted = wanted.reshape(wanted.shape if rows else (prod(wanted.shape),))
+
+        # A binary search, which settles one bit of each answer at a time.
+        length, before = self.shape[-1], Op.LE if right or side == "right" else Op.LT
+        found = full(wanted.shape, 0, position_type(2 * length))
+        for bit in reversed(range(high(length).bit_length())):
+            trial = found + (1 << bit)
+            passed = apply(Gather, [keys, trial - 1], len(rows)).binary(before, wanted)
+            found = ((trial <= length) & passed).where(trial, found)
+        return self._result(found.reshape(values.shape), values)
+
+
+def _sort_keys(x: Record) -> Record:
+    """Unsigned integers that are in the same order as the values."""
+    if x.dtype.kind in ("bool", "uint"):
+        return x.cast(uint8) if x.dtype is bool_ else x
+    unsigned, sign = UNSIGNED[x.dtype.bitsize], 1 << x.dtype.bitsize - 1
+    if x.dtype.is_int:
+        return x.cast(unsigned).binary(Op.XOR, sign)
+    bits = apply(Bitcast, [x], unsigned)
+    keys = (bits > sign).where(bits.unary(Op.NOT), bits | sign)  # The two zeros get one key.
+    return x.ne(x).where(unsigned.max, keys)

@@ -1,0 +1,147 @@
+"""Gather and scatter: reading and writing along one axis, at places that a tensor names.
+
+An index outside [0, size) raises when it is computed, as negative ones do in torch. With CHECK=0 it
+reads 0 and writes nothing.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+from weftgrad.errors import DTypeError, ShapeError
+from weftgrad.ir.dtype import DType, Number, bool_, int32, int64, widened
+from weftgrad.ir.expr import Op
+from weftgrad.ir.graph.primitives import Gather, Scatter, position_type
+from weftgrad.ir.graph.views import with_axis
+from weftgrad.ir.index import Size
+from weftgrad.lazy.checks import checked
+from weftgrad.lazy.record import Record, apply, full, positions
+from weftgrad.tensor.arguments import at_least, check_choice, to_axis, to_size
+from weftgrad.tensor.core import Core
+from weftgrad.tensor.ops.scans import Scans
+
+BAD_CLASS = "the class index {index} is out of bounds for {size} classes"
+_COMBINERS = {"sum": Op.ADD, "prod": Op.MUL, "mean": Op.ADD, "amax": Op.MAX, "amin": Op.MIN}
+_ON_BOOL = {Op.ADD: Op.MAX, Op.MUL: Op.MIN}
+
+
+class Scattering(Scans):
+    def _checked(self, size: Size, **options: Any) -> Self:
+        """The same indices. Computing anything from them raises if one is out of range."""
+        return self._result(checked(self._value, size, **options))
+
+    def _lined_up(self, dim: int, index: Self) -> tuple[Self, int]:
+        """The part of this tensor that `index` covers, and the axis. A scalar gets an axis."""
+        axis = to_axis(dim, self.shape)
+        if not index.dtype.is_int:
+            raise DTypeError(f"an index must hold integers, not {index.dtype}")
+        x = self if self.ndim else self.reshape(1)
+        covered = with_axis(index.shape, axis, x.shape[axis])
+        if max(index.ndim, 1) != x.ndim or not all(map(at_least, x.shape, covered)):
+            given = f"indices of shape {index.shape}"
+            raise ShapeError(f"{given} do not fit {self.shape} along axis {dim}")
+        return x if covered == x.shape else x.shrink_to(covered), axis
+
+    def _taken(self, axis: int, index: Self) -> Self:
+        """`gather`, for indices that fit and need no checking."""
+        return self._result(apply(Gather, [self._value, index._value], axis % self.ndim), index)
+
+    def gather(self, dim: int, index: Self) -> Self:
+        """out[i, j] = self[index[i, j], j] for dim 0, and so on."""
+        index = self._tensor(index)
+        source, axis = self._lined_up(dim, index)
+        index = index._checked(source.shape[axis])
+        if not index.ndim:
+            return source._taken(axis, index.reshape(1)).reshape(())
+        return source._taken(axis, index)
+
+    def scatter(self, dim: int, index: Self, src: Any, reduce: str | None = None) -> Self:
+        """A copy with out[index[i, j], j] = src[i, j] for dim 0, and so on. The last write stays.
+
+        `src` may be a number. With `reduce` as "add" or "multiply", it is += or *= instead.
+        """
+        names = {None: None, "add": "sum", "multiply": "prod"}
+        if reduce not in names:
+            raise DTypeError(f"scatter's reduce is None, 'add' or 'multiply', not {reduce!r}")
+        return self._scatter(dim, index, src, names[reduce], include_self=True)
+
+    def scatter_reduce(
+        self, dim: int, index: Self, src: Self, reduce: str, include_self: bool = True
+    ) -> Self:
+        """Like `scatter`, folding what lands on one element by sum, prod, mean, amax or amin.
+
+        Without `include_self`, an element's old value counts only if nothing lands on it.
+        """
+        check_choice("scatter_reduce's reduce", reduce, _COMBINERS)
+        return self._scatter(dim, index, src, reduce, include_self)
+
+    def _scatter(
+        self, dim: int, index: Self, src: Any, reduce: str | None, include_self: bool
+    ) -> Self:
+        index, dtype = self._tensor(index), self._value.dtype
+        if not isinstance(src, Core):
+            src = self.full(index.shape, src, dtype)
+        if src._value.dtype is not dtype:
+            raise DTypeError(f"cannot scatter {src.dtype} into {dtype}")
+        result = self.clone()
+        target, axis = result._lined_up(dim, index)
+        shape = index.shape or (1,)
+        values = src if src.ndim else src.reshape(1)
+        if values.ndim != len(shape) or not all(map(at_least, values.shape, shape)):
+            raise ShapeError(f"cannot scatter values of shape {src.shape} by indices {index.shape}")
+        old, new = target._value, values.shrink_to(shape)._value
+        places = checked(index._value, target.shape[axis]).reshape(shape)
+        if reduce is None:
+            written = apply(Scatter, [old, places, new], axis, None)
+        else:
+            written = _folded_into(old, places, new, axis, reduce, include_self)
+        part = self._result(written, index, src)
+        if target is result:
+            return part
+        target.assign(part)
+        return result.clone()
+
+    def one_hot(self, num_classes: int) -> Self:
+        """Along a new last axis: 1 at each element's class, and 0 elsewhere."""
+        if not self.dtype.is_int:
+            raise DTypeError(f"one_hot takes integers, not {self.dtype}")
+        classes = to_size(num_classes)
+        if not at_least(classes, 0):
+            raise ShapeError(f"one_hot needs the number of classes, not {num_classes}")
+        labels = self._checked(classes, message=BAD_CLASS)
+        return self._result(labels._is_class(classes).cast(int32))
+
+    def _is_class(self, classes: Size) -> Record:
+        """Along a new last axis: whether each element is that class."""
+        shape = (*self.shape, classes)
+        fits = self._value.dtype.max <= int32.max and position_type(classes) is int32
+        labels = self._value.cast(int32 if fits else int64).reshape((*self.shape, 1))
+        return labels.expand(shape).eq(positions(shape, self.ndim, labels.dtype))
+
+
+def _folded_into(
+    old: Record, index: Record, new: Record, axis: int, reduce: str, include_self: bool
+) -> Record:
+    def scatter(into: Record, values: Record, combiner: Op | None) -> Record:
+        return apply(Scatter, [into, index, values.expand(index.shape)], axis, combiner)
+
+    combiner, dtype = _COMBINERS[reduce], old.dtype
+    if dtype is bool_:
+        if reduce == "mean":
+            raise DTypeError(f"scatter_reduce cannot take a mean of {dtype}")
+        combiner = _ON_BOOL.get(combiner, combiner)
+    working = int64 if reduce == "mean" and dtype.is_int and dtype.bitsize < 64 else widened(dtype)
+    total = old.cast(working)
+    if not include_self:
+        total = scatter(total, total.like(_neutral(combiner, working)), None)
+    total = scatter(total, new.cast(working), combiner)
+    if reduce == "mean":
+        counts = full(old.shape, int(include_self), position_type(index.shape[axis] + 1))
+        counts = scatter(counts, counts.like(1), Op.ADD).binary(Op.MAX, 1).cast(working)
+        mean = total / counts
+        total = mean if dtype.is_float else (mean * counts > total).where(mean - 1, mean)
+    return total.cast(dtype)
+
+
+def _neutral(combiner: Op, dtype: DType) -> Number:
+    return {Op.ADD: 0, Op.MUL: 1, Op.MAX: dtype.min, Op.MIN: dtype.max}[combiner]

@@ -1,0 +1,223 @@
+"""Tensor methods that give views: they share the Storage, so a write to one is seen by all.
+
+Each gives a new Tensor, even where it has nothing to change.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Self
+
+from weftgrad.errors import ShapeError
+from weftgrad.ir.graph.views import Expand, Unfold
+from weftgrad.ir.index import Shape, Size, ceil_div, divide_exactly, prod
+from weftgrad.lazy.record import apply
+from weftgrad.tensor.arguments import (
+    Axes,
+    Ints,
+    at_least,
+    broadcasts_to,
+    to_axes,
+    to_axis,
+    to_int,
+    to_shape,
+    to_size,
+    unpacked,
+)
+from weftgrad.tensor.core import Core
+from weftgrad.tensor.formulas import parse_rearrange
+
+Pairs = Sequence[tuple[Size, Size] | None]
+
+
+class Views(Core):
+    # ---- Another shape ----
+
+    def reshape(self, shape: Any = (), *more: Any) -> Self:
+        """One size may be -1, to be inferred. None keeps the size of that axis."""
+        given = unpacked((shape, *more))
+        kept = [self.shape[i] if n is None and i < self.ndim else n for i, n in enumerate(given)]
+        return self._view(self._value.reshape(_inferred(self.shape, kept)))
+
+    def view(self, shape: Any = (), *more: Any) -> Self:
+        """The same as `reshape`."""
+        return self.reshape(shape, *more)
+
+    def squeeze(self, dim: Axes = None) -> Self:
+        """Drops the axes of size 1 among `dim`, by default among all."""
+        axes = to_axes(dim, self.shape)
+        return self.reshape([n for i, n in enumerate(self.shape) if n != 1 or i not in axes])
+
+    def unsqueeze(self, dim: int) -> Self:
+        axis = to_axis(dim, self.shape, extra=1)
+        return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
+        """Merges the axes from `start_dim` to `end_dim`, both included."""
+        first, stop = to_axis(start_dim, self.shape), to_axis(end_dim, self.shape) + 1
+        if first >= stop:
+            raise ShapeError(f"cannot flatten {self.shape} from axis {start_dim} back to {end_dim}")
+        return self.reshape(*self.shape[:first], prod(self.shape[first:stop]), *self.shape[stop:])
+
+    def unflatten(self, dim: int, sizes: Sequence[Size]) -> Self:
+        """Splits an axis. One of `sizes` may be -1."""
+        axis = to_axis(dim, self.shape)
+        parts = _inferred(self.shape[axis : axis + 1], sizes)
+        if not self.ndim or prod(parts) != self.shape[axis]:
+            raise ShapeError(f"cannot unflatten axis {dim} of {self.shape} into {sizes}")
+        return self.reshape(*self.shape[:axis], *parts, *self.shape[axis + 1 :])
+
+    def expand(self, shape: Any = (), *more: Any) -> Self:
+        """Repeats axes of size 1, and adds leading axes. -1 or None keeps a size."""
+        given = unpacked((shape, *more))
+        if len(given) < self.ndim:
+            raise ShapeError(f"cannot expand {self.shape} to {given}, which has fewer axes")
+        old = (1,) * (len(given) - self.ndim) + self.shape
+        sizes = to_shape([old[i] if n is None or n == -1 else n for i, n in enumerate(given)])
+        if not broadcasts_to(old, sizes):
+            raise ShapeError(f"cannot expand {self.shape} to {given}: only a size of 1 can grow")
+        x = self if old == self.shape else self.reshape(old)
+        return x._view(apply(Expand, [x._value], sizes))
+
+    # ---- Another order ----
+
+    def permute(self, order: Any = (), *more: Any) -> Self:
+        axes = tuple(to_axis(i, self.shape) for i in unpacked((order, *more)))
+        return self._view(self._value.permute(axes))
+
+    def transpose(self, dim0: int = 1, dim1: int = 0) -> Self:
+        a, b = to_axis(dim0, self.shape), to_axis(dim1, self.shape)
+        return self.permute([b if i == a else a if i == b else i for i in range(self.ndim)])
+
+    @property
+    def T(self) -> Self:
+        """The first two axes swapped. A vector or a scalar stays as it is."""
+        return self.transpose() if self.ndim > 1 else self.reshape(self.shape)
+
+    def _move_axis(self, axis: int, to: int) -> Self:
+        return self._view(self._value.move_axis(axis % self.ndim, to % self.ndim))
+
+    def flip(self, axis: Ints, *more: int) -> Self:
+        x = self
+        for i in to_axes(unpacked((axis, *more)), self.shape):
+            x = x._slice(i, x.shape[i] - 1, x.shape[i], -1)
+        return self._own_view(x)
+
+    def rearrange(self, formula: str, **sizes: Size) -> Self:
+        """Splits, reorders and merges axes by name: `rearrange("b (h w) -> h b w", h=2)`."""
+        before, after = parse_rearrange(formula, self.shape)
+        names = list(itertools.chain(*before))
+        for name in sizes.keys() - set(names):
+            raise ShapeError(f"a size is given for {name!r}, which is not in {formula!r}")
+        known = dict(zip(sizes, to_shape(list(sizes.values())), strict=True))
+        for group, size in zip(before, self.shape, strict=True):
+            unknown = [name for name in group if name not in known]
+            given = prod(known[name] for name in group if name in known)
+            if len(unknown) == 1 and given != 0:
+                rest = divide_exactly(size, given)
+            else:
+                rest = 1 if not unknown and given == size else None
+            if rest is None:
+                problem = f"an axis of {size} does not split into {group} given the sizes {sizes}"
+                raise ShapeError(f"cannot rearrange {self.shape} by {formula!r}: {problem}")
+            known |= dict.fromkeys(unknown, rest)
+        split = self.reshape([known[name] for name in names])
+        moved = split.permute([names.index(name) for name in itertools.chain(*after)])
+        return moved.reshape([prod(known[name] for name in group) for group in after])
+
+    # ---- Some of the elements ----
+
+    def _slice(self, axis: int, start: Size, count: Size, step: int = 1) -> Self:
+        """This very tensor, if that is all of it."""
+        if (start, count, step) == (0, self.shape[axis], 1):
+            return self
+        return self._view(self._value.slice(axis, start, count, step))
+
+    def _own_view(self, view: Self) -> Self:
+        """Never this very tensor, whose `grad` and `requires_grad` the caller would then share."""
+        return self._view(self._value) if view is self else view
+
+    def _pairs(self, pairs: Pairs, absent: Sequence[tuple[Size, Size]]) -> list[tuple[Size, Size]]:
+        well_formed = all(p is None or (isinstance(p, Sequence) and len(p) == 2) for p in pairs)
+        if len(pairs) != self.ndim or not well_formed:
+            raise ShapeError(f"shape {self.shape} needs a pair or None for each axis, not {pairs}")
+        given = (pair or default for pair, default in zip(pairs, absent, strict=True))
+        return [(to_size(a), to_size(b)) for a, b in given]
+
+    def shrink(self, pairs: Pairs) -> Self:
+        """Keeps [start, stop) of each axis. None keeps all of it."""
+        x, shape = self, self.shape
+        for axis, (start, stop) in enumerate(self._pairs(pairs, [(0, n) for n in shape])):
+            if not (at_least(start, 0) and at_least(stop, start) and at_least(shape[axis], stop)):
+                raise ShapeError(f"cannot shrink {shape} to {pairs}: out of bounds on axis {axis}")
+            x = x._slice(axis, start, stop - start)
+        return self._own_view(x)
+
+    def shrink_to(self, shape: Any = (), *more: Any) -> Self:
+        """Keeps the start of each axis. None keeps all of it."""
+        return self.shrink([None if n is None else (0, n) for n in unpacked((shape, *more))])
+
+    def split(self, sizes: Ints, dim: int = 0) -> tuple[Self, ...]:
+        """Into parts of these sizes, or of this size but for a smaller last one."""
+        axis, length = self._axis_to_cut(dim)
+        if isinstance(sizes, Sequence):
+            counts = list(map(to_int, sizes))
+        else:
+            size = to_int(sizes)
+            counts = [min(size, length - i) for i in range(0, max(length, 1), max(size, 1))]
+        if sum(counts) != length or min(counts, default=0) < 0:
+            raise ShapeError(f"cannot split axis {dim} of {self.shape} into parts of {sizes}")
+        parts = zip(itertools.accumulate(counts, initial=0), counts, strict=False)
+        return tuple(self._own_view(self._slice(axis, start, count)) for start, count in parts)
+
+    def chunk(self, chunks: int, dim: int = 0) -> list[Self]:
+        """At most `chunks` parts of equal size, but for a smaller last one."""
+        if to_int(chunks) < 1:
+            raise ShapeError(f"cannot cut {self.shape} into {chunks} chunks")
+        _, length = self._axis_to_cut(dim)
+        return list(self.split(to_int(ceil_div(length, to_int(chunks))) or [0] * chunks, dim))
+
+    def _axis_to_cut(self, dim: int) -> tuple[int, int]:
+        """The axis and its length."""
+        if not self.ndim:
+            raise ShapeError(f"cannot cut shape () along axis {dim}: it has no axes")
+        axis = to_axis(dim, self.shape)
+        return axis, to_int(self.shape[axis])
+
+    def unfold(self, dim: int, size: int, step: int) -> Self:
+        """Windows of `size` along `dim`, `step` apart, each along a new last axis."""
+        x = self if self.ndim else self.reshape(1)
+        axis, size, step = to_axis(dim, x.shape), to_int(size), to_int(step)
+        if step < 1 or size < 0 or not at_least(x.shape[axis], size):
+            asked = f"windows of {size}, {step} apart"
+            raise ShapeError(f"cannot take {asked}, on axis {dim} of {self.shape}")
+        windows = x._view(apply(Unfold, [x._value], axis, size, step, 1))
+        return windows if self.ndim else windows._slice(0, 0, 1).reshape(size)
+
+    def diagonal(self, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Self:
+        """The elements at i along `dim1` and i + offset along `dim2`, as a new last axis."""
+        a, b = to_axis(dim1, self.shape), to_axis(dim2, self.shape)
+        if a == b:
+            raise ShapeError(f"a diagonal of {self.shape} needs two axes, not {dim1} and {dim2}")
+        others = [i for i in range(self.ndim) if i not in (a, b)]
+        rows, columns, offset = to_int(self.shape[a]), to_int(self.shape[b]), to_int(offset)
+        row, column = max(-offset, 0), max(offset, 0)
+        count = max(0, min(rows - row, columns - column))
+        flat = self.permute(*others, a, b).flatten(-2)
+        return flat._slice(len(others), row * columns + column if count else 0, count, columns + 1)
+
+
+def _inferred(shape: Shape, given: Sequence[Any]) -> Shape:
+    """`given`, with the size that makes room for all of `shape` in place of a -1."""
+    sizes = list(map(to_size, given))
+    if sizes.count(-1) == 1:
+        known = prod(n for n in sizes if n != -1)
+        missing = None if known == 0 else divide_exactly(prod(shape), known)
+        if missing is None:
+            raise ShapeError(f"cannot reshape {shape} to {tuple(given)}: no size fits for -1")
+        sizes[sizes.index(-1)] = missing
+    if not all(at_least(n, 0) for n in sizes):
+        problem = "only one size may be -1, and none less"
+        raise ShapeError(f"cannot reshape {shape} to {tuple(given)}: {problem}")
+    return tuple(sizes)

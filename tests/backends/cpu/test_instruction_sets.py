@@ -1,0 +1,100 @@
+"""Every target gets vector code. It is cross-compiled, so any machine checks them all."""
+
+import re
+
+import numpy as np
+import pytest
+from kernel_support import generated_kernels
+from support import check, close, normal, supported_isas
+
+from weftgrad import Context, Tensor
+from weftgrad.backends.cpu.codegen import compile_object, parse, target_machine
+from weftgrad.backends.cpu.pool import pool_source
+from weftgrad.backends.cpu.processor import BASELINES, host
+from weftgrad.codegen.passes import Options, lower
+from weftgrad.codegen.render.llvm.cpu import render
+from weftgrad.errors import DeviceError
+
+# Instructions on whole registers of float32.
+MULTIPLY_ADD = {
+    "avx512": r"vfn?madd\d+ps\s.*zmm",
+    "avx2": r"vfn?madd\d+ps\s.*ymm",
+    "sse2": r"mulps\s.*xmm",
+    "neon": r"fmla\s+v\d+\.4s",
+}
+ADD = {
+    "avx512": r"vaddps\s.*zmm",
+    "avx2": r"vaddps\s.*ymm",
+    "sse2": r"addps\s.*xmm",
+    "neon": r"fadd\s+v\d+\.4s",
+}
+SCALAR_MULTIPLY = r"(mulss|madd\d+ss)\s|(fmul|fmadd)\s+s\d"
+CALL = r"\s(callq?|blr?)\s"
+
+
+def assembly(tensor, isa):
+    processor = BASELINES[isa]
+    target, machine = processor.target(cores=4), target_machine(processor)
+    kernels = [lower(k, target, Options(verify=True)) for k in generated_kernels(tensor, target)]
+    return "\n".join(machine.emit_assembly(parse(render(k), processor)) for k in kernels)
+
+
+@pytest.mark.parametrize("isa", BASELINES)
+def test_matmul_keeps_a_tile_of_vector_accumulators(isa):
+    code = assembly(Tensor(normal(192, 128)) @ Tensor(normal(128, 192)), isa)
+    assert len(re.findall(MULTIPLY_ADD[isa], code)) >= 8
+    assert not re.search(SCALAR_MULTIPLY, code) and not re.search(CALL, code)
+
+
+@pytest.mark.parametrize("isa", BASELINES)
+def test_exp_is_a_vector_polynomial(isa):
+    code = assembly((Tensor(normal(4096)) + 1).exp(), isa)
+    assert len(re.findall(MULTIPLY_ADD[isa], code)) >= 5
+    assert not re.search(SCALAR_MULTIPLY, code) and not re.search(CALL, code)
+
+
+@pytest.mark.parametrize("isa", BASELINES)
+def test_a_row_sum_adds_vectors(isa):
+    code = assembly(Tensor(normal(64, 1024)).sum(1), isa)
+    assert len(re.findall(ADD[isa], code)) >= 2 and not re.search(CALL, code)
+
+
+@pytest.mark.parametrize("isa", BASELINES)
+def test_the_pool_compiles(isa):
+    assert compile_object(pool_source(isa), BASELINES[isa]).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("isa", supported_isas())
+def test_each_instruction_set_at_hand_gives_the_same_result(isa):
+    a, b = normal(37, 50), normal(50, 29)
+    with Context(CPU_ISA=isa):
+        close((Tensor(a) @ Tensor(b)).abs().sum(1), abs(a @ b).sum(1))
+
+
+@pytest.mark.parametrize("isa", sorted(BASELINES.keys() - supported_isas()))
+def test_one_that_the_processor_lacks_is_refused(isa):
+    message = f"CPU_ISA={isa}, but this processor has {host('native').isa}"
+    with Context(CPU_ISA=isa), pytest.raises(DeviceError, match=message):
+        (Tensor([1.0]) + 1).realize()
+
+
+MERGES = {
+    "or": lambda a, b: a & ~3 | b & 3,
+    "sum": lambda a, b: (a >> 2 << 2) + b % 4,
+    "xor": lambda a, b: (a ^ b) & ~3 ^ b,
+}
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int32", "int64", "float32"])
+@pytest.mark.parametrize("name", MERGES)
+def test_merged_bits_chosen_against_their_own_operand(name, dtype):
+    """LLVM gives a masked vpternlog the wrong table, so none may appear, whatever runs the test."""
+    bits = dtype.replace("float", "int")
+    a, b = np.random.default_rng(0).integers(0, 999, (2, 64)).astype(bits)
+    x, y, holds = Tensor(a), Tensor(b), normal(64) > 0
+    merged, want = MERGES[name](x, y).bitcast(dtype), MERGES[name](a, b)
+    for other, values in ((x, a), (y, b)):
+        for step in (1, -1):
+            chosen = Tensor(holds).where(*(merged, other.bitcast(dtype))[::step]).bitcast(bits)
+            assert not re.search(r"vpternlog.*\{%k\d\}$", assembly(chosen, "avx512"), re.MULTILINE)
+            check(chosen, np.where(holds, *(want, values)[::step]))

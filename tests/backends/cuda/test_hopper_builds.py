@@ -1,0 +1,64 @@
+"""What ptxas makes of the Hopper kernels at real sizes. `tools/build_for_hopper.py` does more."""
+
+import re
+from dataclasses import replace
+
+import pytest
+from kernel_support import generated_kernels
+
+pytest.importorskip("cuda.bindings")
+
+from weftgrad import Tensor, dtypes
+from weftgrad.backends.cuda.compiler import Compiler
+from weftgrad.backends.emulator.targets import TARGETS
+from weftgrad.codegen.passes import Options, lower
+from weftgrad.codegen.render.c.dialects import CUDA
+from weftgrad.codegen.render.c.kernel import render
+from weftgrad.ir.kernel.cost import estimate
+
+H100 = replace(TARGETS["sm_90"], cores=132)
+
+
+def empty(*shape):
+    return Tensor.empty(*shape, dtype=dtypes.bfloat16).realize()
+
+
+def attention(features):
+    q, k, v = (empty(2, heads, 4000, features) for heads in (16, 4, 4))
+    y = q.scaled_dot_product_attention(k, v, is_causal=True, enable_gqa=True)
+    return Tensor.cat(*(x.flatten() for x in y.gradient(q, k, v, gradient=empty(*y.shape))))
+
+
+def sources(tensor):
+    kernels = generated_kernels(tensor, H100)
+    texts = [render(lower(kernel, H100, Options(verify=True)), CUDA) for kernel in kernels]
+    return [text for text in texts if "wgmma" in text]
+
+
+CASES = {
+    "square": (lambda: empty(4096, 4096) @ empty(4096, 4096), 1),
+    "layer": (lambda: (empty(8000, 768) @ empty(3072, 768).T + empty(3072)).gelu(), 1),
+    "attention 64": (lambda: attention(64), 3),
+    "attention 128": (lambda: attention(128), 3),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_no_spills_and_no_notes(name):
+    make, count = CASES[name]
+    logs = [Compiler(90, is_specific=True).report(source, name) for source in sources(make())]
+    assert len(logs) == count
+    for log in logs:
+        assert " 0 bytes spill stores" in log and not re.search(r"C75\d\d", log), log
+
+
+def test_a_note_from_ptxas_becomes_a_warning():
+    (source,) = sources(empty(256, 256) @ empty(256, 256))
+    with pytest.warns(RuntimeWarning, match=r"will be slow: \(C75"):
+        Compiler(90, is_specific=True).image(source.replace("wgmma_wait<0>();", ""), "hasty")
+
+
+def test_the_cost_of_a_persistent_kernel():
+    (kernel,) = generated_kernels(CASES["square"][0](), H100)
+    cost = estimate(kernel)
+    assert cost.ops == pytest.approx(2 * 4096**3, rel=0.01) and cost.touched == 3 * 2 * 4096**2

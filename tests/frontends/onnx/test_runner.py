@@ -1,0 +1,337 @@
+"""Calls of a model: inputs, dynamic shapes, control flow, functions, and the JIT."""
+
+import gc
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from onnx_support import assert_matches, model_of, normal, reference, runner_of
+
+from weftgrad import GlobalCounters, Tensor, TinyJit, dtypes
+from weftgrad.errors import DTypeError, ShapeError
+from weftgrad.frontends.onnx.interpreter import Interpreter
+from weftgrad.frontends.onnx.replay import STEADY_CALLS
+from weftgrad.runtime.executable import Executable
+
+LINEAR = "(float[n, 32] x) => (float[n, 16] y) { y = MatMul(x, w) }"
+
+
+@pytest.fixture
+def walks(monkeypatch):
+    """Has an item for each time that Python goes through a model."""
+    made, start = [], Interpreter.__init__
+    monkeypatch.setattr(Interpreter, "__init__", lambda *given: made.append(start(*given)))
+    return made
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """The names of the kernels that run."""
+    names, begin = [], Executable.begin
+
+    def noting(self, *given):
+        names.extend(map(self.name_of, self.steps))
+        return begin(self, *given)
+
+    monkeypatch.setattr(Executable, "begin", noting)
+    return names
+
+
+def test_importing_weftgrad_imports_nothing_of_onnx():
+    code = "import sys, weftgrad.nn; print([m for m in sys.modules if 'onnx' in m])"
+    code += "; import weftgrad.nn.onnx; print('onnx' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout == "[]\nFalse\n"
+
+
+def test_it_describes_its_inputs_and_outputs():
+    runner = runner_of(model_of(LINEAR, w=normal(32, 16)))
+    (spec,) = runner.graph_inputs.values()
+    assert (spec.shape, spec.dtype, runner.graph_outputs) == (("n", 32), dtypes.float32, ("y",))
+
+
+@pytest.mark.parametrize(
+    "inputs, error, message",
+    [
+        ({}, ShapeError, r"'x' is missing: .* takes x: float32\[n, 32\]"),
+        ({"z": normal(2, 32)}, ShapeError, "no input is named 'z', and 'x' is missing"),
+        ({"x": normal(2, 31)}, ShapeError, r"'x' must be float32\[n, 32\], not float32\[2, 31\]"),
+        ({"x": normal(32)}, ShapeError, r"'x' must be .*, not float32\[32\]"),
+        ({"x": np.ones((2, 32))}, DTypeError, "'x' must be .*, not float64"),
+        ({"x": "text"}, DTypeError, "the input 'x': cannot make a tensor"),
+        ([normal(2, 32)], DTypeError, "a dict by name"),
+    ],
+)
+def test_wrong_inputs(inputs, error, message):
+    with pytest.raises(error, match=message):
+        runner_of(model_of(LINEAR, w=normal(32, 16)))(inputs)
+
+
+def test_integers_are_widened_and_never_narrowed():
+    runner = runner_of(model_of("(int64[n] a, int8[n] b) => (y) { y = Neg(a) }"))
+    small = np.int8([1])
+    y = runner({"a": Tensor([7]), "b": small})["y"]
+    assert (y.dtype, y.tolist()) == (dtypes.int64, [-7])
+    with pytest.raises(DTypeError, match="'b' must be int8"):
+        runner({"a": [7], "b": [300]})
+
+
+def test_an_error_names_the_node_and_the_dimensions_that_clash():
+    runner = runner_of(model_of("(float[n] a, float[n] b) => (y) { y = Add(a, b) }"))
+    with pytest.raises(ShapeError, match=r"n is 2 in 'a' but 3 in 'b'.* at Add node 'y'"):
+        runner({"a": normal(2), "b": normal(3)})
+
+
+def test_operands_of_different_types_are_not_promoted():
+    runner = runner_of(model_of("(float[2] a, int64[2] b) => (y) { y = Add(a, b) }"))
+    with pytest.raises(DTypeError, match=r"one dtype: float32\[2\], int64\[2\]"):
+        runner({"a": normal(2), "b": [1, 2]})
+
+
+def test_an_input_with_an_initializer_is_optional():
+    model = model_of("(float[300] a, float[300] b) => (y) { y = Add(a, b) }", b=normal(300))
+    runner, a = runner_of(model), normal(300, seed=1)
+    assert list(runner.graph_inputs) == ["a"]
+    for _ in range(4):
+        assert_matches(runner, model, {"a": a})
+        np.testing.assert_array_equal(runner({"a": a, "b": a})["y"].numpy(), 2 * a)
+
+
+def test_writing_to_an_output_changes_no_weight_or_input():
+    text = "(float[300] x) => (y, z) { y = Identity(w) z = Transpose(x) }"
+    runner, x = runner_of(model_of(text, w=normal(300))), Tensor.ones(300).realize()
+    for _ in range(5):
+        y, z = runner({"x": x}).values()
+        assert (y.tolist(), z.sum().item()) == (normal(300).tolist(), 300)
+        y.assign(y * 0).realize()
+        z.assign(z * 0).realize()
+
+
+def test_debug_prints_each_node(capsys):
+    runner_of(model_of(LINEAR, w=normal(32, 16)))({"x": normal(2, 32)}, debug=1)
+    assert capsys.readouterr().err == "MatMul node 'y': float32[2, 16]\n"
+
+
+@pytest.mark.parametrize("device", ["CPU:1", "EMU"])
+def test_it_moves_to_another_device(device):
+    text = """(float[n, 32] x) => (float[n, 16] y, int64[2] s) {
+        p = MatMul(x, w) y = Add(p, b) s = Shape(y) }"""
+    model = model_of(text, w=normal(32, 16), b=normal(16))
+    runner, inputs = runner_of(model), {"x": normal(2, 32)}
+    assert_matches(runner, model, inputs, calls=4)
+    assert_matches(runner.to(device), model, inputs, calls=4)
+    assert {y.device for y in runner(inputs).values()} == {device}
+
+
+# ---- The JIT ----
+
+RESHAPING = """(float[n, m, 32] x) => (float[k, 16] y) {
+    shape = Shape(x)
+    zero = Constant<value_int = 0>()
+    one = Constant<value_int = 1>()
+    n = Gather(shape, zero)
+    m = Gather(shape, one)
+    rows = Mul(n, m)
+    axes = Constant<value_ints = [0]>()
+    first = Unsqueeze(rows, axes)
+    second = Shape<start = -1>(x)
+    flat = Concat<axis = 0>(first, second)
+    matrix = Reshape(x, flat)
+    y = MatMul(matrix, w)
+}"""
+
+
+def test_changing_dimensions_are_each_replayed(walks):
+    model = model_of(RESHAPING, w=normal(32, 16))
+    runner = runner_of(model)
+    for seed in range(6):
+        if seed == 3:
+            walks.clear()
+        for n, m in (1, 3), (3, 1), (2, 5), (0, 2):
+            assert_matches(runner, model, {"x": normal(n, m, 32, seed=seed)})
+    assert not walks
+
+
+def test_many_shapes_give_no_warning_and_share_one_packed_copy():
+    weights = normal(512, 512)
+    runner = runner_of(model_of("(float[n, 512] x) => (y) { y = MatMul(x, w) }", w=weights))
+    gc.collect()
+    before = GlobalCounters.mem_used
+    for n in range(16, 28):
+        for _ in range(STEADY_CALLS + 3):
+            y = runner({"x": normal(n, 512)})["y"]
+        np.testing.assert_allclose(y.numpy(), normal(n, 512) @ weights, atol=1e-3)
+    assert 0.9 < (GlobalCounters.mem_used - before) / weights.nbytes < 1.5
+
+
+def test_the_shapes_in_steady_use_pack_no_weights(kernels):
+    runner = runner_of(
+        model_of("(float[n, 512] x) => (y) { y = MatMul(x, w) }", w=normal(512, 512))
+    )
+    for n in 128, 256:
+        packs = []
+        for _ in range(STEADY_CALLS + 3):
+            kernels.clear()
+            runner({"x": normal(n, 512)})
+            packs.append(any("pack_b" in name for name in kernels))
+        assert any(packs) and not packs[-1]
+
+
+def test_values_that_decide_shapes_are_read_on_every_call():
+    text = """(float[6] x, int64[2] shape) => (float[a, b] y, int64[1, c] places) {
+        y = Reshape(x, shape) positive = Relu(x) places = NonZero(positive) }"""
+    runner = runner_of(model := model_of(text))
+    for seed, shape in enumerate([[2, 3]] * 4 + [[3, 2], [6, 1]]):
+        assert_matches(runner, model, {"x": normal(6, seed=seed), "shape": np.array(shape)})
+
+
+def test_it_runs_within_a_jitted_function():
+    runner = runner_of(model := model_of(RESHAPING, w=normal(32, 16)))
+    doubled = TinyJit(lambda x: runner({"x": x})["y"] * 2)
+    for seed in range(4):
+        x = normal(2, 2, 32, seed=seed)
+        wanted = reference(model, {"x": x})["y"] * 2
+        np.testing.assert_allclose(doubled(Tensor(x)).numpy(), wanted, atol=1e-4)
+
+
+def test_random_numbers_are_fresh_on_every_call():
+    text = """(float[4000] p) => (u, n, b, d) <float ratio = {0.75}, bool training = {1}> {
+        u = RandomUniformLike<low = 2.0, high = 4.0>(p)
+        n = RandomNormal<shape = [4000], mean = -1.0, scale = 3.0>()
+        b = Bernoulli(p)
+        d = Dropout(p, ratio, training)
+    }"""
+    runner, seen = runner_of(model_of(text)), set()
+    for _ in range(5):
+        u, n, b, d = (y.numpy() for y in runner({"p": np.full(4000, 0.25, "f")}).values())
+        assert 2 <= u.min() < 2.1 and 3.9 < u.max() <= 4 and set(d) == set(b) == {0, 1}
+        assert (n.mean(), n.std()) == pytest.approx((-1, 3), abs=0.2)
+        assert (b.mean(), d.mean()) == pytest.approx((0.25, 0.25), abs=0.03)
+        seen |= {y.tobytes() for y in (u, n, b, d)}
+    assert len(seen) == 20
+
+
+# ---- Control flow ----
+
+BRANCHES = """y = If(c) <
+    then_branch = a () => (float[3] t) { t = Add(x, x) },
+    else_branch = b () => (float[3] e) { e = Exp(x) }>"""
+
+
+def test_a_branch_that_an_input_picks_is_replayed(walks):
+    runner = runner_of(model := model_of(f"(bool c, float[3] x) => (float[3] y) {{ {BRANCHES} }}"))
+    for seed in range(10):
+        if seed == 6:
+            walks.clear()
+        assert_matches(runner, model, {"c": np.array(seed % 2 == 0), "x": normal(3, seed=seed)})
+    assert not walks
+
+
+def test_a_branch_that_data_picks_is_taken_on_every_call():
+    text = f"""(float[3] x) => (float[3] y) <float zero = {{0}}> {{
+        total = ReduceSum<keepdims = 0>(x) c = Greater(total, zero) {BRANCHES} }}"""
+    runner = runner_of(model := model_of(text))
+    for sign in 1, 1, 1, 1, -1, 1:
+        assert_matches(runner, model, {"x": np.float32([1, 2, 3]) * sign})
+
+
+def test_a_loop_runs_until_its_data_says_stop():
+    text = """(float x) => (float y, float[n] trail) <float most = {100}, bool yes = {1}> {
+        y, trail = Loop("", yes, x) <
+            body = b (int64 i, bool c, float a) => (bool again, float next, float seen) {
+                next = Add(a, a) again = Less(next, most) seen = Cast<to = 1>(i) }>
+    }"""
+    runner = runner_of(model := model_of(text))
+    for x in 30, 30, 30, 30, 1, 500:
+        assert_matches(runner, model, {"x": np.array(x, np.float32)})
+
+
+@pytest.mark.parametrize("rows, is_replayed", [(0, True), (5, True), (300, False)])
+def test_a_loop_over_a_shape_is_replayed_if_it_is_short(rows, is_replayed, walks):
+    text = """(float[n, 3] x, float[3] start) => (float[3] y, float[n, 3] sums) {
+        n = Shape<end = 1>(x)
+        trips = Squeeze(n)
+        y, sums = Loop(trips, "", start) <
+            body = b (int64 i, bool c, float[3] a) => (bool again, float[3] sum, float[3] copy) {
+                row = Gather(x, i) sum = Add(a, row) again = Identity(c) copy = Identity(sum) }>
+    }"""
+    runner = runner_of(model := model_of(text))
+    for seed in range(4):
+        walks.clear()
+        assert_matches(runner, model, {"x": normal(rows, 3, seed=seed), "start": normal(3)})
+    assert bool(walks) != is_replayed
+
+
+def test_a_long_recurrence_replays_one_step():
+    text = """(float[t, 2, 3] x, int32[2] n) => (float[t, 2, 2, 4] y, float[2, 2, 4] h) {
+        y, h = LSTM<hidden_size = 4, direction = "bidirectional">(x, w, r, "", n) }"""
+    model = model_of(text, w=normal(2, 16, 3), r=normal(2, 16, 4) / 2)
+    inputs = {"x": normal(300, 2, 3), "n": np.int32([300, 170])}
+    assert_matches(runner_of(model), model, inputs, calls=2, tolerance=1e-4)
+
+
+def test_scan_follows_its_axes_and_directions():
+    text = """(float[2] start, float[2, 4] x) => (float[2] y, float[2, 4] z) {
+        y, z = Scan(start, x) <
+            num_scan_inputs = 1, scan_input_axes = [-1], scan_input_directions = [1],
+            scan_output_axes = [1], scan_output_directions = [1],
+            body = b (float[2] a, float[2] item) => (float[2] next, float[2] out) {
+                next = Sub(item, a) out = Mul(next, start) }>
+    }"""
+    model = model_of(text)
+    assert_matches(runner_of(model), model, {"start": normal(2), "x": normal(2, 4)}, calls=4)
+
+
+def test_functions_take_attributes_defaults_and_missing_inputs():
+    text = """(float[5] x) => (float[5] y) <float top = {0.5}> {
+        a = local.outer<slope = 0.3>(x, top)
+        b = local.outer(x)
+        y = Sub(a, b)
+    }
+    <domain: "local", opset_import: ["": 18, "local": 1]>
+    outer <slope: float = 2.0> (x, top) => (y) {
+        a = local.inner<amount: float = @slope>(x)
+        y = Clip(a, "", top)
+    }
+    <domain: "local", opset_import: ["": 18]>
+    inner <amount> (x) => (y) { y = LeakyRelu<alpha: float = @amount>(x) }"""
+    x = np.float32([-2, -1, 0, 1, 2])
+    y = runner_of(model_of(text))({"x": x})["y"]
+    np.testing.assert_allclose(y.numpy(), [3.4, 1.7, 0, -0.5, -1.5], atol=1e-6)
+
+
+# ---- Attention ----
+
+
+def attention(middle, outputs="", axis=-1, **weights):
+    return model_of(
+        f"""(float[2, 3, 9, 8] q, float[2, 3, 8, 9] k, float[2, 3, 9, 8] v, float[a, b, c, d] mask)
+        => (float[e, f, g, h] y {outputs}) {{
+            s = MatMul(q, k) {middle} p = Softmax<axis = {axis}>(t) y = MatMul(p, v) }}""",
+        **{"c": np.float32(3), **weights},
+    )
+
+
+@pytest.mark.parametrize(
+    "model, is_fused",
+    [
+        (attention("u = Div(s, c) t = Add(u, mask)"), True),
+        (attention("u = Mul(c, s) t = Add(mask, u)"), True),
+        (attention("t = Add(s, mask)", axis=3), True),
+        (attention("t = Div(s, c)"), True),
+        (attention("t = Div(c, s)"), False),
+        (attention("u = Add(s, c) t = Mul(u, c)"), False),
+        (attention("t = Div(s, c)", axis=2), False),
+        (attention("t = Mul(s, c)", c=normal(3, 1, 1)), False),
+        (attention("t = Div(s, c)", outputs=", float[2, 3, 9, 9] p"), False),
+    ],
+    ids=range(9),
+)
+def test_attention_is_fused_only_where_it_is_that(model, is_fused, kernels):
+    mask = np.zeros((2, 1, 1, 9), np.float32)
+    mask[0, ..., 5:] = mask[1] = np.finfo(np.float32).min  # The second example is all padding.
+    q, k, v = normal(2, 3, 9, 8), normal(2, 3, 8, 9), normal(2, 3, 9, 8, seed=1)
+    inputs = {"q": q, "k": k, "v": v, "mask": mask}
+    assert_matches(runner_of(model), model, inputs, tolerance=1e-3)
+    assert any("attention" in name for name in kernels) == is_fused

@@ -10,7 +10,7 @@ from weftgrad import dtypes
 from weftgrad.errors import DTypeError
 from weftgrad.ir.dtype import widened
 from weftgrad.ir.expr import FALSE, TRUE, Binary, Bitcast, Cast, Const, Op, Unary, Where, const
-from weftgrad.ir.graph.primitives import Hole
+from weftgrad.ir.graph.primitives import Placeholder
 from weftgrad.ir.rewrite import rewrite, tracing_rules
 from weftgrad.ir.simplify import SIMPLIFY
 
@@ -38,10 +38,10 @@ BINARY = {
 
 
 def evaluate(node, x):
-    """With the array `x` for the Hole."""
+    """With the array `x` for the Placeholder."""
     operands = [evaluate(operand, x) for operand in node.inputs]
     match node:
-        case Hole():
+        case Placeholder():
             return x
         case Const(value, dtype):
             return np.full(x.shape, value, NUMPY[dtype])
@@ -58,7 +58,7 @@ def evaluate(node, x):
 
 def candidates(dtype):
     """Everything that a rule might match, and its near misses, as (node class, *fields)."""
-    x = Hole(dtype, ())
+    x = Placeholder(dtype, ())
     constants = [const(value, dtype) for value in edges(dtype).tolist()]
     for op, operand in itertools.product(UNARY, [x, *constants]):
         yield Unary, op, operand
@@ -104,7 +104,7 @@ def test_the_candidates_reach_every_rule():
 
 
 def test_what_must_stay():
-    x = Hole(dtypes.float32, ())
+    x = Placeholder(dtypes.float32, ())
     narrowed = x.cast(dtypes.float16).cast(dtypes.float32)
     for node in (x * 0, x - x, x / x, x + 0.0, 0 - x, x / 3, x / 2.0**-149, narrowed):
         assert rewrite(node, SIMPLIFY) is node

@@ -6,7 +6,7 @@ import pytest
 from weftgrad import GlobalCounters, Tensor
 from weftgrad.backends.cpu.memory import HostMemory
 from weftgrad.runtime import buffer
-from weftgrad.runtime.buffer import Allocator, Arena, claim
+from weftgrad.runtime.buffer import Allocator, Arena, donate_or_copy
 
 
 class CountedMemory(HostMemory):
@@ -75,10 +75,10 @@ def test_others_allocate_while_a_device_waits_for_memory(allocator):
 def test_claim_copies_only_what_someone_else_holds(allocator):
     regions = [allocator.from_host(memoryview(b"bytes"))]
     address = regions[0].address
-    claim(regions, 0)
+    donate_or_copy(regions, 0)
     assert regions[0].address == address
     other = regions[0]
-    claim(regions, 0)
+    donate_or_copy(regions, 0)
     assert regions[0].address != other.address and contents(regions[0]) == b"bytes"
 
 

@@ -5,6 +5,7 @@ import pytest
 from support import run_python
 
 from weftgrad import Context
+from weftgrad.lazy import plans
 from weftgrad.runtime import cache
 from weftgrad.support import settings
 
@@ -51,6 +52,28 @@ def test_a_plan_whose_kernels_are_gone_is_compiled_again(folder):
 def test_other_settings_do_not_meet_the_same_code(tmp_path):
     start(tmp_path)
     assert start(tmp_path, NOOPT=1)[1] > 0
+
+
+@pytest.mark.parametrize("name", ["new_folder/deep/rules.py", "backends/cpu/pool.ll"])
+def test_any_file_of_the_package_is_part_of_the_key(name, tmp_path):
+    (path := tmp_path / name).parent.mkdir(parents=True)
+    digests = []
+    for text in ("before", "after", "before"):
+        path.write_text(text)
+        (tmp_path / "__pycache__").mkdir(exist_ok=True)
+        (tmp_path / "__pycache__" / f"{len(digests)}.pyc").write_text("bytecode")
+        digests.append(cache.source_digest.__wrapped__(tmp_path))
+    assert digests[0] == digests[2] != digests[1]
+
+
+def test_a_setting_is_part_of_the_plan_key_unless_it_opts_out(monkeypatch):
+    monkeypatch.setattr(settings, "SETTINGS", dict(settings.SETTINGS))
+    assert settings.Setting("NEW", 0).affects_code
+    usual = plans._compile_settings()
+    with Context(WINO=0):
+        assert plans._compile_settings() != usual
+    with Context(TRAINING=1):
+        assert plans._compile_settings() == usual
 
 
 def test_an_unwritable_folder_only_makes_it_cold(tmp_path):

@@ -23,7 +23,7 @@ def described(call):
     except Exception as error:
         return type(error), str(error)
     order = postorder([result._value], lambda record: record.inputs)
-    ops = [(x.op, x.hole, x.buffer, [order.index(y) for y in x.inputs]) for x in order]
+    ops = [(x.op, x.placeholder, x.buffer, [order.index(y) for y in x.inputs]) for x in order]
     return ops, result.dtype, result._cell.device
 
 

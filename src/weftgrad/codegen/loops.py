@@ -155,7 +155,7 @@ def combine(combiner: Op, total: Expr, value: Expr) -> Expr:
     return total.apply(combiner, value)
 
 
-def finite_peak(peak: Expr) -> Expr:
+def finite_max(peak: Expr) -> Expr:
     """A query that has seen no key yet has a peak of -inf, which must not be subtracted."""
     return peak.eq(-math.inf).where(0, peak)
 

@@ -120,10 +120,12 @@ class Nest(Node):
     inner: Axes
     stores: tuple[Store, ...]
     # These seldom change, so a kernel that reads nothing else runs once, and not on every call.
-    steady: tuple[Buffer, ...] = ()
+    constant_inputs: tuple[Buffer, ...] = ()
 
-    def is_steady(self, value: Expr) -> bool:
-        return bool(self.steady) and value.symbols - {*find(Axis, value)} <= {*self.steady}
+    def is_constant(self, value: Expr) -> bool:
+        return bool(self.constant_inputs) and value.symbols - {*find(Axis, value)} <= {
+            *self.constant_inputs
+        }
 
     @property
     def name(self) -> str:
@@ -238,4 +240,4 @@ def coalesce(nest: Nest) -> Nest:
         for old in dict.fromkeys(fold.axes for fold in find(Fold, *stores)):
             stores = rebind(stores, old, *merge_adjacent(old, indices_in(*stores)))
     axes, mapping = merge_adjacent(nest.axes, indices_in(*stores))
-    return Nest(nest.anchor, axes, inner, substitute(stores, mapping), nest.steady)
+    return Nest(nest.anchor, axes, inner, substitute(stores, mapping), nest.constant_inputs)

@@ -67,7 +67,7 @@ class Group:
 
 
 @dataclass(eq=False)
-class Call:
+class FusedOp:
     """A fused group, ready for a template."""
 
     nest: Nest
@@ -96,7 +96,7 @@ def fuse(
     devices: Mapping[Expr, Devices],
     merge: bool,
     most_buffers: int | None = None,
-) -> list[Call]:
+) -> list[FusedOp]:
     """The calls that compute all of the lowering's buffers, each after those that it reads."""
     fuser = _Fuser(lowering, devices, most_buffers)
     for node in lowering.buffers:
@@ -115,7 +115,7 @@ def fuse(
             first = next(iter(group.members))
             communication = first if isinstance(first, Communication) else None
             nest, members = _nest(group, needed), tuple(group.members)
-            calls.append(Call(nest, devices[first], group.bases, communication, members))
+            calls.append(FusedOp(nest, devices[first], group.bases, communication, members))
             needed.update(calls[-1].reads)
     return calls[::-1]
 

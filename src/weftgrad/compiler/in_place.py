@@ -9,24 +9,24 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from weftgrad.codegen.nest import Anchor, Nest
-from weftgrad.compiler.fusion import Call
+from weftgrad.compiler.fusion import FusedOp
 from weftgrad.ir.index import Axis
 from weftgrad.ir.kernel.statements import Buffer, Load, Store
 
 _READS_ANYWHERE = Anchor.SCATTER, Anchor.ATTENTION, Anchor.CUSTOM
 
 
-def _copy(source: Buffer, to: Buffer, where: Call) -> Call:
+def _copy(source: Buffer, to: Buffer, where: FusedOp) -> FusedOp:
     i = Axis("i0", to.size)
-    return Call(Nest(Anchor.MAP, (i,), (), (Store(to, i, Load(source, i)),)), where.devices)
+    return FusedOp(Nest(Anchor.MAP, (i,), (), (Store(to, i, Load(source, i)),)), where.devices)
 
 
 def share_memory(
-    calls: Sequence[Call],
+    calls: Sequence[FusedOp],
     inputs: Collection[Buffer],
     outputs: Collection[Buffer],
     overwrites: Mapping[Buffer, Buffer],
-) -> tuple[list[Call], dict[Buffer, Buffer]]:
+) -> tuple[list[FusedOp], dict[Buffer, Buffer]]:
     """Gives the calls with copies added, and for a buffer that has moved, where it now lives."""
     writer = {buffer: i for i, call in enumerate(calls) for buffer in call.writes}
     last_read = {buffer: i for i, call in enumerate(calls) for buffer in call.reads}

@@ -7,14 +7,14 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from weftgrad.compiler.fusion import Call
+from weftgrad.compiler.fusion import FusedOp
 from weftgrad.ir.graph.exchanges import Across
 from weftgrad.ir.kernel.statements import Buffer
 
 
 def order_calls(
-    calls: Sequence[Call], outputs: Collection[Buffer], overwrites: Mapping[Buffer, Buffer]
-) -> list[Call]:
+    calls: Sequence[FusedOp], outputs: Collection[Buffer], overwrites: Mapping[Buffer, Buffer]
+) -> list[FusedOp]:
     """`overwrites` maps an output to the input whose memory it must end up in."""
     writer = {buffer: i for i, call in enumerate(calls) for buffer in call.writes}
     readers: defaultdict[Buffer, list[int]] = defaultdict(list)
@@ -46,7 +46,7 @@ def order_calls(
 
     ready = [priority(i) for i in range(len(calls)) if not needs[i]]
     heapq.heapify(ready)
-    order: dict[int, Call] = {}
+    order: dict[int, FusedOp] = {}
     while ready:
         i = heapq.heappop(ready)[-1]
         if i in order:
@@ -61,8 +61,8 @@ def order_calls(
 
 
 def _is_early(
-    call: Call,
-    calls: Sequence[Call],
+    call: FusedOp,
+    calls: Sequence[FusedOp],
     writer: Mapping[Buffer, int],
     readers: Mapping[Buffer, list[int]],
     outputs: Collection[Buffer],

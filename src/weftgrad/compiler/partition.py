@@ -19,8 +19,8 @@ from weftgrad.ir.graph.primitives import (
     Contiguous,
     Contract,
     Gather,
-    Hole,
     Overlap,
+    Placeholder,
     Recurrence,
     Reduce,
     Scan,
@@ -109,7 +109,7 @@ def choose_stored(
     inlined: dict[Expr, _Inlined] = {}
     regions: set[Expr] = set()
     for node in users:
-        if isinstance(node, Hole) or (isinstance(node, View) and node.source in regions):
+        if isinstance(node, Placeholder) or (isinstance(node, View) and node.source in regions):
             regions.add(node)  # Says where an Update writes, and has no value.
             continue
         parts = [inlined[x] for x in dict.fromkeys(operands(node)) if x not in regions]

@@ -83,8 +83,10 @@ def compile_graph(
 
     # A buffer that is written in parts, or in another's memory, is not any one kernel's result.
     excluded = {*outputs, *homes, *homes.values()}
-    steady = [inputs[slot] for slot in graph.steady] if optimize and len(targets) == 1 else []
-    steps = Steps(homes, graph.variables, targets, template, Preparation(steady, excluded))
+    constant_inputs = (
+        [inputs[slot] for slot in graph.constant_inputs] if optimize and len(targets) == 1 else []
+    )
+    steps = Steps(homes, graph.variables, targets, template, Preparation(constant_inputs, excluded))
     with watcher.stage("templates"):
         for call in calls:
             steps.add(call)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from weftgrad.codegen.nest import Anchor
-from weftgrad.compiler.fusion import Call
+from weftgrad.compiler.fusion import FusedOp
 from weftgrad.ir.kernel.statements import Buffer, Kernel
 
 # What is prepared is a second copy of the weights. For a large model, memory matters more.
@@ -14,21 +14,29 @@ PACKED_BYTES = 8  # For each weight, at worst: a float32, and room for Winograd'
 
 
 class Preparation:
-    def __init__(self, steady: Collection[Buffer], excluded: Collection[Buffer]) -> None:
+    def __init__(self, constant_inputs: Collection[Buffer], excluded: Collection[Buffer]) -> None:
         """`excluded` has the buffers that each run must write anew."""
-        self._steady, self._excluded, self._room = set(steady), excluded, MOST_BYTES
+        self._constant_inputs, self._excluded, self._room = (
+            set(constant_inputs),
+            excluded,
+            MOST_BYTES,
+        )
         self.made: set[Buffer] = set()
 
-    def worth_packing(self, call: Call) -> list[Buffer]:
+    def worth_packing(self, call: FusedOp) -> list[Buffer]:
         """What a contraction's template may count on being packed ahead of time."""
-        if not self._steady or call.nest.anchor is not Anchor.CONTRACT:
+        if not self._constant_inputs or call.nest.anchor is not Anchor.CONTRACT:
             return []
-        steady = [buffer for buffer in call.reads if buffer in self._steady]
-        return steady if PACKED_BYTES * sum(b.size for b in steady) <= self._room else []
+        constant_inputs = [buffer for buffer in call.reads if buffer in self._constant_inputs]
+        return (
+            constant_inputs
+            if PACKED_BYTES * sum(b.size for b in constant_inputs) <= self._room
+            else []
+        )
 
-    def takes(self, call: Call, kernel: Kernel, buffers: Sequence[Buffer]) -> bool:
+    def takes(self, call: FusedOp, kernel: Kernel, buffers: Sequence[Buffer]) -> bool:
         """Given what each of the kernel's arguments is part of."""
-        if not self._steady or kernel.variables:
+        if not self._constant_inputs or kernel.variables:
             return False
         pairs = list(zip(kernel.arguments, buffers, strict=True))
         reads = {buffer for argument, buffer in pairs if argument not in kernel.writes}
@@ -37,9 +45,13 @@ class Preparation:
         nbytes = sum(buffer.nbytes for buffer in writes)
         if not (is_packing or call.nest.anchor is Anchor.MAP) or nbytes > self._room:
             return False
-        if not reads or not reads <= self._steady or any(b in self._excluded for b in writes):
+        if (
+            not reads
+            or not reads <= self._constant_inputs
+            or any(b in self._excluded for b in writes)
+        ):
             return False
         self._room -= nbytes
-        self._steady |= writes
+        self._constant_inputs |= writes
         self.made |= writes
         return True

@@ -12,10 +12,10 @@ from weftgrad.ir.graph.primitives import (
     Contract,
     Empty,
     Gather,
-    Hole,
     Iota,
     Marker,
     Overlap,
+    Placeholder,
     Reduce,
     Scatter,
     Slot,
@@ -48,7 +48,7 @@ def bytes_of(node: Expr) -> Expr:
 def drop_empty_tensors(node: Expr) -> Expr | None:
     """After this, no kernel has a loop that is known to be empty."""
     if 0 in node.shape:
-        return None if isinstance(node, Slot | Hole) else Empty(node.dtype, node.shape)
+        return None if isinstance(node, Slot | Placeholder) else Empty(node.dtype, node.shape)
     match node:
         case Write() if 0 in node.new.shape:
             return node.old
@@ -119,7 +119,9 @@ def write_parts_in_place(node: Concat) -> Expr:
     start: Size = 0
     for part in node.parts:
         count = part.shape[node.axis]
-        whole = Update(whole, sliced(Hole(node.dtype, node.shape), node.axis, start, count), part)
+        whole = Update(
+            whole, sliced(Placeholder(node.dtype, node.shape), node.axis, start, count), part
+        )
         start += count
     return whole
 
@@ -160,7 +162,7 @@ def scatter_through_view(node: Update) -> Expr | None:
 
 @rule(Write)
 def store_what_is_written_to(node: Write) -> Expr | None:
-    if isinstance(node, Update) and isinstance(node.region, Hole):
+    if isinstance(node, Update) and isinstance(node.region, Placeholder):
         return node.new
     stored = isinstance(bytes_of(node.old), _STORED | Empty)
     return None if stored else node.replace(old=Contiguous(node.old))

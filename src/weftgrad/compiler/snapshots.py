@@ -15,15 +15,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from weftgrad.codegen.nest import Anchor, Axes, Nest, is_contiguous, points, position
-from weftgrad.compiler.fusion import Call
+from weftgrad.compiler.fusion import FusedOp
 from weftgrad.ir.index import Axis
 from weftgrad.ir.kernel.statements import Buffer, Load, Store
 from weftgrad.ir.node import Node, find, substitute
 
 
-def save_reads_before_writes(calls: Sequence[Call], kept: Collection[Buffer]) -> list[Call]:
+def save_reads_before_writes(calls: Sequence[FusedOp], kept: Collection[Buffer]) -> list[FusedOp]:
     """`kept` has the buffers that must keep their values, which no write can be done in."""
-    calls, result, numbers = list(calls), list[Call](), itertools.count()
+    calls, result, numbers = list(calls), list[FusedOp](), itertools.count()
     writer = {buffer: i for i, call in enumerate(calls) for buffer in call.writes}
     readers: defaultdict[Buffer, list[int]] = defaultdict(list)
     for i, call in enumerate(calls):
@@ -45,20 +45,20 @@ def save_reads_before_writes(calls: Sequence[Call], kept: Collection[Buffer]) ->
                     axes = _axes_of(load)
                     buffer = Buffer(f"saved{next(numbers)}", load.dtype, points(axes))
                     nest = Nest(Anchor.MAP, axes, (), (Store(buffer, position(axes), load),))
-                    result.append(Call(nest, calls[j].devices))
+                    result.append(FusedOp(nest, calls[j].devices))
                     saved[load], writer[buffer] = Load(buffer, position(axes)), i - 1
                 calls[j] = replace(calls[j], nest=substitute(calls[j].nest, saved))
         result.append(calls[i])
     return result
 
 
-def _takes_other_loads(call: Call, old: Buffer, new: Buffer) -> bool:
+def _takes_other_loads(call: FusedOp, old: Buffer, new: Buffer) -> bool:
     """False if it needs `old` as a whole buffer."""
     is_base = any(base is old and other is not new for other, base in call.bases.items())
     return not (is_base or call.communication or call.nest.anchor is Anchor.CUSTOM)
 
 
-def _loads_in_the_way(call: Call, old: Buffer, new: Buffer) -> list[Load]:
+def _loads_in_the_way(call: FusedOp, old: Buffer, new: Buffer) -> list[Load]:
     """All loads of `old`, except where a map reads just the element that it replaces."""
     stores = call.nest.stores if call.nest.anchor is Anchor.MAP else ()
     replaced = {store.offset for store in stores if store.buffer is new}

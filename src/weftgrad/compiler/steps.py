@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from weftgrad.codegen.nest import Anchor, Nest, Template
 from weftgrad.codegen.templates import generate
-from weftgrad.compiler.fusion import Call
+from weftgrad.compiler.fusion import FusedOp
 from weftgrad.compiler.memory import pack
 from weftgrad.compiler.preparation import Preparation
 from weftgrad.compiler.sharding.rings import Add, Move, Round, Span, rounds
@@ -35,10 +35,10 @@ class Draft(NamedTuple):
     step: Step | None  # Without its accesses. With none, it only keeps the spans' memory in use.
     spans: Sequence[Span]
     written: Sequence[bool]  # For each span.
-    call: Call | None = None
+    call: FusedOp | None = None
 
 
-def _generalize(call: Call, alignment: int) -> tuple[Nest, dict[Buffer, tuple[Buffer, int]]]:
+def _generalize(call: FusedOp, alignment: int) -> tuple[Nest, dict[Buffer, tuple[Buffer, int]]]:
     """Numbers the buffers by first use, and cuts each down to the part that is accessed.
 
     Equal layers, and equal work on different slices, then give the same nest. Also gives, for
@@ -99,7 +99,7 @@ class Steps:
     def _home(self, buffer: Buffer) -> Buffer:
         return self._homes.get(buffer, buffer)
 
-    def add(self, call: Call) -> None:
+    def add(self, call: FusedOp) -> None:
         reads, writes = ([*map(self._home, buffers)] for buffers in (call.reads, call.writes))
         for exchange in list(self._under_way):
             if exchange.result in (*reads, *writes) or exchange.source in writes:
@@ -122,15 +122,17 @@ class Steps:
                 for exchange in list(self._under_way):
                     self._advance(exchange)
 
-    def _launch(self, call: Call) -> None:
+    def _launch(self, call: FusedOp) -> None:
         number = len(self._drafts) + len(self._prepared)
         by_target: defaultdict[Target, list[tuple[int, str]]] = defaultdict(list)
         for shard, device in enumerate(call.devices):
             by_target[self._targets[device]].append((shard, device))
         for target, devices in by_target.items():
             nest, parts = _generalize(call, target.alignment)
-            if steady := self._preparation.worth_packing(call):
-                nest = nest.replace(steady=tuple(b for b in parts if parts[b][0] in steady))
+            if constant_inputs := self._preparation.worth_packing(call):
+                nest = nest.replace(
+                    constant_inputs=tuple(b for b in parts if parts[b][0] in constant_inputs)
+                )
             for kernel in self._template(nest, target):
                 # What a template adds is scratch, which needs a name of its own for each call.
                 places = [
@@ -149,7 +151,7 @@ class Steps:
         device: str,
         spans: Sequence[Span],
         shard: int = 0,
-        call: Call | None = None,
+        call: FusedOp | None = None,
     ) -> None:
         variables = tuple([self._variables.get(var, SHARD) for var in kernel.variables])
         step = Execute(

@@ -15,10 +15,10 @@ import numpy as np
 from weftgrad.errors import DTypeError, FormatError, WeftgradError
 from weftgrad.formats import signatures
 from weftgrad.ir.dtype import DType, bool_, uint8
-from weftgrad.ir.graph.primitives import Hole
+from weftgrad.ir.graph.primitives import Placeholder
 from weftgrad.lazy.record import stored
 from weftgrad.runtime.backend import Backend
-from weftgrad.runtime.buffer import Buffer, Mapped
+from weftgrad.runtime.buffer import DeviceBuffer, Mapped
 from weftgrad.runtime.device import Device
 from weftgrad.support.reading import Reader, Stream
 from weftgrad.tensor import Tensor, host
@@ -103,9 +103,11 @@ class InputFile(Reader):
         self.check_range(offset, nbytes, "a tensor")
         buffer = self._lend(offset, nbytes, dtype, Device[device])
         buffer = buffer or host.read_buffer(self, offset, nbytes, dtype, Device[device])
-        return Tensor._of(stored(buffer, Hole(dtype, tuple(shape))), device)
+        return Tensor._of(stored(buffer, Placeholder(dtype, tuple(shape))), device)
 
-    def _lend(self, offset: int, nbytes: int, dtype: DType, backend: Backend) -> Buffer | None:
+    def _lend(
+        self, offset: int, nbytes: int, dtype: DType, backend: Backend
+    ) -> DeviceBuffer | None:
         """A part of `_private`. Tensors are written in place, so each byte goes to at most one."""
         if not nbytes or dtype is bool_ or not isinstance(backend.allocator.raw, Mapped):
             return None  # A file may spell true as any byte but 0, so bools are converted.

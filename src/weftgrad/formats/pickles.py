@@ -38,7 +38,7 @@ class Name:
 
 
 @dataclass(eq=False)
-class Call:
+class Constructed:
     """An object that is made by a call, and may then be given a state and items."""
 
     function: Any = field(repr=False)
@@ -105,11 +105,11 @@ def parse(file: InputFile, stream: Stream, references: list[Reference] | None = 
             case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
                 stack.append(tuple(pop(None if name == "TUPLE" else int(name[-1]))))
             case "EMPTY_LIST" | "EMPTY_DICT" | "EMPTY_SET":
-                stack.append(Call(Name(f"builtins.{name.removeprefix('EMPTY_').lower()}")))
+                stack.append(Constructed(Name(f"builtins.{name.removeprefix('EMPTY_').lower()}")))
             case "LIST" | "DICT":
-                stack.append(Call(Name(f"builtins.{name.lower()}"), items=pop()))
+                stack.append(Constructed(Name(f"builtins.{name.lower()}"), items=pop()))
             case "FROZENSET":
-                stack.append(Call(Name("builtins.frozenset"), (tuple(pop()),)))
+                stack.append(Constructed(Name("builtins.frozenset"), (tuple(pop()),)))
             case "APPEND" | "SETITEM" | "APPENDS" | "SETITEMS" | "ADDITEMS":
                 items = pop({"APPEND": 1, "SETITEM": 2}.get(name))
                 stack[-1].items.extend(items)
@@ -118,7 +118,7 @@ def parse(file: InputFile, stream: Stream, references: list[Reference] | None = 
             case "STACK_GLOBAL":
                 stack.append(Name(".".join(pop(2))))
             case "REDUCE" | "NEWOBJ":
-                stack.append(Call(*pop(2)))
+                stack.append(Constructed(*pop(2)))
             case "BUILD":
                 state = stack.pop()
                 stack[-1].state = state
@@ -145,7 +145,7 @@ def build(
     built: dict[int, Any] = {}  # What occurs twice is made once.
 
     def value_of(node: Any, depth: int) -> Any:
-        if not isinstance(node, tuple | Name | Call | Reference):
+        if not isinstance(node, tuple | Name | Constructed | Reference):
             return node
         if depth > MOST_DEPTH:
             raise file.fault(f"its data contains itself, or is nested over {MOST_DEPTH} deep")
@@ -168,7 +168,7 @@ def build(
                 return known[name]
             case Reference(key) if resolve:
                 return resolve(inner(key))
-            case Call(function, arguments, state, items):
+            case Constructed(function, arguments, state, items):
                 constructor = inner(function)
                 options = {} if state is None else {"state": inner(state)}
                 return _filled(constructor(*inner(arguments), **options), list(map(inner, items)))

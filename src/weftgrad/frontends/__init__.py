@@ -1,1 +1,1 @@
-"""Internal. Each front end takes another library's graphs, and records them as Tensor operations."""
+"""Internal. Each front end records another library's graphs as Tensor operations."""

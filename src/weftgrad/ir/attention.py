@@ -19,18 +19,18 @@ OPERANDS = {
     "v": "je",
     "bias": "gij",  # Or a scalar.
     "upstream": "gie",  # The gradient of the output.
-    "peak": "gi",
-    "total": "gi",
-    "overlap": "gi",  # The sum over e of upstream * output.
+    "row_max": "gi",
+    "row_sum": "gi",
+    "delta": "gi",  # The sum over e of upstream * output.
 }
 
 
 class Part(StrEnum):
     OUTPUT = auto()
-    # A weight is exp(score - peak) / total. Joined into one logarithm, the two would round to
-    # the peak alone for a query whose keys are all masked with a huge number.
-    PEAK = auto()  # Each query's largest score, or 0 if it sees no key.
-    TOTAL = auto()  # 1 if it sees no key.
+    # A weight is exp(score - row_max) / row_sum. Joined into one logarithm, the two would round to
+    # the row_max alone for a query whose keys are all masked with a huge number.
+    ROW_MAX = auto()  # Each query's largest score, or 0 if it sees no key.
+    ROW_SUM = auto()  # 1 if it sees no key.
     Q_GRADIENT = auto()
     K_GRADIENT = auto()
     V_GRADIENT = auto()

@@ -14,7 +14,9 @@ from weftgrad.lazy.record import Record, apply, positions
 
 
 def attend(operands: Sequence[Record], part: Part, scale: float, causal: bool) -> Record:
-    return Record(Attention(tuple(x.hole for x in operands), part, scale, causal), tuple(operands))
+    return Record(
+        Attention(tuple(x.placeholder for x in operands), part, scale, causal), tuple(operands)
+    )
 
 
 # ---- The definition ----
@@ -42,32 +44,32 @@ def scores_of(operands: Sequence[Record], scale: float, causal: bool) -> Record:
 
 
 def softmax(scores: Record) -> tuple[Record, Record, Record]:
-    """The weights, and each query's peak and total."""
+    """The weights, and each query's row_max and row_sum."""
     last = (len(scores.shape) - 1,)
-    peak = apply(Detach, [scores.reduce(Op.MAX, last)])
-    peak = peak.eq(-math.inf).where(0, peak)
-    weights = (scores - peak.expand(scores.shape)).unary(Op.EXP)
-    total = weights.reduce(Op.ADD, last)
-    total = total.eq(0).where(1, total)
-    return weights / total.expand(scores.shape), peak, total
+    row_max = apply(Detach, [scores.reduce(Op.MAX, last)])
+    row_max = row_max.eq(-math.inf).where(0, row_max)
+    weights = (scores - row_max.expand(scores.shape)).unary(Op.EXP)
+    row_sum = weights.reduce(Op.ADD, last)
+    row_sum = row_sum.eq(0).where(1, row_sum)
+    return weights / row_sum.expand(scores.shape), row_max, row_sum
 
 
 def weights_and_slopes(op: Attention, operands: Sequence[Record]) -> tuple[Record, Record]:
     """From the backward pass's operands: the weights, and the gradient of the scores."""
     _, _, v, _, upstream, *per_query = operands
     scores = scores_of(operands, op.scale, op.causal)
-    peak, total, overlap = (x.reshape((*x.shape, 1)).expand(scores.shape) for x in per_query)
-    weights = (scores - peak).unary(Op.EXP) / total
-    return weights, weights * (einsum("gie,je->gij", upstream, v) - overlap)
+    row_max, row_sum, delta = (x.reshape((*x.shape, 1)).expand(scores.shape) for x in per_query)
+    weights = (scores - row_max).unary(Op.EXP) / row_sum
+    return weights, weights * (einsum("gie,je->gij", upstream, v) - delta)
 
 
 def define(op: Attention, operands: Sequence[Record]) -> Record:
     """What the fused kernels compute, with the scores stored. Higher derivatives go through it."""
     q, k, v = operands[:3]
     if len(operands) < len(OPERANDS):
-        weights, peak, total = softmax(scores_of(operands, op.scale, op.causal))
+        weights, row_max, row_sum = softmax(scores_of(operands, op.scale, op.causal))
         if op.part is not Part.OUTPUT:
-            return (peak if op.part is Part.PEAK else total).reshape(op.shape)
+            return (row_max if op.part is Part.ROW_MAX else row_sum).reshape(op.shape)
         result = einsum("gij,je->gie", weights, v)
     else:
         weights, slopes = weights_and_slopes(op, operands)

@@ -39,7 +39,7 @@ def checked(
     if not CHECK.value or always_fits or 0 in index.shape:
         return index
     ignored = ignored if ignored is not None and dtype.min <= ignored <= dtype.max else None
-    record = _Located(Checked(index.hole, first, size, ignored, message), (index,))
+    record = _Located(Checked(index.placeholder, first, size, ignored, message), (index,))
     place = current.describe_place() if current.describe_place else "{}:{}".format(*users_line())
     record.origin = f", at {place}"
     return record

@@ -18,13 +18,13 @@ def across_processes(value: Record, root: int | None, device: str) -> Record:
     """
     if any(scope.examples is not None for scope in current.scopes):
         raise TransformError("processes cannot communicate under vmap: return the value first")
-    if value.hole.free:
+    if value.placeholder.free:
         raise ShapeError(f"processes can only exchange fixed shapes, not {value.shape}")
     if 0 in value.shape:
-        return value.again()
+        return value.new_variable()
     trace = current.trace
     earlier = [apply(Detach, [trace.collective])] if trace and trace.collective else []
-    op = Across(value.hole, tuple(x.hole for x in earlier), root, device)
+    op = Across(value.placeholder, tuple(x.placeholder for x in earlier), root, device)
     result = Record(op, (value, *earlier))
     if trace:
         trace.collective = result

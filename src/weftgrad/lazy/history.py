@@ -8,7 +8,7 @@ History is what a gradient needs, and also what would make a loop's memory grow.
 - Otherwise `realize` drops it. Reading a value (`numpy`, `item`) keeps it, through a chain of at
   most `MOST_GENERATIONS` computed values.
 
-Either way the record's Past notes, weakly, which live tensors it depends on. A gradient that
+Either way the record's Provenance notes, weakly, which live tensors it depends on. A gradient that
 would have to cross a dropped history can then raise, rather than silently be zero.
 """
 
@@ -42,7 +42,7 @@ def users_line(depth: int = 1) -> Line:
     return frame.f_code.co_filename, frame.f_lineno
 
 
-class Past:
+class Provenance:
     __slots__ = (
         "earlier",
         "generation",
@@ -54,12 +54,12 @@ class Past:
         "spent",
     )
 
-    def __init__(self, items: Iterable[Record | Past], line: Line, realized: bool) -> None:
+    def __init__(self, items: Iterable[Record | Provenance], line: Line, realized: bool) -> None:
         self.sources: list[weakref.ref[Record]] = []
         self.owners: list[weakref.ref[Cell] | None] = []  # Known also after they are written to.
-        self.earlier: list[Past] = []
+        self.earlier: list[Provenance] = []
         for item in items:
-            if isinstance(item, Past):
+            if isinstance(item, Provenance):
                 self.earlier.append(item)
             else:
                 self.sources.append(weakref.ref(item))
@@ -70,24 +70,30 @@ class Past:
         self.spent: tuple[int, Sequence[weakref.ref[Cell] | None]] = 0, ()
 
     @classmethod
-    def after(cls, inputs: Sequence[Record], others: Iterable[Record | Past] = ()) -> Past:
+    def after(
+        cls, inputs: Sequence[Record], others: Iterable[Record | Provenance] = ()
+    ) -> Provenance:
         """Of what a jitted function computes from the current values of these tensors."""
         items = dict.fromkeys(others)
         for record in inputs:
-            if (past := record.past) is None:
+            if (provenance := record.provenance) is None:
                 items[record] = None
                 continue
             items.update(dict.fromkeys(inherited(record)))
-            if not (record.inputs or past.earlier or any(cell and cell() for cell in past.owners)):
-                record.past = None  # All that it came from is gone, as is usual for a weight.
+            if not (
+                record.inputs
+                or provenance.earlier
+                or any(cell and cell() for cell in provenance.owners)
+            ):
+                record.provenance = None  # All that it came from is gone, as is usual for a weight.
         return cls(items, users_line(depth=5), realized=True)
 
     def nearest(self) -> list[Record]:
         return [r for ref in self.sources if (r := ref()) is not None and _is_open(r)]
 
     def everything(self) -> Iterator[Record]:
-        for past in postorder([self], lambda past: past.earlier):
-            yield from past.nearest()
+        for provenance in postorder([self], lambda provenance: provenance.earlier):
+            yield from provenance.nearest()
 
     def overwritten(self) -> Iterator[Cell]:
         """The variables that it depends on by an earlier value, leaving out `earlier`."""
@@ -99,8 +105,8 @@ class Past:
 
     def involves(self, cell: Cell) -> bool:
         """Whether it depends on this cell's present value, or on one that it had."""
-        pasts = postorder([self], lambda past: past.earlier)
-        return any(weakref.ref(cell) in past.owners for past in pasts)
+        provenances = postorder([self], lambda provenance: provenance.earlier)
+        return any(weakref.ref(cell) in provenance.owners for provenance in provenances)
 
 
 def _is_tracked(record: Record) -> bool:
@@ -125,20 +131,20 @@ def is_written_weight(record: Record) -> bool:
     return type(cell) is Storage and cell.requires_grad is True and cell.version > 0
 
 
-def inherited(leaf: Record, spare: int = 0) -> list[Record | Past]:
+def inherited(leaf: Record, spare: int = 0) -> list[Record | Provenance]:
     """What a record that reads this computed one comes to depend on."""
-    items: list[Record | Past] = [leaf] if _is_open(leaf) else []
-    if (past := leaf.past) is not None:
-        nearest = past.nearest()
+    items: list[Record | Provenance] = [leaf] if _is_open(leaf) else []
+    if (provenance := leaf.provenance) is not None:
+        nearest = provenance.nearest()
         if len(nearest) > _MOST_COPIED + spare:
-            return [*items, past, *filter(_is_tracked, nearest)]
-        items += nearest + past.earlier
+            return [*items, provenance, *filter(_is_tracked, nearest)]
+        items += nearest + provenance.earlier
     return items
 
 
-def sources_of(leaf: Record) -> list[Record | Past]:
+def sources_of(leaf: Record) -> list[Record | Provenance]:
     """What a computed record depends on."""
-    return [item for item in inherited(leaf) if item is not leaf] if leaf.past else []
+    return [item for item in inherited(leaf) if item is not leaf] if leaf.provenance else []
 
 
 def settle(order: Sequence[Record], outputs: Mapping[Record, bool]) -> None:
@@ -151,7 +157,7 @@ def settle(order: Sequence[Record], outputs: Mapping[Record, bool]) -> None:
         for record in outputs:
             forget_history(record)
         return
-    bits: dict[Record | Past | Cell, int] = {}
+    bits: dict[Record | Provenance | Cell, int] = {}
     behind: dict[Record, int] = {}
     spent = 1  # The first bit: it leads to a parameter that has since been assigned.
     of_cells = 0  # The bits that say which.
@@ -169,8 +175,8 @@ def settle(order: Sequence[Record], outputs: Mapping[Record, bool]) -> None:
             for item in inherited(record, len(order)):
                 mask |= bits.setdefault(item, 2 << len(bits))
             if record.inputs:
-                generation = max(generation, record.past.generation + 1)
-            for weight in record.past.overwritten() if record.past else ():
+                generation = max(generation, record.provenance.generation + 1)
+            for weight in record.provenance.overwritten() if record.provenance else ():
                 if weight.requires_grad:
                     of_cells |= (bit := bits.setdefault(weight, 2 << len(bits)))
                     mask |= bit
@@ -191,12 +197,12 @@ def settle(order: Sequence[Record], outputs: Mapping[Record, bool]) -> None:
     for record, realized in outputs.items():
         mask = behind.get(record, 0)
         items = [x for x in _members((mask & ~of_cells) >> 1, by_bit) if x is not record]
-        record.past = Past(items, line, realized) if items or mask & of_cells else None
+        record.provenance = Provenance(items, line, realized) if items or mask & of_cells else None
         if mask & of_cells:
-            record.past.spent = (mask & of_cells) >> 1, cells
+            record.provenance.spent = (mask & of_cells) >> 1, cells
         readable = not realized and not mask & spent and generation < MOST_GENERATIONS
         if _keep_for_tracked(record, items) or (items and readable):
-            record.past.generation = generation
+            record.provenance.generation = generation
         else:
             forget_history(record)
 
@@ -207,7 +213,7 @@ def _members(mask: int, by_bit: Sequence[T]) -> Iterator[T]:
         mask &= mask - 1
 
 
-def _keep_for_tracked(record: Record, items: Iterable[Record | Past]) -> bool:
+def _keep_for_tracked(record: Record, items: Iterable[Record | Provenance]) -> bool:
     tracked = [item for item in items if isinstance(item, Record) and _is_tracked(item)]
     for source in tracked:
         storage = source.cell().storage
@@ -223,7 +229,7 @@ def reads(value: Record, source: Record) -> bool:
     def below(record: Record) -> Sequence[Record]:
         if record.serial <= source.serial or type(record.op) is Detach:
             return ()
-        return record.past.nearest() if record.past is not None else record.inputs
+        return record.provenance.nearest() if record.provenance is not None else record.inputs
 
     return source in postorder([value], below)
 
@@ -233,12 +239,12 @@ def start_training(storage: Storage) -> None:
     storage.is_trained = True
     if storage.value.buffer is not None:
         forget_history(storage.value)
-        storage.value.past = None
+        storage.value.provenance = None
 
 
 def realize_again(record: Record) -> None:
     """For `realize` on a record that an earlier read has computed."""
     if record.inputs:
-        record.past.realized, record.past.line = True, users_line()
-        if not any(map(_is_tracked, record.past.nearest())):
+        record.provenance.realized, record.provenance.line = True, users_line()
+        if not any(map(_is_tracked, record.provenance.nearest())):
             forget_history(record)

@@ -29,7 +29,7 @@ from weftgrad.ir.plan import Placement, Plan
 from weftgrad.lazy.checks import check_of, largest_distance
 from weftgrad.lazy.record import Example, Record, Unavailable
 from weftgrad.lazy.transfers import Place, devices_of, wanted_devices
-from weftgrad.runtime.buffer import Buffer
+from weftgrad.runtime.buffer import DeviceBuffer
 from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.checks import Check
 from weftgrad.runtime.device import Device
@@ -38,20 +38,7 @@ from weftgrad.runtime.interrupts import Deferred
 from weftgrad.runtime.loading import load_or_build
 from weftgrad.support import settings
 
-_compile_settings = settings.reader(
-    settings.NOOPT,
-    settings.VERIFY,
-    settings.NUM_CPU_THREADS,
-    settings.CPU_ISA,
-    settings.EMU_TARGET,
-    settings.ALLOW_TF32,
-    settings.HOPPER,
-    settings.IMAGE,
-    settings.AMD_LIFT,
-    settings.CL_THREADS,
-    settings.WINO,
-    settings.BEAM,
-)
+_compile_settings = settings.reader(*(s for s in settings.SETTINGS.values() if s.affects_code))
 MOST_VARIANTS = 32
 
 _NO_VALUES = (
@@ -71,11 +58,11 @@ _plans: Recent[tuple[Any, ...], _Entry] = Recent(512)
 
 
 @dataclass
-class Launch:
+class BoundPlan:
     """The executable's inputs are the leaves' buffers, then `scalars`."""
 
     executable: Executable
-    scalars: list[Buffer]
+    scalars: list[DeviceBuffer]
     bound: list[Bound]  # The values of its variables.
     meaning: tuple[Any, ...]  # Equal for equal graphs, whatever is compiled in or prepared.
     checks: list[Check]  # Each has a result of the executable, after those that were asked for.
@@ -88,14 +75,14 @@ class Request(NamedTuple):
     places: Sequence[Place]  # Of each output.
     placements: Sequence[Placement] | None  # Of each leaf. None if all is on one device.
     overwrites: tuple[tuple[int, int], ...] = ()
-    steady: tuple[int, ...] = ()  # The leaves that seldom change. See `Plan.prepare`.
+    constant_inputs: tuple[int, ...] = ()  # The leaves that seldom change. See `Plan.prepare`.
 
 
-def find_plan(request: Request) -> Launch:
-    order, leaves, outputs, places, placements, overwrites, steady = request
+def find_plan(request: Request) -> BoundPlan:
+    order, leaves, outputs, places, placements, overwrites, constant_inputs = request
     variables: dict[Node, Var] = {}
     key: list[Any] = [tuple(places), tuple(placements or ()), _compile_settings(), overwrites]
-    key += [unbind(leaf.hole, variables) for leaf in leaves]
+    key += [unbind(leaf.placeholder, variables) for leaf in leaves]
     key.append(None)
     number = {leaf: i for i, leaf in enumerate(leaves)}
     constants: list[Const] = []
@@ -125,7 +112,7 @@ def find_plan(request: Request) -> Launch:
     key.append(tuple([number[record] for record in outputs]))
 
     meaning = tuple(key)
-    entry = _plans.get(frozen := (meaning, steady) if steady else meaning)
+    entry = _plans.get(frozen := (meaning, constant_inputs) if constant_inputs else meaning)
     if entry is None or entry.constants != constants:
         seen = entry.constants if entry else _worth_compiling_in(order)
         fixed = [old if old is new else None for old, new in zip(seen, constants, strict=True)]
@@ -139,7 +126,7 @@ def find_plan(request: Request) -> Launch:
     else:
         changing = []
     scalars = list(map(_upload, changing, entry.scalar_devices)) if changing else []
-    return Launch(entry.executable, scalars, list(variables), (meaning, constants), checks)  # type: ignore[arg-type]
+    return BoundPlan(entry.executable, scalars, list(variables), (meaning, constants), checks)  # type: ignore[arg-type]
 
 
 @contextmanager
@@ -184,7 +171,7 @@ def graph_of(
     variables: dict[Node, Var] | None = None,
 ) -> Graph:
     """`constants` has None for each scalar that is to be an input."""
-    order, leaves, outputs, places, given, overwrites, steady = request
+    order, leaves, outputs, places, given, overwrites, constant_inputs = request
     variables = {} if variables is None else variables
     destinations = tuple(map(devices_of, places))
     placements = list(given or [Placement(destinations[0])] * len(leaves))
@@ -194,7 +181,7 @@ def graph_of(
         if checks or None in (constants or ())
         else {}
     )
-    slots = [Slot(i, *unbind(leaf.hole, variables).fields) for i, leaf in enumerate(leaves)]
+    slots = [Slot(i, *unbind(leaf.placeholder, variables).fields) for i, leaf in enumerate(leaves)]
     nodes: dict[Record, Expr] = dict(zip(leaves, slots, strict=True))
 
     def add(record: Record) -> None:
@@ -219,11 +206,11 @@ def graph_of(
     results = tuple(nodes[record] for record in (*outputs, *distances))
     numbers = tuple(variables.values())
     return Graph(
-        results, tuple(slots), numbers, overwrites, tuple(placements), destinations, steady
+        results, tuple(slots), numbers, overwrites, tuple(placements), destinations, constant_inputs
     )
 
 
-def _upload(scalar: Const, device: str) -> Buffer:
+def _upload(scalar: Const, device: str) -> DeviceBuffer:
     data = struct.pack(scalar.dtype.fmt or "f", scalar.value)
     return Device[device].allocator.from_host(memoryview(data))
 

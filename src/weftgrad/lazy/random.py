@@ -14,11 +14,11 @@ from typing import Any
 
 from weftgrad.ir.dtype import uint64
 from weftgrad.ir.expr import Op
-from weftgrad.ir.graph.primitives import Hole, Iota
+from weftgrad.ir.graph.primitives import Iota, Placeholder
 from weftgrad.ir.index import Shape, high, prod
 from weftgrad.lazy.record import Example, Record, stored
 from weftgrad.lazy.tracing import current
-from weftgrad.runtime.buffer import Buffer
+from weftgrad.runtime.buffer import DeviceBuffer
 from weftgrad.runtime.device import Device
 from weftgrad.support.locks import lock_that_forks_reset
 
@@ -56,7 +56,7 @@ class _Generator:
 generator = _Generator()
 
 
-def _uploaded(seed: int, first: int, device: str) -> Buffer:
+def _uploaded(seed: int, first: int, device: str) -> DeviceBuffer:
     return Device[device].allocator.from_host(memoryview(struct.pack("2Q", seed, first % 2**64)))
 
 
@@ -89,7 +89,7 @@ def random_bits(shape: Shape, device: str) -> Record:
     shape = (*(examples for _, examples in batches), *shape)
     count = prod(shape)
     reserved = generator.reserve(high(count))
-    state = stored(_uploaded(*reserved, device), Hole(uint64, (2,)))
+    state = stored(_uploaded(*reserved, device), Placeholder(uint64, (2,)))
     if trace := current.trace:
         trace.draws = trace.draws or Draws()
         trace.draws.add(state, reserved, high(count), device)

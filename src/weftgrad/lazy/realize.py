@@ -8,11 +8,19 @@ from typing import Any
 from weftgrad.compiler.partition import elements, is_anchor
 from weftgrad.compiler.sharding.spmd import output_placements
 from weftgrad.ir.expr import effort
-from weftgrad.ir.graph.primitives import Bundle, Detach, Hole, Identity, Iota, Marker, Transfer
+from weftgrad.ir.graph.primitives import (
+    Bundle,
+    Detach,
+    Identity,
+    Iota,
+    Marker,
+    Placeholder,
+    Transfer,
+)
 from weftgrad.ir.graph.views import Reshape, View
 from weftgrad.ir.plan import Placement
 from weftgrad.lazy import history
-from weftgrad.lazy.plans import Launch, Request, find_plan, graph_of
+from weftgrad.lazy.plans import BoundPlan, Request, find_plan, graph_of
 from weftgrad.lazy.record import Record, stored
 from weftgrad.lazy.storage import Storage, publish_writes
 from weftgrad.lazy.tracing import Computations, current
@@ -24,13 +32,15 @@ from weftgrad.lazy.transfers import (
     place_of,
     wanted_devices,
 )
-from weftgrad.runtime.buffer import Buffer, Stored
+from weftgrad.runtime.buffer import DeviceBuffer, Stored
 from weftgrad.runtime.checks import raise_failed_check
 from weftgrad.runtime.device import LOCK, Device
 from weftgrad.runtime.interrupts import Uninterrupted, deferred_if_needed
 from weftgrad.runtime.run import run
 
-DEAR = 64  # The effort per element from which a value is kept rather than computed again.
+MATERIALIZE_COST = (
+    64  # The effort per element from which a value is kept rather than computed again.
+)
 MOST_KEPT_WRITES = 8
 MOST_INLINED = 2  # Times that a dear value which no tensor holds is computed and thrown away.
 
@@ -83,7 +93,7 @@ def in_place(record: Record, placement: Placement) -> Record:
     assert record.buffer is not None
     if record.buffer.placement == placement:
         return record
-    copy = moved(stored(record.buffer, record.hole), None, placement)
+    copy = moved(stored(record.buffer, record.placeholder), None, placement)
     compute({copy: place_of(placement)}, realize=True)
     return copy
 
@@ -136,7 +146,7 @@ def pending_graph(
 
 def _prepare(
     places: dict[Record, Place], realize: bool
-) -> tuple[Launch | None, list[Buffer], list[Record], Callable[[], None]]:
+) -> tuple[BoundPlan | None, list[DeviceBuffer], list[Record], Callable[[], None]]:
     """Plans and allocates, which may take long or fail, and leaves every record's value as it is.
 
     Gives the launch, its buffers, the records that it computes, and `commit`. That cuts history and
@@ -180,14 +190,14 @@ def _prepare(
     return launch, regions, computed, commit
 
 
-def buffers_of(records: Iterable[Record]) -> list[Buffer]:
+def buffers_of(records: Iterable[Record]) -> list[DeviceBuffer]:
     """Of computed records, one for each of their devices."""
-    buffers: list[Buffer] = []
+    buffers: list[DeviceBuffer] = []
     for record in records:
         buffer: Any = record.buffer
         if buffer.pending:
             buffer.pending()
-        if type(buffer) is Buffer:
+        if type(buffer) is DeviceBuffer:
             buffers.append(buffer)
         else:
             buffers += buffer.parts
@@ -206,7 +216,9 @@ def _same_bytes(record: Record, place: Place) -> Stored | None:
         record = record.inputs[0]
     buffer = record.buffer
     is_there = (
-        isinstance(buffer, Buffer) and buffer.allocator.device == place and not buffer.is_shared
+        isinstance(buffer, DeviceBuffer)
+        and buffer.allocator.device == place
+        and not buffer.is_shared
     )
     return buffer if is_there else None
 
@@ -216,7 +228,7 @@ def _replaced_by(record: Record) -> Record | None:
     cell = record.cell()
     if isinstance(cell, Storage) and cell.value is record and cell.previous:
         old = cell.previous()
-        return old if old is not None and old.hole is record.hole else None
+        return old if old is not None and old.placeholder is record.placeholder else None
     return None
 
 
@@ -241,12 +253,12 @@ def _worth_keeping(order: Sequence[Record], roots: Collection[Record]) -> list[R
     costs: dict[Record, tuple[int, int]] = {}  # Effort, and the size of the largest source.
     frontier: set[Record] = set()  # Of the much-inlined records, those that newer ones read.
     for record in order:
-        parts = [costs.get(x) or (0, elements(x.hole)) for x in dict.fromkeys(record.inputs)]
-        cost = min(DEAR, effort(record.op) + sum(part for part, _ in parts))
+        parts = [costs.get(x) or (0, elements(x.placeholder)) for x in dict.fromkeys(record.inputs)]
+        cost = min(MATERIALIZE_COST, effort(record.op) + sum(part for part, _ in parts))
         largest = max((size for _, size in parts), default=0)
         is_dear = is_anchor(record.op) or isinstance(record.op, Transfer)
         if is_dear or isinstance(record.op, Iota):
-            cost, largest = DEAR * is_dear, elements(record.hole)
+            cost, largest = MATERIALIZE_COST * is_dear, elements(record.placeholder)
         costs[record] = cost, largest
     for record in reversed(order):
         if record.times_inlined <= MOST_INLINED or (
@@ -258,9 +270,9 @@ def _worth_keeping(order: Sequence[Record], roots: Collection[Record]) -> list[R
         if _replaced_by(record):
             return True
         cost, largest = costs[record]
-        if isinstance(record.op, View | Hole | Bundle):
+        if isinstance(record.op, View | Placeholder | Bundle):
             return False
-        if cost < DEAR or elements(record.hole) > largest:
+        if cost < MATERIALIZE_COST or elements(record.placeholder) > largest:
             return False
         return record.is_current() or record in frontier
 

@@ -1,8 +1,8 @@
 """Records: what a Tensor operation leaves behind, and what autograd walks.
 
 A record has an identity of its own, so two `ones(3)` are two variables. Its `op` is a graph node
-over Holes, which checks shapes at the user's call and is shared by every record like it. A record
-stands for one value for ever; once computed, it also holds the buffer.
+over Placeholders, which checks shapes at the user's call and is shared by every record like it. A
+record stands for one value for ever; once computed, it also holds the buffer.
 """
 
 from __future__ import annotations
@@ -14,7 +14,15 @@ from typing import Any
 
 from weftgrad.ir.dtype import DType, Number, int64, widened
 from weftgrad.ir.expr import Binary, Cast, Const, Expr, IndexValue, Op, Unary, Where, const
-from weftgrad.ir.graph.primitives import Bundle, Detach, Hole, Identity, Iota, Reduce, Returned
+from weftgrad.ir.graph.primitives import (
+    Bundle,
+    Detach,
+    Identity,
+    Iota,
+    Placeholder,
+    Reduce,
+    Returned,
+)
 from weftgrad.ir.graph.views import Expand, Pad, Permute, Reshape, Slice
 from weftgrad.ir.index import Index, Shape, Size
 from weftgrad.ir.node import ir_node, map_nested
@@ -47,28 +55,33 @@ class Record:
         "buffer",
         "differentiated",
         "dtype",
-        "hole",
         "inputs",
         "op",
         "owner",
-        "past",
+        "placeholder",
+        "provenance",
         "serial",
         "shape",
         "times_inlined",
     )
 
-    def __init__(self, op: Expr, inputs: tuple[Record, ...] = (), hole: Hole | None = None) -> None:
+    def __init__(
+        self, op: Expr, inputs: tuple[Record, ...] = (), placeholder: Placeholder | None = None
+    ) -> None:
         self.op = op
         self.inputs = inputs
         self.dtype = op.dtype
         self.shape = op.shape
-        if type(op) is Hole:  # It computes nothing, so no line is to blame for it.
-            self.hole, self.serial = hole or op, next_serial()
+        if type(op) is Placeholder:  # It computes nothing, so no line is to blame for it.
+            self.placeholder, self.serial = placeholder or op, next_serial()
         else:
-            self.hole, self.serial = hole or Hole(op.dtype, op.shape), serial_for_record()
+            self.placeholder, self.serial = (
+                placeholder or Placeholder(op.dtype, op.shape),
+                serial_for_record(),
+            )
         self.buffer: Stored | None = None
         self.owner: weakref.ref[Any] | None = None  # The cell whose value this is or was.
-        self.past: Any = None  # Once computed, what it depends on: see `history.py`.
+        self.provenance: Any = None  # Once computed, what it depends on: see `history.py`.
         self.times_inlined = 0
         self.differentiated = 0  # The serial at which a backward pass first came by, if any has.
 
@@ -94,26 +107,28 @@ class Record:
         return value if isinstance(value, Record) else scalar(value, self.dtype)
 
     def unary(self, op: Op) -> Record:
-        return Record(Unary(op, self.hole), (self,))
+        return Record(Unary(op, self.placeholder), (self,))
 
     def binary(self, op: Op, other: Operand) -> Record:
         other = self.like(other)
-        return Record(Binary(op, self.hole, other.hole), (self, other))
+        return Record(Binary(op, self.placeholder, other.placeholder), (self, other))
 
     def where(self, yes: Operand, no: Operand) -> Record:
         model = yes if isinstance(yes, Record) else no
         assert isinstance(model, Record), "one branch must have a dtype"
         yes, no = model.like(yes), model.like(no)
-        return Record(Where(self.hole, yes.hole, no.hole, False), (self, yes, no))
+        return Record(
+            Where(self.placeholder, yes.placeholder, no.placeholder, False), (self, yes, no)
+        )
 
     def cast(self, dtype: DType) -> Record:
-        return self if dtype is self.dtype else Record(Cast(self.hole, dtype), (self,))
+        return self if dtype is self.dtype else Record(Cast(self.placeholder, dtype), (self,))
 
     def reshape(self, shape: Shape) -> Record:
-        return self if shape == self.shape else Record(Reshape(self.hole, shape), (self,))
+        return self if shape == self.shape else Record(Reshape(self.placeholder, shape), (self,))
 
     def permute(self, order: tuple[int, ...]) -> Record:
-        return Record(Permute(self.hole, order), (self,))
+        return Record(Permute(self.placeholder, order), (self,))
 
     def move_axis(self, axis: int, to: int) -> Record:
         order = list(range(len(self.shape)))
@@ -125,15 +140,15 @@ class Record:
         if shape == self.shape:
             return self
         padded = self.reshape((1,) * (len(shape) - len(self.shape)) + self.shape)
-        return Record(Expand(padded.hole, shape), (padded,))
+        return Record(Expand(padded.placeholder, shape), (padded,))
 
     def slice(self, axis: int, start: Size, count: Size, step: int = 1) -> Record:
         first = scalar(start, int64)
-        return Record(Slice(self.hole, first.hole, axis, count, step), (self, first))
+        return Record(Slice(self.placeholder, first.placeholder, axis, count, step), (self, first))
 
     def pad(self, widths: tuple[tuple[Size, Size], ...], value: Operand = 0) -> Record:
         fill = self.like(value)
-        return Record(Pad(self.hole, fill.hole, widths), (self, fill))
+        return Record(Pad(self.placeholder, fill.placeholder, widths), (self, fill))
 
     def flip(self, axis: int) -> Record:
         return self.slice(axis, self.shape[axis] - 1, self.shape[axis], -1)
@@ -147,17 +162,17 @@ class Record:
     def reduce(self, combiner: Op, axes: tuple[int, ...]) -> Record:
         """Sums and products of narrow floats accumulate in float32."""
         wide = self.cast(widened(self.dtype))
-        return Record(Reduce(wide.hole, combiner, axes), (wide,)).cast(self.dtype)
+        return Record(Reduce(wide.placeholder, combiner, axes), (wide,)).cast(self.dtype)
 
     def with_inputs(self, inputs: Sequence[Record], **changes: Any) -> Record:
         """The same operation on other inputs, with some of its attributes changed."""
-        holes, op = (x.hole for x in inputs), self.op
-        fields = map_nested(op.fields, lambda x: next(holes) if isinstance(x, Expr) else x)
+        placeholders, op = (x.placeholder for x in inputs), self.op
+        fields = map_nested(op.fields, lambda x: next(placeholders) if isinstance(x, Expr) else x)
         return Record(type(op)(*map(changes.get, op.field_names, fields)), tuple(inputs))
 
-    def again(self) -> Record:
+    def new_variable(self) -> Record:
         """The same value as a new variable."""
-        return Record(Identity(self.hole), (self,))
+        return Record(Identity(self.placeholder), (self,))
 
     def __neg__(self) -> Record:
         return self.unary(Op.NEG)
@@ -207,13 +222,13 @@ Operand = Record | Number | Index
 Pullback = Callable[[Sequence[Record | None]], Sequence[Record | None]]
 
 
-class Call(Record):
+class CustomVJP(Record):
     """Stands for a call of a function whose gradient is not found from what it recorded."""
 
     __slots__ = ("count", "pullback")
 
     def __init__(self, inputs: Sequence[Record], count: int, pullback: Pullback) -> None:
-        super().__init__(Bundle(tuple([x.hole for x in inputs])), tuple(inputs))
+        super().__init__(Bundle(tuple([x.placeholder for x in inputs])), tuple(inputs))
         self.count, self.pullback = count, pullback
 
     def returned(self, number: int, value: Record) -> Record:
@@ -222,16 +237,16 @@ class Call(Record):
 
 def straight_through(source: Record, value: Record) -> Record:
     """It has the elements of `value`, and its gradient goes to `source` as it is."""
-    return Call([source], 1, tuple).returned(0, value)
+    return CustomVJP([source], 1, tuple).returned(0, value)
 
 
 def is_straight_through(record: Record) -> bool:
-    return isinstance(record, Call) and record.pullback is tuple
+    return isinstance(record, CustomVJP) and record.pullback is tuple
 
 
 def apply(kind: Callable[..., Expr], inputs: Sequence[Record], *attributes: Any) -> Record:
     """Records a primitive whose fields are its inputs, then its attributes."""
-    return Record(kind(*[x.hole for x in inputs], *attributes), tuple(inputs))
+    return Record(kind(*[x.placeholder for x in inputs], *attributes), tuple(inputs))
 
 
 def scalar(value: Number | Index, dtype: DType) -> Record:
@@ -248,7 +263,7 @@ def positions(shape: Shape, axis: int, dtype: DType = int64) -> Record:
     return Record(Iota(shape[axis], dtype)).reshape(line).expand(shape)
 
 
-def stored(buffer: Stored, hole: Hole) -> Record:
-    record = Record(hole)
+def stored(buffer: Stored, placeholder: Placeholder) -> Record:
+    record = Record(placeholder)
     record.buffer = buffer
     return record

@@ -18,7 +18,7 @@ from weftgrad.lazy.realize import compute
 from weftgrad.lazy.record import Record, apply, is_straight_through, straight_through
 from weftgrad.lazy.storage import Storage, shared
 from weftgrad.lazy.tracing import current
-from weftgrad.runtime.buffer import Buffer
+from weftgrad.runtime.buffer import DeviceBuffer
 
 _MOST_REMEMBERED = 100_000
 _isolated: set[int] = set()  # Serials of records that read no shared memory, to shorten searches.
@@ -58,7 +58,7 @@ def isolated(value: Record) -> Record:
 
 def checksum(record: Record) -> int:
     buffer = record.buffer
-    assert isinstance(buffer, Buffer)
+    assert isinstance(buffer, DeviceBuffer)
     buffer.read_into(memoryview(data := bytearray(buffer.nbytes)))
     return zlib.crc32(data)
 
@@ -71,7 +71,9 @@ def _unsearched(record: Record) -> Sequence[Record]:
 
 
 def _is_shared(record: Record) -> bool:
-    return isinstance(record.buffer, Buffer) and record.buffer.is_shared and record.is_current()
+    return (
+        isinstance(record.buffer, DeviceBuffer) and record.buffer.is_shared and record.is_current()
+    )
 
 
 def _only_selects(record: Record) -> bool:

@@ -14,13 +14,13 @@ from typing import Any
 
 from weftgrad.errors import ShapeError
 from weftgrad.ir.expr import Expr
-from weftgrad.ir.graph.primitives import Detach, Hole, Marker, Returned, Update
+from weftgrad.ir.graph.primitives import Detach, Marker, Placeholder, Returned, Update
 from weftgrad.ir.graph.views import Expand, Permute, Reshape, Unfold
 from weftgrad.ir.index import high
 from weftgrad.lazy.record import Record, apply, next_serial
 from weftgrad.lazy.tracing import Trace, current
 from weftgrad.lazy.transfers import Place, split_like
-from weftgrad.runtime.buffer import Buffer, Home
+from weftgrad.runtime.buffer import DeviceBuffer, ExportedMemory
 from weftgrad.runtime.device import LOCK
 from weftgrad.support.weak import WeakSet
 
@@ -75,14 +75,16 @@ class Storage(Cell):
         value.owner = weakref.ref(self)
         self.previous: weakref.ref[Record] | None = None  # The last value that had a buffer.
         self.dependents: WeakSet[Record] | None = None  # They keep history for its sake.
-        self.home: Home | None = None  # Memory that another library sees: see `sharing.py`.
+        self.home: ExportedMemory | None = (
+            None  # Memory that another library sees: see `sharing.py`.
+        )
         self.is_shared = False  # Another library may write to it, also if we may not.
         self.is_trained = False  # An optimiser holds it, so gradients end here.
         # Its values from the first serial on are one variable: see `writes.py`. What was computed
         # from those from the second on still has its history: see `history.py`.
         self.variable_since = self.open_since = 0
         self.keeps_history_until = MOST_OPEN_WRITES  # A version.
-        self.views: WeakSet[View] | None = None  # Those that have outlived a write.
+        self.views: WeakSet[ViewCell] | None = None  # Those that have outlived a write.
         self.earlier: list[weakref.ref[Record]] | None = None  # Values that await a gradient.
 
     @property
@@ -103,7 +105,7 @@ class Storage(Cell):
             self.previous = weakref.ref(self.value)
         # A backward pass may yet come for the old value.
         is_open = not self.value.differentiated and self.version < self.keeps_history_until
-        new = split_like(new, self.value, self.device).again()
+        new = split_like(new, self.value, self.device).new_variable()
         self.set(new, provisional=is_open or current.trace is not None)
 
     def set(self, value: Record, provisional: bool = False) -> None:
@@ -114,7 +116,7 @@ class Storage(Cell):
             _away_from_home.add(value.owner)
         if self.views:  # Their old values would force a copy of this memory.
             for view in self.views:
-                view._value = Record(view._value.hole)
+                view._value = Record(view._value.placeholder)
             self.views = None
         if provisional:
             return
@@ -124,7 +126,7 @@ class Storage(Cell):
                 forget_history(record)
             self.dependents = None
 
-    def share(self, home: Home | None) -> None:
+    def share(self, home: ExportedMemory | None) -> None:
         """With no `home`, the memory is read-only, and a write leaves it."""
         self.home, self.is_shared = home, True
         shared.add(weakref.ref(self, shared.discard))
@@ -138,18 +140,18 @@ def publish_writes() -> None:
     """Moves newly computed values to the memory that other libraries see, where there is any."""
     for reference in tuple(_away_from_home):
         if (storage := reference()) is not None and storage.home is not None:
-            if not isinstance(buffer := storage.value.buffer, Buffer) or buffer.pending:
+            if not isinstance(buffer := storage.value.buffer, DeviceBuffer) or buffer.pending:
                 continue
-            storage.value.buffer = storage.home.take_in(buffer)
+            storage.value.buffer = storage.home.copy_in(buffer)
         _away_from_home.discard(reference)
 
 
 def forget_history(record: Record) -> None:
-    """For a computed record. `record.past` still tells what it depended on."""
-    record.op, record.inputs = record.hole, ()
+    """For a computed record. `record.provenance` still tells what it depended on."""
+    record.op, record.inputs = record.placeholder, ()
 
 
-class View(Cell):
+class ViewCell(Cell):
     """Its value follows its parent's, and a write goes through to the Storage."""
 
     __slots__ = ("_value", "_version", "arguments", "op", "parent", "storage")
@@ -168,10 +170,10 @@ class View(Cell):
     def remember(self, value: Record) -> None:
         self._value, self._version, value.owner = value, self.storage.version, weakref.ref(self)
 
-    def chain(self) -> list[View]:
+    def chain(self) -> list[ViewCell]:
         """The views from the Storage to this one."""
-        chain: list[View] = [self]
-        while isinstance(parent := chain[-1].parent, View):
+        chain: list[ViewCell] = [self]
+        while isinstance(parent := chain[-1].parent, ViewCell):
             chain.append(parent)
         return chain[::-1]
 
@@ -221,7 +223,7 @@ class View(Cell):
         cell: Cell = copy.deepcopy(self.storage, memo)
         for view in self.chain():
             if id(view) not in memo:
-                memo[id(view)] = View(cell, view._over(cell.value))
+                memo[id(view)] = ViewCell(cell, view._over(cell.value))
             cell = memo[id(view)]
         return cell
 
@@ -232,7 +234,7 @@ class View(Cell):
         self.storage.write(updated(self.storage.value, self.chain(), new))
 
 
-def updated(old: Record, chain: Sequence[View], new: Record) -> Record:
+def updated(old: Record, chain: Sequence[ViewCell], new: Record) -> Record:
     """`old`, with `new` in the part of it that these views, one after the other, select."""
     if all(isinstance(view.op, Reshape | Permute | Marker) for view in chain):
         for view in reversed(chain):  # Every element is replaced, so the old ones are not read.
@@ -241,7 +243,7 @@ def updated(old: Record, chain: Sequence[View], new: Record) -> Record:
             else:
                 new = new.reshape(view.op.inputs[0].shape)
         return new
-    region = Record(Hole(old.dtype, old.shape))
+    region = Record(Placeholder(old.dtype, old.shape))
     for view in chain:
         _check_writable(view.op)
         if not isinstance(view.op, Marker):

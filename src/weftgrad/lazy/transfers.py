@@ -62,7 +62,7 @@ def moved(value: Record, origin: Place | None, to: Placement) -> Record:
     origin = devices_of(origin)
     Device.open((*origin, *devices))  # An unusable one raises here, at the user's call.
     if origin == devices and len(devices) == 1:
-        return value.again()
+        return value.new_variable()
     return apply(Transfer, [value], origin, devices, axis)
 
 

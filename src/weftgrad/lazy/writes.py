@@ -14,7 +14,7 @@ from weftgrad.ir.graph.primitives import Detach
 from weftgrad.lazy import history
 from weftgrad.lazy.realize import compute
 from weftgrad.lazy.record import Example, Record, apply, next_serial, straight_through
-from weftgrad.lazy.storage import Cell, Storage, View, journals, updated
+from weftgrad.lazy.storage import Cell, Storage, ViewCell, journals, updated
 from weftgrad.lazy.tracing import current
 from weftgrad.lazy.transfers import Place
 from weftgrad.runtime.device import Device
@@ -24,7 +24,7 @@ _MOST_SEARCHED = 64  # Records. A longer expression is taken to have a history.
 
 
 def write(cell: Cell, new: Record) -> None:
-    storage, chain = cell.storage, cell.chain() if isinstance(cell, View) else []
+    storage, chain = cell.storage, cell.chain() if isinstance(cell, ViewCell) else []
     detached = [i for i, view in enumerate(chain) if type(view.op) is Detach]
     _note_value(storage)
     if not new.dtype.is_float:
@@ -56,7 +56,7 @@ def write(cell: Cell, new: Record) -> None:
 def replacement(old: Cell, new: Record, device: Place | None) -> Storage:
     """A Storage with the value `new`, to take this cell's place. Its views stay with the cell."""
     value, is_near = old.value, (device or Device.DEFAULT) == (old.device or Device.DEFAULT)
-    is_like = is_near and value.hole is new.hole and not isinstance(device, tuple)
+    is_like = is_near and value.placeholder is new.placeholder and not isinstance(device, tuple)
     if is_like and type(old) is Storage and not old.is_shared:
         storage = _successor(old, value, device)
         _hand_over(old, storage)
@@ -66,7 +66,7 @@ def replacement(old: Cell, new: Record, device: Place | None) -> Storage:
         new = apply(Detach, [new])
     elif NO_GRAD.value and is_near and new.dtype.is_float and _has_history(value, old):
         new = straight_through(value.cast(new.dtype), new)
-    return _successor(old, new.again(), device)
+    return _successor(old, new.new_variable(), device)
 
 
 def _successor(old: Cell, value: Record, device: Place | None) -> Storage:
@@ -98,7 +98,7 @@ def _hand_over(old: Storage, new: Storage) -> None:
     )
     new.variable_since, new.open_since = old.variable_since, old.open_since
     new.version, new.keeps_history_until = old.version, old.keeps_history_until
-    old.set(old.value.again(), provisional=True)
+    old.set(old.value.new_variable(), provisional=True)
 
 
 def unseen(storage: Storage, new: Record) -> Record:
@@ -125,7 +125,9 @@ def _has_history(value: Record, own: Cell) -> bool:
         cell = record.cell()
         if cell is not None and own not in (cell, cell.storage) and cell.requires_grad is not False:
             return True
-        if isinstance(record.op, Example) or (record.past and any(record.past.everything())):
+        if isinstance(record.op, Example) or (
+            record.provenance and any(record.provenance.everything())
+        ):
             return True
         if type(record.op) is not Detach:
             stack += record.inputs

@@ -14,7 +14,7 @@ import numpy as np
 
 from weftgrad.formats.quantized import Quantized
 from weftgrad.ir.dtype import DType
-from weftgrad.ir.graph.primitives import Hole
+from weftgrad.ir.graph.primitives import Placeholder
 from weftgrad.ir.index import Size
 from weftgrad.lazy.record import stored
 from weftgrad.llm.checkpoint import Checkpoint, Weight, check_weights
@@ -132,7 +132,7 @@ def _untouched(shape: tuple[int, ...], dtype: DType) -> Tensor:
         buffer = allocator.adopt(pages.ctypes.data, nbytes, pages)
     else:
         buffer = allocator.allocate(nbytes)
-    return Tensor._of(stored(buffer, Hole(dtype, shape)), Device.DEFAULT)
+    return Tensor._of(stored(buffer, Placeholder(dtype, shape)), Device.DEFAULT)
 
 
 def _no_wider(weight: Weight, dtype: DType) -> Weight:

@@ -13,7 +13,7 @@ from weftgrad.errors import GradientError, WeftgradError
 from weftgrad.ir.dtype import DType, widened
 from weftgrad.lazy.history import start_training
 from weftgrad.lazy.journal import undone_on
-from weftgrad.lazy.storage import Cell, View
+from weftgrad.lazy.storage import Cell, ViewCell
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.interrupts import Uninterrupted, deferred_if_needed
 from weftgrad.support.settings import OPTIM_DTYPE, TRAINING
@@ -49,7 +49,7 @@ def _wants_training(tensor: Tensor) -> bool:
 
 
 def _viewed_by(cell: Cell) -> Iterator[Cell]:
-    while isinstance(cell, View):
+    while isinstance(cell, ViewCell):
         yield (cell := cell.parent)
 
 

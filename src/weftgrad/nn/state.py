@@ -13,7 +13,7 @@ from weftgrad.formats.input import InputFile, Source, TensorIO
 from weftgrad.formats.safetensors import safe_load, safe_load_metadata, safe_save
 from weftgrad.lazy.journal import undone_on
 from weftgrad.lazy.record import Record
-from weftgrad.lazy.storage import Storage, View
+from weftgrad.lazy.storage import Storage, ViewCell
 from weftgrad.nn.naming import held_directly, named_tensors
 from weftgrad.nn.optimizer import Optimizer
 from weftgrad.nn.schedules import Schedule
@@ -104,7 +104,7 @@ def load_state_dict(
             Tensor.realize(*values)
     with Uninterrupted(), Context(NO_GRAD=0):  # Or the tensors would keep their old history.
         owners = {t._cell: t for t in loaded.values() if isinstance(t._cell, Storage)}
-        views = {id(t): t for t in wanted.values() if isinstance(t._cell, View)}
+        views = {id(t): t for t in wanted.values() if isinstance(t._cell, ViewCell)}
         pairs = list(zip(targets.values(), values, strict=True))
         for target, value in pairs:
             if id(target) not in views:
@@ -156,9 +156,9 @@ def _overwrite(target: Tensor, value: Tensor) -> None:
 def _tie_again(tensor: Tensor, base: Tensor) -> None:
     """Makes a view follow its base, if that has taken on another dtype and so has new memory."""
     old, cell = tensor._cell, base._cell
-    if isinstance(old, View) and old.storage is not cell:
+    if isinstance(old, ViewCell) and old.storage is not cell:
         for view in old.chain():
             step = Record(view.op).with_inputs([cell.value, *view.arguments])
-            cell = View(cell, step)
+            cell = ViewCell(cell, step)
         cell.requires_grad, old.tensor = old.requires_grad, None
         tensor._attach(cell)

@@ -56,7 +56,7 @@ class Allocator:
         self.arena = Arena(self)
         self.placement = Placement((device,))
 
-    def allocate(self, nbytes: int) -> Buffer:
+    def allocate(self, nbytes: int) -> DeviceBuffer:
         # Eight sizes to an octave, so that blocks are reused even if no shape comes twice.
         size = nbytes + -nbytes % max(64, 1 << nbytes.bit_length() >> 4) or 64
         with _lock:
@@ -78,7 +78,7 @@ class Allocator:
                     self._lent_bytes -= oldest
                 self._lent[weakref.ref(allocation, self._returned.append)] = size, block
                 self._lent_bytes += size
-        return Buffer(allocation)
+        return DeviceBuffer(allocation)
 
     def allocate_fresh(self, size: int, what: str = "bytes") -> Block:
         """A block that is neither counted nor kept. If memory is full, those kept make room.
@@ -115,17 +115,17 @@ class Allocator:
             if self._free_bytes > most:
                 self._free_bytes -= size * len(self._free.pop(size, ()))
 
-    def borrow(self, address: int, nbytes: int, owner: Any) -> Buffer:
+    def borrow(self, address: int, nbytes: int, owner: Any) -> DeviceBuffer:
         """Another library's memory, which stays valid for as long as `owner` lives."""
         allocation = _Allocation(self, (address, owner), nbytes)
         allocation.is_shared = True
-        return Buffer(allocation)
+        return DeviceBuffer(allocation)
 
-    def adopt(self, address: int, nbytes: int, owner: Any) -> Buffer:
+    def adopt(self, address: int, nbytes: int, owner: Any) -> DeviceBuffer:
         """Memory from elsewhere that nobody else uses, such as a private mapping of a file."""
-        return Buffer(_Allocation(self, (address, owner), nbytes))
+        return DeviceBuffer(_Allocation(self, (address, owner), nbytes))
 
-    def from_host(self, data: memoryview) -> Buffer:
+    def from_host(self, data: memoryview) -> DeviceBuffer:
         buffer = self.allocate(data.nbytes)
         self.raw.upload(source=data, to=buffer.address)
         return buffer
@@ -161,13 +161,13 @@ class _Allocation:
     def __init__(self, allocator: Allocator, block: Block, nbytes: int) -> None:
         self.allocator, self.block, self.nbytes, self.is_shared = allocator, block, nbytes, False
 
-    def copy(self) -> Buffer:
+    def copy(self) -> DeviceBuffer:
         copy = self.allocator.allocate(self.nbytes)
         self.allocator.raw.copy(source=self.block[0], to=copy.address, nbytes=self.nbytes)
         return copy
 
 
-class Buffer:
+class DeviceBuffer:
     """Bytes on a device. Unless shared, they do not change while anyone holds this object."""
 
     __slots__ = ("__weakref__", "_allocation", "address", "pending")
@@ -181,11 +181,11 @@ class Buffer:
         if pending := self.pending:
             pending()
 
-    def become(self, other: Buffer) -> None:
+    def become(self, other: DeviceBuffer) -> None:
         self._allocation, self.address, self.pending = other._allocation, other.address, None
 
     @property
-    def parts(self) -> tuple[Buffer, ...]:
+    def parts(self) -> tuple[DeviceBuffer, ...]:
         return (self,)
 
     @property
@@ -215,7 +215,7 @@ class Sharded:
 
     __slots__ = ("parts", "placement")
 
-    def __init__(self, parts: tuple[Buffer, ...], placement: Placement) -> None:
+    def __init__(self, parts: tuple[DeviceBuffer, ...], placement: Placement) -> None:
         self.parts, self.placement = parts, placement
 
     @property
@@ -223,10 +223,10 @@ class Sharded:
         return self.parts[0].pending  # One run computes them all.
 
 
-Stored = Buffer | Sharded
+Stored = DeviceBuffer | Sharded
 
 
-def claim(buffers: list[Any], position: int) -> None:
+def donate_or_copy(buffers: list[Any], position: int) -> None:
     """Swaps `buffers[position]` for a buffer with the same bytes that may be overwritten.
 
     If the list held the last reference, that is the same memory. Otherwise it is a copy, and
@@ -235,19 +235,19 @@ def claim(buffers: list[Any], position: int) -> None:
     allocation, others = buffers[position]._allocation, weakref.ref(buffers[position])
     buffers[position] = None
     is_ours = others() is None and not allocation.is_shared  # Two shared inputs may overlap.
-    buffers[position] = others() or Buffer(allocation)  # What stays, should the copy fail.
+    buffers[position] = others() or DeviceBuffer(allocation)  # What stays, should the copy fail.
     if not is_ours:
         buffers[position] = allocation.copy()
 
 
-class Home:
+class ExportedMemory:
     """Memory at a fixed address that another library sees, and that each new value is moved to."""
 
-    def __init__(self, buffer: Buffer) -> None:
+    def __init__(self, buffer: DeviceBuffer) -> None:
         self._allocation, self._resident = buffer._allocation, weakref.ref(buffer)
         self._allocation.is_shared = True
 
-    def take_in(self, new: Buffer) -> Buffer:
+    def copy_in(self, new: DeviceBuffer) -> DeviceBuffer:
         """Gives the same bytes at home. Whoever still holds the old ones gets a copy of them."""
         home, old = self._allocation, self._resident()
         if old is new:
@@ -255,5 +255,5 @@ class Home:
         if old is not None:
             old.become(home.copy())
         home.allocator.raw.copy(source=new.address, to=home.block[0], nbytes=home.nbytes)
-        self._resident = weakref.ref(resident := Buffer(home))
+        self._resident = weakref.ref(resident := DeviceBuffer(home))
         return resident

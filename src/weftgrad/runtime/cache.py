@@ -55,17 +55,19 @@ class Recent(Generic[K, V]):
 
 
 @cache
-def _source_digest() -> bytes:
-    """Covers every module that has a say in compiled code, so that an edit never meets old code."""
-    root, total = Path(__file__).parent.parent, hashlib.sha256()
-    for folder in ("ir", "codegen", "kernel", "compiler", "runtime", "backends"):
-        for path in sorted((root / folder).rglob("*.py")):
-            total.update(path.read_bytes())
+def source_digest(package: Path = Path(__file__).parents[1]) -> bytes:
+    """Covers every file of the package, so that no edit can meet code compiled before it."""
+    total = hashlib.sha256()
+    for folder, subfolders, names in os.walk(package):
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+        for name in sorted(names):
+            if not name.startswith("."):  # An editor's lock, which may lead nowhere.
+                total.update(Path(folder, name).read_bytes())
     return total.digest()
 
 
 def make_key(*parts: object) -> str:
-    return hashlib.sha256(_source_digest() + repr(parts).encode()).hexdigest()[:40]
+    return hashlib.sha256(source_digest() + repr(parts).encode()).hexdigest()[:40]
 
 
 def _checksum(key: str, payload: bytes) -> bytes:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from weftgrad.errors import ShapeError
 from weftgrad.ir.index import Size, Var, evaluate
-from weftgrad.runtime.buffer import Buffer
+from weftgrad.runtime.buffer import DeviceBuffer
 from weftgrad.runtime.device import Device
 
 MOST_UNREAD = 1024  # A program that never reads anything waits for its GPU this often.
@@ -33,11 +33,11 @@ class Check(NamedTuple):
     origin: str
 
 
-unread: list[tuple[Check, Mapping[Var, int], Buffer]] = []  # Under the devices' lock.
+unread: list[tuple[Check, Mapping[Var, int], DeviceBuffer]] = []  # Under the devices' lock.
 os.register_at_fork(after_in_child=unread.clear)  # A child cannot read its parent's GPU.
 
 
-def all_passed(checks: Sequence[Check], results: Iterable[Buffer]) -> bool:
+def all_passed(checks: Sequence[Check], results: Iterable[DeviceBuffer]) -> bool:
     """A quick test, for fixed sizes and results that are ready in the host's memory.
 
     After a large kernel the caches are cold, and each further Python call takes microseconds.

@@ -17,7 +17,7 @@ from weftgrad.ir.kernel.cost import Cost
 from weftgrad.ir.plan import Copy, Execute, Memory, Placement, Step
 from weftgrad.runtime import cache, profile
 from weftgrad.runtime.backend import Immediate, Link
-from weftgrad.runtime.buffer import Buffer, Mapped
+from weftgrad.runtime.buffer import DeviceBuffer, Mapped
 from weftgrad.runtime.commands import Batch
 from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.runtime.device import Device
@@ -111,7 +111,7 @@ class Executable:
 
     # ---- Running: `run.py` calls these, in this order ----
 
-    def allocate(self) -> list[Buffer]:
+    def allocate(self) -> list[DeviceBuffer]:
         """The regions for results. Apart from the run, so that failing here changes nothing."""
         self.reserve()
         return [allocator.allocate(nbytes) for allocator, nbytes in self._fresh]
@@ -123,7 +123,7 @@ class Executable:
         for allocator, nbytes in self.arenas:
             allocator.arena.reserve(nbytes)
 
-    def begin(self, regions: Sequence[Buffer], values: tuple[int, ...]) -> list[int]:
+    def begin(self, regions: Sequence[DeviceBuffer], values: tuple[int, ...]) -> list[int]:
         """Counts a run, and gives its table."""
         numbers, ops, touched = self._launches.get(values) or self._bind(values)
         counters, entries = GlobalCounters, [0, *[buffer.address for buffer in regions]]

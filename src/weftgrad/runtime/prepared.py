@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 
-from weftgrad.runtime.buffer import Buffer
+from weftgrad.runtime.buffer import DeviceBuffer
 from weftgrad.runtime.executable import Executable
 from weftgrad.runtime.run import run
 
@@ -15,10 +15,10 @@ class Prepared:
         self._read = sorted(
             {a.region for s in prepare.steps for a in s.accesses if a.region < inputs}
         )
-        self._sources: list[weakref.ref[Buffer]] = []
-        self._results: list[Buffer] = []
+        self._sources: list[weakref.ref[DeviceBuffer]] = []
+        self._results: list[DeviceBuffer] = []
 
-    def made_from(self, inputs: list[Buffer]) -> list[Buffer]:
+    def made_from(self, inputs: list[DeviceBuffer]) -> list[DeviceBuffer]:
         """A write always makes a new Buffer, unless another library does it behind our back."""
         sources = [inputs[region] for region in self._read]
         is_same = [reference() for reference in self._sources] == sources

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from weftgrad.errors import DeviceError
-from weftgrad.runtime.buffer import Buffer, Sharded, Stored, claim
+from weftgrad.runtime.buffer import DeviceBuffer, Sharded, Stored, donate_or_copy
 from weftgrad.runtime.checks import Check, all_passed, unread
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.executable import Executable, Part
@@ -22,7 +22,7 @@ from weftgrad.runtime.interrupts import Uninterrupted, is_signal_waiting
 
 def run(
     executable: Executable,
-    regions: list[Buffer],
+    regions: list[DeviceBuffer],
     values: tuple[int, ...] = (),
     holders: Sequence[Any] = (),
     checks: Sequence[Check] = (),
@@ -47,7 +47,7 @@ def run(
 
 def run_at_once(
     executable: Executable,
-    regions: list[Buffer],
+    regions: list[DeviceBuffer],
     values: tuple[int, ...],
     holders: Sequence[Any],
     checks: Sequence[Check],
@@ -61,7 +61,10 @@ def run_at_once(
 
 
 def _leave_checks(
-    executable: Executable, regions: list[Buffer], values: tuple[int, ...], checks: Sequence[Check]
+    executable: Executable,
+    regions: list[DeviceBuffer],
+    values: tuple[int, ...],
+    checks: Sequence[Check],
 ) -> None:
     """Those that the host can see at once to have passed are dropped."""
     last = executable.memory.results[-len(checks) :]
@@ -73,7 +76,7 @@ def _leave_checks(
         unread.append((check, bound, result.parts[0]))
 
 
-def _by_output(executable: Executable, buffers: Iterable[Buffer]) -> list[Stored]:
+def _by_output(executable: Executable, buffers: Iterable[DeviceBuffer]) -> list[Stored]:
     remaining, outputs = iter(buffers), list[Stored]()
     for placement in executable.placements:
         parts = tuple([next(remaining) for _ in placement.devices])
@@ -89,7 +92,7 @@ class _Run:
     def __init__(
         self,
         executable: Executable,
-        regions: list[Buffer],
+        regions: list[DeviceBuffer],
         values: tuple[int, ...],
         checks: Sequence[Check],
     ) -> None:
@@ -100,7 +103,7 @@ class _Run:
         executable = self._executable
         if self._left is None:
             for region in executable.overwritten:
-                claim(self._regions, region)
+                donate_or_copy(self._regions, region)
             self._entries = executable.begin(self._regions, self._values)
             self._left = executable.parts[::-1]
         try:
@@ -115,7 +118,7 @@ class _Run:
         if self._checks:
             _leave_checks(executable, self._regions, self._values, self._checks)
 
-    def stop(self) -> list[Buffer]:
+    def stop(self) -> list[DeviceBuffer]:
         """Stand-ins for the results. Only they hold this run, so it ends when they do."""
         results = [self._regions[i] for i in self._executable.memory.results]
         promised = [buffer.allocator.borrow(0, buffer.nbytes, None) for buffer in results]

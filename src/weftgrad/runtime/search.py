@@ -73,7 +73,9 @@ def _race(nest: Nest, ways: Sequence[list[Kernel]], device: str, options: Option
         expected = expected or results
         # It may differ without being wrong, where a `floor` or the like magnifies a sum's rounding.
         agrees.append(all(map(_is_close, results, expected, (b.dtype for b in outputs))))
-        every_call = [k for k in kernels if not {*k.arguments} - k.writes <= {*nest.steady}]
+        every_call = [
+            k for k in kernels if not {*k.arguments} - k.writes <= {*nest.constant_inputs}
+        ]
         trials.append(_Trial(every_call or kernels, buffers, device, options))
     # In turns, since a machine's speed drifts.
     turns = [[trial.seconds(TURN_SECONDS) for trial in trials] for _ in range(TURNS)]

@@ -25,10 +25,16 @@ SETTINGS: dict[str, Setting[Any]] = {}
 
 
 class Setting(Generic[T]):
-    """A named value that can be tested and compared directly: `if DEBUG >= 2`."""
+    """A named value that can be tested and compared directly: `if DEBUG >= 2`.
 
-    def __init__(self, name: str, default: T, allowed: Collection[T] | None = None) -> None:
-        self.name = name
+    Its value is part of the plan cache's key, unless `affects_code` is False. So forgetting that
+    flag can cost a compile, but can never reuse stale machine code.
+    """
+
+    def __init__(
+        self, name: str, default: T, allowed: Collection[T] | None = None, affects_code: bool = True
+    ) -> None:
+        self.name, self.affects_code = name, affects_code
         self.allowed: Collection[T] | None = allowed
         self.convert: Callable[[Any], T] = type(default)
         self.default: T = default
@@ -111,7 +117,7 @@ class Hint(Numeric):
     """One of tinygrad's tuning switches. Programs may set and read it, and it has no effect."""
 
     def __init__(self, name: str, default: int = 0) -> None:
-        super().__init__(name, default)
+        super().__init__(name, default, affects_code=False)
 
 
 class Profile(Setting[int]):
@@ -199,20 +205,29 @@ def cache_folder() -> Path:
 
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64", "half", "float", "double")
+_INTS = ("int8", "int16", "int32", "int64", "int", "long")
 
-DEV = Contested("DEV", "")
-TRAINING = Setting("TRAINING", 0, range(2))
-DEBUG = Contested("DEBUG", 0, range(8))
-JIT = Setting("JIT", 1, range(3))
-JIT_CHECK = Setting("JIT_CHECK", 0, range(2))
-CHECK = Setting("CHECK", 1, range(2))
-NO_GRAD = Setting("NO_GRAD", 0, range(2))
-AUTOCAST = Setting("AUTOCAST", "off", ("off", "bfloat16", "float16"))
+# These decide what is recorded, or how it is run and reported.
+DEV = Contested("DEV", "", affects_code=False)
+TRAINING = Setting("TRAINING", 0, range(2), affects_code=False)
+DEBUG = Contested("DEBUG", 0, range(8), affects_code=False)
+JIT = Setting("JIT", 1, range(3), affects_code=False)
+JIT_CHECK = Setting("JIT_CHECK", 0, range(2), affects_code=False)
+CHECK = Setting("CHECK", 1, range(2), affects_code=False)
+NO_GRAD = Setting("NO_GRAD", 0, range(2), affects_code=False)
+AUTOCAST = Setting("AUTOCAST", "off", ("off", "bfloat16", "float16"), affects_code=False)
+CACHELEVEL = Setting("CACHELEVEL", 2, range(3), affects_code=False)
+DEFAULT_FLOAT = Setting("DEFAULT_FLOAT", "float32", _FLOATS, affects_code=False)
+DEFAULT_INT = Setting("DEFAULT_INT", "int32", _INTS, affects_code=False)
+OPTIM_DTYPE = Setting("OPTIM_DTYPE", "float32", _FLOATS, affects_code=False)
+PROFILE = Profile("PROFILE", 0, range(3), affects_code=False)
+VIZ = Numeric("VIZ", 0, affects_code=False)  # It counts only when weftgrad is imported.
+IGNORE_BEAM_CACHE = Setting("IGNORE_BEAM_CACHE", 0, range(2), affects_code=False)
+WAIT_TIMEOUT = Setting("WAIT_TIMEOUT", 600.0, affects_code=False)
+
+# These decide how a graph is compiled.
 NOOPT = Setting("NOOPT", 0, range(2))
 VERIFY = Setting("VERIFY", 0, range(2))
-CACHELEVEL = Setting("CACHELEVEL", 2, range(3))
-DEFAULT_FLOAT = Setting("DEFAULT_FLOAT", "float32", _FLOATS)
-DEFAULT_INT = Setting("DEFAULT_INT", "int32", ("int8", "int16", "int32", "int64", "int", "long"))
 NUM_CPU_THREADS = Setting("NUM_CPU_THREADS", 0, range(1025))
 CPU_ISA = Setting("CPU_ISA", "native", ("native", "avx512", "avx2", "sse2", "neon"))
 EMU_TARGET = Setting(
@@ -225,13 +240,8 @@ CL_THREADS = Setting("CL_THREADS", 0, range(2))
 HOPPER = Setting("HOPPER", 0, range(2))
 IMAGE = Numeric("IMAGE", 0, range(3))
 ALLOW_TF32 = Setting("ALLOW_TF32", 0, range(2))
-OPTIM_DTYPE = Setting("OPTIM_DTYPE", "float32", _FLOATS)
-PROFILE = Profile("PROFILE", 0, range(3))
-VIZ = Numeric("VIZ", 0)  # It counts only when weftgrad is imported.
 WINO = Setting("WINO", 1, range(3))
 BEAM = Setting("BEAM", 0, range(1025))
-IGNORE_BEAM_CACHE = Setting("IGNORE_BEAM_CACHE", 0, range(2))
-WAIT_TIMEOUT = Setting("WAIT_TIMEOUT", 600.0)
 
 # None of these changes anything.
 PARALLEL = Hint("PARALLEL")

@@ -22,9 +22,9 @@ from weftgrad.ir.plan import Placement
 from weftgrad.lazy import writes
 from weftgrad.lazy.backlog import backlog
 from weftgrad.lazy.realize import compute, placement_of
-from weftgrad.lazy.record import Call, Record, apply, scalar
+from weftgrad.lazy.record import CustomVJP, Record, apply, scalar
 from weftgrad.lazy.snapshots import isolated
-from weftgrad.lazy.storage import Cell, Storage, View, shared
+from weftgrad.lazy.storage import Cell, Storage, ViewCell, shared
 from weftgrad.lazy.tracing import active_traces, current
 from weftgrad.lazy.transfers import Place, PlaceLike, moved, place_of, to_placement
 from weftgrad.runtime.checks import raise_failed_check
@@ -67,7 +67,7 @@ class Core:
         place: Place | None = placement.devices[0]
         if isinstance(data, Core):
             copy = data.clone(device)
-            value, place = copy._value.again(), copy._cell.device
+            value, place = copy._value.new_variable(), copy._cell.device
         elif isinstance(data, np.ndarray | np.generic):
             value = host.from_array(np.asanyarray(data), Device[placement.devices[0]])
         elif isinstance(data, int | float | Index):
@@ -101,7 +101,7 @@ class Core:
         if NO_GRAD.value and value.inputs:
             value = apply(Detach, [value])
         elif value.owner is not None:
-            value = value.again()
+            value = value.new_variable()
         return cls.__new__(cls)._attach(Storage(value, device))
 
     def _result(self, value: Record, *operands: Any) -> Self:
@@ -127,12 +127,12 @@ class Core:
     def _view(self, value: Record) -> Self:
         """A tensor that shares this one's Storage. `value` is one view of this one's value."""
         if value.owner is not None:
-            value = value.again()
-        cell = View(self._cell, value)
+            value = value.new_variable()
+        cell = ViewCell(self._cell, value)
         if cell.storage.value.serial < backlog.epoch_start:
             backlog.examine(cell)
         if NO_GRAD.value:
-            cell = View(cell, apply(Detach, [value]))
+            cell = ViewCell(cell, apply(Detach, [value]))
         view = type(self).__new__(type(self))._attach(cell)
         if self._weak:
             view._weak = True
@@ -334,7 +334,7 @@ class Core:
     def clone(self, device: PlaceLike = None) -> Self:
         """The same values in a tensor of their own. Gradients pass."""
         if device is None or place_of(placement := to_placement(device)) == self._cell.device:
-            return self._copy(self._value.again(), self._cell.device)
+            return self._copy(self._value.new_variable(), self._cell.device)
         return self._moved(placement)
 
     def _moved(self, placement: Placement) -> Self:
@@ -397,7 +397,7 @@ class Core:
 
     def contiguous_backward(self) -> Self:
         """The same values, whose gradient is stored when computed."""
-        call = Call([self._value], 1, lambda gs: [g and apply(Contiguous, [g]) for g in gs])
+        call = CustomVJP([self._value], 1, lambda gs: [g and apply(Contiguous, [g]) for g in gs])
         return self._result(call.returned(0, self._value))
 
     # ---- Casts ----

@@ -22,10 +22,10 @@ from weftgrad.ir.dtype import (
     uint64,
     widened,
 )
-from weftgrad.ir.graph.primitives import Hole
+from weftgrad.ir.graph.primitives import Placeholder
 from weftgrad.lazy.record import Record, stored
 from weftgrad.runtime.backend import Backend
-from weftgrad.runtime.buffer import Buffer, Mapped
+from weftgrad.runtime.buffer import DeviceBuffer, Mapped
 from weftgrad.support.reading import CHUNK_BYTES, Reader
 from weftgrad.tensor.arguments import value_of
 from weftgrad.tensor.promotion import dtypes, promote, weak_type_of
@@ -51,23 +51,25 @@ def from_array(array: np.ndarray[Any, Any], backend: Backend) -> Record:
         raise DTypeError("a tensor has no mask: call .filled(value) on the masked array first")
     dense = np.ascontiguousarray(array, None if array.dtype.isnative else array.dtype.name)
     buffer = backend.allocator.from_host(_canonical(dense.reshape(-1).view(np.uint8).data, dtype))
-    return stored(buffer, Hole(dtype, array.shape))
+    return stored(buffer, Placeholder(dtype, array.shape))
 
 
 def from_bytes(data: bytes | bytearray, dtype: DType, backend: Backend) -> Record:
-    hole = _vector(len(data), dtype)
-    return stored(backend.allocator.from_host(_canonical(memoryview(data), dtype)), hole)
+    placeholder = _vector(len(data), dtype)
+    return stored(backend.allocator.from_host(_canonical(memoryview(data), dtype)), placeholder)
 
 
 def from_file(path: Path, dtype: DType, backend: Backend) -> Record:
     if not path.is_file() or path.stat().st_size <= 4096:  # Pipes, /proc and /sys hide their sizes.
         return from_bytes(path.read_bytes(), dtype, backend)
     with Reader(path) as file:
-        hole = _vector(file.size, dtype)
-        return stored(read_buffer(file, 0, file.size, dtype, backend), hole)
+        placeholder = _vector(file.size, dtype)
+        return stored(read_buffer(file, 0, file.size, dtype, backend), placeholder)
 
 
-def read_buffer(file: Reader, offset: int, nbytes: int, dtype: DType, backend: Backend) -> Buffer:
+def read_buffer(
+    file: Reader, offset: int, nbytes: int, dtype: DType, backend: Backend
+) -> DeviceBuffer:
     """The bytes are never in memory twice: they go straight to the buffer, or in small chunks."""
     buffer, memory = backend.allocator.allocate(nbytes), backend.allocator.raw
     if isinstance(memory, Mapped) and dtype is not bool_:
@@ -79,10 +81,10 @@ def read_buffer(file: Reader, offset: int, nbytes: int, dtype: DType, backend: B
     return buffer
 
 
-def _vector(nbytes: int, dtype: DType) -> Hole:
+def _vector(nbytes: int, dtype: DType) -> Placeholder:
     if nbytes % dtype.itemsize:
         raise DTypeError(f"cannot read {nbytes} bytes as {dtype}")
-    return Hole(dtype, (nbytes // dtype.itemsize,))
+    return Placeholder(dtype, (nbytes // dtype.itemsize,))
 
 
 def _canonical(data: memoryview, dtype: DType) -> memoryview:
@@ -146,7 +148,7 @@ def to_array(record: Record) -> np.ndarray[Any, Any]:
     return np.concatenate([_download(part, shape, record.dtype) for part in parts], axis)
 
 
-def _download(buffer: Buffer, shape: tuple[int, ...], dtype: DType) -> np.ndarray[Any, Any]:
+def _download(buffer: DeviceBuffer, shape: tuple[int, ...], dtype: DType) -> np.ndarray[Any, Any]:
     array = np.empty(shape, dtype.name)
     buffer.read_into(array.reshape(-1).view(np.uint8).data)
     return array

@@ -30,7 +30,7 @@ _modes = settings.reader(
 
 
 class _Recipe(NamedTuple):
-    # Each step's operation and Hole, and what picks its inputs from the operands and steps so far.
+    # Each step's op and Placeholder, and what picks its inputs from the operands and earlier steps.
     steps: list[tuple[Expr, Any, Callable[[tuple[Record, ...]], tuple[Record, ...]]]]
     device: Place | None
     is_weak: bool
@@ -57,14 +57,14 @@ def remembered(method: F) -> F:
             records += (theirs := other._cell.value,)
             if theirs.serial < backlog.epoch_start and theirs.buffer is None:
                 backlog.examine(other._cell)
-            about: Any = theirs.hole, other._weak, other._cell.device, theirs is value
+            about: Any = theirs.placeholder, other._weak, other._cell.device, theirs is value
         elif other is _NOTHING or type(other) is int:
             about = other
         elif type(other) is float:
             about = other.hex()  # As numbers, 0.0 and -0.0 are equal, and so are 1.0 and 1.
         else:
             return method(self, other)
-        recipe = recipes.get(key := (value.hole, self._weak, cell.device, about, _modes()))
+        recipe = recipes.get(key := (value.placeholder, self._weak, cell.device, about, _modes()))
         if recipe is None:
             start = next_serial()
             result = method(self) if other is _NOTHING else method(self, other)
@@ -74,9 +74,9 @@ def remembered(method: F) -> F:
                 recipes[key] = recipe
             return result
         steps, device, is_weak = recipe
-        for op, hole, pick in steps:
+        for op, placeholder, pick in steps:
             # Calling a class goes through C and back, which takes a third longer than this.
-            Record.__init__(value := _new(Record), op, pick(records), hole)
+            Record.__init__(value := _new(Record), op, pick(records), placeholder)
             records += (value,)
         Storage.__init__(storage := _new(Storage), value, device)
         result = _new(type(self))._attach(storage)
@@ -97,12 +97,12 @@ def _recipe_of(result: Core, operands: tuple[Record, ...], start: int) -> _Recip
     """None if the call did more than record, or may have assumed something of a symbolic size."""
     order = postorder([result._value], lambda x: x.inputs if x.serial > start else ())
     made = [record for record in order if record not in operands]
-    if type(result._cell) is not Storage or not made or any(x.hole.free for x in operands):
+    if type(result._cell) is not Storage or not made or any(x.placeholder.free for x in operands):
         return None
     if any(type(x) is not Record or x.serial < start or x.buffer is not None for x in made):
         return None
     numbers = {record: i for i, record in enumerate([*operands, *made])}
-    steps = [(x.op, x.hole, _picker([numbers[y] for y in x.inputs])) for x in made]
+    steps = [(x.op, x.placeholder, _picker([numbers[y] for y in x.inputs])) for x in made]
     return _Recipe(steps, result._cell.device, result._weak)
 
 

@@ -11,7 +11,7 @@ from weftgrad.ir.graph.primitives import Detach
 from weftgrad.lazy.autograd.backward import Backward
 from weftgrad.lazy.realize import compute_soon
 from weftgrad.lazy.record import Record, Unavailable, full
-from weftgrad.lazy.storage import Cell, Storage, View
+from weftgrad.lazy.storage import Cell, Storage, ViewCell
 from weftgrad.lazy.tracing import current
 from weftgrad.lazy.transfers import split_like
 from weftgrad.runtime.device import LOCK
@@ -99,7 +99,7 @@ class Tensor(CustomKernels, metaclass=_TensorType):
         if self.requires_grad and not new.dtype.is_float:
             raise DTypeError(f"this tensor requires a gradient, and cannot become {new.dtype}")
         cell = new._cell
-        while isinstance(cell, View) and type(cell.op) is Detach and cell is not self._cell:
+        while isinstance(cell, ViewCell) and type(cell.op) is Detach and cell is not self._cell:
             cell = cell.parent
         if cell is self._cell:  # `w.data -= step` has written through the view already.
             return
@@ -169,7 +169,7 @@ class Tensor(CustomKernels, metaclass=_TensorType):
             if old is None or isinstance(value.op, Unavailable):
                 # A record of its own tells a use of this `grad` from a use of the other gradients.
                 if not isinstance(value.op, Unavailable):
-                    value = split_like(value, cell.value, cell.device).again()
+                    value = split_like(value, cell.value, cell.device).new_variable()
                 write_grad(cell, self._of(value, cell.device))
             elif old._value.buffer is None and any_tracked and not cell.requires_grad:
                 self._accumulate_unread(cell, old, value)

@@ -15,12 +15,12 @@ from weftgrad.errors import ShapeError, TransformError
 from weftgrad.ir.expr import Elementwise, Op
 from weftgrad.ir.graph.attention import Attention
 from weftgrad.ir.graph.custom import Custom
-from weftgrad.ir.graph.primitives import Contract, Gather, Hole, Reduce, Returned, Update
+from weftgrad.ir.graph.primitives import Contract, Gather, Placeholder, Reduce, Returned, Update
 from weftgrad.ir.graph.views import After, Expand, Pad, Permute, Reshape, Slice, with_axis
 from weftgrad.ir.index import Size
 from weftgrad.ir.node import postorder
 from weftgrad.lazy.autograd.rules import Gradients
-from weftgrad.lazy.record import Call, Example, Record, apply
+from weftgrad.lazy.record import CustomVJP, Example, Record, apply
 from weftgrad.lazy.tracing import Scope
 from weftgrad.tensor.arguments import to_axis
 from weftgrad.tensor.tensor import Tensor
@@ -56,8 +56,8 @@ class _Batch:
 
     def rebuilt(self, record: Record) -> Record:
         inputs = [self.either(x) for x in record.inputs]
-        if isinstance(record, Call):
-            return Call(inputs, record.count, record.pullback)
+        if isinstance(record, CustomVJP):
+            return CustomVJP(inputs, record.count, record.pullback)
         return record.with_inputs(inputs)
 
     def either(self, x: Record) -> Record:
@@ -69,7 +69,7 @@ class _Batch:
 
     def rule(self, record: Record) -> Record:
         op, inputs, shape = record.op, record.inputs, (self.size, *record.shape)
-        if isinstance(record, Call):
+        if isinstance(record, CustomVJP):
             return self.call(record)
         match op:
             case Elementwise() | Attention():
@@ -96,7 +96,7 @@ class _Batch:
                     "batch axis of its own"
                 )
             case Update():
-                region = self.region(inputs[1], Record(Hole(op.dtype, shape)))
+                region = self.region(inputs[1], Record(Placeholder(op.dtype, shape)))
                 return apply(Update, [self.lifted(inputs[0]), region, self.lifted(inputs[2])])
         # The rest keep every axis, or work along one.
         along = getattr(op, "axis", None)
@@ -126,7 +126,7 @@ class _Batch:
     def region(self, record: Record, whole: Record) -> Record:
         return self.view(record, self.region(record.inputs[0], whole)) if record.inputs else whole
 
-    def call(self, call: Call) -> Call:
+    def call(self, call: CustomVJP) -> CustomVJP:
         """Its pullback is mapped over the examples too."""
 
         def pullback(gradients: Gradients) -> Gradients:
@@ -142,7 +142,7 @@ class _Batch:
                 parts.append(part)
             return parts
 
-        return Call([self.either(x) for x in call.inputs], call.count, pullback)
+        return CustomVJP([self.either(x) for x in call.inputs], call.count, pullback)
 
 
 def _map_with_axes(change: Callable[[Tensor, Any], Tensor], tree: Any, axes: Any) -> Any:

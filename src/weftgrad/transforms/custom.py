@@ -15,7 +15,7 @@ from weftgrad.ir.graph.views import After
 from weftgrad.ir.node import postorder
 from weftgrad.lazy.autograd.backward import pull_back
 from weftgrad.lazy.autograd.rules import Gradients
-from weftgrad.lazy.record import Call, Example, Pullback, Record, apply, full
+from weftgrad.lazy.record import CustomVJP, Example, Pullback, Record, apply, full
 from weftgrad.lazy.tracing import Scope
 from weftgrad.tensor.ops.custom_kernels import FunctionCall, gradients_given
 from weftgrad.tensor.tensor import Tensor
@@ -47,7 +47,7 @@ def _region(values: Sequence[Record], scope: Scope) -> tuple[list[Record], list[
 def _returned(result: Any, inputs: Sequence[Record], pullback: Pullback) -> Any:
     """`result`, with the gradients of its tensors going to `pullback`."""
     tensors = _tensors_in(result)
-    call, numbers = Call(inputs, len(tensors), pullback), iter(range(len(tensors)))
+    call, numbers = CustomVJP(inputs, len(tensors), pullback), iter(range(len(tensors)))
 
     def redirect(leaf: Any) -> Any:
         is_tensor = isinstance(leaf, Tensor)
@@ -80,8 +80,8 @@ def _checkpointed(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         again = {x: apply(After, [x, trigger]) for x in read}
         for record, op, inputs in steps:
             new = tuple(again[x] for x in inputs)
-            if isinstance(record, Call):
-                again[record] = Call(new, record.count, record.pullback)
+            if isinstance(record, CustomVJP):
+                again[record] = CustomVJP(new, record.count, record.pullback)
             else:
                 again[record] = Record(op, new)
         seeds = zip((again[value] for value in values), gradients, strict=True)

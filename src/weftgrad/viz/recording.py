@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from weftgrad.compiler.fusion import Call
+from weftgrad.compiler.fusion import FusedOp
 from weftgrad.compiler.partition import is_anchor
 from weftgrad.ir import watching
 from weftgrad.ir.expr import Expr
@@ -51,7 +51,7 @@ class Site:
 
     executable: Executable
     step: Step
-    call: Call | None
+    call: FusedOp | None
     line: Line | None
     seconds: float = 0.0
     runs: Counter[tuple[int, ...]] = field(default_factory=Counter)  # By the variables' values.
@@ -90,7 +90,7 @@ class Compilation:
     buffers: Mapping[Expr, Buffer] = field(default_factory=dict)
     obstacles: dict[tuple[Expr, Expr], str] = field(default_factory=dict)
     rules: Counter[str] = field(default_factory=Counter)
-    calls: list[Sequence[Call | None]] = field(default_factory=list)
+    calls: list[Sequence[FusedOp | None]] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
 
 
@@ -187,7 +187,7 @@ class Recording(watching.Watcher):
                 current.sites.append(site)
         self.compilations.append(current)
 
-    def _line_of(self, call: Call | None) -> Line | None:
+    def _line_of(self, call: FusedOp | None) -> Line | None:
         """That of the anchor, which does most of the work, or else of the first member."""
         if call is None or not call.members:
             return None

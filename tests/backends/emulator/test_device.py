@@ -20,7 +20,6 @@ from weftgrad.ir.kernel.matrix import CUDA_TF32
 from weftgrad.ir.kernel.parser import parse_kernel
 from weftgrad.ir.kernel.statements import (
     Barrier,
-    Exchange,
     If,
     Load,
     Loop,
@@ -28,6 +27,7 @@ from weftgrad.ir.kernel.statements import (
     Shuffle,
     Space,
     Store,
+    WarpShuffle,
     statements_in,
 )
 from weftgrad.ir.node import find, substitute
@@ -238,7 +238,7 @@ def test_a_swapped_lane_in_a_generated_matmul_is_caught(target):
     def swapped(x):
         result = x
         for e in range(count := x.shape[0]):
-            moved = Exchange(Shuffle(x, x, (e,)), partner)
+            moved = WarpShuffle(Shuffle(x, x, (e,)), partner)
             result = within(Lane(count), e, e + 1).where(moved, result)
         return result
 

@@ -10,16 +10,16 @@ from support import close
 from weftgrad import Context, Device, Tensor, dtypes
 from weftgrad.backends.emulator import targets
 from weftgrad.backends.emulator.targets import TARGETS
-from weftgrad.ir.graph.primitives import Hole
+from weftgrad.ir.graph.primitives import Placeholder
 from weftgrad.ir.index import Lane, high, known_factor, prod
 from weftgrad.ir.kernel.statements import (
     Atomic,
     Barrier,
-    Exchange,
     Load,
     MatrixMultiply,
     Space,
     Store,
+    WarpShuffle,
 )
 from weftgrad.ir.node import find
 from weftgrad.lazy.record import stored
@@ -31,7 +31,7 @@ LARGE = replace(SM_80, cores=108)
 def data(*shape, dtype=dtypes.float32):
     """A tensor that is an input of the plan. Its memory is never touched."""
     buffer = Device["CPU"].allocator.adopt(64, prod(shape) * dtype.itemsize, None)
-    return Tensor._of(stored(buffer, Hole(dtype, shape)), "CPU")
+    return Tensor._of(stored(buffer, Placeholder(dtype, shape)), "CPU")
 
 
 def instructions_in(tensor, target):
@@ -72,8 +72,8 @@ def test_a_map_moves_aligned_runs_of_16_bytes(dtype, lanes):
 
 def test_short_rows_stay_within_a_warp_and_long_ones_use_shared_memory():
     (short,), (long,) = (generated_kernels(data(4096, n).softmax(), LARGE) for n in (100, 4096))
-    assert find(Exchange, short) and not find(Barrier, short)
-    assert find(Exchange, long) and any(buffer.space is Space.SHARED for buffer in long.buffers)
+    assert find(WarpShuffle, short) and not find(Barrier, short)
+    assert find(WarpShuffle, long) and any(buffer.space is Space.SHARED for buffer in long.buffers)
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""What the tests in tests/amd share."""
+"""What the tests in tests/backends/amd share."""

@@ -46,12 +46,12 @@ from weftgrad.ir.kernel.asynchronous import Descriptor, LoadMatrices, TensorMap
 from weftgrad.ir.kernel.statements import (
     Ballot,
     Buffer,
-    Exchange,
     Intrinsic,
     Load,
     MatrixMultiply,
     Shuffle,
     Statement,
+    WarpShuffle,
 )
 from weftgrad.ir.node import Node
 from weftgrad.ir.target import Target
@@ -176,7 +176,7 @@ class Expressions:
 
     # ---- Warps ----
 
-    def exchange(self, node: Exchange) -> Value:
+    def exchange(self, node: WarpShuffle) -> Value:
         if self.target.threads is None:
             raise self.refuse("the target has no warps")
         lane = self.decisive(self.values[node.lane], "the lane of an exchange")
@@ -233,7 +233,7 @@ _RULES: dict[type[Node], Callable[[Expressions, Any], Value]] = {
     Negative: Expressions.negative,
     Shuffle: Expressions.shuffle,
     Load: Expressions.load,
-    Exchange: Expressions.exchange,
+    WarpShuffle: Expressions.exchange,
     MatrixMultiply: Expressions.matrix_multiply,
     Intrinsic: Expressions.intrinsic,
     Ballot: Expressions.ballot,

@@ -44,7 +44,7 @@ def run_kernel(
     given, taken = (len(arguments), len(variables)), (len(kernel.arguments), len(kernel.variables))
     if given != taken:
         raise EmulationError(f"{kernel.name} takes {taken} buffers and variables, not {given}")
-    launch = _Launch(kernel, target, dict(zip(kernel.variables, variables, strict=True)))
+    launch = _Grid(kernel, target, dict(zip(kernel.variables, variables, strict=True)))
     tasks = math.prod(launch.grid.values()) if tasks is None else tasks
     launch.check_limits(tasks)
     regions = {
@@ -72,7 +72,7 @@ def _prepare(kernel: Kernel) -> tuple[Steps, int]:
     return steps, max(1, min(BATCH_THREADS // threads, BATCH_ELEMENTS // max(elements, 1)))
 
 
-class _Launch:
+class _Grid:
     def __init__(self, kernel: Kernel, target: Target, variables: dict[Var, int]) -> None:
         self.kernel, self.target = kernel, target
         self.variables = {var: int(number) for var, number in variables.items()}

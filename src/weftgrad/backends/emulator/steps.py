@@ -16,13 +16,13 @@ from weftgrad.ir.kernel.statements import (
     Ballot,
     Block,
     Buffer,
-    Exchange,
     Kernel,
     Load,
     Local,
     Loop,
     MatrixMultiply,
     Statement,
+    WarpShuffle,
     While,
 )
 from weftgrad.ir.node import Node, Symbol, postorder
@@ -101,7 +101,7 @@ class Steps:
         ]
 
     def _is_pure(self, node: Node) -> bool:
-        if isinstance(node, Load | Exchange | Ballot | MatrixMultiply):
+        if isinstance(node, Load | WarpShuffle | Ballot | MatrixMultiply):
             return False
         return not any(c in self._impure or isinstance(c, Local | Buffer) for c in node.children)
 

@@ -1,8 +1,8 @@
 """What the threads of a warp do together: exchanges, ballots and matrix instructions.
 
 A matrix instruction is carried out as the hardware sees it: the tiles are put together from what
-each lane holds, by the layouts of `ir/kernel/matrix.py`, and the result is dealt out again. Real units
-differ in how they round a sum. Here it is taken in float64, and rounded at the end.
+each lane holds, by the layouts of `ir/kernel/matrix.py`, and the result is dealt out again. Real
+units differ in how they round a sum. Here it is taken in float64, and rounded at the end.
 """
 
 from __future__ import annotations

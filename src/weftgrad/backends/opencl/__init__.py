@@ -1,7 +1,8 @@
 """The back end for OpenCL 1.2 and later, through pyopencl.
 
 `device` opens one, and `facts` turns what it reports into a Target. `compiler` builds the source
-that `codegen/render/c/opencl.py` gives, `memory` keeps buffers and textures, and `queue` launches kernels.
+that `codegen/render/c/opencl.py` gives, `memory` keeps buffers and textures, and `queue` launches
+kernels.
 """
 
 from __future__ import annotations

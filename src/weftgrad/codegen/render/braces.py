@@ -12,7 +12,7 @@ from weftgrad.ir.expr import Expr, Where, common_shape
 from weftgrad.ir.index import Size, high, low
 from weftgrad.ir.kernel.asynchronous import LoadMatrices
 from weftgrad.ir.kernel.available import Available
-from weftgrad.ir.kernel.statements import Ballot, Block, Exchange, MatrixMultiply, Statement
+from weftgrad.ir.kernel.statements import Ballot, Block, MatrixMultiply, Statement, WarpShuffle
 from weftgrad.ir.node import Node, postorder, walk
 
 Lanes = list[str]  # A name or a literal for each lane. A scalar has one.
@@ -32,7 +32,7 @@ def is_branch(node: Node) -> bool:
     """What the whole warp must take part in cannot be left to the threads that need it."""
     if not (isinstance(node, Where) and node.rare):
         return False
-    together = Exchange | Ballot | MatrixMultiply | LoadMatrices
+    together = WarpShuffle | Ballot | MatrixMultiply | LoadMatrices
     return not any(isinstance(below, together) for below in walk(node.yes))
 
 

@@ -18,10 +18,10 @@ from weftgrad.ir.graph.primitives import (
     Contract,
     Empty,
     Gather,
-    Hole,
     Iota,
     Marker,
     Overlap,
+    Placeholder,
     Recurrence,
     Reduce,
     Scan,
@@ -190,7 +190,7 @@ def _localize_update(node: Update, split: Split, inputs: Sequence[Expr], count: 
     (old, new, *rest), views = inputs, _region(node)
     seen = _seen_axes(node, split.result, count) if isinstance(split.result, int) else None
     scalars = iter(rest)
-    region: Expr = Hole(old.dtype, old.shape)
+    region: Expr = Placeholder(old.dtype, old.shape)
     for i, view in enumerate(views, 1):
         if isinstance(view, Reshape | Expand):
             region = type(view)(region, part_shape(view.shape, seen[i] if seen else None, count))

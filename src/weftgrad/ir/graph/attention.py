@@ -1,7 +1,7 @@
 """Fused attention: softmax(scale * q @ k.T + bias) @ v, without ever storing the scores.
 
 Each result of the forward or the backward pass is a node of its own, so one that nobody needs is
-simply absent. Fusion puts those with the same operands into one kernel. `tensor/ops/attention.py` has
+simply absent. Fusion puts those with the same operands into one kernel. `lazy/attention.py` has
 their definitions in simple operations.
 """
 
@@ -29,7 +29,7 @@ class Attention(Expr):
         for operand, letters in zip(self.operands, OPERANDS.values(), strict=False):
             if operand.shape not in ((), expected := shape_of(letters, batch, sizes)):
                 raise ShapeError(f"an operand of attention is {operand.shape}, not {expected}")
-        dtype = widened(q.dtype) if self.part in (Part.PEAK, Part.TOTAL) else q.dtype
+        dtype = widened(q.dtype) if self.part in (Part.ROW_MAX, Part.ROW_SUM) else q.dtype
         self.derive(dtype=dtype, shape=shape_of(self.part.letters, batch, sizes))
 
     @property

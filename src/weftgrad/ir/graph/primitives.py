@@ -25,7 +25,7 @@ class Slot(Expr):
 
 
 @ir_node
-class Hole(Expr):
+class Placeholder(Expr):
     """Stands for any tensor of this type, where an operation is described without its inputs."""
 
     dtype: DType
@@ -289,7 +289,7 @@ class Scatter(Write):
 
 @ir_node
 class Update(Write):
-    """Replaces the elements that `region` sees: a chain of views over a Hole like `old`."""
+    """Replaces the elements that `region` sees: a chain of views over a Placeholder like `old`."""
 
     old: Expr
     region: Expr
@@ -335,7 +335,7 @@ class Graph(Node):
     overwrites: tuple[tuple[int, int], ...]
     placements: tuple[Placement, ...]  # Of each slot.
     destinations: tuple[tuple[str, ...], ...]  # The devices of each output.
-    steady: tuple[int, ...] = ()  # The slots that seldom change from one run to the next.
+    constant_inputs: tuple[int, ...] = ()  # The slots that seldom change from one run to the next.
 
     @property
     def devices(self) -> list[str]:

@@ -34,7 +34,6 @@ from weftgrad.ir.kernel.statements import (
     Block,
     Break,
     Buffer,
-    Exchange,
     If,
     Intrinsic,
     Kernel,
@@ -48,6 +47,7 @@ from weftgrad.ir.kernel.statements import (
     Statement,
     Store,
     Switch,
+    WarpShuffle,
     While,
 )
 
@@ -77,7 +77,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "bitcast": Bitcast,
     "value": IndexValue.make,
     "shuffle": lambda a, b, *picks: Shuffle(a, b, picks),
-    "exchange": Exchange,
+    "exchange": WarpShuffle,
     "mma": MatrixMultiply,
     "ballot": Ballot,
     **{kind: lambda *operands, kind=kind: Intrinsic(kind, operands) for kind in Special},

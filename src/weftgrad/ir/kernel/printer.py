@@ -37,7 +37,6 @@ from weftgrad.ir.kernel.statements import (
     Block,
     Break,
     Buffer,
-    Exchange,
     If,
     Intrinsic,
     Kernel,
@@ -50,6 +49,7 @@ from weftgrad.ir.kernel.statements import (
     Statement,
     Store,
     Switch,
+    WarpShuffle,
     While,
 )
 from weftgrad.ir.node import Node, postorder, walk
@@ -221,7 +221,7 @@ class _Printer:
                 return f"{self.value(index)} < 0"
             case Shuffle(a, b, picks):
                 return call("shuffle", a, b, *picks)
-            case Exchange():
+            case WarpShuffle():
                 return call("exchange", *node.inputs)
             case MatrixMultiply():
                 return call("mma", *node.fields)

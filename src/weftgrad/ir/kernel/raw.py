@@ -94,7 +94,7 @@ class Fence(Statement):
 
 
 @ir_node
-class Call(Statement):
+class CallKernel(Statement):
     """Runs one task of the kernel whose code is at `address`. It gets no scratch.
 
     Each argument is a buffer, or an integer that is a variable or the address of a buffer.
@@ -117,5 +117,5 @@ RAW_NAMES: dict[type[Node], str] = {
     Poke: "poke",
     CompareSwap: "compare_swap",
     Fence: "fence",
-    Call: "call",
+    CallKernel: "call",
 }

@@ -80,7 +80,7 @@ class Shuffle(Expr):
 
 
 @ir_node
-class Exchange(Expr):
+class WarpShuffle(Expr):
     """What the scalar `value` is in thread `lane` of this warp. The whole warp must take part."""
 
     value: Expr

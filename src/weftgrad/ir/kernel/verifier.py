@@ -32,7 +32,6 @@ from weftgrad.ir.kernel.statements import (
     Block,
     Break,
     Buffer,
-    Exchange,
     If,
     Kernel,
     Load,
@@ -44,13 +43,23 @@ from weftgrad.ir.kernel.statements import (
     Statement,
     Store,
     Switch,
+    WarpShuffle,
     While,
     statements_in,
 )
 from weftgrad.ir.node import Node, Symbol, postorder
 
 _ALLOWED = (
-    Index | Buffer | Const | Elementwise | IndexValue | Negative | Local | Load | Shuffle | Exchange
+    Index
+    | Buffer
+    | Const
+    | Elementwise
+    | IndexValue
+    | Negative
+    | Local
+    | Load
+    | Shuffle
+    | WarpShuffle
 ) | (
     Ballot
     | async_ir.LoadMatrices

@@ -14,8 +14,8 @@ from weftgrad.ir.graph.views import View
 from weftgrad.ir.node import postorder
 from weftgrad.lazy.attention import define
 from weftgrad.lazy.autograd.rules import Gradients, gradients_of
-from weftgrad.lazy.history import Past, is_written_weight
-from weftgrad.lazy.record import Call, Record, Unavailable, next_serial
+from weftgrad.lazy.history import Provenance, is_written_weight
+from weftgrad.lazy.record import CustomVJP, Record, Unavailable, next_serial
 from weftgrad.lazy.storage import Cell, forget_history
 from weftgrad.lazy.tracing import current
 
@@ -55,7 +55,7 @@ def _propagate(
     of_results: defaultdict[Record, dict[int, Record]] = defaultdict(dict)  # For each Call.
     for record in watching.watcher.backwards(on_the_way):
         parts: Gradients | None
-        if isinstance(record, Call) and record in of_results:
+        if isinstance(record, CustomVJP) and record in of_results:
             parts = record.pullback([of_results[record].get(i) for i in range(record.count)])
         elif record not in totals:
             continue
@@ -88,7 +88,7 @@ def pull_back(
 
 def _by_definition(record: Record, g: Record) -> Gradients:
     assert isinstance(record.op, Attention)
-    operands = [x.again() for x in record.inputs]
+    operands = [x.new_variable() for x in record.inputs]
     return pull_back([(define(record.op, operands), g)], operands)
 
 
@@ -101,7 +101,9 @@ class Backward:
             _add(self.seeds, root, seed)
         self.order = postorder(self.seeds, _differentiable_inputs)
         self.latest: dict[Cell, Record] = {}
-        self.cut_off: dict[Cell, Past] = {}  # Those behind a record whose history was dropped.
+        self.cut_off: dict[
+            Cell, Provenance
+        ] = {}  # Those behind a record whose history was dropped.
         self._dropped: list[Record] = []
         earlier: list[Record] = []  # A tensor that was written to is here with several values.
         for record in self.order:
@@ -110,12 +112,12 @@ class Backward:
                 if other is not record:
                     older, self.latest[cell] = sorted((other, record), key=lambda x: x.serial)
                     earlier.append(older)
-            if record.past is not None and not record.inputs:
+            if record.provenance is not None and not record.inputs:
                 self._dropped.append(record)
-                for source in record.past.everything():
-                    self.cut_off[source.cell()] = record.past
+                for source in record.provenance.everything():
+                    self.cut_off[source.cell()] = record.provenance
         self._earlier: dict[Cell, list[Record]] = {}  # Those that count towards its gradient.
-        self._earlier_cut_off: dict[Cell, Past] = {}
+        self._earlier_cut_off: dict[Cell, Provenance] = {}
         self._find_earlier_uses(earlier)
 
     def _find_earlier_uses(self, earlier: list[Record]) -> None:
@@ -124,8 +126,8 @@ class Backward:
             (record, cell)
             for record in self._dropped
             if not is_written_weight(record)
-            for past in postorder([record.past], lambda past: past.earlier)
-            for cell in past.overwritten()
+            for provenance in postorder([record.provenance], lambda provenance: provenance.earlier)
+            for cell in provenance.overwritten()
             if cell is not record.cell()
         ]
         if not earlier and not overwritten:
@@ -138,7 +140,7 @@ class Backward:
         for record, cell in overwritten:
             until = min(unspent.get(record, -1), record.differentiated or math.inf)
             if until >= cell.storage.open_since:
-                self._earlier_cut_off[cell] = record.past
+                self._earlier_cut_off[cell] = record.provenance
 
     def _unspent(self) -> dict[Record, float]:
         """For each record: until which serial some way to it had seen no backward pass.
@@ -191,8 +193,8 @@ class Backward:
     def lost(self, cell: Cell) -> Record | None:
         """Unavailable, if the root depends on an earlier value of the cell by a dropped history."""
         for record in self._dropped:
-            if record.past.involves(cell):
-                return _refusal(cell, record.past, _BEFORE_WRITING)
+            if record.provenance.involves(cell):
+                return _refusal(cell, record.provenance, _BEFORE_WRITING)
         return None
 
     def release(self) -> None:
@@ -200,7 +202,7 @@ class Backward:
         if current.trace:  # Its writes may yet be undone.
             return
         for record in self.order:
-            if record.past is not None and record.past.realized:
+            if record.provenance is not None and record.provenance.realized:
                 forget_history(record)
 
 
@@ -210,9 +212,10 @@ def _are_linked(values: Sequence[Record]) -> bool:
     return any(type(x.op) is not Detach for value in later for x in value.inputs)
 
 
-def _refusal(cell: Cell, past: Past, advice: str = _KEEP_OR_DETACH) -> Record:
+def _refusal(cell: Cell, provenance: Provenance, advice: str = _KEEP_OR_DETACH) -> Record:
+    path, line = provenance.line
     reason = (
-        f"this gradient has to pass through a tensor that was computed at {past.line[0]}:"
-        f"{past.line[1]} (by realize, a jitted function or a read), whose history is gone. {advice}"
+        f"this gradient has to pass through a tensor that was computed at {path}:{line} "
+        f"(by realize, a jitted function or a read), whose history is gone. {advice}"
     )
     return Record(Unavailable(cell.value.dtype, cell.value.shape, reason))

@@ -121,7 +121,7 @@ def slice_gradient(op: Slice, y: Record, g: Record) -> Gradients:
     x, first = y.inputs
     start = first.size
     if abs(op.step) > 1 or op.count == 0:
-        region = Record(op, (Record(x.hole), first))
+        region = Record(op, (Record(x.placeholder), first))
         return apply(Update, (_zeros_like(x), region, g)), None
     if op.step < 0:
         g, start = g.flip(op.axis), start - op.count + 1
@@ -271,9 +271,9 @@ def attention_gradient(op: Attention, y: Record, g: Record) -> Gradients | None:
     if op.part is not Part.OUTPUT:
         return None
     wide, options = widened(y.dtype), (op.scale, op.causal)
-    overlap = (g.cast(wide) * y.cast(wide)).reduce(Op.ADD, (len(y.shape) - 1,))
-    peak, total = (attend(y.inputs, part, *options) for part in (Part.PEAK, Part.TOTAL))
-    operands = (*y.inputs, g, peak, total, overlap.reshape(total.shape))
+    delta = (g.cast(wide) * y.cast(wide)).reduce(Op.ADD, (len(y.shape) - 1,))
+    row_max, row_sum = (attend(y.inputs, part, *options) for part in (Part.ROW_MAX, Part.ROW_SUM))
+    operands = (*y.inputs, g, row_max, row_sum, delta.reshape(row_sum.shape))
     parts = (Part.Q_GRADIENT, Part.K_GRADIENT, Part.V_GRADIENT)
     return *(attend(operands, part, *options) for part in parts), weights_and_slopes(op, operands)[
         1

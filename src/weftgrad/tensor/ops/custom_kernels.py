@@ -10,7 +10,7 @@ from weftgrad.errors import DeviceError, DTypeError, GradientError, KernelError,
 from weftgrad.ir.graph.custom import Custom
 from weftgrad.ir.graph.primitives import Empty
 from weftgrad.ir.kernel.statements import Sealed
-from weftgrad.lazy.record import Call, Record, full
+from weftgrad.lazy.record import CustomVJP, Record, full
 from weftgrad.lazy.transfers import Place, devices_of
 from weftgrad.runtime.device import Device
 from weftgrad.tensor.core import Core
@@ -48,7 +48,7 @@ class CustomKernels(Sharing):
         tensors = [self, *others]
         if strays := [type(x).__name__ for x in others if not isinstance(x, Core)]:
             raise DTypeError(f"a kernel's arguments are tensors, not {strays[0]}: use a closure")
-        place: Place = self._result(self._value.again(), *others).device
+        place: Place = self._result(self._value.new_variable(), *others).device
         names, values = devices_of(place), [x._value for x in tensors]
         if len({Device[name].target for name in names}) > 1:
             raise DeviceError(f"a custom kernel needs devices of one kind, not {place}")
@@ -62,17 +62,19 @@ class CustomKernels(Sharing):
         # What `Tensor.empty` holds need not be filled in first.
         blank = [i for i in written if tensors[i]._blank == values[i].serial]
         operands = tuple(Record(Empty(*types[i])) if i in blank else values[i] for i in used)
-        holes, after = tuple(x.hole for x in operands), list(values)
+        placeholders, after = tuple(x.placeholder for x in operands), list(values)
         for i in written:
-            after[i] = Record(Custom(holes, tuple(bound), Sealed(kernel), used.index(i)), operands)
+            after[i] = Record(
+                Custom(placeholders, tuple(bound), Sealed(kernel), used.index(i)), operands
+            )
 
-        launch = _Launch(type(self), place, kernel.name, values, after, written, grad_fxn)
+        launch = _CustomKernel(type(self), place, kernel.name, values, after, written, grad_fxn)
         results = enumerate(launch.results())
         return [self._of(x, place) if i in written else tensors[i] for i, x in results]
 
 
 @dataclass
-class _Launch:
+class _CustomKernel:
     kind: type[Core]
     place: Place
     name: str
@@ -83,7 +85,7 @@ class _Launch:
 
     def results(self) -> list[Record]:
         """The arguments afterwards, whose gradients go to `pullback`."""
-        call, results = Call(self.before, len(self.written), self.pullback), list(self.after)
+        call, results = CustomVJP(self.before, len(self.written), self.pullback), list(self.after)
         for number, i in enumerate(self.written):
             results[i] = call.returned(number, results[i])
         return results
@@ -100,7 +102,7 @@ class _Launch:
         return list(map(_checked, given, self.before))
 
     def _tensors(self, values: Sequence[Record]) -> tuple[Core, ...]:
-        return tuple(self.kind._of(x.again(), self.place) for x in values)
+        return tuple(self.kind._of(x.new_variable(), self.place) for x in values)
 
 
 def _checked(g: Any, x: Record) -> Record | None:

@@ -404,7 +404,7 @@ def _inverse_square(x: Record) -> Record:
 
 # As in torch, a square root keeps its own results at -0 and -inf, which are not those of C's pow.
 _SIMPLE_POWERS: dict[float, Callable[[Record], Record]] = {
-    1: Record.again,
+    1: Record.new_variable,
     2: lambda x: x * x,
     3: lambda x: x * x * x,
     0.5: lambda x: x.unary(Op.SQRT),

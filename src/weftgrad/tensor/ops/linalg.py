@@ -13,7 +13,7 @@ from typing import Self
 
 from weftgrad.errors import JitError, ShapeError, TransformError
 from weftgrad.ir.dtype import DType, float64
-from weftgrad.lazy.record import Call, Record
+from weftgrad.lazy.record import CustomVJP, Record
 from weftgrad.tensor.arguments import check_choice, to_int
 from weftgrad.tensor.ops.pooling import Pooling
 from weftgrad.tensor.promotion import as_float, concrete
@@ -200,7 +200,7 @@ class LinearAlgebra(Pooling):
         def pullback(gradients: Sequence[Record | None]) -> list[Record | None]:
             return [g and (flags & g.ne(0)).where(math.nan, g) for g in gradients]
 
-        return self._result(Call([self._value], 1, pullback).returned(0, self._value))
+        return self._result(CustomVJP([self._value], 1, pullback).returned(0, self._value))
 
     def _refined(self, v: Self, values: Self) -> Self:
         """A step of Newton's method towards the v that gives self @ v orthogonal columns."""

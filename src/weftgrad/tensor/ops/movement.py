@@ -136,7 +136,7 @@ class Movement(Views):
             raise ShapeError("cannot join tensors of shape (): use stack")
         dtype = concrete(promote(*(t.dtype for t in tensors)))
         parts = tuple(t._value.cast(dtype) for t in tensors)
-        joined = Concat(tuple(part.hole for part in parts), to_axis(dim, tensors[0].shape))
+        joined = Concat(tuple(part.placeholder for part in parts), to_axis(dim, tensors[0].shape))
         result: Self = tensors[0]._result(Record(joined, parts), *tensors)
         return result
 

@@ -21,17 +21,17 @@ from weftgrad.errors import DeviceError, DTypeError, JitError, ShapeError
 from weftgrad.ir.coordinates import flatten
 from weftgrad.ir.dtype import BY_NAME, DType
 from weftgrad.ir.graph import views
-from weftgrad.ir.graph.primitives import Hole
+from weftgrad.ir.graph.primitives import Placeholder
 from weftgrad.ir.index import Axis, Shape, evaluate, stride_of, symbols_of
 from weftgrad.ir.plan import Placement
 from weftgrad.lazy import writes
 from weftgrad.lazy.realize import compute, in_place
 from weftgrad.lazy.record import stored
-from weftgrad.lazy.storage import Cell, Storage, View
+from weftgrad.lazy.storage import Cell, Storage, ViewCell
 from weftgrad.lazy.tracing import current
 from weftgrad.lazy.transfers import devices_of
 from weftgrad.runtime.backend import Accelerator, Backend
-from weftgrad.runtime.buffer import Buffer, Home, claim
+from weftgrad.runtime.buffer import DeviceBuffer, ExportedMemory, donate_or_copy
 from weftgrad.runtime.device import LOCK, Device
 from weftgrad.tensor import host
 from weftgrad.tensor.arguments import to_int, to_shape
@@ -156,7 +156,7 @@ class Sharing(Attending):
             buffer = backend.allocator.allocate(dense.nbytes)
             backend.allocator.raw.copy(source=address, to=buffer.address, nbytes=dense.nbytes)
             backend.synchronize()  # The source may be freed, and reused on another stream.
-            whole = cls._of(stored(buffer, Hole(dtype, dense.shape)), device)
+            whole = cls._of(stored(buffer, Placeholder(dtype, dense.shape)), device)
         else:
             readable = array if device == "CPU" else _downloaded(array, backend)
             return cls._of(host.from_array(readable, backend), device).bitcast(dtype)
@@ -185,8 +185,8 @@ class Sharing(Attending):
         device: str,
     ) -> Self:
         buffer = Device[device].allocator.borrow(address, math.prod(shape) * dtype.itemsize, owner)
-        tensor = cls._of(stored(buffer, Hole(dtype, shape)), device)
-        tensor._cell.storage.share(Home(buffer) if writable else None)
+        tensor = cls._of(stored(buffer, Placeholder(dtype, shape)), device)
+        tensor._cell.storage.share(ExportedMemory(buffer) if writable else None)
         return tensor
 
 
@@ -236,12 +236,14 @@ def _pin(storage: Storage) -> tuple[int, Any]:
             # A constant may have been computed on another device than it now counts as being on.
             buffers, record.buffer = [in_place(record, Placement(devices_of(place))).buffer], None
             try:
-                claim(buffers, 0)  # They, or a clone, may have had the same bytes until now.
+                donate_or_copy(
+                    buffers, 0
+                )  # They, or a clone, may have had the same bytes until now.
             finally:
                 record.buffer = buffers[0]
-            assert isinstance(record.buffer, Buffer)
-            storage.share(Home(record.buffer))
-        assert isinstance(storage.value.buffer, Buffer)
+            assert isinstance(record.buffer, DeviceBuffer)
+            storage.share(ExportedMemory(record.buffer))
+        assert isinstance(storage.value.buffer, DeviceBuffer)
         return storage.value.buffer.address, storage.home
 
 
@@ -249,9 +251,9 @@ def _strided(cell: Cell) -> tuple[int, list[int]] | None:
     """Where the cell's first element is in its Storage, and each axis's stride, if it has any."""
     axes = tuple(Axis(f"i{i}", size) for i, size in enumerate(cell.value.shape))
     at: Shape = axes
-    if cell.value.hole.free or cell.storage.value.hole.free:
+    if cell.value.placeholder.free or cell.storage.value.placeholder.free:
         return None
-    for view in reversed(cell.chain() if isinstance(cell, View) else []):
+    for view in reversed(cell.chain() if isinstance(cell, ViewCell) else []):
         if isinstance(view.op, views.Slice):
             at = view.op.locate(at, view.arguments[0].size)
         elif isinstance(view.op, views.View):

@@ -91,10 +91,10 @@ class Arguments:
                 more = self._describe((type(tensor), own))
         if cell.requires_grad:  # Its gradient has to land on this very tensor.
             return _Same(cell), more
-        hole = cell.value.hole
-        hole = unbind(hole, self._variables) if hole.free else hole
+        placeholder = cell.value.placeholder
+        placeholder = unbind(placeholder, self._variables) if placeholder.free else placeholder
         axis = known_axis(cell.value, cell.device) if type(cell.device) is tuple else None
-        return hole, cell.device, axis, cell.requires_grad, tensor._weak, more
+        return placeholder, cell.device, axis, cell.requires_grad, tensor._weak, more
 
     def _kind_of(self, container: Any) -> Any:
         """A subclass is watched, and an instance with attributes is an object like any other."""

@@ -16,14 +16,14 @@ from weftgrad.ir.index import Bound, Index
 from weftgrad.ir.node import substitute
 from weftgrad.ir.plan import Placement
 from weftgrad.lazy import history
-from weftgrad.lazy.plans import Launch, Request, find_plan
+from weftgrad.lazy.plans import BoundPlan, Request, find_plan
 from weftgrad.lazy.random import Draws
 from weftgrad.lazy.realize import buffers_of, compute, in_place, pending_graph, placement_of
 from weftgrad.lazy.record import Record, Unavailable
-from weftgrad.lazy.storage import Cell, Storage, View, publish_writes
+from weftgrad.lazy.storage import Cell, Storage, ViewCell, publish_writes
 from weftgrad.lazy.tracing import Trace
 from weftgrad.lazy.transfers import Place, devices_of, place_of, wanted_devices
-from weftgrad.runtime.buffer import Buffer
+from weftgrad.runtime.buffer import DeviceBuffer
 from weftgrad.runtime.checks import raise_failed_check, unread
 from weftgrad.runtime.device import Device
 from weftgrad.runtime.interrupts import Uninterrupted
@@ -77,7 +77,7 @@ def _grad_kind(grad: Tensor | None) -> Any:
     """What a capture may assume of a `grad` that it read."""
     if grad is None or isinstance(grad._value.op, Unavailable):
         return None if grad is None else Unavailable
-    return grad._value.hole if isinstance(grad._cell, Storage) else grad._cell
+    return grad._value.placeholder if isinstance(grad._cell, Storage) else grad._cell
 
 
 def _gradients_set(
@@ -108,10 +108,10 @@ class Capture:
         stand_ins: Mapping[int, StandIn],
         returned: Any,
         bounds: Sequence[Bound],
-        is_steady: Callable[[Cell], bool],
+        is_constant: Callable[[Cell], bool],
     ) -> None:
         """Undoes the call's writes, for a replay to do them. `stand_ins` are by argument."""
-        self.steady: set[Cell] = set()  # Weights, which its plan may pack ahead of time.
+        self.constant_inputs: set[Cell] = set()  # Weights, which its plan may pack ahead of time.
         self._places: list[Place | None] = []  # Of each output.
         self.bounds, self.assumed = list(bounds), list(dict.fromkeys(trace.assumed))
         self.outputs: list[Record] = []
@@ -161,14 +161,14 @@ class Capture:
         self._has_effects = bool(self.writes or self.flags or self.grads_set or trace.collective)
         self.draws: Draws | None = trace.draws
 
-        self.launch = self._find_plan(order, cells, is_steady) if self.outputs else None
-        self.holes = [record.hole for record in self.outputs]
+        self.launch = self._find_plan(order, cells, is_constant) if self.outputs else None
+        self.placeholders = [record.placeholder for record in self.outputs]
         self.depends, self.sources = self._differentiable(order, cells)
         self.outputs.clear()
 
     def _find_plan(
-        self, order: Sequence[Record], cells: Sequence[Cell], is_steady: Callable[[Cell], bool]
-    ) -> Launch:
+        self, order: Sequence[Record], cells: Sequence[Cell], is_constant: Callable[[Cell], bool]
+    ) -> BoundPlan:
         named = (place for place in (*self._places, *(cell.device for cell in cells)) if place)
         usual = next(named, None) or Device.DEFAULT  # For a constant, which has no device.
         places = [place or usual for place in self._places]
@@ -189,19 +189,21 @@ class Capture:
         for devices in {*map(devices_of, places), *(p.devices for p in self.placements)}:
             Device.open(devices)
         written, first = {position for _, position in self.writes}, len(cells) - len(self.others)
-        steady = tuple(
-            i for i, cell in enumerate(self.others, first) if i not in written and is_steady(cell)
+        constant_inputs = tuple(
+            i for i, cell in enumerate(self.others, first) if i not in written and is_constant(cell)
         )
-        self.steady = {cells[i] for i in steady}
+        self.constant_inputs = {cells[i] for i in constant_inputs}
         return find_plan(
-            Request(order, leaves, self.outputs, places, self.placements, self.writes, steady)
+            Request(
+                order, leaves, self.outputs, places, self.placements, self.writes, constant_inputs
+            )
         )
 
     def _add_result(self, trace: Trace, stand_ins: Iterable[StandIn], item: Any) -> Any:
         if not isinstance(item, Tensor):
             return item
         cell = traced_cell(item, stand_ins)
-        self.outputs.append(cell.value_in(trace) if isinstance(cell, View) else cell.value)
+        self.outputs.append(cell.value_in(trace) if isinstance(cell, ViewCell) else cell.value)
         self._places.append(cell.device)
         has_grad = cell.grad is not None and cell.serial > trace.start
         grad = _not_kept(cell.value) if has_grad else None
@@ -217,7 +219,7 @@ class Capture:
                 return True
             cell = record.cell()
             # An older view is followed to its Storage, which may hold other values next time.
-            is_view = isinstance(cell, View) and record.inputs
+            is_view = isinstance(cell, ViewCell) and record.inputs
             return (
                 record.serial < trace.start
                 and not is_view
@@ -324,8 +326,11 @@ class Capture:
     ) -> Any:
         cells = self.cells(arguments) if cells is None else cells
         rebound = dict(zip(self.bounds, bounds, strict=True)) if bounds else {}
-        outputs = [Record(substitute(hole, rebound) if hole.free else hole) for hole in self.holes]
-        regions: list[Buffer] = []
+        outputs = [
+            Record(substitute(placeholder, rebound) if placeholder.free else placeholder)
+            for placeholder in self.placeholders
+        ]
+        regions: list[DeviceBuffer] = []
         values: tuple[int, ...] = ()
         if launch := self.launch:  # This may take long or fail, and changes no tensor.
             regions = self._inputs(cells)
@@ -379,14 +384,14 @@ class Capture:
         self, cells: Sequence[Cell], outputs: Sequence[Record], behind: Sequence[Any]
     ) -> None:
         """`behind` is what written arguments were computed from: they are no leaves afterwards."""
-        past = history.Past.after([cells[i].value for i in self.sources], behind)
+        provenance = history.Provenance.after([cells[i].value for i in self.sources], behind)
         for i in self.depends:
-            outputs[i].past = past
+            outputs[i].provenance = provenance
         if behind:
             for i in (*range(self.writes[0][0]), *(o for o, _ in self._written_arguments)):
-                outputs[i].past = past if outputs[i].dtype.is_float else None
+                outputs[i].provenance = provenance if outputs[i].dtype.is_float else None
 
-    def _inputs(self, cells: Sequence[Cell]) -> list[Buffer]:
+    def _inputs(self, cells: Sequence[Cell]) -> list[DeviceBuffer]:
         records = [cell.value for cell in cells] + self.constants
         for record in records:
             if record.buffer is None:

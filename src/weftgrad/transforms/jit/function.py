@@ -167,7 +167,7 @@ class TinyJit(Generic[R]):
     def _name(self) -> str:
         return getattr(self, "__name__", "a jitted function")
 
-    def _is_steady(self, cell: Cell) -> bool:
+    def _is_constant(self, cell: Cell) -> bool:
         """Whether a tensor that the function reads has kept its value ever since it first did."""
         first, serial = self._first_values, cell.value.serial
         if (reference := weakref.ref(cell)) not in first:
@@ -179,7 +179,7 @@ class TinyJit(Generic[R]):
         traced.look_at_result()
         if traced.entanglement:
             return traced.finish()  # type: ignore[no-any-return]
-        capture = self._capture(traced, variant.capture.steady.__contains__)
+        capture = self._capture(traced, variant.capture.constant_inputs.__contains__)
         if capture.fingerprint() != variant.fingerprint:
             raise JitError(
                 f"{self._name} now does something else than when it was captured, though nothing "
@@ -229,7 +229,7 @@ class TinyJit(Generic[R]):
         traced.look_at_result()
         if traced.entanglement or signature.is_uncapturable:
             return traced.finish()
-        capture = self._capture(traced, self._is_steady)
+        capture = self._capture(traced, self._is_constant)
         kept = traced.kept()
         del traced  # It holds the old values, whose memory the replay may want.
         return self._first_replay(capture, call, signature, kept)
@@ -260,18 +260,18 @@ class TinyJit(Generic[R]):
         if signature.is_uncapturable:
             return traced.finish(), obstacle
 
-        capture = self._capture(traced, self._is_steady)
+        capture = self._capture(traced, self._is_constant)
         out_of_sight = traced.kept() if obstacle else []
         del traced
         # The guard should leave nothing out. To be sure, a second trace must come out the same.
         fingerprint = capture.fingerprint()
         earlier = next((bounds for other, bounds in signature.seen if other == fingerprint), None)
         pairs = zip(call.bounds, earlier or call.bounds, strict=True)
-        steady = [a if a is b else None for a, b in pairs]
-        signature.seen = [(fingerprint, steady), *signature.seen[: MOST_VARIANTS - 1]]
+        unchanged = [a if a is b else None for a, b in pairs]
+        signature.seen = [(fingerprint, unchanged), *signature.seen[: MOST_VARIANTS - 1]]
         if is_pure and (earlier is not None or self._is_repeatable):
             # Until it has changed, an argument cannot be told from an equal Variable in a closure.
-            for bound in steady:
+            for bound in unchanged:
                 if bound is not None:
                     capture.assume_value(bound)
             variant = _Variant(capture, fingerprint, after, _pinned(call, after))
@@ -279,8 +279,8 @@ class TinyJit(Generic[R]):
             self._is_repeatable = True
         return self._first_replay(capture, call, signature, out_of_sight), obstacle
 
-    def _capture(self, traced: TracedCall, is_steady: Callable[[Cell], bool]) -> Capture:
-        capture = traced.capture(is_steady)
+    def _capture(self, traced: TracedCall, is_constant: Callable[[Cell], bool]) -> Capture:
+        capture = traced.capture(is_constant)
         if prepare := capture.launch and capture.launch.executable.prepare:
             known = self._packed.get(prepare)
             capture.prepared = known or self._packed.put(prepare, Prepared(prepare))

@@ -49,7 +49,7 @@ class StandIn(Storage):
     @property
     def value(self) -> Record:
         if self._version != self.version:
-            self.value, self.was_overtaken = self.original.value.again(), True
+            self.value, self.was_overtaken = self.original.value.new_variable(), True
             self._value.owner = weakref.ref(self)
         return self._value
 
@@ -74,7 +74,7 @@ class StandIn(Storage):
     def leave(self) -> bool:
         """Gives the tensor its own cell again. False if the function has replaced it."""
         if self._first.inputs:
-            self._first.op = Identity(self._first.hole)
+            self._first.op = Identity(self._first.placeholder)
         tensor = self.tensor() if self.tensor else None
         if tensor is None:
             self.original.tensor = None
@@ -101,7 +101,7 @@ def leaks_gradient(
     """
     for owner in reached:
         is_argument, value = isinstance(owner, int), value_of(owner)
-        if not is_argument and not value.inputs and value.past is None:
+        if not is_argument and not value.inputs and value.provenance is None:
             continue
         backward = Backward((value, value))
         behind = backward.latest | backward.cut_off

@@ -160,10 +160,10 @@ class TracedCall:
     def has_made(self, tensor: Tensor) -> bool:
         return tensor._cell.serial > self._trace.start
 
-    def capture(self, is_steady: Callable[[Cell], bool]) -> Capture:
+    def capture(self, is_constant: Callable[[Cell], bool]) -> Capture:
         """Undoes what the call did to tensors. The capture's first replay does it again."""
         trace, returned, self._returned = self._trace, self._returned, None
-        return Capture(trace, self._stand_ins, returned, self._arguments.bounds, is_steady)
+        return Capture(trace, self._stand_ins, returned, self._arguments.bounds, is_constant)
 
     def kept(self) -> list[Tensor]:
         """The tensors that the call made and that are still held, but for unwanted gradients."""

@@ -26,10 +26,8 @@ from weftgrad.transforms.jit.stand_ins import StandIn
 
 _TAKE_A_NAME = {id(function) for function in (getattr, hasattr, setattr, delattr)}
 _READ_EVERY_ATTRIBUTE = "__reduce__", "__reduce_ex__", "__getstate__"
-_SELF_CONTAINED = (
-    "weftgrad.backends.",
-    "weftgrad.frontends.onnx.",
-)  # They call libraries, and no user's code.
+# They call libraries, and no user's code.
+_SELF_CONTAINED = "weftgrad.backends.", "weftgrad.frontends.onnx."
 _UNKNOWN = object()
 
 

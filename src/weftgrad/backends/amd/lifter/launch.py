@@ -25,7 +25,7 @@ from weftgrad.backends.amd.lifter.state import (
     WORK_BYTES,
     Fault,
     Header,
-    Launch,
+    LaunchWord,
 )
 from weftgrad.backends.cpu.pool import pool_of
 from weftgrad.backends.cpu.processor import thread_count
@@ -144,7 +144,7 @@ def launch(
         native = compile_program(program)
         group = _Group(program, native, start, block)
         facts = [number for given in ranges for number in given[:3]]
-        record = np.array([0] * Launch.RANGES + [len(ranges), *facts], np.uint64)
+        record = np.array([0] * LaunchWord.RANGES + [len(ranges), *facts], np.uint64)
         group.headers[:, Header.LAUNCH] = record.ctypes.data
         arguments = (
             *(native.address, native.routines.ctypes.data, record.ctypes.data),
@@ -153,7 +153,7 @@ def launch(
         )
         if 0 not in grid:
             _run(program.name, math.prod(grid), arguments, group.nbytes, record)
-    if record[Launch.FAULT]:
+    if record[LaunchWord.FAULT]:
         raise KernelError(_describe(program, start, grid, block, ranges, record.tolist()))
 
 
@@ -166,7 +166,7 @@ def _run(name: str, groups: int, arguments: Sequence[int], nbytes: int, record: 
 
     def work() -> None:
         with running:
-            if not record[Launch.FAULT]:
+            if not record[LaunchWord.FAULT]:
                 pool.run(*job)
         ended.set()
 
@@ -174,7 +174,7 @@ def _run(name: str, groups: int, arguments: Sequence[int], nbytes: int, record: 
         threading.Thread(target=work, name="weftgrad-lifted").start()
         wait_until(lambda: ended.wait(0.1), lambda: f"{name} has not ended")
     except BaseException:
-        record[Launch.FAULT] = Fault.STOPPED
+        record[LaunchWord.FAULT] = Fault.STOPPED
         while running.locked():  # Its memory must not be freed before.
             with suppress(KeyboardInterrupt):
                 ended.wait(0.1)
@@ -189,7 +189,11 @@ def _describe(
     ranges: Sequence[Range],
     record: list[int],
 ) -> str:
-    fault, site, address = Fault(record[Launch.FAULT]), record[Launch.SITE], record[Launch.ADDRESS]
+    fault, site, address = (
+        Fault(record[LaunchWord.FAULT]),
+        record[LaunchWord.SITE],
+        record[LaunchWord.ADDRESS],
+    )
     instruction = decode(program.code, site, program.architecture, program.wave)
     cause = _CAUSES[fault].format(address=address, low=address & 0xFFFF_FFFF, start=start)
     if fault in (Fault.READ, Fault.WRITE) and ranges:
@@ -201,7 +205,7 @@ def _describe(
             )
     thread, group = (
         tuple(map(int, np.unravel_index(record[field], extents, order="F")))
-        for field, extents in ((Launch.THREAD, block), (Launch.GROUP, grid))
+        for field, extents in ((LaunchWord.THREAD, block), (LaunchWord.GROUP, grid))
     )
     text = text_of(instruction, program.architecture)
     return f"in {program.name}, thread {thread} of group {group}: `{text}` at {site:#x} {cause}"

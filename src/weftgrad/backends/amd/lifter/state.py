@@ -37,7 +37,7 @@ class Status(IntEnum):
     ENDED = auto()
 
 
-class Launch(IntEnum):
+class LaunchWord(IntEnum):
     """The 64-bit words of a launch's record."""
 
     FAULT = 0  # The first one. Whatever it is, all waves then stop.

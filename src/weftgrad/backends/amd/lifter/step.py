@@ -35,7 +35,7 @@ from weftgrad.backends.amd.lifter.state import (
 from weftgrad.ir.dtype import UNSIGNED, DType, float32, uint32, uint64
 from weftgrad.ir.expr import Expr, const
 from weftgrad.ir.index import Lookup, Size
-from weftgrad.ir.kernel.raw import Call
+from weftgrad.ir.kernel.raw import CallKernel
 from weftgrad.ir.kernel.statements import Load
 
 _APERTURES = {
@@ -264,4 +264,6 @@ class Step:
         routines = self.lifting.routines
         address = routines.setdefault(routine, Load(ROUTINES, len(routines)))
         buffers = (HEADER, VECTORS) if work is None else (HEADER, VECTORS, work)
-        self.b.add(Call(routine.name, address, (*buffers, self.instruction.offset, *arguments)))
+        self.b.add(
+            CallKernel(routine.name, address, (*buffers, self.instruction.offset, *arguments))
+        )

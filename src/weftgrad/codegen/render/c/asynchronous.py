@@ -1,4 +1,4 @@
-"""The statements of `ir/kernel/asynchronous.py` as calls of the functions in `cuda_asynchronous.py`."""
+"""Asynchronous statements as calls of the functions in `cuda_asynchronous.py`."""
 
 from __future__ import annotations
 

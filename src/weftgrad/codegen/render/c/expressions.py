@@ -54,12 +54,12 @@ from weftgrad.ir.kernel.asynchronous import LoadMatrices
 from weftgrad.ir.kernel.statements import (
     Ballot,
     Buffer,
-    Exchange,
     Intrinsic,
     Load,
     Local,
     MatrixMultiply,
     Shuffle,
+    WarpShuffle,
 )
 from weftgrad.ir.node import Node
 
@@ -149,7 +149,7 @@ class Expressions(Writer):
                 return self.define_lanes(node.dtype, [both[pick] for pick in picks])
             case Load():
                 return self.load(node)
-            case Exchange(x, lane):
+            case WarpShuffle(x, lane):
                 source, words = self.scalar(lane), to_words(self.value(x), x.dtype)
                 words = [self.define("u32", f"exchange({word}, {source})") for word in words]
                 return self.define_lanes(x.dtype, from_words(words, x.dtype)[:1])

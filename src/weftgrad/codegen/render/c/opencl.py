@@ -26,10 +26,10 @@ from weftgrad.ir.kernel.statements import (
     Ballot,
     Barrier,
     Buffer,
-    Exchange,
     Kernel,
     Space,
     Statement,
+    WarpShuffle,
 )
 from weftgrad.ir.node import find, walk
 from weftgrad.ir.target import Target
@@ -111,7 +111,7 @@ def local_bytes(kernel: Kernel) -> int:
 
 
 def _has_warps(kernel: Kernel) -> bool:
-    return any(isinstance(node, Exchange | Ballot) for node in walk(kernel))
+    return any(isinstance(node, WarpShuffle | Ballot) for node in walk(kernel))
 
 
 class OpenCL(Renderer):

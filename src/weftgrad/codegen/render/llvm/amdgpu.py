@@ -23,7 +23,6 @@ from weftgrad.ir.kernel.statements import (
     Ballot,
     Barrier,
     Break,
-    Exchange,
     If,
     Intrinsic,
     Kernel,
@@ -34,6 +33,7 @@ from weftgrad.ir.kernel.statements import (
     Statement,
     Store,
     Switch,
+    WarpShuffle,
     While,
 )
 from weftgrad.ir.node import Node, walk
@@ -174,7 +174,7 @@ class _Renderer(Accesses):
                 return f.convert("fpext", f.convert("bitcast", value(x), "half"), element_of(dtype))
             case Negative() if node.shape:
                 return self.vector_of([value(condition_at(node, i)) for i in range(lanes_of(node))])
-            case Exchange(x, lane):
+            case WarpShuffle(x, lane):
                 return self.exchange(value(x), x.dtype.bitsize, value(lane))
             case Ballot(condition):
                 if self.warp != 32:
@@ -190,7 +190,7 @@ class _Renderer(Accesses):
 
     def rarely(self, node: Where) -> Value:
         for below in walk(node.yes):
-            if isinstance(below, Exchange | Ballot | MatrixMultiply):
+            if isinstance(below, WarpShuffle | Ballot | MatrixMultiply):
                 self.value(below)  # Before the branch, since the whole wave must take part.
         return super().rarely(node)
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from weftgrad.codegen.render.llvm.text import Function, Value, element_of, type_of
-from weftgrad.ir.kernel.raw import AddressOf, Call, CompareSwap, Fence, LaneBits, Peek, Poke
+from weftgrad.ir.kernel.raw import AddressOf, CallKernel, CompareSwap, Fence, LaneBits, Peek, Poke
 from weftgrad.ir.kernel.statements import Kernel, Statement, statements_in
 from weftgrad.ir.node import Node
 
 Evaluate = Callable[[Node | int], Value]
-RAW_STATEMENTS = Poke | CompareSwap | Fence | Call
+RAW_STATEMENTS = Poke | CompareSwap | Fence | CallKernel
 
 
 def make_room_for_calls(f: Function, kernel: Kernel) -> None:
     """In the first block, where it becomes part of the frame."""
-    counts = [len(s.arguments) for s in statements_in(kernel.body) if isinstance(s, Call)]
+    counts = [len(s.arguments) for s in statements_in(kernel.body) if isinstance(s, CallKernel)]
     if counts:
         f.do(f"%passed = alloca i64, i32 {max(counts)}")
 
@@ -50,7 +50,7 @@ def raw_statement(
             symbols[seen] = f.define(element, 0, f"extractvalue {pair}, 0")
         case Fence():
             f.do("fence seq_cst")
-        case Call(_, address, arguments):
+        case CallKernel(_, address, arguments):
             for number, argument in enumerate(map(value, arguments)):
                 word = argument if argument.element == "ptr" else f.resize(argument, "i64", False)
                 place = f.define("ptr", 0, f"getelementptr i64, ptr %passed, i64 {number}")

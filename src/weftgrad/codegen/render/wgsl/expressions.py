@@ -28,7 +28,15 @@ from weftgrad.ir.expr import (
     Where,
 )
 from weftgrad.ir.index import Size, Var
-from weftgrad.ir.kernel.statements import Buffer, Exchange, Intrinsic, Load, Local, Shuffle, Space
+from weftgrad.ir.kernel.statements import (
+    Buffer,
+    Intrinsic,
+    Load,
+    Local,
+    Shuffle,
+    Space,
+    WarpShuffle,
+)
 
 
 class Expressions(Writer):
@@ -92,7 +100,7 @@ class Expressions(Writer):
             case Load(buffer, offset, mask):
                 masks = [None] * len(lanes) if mask is TRUE else self.value(mask, len(lanes))
                 return [self.load(buffer, at_lane(offset, i), masks[i]) for i in lanes]
-            case Exchange(x, lane):
+            case WarpShuffle(x, lane):
                 source = f"thread - thread % {self.warp}u + {self.scalar(lane)}"
                 words = [self.exchange(w, source) for w in to_words(self.scalar(x), x.dtype)]
                 return [self.define(from_words(words, x.dtype))]

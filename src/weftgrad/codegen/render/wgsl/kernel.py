@@ -31,7 +31,6 @@ from weftgrad.ir.kernel.statements import (
     Barrier,
     Break,
     Buffer,
-    Exchange,
     If,
     Kernel,
     Loop,
@@ -39,6 +38,7 @@ from weftgrad.ir.kernel.statements import (
     Statement,
     Store,
     Switch,
+    WarpShuffle,
     While,
 )
 from weftgrad.ir.node import find
@@ -69,7 +69,7 @@ def render(kernel: Kernel, bindings: Sequence[int], dialect: Dialect) -> str:
         # That driver fills its last vector with threads that read zeros, and loops for them too.
         renderer.is_idle = f"thread >= {threads}u + launch.zero"
     declarations = renderer.declare(kernel, bindings)
-    if find(Exchange, kernel):
+    if find(WarpShuffle, kernel):
         declarations.append(f"var<workgroup> exchanged: array<u32, {threads}>;")
     renderer.bind_axes("task.x", kernel.grid)
     renderer.bind_axes("thread", kernel.block)

@@ -11,12 +11,12 @@ from weftgrad.errors import CompilerError
 from weftgrad.ir.kernel.statements import (
     Block,
     Break,
-    Exchange,
     Kernel,
     Local,
     Loop,
     Space,
     Statement,
+    WarpShuffle,
     While,
 )
 from weftgrad.ir.node import Node, find
@@ -47,5 +47,5 @@ def check_exchanges(kernel: Kernel) -> None:
     # Until nothing is added, since a loop carries values back to earlier statements.
     while more := {x for s in parting(kernel.body) for x in s.writes if type(x) is Local} - varying:
         varying |= more
-    if any(find(Exchange, *block) for s in parting(kernel.body) for block in s.blocks()):
+    if any(find(WarpShuffle, *block) for s in parting(kernel.body) for block in s.blocks()):
         raise CompilerError(f"only some threads of {kernel.name} may come to an exchange")

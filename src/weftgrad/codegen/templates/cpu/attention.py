@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from weftgrad.codegen.builder import Builder
-from weftgrad.codegen.loops import Place, Strip, finite_peak, parallel, task_count
+from weftgrad.codegen.loops import Place, Strip, finite_max, parallel, task_count
 from weftgrad.codegen.nest import Attend, Nest, points
 from weftgrad.codegen.templates.cpu.tiles import Tile
 from weftgrad.ir.attention import OPERANDS, Part
@@ -104,52 +104,52 @@ class _Attention:
     # ---- Forward ----
 
     def forward(self) -> None:
-        """Keeps each query's peak score so far, and rescales its sums when the peak rises."""
+        """Keeps each query's row_max score so far, and rescales its sums when the row_max rises."""
         b, scores = self.b, self.scores
-        peaks, totals, rescale = (self.tile(1, self.queries) for _ in range(3))
+        row_maxes, row_sums, rescale = (self.tile(1, self.queries) for _ in range(3))
         sums, output = self.tile(self.width, self.queries), self.tile(self.queries, self.width)
         blocks = Axis("queries", ceil_div(self.i.extent, self.queries))
         with parallel(b, [*self.nest.axes, self.g, blocks], self.tasks) as place:
             # The last queries see the most keys. Starting with them evens out the cores' work.
             first = (blocks.extent - 1 - place[blocks]) * self.queries
             self.read_queries(place, first)
-            peaks.fill(-math.inf)
-            totals.fill(0)
+            row_maxes.fill(-math.inf)
+            row_sums.fill(0)
             sums.fill(0)
             with self.key_blocks(place, first) as (start, count):
                 with scores.vectors() as lanes:
-                    peak = b.local(peaks.at(0, lanes), hint="peak")
+                    row_max = b.local(row_maxes.at(0, lanes), hint="row_max")
                     with b.loop(0, count, "key") as key:
                         score = b.local(self.score(place, first, start, key, lanes), hint="score")
                         scores.put(key, lanes, score)
-                        # A NaN is passed over here, and reaches the total by its own weight.
-                        b.assign(peak, (peak < score).where(score, peak))
-                    shift = b.local(finite_peak(peak), hint="shift")
-                    rescale.put(0, lanes, (peaks.at(0, lanes) - shift).apply(Op.EXP))
-                    peaks.put(0, lanes, peak)
-                    total = b.local(peak.like(0), peak.shape, "total")
+                        # A NaN is passed over here, and reaches the row_sum by its own weight.
+                        b.assign(row_max, (row_max < score).where(score, row_max))
+                    shift = b.local(finite_max(row_max), hint="shift")
+                    rescale.put(0, lanes, (row_maxes.at(0, lanes) - shift).apply(Op.EXP))
+                    row_maxes.put(0, lanes, row_max)
+                    row_sum = b.local(row_max.like(0), row_max.shape, "row_sum")
                     with b.loop(0, count, "key") as key:
                         weight = b.local((scores.at(key, lanes) - shift).apply(Op.EXP))
                         scores.put(key, lanes, weight)
-                        b.assign(total, total + weight)
-                    totals.put(0, lanes, totals.at(0, lanes).fma(rescale.at(0, lanes), total))
+                        b.assign(row_sum, row_sum + weight)
+                    row_sums.put(0, lanes, row_sums.at(0, lanes).fma(rescale.at(0, lanes), row_sum))
                 if Part.OUTPUT in self.stores:
                     self.v.read(self.operand("v", place), self.j, start, self.e)
                     sums.multiply(
                         self.v.turned, scores, count, lambda e, i: sums.at(e, i) * rescale.at(0, i)
                     )
 
-            with totals.vectors() as lanes:  # A query that sees no key gives zeros.
-                totals.put(0, lanes, totals.at(0, lanes).eq(0).where(1, totals.at(0, lanes)))
+            with row_sums.vectors() as lanes:  # A query that sees no key gives zeros.
+                row_sums.put(0, lanes, row_sums.at(0, lanes).eq(0).where(1, row_sums.at(0, lanes)))
                 found = {
-                    Part.PEAK: finite_peak(peaks.at(0, lanes)),
-                    Part.TOTAL: totals.at(0, lanes),
+                    Part.ROW_MAX: finite_max(row_maxes.at(0, lanes)),
+                    Part.ROW_SUM: row_sums.at(0, lanes),
                 }
                 for part in (part for part in found if part in self.stores):
                     store, result = self.store(part, place)
                     b.add(self.per_query(substitute(store, {result: found[part]}), first, lanes))
             if Part.OUTPUT in self.stores:
-                output.transpose(lambda e, i: sums.at(e, i) / totals.at(0, i))
+                output.transpose(lambda e, i: sums.at(e, i) / row_sums.at(0, i))
                 output.write(*self.store(Part.OUTPUT, place), self.i, first, self.e)
 
     # ---- Backward ----
@@ -169,7 +169,7 @@ class _Attention:
                     tile.write(*self.store(part, place), self.j, 0, columns)
 
     def backward_block(self, place: Place, first: Size, dk: Tile, dv: Tile) -> None:
-        """With weights p, a score's gradient is p * (upstream . v - overlap)."""
+        """With weights p, a score's gradient is p * (upstream . v - delta)."""
         b, weights = self.b, self.scores
         upstream, turned = self.tile(self.queries, self.width), self.tile(self.width, self.queries)
         slopes, dq = self.tile(self.keys, self.queries), self.tile(self.depth, self.queries)
@@ -183,19 +183,19 @@ class _Attention:
             self.v.read(self.operand("v", place), self.j, start, self.e)
             slopes.multiply(self.v.at, turned, self.e.extent)
             with weights.vectors() as lanes:
-                peak, total, overlap = (
+                row_max, row_sum, delta = (
                     b.local(self.per_query(self.operand(name, place), first, lanes), hint=name)
-                    for name in ("peak", "total", "overlap")
+                    for name in ("row_max", "row_sum", "delta")
                 )
-                share = b.local(1 / total, hint="share")
+                share = b.local(1 / row_sum, hint="share")
                 with b.loop(0, count, "key") as key:
                     score = self.score(place, first, start, key, lanes)
-                    weight = b.local((score - peak).apply(Op.EXP) * share, hint="weight")
+                    weight = b.local((score - row_max).apply(Op.EXP) * share, hint="weight")
                     weights.put(key, lanes, weight)
-                    slopes.put(key, lanes, weight * (slopes.at(key, lanes) - overlap))
+                    slopes.put(key, lanes, weight * (slopes.at(key, lanes) - delta))
                 with b.loop(count, self.keys, "key") as key:
-                    weights.put(key, lanes, peak.like(0))
-                    slopes.put(key, lanes, peak.like(0))
+                    weights.put(key, lanes, row_max.like(0))
+                    slopes.put(key, lanes, row_max.like(0))
             if Part.Q_GRADIENT in self.stores:
                 dq.multiply(self.k.turned, slopes, count, dq.at)
             if Part.K_GRADIENT in self.stores:

@@ -73,10 +73,12 @@ def ways_to_contract(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     if p is None:
         yield reduction(as_reduction(nest, fold), target)
         return
-    steady = nest.is_steady(p.b)
-    ways = [(_Tiled(nest, fold, p, s, target).build() for s in ranked_schedules(p, target, steady))]
+    prepacked = nest.is_constant(p.b)
+    ways = [
+        (_Tiled(nest, fold, p, s, target).build() for s in ranked_schedules(p, target, prepacked))
+    ]
     if target.winograd and (w := winograd.as_windows(p)):
-        schedules = winograd.ranked_schedules(p, w, target, steady)
+        schedules = winograd.ranked_schedules(p, w, target, prepacked)
         ways.insert(0, (winograd.Winograd(nest, fold, p, w, s, target).build() for s in schedules))
     while ways:  # In turn from each.
         if kernels := next(way := ways.pop(0), None):

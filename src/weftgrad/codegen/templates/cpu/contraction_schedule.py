@@ -37,14 +37,14 @@ class Schedule:
         return self.vectors * self.lanes
 
 
-def ranked_schedules(p: Product, target: Target, steady: bool) -> Iterator[Schedule]:
-    """The best first, then variations on it. With `steady`, packing `b` costs nothing."""
+def ranked_schedules(p: Product, target: Target, prepacked: bool) -> Iterator[Schedule]:
+    """The best first, then variations on it. With `prepacked`, packing `b` costs nothing."""
     tiles = _ranked_tiles(p, target)
-    yield (best := _schedule(p, target, steady, tiles[0], DEEPEST_BLOCK))
+    yield (best := _schedule(p, target, prepacked, tiles[0], DEEPEST_BLOCK))
     seen = {best}
     for i, tile in enumerate(tiles[:8]):
         others = [
-            _schedule(p, target, steady, tile, DEEPEST_BLOCK >> n) for n in range(1 if i else 3)
+            _schedule(p, target, prepacked, tile, DEEPEST_BLOCK >> n) for n in range(1 if i else 3)
         ]
         if i == 0:
             others.append(replace(best, shared_pack=len(p.depth) > 1 or not best.shared_pack))
@@ -54,7 +54,7 @@ def ranked_schedules(p: Product, target: Target, steady: bool) -> Iterator[Sched
         seen.update(others)
 
 
-def _schedule(p: Product, target: Target, steady: bool, tile: Tile, deepest: int) -> Schedule:
+def _schedule(p: Product, target: Target, prepacked: bool, tile: Tile, deepest: int) -> Schedule:
     lanes, itemsize = target.lanes(p.a.dtype), p.a.dtype.itemsize
     row_axis, height, vectors = tile
     instruction, longest = target.instruction_for(p.a.dtype), max(p.rows, key=lambda x: x.high)
@@ -80,7 +80,7 @@ def _schedule(p: Product, target: Target, steady: bool, tile: Tile, deepest: int
         """In multiply-adds of one vector, until the last core is done."""
         panels, strips = option
         tasks = points(p.batch) * ceil_div(all_panels, panels) * ceil_div(all_strips, strips)
-        fetch_b = (3 if steady else 6) * panels * vectors * points(p.depth)
+        fetch_b = (3 if prepacked else 6) * panels * vectors * points(p.depth)
         # Each row of a task is fetched anew, and its results start a run of cache lines.
         fetch_a = strips * height * (points(p.depth) // 8 + 32)
         task = panels * strips * tile_work + fetch_b + fetch_a + 1000
@@ -98,7 +98,7 @@ def _schedule(p: Product, target: Target, steady: bool, tile: Tile, deepest: int
         fewest = ceil_div(all_strips, tallest)
         options += [(panels, ceil_div(all_strips, n)) for n in range(fewest, fewest + 2 * wanted)]
     panels, strips = min(options, key=seconds)
-    shared = steady or len(p.depth) > 1 or (strips < all_strips and strips * height < 128)
+    shared = prepacked or len(p.depth) > 1 or (strips < all_strips and strips * height < 128)
     return Schedule(row_axis, height, vectors, lanes, steps, panels, strips, shared, instruction)
 
 

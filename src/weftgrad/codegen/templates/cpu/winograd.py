@@ -140,7 +140,7 @@ def _tile_counts(w: Windows, side: int) -> list[int]:
     ]
 
 
-def ranked_schedules(p: Product, w: Windows, target: Target, steady: bool) -> list[Schedule]:
+def ranked_schedules(p: Product, w: Windows, target: Target, prepacked: bool) -> list[Schedule]:
     """The best first, or none if the direct method should beat them."""
     lanes, channels, batch = target.lanes(float32), points([w.channel]), points(p.batch)
     fills_four = target.vector_registers > 16 and points([p.column]) % (4 * lanes) == 0
@@ -157,7 +157,7 @@ def ranked_schedules(p: Product, w: Windows, target: Target, steady: bool) -> li
         products = vectors * values * ((s.tiles * (1 if is_cached else 1.1) + 4) * channels)
         results = vectors * s.tiles * values * (8 + s.side)
         task = image + s.panels * (products + results) + 1000
-        weights = 0 if steady else batch * all_panels * width * channels * (TAPS**2 * 2 + values)
+        weights = 0 if prepacked else batch * all_panels * width * channels * (TAPS**2 * 2 + values)
         return task * (ceil_div(tasks, cores) + 0.25 * (cores > 1)) + weights / cores
 
     def ranked(sides: Sequence[int], cores: int) -> list[Schedule]:

@@ -1,7 +1,7 @@
 """The attention templates. Scores exist only a block at a time, so memory is linear.
 
-A first kernel finds each query's peak and total. With those, every weight can be computed on its
-own, and each other result is one product, whose weights or slopes are made on the way:
+A first kernel finds each query's row_max and row_sum. With those, every weight can be computed on
+its own, and each other result is one product, whose weights or slopes are made on the way:
 
     output = weights @ v        q's gradient = slopes @ k
     v's gradient = weights.T @ upstream        k's gradient = slopes.T @ q
@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from weftgrad.codegen.builder import Builder
-from weftgrad.codegen.loops import Place, finite_peak, loops
+from weftgrad.codegen.loops import Place, finite_max, loops
 from weftgrad.codegen.nest import Attend, Nest, points, position
 from weftgrad.codegen.templates.gpu.threads import each_task, first_that_fits, placed_store
 from weftgrad.codegen.templates.gpu.tiles import Cell, Operand, Sums, Team, narrowed
@@ -32,7 +32,7 @@ from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
 
 SIZES = (64, 32)  # Of a block's sides.
-_STATISTICS = (Part.PEAK, Part.TOTAL)
+_STATISTICS = (Part.ROW_MAX, Part.ROW_SUM)
 _MULTIPLIED_BY = {
     Part.OUTPUT: "v",
     Part.Q_GRADIENT: "k",
@@ -51,16 +51,18 @@ def attention(nest: Nest, target: Target) -> list[Kernel]:
 
     problem = Problem(nest, operands, target)
     if problem.is_suitable() and (copies := problem.find_matrices()) is not None:
-        return copies + (backward(problem) if "peak" in operands else [forward(problem)])
+        return copies + (backward(problem) if "row_max" in operands else [forward(problem)])
 
     kernels = []
-    if "peak" not in operands:
+    if "row_max" not in operands:
         axes, dtype = (*nest.axes, *nest.inner[:2]), operands["bias"].dtype
         operands |= {
             part: Load(Buffer(f"{part}s", dtype, points(axes)), position(axes))
             for part in _STATISTICS
         }
-        options = (_Blocks(nest, operands, Part.PEAK, n, target).statistics(stores) for n in SIZES)
+        options = (
+            _Blocks(nest, operands, Part.ROW_MAX, n, target).statistics(stores) for n in SIZES
+        )
         kernels.append(first_that_fits(options, target))
     for part, store in stores.items():
         if part not in _STATISTICS:
@@ -136,11 +138,11 @@ class _Blocks:
             pulls = self.pairs("upstream", "v", self.e, place, start) if has_slopes else scores
             for cell, pull in zip(scores, pulls, strict=True):
                 score, counts, here = self.score(cell, place, start)
-                peak, total = (substitute(self.operands[name], here) for name in _STATISTICS)
-                factor = (score - peak).apply(Op.EXP) * (1 / total)
+                row_max, row_sum = (substitute(self.operands[name], here) for name in _STATISTICS)
+                factor = (score - row_max).apply(Op.EXP) * (1 / row_sum)
                 if has_slopes:
-                    overlap = substitute(self.operands["overlap"], here)
-                    factor = factor * (pull.sums - overlap) * self.attend.scale
+                    delta = substitute(self.operands["delta"], here)
+                    factor = factor * (pull.sums - delta) * self.attend.scale
                 b.store(
                     factors, cell.row * line + cell.column, counts.where(factor, 0).cast(team.dtype)
                 )
@@ -167,25 +169,27 @@ class _Blocks:
         return b.finish()
 
     def statistics(self, stores: dict[Part, Store]) -> Kernel:
-        """Each thread keeps a peak and a total for each of its sums. They meet only at the end."""
+        """Each thread keeps a running maximum and sum of its own. They are merged at the end."""
         b, dtype, line = self.b, self.attend.dtype, self.size + 1
         layout = Sums(self.team, self.size, self.size).cells
-        peaks = [b.local(const(-math.inf, dtype), cell.sums.shape, "peak") for cell in layout]
-        totals = [cell.sums for cell in layout]
+        row_maxes = [
+            b.local(const(-math.inf, dtype), cell.sums.shape, "row_max") for cell in layout
+        ]
+        row_sums = [cell.sums for cell in layout]
         with self.other_blocks() as (place, start):
             scores = self.pairs("q", "k", self.d, place, start)
-            for cell, peak, total in zip(scores, peaks, totals, strict=True):
+            for cell, row_max, row_sum in zip(scores, row_maxes, row_sums, strict=True):
                 score, counts, _ = self.score(cell, place, start)
-                score = b.local(counts.where(score, -math.inf), peak.shape, "score")
-                # The smaller of the two is rescaled. A NaN reaches the total by its own weight.
-                rises = peak < score
-                ratio = rises.where(peak - score, score - finite_peak(peak)).apply(Op.EXP)
-                b.assign(total, rises.where(total.fma(ratio, 1), total + ratio))
-                b.assign(peak, rises.where(score, peak))
+                score = b.local(counts.where(score, -math.inf), row_max.shape, "score")
+                # The smaller of the two is rescaled. A NaN reaches the row_sum by its own weight.
+                rises = row_max < score
+                ratio = rises.where(row_max - score, score - finite_max(row_max)).apply(Op.EXP)
+                b.assign(row_sum, rises.where(row_sum.fma(ratio, 1), row_sum + ratio))
+                b.assign(row_max, rises.where(score, row_max))
 
         # One table serves for both, which keeps it within the smallest shared memory.
         table, row = b.scratch(dtype, self.size * line, "table"), self.team.thread
-        row_peaks = b.scratch(dtype, self.size, "peaks")
+        row_peaks = b.scratch(dtype, self.size, "row_maxes")
 
         def of_rows(combiner: Op, values: list[Expr]) -> Expr:
             for cell, value in zip(layout, values, strict=True):
@@ -196,13 +200,13 @@ class _Blocks:
                 b.assign(found, found.apply(combiner, Load(table, row * line + column)))
             return found
 
-        top = finite_peak(of_rows(Op.MAX, list(peaks)))
+        top = finite_max(of_rows(Op.MAX, list(row_maxes)))
         b.store(row_peaks, row, top, less(row, self.size))
         b.barrier(table, row_peaks)
-        parts = zip(layout, peaks, totals, strict=True)
+        parts = zip(layout, row_maxes, row_sums, strict=True)
         rescaled = [t * (p - Load(row_peaks, c.row)).apply(Op.EXP) for c, p, t in parts]
         whole = of_rows(Op.ADD, rescaled)
-        found = {Part.PEAK: top, Part.TOTAL: whole.eq(0).where(1, whole)}
+        found = {Part.ROW_MAX: top, Part.ROW_SUM: whole.eq(0).where(1, whole)}
         with b.if_(less(row, self.size) & less(self.first + row, self.i.extent)):
             for part, value in found.items():
                 kept = self.operands[part]

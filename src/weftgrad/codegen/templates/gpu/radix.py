@@ -20,13 +20,13 @@ from weftgrad.ir.index import Axis, Lookup, Size
 from weftgrad.ir.kernel.statements import (
     Ballot,
     Buffer,
-    Exchange,
     Intrinsic,
     Kernel,
     Load,
     Local,
     Special,
     Store,
+    WarpShuffle,
 )
 from weftgrad.ir.node import substitute
 from weftgrad.ir.target import Target
@@ -150,7 +150,7 @@ class _Pass:
             b.assign(so_far, Load(table, mine + digit))
             b.store(table, mine + digit, so_far + _ones(peers))
         b.barrier(table)
-        return b.local(Exchange(so_far, _ones(~peers & peers - 1)) + earlier, hint="rank")
+        return b.local(WarpShuffle(so_far, _ones(~peers & peers - 1)) + earlier, hint="rank")
 
     def starts(self, b: Builder, table: Buffer) -> Expr:
         """Turns each warp's counts into places in the tile. Gives the first of a thread's digit."""
@@ -158,7 +158,7 @@ class _Pass:
         own, lane = b.local(sum(counts[1:], counts[0])), lane_of(b, self.thread)
         end, of_warps = b.local(own), b.scratch(int32, WARPS, "warps")
         for distance in (1, 2, 4, 8, 16):
-            earlier = Exchange(end, lane - distance & WARP - 1)
+            earlier = WarpShuffle(end, lane - distance & WARP - 1)
             b.assign(end, end + (lane >= distance).where(earlier, 0))
         b.store(of_warps, self.thread // WARP, end, less(WARP - 2, self.thread % WARP))
         b.barrier(of_warps)

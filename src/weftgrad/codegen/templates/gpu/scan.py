@@ -28,7 +28,7 @@ from weftgrad.codegen.templates.gpu.threads import (
 from weftgrad.ir.dtype import DType, float64
 from weftgrad.ir.expr import TRUE, Expr, Op, common_shape, const, identity_of, less, within
 from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, minimum, prod
-from weftgrad.ir.kernel.statements import Buffer, Exchange, Kernel, Load, Local, Shuffle, Store
+from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Local, Shuffle, Store, WarpShuffle
 from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
 
@@ -135,13 +135,13 @@ class _Scan:
             _update(b, own, self.then(earlier, tuple(own)), less((1 << bit) - 1, Lane(lanes)))
         ends = [b.local(Shuffle(x, x, (lanes - 1,)) if x.shape else x) for x in own]
 
-        def take_in(step: list[Local], distance: int) -> None:
-            earlier = tuple(b.local(Exchange(x, (lane - distance) & warp - 1)) for x in ends)
+        def copy_in(step: list[Local], distance: int) -> None:
+            earlier = tuple(b.local(WarpShuffle(x, (lane - distance) & warp - 1)) for x in ends)
             _update(b, step, self.then(earlier, tuple(step)), lane >= distance)
 
         for bit in range(warp.bit_length() - 1):
-            take_in(ends, 1 << bit)
-        take_in(own, 1)
+            copy_in(ends, 1 << bit)
+        copy_in(own, 1)
 
         of_warps = [b.scratch(x.dtype, size // warp, "warps") for x in own]
         for buffer, x in zip(of_warps, ends, strict=True):

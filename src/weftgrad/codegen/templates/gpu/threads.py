@@ -14,7 +14,7 @@ from weftgrad.ir.dtype import int32
 from weftgrad.ir.expr import TRUE, Expr, IndexValue, Op, all_of, common_shape, less
 from weftgrad.ir.index import Axis, Lane, Size, Var, ceil_div, high, known_factor, prod
 from weftgrad.ir.kernel.asynchronous import shared_layout
-from weftgrad.ir.kernel.statements import Exchange, Kernel, Load, Store
+from weftgrad.ir.kernel.statements import Kernel, Load, Store, WarpShuffle
 from weftgrad.ir.node import Node, substitute, walk
 from weftgrad.ir.target import Target, Threads
 
@@ -159,5 +159,5 @@ def _across_lanes(b: Builder, combiner: Op, value: Expr, thread: Size, width: in
     """Lanes pair up, then pairs do, and so on."""
     value = b.local(value)
     for bit in range(width.bit_length() - 1):
-        b.assign(value, value.apply(combiner, Exchange(value, lane_of(b, thread) ^ (1 << bit))))
+        b.assign(value, value.apply(combiner, WarpShuffle(value, lane_of(b, thread) ^ (1 << bit))))
     return value

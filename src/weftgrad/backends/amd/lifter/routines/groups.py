@@ -9,12 +9,12 @@ from functools import cache
 
 from weftgrad.backends.amd.isa.instruction import TTMP
 from weftgrad.backends.amd.lifter.routines.table import Routine, number, value_of
-from weftgrad.backends.amd.lifter.state import HEADER, SCALARS, Fault, Header, Launch, Status
+from weftgrad.backends.amd.lifter.state import HEADER, SCALARS, Fault, Header, LaunchWord, Status
 from weftgrad.codegen.builder import Builder
 from weftgrad.ir.dtype import uint8, uint32, uint64
 from weftgrad.ir.expr import FALSE, TRUE, Expr, IndexValue, const
 from weftgrad.ir.index import Size, Var
-from weftgrad.ir.kernel.raw import AddressOf, Call, Peek, Poke
+from weftgrad.ir.kernel.raw import AddressOf, CallKernel, Peek, Poke
 from weftgrad.ir.kernel.statements import Buffer, Space
 
 CODE = number("code")  # The lifted kernel, and the routines that it is given.
@@ -61,7 +61,7 @@ def _start(b: Builder, task: Expr) -> None:
 
 def _write(b: Builder) -> None:
     task = IndexValue.make(b.task(2**62), uint64)
-    is_sound = Peek(value_of(LAUNCH) + 8 * Launch.FAULT, uint64).eq(Fault.NONE)
+    is_sound = Peek(value_of(LAUNCH) + 8 * LaunchWord.FAULT, uint64).eq(Fault.NONE)
     running, at_barrier = const(Status.RUNNING, uint64), const(Status.AT_BARRIER, uint64)
     goes_on = b.local(is_sound, hint="goes_on")
     with b.if_(goes_on):
@@ -70,7 +70,11 @@ def _write(b: Builder) -> None:
         b.assign(goes_on, FALSE)
         with b.loop(0, WAVES) as index, b.if_(Peek(wave := _wave(index), uint64).eq(running)):
             scalars = wave + HEADER.nbytes
-            b.add(Call("wave", value_of(CODE), (wave, scalars, scalars + SCALARS.nbytes, ROUTINES)))
+            b.add(
+                CallKernel(
+                    "wave", value_of(CODE), (wave, scalars, scalars + SCALARS.nbytes, ROUTINES)
+                )
+            )
             b.assign(goes_on, goes_on | Peek(wave, uint64).eq(running))
         # If none can run, each has ended or has reached the barrier.
         with (

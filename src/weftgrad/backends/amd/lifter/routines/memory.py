@@ -21,7 +21,7 @@ from weftgrad.backends.amd.lifter.state import (
     VECTORS,
     Fault,
     Header,
-    Launch,
+    LaunchWord,
     header,
     launch_address,
     launch_word,
@@ -96,8 +96,8 @@ class _Window:
             with b.if_(self._is_in("scratch", SCRATCH_APERTURE, address)):
                 start, size = long(is_flat * SCRATCH_APERTURE << 32), header(Header.SCRATCH_BYTES)
                 self._become(start, size, header(Header.SCRATCH), size)
-            with b.else_(), b.loop(0, Lookup(launch_word(Launch.RANGES), _MOST_RANGES)) as i:
-                entry = launch_address(Launch.RANGES + 1) + IndexValue.make(24 * i, uint64)
+            with b.else_(), b.loop(0, Lookup(launch_word(LaunchWord.RANGES), _MOST_RANGES)) as i:
+                entry = launch_address(LaunchWord.RANGES + 1) + IndexValue.make(24 * i, uint64)
                 start, size, is_writable = (Peek(entry + 8 * n, uint64) for n in range(3))
                 if self.slack > 1:
                     size = (start + size + (self.slack - 1) & -self.slack) - start
@@ -113,7 +113,7 @@ class _Window:
 
 def _lanes_left() -> Expr:
     """After a fault, values are no longer to be trusted, so nothing more is written."""
-    return launch_word(Launch.FAULT).eq(Fault.NONE).where(value_of(MASK), 0)
+    return launch_word(LaunchWord.FAULT).eq(Fault.NONE).where(value_of(MASK), 0)
 
 
 @contextmanager

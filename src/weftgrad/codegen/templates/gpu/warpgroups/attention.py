@@ -1,4 +1,4 @@
-"""Attention's forward pass, in one sweep over the keys, with a running peak and total.
+"""Attention's forward pass, in one sweep over the keys, with a running row_max and row_sum.
 
 While the tensor cores weigh the values of one block, the threads take the softmax of the next.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from weftgrad.codegen.loops import Place, finite_peak
+from weftgrad.codegen.loops import Place, finite_max
 from weftgrad.codegen.nest import Attend
 from weftgrad.codegen.templates.gpu.threads import placed_store
 from weftgrad.codegen.templates.gpu.warpgroups.blocks import (
@@ -27,7 +27,7 @@ from weftgrad.ir.dtype import float32, int32
 from weftgrad.ir.expr import Expr, IndexValue, const, less
 from weftgrad.ir.index import Size, high
 from weftgrad.ir.kernel.asynchronous import AwaitProducts
-from weftgrad.ir.kernel.statements import Exchange, Intrinsic, Kernel, Local, Shuffle, Special
+from weftgrad.ir.kernel.statements import Intrinsic, Kernel, Local, Shuffle, Special, WarpShuffle
 from weftgrad.ir.node import find, substitute
 
 KEYS = 128
@@ -39,7 +39,7 @@ def forward(p: Problem) -> Kernel:
 
 
 def _larger(x: Expr, y: Expr) -> Expr:
-    """A NaN is passed over here. It reaches the total and the output by its own weight."""
+    """A NaN is passed over here. It reaches the row_sum and the output by its own weight."""
     return Intrinsic(Special.LARGER, (x, y))
 
 
@@ -75,29 +75,29 @@ class _Forward(Blocks):
         pair, rows = b.local(pair), []
         for row in (b.local(picked(pair, [i])) for i in range(2)):
             for distance in (1, 2):
-                b.assign(row, combine(row, Exchange(row, lane ^ distance)))
+                b.assign(row, combine(row, WarpShuffle(row, lane ^ distance)))
             rows.append(b.local(row, (2,)))
         return Shuffle(rows[0], rows[1], (0, 2))
 
     def sweep(
         self, place: Place, queries: Cursor, keys: Cursor, values: Cursor
     ) -> tuple[Local, Local, Local]:
-        """Gives the output before it is divided, the unscaled peaks, and a part of the totals."""
+        """Gives the unnormalised output, the unscaled row maxima, and partial row sums."""
         b, p, (_, blocks) = self.b, self.p, self.others(place)
         scores, output = self.sums(KEYS, "scores"), self.sums(padded(p.e), "output")
-        peak = b.local(const(-math.inf, float32), (2,), "peak")
-        total, fading = self.sums(4, "total"), self.sums(4, "fading")
+        row_max = b.local(const(-math.inf, float32), (2,), "row_max")
+        row_sum, fading = self.sums(4, "row_sum"), self.sums(4, "fading")
 
         def weigh(block: Size) -> None:
             keys.pop()
             self.mask(scores, place, block)
-            top = b.local(self.across_quad(_larger, _larger(peak, _of_rows(_larger, scores))))
-            base, rate = finite_peak(top), p.attend.scale * LOG2_E
-            b.assign(fading, exp2((peak - base) * rate))
-            b.assign(peak, top)
-            # Not one multiply-add: with huge scores, its rounding would not leave the peak at 0.
+            top = b.local(self.across_quad(_larger, _larger(row_max, _of_rows(_larger, scores))))
+            base, rate = finite_max(top), p.attend.scale * LOG2_E
+            b.assign(fading, exp2((row_max - base) * rate))
+            b.assign(row_max, top)
+            # Not one multiply-add: with huge scores, its rounding would not leave the row_max at 0.
             b.assign(scores, exp2((scores - by_row(base, scores)) * rate))
-            b.assign(total, total.fma(fading, _of_rows(Expr.__add__, scores)))
+            b.assign(row_sum, row_sum.fma(fading, _of_rows(Expr.__add__, scores)))
             # This ends a basic block. Otherwise ptxas would move the next wait above the softmax.
             with b.if_(less(block + 1, blocks)):
                 keys.wait()
@@ -123,21 +123,24 @@ class _Forward(Blocks):
         self.start_mixing(output, weights, values, 0)
         b.add(AwaitProducts(0, (output,)))
         values.pop()
-        return output, peak, total
+        return output, row_max, row_sum
 
     def finish(
-        self, output: Local, peak: Local, total: Local, place: Place, epilogue: Epilogue
+        self, output: Local, row_max: Local, row_sum: Local, place: Place, epilogue: Epilogue
     ) -> None:
         b, p, lane = self.b, self.p, self.crew.lane
-        whole = self.across_quad(Expr.__add__, total)
-        b.assign(total, whole.eq(0).where(1, whole))
-        b.assign(output, output * by_row(1 / total, output))
+        whole = self.across_quad(Expr.__add__, row_sum)
+        b.assign(row_sum, whole.eq(0).where(1, whole))
+        b.assign(output, output * by_row(1 / row_sum, output))
         store = p.stores[Part.OUTPUT]
         epilogue.store([store], find(Attend, store)[0], output, p.i, p.e, place)
 
         rows = place[p.i] + self.crew.rows()
         heads = {axis: place[axis] for axis in self.heads}
-        for part, value in ((Part.PEAK, finite_peak(peak) * p.attend.scale), (Part.TOTAL, total)):
+        for part, value in (
+            (Part.ROW_MAX, finite_max(row_max) * p.attend.scale),
+            (Part.ROW_SUM, row_sum),
+        ):
             if wanted := p.stores.get(part):
                 wanted = substitute(substitute(wanted, {find(Attend, wanted)[0]: value}), heads)
                 with b.if_(less(lane % 4, 1)):

@@ -59,8 +59,8 @@ class Problem:
             and min(points([self.i]), points([self.j])) > 1
             and isinstance(bias, Const)
             and bias.value == 0
-            and 2**-64 < self.attend.scale < 2**64  # The peak is found before scaling.
-            and not self.stores.keys() <= {Part.PEAK, Part.TOTAL}
+            and 2**-64 < self.attend.scale < 2**64  # The row_max is found before scaling.
+            and not self.stores.keys() <= {Part.ROW_MAX, Part.ROW_SUM}
         )
 
     def find_matrices(self) -> list[Kernel] | None:

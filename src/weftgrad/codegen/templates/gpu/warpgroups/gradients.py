@@ -44,19 +44,19 @@ def backward(p: Problem) -> list[Kernel]:
 
 
 class _Table:
-    """Each query's peak, log2 of its total, and overlap. A query past the end gets no weight."""
+    """Each query's row_max, log2 of its row_sum, and delta. A query past the end gets no weight."""
 
     def __init__(self, p: Problem) -> None:
         self.query = Axis("query", padded(p.i, OWN))
         axes, is_real = (*p.nest.axes, p.g, self.query), less(self.query, p.i.extent)
-        peak, total, overlap = (
+        row_max, row_sum, delta = (
             substitute(p.operands[name], {p.i: minimum(self.query, p.i.extent - 1)})
-            for name in ("peak", "total", "overlap")
+            for name in ("row_max", "row_sum", "delta")
         )
         values = {
-            "peaks": is_real.where(peak, math.inf),
-            "logs": is_real.where(total.apply(Op.LOG2), 0),
-            "overlaps": is_real.where(overlap, 0),
+            "row_maxes": is_real.where(row_max, math.inf),
+            "logs": is_real.where(row_sum.apply(Op.LOG2), 0),
+            "deltas": is_real.where(delta, 0),
         }
         self.columns = [Load(Buffer(n, float32, points(axes)), position(axes)) for n in values]
         pairs = zip(self.columns, values.values(), strict=True)
@@ -130,16 +130,16 @@ class _Backward(Blocks):
         queries = block * self.size + self.crew.held(self.size)[1]
         known = [by_row(x, scores) for x in facts] or self.table.at(place, queries)
         # With registers to spare, they are on their way during the products.
-        peak, log, overlap = (
+        row_max, log, delta = (
             map(b.local, known) if self.kept + 2 * self.size <= MOST_SUMS else known
         )
         b.add(AwaitProducts(1, (scores,)))
         self.mask(scores, place, block)
-        b.assign(scores, exp2((scores * p.attend.scale - peak).fma(LOG2_E, -log)))
+        b.assign(scores, exp2((scores * p.attend.scale - row_max).fma(LOG2_E, -log)))
         b.add(AwaitProducts(0, (pulls,)))
         factors = {
             part: b.local(
-                (scores if part is Part.V_GRADIENT else scores * (pulls - overlap)).cast(p.dtype)
+                (scores if part is Part.V_GRADIENT else scores * (pulls - delta)).cast(p.dtype)
             )
             for part in results
         }

@@ -121,12 +121,12 @@ def module_section(name: str) -> Iterator[str]:
 
 
 def tensor_section() -> Iterator[str]:
-    """Tensor is a chain of classes, with a file and a topic for each."""
-    yield from ("## `Tensor`", "", *entries({"Tensor": Tensor}), "")
-    for kind in reversed(Tensor.__mro__[:-1]):
+    """A heading for each of Tensor's bases that has public members, named after its file."""
+    yield from ("## `Tensor`", "", *entries({"Tensor": Tensor} | members(Tensor, of=Tensor)), "")
+    for kind in Tensor.__bases__:
         topic = kind.__module__.rpartition(".")[2].replace("_", " ").capitalize()
-        yield f"### {'Gradients and devices' if kind is Tensor else topic}"
-        yield from ("", *entries(members(kind, of=Tensor)), "")
+        if own := members(kind, of=Tensor):
+            yield from (f"### {'Attributes' if topic == 'Base' else topic}", "", *entries(own), "")
 
 
 def reference() -> str:

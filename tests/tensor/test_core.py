@@ -120,10 +120,10 @@ def test_writes_that_are_refused_change_nothing():
     check(x, A)
 
 
-def test_keywords_and_hints_that_tinygrad_programs_use():
+def test_keywords_that_tinygrad_programs_use():
     x = Tensor([1.0, 2.0])
-    check(x.assign(x=x + 1).kernelize(), [2, 3])
-    check(x.replace(x=x * 2).fuse(), [4, 6])
+    check(x.assign(x=x + 1), [2, 3])
+    check(x.replace(x=x * 2), [4, 6])
     check(TinyJit(fn=Tensor.neg, prune=True)(x), [-4, -6])
 
 

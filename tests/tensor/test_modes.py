@@ -11,6 +11,7 @@ from support import check, normal
 
 from weftgrad import Context, Tensor, TinyJit, autocast, dtypes, nn, no_grad
 from weftgrad.errors import DTypeError
+from weftgrad.support.settings import NO_GRAD
 
 A = np.array([1, -2, 3], np.float32)
 
@@ -26,26 +27,32 @@ def test_every_way_to_switch_training_on():
         assert Tensor.ones(100).dropout().min().item() == 0
 
 
-@pytest.mark.parametrize("mode", [no_grad, Tensor.no_grad, Tensor.test])
 @pytest.mark.parametrize(
     "op", [Tensor.exp, Tensor.clone, Tensor, lambda x: x[::-1], lambda x: x.flip(0)[:]]
 )
-def test_no_grad_detaches_every_kind_of_result(mode, op):
+def test_no_grad_detaches_every_kind_of_result(op):
     x = Tensor(A)
-    with mode():
+    with no_grad():
         y = op(x)
     check((y + x).sum().gradient(x)[0], [1, 1, 1])
 
 
-def test_no_grad_as_a_decorator_and_as_a_flag():
+def test_no_grad_as_a_decorator_and_as_a_setting():
     x = Tensor(A)
     results = [no_grad(Tensor.exp)(x), no_grad()(Tensor.exp)(x)]
-    with Context():
-        Tensor.no_grad = True
-        assert Tensor.no_grad
+    with Context(NO_GRAD=1):
         results.append(x.exp())
-    assert not Tensor.no_grad
+    assert not NO_GRAD
     check(sum(results).sum().gradient(x)[0], [0, 0, 0])
+
+
+def test_the_no_grad_flag_of_tinygrad_is_refused_with_its_replacement():
+    with pytest.raises(AttributeError, match=r"with weftgrad\.no_grad\(\)"):
+        Tensor.no_grad = True
+    with pytest.raises(AttributeError, match=r"with weftgrad\.no_grad\(\)"):
+        Tensor.no_grad()
+    x = Tensor(A)
+    check((x * 2).sum().gradient(x)[0], [2, 2, 2])
 
 
 def test_a_training_loop_written_as_in_torch():
@@ -106,7 +113,7 @@ def test_autocast_takes_only_16_bit_floats():
 
 
 MODES = [
-    (no_grad(), lambda: bool(Tensor.no_grad)),
+    (no_grad(), lambda: bool(NO_GRAD)),
     (Tensor.train(), lambda: Tensor.training),
     (autocast(), lambda: (Tensor.ones(2) @ Tensor.ones(2)).dtype is dtypes.bfloat16),
     (Context(DEFAULT_FLOAT="half"), lambda: Tensor.ones(2).dtype is dtypes.float16),
@@ -179,13 +186,13 @@ def test_blocks_that_are_open_at_a_yield():
     def generator():
         with no_grad():
             yield
-            yield bool(Tensor.no_grad)
+            yield bool(NO_GRAD)
 
     decorated = autocast()(generator)()
-    assert (next(decorated), bool(Tensor.no_grad), next(decorated)) == (None, False, True)
+    assert (next(decorated), bool(NO_GRAD), next(decorated)) == (None, False, True)
     with Tensor.train():
         next(plain := generator())
     assert not Tensor.training
     with Tensor.train():
         plain.close()
-        assert Tensor.training and not Tensor.no_grad
+        assert Tensor.training and not NO_GRAD

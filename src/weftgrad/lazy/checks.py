@@ -16,6 +16,7 @@ from weftgrad.runtime.checks import Check
 from weftgrad.support.settings import CHECK
 
 OUT_OF_BOUNDS = "index {index} is out of bounds for an axis of size {size}"
+BAD_CLASS = "the class index {index} is out of bounds for {size} classes"
 
 
 class _Located(Record):

@@ -13,6 +13,7 @@ from weftgrad.lazy.tracing import current
 
 Ints = int | Sequence[int]
 Axes = Ints | None
+Other = Any  # A Tensor, a number, a bound Variable, or what a Tensor can be made from.
 
 
 @ir_node

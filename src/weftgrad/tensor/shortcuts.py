@@ -19,7 +19,7 @@ from weftgrad.lazy.storage import Storage, shared
 from weftgrad.lazy.transfers import Place
 from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.support import settings
-from weftgrad.tensor.core import Core
+from weftgrad.tensor.base import TensorBase
 
 F = TypeVar("F", bound=Callable[..., Any])
 MOST_RECIPES = 512  # For each method.
@@ -44,7 +44,7 @@ def remembered(method: F) -> F:
     recipes: dict[tuple[Any, ...], _Recipe] = {}
 
     @functools.wraps(method)
-    def shortcut(self: Core, other: Any = _NOTHING, /, *rest: Any, **options: Any) -> Any:
+    def shortcut(self: TensorBase, other: Any = _NOTHING, /, *rest: Any, **options: Any) -> Any:
         cell = self._cell
         records: tuple[Record, ...] = (value := cell.value,)
         if GlobalCounters.bytes_ever_allocated > backlog.next_poll:
@@ -53,7 +53,7 @@ def remembered(method: F) -> F:
             backlog.examine(cell)
         if rest or options or (shared and _is_any_shared(self, other)):
             return method(self, *([] if other is _NOTHING else [other]), *rest, **options)
-        if isinstance(other, Core):
+        if isinstance(other, TensorBase):
             records += (theirs := other._cell.value,)
             if theirs.serial < backlog.epoch_start and theirs.buffer is None:
                 backlog.examine(other._cell)
@@ -90,10 +90,10 @@ def remembered(method: F) -> F:
 
 
 def _is_any_shared(*operands: Any) -> bool:
-    return any(isinstance(x, Core) and x._cell.storage.is_shared for x in operands)
+    return any(isinstance(x, TensorBase) and x._cell.storage.is_shared for x in operands)
 
 
-def _recipe_of(result: Core, operands: tuple[Record, ...], start: int) -> _Recipe | None:
+def _recipe_of(result: TensorBase, operands: tuple[Record, ...], start: int) -> _Recipe | None:
     """None if the call did more than record, or may have assumed something of a symbolic size."""
     order = postorder([result._value], lambda x: x.inputs if x.serial > start else ())
     made = [record for record in order if record not in operands]

@@ -15,7 +15,8 @@ from weftgrad.lazy.record import full
 from weftgrad.lazy.tracing import Scope
 from weftgrad.runtime.device import LOCK
 from weftgrad.support.settings import Context
-from weftgrad.tensor.tensor import Tensor, gradients_for
+from weftgrad.tensor import Tensor
+from weftgrad.tensor.ops.gradients import gradients_for
 from weftgrad.transforms.trees import leaves_of, map_results, with_leaves
 from weftgrad.transforms.wrapping import Transformed
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Self
+from typing import TYPE_CHECKING
 
 from weftgrad.errors import DTypeError, ShapeError
 from weftgrad.ir.attention import Part
@@ -14,24 +14,26 @@ from weftgrad.lazy.record import Record, scalar
 from weftgrad.support.settings import TRAINING
 from weftgrad.tensor.arguments import broadcast
 from weftgrad.tensor.modes import product_type
-from weftgrad.tensor.ops.layers import Layers
 from weftgrad.tensor.promotion import as_float, concrete, promote
+
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
 
 # Fewer would leave most lanes of the fused kernel idle, and their scores take little memory.
 FEWEST_FUSED_QUERIES = 8
 
 
-class Attending(Layers):
+class AttentionMixin:
     def scaled_dot_product_attention(
-        self,
-        key: Self,
-        value: Self,
-        attn_mask: Self | None = None,
+        self: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
         dropout_p: float = 0.0,
         is_causal: bool = False,
         enable_gqa: bool = False,
         scale: float | None = None,
-    ) -> Self:
+    ) -> Tensor:
         """softmax(scale * self @ key.T + mask) @ value, in memory linear in the lengths.
 
         A bool mask is true where a key counts. A query that sees no key gives zeros. With

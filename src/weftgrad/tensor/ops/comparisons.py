@@ -8,15 +8,18 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Self
+from typing import TYPE_CHECKING
 
 from weftgrad.ir.dtype import UNSIGNED, Number, bool_, float32, uint64
 from weftgrad.ir.expr import Op
 from weftgrad.ir.index import Index
 from weftgrad.lazy.record import Record, full
-from weftgrad.tensor.core import Core
-from weftgrad.tensor.ops.elementwise import Elementwise, Other
+from weftgrad.tensor.arguments import Other
+from weftgrad.tensor.base import TensorBase
 from weftgrad.tensor.promotion import promote
+
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
 
 _IN_PYTHON = {Op.LT: operator.lt, Op.LE: operator.le, Op.EQ: operator.eq, Op.NE: operator.ne}
 
@@ -25,8 +28,8 @@ def _answer(op: Op, a: Number, b: Number, reverse: bool) -> bool:
     return bool(_IN_PYTHON[op](b, a) if reverse else _IN_PYTHON[op](a, b))
 
 
-class Comparisons(Elementwise):
-    def _compare(self, op: Op, other: Other, reverse: bool = False) -> Self:
+class ComparisonMixin:
+    def _compare(self: Tensor, op: Op, other: Other, reverse: bool = False) -> Tensor:
         other, dtype = self._operand(other), self._value.dtype
         if isinstance(other, Index):
             other = self._tensor(other)
@@ -35,14 +38,14 @@ class Comparisons(Elementwise):
                 return self._compare_with_number(op, other, reverse)
             if abs(other) > dtype.max:  # Without infinities, it would become another number.
                 return self.cast("float32")._compare_promoted(op, other, reverse)
-        elif isinstance(other, Core) and not dtype.is_float and not other.dtype.is_float:
+        elif isinstance(other, TensorBase) and not dtype.is_float and not other.dtype.is_float:
             return self._compare_integers(op, other, reverse)
         return self._compare_promoted(op, other, reverse)
 
-    def _compare_promoted(self, op: Op, other: Other, reverse: bool) -> Self:
+    def _compare_promoted(self: Tensor, op: Op, other: Other, reverse: bool) -> Tensor:
         return self._combine(lambda a, b: a.binary(op, b), *self._pair(other, reverse))
 
-    def _compare_with_number(self, op: Op, number: Number, reverse: bool) -> Self:
+    def _compare_with_number(self: Tensor, op: Op, number: Number, reverse: bool) -> Tensor:
         x = self._value
         in_range = x.dtype.min <= number <= x.dtype.max
         if not in_range or (number % 1 and op in (Op.EQ, Op.NE)):
@@ -52,7 +55,7 @@ class Comparisons(Elementwise):
         whole = x.like(math.floor(number))
         return self._result(whole.binary(op, x) if reverse else x.binary(op, whole))
 
-    def _compare_integers(self, op: Op, other: Other, reverse: bool) -> Self:
+    def _compare_integers(self: Tensor, op: Op, other: Other, reverse: bool) -> Tensor:
         mine, theirs = self._value.dtype, other._value.dtype  # As stored: a weak one would wrap.
         if mine is theirs:
             return self._compare_promoted(op, other, reverse)
@@ -64,45 +67,45 @@ class Comparisons(Elementwise):
         result = unsigned._compare_promoted(op, signed.cast(uint64), reverse)
         return (signed < 0).where(_answer(op, 0, -1, reverse), result)
 
-    def eq(self, other: Other) -> Self:
+    def eq(self: Tensor, other: Other) -> Tensor:
         return self._compare(Op.EQ, other)
 
-    def ne(self, other: Other) -> Self:
+    def ne(self: Tensor, other: Other) -> Tensor:
         return self._compare(Op.NE, other)
 
-    def __eq__(self, other: Other) -> Self:  # type: ignore[override]
+    def __eq__(self: Tensor, other: Other) -> Tensor:  # type: ignore[override]
         return NotImplemented if other is None or isinstance(other, str) else self.eq(other)
 
-    def __ne__(self, other: Other) -> Self:  # type: ignore[override]
+    def __ne__(self: Tensor, other: Other) -> Tensor:  # type: ignore[override]
         return NotImplemented if other is None or isinstance(other, str) else self.ne(other)
 
     __hash__ = object.__hash__
 
-    def __lt__(self, other: Other) -> Self:
+    def __lt__(self: Tensor, other: Other) -> Tensor:
         return self._compare(Op.LT, other)
 
-    def __le__(self, other: Other) -> Self:
+    def __le__(self: Tensor, other: Other) -> Tensor:
         return self._compare(Op.LE, other)
 
-    def __gt__(self, other: Other) -> Self:
+    def __gt__(self: Tensor, other: Other) -> Tensor:
         return self._compare(Op.LT, other, reverse=True)
 
-    def __ge__(self, other: Other) -> Self:
+    def __ge__(self: Tensor, other: Other) -> Tensor:
         return self._compare(Op.LE, other, reverse=True)
 
-    def isnan(self) -> Self:
+    def isnan(self: Tensor) -> Tensor:
         return self != self
 
-    def isinf(self, detect_positive: bool = True, detect_negative: bool = True) -> Self:
+    def isinf(self: Tensor, detect_positive: bool = True, detect_negative: bool = True) -> Tensor:
         positive = self.eq(math.inf) & bool(detect_positive)
         return positive | (self.eq(-math.inf) & bool(detect_negative))
 
-    def isfinite(self) -> Self:
+    def isfinite(self: Tensor) -> Tensor:
         return self.abs() < math.inf
 
     def isclose(
-        self, other: Other, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
-    ) -> Self:
+        self: Tensor, other: Other, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+    ) -> Tensor:
         """|self - other| <= `atol` + `rtol` * |other|. An infinity is close only to itself."""
 
         def build(a: Record, b: Record) -> Record:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple
 
 from weftgrad.errors import ConvolutionError, ShapeError
 from weftgrad.ir.graph.primitives import Window
 from weftgrad.ir.graph.views import window_count
 from weftgrad.ir.index import Shape, Size
 from weftgrad.tensor.arguments import Ints, at_least, padding_pairs, per_axis, to_int
-from weftgrad.tensor.ops.products import Products
 from weftgrad.tensor.promotion import DTypeLike
+
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
 
 
 class _Slide(NamedTuple):
@@ -33,17 +35,17 @@ class _Slide(NamedTuple):
         return padded - self.before - self.after
 
 
-class Convolution(Products):
+class ConvolutionMixin:
     def conv2d(
-        self,
-        weight: Self,
-        bias: Self | None = None,
+        self: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
         groups: int = 1,
         stride: Ints = 1,
         dilation: Ints = 1,
         padding: Ints = 0,
         dtype: DTypeLike | None = None,
-    ) -> Self:
+    ) -> Tensor:
         """(batch, channels, *image) with a weight of (outputs, channels / groups, *taps).
 
         The image may have any number of axes. `padding` is one number, one for each axis, or
@@ -58,15 +60,15 @@ class Convolution(Products):
         return result._with_channel_bias(bias)
 
     def conv_transpose2d(
-        self,
-        weight: Self,
-        bias: Self | None = None,
+        self: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
         groups: int = 1,
         stride: Ints = 1,
         dilation: Ints = 1,
         padding: Ints = 0,
         output_padding: Ints = 0,
-    ) -> Self:
+    ) -> Tensor:
         """`conv2d`'s gradient for its input. The weight is (channels, outputs / groups, *taps)."""
         _check_shapes(self.shape, weight.shape, groups, transposed=True)
         slides = _slides(weight.shape[2:], stride, dilation, padding)
@@ -78,14 +80,14 @@ class Convolution(Products):
         return result._with_channel_bias(bias)
 
     def _convolve(
-        self,
-        weight: Self,
+        self: Tensor,
+        weight: Tensor,
         groups: int,
         slides: Sequence[_Slide],
         result_sizes: Sequence[Size],
         dtype: DTypeLike | None,
         transposed: bool,
-    ) -> Self:
+    ) -> Tensor:
         batch, group, outputs, inputs = range(4)
         sizes: list[Size] = [self.shape[0], groups, weight.shape[0] // groups, weight.shape[1]]
         windows = []
@@ -99,7 +101,7 @@ class Convolution(Products):
         labels = (features, filters, image) if transposed else (image, filters, features)
         return self._contract(weight, labels, tuple(sizes), dtype, windows).flatten(1, 2)
 
-    def _with_channel_bias(self, bias: Self | None) -> Self:
+    def _with_channel_bias(self: Tensor, bias: Tensor | None) -> Tensor:
         if bias is None:
             return self
         channels = self.shape[1]

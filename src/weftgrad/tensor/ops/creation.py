@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from numbers import Integral
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from weftgrad.errors import DTypeError, ShapeError
 from weftgrad.ir.dtype import DType, Number, float64
@@ -19,15 +19,20 @@ from weftgrad.lazy.record import Record, positions
 from weftgrad.lazy.transfers import PlaceLike, known_axis, moved, place_of, to_placement
 from weftgrad.tensor import host
 from weftgrad.tensor.arguments import at_least, to_int, to_shape, to_size
-from weftgrad.tensor.ops.functions import Functions
 from weftgrad.tensor.promotion import DTypeLike, dtypes, to_dtype
 
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
 
-class Creation(Functions):
+
+class CreationMixin:
     @classmethod
     def _create(
-        cls, value: Record, device: PlaceLike = None, requires_grad: bool | None = None
-    ) -> Self:
+        cls: type[Tensor],
+        value: Record,
+        device: PlaceLike = None,
+        requires_grad: bool | None = None,
+    ) -> Tensor:
         placement = None if device is None else to_placement(device)
         if placement and placement.axis is not None:
             value = moved(value, placement.devices, placement)
@@ -36,7 +41,7 @@ class Creation(Functions):
         return tensor
 
     @classmethod
-    def from_url(cls, url: str, gunzip: bool = False, **options: Any) -> Self:
+    def from_url(cls: type[Tensor], url: str, gunzip: bool = False, **options: Any) -> Tensor:
         """The bytes of a file, which is downloaded once and then cached."""
         from weftgrad.support.download import fetch  # Its libraries are slow to import.
 
@@ -44,64 +49,68 @@ class Creation(Functions):
 
     @classmethod
     def full(
-        cls,
+        cls: type[Tensor],
         shape: Any,
         fill_value: Number,
         dtype: DTypeLike | None = None,
         buffer: bool = True,
         **options: Any,
-    ) -> Self:
+    ) -> Tensor:
         """`buffer` is accepted for tinygrad's sake: no constant has memory until it needs it."""
         return cls._create(cls(fill_value, dtype=dtype)._value.expand(to_shape([shape])), **options)
 
     @classmethod
-    def zeros(cls, *shape: Any, **options: Any) -> Self:
+    def zeros(cls: type[Tensor], *shape: Any, **options: Any) -> Tensor:
         return cls.full(to_shape(shape), 0.0, **options)
 
     @classmethod
-    def ones(cls, *shape: Any, **options: Any) -> Self:
+    def ones(cls: type[Tensor], *shape: Any, **options: Any) -> Tensor:
         return cls.full(to_shape(shape), 1.0, **options)
 
     @classmethod
-    def empty(cls, *shape: Any, **options: Any) -> Self:
+    def empty(cls: type[Tensor], *shape: Any, **options: Any) -> Tensor:
         """Its values are not specified."""
         tensor = cls.zeros(*shape, **options)
         tensor._blank = tensor._value.serial
         return tensor
 
     @classmethod
-    def const(cls, value: Any, dtype: Any = None, device: str | None = None) -> Self:
+    def const(
+        cls: type[Tensor], value: Any, dtype: Any = None, device: str | None = None
+    ) -> Tensor:
         """A scalar. The dtype may also come first, as it does in some versions of tinygrad."""
         if isinstance(value, DType | str):
             value, dtype = dtype, value
         return cls(value, device, dtype)
 
-    def _alike(self, dtype: DTypeLike | None, options: dict[str, Any]) -> dict[str, Any]:
+    def _alike(self: Tensor, dtype: DTypeLike | None, options: dict[str, Any]) -> dict[str, Any]:
         device: Any = options.get("device") or self._cell.device
         if isinstance(device, tuple) and "device" not in options:
             device = Placement(device, known_axis(self._value, device))
         return options | {"dtype": dtype or self._value.dtype, "device": device}
 
-    def full_like(self, fill_value: Number, dtype: DTypeLike | None = None, **options: Any) -> Self:
+    def full_like(
+        self: Tensor, fill_value: Number, dtype: DTypeLike | None = None, **options: Any
+    ) -> Tensor:
         return self.full(self.shape, fill_value, **self._alike(dtype, options))
 
-    def zeros_like(self, **options: Any) -> Self:
+    def zeros_like(self: Tensor, **options: Any) -> Tensor:
         return self.full_like(0, **options)
 
-    def ones_like(self, **options: Any) -> Self:
+    def ones_like(self: Tensor, **options: Any) -> Tensor:
         return self.full_like(1, **options)
 
     empty_like, const_like = zeros_like, full_like
 
     @classmethod
     def arange(
-        cls,
+        cls: type[Tensor],
         start: Any,
         stop: Any = None,
         step: Any = 1,
         dtype: DTypeLike | None = None,
         **options: Any,
-    ) -> Self:
+    ) -> Tensor:
         """From `start` up to but not including `stop`. One number alone is the `stop`."""
         start, stop = (0, start) if stop is None else (start, stop)
         if step == 0:
@@ -116,8 +125,13 @@ class Creation(Functions):
 
     @classmethod
     def linspace(
-        cls, start: float, stop: float, steps: int, dtype: DTypeLike | None = None, **options: Any
-    ) -> Self:
+        cls: type[Tensor],
+        start: float,
+        stop: float,
+        steps: int,
+        dtype: DTypeLike | None = None,
+        **options: Any,
+    ) -> Tensor:
         """`steps` evenly spaced values, from exactly `start` to exactly `stop`."""
         wanted = to_dtype(dtype or dtypes.default_float)
         if wanted is dtypes.bool:
@@ -128,8 +142,12 @@ class Creation(Functions):
 
     @classmethod
     def eye(
-        cls, n: int, m: int | None = None, dtype: DTypeLike | None = None, **options: Any
-    ) -> Self:
+        cls: type[Tensor],
+        n: int,
+        m: int | None = None,
+        dtype: DTypeLike | None = None,
+        **options: Any,
+    ) -> Tensor:
         """`n` by `m`, with ones on the diagonal."""
         shape = to_shape([n, n if m is None else m])
         diagonal = positions(shape, 0).eq(positions(shape, 1))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from weftgrad.errors import DeviceError, DTypeError, GradientError, KernelError, ShapeError
 from weftgrad.ir.graph.custom import Custom
@@ -13,8 +13,10 @@ from weftgrad.ir.kernel.statements import Sealed
 from weftgrad.lazy.record import CustomVJP, Record, full
 from weftgrad.lazy.transfers import Place, devices_of
 from weftgrad.runtime.device import Device
-from weftgrad.tensor.core import Core
-from weftgrad.tensor.ops.sharing import Sharing
+from weftgrad.tensor.base import TensorBase
+
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,13 @@ def gradients_given(given: Any, count: int) -> list[Any]:
     return gradients
 
 
-class CustomKernels(Sharing):
+class CustomKernelMixin:
     def custom_kernel(
-        self, *others: Self, fxn: Callable[..., None], grad_fxn: Callable[..., Any] | None = None
-    ) -> list[Self]:
+        self: Tensor,
+        *others: Tensor,
+        fxn: Callable[..., None],
+        grad_fxn: Callable[..., Any] | None = None,
+    ) -> list[Tensor]:
         """Runs a kernel of your own, and gives what each argument holds afterwards.
 
         `fxn(b, *arrays)` writes it, with a `kernel.Builder` and a `kernel.Array` for each tensor.
@@ -46,7 +51,7 @@ class CustomKernels(Sharing):
         from weftgrad.kernel.builder import write_kernel  # It is slow to import.
 
         tensors = [self, *others]
-        if strays := [type(x).__name__ for x in others if not isinstance(x, Core)]:
+        if strays := [type(x).__name__ for x in others if not isinstance(x, TensorBase)]:
             raise DTypeError(f"a kernel's arguments are tensors, not {strays[0]}: use a closure")
         place: Place = self._result(self._value.new_variable(), *others).device
         names, values = devices_of(place), [x._value for x in tensors]
@@ -75,7 +80,7 @@ class CustomKernels(Sharing):
 
 @dataclass
 class _CustomKernel:
-    kind: type[Core]
+    kind: type[Tensor]
     place: Place
     name: str
     before: Sequence[Record]
@@ -101,11 +106,11 @@ class _CustomKernel:
         given = gradients_given(self.grad_fxn(*self._tensors(upstream), call), len(self.before))
         return list(map(_checked, given, self.before))
 
-    def _tensors(self, values: Sequence[Record]) -> tuple[Core, ...]:
+    def _tensors(self, values: Sequence[Record]) -> tuple[Tensor, ...]:
         return tuple(self.kind._of(x.new_variable(), self.place) for x in values)
 
 
 def _checked(g: Any, x: Record) -> Record | None:
-    if g is not None and not (isinstance(g, Core) and g.shape == x.shape):
+    if g is not None and not (isinstance(g, TensorBase) and g.shape == x.shape):
         raise ShapeError(f"grad_fxn gave {g!r:.60} for an argument of shape {x.shape}")
     return None if g is None else g._value.cast(x.dtype)

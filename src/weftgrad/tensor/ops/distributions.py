@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from numbers import Integral
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from weftgrad.errors import DTypeError, JitError
 from weftgrad.ir.dtype import SIGNED, DType, float64, uint32, uint64, widened
@@ -17,11 +17,13 @@ from weftgrad.lazy.record import Record, scalar
 from weftgrad.lazy.tracing import current
 from weftgrad.lazy.transfers import to_placement
 from weftgrad.tensor.arguments import to_int, to_shape
-from weftgrad.tensor.ops.creation import Creation
 from weftgrad.tensor.promotion import DTypeLike, dtypes, to_dtype
 
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
 
-class Distributions(Creation):
+
+class DistributionMixin:
     @staticmethod
     def manual_seed(seed: int = 0) -> None:
         """Without it, each process gets a seed from the operating system."""
@@ -30,25 +32,27 @@ class Distributions(Creation):
         generator.seed(to_int(seed))
 
     @classmethod
-    def _bits(cls, shape: Any, options: dict[str, Any]) -> Record:
+    def _bits(cls: type[Tensor], shape: Any, options: dict[str, Any]) -> Record:
         options["device"] = placement = to_placement(options.get("device"))
         return random_bits(to_shape(shape), placement.devices[0])
 
     @classmethod
-    def rand(cls, *shape: Any, dtype: DTypeLike | None = None, **options: Any) -> Self:
+    def rand(
+        cls: type[Tensor], *shape: Any, dtype: DTypeLike | None = None, **options: Any
+    ) -> Tensor:
         """Uniform in [0, 1)."""
         wanted = _float_type(dtype)
         return cls._create(_fraction(cls._bits(shape, options), wanted).cast(wanted), **options)
 
     @classmethod
     def uniform(
-        cls,
+        cls: type[Tensor],
         *shape: Any,
         low: float = 0.0,
         high: float = 1.0,
         dtype: DTypeLike | None = None,
         **options: Any,
-    ) -> Self:
+    ) -> Tensor:
         """Uniform in [low, high)."""
         if not low <= high:
             raise ValueError(f"uniform needs low <= high, not {low} and {high}")
@@ -62,13 +66,13 @@ class Distributions(Creation):
 
     @classmethod
     def normal(
-        cls,
+        cls: type[Tensor],
         *shape: Any,
         mean: float = 0.0,
         std: float = 1.0,
         dtype: DTypeLike | None = None,
         **options: Any,
-    ) -> Self:
+    ) -> Tensor:
         """By the Box-Muller transform, from the two halves of each element's bits."""
         if not std >= 0:
             raise ValueError(f"normal needs std >= 0, not {std}")
@@ -79,19 +83,19 @@ class Distributions(Creation):
         return cls._create((values * std + mean).cast(wanted), **options)
 
     @classmethod
-    def randn(cls, *shape: Any, **options: Any) -> Self:
+    def randn(cls: type[Tensor], *shape: Any, **options: Any) -> Tensor:
         """Normal, with mean 0 and deviation 1."""
         return cls.normal(*shape, **options)
 
     @classmethod
     def randint(
-        cls,
+        cls: type[Tensor],
         *shape: Any,
         low: int = 0,
         high: int = 10,
         dtype: DTypeLike | None = None,
         **options: Any,
-    ) -> Self:
+    ) -> Tensor:
         """Uniform over low, low + 1, ... high - 1."""
         wanted = to_dtype(dtype or dtypes.default_int)
         if not (wanted.is_int and isinstance(low, Integral) and isinstance(high, Integral)):
@@ -103,33 +107,33 @@ class Distributions(Creation):
         offset = bits if high - low == 2**64 else bits.binary(Op.REM, high - low)
         return cls._create((offset + scalar(low, uint64)).cast(wanted), **options)
 
-    def rand_like(self, dtype: DTypeLike | None = None, **options: Any) -> Self:
+    def rand_like(self: Tensor, dtype: DTypeLike | None = None, **options: Any) -> Tensor:
         return self.rand(self.shape, **self._alike(dtype, options))
 
-    def randn_like(self, dtype: DTypeLike | None = None, **options: Any) -> Self:
+    def randn_like(self: Tensor, dtype: DTypeLike | None = None, **options: Any) -> Tensor:
         return self.randn(self.shape, **self._alike(dtype, options))
 
     @classmethod
-    def _centered(cls, shape: Any, bound: float, options: dict[str, Any]) -> Self:
+    def _centered(cls: type[Tensor], shape: Any, bound: float, options: dict[str, Any]) -> Tensor:
         return cls.uniform(*shape, low=-bound, high=bound, **options)
 
     @classmethod
-    def scaled_uniform(cls, *shape: Any, **options: Any) -> Self:
+    def scaled_uniform(cls: type[Tensor], *shape: Any, **options: Any) -> Tensor:
         """Within 1 / sqrt(number of elements) of 0."""
         return cls._centered(shape, math.prod(_fans(shape)) ** -0.5, options)
 
     @classmethod
-    def glorot_uniform(cls, *shape: Any, **options: Any) -> Self:
+    def glorot_uniform(cls: type[Tensor], *shape: Any, **options: Any) -> Tensor:
         """With variance 2 / (inputs + outputs), for a weight of (outputs, *inputs)."""
         return cls._centered(shape, math.sqrt(6 / sum(_fans(shape))), options)
 
     @classmethod
-    def kaiming_uniform(cls, *shape: Any, a: float = 0.01, **options: Any) -> Self:
+    def kaiming_uniform(cls: type[Tensor], *shape: Any, a: float = 0.01, **options: Any) -> Tensor:
         """With variance 2 / ((1 + a * a) * inputs), for a leaky ReLU of slope `a`."""
         return cls._centered(shape, math.sqrt(6 / (1 + a * a) / _fans(shape)[1]), options)
 
     @classmethod
-    def kaiming_normal(cls, *shape: Any, a: float = 0.01, **options: Any) -> Self:
+    def kaiming_normal(cls: type[Tensor], *shape: Any, a: float = 0.01, **options: Any) -> Tensor:
         """With the variance of `kaiming_uniform`."""
         return cls.normal(*shape, std=math.sqrt(2 / (1 + a * a) / _fans(shape)[1]), **options)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,17 +13,17 @@ from weftgrad.ir.dtype import SIGNED, DType, Number, bool_, weakint, widened
 from weftgrad.ir.expr import Bitcast, Op
 from weftgrad.ir.graph.primitives import Detach
 from weftgrad.ir.index import Index, high, low
-from weftgrad.lazy.bitcast import reinterpret
 from weftgrad.lazy.record import Record, apply, scalar
-from weftgrad.tensor.arguments import broadcast, to_size
-from weftgrad.tensor.core import Core
+from weftgrad.tensor.arguments import Other, broadcast, to_size
+from weftgrad.tensor.base import TensorBase
 from weftgrad.tensor.host import fitting_integer
-from weftgrad.tensor.ops.movement import Movement
-from weftgrad.tensor.promotion import DTypeLike, as_float, concrete, promote, to_dtype, weak_type_of
+from weftgrad.tensor.promotion import as_float, concrete, promote, weak_type_of
 from weftgrad.tensor.shortcuts import remembered
 
-Other = Any  # A Tensor, a number, a bound Variable, or what a Tensor can be made from.
-Item = Core | Number | Index
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
+
+Item = TensorBase | Number | Index
 
 
 class Misfit(Enum):
@@ -39,12 +39,18 @@ _NOT_MODULAR = {Op.REM, Op.POW, Op.SHL, Op.SHR}
 
 
 def _dtype_of(x: Item) -> DType:
-    return x.dtype if isinstance(x, Core) else weakint if isinstance(x, Index) else weak_type_of(x)
+    return (
+        x.dtype
+        if isinstance(x, TensorBase)
+        else weakint
+        if isinstance(x, Index)
+        else weak_type_of(x)
+    )
 
 
 def _float_type(dtype: DType, items: Sequence[Item]) -> DType:
     """An integer tensor gives the default float, and only weak operands give a weak one."""
-    is_weak = all(x._weak for x in items if isinstance(x, Core))
+    is_weak = all(x._weak for x in items if isinstance(x, TensorBase))
     return as_float(dtype) if is_weak else concrete(as_float(dtype))
 
 
@@ -53,7 +59,7 @@ def _integer_types(dtype: DType, items: Sequence[Item], misfit: Misfit) -> tuple
     final = concrete(dtype)
     least = most = 0
     for x in items:
-        if not isinstance(x, Core | float):
+        if not isinstance(x, TensorBase | float):
             least, most = min(least, low(x)), max(most, high(x))
     if final.min <= least and most <= final.max:
         return dtype, final
@@ -72,17 +78,17 @@ def _reflected_and_in_place(
     method: Callable[..., Any],
 ) -> tuple[Callable[..., Any], Callable[..., Any]]:
     @remembered
-    def reflected(self: Elementwise, other: Other) -> Any:
+    def reflected(self: Tensor, other: Other) -> Any:
         return method(self, other, True)
 
-    def in_place(self: Elementwise, other: Other) -> Any:
+    def in_place(self: Tensor, other: Other) -> Any:
         return self._update(method, other)
 
     return reflected, in_place
 
 
-class Elementwise(Movement):
-    def _operand(self, x: Other, beside: Sequence[Other] = ()) -> Item:
+class ElementwiseMixin:
+    def _operand(self: Tensor, x: Other, beside: Sequence[Other] = ()) -> Item:
         if isinstance(x, np.generic):
             return x.item()  # type: ignore[no-any-return]
         if isinstance(x, list | tuple | np.ndarray):
@@ -90,19 +96,21 @@ class Elementwise(Movement):
         return to_size(x) if isinstance(x, Index) else x
 
     def _combine(
-        self,
+        self: Tensor,
         build: Callable[..., Record],
         *operands: Other,
         floating: bool = False,
         wide: bool = False,
         misfit: Misfit = Misfit.REFUSE,
-    ) -> Self:
+    ) -> Tensor:
         """Promotes and broadcasts the operands, and gives `build` of their records.
 
         `floating` makes integers floats. `wide` does all of `build` in at least float32, so that a
         composite, or a Python number, is not rounded to a narrow float on the way.
         """
-        items = [x if isinstance(x, Core | float) else self._operand(x, operands) for x in operands]
+        items = [
+            x if isinstance(x, TensorBase | float) else self._operand(x, operands) for x in operands
+        ]
         common = promote(*map(_dtype_of, items))
         dtype = _float_type(common, items) if floating else common
         if dtype.is_int:
@@ -110,10 +118,10 @@ class Elementwise(Movement):
         else:
             working = widened(concrete(dtype)) if wide else concrete(dtype)
         final = concrete(dtype)
-        shape = broadcast(*[x.shape for x in items if isinstance(x, Core)], ())
+        shape = broadcast(*[x.shape for x in items if isinstance(x, TensorBase)], ())
         records = []
         for x in items:
-            if not isinstance(x, Core):
+            if not isinstance(x, TensorBase):
                 records.append(scalar(x, working))
                 continue
             # An integer tensor beside a narrow float is rounded to it first, as in torch.
@@ -126,44 +134,44 @@ class Elementwise(Movement):
             result._weak = True
         return result
 
-    def _pair(self, other: Other, reverse: bool) -> tuple[Other, Other]:
+    def _pair(self: Tensor, other: Other, reverse: bool) -> tuple[Other, Other]:
         return (other, self) if reverse else (self, other)
 
-    def _arithmetic(self, op: Op, other: Other, reverse: bool, on_bool: Op | None = None) -> Self:
+    def _arithmetic(
+        self: Tensor, op: Op, other: Other, reverse: bool, on_bool: Op | None = None
+    ) -> Tensor:
         def build(a: Record, b: Record) -> Record:
             return a.binary(on_bool if on_bool and a.dtype is bool_ else op, b)
 
         misfit = Misfit.WIDEN if op in _NOT_MODULAR else Misfit.WRAP
         return self._combine(build, *self._pair(other, reverse), wide=True, misfit=misfit)
 
-    def _unary(self, op: Op) -> Self:
+    def _unary(self: Tensor, op: Op) -> Tensor:
         return self._combine(lambda x: x.unary(op), self)
 
-    def _float(self, build: Callable[..., Record], *others: Other) -> Self:
+    def _float(self: Tensor, build: Callable[..., Record], *others: Other) -> Tensor:
         """A function of floats, rounded once at the end."""
         return self._combine(build, self, *others, floating=True, wide=True)
-
-    def bitcast(self, dtype: DTypeLike) -> Self:
-        """The same bytes read as `dtype`. If its size differs, the last axis is rescaled."""
-        return self._result(reinterpret(self._value, to_dtype(dtype)))
 
     # ---- Arithmetic ----
 
     @remembered
-    def add(self, other: Other, reverse: bool = False) -> Self:
+    def add(self: Tensor, other: Other, reverse: bool = False) -> Tensor:
         """`self + other`. Here and in its kin, `reverse` swaps the operands."""
         return self._arithmetic(Op.ADD, other, reverse, on_bool=Op.OR)
 
     @remembered
-    def sub(self, other: Other, reverse: bool = False) -> Self:
+    def sub(self: Tensor, other: Other, reverse: bool = False) -> Tensor:
         return self._arithmetic(Op.SUB, other, reverse)
 
     @remembered
-    def mul(self, other: Other, reverse: bool = False) -> Self:
+    def mul(self: Tensor, other: Other, reverse: bool = False) -> Tensor:
         return self._arithmetic(Op.MUL, other, reverse, on_bool=Op.AND)
 
     @remembered
-    def div(self, other: Other, reverse: bool = False, rounding_mode: str | None = None) -> Self:
+    def div(
+        self: Tensor, other: Other, reverse: bool = False, rounding_mode: str | None = None
+    ) -> Tensor:
         """True division, or with "trunc" or "floor" a whole quotient. An integer x / 0 is 0."""
         modes = {None: Record.__truediv__, "trunc": _truncated_quotient, "floor": _floor_quotient}
         if rounding_mode not in modes:
@@ -171,21 +179,21 @@ class Elementwise(Movement):
         build, operands, exact = modes[rounding_mode], self._pair(other, reverse), not rounding_mode
         return self._combine(build, *operands, floating=exact, wide=True, misfit=Misfit.WIDEN)
 
-    def idiv(self, other: Other, reverse: bool = False) -> Self:
+    def idiv(self: Tensor, other: Other, reverse: bool = False) -> Tensor:
         """The quotient rounded towards zero."""
         return self.div(other, reverse, "trunc")
 
-    def mod(self, other: Other, reverse: bool = False) -> Self:
+    def mod(self: Tensor, other: Other, reverse: bool = False) -> Tensor:
         """The remainder that has the divisor's sign, as with Python's %."""
         operands = self._pair(other, reverse)
         return self._combine(_floor_remainder, *operands, wide=True, misfit=Misfit.WIDEN)
 
-    def fmod(self, other: Other) -> Self:
+    def fmod(self: Tensor, other: Other) -> Tensor:
         """The remainder that has the dividend's sign."""
         return self._arithmetic(Op.REM, other, False)
 
     @remembered
-    def pow(self, other: Other, reverse: bool = False) -> Self:
+    def pow(self: Tensor, other: Other, reverse: bool = False) -> Tensor:
         """An integer to a tensor's negative power is 0, unless it is 1 or -1."""
         other = self._operand(other)
         if not reverse and isinstance(other, int | float):
@@ -195,25 +203,25 @@ class Elementwise(Movement):
                 return self._combine(lambda x, _: simple(x), self, other, wide=True)
         return self._arithmetic(Op.POW, other, reverse)
 
-    def _bound(self, bound: Other, side: Op) -> Other:
+    def _bound(self: Tensor, bound: Other, side: Op) -> Other:
         """A Python integer that no element reaches is as good as the end of the dtype's range."""
         bound, dtype = self._operand(bound), self.dtype
         if not isinstance(bound, int) or not dtype.is_int or dtype is weakint:
             return bound
         return max(bound, dtype.min) if side is Op.MAX else min(bound, dtype.max)
 
-    def _extreme_of_two(self, op: Op, other: Other) -> Self:
+    def _extreme_of_two(self: Tensor, op: Op, other: Other) -> Tensor:
         return self._combine(lambda a, b: a.binary(op, b), self, self._bound(other, op))
 
-    def maximum(self, other: Other) -> Self:
+    def maximum(self: Tensor, other: Other) -> Tensor:
         """A NaN wins. Equal elements share the gradient."""
         return self._extreme_of_two(Op.MAX, other)
 
-    def minimum(self, other: Other) -> Self:
+    def minimum(self: Tensor, other: Other) -> Tensor:
         """A NaN wins. Equal elements share the gradient."""
         return self._extreme_of_two(Op.MIN, other)
 
-    def clamp(self, min_: Other = None, max_: Other = None) -> Self:
+    def clamp(self: Tensor, min_: Other = None, max_: Other = None) -> Tensor:
         """An element that equals a bound keeps its whole gradient."""
         if min_ is None and max_ is None:
             raise DTypeError("clamp needs at least one of min_ and max_")
@@ -225,7 +233,7 @@ class Elementwise(Movement):
 
     clip = clamp
 
-    def where(self, x: Other, y: Other) -> Self:
+    def where(self: Tensor, x: Other, y: Other) -> Tensor:
         """`x` where this tensor is true, and `y` elsewhere."""
 
         def build(yes: Record, no: Record) -> Record:
@@ -236,11 +244,11 @@ class Elementwise(Movement):
 
         return self._combine(build, x, y, misfit=Misfit.REFUSE_UNLESS_BITS)
 
-    def masked_fill(self, mask: Other, value: Other) -> Self:
+    def masked_fill(self: Tensor, mask: Other, value: Other) -> Tensor:
         """`value` where `mask` is true, and this tensor elsewhere."""
         return self._tensor(mask).where(value, self)
 
-    def lerp(self, end: Other, weight: Other) -> Self:
+    def lerp(self: Tensor, end: Other, weight: Other) -> Tensor:
         """The point that is the fraction `weight` of the way to `end`."""
 
         def build(a: Record, b: Record, w: Record) -> Record:
@@ -249,7 +257,7 @@ class Elementwise(Movement):
 
         return self._float(build, end, weight)
 
-    def copysign(self, other: Other) -> Self:
+    def copysign(self: Tensor, other: Other) -> Tensor:
         """This tensor's magnitudes with the signs of `other`, whose zeros have signs too."""
 
         def build(x: Record, sign: Record) -> Record:
@@ -259,15 +267,15 @@ class Elementwise(Movement):
         return self._float(build, other)
 
     @remembered
-    def neg(self) -> Self:
+    def neg(self: Tensor) -> Tensor:
         """For bool, the logical opposite."""
         return self._unary(Op.NOT if self.dtype is bool_ else Op.NEG)
 
     @remembered
-    def abs(self) -> Self:
+    def abs(self: Tensor) -> Tensor:
         return self.clone() if self.dtype is bool_ else self._unary(Op.ABS)
 
-    def sign(self) -> Self:
+    def sign(self: Tensor) -> Tensor:
         """-1, 0 or 1. A NaN gives 0."""
 
         def build(x: Record) -> Record:
@@ -275,54 +283,54 @@ class Elementwise(Movement):
 
         return self._combine(build, self)
 
-    def square(self) -> Self:
+    def square(self: Tensor) -> Tensor:
         return self * self
 
-    def _rounded(self, op: Op) -> Self:
+    def _rounded(self: Tensor, op: Op) -> Tensor:
         return self._unary(op) if self.dtype.is_float else self.clone()
 
-    def floor(self) -> Self:
+    def floor(self: Tensor) -> Tensor:
         return self._rounded(Op.FLOOR)
 
-    def ceil(self) -> Self:
+    def ceil(self: Tensor) -> Tensor:
         return -(-self).floor()
 
-    def trunc(self) -> Self:
+    def trunc(self: Tensor) -> Tensor:
         return self._rounded(Op.TRUNC)
 
-    def round(self) -> Self:
+    def round(self: Tensor) -> Tensor:
         """Halves go to the even neighbour."""
         return self._rounded(Op.ROUND)
 
     # ---- Logic ----
 
-    def logical_not(self) -> Self:
+    def logical_not(self: Tensor) -> Tensor:
         return self.cast(bool_).bitwise_not()
 
-    def bitwise_not(self) -> Self:
+    def bitwise_not(self: Tensor) -> Tensor:
         return self._unary(Op.NOT)
 
-    def bitwise_and(self, other: Other, reverse: bool = False) -> Self:
+    def bitwise_and(self: Tensor, other: Other, reverse: bool = False) -> Tensor:
         return self._arithmetic(Op.AND, other, reverse)
 
-    def bitwise_or(self, other: Other, reverse: bool = False) -> Self:
+    def bitwise_or(self: Tensor, other: Other, reverse: bool = False) -> Tensor:
         return self._arithmetic(Op.OR, other, reverse)
 
-    def bitwise_xor(self, other: Other, reverse: bool = False) -> Self:
+    def bitwise_xor(self: Tensor, other: Other, reverse: bool = False) -> Tensor:
         return self._arithmetic(Op.XOR, other, reverse)
 
-    def lshift(self, other: Other, reverse: bool = False) -> Self:
+    def lshift(self: Tensor, other: Other, reverse: bool = False) -> Tensor:
         return self._arithmetic(Op.SHL, other, reverse)
 
-    def rshift(self, other: Other, reverse: bool = False) -> Self:
+    def rshift(self: Tensor, other: Other, reverse: bool = False) -> Tensor:
         return self._arithmetic(Op.SHR, other, reverse)
 
     # ---- Operators ----
 
-    def __floordiv__(self, other: Other, reverse: bool = False) -> Self:
+    def __floordiv__(self: Tensor, other: Other, reverse: bool = False) -> Tensor:
         return self.div(other, reverse, "floor")
 
-    def _update(self, method: Callable[[Self, Other], Self], other: Other) -> Self:
+    def _update(self: Tensor, method: Callable[[Tensor, Other], Tensor], other: Other) -> Tensor:
         """For `+=` and the like: the result may be rounded to this dtype, but not change kind."""
         want = self._value.dtype
         # A weak total would yield to a narrow operand, and so be rounded or wrap on every step.
@@ -332,7 +340,7 @@ class Elementwise(Movement):
             raise DTypeError(f"cannot update a tensor of {want} in place with {have}")
         return self.assign(result.cast(want))
 
-    def __pos__(self) -> Self:
+    def __pos__(self: Tensor) -> Tensor:
         return self
 
     __neg__, __abs__, __invert__ = neg, abs, bitwise_not

@@ -6,158 +6,160 @@ Integers become floats first. A narrow float is computed in float32 and rounded 
 from __future__ import annotations
 
 import math
-from typing import Self
+from typing import TYPE_CHECKING
 
 from weftgrad.errors import ShapeError
 from weftgrad.ir.dtype import bool_
 from weftgrad.ir.expr import Op
 from weftgrad.lazy.record import Operand, Record
-from weftgrad.tensor.ops.comparisons import Comparisons
-from weftgrad.tensor.ops.elementwise import Other
+from weftgrad.tensor.arguments import Other
 from weftgrad.tensor.shortcuts import remembered
 
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
 
-class Functions(Comparisons):
-    def _function(self, op: Op) -> Self:
+
+class FunctionMixin:
+    def _function(self: Tensor, op: Op) -> Tensor:
         return self._float(lambda x: x.unary(op))
 
     @remembered
-    def reciprocal(self) -> Self:
+    def reciprocal(self: Tensor) -> Tensor:
         return self._float(lambda x: x.like(1) / x)
 
     @remembered
-    def sqrt(self) -> Self:
+    def sqrt(self: Tensor) -> Tensor:
         return self._function(Op.SQRT)
 
     @remembered
-    def rsqrt(self) -> Self:
+    def rsqrt(self: Tensor) -> Tensor:
         return self._float(lambda x: x.like(1) / x.unary(Op.SQRT))
 
     @remembered
-    def exp(self) -> Self:
+    def exp(self: Tensor) -> Tensor:
         return self._function(Op.EXP)
 
-    def exp2(self) -> Self:
+    def exp2(self: Tensor) -> Tensor:
         return self._function(Op.EXP2)
 
-    def expm1(self) -> Self:
+    def expm1(self: Tensor) -> Tensor:
         """exp(x) - 1, accurate near 0."""
         return self._function(Op.EXPM1)
 
     @remembered
-    def log(self) -> Self:
+    def log(self: Tensor) -> Tensor:
         return self._function(Op.LOG)
 
-    def log2(self) -> Self:
+    def log2(self: Tensor) -> Tensor:
         return self._function(Op.LOG2)
 
-    def log10(self) -> Self:
+    def log10(self: Tensor) -> Tensor:
         return self._function(Op.LOG10)
 
-    def log1p(self) -> Self:
+    def log1p(self: Tensor) -> Tensor:
         """log(1 + x), accurate near 0."""
         return self._function(Op.LOG1P)
 
-    def logaddexp(self, other: Other) -> Self:
+    def logaddexp(self: Tensor, other: Other) -> Tensor:
         """log(exp(self) + exp(other)), without overflow."""
         return self._float(lambda a, b: a.binary(Op.LOGADDEXP, b), other)
 
     @remembered
-    def sin(self) -> Self:
+    def sin(self: Tensor) -> Tensor:
         return self._function(Op.SIN)
 
     @remembered
-    def cos(self) -> Self:
+    def cos(self: Tensor) -> Tensor:
         return self._function(Op.COS)
 
-    def tan(self) -> Self:
+    def tan(self: Tensor) -> Tensor:
         return self._float(lambda x: x.unary(Op.SIN) / x.unary(Op.COS))
 
-    def asin(self) -> Self:
+    def asin(self: Tensor) -> Tensor:
         return self._function(Op.ASIN)
 
-    def acos(self) -> Self:
+    def acos(self: Tensor) -> Tensor:
         return self._function(Op.ACOS)
 
-    def atan(self) -> Self:
+    def atan(self: Tensor) -> Tensor:
         return self._function(Op.ATAN)
 
-    def atan2(self, other: Other) -> Self:
+    def atan2(self: Tensor, other: Other) -> Tensor:
         """The angle of the point (x, y) = (other, self), from -pi to pi."""
         return self._float(lambda y, x: y.binary(Op.ATAN2, x), other)
 
-    def sinh(self) -> Self:
+    def sinh(self: Tensor) -> Tensor:
         return self._function(Op.SINH)
 
-    def cosh(self) -> Self:
+    def cosh(self: Tensor) -> Tensor:
         return self._function(Op.COSH)
 
     @remembered
-    def tanh(self) -> Self:
+    def tanh(self: Tensor) -> Tensor:
         return self._function(Op.TANH)
 
-    def asinh(self) -> Self:
+    def asinh(self: Tensor) -> Tensor:
         return self._function(Op.ASINH)
 
-    def acosh(self) -> Self:
+    def acosh(self: Tensor) -> Tensor:
         return self._function(Op.ACOSH)
 
-    def atanh(self) -> Self:
+    def atanh(self: Tensor) -> Tensor:
         return self._function(Op.ATANH)
 
-    def erf(self) -> Self:
+    def erf(self: Tensor) -> Tensor:
         return self._function(Op.ERF)
 
     # ---- Activations ----
 
     @remembered
-    def relu(self) -> Self:
+    def relu(self: Tensor) -> Tensor:
         return self.clone() if self.dtype is bool_ else self._unary(Op.RELU)
 
-    def leaky_relu(self, neg_slope: Other = 0.01) -> Self:
+    def leaky_relu(self: Tensor, neg_slope: Other = 0.01) -> Tensor:
         """x where it is positive, and `neg_slope` * x elsewhere."""
         return self._float(lambda x, slope: (x > 0).where(x, x * slope), neg_slope)
 
-    def hardtanh(self, min_val: float = -1, max_val: float = 1) -> Self:
+    def hardtanh(self: Tensor, min_val: float = -1, max_val: float = 1) -> Tensor:
         """Like `clamp`, but an element that equals a bound gets no gradient."""
         if min_val > max_val:
             raise ValueError(f"hardtanh needs min_val <= max_val, not {min_val} and {max_val}")
         inside = (self > min_val) & (self < max_val)
         return inside.where(self, self.detach().clamp(min_val, max_val))
 
-    def relu6(self) -> Self:
+    def relu6(self: Tensor) -> Tensor:
         return self.hardtanh(0, 6)
 
-    def hardsigmoid(self, alpha: float = 1 / 6, beta: float = 0.5) -> Self:
+    def hardsigmoid(self: Tensor, alpha: float = 1 / 6, beta: float = 0.5) -> Tensor:
         """`alpha` * x + `beta`, held between 0 and 1."""
         return self._float(lambda x: _saturate(x * alpha + beta))
 
-    def hardswish(self) -> Self:
+    def hardswish(self: Tensor) -> Tensor:
         """x * hardsigmoid(x)."""
         return self._float(lambda x: x * _saturate((x + 3) / 6))
 
-    def elu(self, alpha: Other = 1.0) -> Self:
+    def elu(self: Tensor, alpha: Other = 1.0) -> Tensor:
         """x where it is positive, and `alpha` * (exp(x) - 1) elsewhere."""
         return self._float(_exponential_linear, alpha)
 
-    def celu(self, alpha: Other = 1.0) -> Self:
+    def celu(self: Tensor, alpha: Other = 1.0) -> Tensor:
         """x where it is positive, and `alpha` * (exp(x / `alpha`) - 1) elsewhere."""
         if isinstance(alpha, int | float) and alpha == 0:
             raise ShapeError(f"celu divides by alpha, which cannot be {alpha}")
         return self._float(lambda x, a: _exponential_linear(x, a, width=a), alpha)
 
-    def selu(self, alpha: Other = 1.67326, gamma: Other = 1.0507) -> Self:
+    def selu(self: Tensor, alpha: Other = 1.67326, gamma: Other = 1.0507) -> Tensor:
         """`gamma` * elu(x, `alpha`)."""
         return self._float(lambda x, a, scale: _exponential_linear(x, a) * scale, alpha, gamma)
 
     @remembered
-    def sigmoid(self) -> Self:
+    def sigmoid(self: Tensor) -> Tensor:
         return self._function(Op.SIGMOID)
 
-    def logsigmoid(self) -> Self:
+    def logsigmoid(self: Tensor) -> Tensor:
         return self._float(lambda x: 0 - _softplus(-x))
 
-    def softplus(self, beta: float = 1.0) -> Self:
+    def softplus(self: Tensor, beta: float = 1.0) -> Tensor:
         """log(1 + exp(`beta` * x)) / `beta`."""
 
         def build(x: Record) -> Record:
@@ -166,27 +168,27 @@ class Functions(Comparisons):
 
         return self._float(_softplus if beta == 1 else build)
 
-    def softsign(self) -> Self:
+    def softsign(self: Tensor) -> Tensor:
         """x / (1 + |x|)."""
         return self._float(lambda x: x / (x.unary(Op.ABS) + 1))
 
-    def mish(self) -> Self:
+    def mish(self: Tensor) -> Tensor:
         """x * tanh(softplus(x))."""
         return self._float(lambda x: x * _softplus(x).unary(Op.TANH))
 
     @remembered
-    def silu(self) -> Self:
+    def silu(self: Tensor) -> Tensor:
         """x * sigmoid(x)."""
         return self._float(lambda x: x * x.unary(Op.SIGMOID))
 
     swish = silu
 
-    def quick_gelu(self) -> Self:
+    def quick_gelu(self: Tensor) -> Tensor:
         """x * sigmoid(1.702 * x)."""
         return self._float(lambda x: x * (x * 1.702).unary(Op.SIGMOID))
 
     @remembered
-    def gelu(self, approximate: str = "tanh") -> Self:
+    def gelu(self: Tensor, approximate: str = "tanh") -> Tensor:
         """With "none", the exact form that torch uses by default."""
         if approximate not in ("tanh", "none"):
             raise ShapeError(f"gelu's approximate is 'tanh' or 'none', not {approximate!r}")

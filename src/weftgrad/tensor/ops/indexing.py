@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from numbers import Integral
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -33,27 +33,29 @@ from weftgrad.tensor.arguments import (
     to_size,
     value_of,
 )
-from weftgrad.tensor.core import Core
-from weftgrad.tensor.ops.scattering import Scattering
+from weftgrad.tensor.base import TensorBase
 
-_PICKS = (Core, list, tuple, range, np.ndarray, bool, np.bool_)
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
+
+_PICKS = (TensorBase, list, tuple, range, np.ndarray, bool, np.bool_)
 
 
-class Indexing(Scattering):
+class IndexingMixin:
     _extremes: tuple[int, int] | None = None  # Of an index that was made from a list or an array.
 
-    def __iter__(self) -> Iterator[Self]:
+    def __iter__(self: Tensor) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))
 
-    def __getitem__(self, key: Any) -> Self:
+    def __getitem__(self: Tensor, key: Any) -> Tensor:
         view, picks = self._basic_index(self._items(key))
         return view._pick(view._as_positions(picks)) if picks else self._own_view(view)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self: Tensor, key: Any, value: Any) -> None:
         """Of several writes to one element, the last stays."""
         items, dtype = self._items(key), self._value.dtype
         view, picks = self._basic_index(items)
-        is_tensor = isinstance(value, Core)
+        is_tensor = isinstance(value, TensorBase)
         new = value.cast(dtype) if is_tensor else type(self)(value, self._cell.device, dtype)
         if not picks:
             view.assign(new._fitted(view.shape))
@@ -76,7 +78,7 @@ class Indexing(Scattering):
 
     # ---- Reading the key ----
 
-    def _items(self, key: Any) -> list[Any]:
+    def _items(self: Tensor, key: Any) -> list[Any]:
         """The parts of the key, with tensors for lists and whole slices for the ellipsis."""
         # A list that cannot be an array of indices is a tuple, as in torch.
         is_mixed = isinstance(key, list) and any(map(_belongs_in_a_tuple, key))
@@ -92,7 +94,7 @@ class Indexing(Scattering):
         items[at : at + 1] = [slice(None)] * (self.ndim - given)
         return items
 
-    def _index_tensor(self, item: Any) -> Self:
+    def _index_tensor(self: Tensor, item: Any) -> Tensor:
         index = self._tensor(item)
         if isinstance(item, list | tuple | range) and index.numel() == 0:
             return index.cast(int32)
@@ -102,7 +104,7 @@ class Indexing(Scattering):
             index._extremes = int(np.min(item)), int(np.max(item))
         return index
 
-    def _checked_pick(self, index: Any, size: Size) -> Self:
+    def _checked_pick(self: Tensor, index: Any, size: Size) -> Tensor:
         if index._extremes is None or not CHECK:
             return index._checked(size, wraps=True)  # type: ignore[no-any-return]
         for i in index._extremes:
@@ -110,7 +112,7 @@ class Indexing(Scattering):
                 raise ShapeError(OUT_OF_BOUNDS.format(index=i, size=value_of(size)))
         return index  # type: ignore[no-any-return]
 
-    def _basic_index(self, items: list[Any]) -> tuple[Self, dict[int, Self]]:
+    def _basic_index(self: Tensor, items: list[Any]) -> tuple[Tensor, dict[int, Tensor]]:
         """The view that ints and slices select, and the tensors that pick along its axes.
 
         The axes that a mask covers are merged into one, and the mask is flattened to match.
@@ -123,7 +125,7 @@ class Indexing(Scattering):
             if isinstance(item, slice):
                 view = view._slice(axis, *_slice_of(item, self.shape[axis]))
                 shape.append(view.shape[axis])
-            elif not isinstance(item, Core):
+            elif not isinstance(item, TensorBase):
                 view = view._slice(axis, _position_of(item, axis, self.shape), 1)
             elif item.dtype is bool_:
                 if item.shape != self.shape[axis : axis + item.ndim]:
@@ -139,7 +141,7 @@ class Indexing(Scattering):
 
     # ---- Picking elements ----
 
-    def _as_positions(self, picks: dict[int, Self]) -> dict[int, Self]:
+    def _as_positions(self: Tensor, picks: dict[int, Tensor]) -> dict[int, Tensor]:
         """With integers in place of masks."""
         found = {}
         for axis, index in picks.items():
@@ -149,12 +151,12 @@ class Indexing(Scattering):
                 found[axis] = index
         return found
 
-    def _pick(self, picks: dict[int, Self]) -> Self:
+    def _pick(self: Tensor, picks: dict[int, Tensor]) -> Tensor:
         flat, axis, index, shape = self._flat_index(picks)
         picked = apply(Gather, [flat._value, index], axis)
         return self._result(picked.reshape(shape), *picks.values())
 
-    def _flat_index(self, picks: dict[int, Self]) -> tuple[Self, int, Record, Shape]:
+    def _flat_index(self: Tensor, picks: dict[int, Tensor]) -> tuple[Tensor, int, Record, Shape]:
         """Merges the picked axes into one.
 
         Gives that view, the axis, the index along it for every element, and the result's shape.
@@ -177,7 +179,7 @@ class Indexing(Scattering):
         line = position.reshape((prod(picked),) + (1,) * len(after))
         return flat, at, line.expand((*before, prod(picked), *after)), (*before, *picked, *after)
 
-    def _fitted(self, shape: Shape) -> Self:
+    def _fitted(self: Tensor, shape: Shape) -> Tensor:
         """Drops leading axes of size 1 that the destination lacks, and checks that the rest fit."""
         x = self
         while x.ndim > len(shape) and x.shape[0] == 1:
@@ -188,7 +190,7 @@ class Indexing(Scattering):
 
     # ---- Masks ----
 
-    def _fill_by_mask(self, axis: int, mask: Self, value: Self) -> bool:
+    def _fill_by_mask(self: Tensor, axis: int, mask: Tensor, value: Tensor) -> bool:
         """Does the write if every selected place gets the same value, which needs no count."""
         trailing = self.ndim - axis - 1
         is_varied = value.ndim > trailing and value.shape[-trailing - 1] != 1
@@ -198,7 +200,9 @@ class Indexing(Scattering):
         self.assign(mask.reshape(mask.shape + (1,) * trailing).where(fill, self))
         return True
 
-    def _true_positions(self, size: int | None, action: str, remedy: str = "pass `size`") -> Self:
+    def _true_positions(
+        self: Tensor, size: int | None, action: str, remedy: str = "pass `size`"
+    ) -> Tensor:
         """The first `size` positions at which this flat mask is true, and then -1s."""
         dtype = position_type(self.numel())
         ones = self.cast(dtype)
@@ -214,7 +218,9 @@ class Indexing(Scattering):
         found = apply(Scatter, [unfilled, slots, Record(Iota(self.numel(), dtype))], 0, None)
         return self._result(found)
 
-    def masked_select(self, mask: Self, size: int | None = None, fill_value: Number = 0) -> Self:
+    def masked_select(
+        self: Tensor, mask: Tensor, size: int | None = None, fill_value: Number = 0
+    ) -> Tensor:
         """The elements where `mask` is true, as a vector.
 
         With `size`, that is cut or filled to this length, and nothing is computed at the call.
@@ -227,12 +233,13 @@ class Indexing(Scattering):
         picked = self.expand(shape).flatten()._taken(0, places)
         return picked._result((places._value < 0).where(fill_value, picked._value))
 
-    def nonzero(self, size: int | None = None, fill_value: int = 0) -> Self:
+    def nonzero(self: Tensor, size: int | None = None, fill_value: int = 0) -> Tensor:
         """A row of coordinates for each element that is not 0. `size` is as in `masked_select`."""
         places = self.cast(bool_).flatten()._true_positions(size, "nonzero")
         if not self.ndim:
             return places.unsqueeze(1)[:, :0].clone()
-        rest, coordinates = places._value, list[Self]()
+        rest = places._value
+        coordinates: list[Tensor] = []
         for length in reversed(self.shape):
             coordinate = (places._value < 0).where(fill_value, rest.binary(Op.REM, length))
             coordinates.insert(0, self._result(coordinate))
@@ -241,11 +248,11 @@ class Indexing(Scattering):
 
 
 def _belongs_in_a_tuple(item: Any) -> bool:
-    return item is None or item is Ellipsis or isinstance(item, Core | slice)
+    return item is None or item is Ellipsis or isinstance(item, TensorBase | slice)
 
 
 def _axes_taken(item: Any) -> int:
-    if isinstance(item, Core) and item.dtype is bool_:
+    if isinstance(item, TensorBase) and item.dtype is bool_:
         return item.ndim
     return int(item is not None and item is not Ellipsis)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from weftgrad.errors import ShapeError
 from weftgrad.ir.dtype import float32, widened
@@ -12,27 +12,29 @@ from weftgrad.ir.index import prod
 from weftgrad.lazy.moments import moments_of, norm_of
 from weftgrad.support.settings import TRAINING
 from weftgrad.tensor.arguments import Axes, Ints, broadcasts_to, to_axes
-from weftgrad.tensor.ops.losses import Losses
 from weftgrad.tensor.promotion import as_float, concrete, promote
 from weftgrad.tensor.shortcuts import remembered
 
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
 
-class Layers(Losses):
-    def sequential(self, callables: Iterable[Callable[[Any], Any]]) -> Any:
+
+class LayerMixin:
+    def sequential(self: Tensor, callables: Iterable[Callable[[Any], Any]]) -> Any:
         """Passes this tensor through each in turn."""
         x = self
         for layer in callables:
             x = layer(x)
         return x
 
-    def normalize(self, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> Self:
+    def normalize(self: Tensor, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> Tensor:
         """Divides by the p-norm along `dim`, or by `eps` if that is more."""
         (x, dtype), axes = self._widened(), to_axes(dim, self.shape)
         length = norm_of(x, p, axes)
         return self._result((x / (length < eps).where(eps, length).expand(x.shape)).cast(dtype))
 
     @remembered
-    def layernorm(self, axis: Axes = -1, eps: float = 1e-5) -> Self:
+    def layernorm(self: Tensor, axis: Axes = -1, eps: float = 1e-5) -> Tensor:
         """Shifts and scales to a mean of 0 and a variance of 1 along `axis`."""
         (x, dtype), axes = self._widened(), to_axes(axis, self.shape)
         shifted, _, rest, variance = moments_of(x, axes)
@@ -43,15 +45,20 @@ class Layers(Losses):
         return self._result((centered * scale.expand(x.shape)).cast(dtype))
 
     def batchnorm(
-        self, weight: Self | None, bias: Self | None, mean: Self, invstd: Self, axis: Ints = 1
-    ) -> Self:
+        self: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        mean: Tensor,
+        invstd: Tensor,
+        axis: Ints = 1,
+    ) -> Tensor:
         """(x - mean) * invstd * weight + bias, each of those given along `axis`."""
         axes = to_axes(axis, self.shape)
         shape = tuple(n if i in axes else 1 for i, n in enumerate(self.shape))
         given = [x for x in (self, weight, bias, mean, invstd) if x is not None]
         dtype = concrete(as_float(promote(*(x.dtype for x in given))))
 
-        def lined_up(x: Self) -> Self:
+        def lined_up(x: Tensor) -> Tensor:
             if x.numel() == prod(shape):
                 x = x.reshape(shape)
             elif x.ndim != self.ndim or not broadcasts_to(x.shape, self.shape):
@@ -62,7 +69,7 @@ class Layers(Losses):
         y = (self.cast(widened(dtype)) - lined_up(mean)) * scale
         return (y if bias is None else y + lined_up(bias)).cast(dtype)
 
-    def dropout(self, p: float = 0.5) -> Self:
+    def dropout(self: Tensor, p: float = 0.5) -> Tensor:
         """In training, zeroes each element with probability `p` and scales up the rest."""
         if not 0 <= p <= 1:
             raise ValueError(f"dropout's p must be between 0 and 1, not {p}")

@@ -9,14 +9,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Self
+from typing import TYPE_CHECKING
 
 from weftgrad.errors import JitError, ShapeError, TransformError
 from weftgrad.ir.dtype import DType, float64
 from weftgrad.lazy.record import CustomVJP, Record
 from weftgrad.tensor.arguments import check_choice, to_int
-from weftgrad.tensor.ops.pooling import Pooling
 from weftgrad.tensor.promotion import as_float, concrete
+
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
 
 VANISHING = 1e-200  # A squared length below this is taken for 0, well before it would underflow.
 NEGLIGIBLE = 1e-14  # Relative to the whole, this much is rounding error.
@@ -27,8 +29,10 @@ MOST_SWEEPS = 60
 SWEEPS_PER_DOUBLING = 4
 
 
-class LinearAlgebra(Pooling):
-    def newton_schulz(self, steps: int, params: Sequence[float], eps: float = 1e-7) -> Self:
+class LinalgMixin:
+    def newton_schulz(
+        self: Tensor, steps: int, params: Sequence[float], eps: float = 1e-7
+    ) -> Tensor:
         """Pushes the singular values towards 1, as the Muon optimiser does.
 
         After dividing by the Frobenius norm, each step is x = sum(params[i] * (x @ x.T)^i @ x).
@@ -49,7 +53,7 @@ class LinearAlgebra(Pooling):
             x = x * params[0] + sum(terms[1:], terms[0]) @ x if terms else x * params[0]
         return x
 
-    def qr(self, mode: str = "complete") -> tuple[Self, Self]:
+    def qr(self: Tensor, mode: str = "complete") -> tuple[Tensor, Tensor]:
         """Orthogonal Q and upper triangular R with Q @ R = self. Q is square unless "reduced"."""
         check_choice("qr's mode", mode, ("complete", "reduced"))
         rows, columns = self._matrix_shape("qr")
@@ -57,7 +61,7 @@ class LinearAlgebra(Pooling):
         q, r = x._householder(rows if mode == "complete" else min(rows, columns))
         return q.cast(dtype), (r * scale).cast(dtype)
 
-    def svd(self, full_matrices: bool = True) -> tuple[Self, Self, Self]:
+    def svd(self: Tensor, full_matrices: bool = True) -> tuple[Tensor, Tensor, Tensor]:
         """U, S and Vh with U @ diag(S) @ Vh = self. The singular values S are in falling order.
 
         Where it can, this computes at the call, so as to stop once it has converged. Under TinyJit
@@ -85,26 +89,26 @@ class LinearAlgebra(Pooling):
         u, v = (vectors._without_derivative(repeated) for vectors in (u, v))
         return u.cast(dtype), values.cast(dtype), v._mirrored().cast(dtype)
 
-    def _matrix_shape(self, name: str) -> tuple[int, int]:
+    def _matrix_shape(self: Tensor, name: str) -> tuple[int, int]:
         if self.ndim < 2:
             raise ShapeError(f"{name} needs at least two axes, but the shape is {self.shape}")
         return to_int(self.shape[-2]), to_int(self.shape[-1])
 
-    def _mirrored(self) -> Self:
+    def _mirrored(self: Tensor) -> Tensor:
         return self.transpose(-2, -1)
 
-    def _identity(self, rows: int, columns: int) -> Self:
+    def _identity(self: Tensor, rows: int, columns: int) -> Tensor:
         """One for each matrix of this tensor."""
         return self.eye(rows, columns, self.dtype).expand(*self.shape[:-2], rows, columns)
 
-    def _scaled(self) -> tuple[Self, Self, DType]:
+    def _scaled(self: Tensor) -> tuple[Tensor, Tensor, DType]:
         """Each matrix in float64 over its largest element, that divisor, and the result's dtype."""
         x = self.cast(float64)
         largest = x.detach().norm(math.inf, (-2, -1), keepdim=True)
         scale = largest.eq(0).where(1, largest)
         return x / scale, scale, concrete(as_float(self.dtype))
 
-    def _householder(self, kept: int) -> tuple[Self, Self]:
+    def _householder(self: Tensor, kept: int) -> tuple[Tensor, Tensor]:
         """The first `kept` columns of Q and rows of R, by one reflection for each column."""
         rows, columns = self.shape[-2:]
         row = self.arange(rows).unsqueeze(1)
@@ -119,7 +123,7 @@ class LinearAlgebra(Pooling):
             q = q._reflected(mirror)
         return q, r[..., :kept, :].triu()
 
-    def _mirror_onto(self, axis: Self) -> Self:
+    def _mirror_onto(self: Tensor, axis: Tensor) -> Tensor:
         """The normal, of length sqrt(2), of a mirror that takes this column onto a unit vector."""
         squared = self.square().sum(-2, keepdim=True)
         along = axis.where(self, 0).sum(-2, keepdim=True)
@@ -129,10 +133,10 @@ class LinearAlgebra(Pooling):
         normal = axis.where(self + length, self) * (length * (length + along)).rsqrt()
         return vanishes.where(0, normal).contiguous()
 
-    def _reflected(self, mirror: Self) -> Self:
+    def _reflected(self: Tensor, mirror: Tensor) -> Tensor:
         return (self - mirror * (mirror._mirrored() @ self)).contiguous()
 
-    def _jacobi(self) -> tuple[Self, Self]:
+    def _jacobi(self: Tensor) -> tuple[Tensor, Tensor]:
         """V and S of a tall matrix, by rotating pairs of its columns until all are orthogonal.
 
         The columns meet as in a round-robin tournament, so that each round is one batch.
@@ -162,7 +166,7 @@ class LinearAlgebra(Pooling):
         order = order.unsqueeze(-1).expand(*batch, size, size)
         return failed.where(math.nan, vh)._taken(-2, order)._mirrored(), values
 
-    def _is_readable(self) -> bool:
+    def _is_readable(self: Tensor) -> bool:
         """False in a jitted or a mapped function, where there are no values yet."""
         try:
             self.numpy()
@@ -170,7 +174,7 @@ class LinearAlgebra(Pooling):
             return False
         return True
 
-    def _rotated(self, width: int) -> Self:
+    def _rotated(self: Tensor, width: int) -> Tensor:
         """Turns each line and its opposite so that their first `width` elements are orthogonal."""
         own, other = self[..., :width], self.flip(-2)[..., :width]
         squared, overlap = ((own * x).sum(-1, keepdim=True) for x in (own, other))
@@ -178,22 +182,22 @@ class LinearAlgebra(Pooling):
         half = self.shape[-2] // 2
         gap, overlap = (squared.flip(-2) - squared)[..., :half, :], overlap[..., :half, :] * 2
         radius = (gap.square() + overlap.square()).sqrt()
-        tangent: Self = (radius < VANISHING**0.5).where(0, overlap / (gap + radius.copysign(gap)))
+        tangent: Tensor = (radius < VANISHING**0.5).where(0, overlap / (gap + radius.copysign(gap)))
         tangent = tangent.cat(-tangent.flip(-2), dim=-2)
         return (self - self.flip(-2) * tangent) * (tangent.square() + 1).rsqrt()
 
-    def _is_skewed(self, tolerance: float) -> Self:
+    def _is_skewed(self: Tensor, tolerance: float) -> Tensor:
         """For each matrix, whether some rows are not yet orthogonal. NaN would get no better."""
         lengths = self.norm(axis=-1, keepdim=True)
         allowed = (lengths + lengths._mirrored()) * lengths.max(-2, keepdim=True) * tolerance
         return ((self @ self._mirrored()).triu(1).abs() > allowed).any((-2, -1), keepdim=True)
 
-    def _are_distinct(self) -> Self:
+    def _are_distinct(self: Tensor) -> Tensor:
         """For each pair of these singular values."""
         gaps = self.unsqueeze(-1) - self.unsqueeze(-2)
         return gaps.abs() > self[..., None, :1] * SMALLEST_GAP
 
-    def _without_derivative(self, columns: Self) -> Self:
+    def _without_derivative(self: Tensor, columns: Tensor) -> Tensor:
         """The same values. A gradient that enters these columns becomes NaN, unless it is 0."""
         flags = columns.pad((0, self.shape[-1] - columns.shape[-1]))._value.expand(self.shape)
 
@@ -202,7 +206,7 @@ class LinearAlgebra(Pooling):
 
         return self._result(CustomVJP([self._value], 1, pullback).returned(0, self._value))
 
-    def _refined(self, v: Self, values: Self) -> Self:
+    def _refined(self: Tensor, v: Tensor, values: Tensor) -> Tensor:
         """A step of Newton's method towards the v that gives self @ v orthogonal columns."""
         stretched = self @ v
         overlaps = stretched._mirrored() @ stretched

@@ -5,34 +5,36 @@ A class number that is out of range raises when it is computed. With CHECK=0 it 
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from weftgrad.errors import DTypeError, ShapeError
 from weftgrad.ir.dtype import DType, widened
+from weftgrad.lazy.checks import BAD_CLASS
 from weftgrad.tensor.arguments import broadcasts_to, check_choice
 from weftgrad.tensor.modes import statistic_type
-from weftgrad.tensor.ops.linalg import LinearAlgebra
-from weftgrad.tensor.ops.scattering import BAD_CLASS
 from weftgrad.tensor.promotion import as_float, concrete, promote
+
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
 
 LOWEST_LOG = -100.0  # As in torch, so that a confident mistake costs much, but not infinity.
 
 
-class Losses(LinearAlgebra):
-    def _reduced(self, reduction: str, dtype: DType, count: Any = None) -> Self:
+class LossMixin:
+    def _reduced(self: Tensor, reduction: str, dtype: DType, count: Any = None) -> Tensor:
         check_choice("reduction", reduction, ("mean", "sum", "none"))
         if reduction == "mean":
             return (self.mean() if count is None else self.sum() / count).cast(dtype)
         return (self.sum() if reduction == "sum" else self).cast(dtype)
 
-    def _with_wide(self, other: Self | None = None) -> tuple[Self, DType]:
+    def _with_wide(self: Tensor, other: Tensor | None = None) -> tuple[Tensor, DType]:
         """This tensor in the dtype to work in, and the dtype of the loss."""
         dtype = concrete(as_float(promote(self.dtype, (self if other is None else other).dtype)))
         return self.cast(widened(dtype)), statistic_type(dtype)
 
     # ---- One class out of many ----
 
-    def _labels(self, given: Self, axis: int, ignored: int | None) -> Self:
+    def _labels(self: Tensor, given: Tensor, axis: int, ignored: int | None) -> Tensor:
         """Checks class numbers against these scores, which have the classes along `axis`."""
         labels = self._tensor(given)
         expected = self.shape[:axis] + self.shape[axis + 1 :]
@@ -45,23 +47,23 @@ class Losses(LinearAlgebra):
         return labels._checked(self.shape[axis], ignored=ignored, message=message)
 
     def sparse_categorical_crossentropy(
-        self,
-        Y: Self,
+        self: Tensor,
+        Y: Tensor,
         ignore_index: int = -1,
         label_smoothing: float = 0.0,
         reduction: str = "mean",
-    ) -> Self:
+    ) -> Tensor:
         """Cross-entropy of logits, with the classes last, against class numbers."""
         labels = self._labels(Y, self.ndim - 1, ignore_index)
         return self._against_labels(labels, ignore_index, label_smoothing, reduction)
 
     def cross_entropy(
-        self,
-        Y: Self,
+        self: Tensor,
+        Y: Tensor,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
         ignore_index: int = -100,
-    ) -> Self:
+    ) -> Tensor:
         """Cross-entropy of logits, with the classes on axis 1, against numbers or probabilities."""
         target, axis = self._tensor(Y), min(1, self.ndim - 1)
         if target.shape != self.shape or not self.ndim:
@@ -75,7 +77,9 @@ class Losses(LinearAlgebra):
             target = target * (1 - label_smoothing) + x.const_like(label_smoothing) / x.shape[axis]
         return (-(x.log_softmax(axis) * target).sum(axis))._reduced(reduction, dtype)
 
-    def _against_labels(self, labels: Self, ignored: int, smoothing: float, reduction: str) -> Self:
+    def _against_labels(
+        self: Tensor, labels: Tensor, ignored: int, smoothing: float, reduction: str
+    ) -> Tensor:
         _check_smoothing(smoothing)
         x, dtype = self._with_wide()
         log_p = x.log_softmax()
@@ -88,12 +92,12 @@ class Losses(LinearAlgebra):
         return counted.where(losses, 0)._reduced(reduction, dtype, counted.sum())
 
     def nll_loss(
-        self,
-        Y: Self,
-        weight: Self | None = None,
+        self: Tensor,
+        Y: Tensor,
+        weight: Tensor | None = None,
         ignore_index: int | None = -100,
         reduction: str = "mean",
-    ) -> Self:
+    ) -> Tensor:
         """Of log-probabilities, with the classes on axis 1. A mean is weighted by class."""
         axis = min(1, self.ndim - 1)
         labels = self._labels(Y, axis, ignore_index)
@@ -112,14 +116,14 @@ class Losses(LinearAlgebra):
 
     # ---- Yes or no ----
 
-    def _per_element(self, given: Self, name: str) -> Self:
+    def _per_element(self: Tensor, given: Tensor, name: str) -> Tensor:
         """Broadcasting (n, 1) with (n,) would give a loss over n * n pairs, which nobody means."""
         other = self._tensor(given)
         if not broadcasts_to(other.shape, self.shape):
             raise ShapeError(f"{name} of shape {other.shape} do not fit inputs of {self.shape}")
         return other
 
-    def binary_crossentropy(self, Y: Self, reduction: str = "mean") -> Self:
+    def binary_crossentropy(self: Tensor, Y: Tensor, reduction: str = "mean") -> Tensor:
         """Of probabilities. Logarithms stop at -100."""
         target = self._per_element(Y, "targets")
         p, dtype = self._with_wide(target)
@@ -127,12 +131,12 @@ class Losses(LinearAlgebra):
         # Choosing again before the logarithm keeps its infinite slope out of the gradient.
         log_yes = p.eq(0).where(0, p).log().clamp(LOWEST_LOG)
         log_no = (-p.eq(1).where(1, p)).log1p().clamp(LOWEST_LOG)
-        losses: Self = -(target * log_yes + (1 - target) * log_no)
+        losses: Tensor = -(target * log_yes + (1 - target) * log_no)
         return losses._reduced(reduction, dtype)
 
     def binary_crossentropy_logits(
-        self, Y: Self, reduction: str = "mean", pos_weight: Self | None = None
-    ) -> Self:
+        self: Tensor, Y: Tensor, reduction: str = "mean", pos_weight: Tensor | None = None
+    ) -> Tensor:
         """Of logits. `pos_weight` scales the loss on positive targets."""
         target = self._per_element(Y, "targets")
         x, dtype = self._with_wide(target)
@@ -140,7 +144,7 @@ class Losses(LinearAlgebra):
         no = 1 - yes
         if pos_weight is not None:
             yes = yes * self._per_element(pos_weight, "weights").cast(x.dtype)
-        losses: Self = -(yes * x.logsigmoid() + no * (-x).logsigmoid())
+        losses: Tensor = -(yes * x.logsigmoid() + no * (-x).logsigmoid())
         return losses._reduced(reduction, dtype)
 
 

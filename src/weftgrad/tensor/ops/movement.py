@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from weftgrad.errors import ShapeError
 from weftgrad.ir.dtype import Number, int32, int64
@@ -25,17 +25,21 @@ from weftgrad.tensor.arguments import (
     to_size,
     unpacked,
 )
-from weftgrad.tensor.core import Core
-from weftgrad.tensor.ops.views import Views
+from weftgrad.tensor.base import TensorBase
 from weftgrad.tensor.promotion import concrete, promote, weakfloat
+
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
 
 Widths = Sequence[tuple[Size, Size]]
 
 
-class Movement(Views):
+class MovementMixin:
     # ---- Padding ----
 
-    def pad(self, padding: Sequence[Any], mode: str = "constant", value: Number = 0.0) -> Self:
+    def pad(
+        self: Tensor, padding: Sequence[Any], mode: str = "constant", value: Number = 0.0
+    ) -> Tensor:
         """Takes (before, after) or None for each axis, or a flat list that starts at the last axis.
 
         A negative amount cuts. `mode` is constant, reflect, replicate or circular.
@@ -63,7 +67,7 @@ class Movement(Views):
             x = x._extend(axis, before, after, mode)
         return x if mode == "circular" else x._cut(cuts)
 
-    def pad_to(self, shape: Any = (), *more: Any, value: Number = 0.0) -> Self:
+    def pad_to(self: Tensor, shape: Any = (), *more: Any, value: Number = 0.0) -> Tensor:
         """Pads the end of each axis up to this size. None leaves an axis as it is."""
         given = unpacked((shape, *more))
         added = [0 if n is None else n - old for n, old in zip(given, self.shape, strict=False)]
@@ -71,13 +75,13 @@ class Movement(Views):
             raise ShapeError(f"cannot pad {self.shape} to {given}")
         return self.pad([(0, n) for n in added], value=value)
 
-    def _cut(self, widths: Widths) -> Self:
+    def _cut(self: Tensor, widths: Widths) -> Tensor:
         if all(width == (0, 0) for width in widths):
             return self
         kept = [(a, n - b) for n, (a, b) in zip(self.shape, widths, strict=True)]
         return self.shrink(kept).clone()
 
-    def _extend(self, axis: int, before: Size, after: Size, mode: str) -> Self:
+    def _extend(self: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
         if before == after == 0:
             return self
         n = self.shape[axis]
@@ -95,7 +99,7 @@ class Movement(Views):
 
     # ---- Repeating ----
 
-    def repeat(self, repeats: Any = (), *more: Any) -> Self:
+    def repeat(self: Tensor, repeats: Any = (), *more: Any) -> Tensor:
         """Tiles the whole tensor this many times along each axis."""
         counts = to_shape((repeats, *more))
         if len(counts) < self.ndim:
@@ -105,14 +109,14 @@ class Movement(Views):
         tiled = spread.expand(tuple(itertools.chain(*pairs)))
         return self._result(tiled.reshape(tuple(count * n for count, n in pairs)))
 
-    def repeat_interleave(self, repeats: Size, dim: int | None = None) -> Self:
+    def repeat_interleave(self: Tensor, repeats: Size, dim: int | None = None) -> Tensor:
         """Repeats each element where it stands. With no `dim`, the result is flat."""
         x = self.flatten() if dim is None or not self.ndim else self
         after = to_axis(dim or 0, x.shape) + 1
         shape = (*x.shape[:after], *to_shape([repeats]), *x.shape[after:])
         return x.unsqueeze(after).expand(shape).flatten(after - 1, after).clone()
 
-    def meshgrid(self, *others: Self, indexing: str = "ij") -> tuple[Self, ...]:
+    def meshgrid(self: Tensor, *others: Tensor, indexing: str = "ij") -> tuple[Tensor, ...]:
         """Each vector repeated along the others' axes. "xy" swaps the first two axes."""
         check_choice("meshgrid's indexing", indexing, ("ij", "xy"))
         vectors = _listed(self, others)
@@ -129,7 +133,7 @@ class Movement(Views):
 
     # ---- Joining ----
 
-    def cat(self, *others: Self, dim: int = 0) -> Self:
+    def cat(self: Tensor, *others: Tensor, dim: int = 0) -> Tensor:
         """Joins tensors along an axis that they have."""
         tensors = _listed(self, others)
         if not tensors[0].ndim:
@@ -137,19 +141,19 @@ class Movement(Views):
         dtype = concrete(promote(*(t.dtype for t in tensors)))
         parts = tuple(t._value.cast(dtype) for t in tensors)
         joined = Concat(tuple(part.placeholder for part in parts), to_axis(dim, tensors[0].shape))
-        result: Self = tensors[0]._result(Record(joined, parts), *tensors)
+        result: Tensor = tensors[0]._result(Record(joined, parts), *tensors)
         return result
 
-    def stack(self, *others: Self, dim: int = 0) -> Self:
+    def stack(self: Tensor, *others: Tensor, dim: int = 0) -> Tensor:
         """Joins tensors of one shape along a new axis."""
         first, *rest = _listed(self, others)
         for other in rest:
             if other.shape != first.shape:
                 raise ShapeError(f"cannot stack shapes {first.shape} and {other.shape}")
-        result: Self = first.unsqueeze(dim).cat(*(t.unsqueeze(dim) for t in rest), dim=dim)
+        result: Tensor = first.unsqueeze(dim).cat(*(t.unsqueeze(dim) for t in rest), dim=dim)
         return result
 
-    def roll(self, shifts: Ints, dims: Axes = None) -> Self:
+    def roll(self: Tensor, shifts: Ints, dims: Axes = None) -> Tensor:
         """Shifts elements towards the end, and around. With no `dims`, as if it were flat."""
         amounts, axes = unpacked([shifts]), unpacked([0 if dims is None else dims])
         if len(amounts) != len(axes):
@@ -164,7 +168,7 @@ class Movement(Views):
 
     # ---- Diagonals and triangles ----
 
-    def diag(self, diagonal: int = 0) -> Self:
+    def diag(self: Tensor, diagonal: int = 0) -> Tensor:
         """A matrix with this vector on a diagonal, or a copy of this matrix's diagonal."""
         if self.ndim == 2:
             return self.diagonal(diagonal).clone()
@@ -175,22 +179,22 @@ class Movement(Views):
         square = rows.unsqueeze(1).expand(-1, rows.shape[0])
         return self._result(square._diagonal_numbers().eq(diagonal).where(square._value, 0))
 
-    def triu(self, diagonal: Size = 0) -> Self:
+    def triu(self: Tensor, diagonal: Size = 0) -> Tensor:
         """Zeroes what is below this diagonal of the last two axes."""
         return self._triangle(diagonal, upper=True)
 
-    def tril(self, diagonal: Size = 0) -> Self:
+    def tril(self: Tensor, diagonal: Size = 0) -> Tensor:
         """Zeroes what is above this diagonal of the last two axes."""
         return self._triangle(diagonal, upper=False)
 
-    def _triangle(self, diagonal: Size, upper: bool) -> Self:
+    def _triangle(self: Tensor, diagonal: Size, upper: bool) -> Tensor:
         if self.ndim < 2:
             raise ShapeError(f"a triangle needs at least two axes, but the shape is {self.shape}")
         limit = to_size(diagonal)
         numbers = self._diagonal_numbers(limit)
         return self._result((numbers >= limit if upper else numbers <= limit).where(self._value, 0))
 
-    def _diagonal_numbers(self, compared_with: Size = 0) -> Record:
+    def _diagonal_numbers(self: Tensor, compared_with: Size = 0) -> Record:
         """Each element's column minus its row, in a dtype that also holds `compared_with`."""
         sizes = (*self.shape[-2:], compared_with)
         dtype = int32 if all(low(n) > int32.min and high(n) < int32.max for n in sizes) else int64
@@ -205,6 +209,6 @@ def _positive_part(size: Size) -> Size:
 def _listed(first: Any, others: Sequence[Any]) -> tuple[Any, ...]:
     """Accepts `a.cat(b)`, `Tensor.cat(a, b)` and `Tensor.cat([a, b])`."""
     tensors = unpacked((first, *others))
-    if not tensors or not all(isinstance(t, Core) for t in tensors):
+    if not tensors or not all(isinstance(t, TensorBase) for t in tensors):
         raise TypeError("expected one or more tensors; give any options as keywords, as in `dim=0`")
     return tensors

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from weftgrad.errors import ShapeError
 from weftgrad.ir.dtype import Number, float32, float64, int64
@@ -21,15 +21,17 @@ from weftgrad.tensor.arguments import (
     to_int,
     to_shape,
 )
-from weftgrad.tensor.ops.convolution import Convolution
+
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
 
 # Beyond this length, a float32 has too few bits for a place between two elements.
 LONGEST_FOR_FLOAT32 = 2**16
 
 
-class Pooling(Convolution):
+class PoolingMixin:
     def max_pool2d(
-        self,
+        self: Tensor,
         kernel_size: Ints = (2, 2),
         stride: Ints | None = None,
         dilation: Ints = 1,
@@ -54,14 +56,14 @@ class Pooling(Convolution):
         return self._result(best), self._result(windows.fold(Op.MIN, candidates))
 
     def avg_pool2d(
-        self,
+        self: Tensor,
         kernel_size: Ints = (2, 2),
         stride: Ints | None = None,
         dilation: Ints = 1,
         padding: Ints = 0,
         ceil_mode: bool = False,
         count_include_pad: bool = True,
-    ) -> Self:
+    ) -> Tensor:
         """Over as many last axes as `kernel_size` has."""
         windows = _Windows(self.shape, kernel_size, stride, dilation, padding, ceil_mode)
         x, dtype = self._widened()
@@ -70,14 +72,14 @@ class Pooling(Convolution):
         return self._result((total / windows.fold(Op.ADD, counted).expand(total.shape)).cast(dtype))
 
     def max_unpool2d(
-        self,
-        indices: Self,
+        self: Tensor,
+        indices: Tensor,
         kernel_size: Ints = (2, 2),
         stride: Ints | None = None,
         dilation: Ints = 1,
         padding: Ints = 0,
         output_size: Sequence[int] | None = None,
-    ) -> Self:
+    ) -> Tensor:
         """Puts maxima back where `max_pool2d` found them, in an image of zeros."""
         if indices.shape != self.shape:
             raise ShapeError(f"indices of shape {indices.shape} do not fit maxima of {self.shape}")
@@ -92,7 +94,9 @@ class Pooling(Convolution):
         zeros = self._result(full((*self.shape[:-rank], prod(image)), 0, self._value.dtype))
         return zeros.scatter(-1, indices.flatten(-rank), self.flatten(-rank)).unflatten(-1, image)
 
-    def interpolate(self, size: Ints, mode: str = "linear", align_corners: bool = False) -> Self:
+    def interpolate(
+        self: Tensor, size: Ints, mode: str = "linear", align_corners: bool = False
+    ) -> Tensor:
         """Resizes as many last axes as `size` has. `mode` is linear, nearest or nearest-exact."""
         check_choice("interpolate's mode", mode, ("linear", "nearest", "nearest-exact"))
         if align_corners and mode != "linear":

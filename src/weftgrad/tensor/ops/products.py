@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from weftgrad.errors import ShapeError
 from weftgrad.ir.dtype import bool_, int32, widened
@@ -14,23 +14,25 @@ from weftgrad.lazy.record import apply
 from weftgrad.tensor.arguments import broadcast, unpacked
 from weftgrad.tensor.formulas import Names, parse_einsum
 from weftgrad.tensor.modes import product_type
-from weftgrad.tensor.ops.sampling import Sampling
 from weftgrad.tensor.promotion import DTypeLike, concrete, promote, sum_type, to_dtype
 from weftgrad.tensor.shortcuts import remembered
+
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
 
 Labels = Sequence[int]
 Sizes = dict[str, Size]
 
 
-class Products(Sampling):
+class ProductMixin:
     def _contract(
-        self,
-        other: Self,
+        self: Tensor,
+        other: Tensor,
         labels: tuple[Labels, Labels, Labels],
         sizes: Shape,
         dtype: DTypeLike | None,
         windows: Sequence[Window] = (),
-    ) -> Self:
+    ) -> Tensor:
         """`labels` has those of the two operands, which are reshaped to them, and the result's."""
         final = to_dtype(dtype) if dtype else concrete(promote(self.dtype, other.dtype))
         working = concrete(promote(self.dtype, other.dtype, final))
@@ -44,13 +46,13 @@ class Products(Sampling):
         product = apply(Contract, operands, *map(tuple, labels), sizes, tuple(windows))
         return self._result(product.cast(final), other)
 
-    def _as_product_operand(self) -> Self:
+    def _as_product_operand(self: Tensor) -> Tensor:
         """For a bias, which must not widen a product that `autocast` has narrowed."""
         dtype = self._value.dtype
         return self if product_type(dtype) is dtype else self.cast(product_type(dtype))
 
     @remembered
-    def dot(self, w: Self, dtype: DTypeLike | None = None) -> Self:
+    def dot(self: Tensor, w: Tensor, dtype: DTypeLike | None = None) -> Tensor:
         """The matrix product, broadcast over leading axes. A vector acts as a row or a column."""
         w = self._tensor(w)
         left, right = self.shape, w.shape
@@ -80,21 +82,23 @@ class Products(Sampling):
         )
         return self._contract(w, labels, (*batch, left[-2] if rows else 1, depth, right[-1]), dtype)
 
-    def matmul(self, x: Self, reverse: bool = False, dtype: DTypeLike | None = None) -> Self:
+    def matmul(
+        self: Tensor, x: Tensor, reverse: bool = False, dtype: DTypeLike | None = None
+    ) -> Tensor:
         """`self @ x`, or with `reverse`, `x @ self`. See `dot`."""
         return self._tensor(x).dot(self, dtype) if reverse else self.dot(x, dtype)
 
     @remembered
-    def __matmul__(self, x: Self) -> Self:
+    def __matmul__(self: Tensor, x: Tensor) -> Tensor:
         return self.dot(x)
 
-    def __rmatmul__(self, x: Any) -> Self:
+    def __rmatmul__(self: Tensor, x: Any) -> Tensor:
         return self.matmul(x, reverse=True)
 
-    def __imatmul__(self, x: Self) -> Self:
+    def __imatmul__(self: Tensor, x: Tensor) -> Tensor:
         return self._update(type(self).dot, x)
 
-    def linear(self, weight: Self, bias: Self | None = None) -> Self:
+    def linear(self: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """`weight` is (inputs, outputs), or a vector to scale by."""
         x = self * weight if weight.ndim == 1 else self.dot(weight)
         return x if bias is None else x + self._tensor(bias)._as_product_operand()
@@ -102,12 +106,14 @@ class Products(Sampling):
     # ---- Einsum ----
 
     @classmethod
-    def einsum(cls, formula: str, *operands: Any, dtype: DTypeLike | None = None) -> Self:
+    def einsum(
+        cls: type[Tensor], formula: str, *operands: Any, dtype: DTypeLike | None = None
+    ) -> Tensor:
         """Sums products over the axes that the result lacks: `einsum("ij,jk->ik", a, b)`.
 
         With no arrow, the result has the ellipsis and then the letters used once, in order.
         """
-        tensors: list[Self] = [x if isinstance(x, cls) else cls(x) for x in unpacked(operands)]
+        tensors: list[Tensor] = [x if isinstance(x, cls) else cls(x) for x in unpacked(operands)]
         shapes = [x.shape for x in tensors]
         inputs, output = parse_einsum(formula, shapes)
         sizes = _label_sizes(formula, inputs, shapes)
@@ -137,7 +143,7 @@ class Products(Sampling):
         result, names = terms[0]
         return result.permute([names.index(name) for name in output]).cast(final)
 
-    def _without_repeats(self, names: Names, sizes: Sizes) -> tuple[Self, Names]:
+    def _without_repeats(self: Tensor, names: Names, sizes: Sizes) -> tuple[Tensor, Names]:
         """Takes the diagonal where a name comes twice, and drops the axes that are broadcast."""
         x = self
         for name in dict.fromkeys(names):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Self
+from typing import TYPE_CHECKING
 
 from weftgrad.errors import ShapeError
 from weftgrad.ir.dtype import DType, bool_, widened
@@ -14,65 +14,69 @@ from weftgrad.lazy.moments import above_least, mean_of, norm_of, spread_of
 from weftgrad.lazy.record import Record, apply, positions
 from weftgrad.tensor.arguments import Axes, at_least, to_axes
 from weftgrad.tensor.modes import statistic_type
-from weftgrad.tensor.ops.distributions import Distributions
 from weftgrad.tensor.promotion import DTypeLike, as_float, concrete, sum_type, to_dtype
 from weftgrad.tensor.shortcuts import remembered
 
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
 
-class Reductions(Distributions):
-    def _folded(self, value: Record, axes: tuple[int, ...], keepdim: bool) -> Self:
+
+class ReductionMixin:
+    def _folded(self: Tensor, value: Record, axes: tuple[int, ...], keepdim: bool) -> Tensor:
         shape = tuple(n for i, n in enumerate(value.shape) if keepdim or i not in axes)
         return self._result(value.reshape(shape))
 
-    def _reduce(self, op: Op, axis: Axes, keepdim: bool, dtype: DType) -> Self:
+    def _reduce(self: Tensor, op: Op, axis: Axes, keepdim: bool, dtype: DType) -> Tensor:
         axes = to_axes(axis, self.shape)
         return self._folded(self._value.cast(dtype).reduce(op, axes), axes, keepdim)
 
-    def _widened(self) -> tuple[Record, DType]:
+    def _widened(self: Tensor) -> tuple[Record, DType]:
         """The values as floats of at least 32 bits, and the dtype that a result returns to."""
         dtype = concrete(as_float(self.dtype))
         return self._value.cast(widened(dtype)), statistic_type(dtype)
 
     @remembered
-    def sum(self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None) -> Self:
+    def sum(
+        self: Tensor, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None
+    ) -> Tensor:
         """Bools and small integers give 32 bits, or int64 if there are enough to overflow that."""
         count = prod(high(self.shape[i]) for i in to_axes(axis, self.shape))
         wanted = to_dtype(dtype or sum_type(self._value.dtype, high(count)))
         return self._reduce(Op.MAX if wanted is bool_ else Op.ADD, axis, keepdim, wanted)
 
     def prod(
-        self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None
-    ) -> Self:
+        self: Tensor, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None
+    ) -> Tensor:
         wanted = to_dtype(dtype or self.dtype)
         return self._reduce(Op.MIN if wanted is bool_ else Op.MUL, axis, keepdim, wanted)
 
-    def _extreme(self, op: Op, axis: Axes, keepdim: bool) -> Self:
+    def _extreme(self: Tensor, op: Op, axis: Axes, keepdim: bool) -> Tensor:
         if not all(at_least(self.shape[i], 1) for i in to_axes(axis, self.shape)):
             raise ShapeError(f"there is no {op} over axis {axis} of the empty shape {self.shape}")
         return self._reduce(op, axis, keepdim, self._value.dtype)
 
     @remembered
-    def max(self, axis: Axes = None, keepdim: bool = False) -> Self:
+    def max(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
         """A NaN wins. Equal maxima share the gradient."""
         return self._extreme(Op.MAX, axis, keepdim)
 
-    def min(self, axis: Axes = None, keepdim: bool = False) -> Self:
+    def min(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
         """Gives values only. A NaN wins."""
         return self._extreme(Op.MIN, axis, keepdim)
 
-    def any(self, axis: Axes = None, keepdim: bool = False) -> Self:
+    def any(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
         return self._reduce(Op.MAX, axis, keepdim, bool_)
 
-    def all(self, axis: Axes = None, keepdim: bool = False) -> Self:
+    def all(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
         return self._reduce(Op.MIN, axis, keepdim, bool_)
 
     def allclose(
-        self, other: Self, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
-    ) -> Self:
+        self: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+    ) -> Tensor:
         """A bool tensor with no axes, and not a Python bool."""
         return self.isclose(other, rtol, atol, equal_nan).all()
 
-    def _arg(self, op: Op, axis: int | None, keepdim: bool) -> Self:
+    def _arg(self: Tensor, op: Op, axis: int | None, keepdim: bool) -> Tensor:
         if axis is None or not self.ndim:
             to_axes(axis, self.shape)
             return self.flatten()._arg(op, 0, False).reshape((1,) * self.ndim * keepdim)
@@ -82,22 +86,22 @@ class Reductions(Distributions):
         candidates = (x.eq(best) | x.ne(x)).where(positions(x.shape, axes[0], dtype), dtype.max)
         return self._folded(candidates.reduce(Op.MIN, axes), axes, keepdim)
 
-    def argmax(self, axis: int | None = None, keepdim: bool = False) -> Self:
+    def argmax(self: Tensor, axis: int | None = None, keepdim: bool = False) -> Tensor:
         """The first position of the maximum, or of a NaN."""
         return self._arg(Op.MAX, axis, keepdim)
 
-    def argmin(self, axis: int | None = None, keepdim: bool = False) -> Self:
+    def argmin(self: Tensor, axis: int | None = None, keepdim: bool = False) -> Tensor:
         """Like `argmax`, for the least."""
         return self._arg(Op.MIN, axis, keepdim)
 
     @remembered
-    def mean(self, axis: Axes = None, keepdim: bool = False) -> Self:
+    def mean(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
         (x, dtype), axes = self._widened(), to_axes(axis, self.shape)
         return self._folded(mean_of(x, axes).cast(dtype), axes, keepdim)
 
     def _spread(
-        self, axis: Axes, keepdim: bool, correction: float, root: bool
-    ) -> tuple[Self, Self]:
+        self: Tensor, axis: Axes, keepdim: bool, correction: float, root: bool
+    ) -> tuple[Tensor, Tensor]:
         (x, dtype), axes = self._widened(), to_axes(axis, self.shape)
         if self._value.dtype.is_int and self._value.dtype.bitsize > x.dtype.mantissa:
             spread, _ = spread_of(above_least(self._value, axes, x.dtype), axes, correction, root)
@@ -107,27 +111,36 @@ class Reductions(Distributions):
         first, second = (self._folded(y.cast(dtype), axes, keepdim) for y in (spread, mean))
         return first, second
 
-    def var(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
+    def var(
+        self: Tensor, axis: Axes = None, keepdim: bool = False, correction: float = 1
+    ) -> Tensor:
         """Divides by the count less `correction`."""
         return self.var_mean(axis, keepdim, correction)[0]
 
-    def std(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
+    def std(
+        self: Tensor, axis: Axes = None, keepdim: bool = False, correction: float = 1
+    ) -> Tensor:
         """The root of `var`, also where that would overflow."""
         return self.std_mean(axis, keepdim, correction)[0]
 
     def var_mean(
-        self, axis: Axes = None, keepdim: bool = False, correction: float = 1
-    ) -> tuple[Self, Self]:
+        self: Tensor, axis: Axes = None, keepdim: bool = False, correction: float = 1
+    ) -> tuple[Tensor, Tensor]:
         return self._spread(axis, keepdim, correction, root=False)
 
     def std_mean(
-        self, axis: Axes = None, keepdim: bool = False, correction: float = 1
-    ) -> tuple[Self, Self]:
+        self: Tensor, axis: Axes = None, keepdim: bool = False, correction: float = 1
+    ) -> tuple[Tensor, Tensor]:
         return self._spread(axis, keepdim, correction, root=True)
 
     def norm(
-        self, p: float | str = 2, axis: Axes = None, keepdim: bool = False, *, dim: Axes = None
-    ) -> Self:
+        self: Tensor,
+        p: float | str = 2,
+        axis: Axes = None,
+        keepdim: bool = False,
+        *,
+        dim: Axes = None,
+    ) -> Tensor:
         """The p-norm of the elements along `axis`, which torch calls `dim`. "fro" is p=2.
 
         Where the norm is 0, so is its gradient.
@@ -140,7 +153,7 @@ class Reductions(Distributions):
         order = 2 if p == "fro" else float(p)
         return self._folded(norm_of(x, order, axes).cast(dtype), axes, keepdim)
 
-    def logsumexp(self, axis: Axes = None, keepdim: bool = False) -> Self:
+    def logsumexp(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
         """Does not overflow, since the largest is taken out first."""
         (x, dtype), axes = self._widened(), to_axes(axis, self.shape)
         peak = _peak(x, axes)
@@ -149,26 +162,26 @@ class Reductions(Distributions):
         return self._folded((total.unary(Op.LOG) + peak).cast(dtype), axes, keepdim)
 
     def _shifted(
-        self, axis: Axes, dtype: DTypeLike | None
+        self: Tensor, axis: Axes, dtype: DTypeLike | None
     ) -> tuple[Record, tuple[int, ...], DType]:
         x, final = (self if dtype is None else self.cast(dtype))._widened()
         axes = to_axes(axis, self.shape)
         return x - _peak(x, axes).expand(x.shape), axes, final
 
     @remembered
-    def softmax(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
+    def softmax(self: Tensor, axis: Axes = -1, dtype: DTypeLike | None = None) -> Tensor:
         x, axes, final = self._shifted(axis, dtype)
         weights = x.unary(Op.EXP)
         scale = x.like(1) / weights.reduce(Op.ADD, axes)
         return self._result((weights * scale.expand(x.shape)).cast(final))
 
     @remembered
-    def log_softmax(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
+    def log_softmax(self: Tensor, axis: Axes = -1, dtype: DTypeLike | None = None) -> Tensor:
         x, axes, final = self._shifted(axis, dtype)
         total = x.unary(Op.EXP).reduce(Op.ADD, axes)
         return self._result((x - total.unary(Op.LOG).expand(x.shape)).cast(final))
 
-    def softmin(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
+    def softmin(self: Tensor, axis: Axes = -1, dtype: DTypeLike | None = None) -> Tensor:
         return (-self.cast(as_float(self.dtype))).softmax(axis, dtype)
 
 

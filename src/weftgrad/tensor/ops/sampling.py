@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from weftgrad.errors import ShapeError
 from weftgrad.ir.dtype import float64, int32, int64
 from weftgrad.tensor.arguments import at_least, to_int
-from weftgrad.tensor.ops.indexing import Indexing
 from weftgrad.tensor.promotion import DTypeLike, dtypes, to_dtype
 
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
 
-class Sampling(Indexing):
+
+class SamplingMixin:
     @classmethod
     def randperm(
-        cls, n: int, device: str | None = None, dtype: DTypeLike | None = None, **options: Any
-    ) -> Self:
+        cls: type[Tensor],
+        n: int,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+        **options: Any,
+    ) -> Tensor:
         """0 to n - 1 in random order: the order that sorts n keys of 64 bits, which hardly tie."""
         wanted = to_dtype(dtype or dtypes.default_int)
         if to_int(n) - 1 > wanted.max:
@@ -24,7 +30,7 @@ class Sampling(Indexing):
         keys = cls.randint(n, low=int(int64.min), high=2**63, dtype=int64, device=device)
         return cls._create(keys.argsort()._value.cast(wanted), keys.device, **options)
 
-    def multinomial(self, num_samples: int = 1, replacement: bool = False) -> Self:
+    def multinomial(self: Tensor, num_samples: int = 1, replacement: bool = False) -> Tensor:
         """Draws positions along the last axis, in proportion to these weights.
 
         Weights that cannot give that many draws raise, when the result is computed.
@@ -43,7 +49,7 @@ class Sampling(Indexing):
         speeds = (weights > 0).where(weights / -weights.rand_like().log(), -1)
         return speeds.argmax(-1, keepdim=True) if count == 1 else speeds.topk(count)[1]
 
-    def _checked_weights(self, needed: int) -> Self:
+    def _checked_weights(self: Tensor, needed: int) -> Tensor:
         """With even weights in each row that is wrong, so that what is drawn stays in range."""
         is_bad = (~((self >= 0) & (self < math.inf))).any(-1, keepdim=True)
         is_sparse = (self > 0).sum(-1, keepdim=True) < needed

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from weftgrad.errors import ShapeError
 from weftgrad.ir.dtype import UNSIGNED, DType, bool_, uint8, widened
@@ -12,52 +12,54 @@ from weftgrad.ir.graph.primitives import Argsort, Detach, Gather, Recurrence, Sc
 from weftgrad.ir.index import Size, high, prod
 from weftgrad.lazy.record import Record, apply, full, positions
 from weftgrad.tensor.arguments import at_least, to_axis, to_size
-from weftgrad.tensor.ops.reductions import Reductions
 from weftgrad.tensor.promotion import DTypeLike, as_float, concrete, promote, sum_type, to_dtype
 
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
 
-class Scans(Reductions):
-    def _along(self, axis: int) -> tuple[Record, int]:
+
+class ScanMixin:
+    def _along(self: Tensor, axis: int) -> tuple[Record, int]:
         """The values and the axis. A scalar acts as one element, until `_restored` undoes that."""
         return self._value.reshape(self.shape or (1,)), to_axis(axis, self.shape)
 
-    def _restored(self, value: Record) -> Self:
+    def _restored(self: Tensor, value: Record) -> Tensor:
         return self._result(value if self.ndim or value.shape != (1,) else value.reshape(()))
 
-    def _scan(self, combiner: Op, axis: int, dtype: DType) -> Self:
+    def _scan(self: Tensor, combiner: Op, axis: int, dtype: DType) -> Tensor:
         x, axis = self._along(axis)
         if dtype is bool_:
             combiner = Op.MAX if combiner is Op.ADD else Op.MIN
         wide = x.cast(dtype).cast(widened(dtype))
         return self._restored(apply(Scan, [wide], combiner, axis).cast(dtype))
 
-    def cumsum(self, axis: int = 0, dtype: DTypeLike | None = None) -> Self:
+    def cumsum(self: Tensor, axis: int = 0, dtype: DTypeLike | None = None) -> Tensor:
         """Running sums, with the dtype that `sum` would give."""
         x, along = self._along(axis)
         return self._scan(Op.ADD, axis, to_dtype(dtype or sum_type(x.dtype, high(x.shape[along]))))
 
-    def cumprod(self, axis: int = 0, dtype: DTypeLike | None = None) -> Self:
+    def cumprod(self: Tensor, axis: int = 0, dtype: DTypeLike | None = None) -> Tensor:
         return self._scan(Op.MUL, axis, to_dtype(dtype or self.dtype))
 
-    def _running_extreme(self, combiner: Op, axis: int) -> tuple[Self, Self]:
+    def _running_extreme(self: Tensor, combiner: Op, axis: int) -> tuple[Tensor, Tensor]:
         x, axis = self._along(axis)
         wide = x.cast(widened(x.dtype))
         is_best = wide.eq(apply(Scan, [wide], combiner, axis)) | wide.ne(wide)
         turn = positions(x.shape, axis, position_type(x.shape[axis]))
         return self._picked(x, apply(Scan, [is_best.where(turn, 0)], Op.MAX, axis), axis)
 
-    def _picked(self, x: Record, index: Record, axis: int) -> tuple[Self, Self]:
+    def _picked(self: Tensor, x: Record, index: Record, axis: int) -> tuple[Tensor, Tensor]:
         return self._restored(apply(Gather, [x, index], axis)), self._restored(index)
 
-    def cummax(self, axis: int = 0) -> tuple[Self, Self]:
+    def cummax(self: Tensor, axis: int = 0) -> tuple[Tensor, Tensor]:
         """The largest element so far, and its last position. A NaN wins from there on."""
         return self._running_extreme(Op.MAX, axis)
 
-    def cummin(self, axis: int = 0) -> tuple[Self, Self]:
+    def cummin(self: Tensor, axis: int = 0) -> tuple[Tensor, Tensor]:
         """Running minima, and where each was found."""
         return self._running_extreme(Op.MIN, axis)
 
-    def logcumsumexp(self, axis: int = 0) -> Self:
+    def logcumsumexp(self: Tensor, axis: int = 0) -> Tensor:
         """Sums relative to the largest element so far, so that nothing overflows or vanishes."""
         (x, axis), dtype = self._along(axis), concrete(as_float(self.dtype))
         x = x.cast(widened(dtype))
@@ -69,30 +71,34 @@ class Scans(Reductions):
 
     # ---- Sorting ----
 
-    def _ranked(self, dim: int, descending: bool, count: Size | None = None) -> tuple[Self, Self]:
+    def _ranked(
+        self: Tensor, dim: int, descending: bool, count: Size | None = None
+    ) -> tuple[Tensor, Tensor]:
         x, axis = self._along(dim)
         keys = _sort_keys(x).unary(Op.NOT) if descending else _sort_keys(x)
         order = apply(Argsort, [keys], axis, x.shape[axis] if count is None else count)
         return self._picked(x, order, axis)
 
-    def sort(self, dim: int = -1, descending: bool = False) -> tuple[Self, Self]:
+    def sort(self: Tensor, dim: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
         """The values and their positions. Equal ones keep their order, and NaN is the largest."""
         return self._ranked(dim, descending)
 
-    def argsort(self, dim: int = -1, descending: bool = False) -> Self:
+    def argsort(self: Tensor, dim: int = -1, descending: bool = False) -> Tensor:
         """The positions that `sort` gives."""
         return self._ranked(dim, descending)[1]
 
     def topk(
-        self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True
-    ) -> tuple[Self, Self]:
+        self: Tensor, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True
+    ) -> tuple[Tensor, Tensor]:
         """The first `k` of `sort`. They are in order whatever `sorted_` is."""
         (x, axis), count = self._along(dim), to_size(k)
         if not (at_least(count, 0) and at_least(x.shape[axis], count)):
             raise ShapeError(f"cannot take the top {k} along axis {dim} of shape {self.shape}")
         return self._ranked(dim, largest, count)
 
-    def searchsorted(self, values: Any, right: bool = False, side: str | None = None) -> Self:
+    def searchsorted(
+        self: Tensor, values: Any, right: bool = False, side: str | None = None
+    ) -> Tensor:
         """Where each of `values` would go in this tensor's ascending last axis.
 
         That is before its equals, or with `right` after them. Other axes must match.

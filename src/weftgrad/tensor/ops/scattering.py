@@ -6,7 +6,7 @@ reads 0 and writes nothing.
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from weftgrad.errors import DTypeError, ShapeError
 from weftgrad.ir.dtype import DType, Number, bool_, int32, int64, widened
@@ -14,23 +14,24 @@ from weftgrad.ir.expr import Op
 from weftgrad.ir.graph.primitives import Gather, Scatter, position_type
 from weftgrad.ir.graph.views import with_axis
 from weftgrad.ir.index import Size
-from weftgrad.lazy.checks import checked
+from weftgrad.lazy.checks import BAD_CLASS, checked
 from weftgrad.lazy.record import Record, apply, full, positions
 from weftgrad.tensor.arguments import at_least, check_choice, to_axis, to_size
-from weftgrad.tensor.core import Core
-from weftgrad.tensor.ops.scans import Scans
+from weftgrad.tensor.base import TensorBase
 
-BAD_CLASS = "the class index {index} is out of bounds for {size} classes"
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
+
 _COMBINERS = {"sum": Op.ADD, "prod": Op.MUL, "mean": Op.ADD, "amax": Op.MAX, "amin": Op.MIN}
 _ON_BOOL = {Op.ADD: Op.MAX, Op.MUL: Op.MIN}
 
 
-class Scattering(Scans):
-    def _checked(self, size: Size, **options: Any) -> Self:
+class ScatterMixin:
+    def _checked(self: Tensor, size: Size, **options: Any) -> Tensor:
         """The same indices. Computing anything from them raises if one is out of range."""
         return self._result(checked(self._value, size, **options))
 
-    def _lined_up(self, dim: int, index: Self) -> tuple[Self, int]:
+    def _lined_up(self: Tensor, dim: int, index: Tensor) -> tuple[Tensor, int]:
         """The part of this tensor that `index` covers, and the axis. A scalar gets an axis."""
         axis = to_axis(dim, self.shape)
         if not index.dtype.is_int:
@@ -42,11 +43,11 @@ class Scattering(Scans):
             raise ShapeError(f"{given} do not fit {self.shape} along axis {dim}")
         return x if covered == x.shape else x.shrink_to(covered), axis
 
-    def _taken(self, axis: int, index: Self) -> Self:
+    def _taken(self: Tensor, axis: int, index: Tensor) -> Tensor:
         """`gather`, for indices that fit and need no checking."""
         return self._result(apply(Gather, [self._value, index._value], axis % self.ndim), index)
 
-    def gather(self, dim: int, index: Self) -> Self:
+    def gather(self: Tensor, dim: int, index: Tensor) -> Tensor:
         """out[i, j] = self[index[i, j], j] for dim 0, and so on."""
         index = self._tensor(index)
         source, axis = self._lined_up(dim, index)
@@ -55,7 +56,9 @@ class Scattering(Scans):
             return source._taken(axis, index.reshape(1)).reshape(())
         return source._taken(axis, index)
 
-    def scatter(self, dim: int, index: Self, src: Any, reduce: str | None = None) -> Self:
+    def scatter(
+        self: Tensor, dim: int, index: Tensor, src: Any, reduce: str | None = None
+    ) -> Tensor:
         """A copy with out[index[i, j], j] = src[i, j] for dim 0, and so on. The last write stays.
 
         `src` may be a number. With `reduce` as "add" or "multiply", it is += or *= instead.
@@ -66,8 +69,8 @@ class Scattering(Scans):
         return self._scatter(dim, index, src, names[reduce], include_self=True)
 
     def scatter_reduce(
-        self, dim: int, index: Self, src: Self, reduce: str, include_self: bool = True
-    ) -> Self:
+        self: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool = True
+    ) -> Tensor:
         """Like `scatter`, folding what lands on one element by sum, prod, mean, amax or amin.
 
         Without `include_self`, an element's old value counts only if nothing lands on it.
@@ -76,10 +79,10 @@ class Scattering(Scans):
         return self._scatter(dim, index, src, reduce, include_self)
 
     def _scatter(
-        self, dim: int, index: Self, src: Any, reduce: str | None, include_self: bool
-    ) -> Self:
+        self: Tensor, dim: int, index: Tensor, src: Any, reduce: str | None, include_self: bool
+    ) -> Tensor:
         index, dtype = self._tensor(index), self._value.dtype
-        if not isinstance(src, Core):
+        if not isinstance(src, TensorBase):
             src = self.full(index.shape, src, dtype)
         if src._value.dtype is not dtype:
             raise DTypeError(f"cannot scatter {src.dtype} into {dtype}")
@@ -101,7 +104,7 @@ class Scattering(Scans):
         target.assign(part)
         return result.clone()
 
-    def one_hot(self, num_classes: int) -> Self:
+    def one_hot(self: Tensor, num_classes: int) -> Tensor:
         """Along a new last axis: 1 at each element's class, and 0 elsewhere."""
         if not self.dtype.is_int:
             raise DTypeError(f"one_hot takes integers, not {self.dtype}")
@@ -111,7 +114,7 @@ class Scattering(Scans):
         labels = self._checked(classes, message=BAD_CLASS)
         return self._result(labels._is_class(classes).cast(int32))
 
-    def _is_class(self, classes: Size) -> Record:
+    def _is_class(self: Tensor, classes: Size) -> Record:
         """Along a new last axis: whether each element is that class."""
         shape = (*self.shape, classes)
         fits = self._value.dtype.max <= int32.max and position_type(classes) is int32

@@ -13,7 +13,7 @@ from __future__ import annotations
 import ctypes
 import math
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -35,8 +35,10 @@ from weftgrad.runtime.buffer import DeviceBuffer, ExportedMemory, donate_or_copy
 from weftgrad.runtime.device import LOCK, Device
 from weftgrad.tensor import host
 from weftgrad.tensor.arguments import to_int, to_shape
-from weftgrad.tensor.ops.attention import Attending
 from weftgrad.tensor.promotion import DTypeLike, dtypes, to_dtype
+
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
 
 # From dlpack.h: kDLCPU, kDLCUDA, kDLUInt, and the DLDataTypeCode of each float that NumPy lacks.
 _CPU, _CUDA, _UNSIGNED = 1, 2, 1
@@ -69,14 +71,14 @@ def _header(capsule: Any) -> _Header:
     return _Header.from_address(_capsule_pointer(capsule, name) + _HEADER_OFFSETS[name])
 
 
-class Sharing(Attending):
-    def __dlpack_device__(self) -> tuple[int, int]:
+class SharingMixin:
+    def __dlpack_device__(self: Tensor) -> tuple[int, int]:
         if isinstance(self.device, tuple):
             raise BufferError(f"a tensor on {self.device} has no one address: call .to(device)")
         kind, _, index = Device.canonicalize(self.device).partition(":")
         return (_CUDA, int(index or 0)) if kind == "CUDA" else (_CPU, 0)
 
-    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+    def __dlpack__(self: Tensor, *, copy: bool | None = None, **options: Any) -> Any:
         """Realizes and shares. A view that strides cannot describe is copied.
 
         On a GPU, the consumer's `stream` is made to wait for the values.
@@ -103,7 +105,7 @@ class Sharing(Attending):
             backend.hand_over(stream)
         return capsule
 
-    def _capsule(self, copy: bool | None, options: dict[str, Any]) -> Any:
+    def _capsule(self: Tensor, copy: bool | None, options: dict[str, Any]) -> Any:
         layout = None if copy else _strided(self._cell)
         if layout is None and copy is False:
             raise BufferError(f"this view of shape {self.shape} cannot be shared without a copy")
@@ -128,7 +130,7 @@ class Sharing(Attending):
         return capsule
 
     @classmethod
-    def from_dlpack(cls, source: Any, *, copy: bool | None = None) -> Self:
+    def from_dlpack(cls: type[Tensor], source: Any, *, copy: bool | None = None) -> Tensor:
         """Shares the memory of a NumPy array, a torch tensor or the like.
 
         Memory with gaps, repeats or a backward axis is copied, unless `copy` is False. So is a
@@ -164,8 +166,12 @@ class Sharing(Attending):
 
     @classmethod
     def from_blob(
-        cls, ptr: int, shape: Any, dtype: DTypeLike | None = None, device: str | None = None
-    ) -> Self:
+        cls: type[Tensor],
+        ptr: int,
+        shape: Any,
+        dtype: DTypeLike | None = None,
+        device: str | None = None,
+    ) -> Tensor:
         """Shares dense memory at an address, which must stay valid while anything may read it."""
         sizes = tuple(map(to_int, to_shape([shape])))
         dtype = to_dtype(dtype or dtypes.default_float)
@@ -176,14 +182,14 @@ class Sharing(Attending):
 
     @classmethod
     def _over(
-        cls,
+        cls: type[Tensor],
         address: int,
         shape: tuple[int, ...],
         dtype: DType,
         owner: Any,
         writable: bool,
         device: str,
-    ) -> Self:
+    ) -> Tensor:
         buffer = Device[device].allocator.borrow(address, math.prod(shape) * dtype.itemsize, owner)
         tensor = cls._of(stored(buffer, Placeholder(dtype, shape)), device)
         tensor._cell.storage.share(ExportedMemory(buffer) if writable else None)

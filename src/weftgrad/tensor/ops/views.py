@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from weftgrad.errors import ShapeError
 from weftgrad.ir.graph.views import Expand, Unfold
@@ -25,42 +25,44 @@ from weftgrad.tensor.arguments import (
     to_size,
     unpacked,
 )
-from weftgrad.tensor.core import Core
 from weftgrad.tensor.formulas import parse_rearrange
+
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
 
 Pairs = Sequence[tuple[Size, Size] | None]
 
 
-class Views(Core):
+class ViewMixin:
     # ---- Another shape ----
 
-    def reshape(self, shape: Any = (), *more: Any) -> Self:
+    def reshape(self: Tensor, shape: Any = (), *more: Any) -> Tensor:
         """One size may be -1, to be inferred. None keeps the size of that axis."""
         given = unpacked((shape, *more))
         kept = [self.shape[i] if n is None and i < self.ndim else n for i, n in enumerate(given)]
         return self._view(self._value.reshape(_inferred(self.shape, kept)))
 
-    def view(self, shape: Any = (), *more: Any) -> Self:
+    def view(self: Tensor, shape: Any = (), *more: Any) -> Tensor:
         """The same as `reshape`."""
         return self.reshape(shape, *more)
 
-    def squeeze(self, dim: Axes = None) -> Self:
+    def squeeze(self: Tensor, dim: Axes = None) -> Tensor:
         """Drops the axes of size 1 among `dim`, by default among all."""
         axes = to_axes(dim, self.shape)
         return self.reshape([n for i, n in enumerate(self.shape) if n != 1 or i not in axes])
 
-    def unsqueeze(self, dim: int) -> Self:
+    def unsqueeze(self: Tensor, dim: int) -> Tensor:
         axis = to_axis(dim, self.shape, extra=1)
         return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
 
-    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
+    def flatten(self: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
         """Merges the axes from `start_dim` to `end_dim`, both included."""
         first, stop = to_axis(start_dim, self.shape), to_axis(end_dim, self.shape) + 1
         if first >= stop:
             raise ShapeError(f"cannot flatten {self.shape} from axis {start_dim} back to {end_dim}")
         return self.reshape(*self.shape[:first], prod(self.shape[first:stop]), *self.shape[stop:])
 
-    def unflatten(self, dim: int, sizes: Sequence[Size]) -> Self:
+    def unflatten(self: Tensor, dim: int, sizes: Sequence[Size]) -> Tensor:
         """Splits an axis. One of `sizes` may be -1."""
         axis = to_axis(dim, self.shape)
         parts = _inferred(self.shape[axis : axis + 1], sizes)
@@ -68,7 +70,7 @@ class Views(Core):
             raise ShapeError(f"cannot unflatten axis {dim} of {self.shape} into {sizes}")
         return self.reshape(*self.shape[:axis], *parts, *self.shape[axis + 1 :])
 
-    def expand(self, shape: Any = (), *more: Any) -> Self:
+    def expand(self: Tensor, shape: Any = (), *more: Any) -> Tensor:
         """Repeats axes of size 1, and adds leading axes. -1 or None keeps a size."""
         given = unpacked((shape, *more))
         if len(given) < self.ndim:
@@ -82,29 +84,29 @@ class Views(Core):
 
     # ---- Another order ----
 
-    def permute(self, order: Any = (), *more: Any) -> Self:
+    def permute(self: Tensor, order: Any = (), *more: Any) -> Tensor:
         axes = tuple(to_axis(i, self.shape) for i in unpacked((order, *more)))
         return self._view(self._value.permute(axes))
 
-    def transpose(self, dim0: int = 1, dim1: int = 0) -> Self:
+    def transpose(self: Tensor, dim0: int = 1, dim1: int = 0) -> Tensor:
         a, b = to_axis(dim0, self.shape), to_axis(dim1, self.shape)
         return self.permute([b if i == a else a if i == b else i for i in range(self.ndim)])
 
     @property
-    def T(self) -> Self:
+    def T(self: Tensor) -> Tensor:
         """The first two axes swapped. A vector or a scalar stays as it is."""
         return self.transpose() if self.ndim > 1 else self.reshape(self.shape)
 
-    def _move_axis(self, axis: int, to: int) -> Self:
+    def _move_axis(self: Tensor, axis: int, to: int) -> Tensor:
         return self._view(self._value.move_axis(axis % self.ndim, to % self.ndim))
 
-    def flip(self, axis: Ints, *more: int) -> Self:
+    def flip(self: Tensor, axis: Ints, *more: int) -> Tensor:
         x = self
         for i in to_axes(unpacked((axis, *more)), self.shape):
             x = x._slice(i, x.shape[i] - 1, x.shape[i], -1)
         return self._own_view(x)
 
-    def rearrange(self, formula: str, **sizes: Size) -> Self:
+    def rearrange(self: Tensor, formula: str, **sizes: Size) -> Tensor:
         """Splits, reorders and merges axes by name: `rearrange("b (h w) -> h b w", h=2)`."""
         before, after = parse_rearrange(formula, self.shape)
         names = list(itertools.chain(*before))
@@ -128,24 +130,26 @@ class Views(Core):
 
     # ---- Some of the elements ----
 
-    def _slice(self, axis: int, start: Size, count: Size, step: int = 1) -> Self:
+    def _slice(self: Tensor, axis: int, start: Size, count: Size, step: int = 1) -> Tensor:
         """This very tensor, if that is all of it."""
         if (start, count, step) == (0, self.shape[axis], 1):
             return self
         return self._view(self._value.slice(axis, start, count, step))
 
-    def _own_view(self, view: Self) -> Self:
+    def _own_view(self: Tensor, view: Tensor) -> Tensor:
         """Never this very tensor, whose `grad` and `requires_grad` the caller would then share."""
         return self._view(self._value) if view is self else view
 
-    def _pairs(self, pairs: Pairs, absent: Sequence[tuple[Size, Size]]) -> list[tuple[Size, Size]]:
+    def _pairs(
+        self: Tensor, pairs: Pairs, absent: Sequence[tuple[Size, Size]]
+    ) -> list[tuple[Size, Size]]:
         well_formed = all(p is None or (isinstance(p, Sequence) and len(p) == 2) for p in pairs)
         if len(pairs) != self.ndim or not well_formed:
             raise ShapeError(f"shape {self.shape} needs a pair or None for each axis, not {pairs}")
         given = (pair or default for pair, default in zip(pairs, absent, strict=True))
         return [(to_size(a), to_size(b)) for a, b in given]
 
-    def shrink(self, pairs: Pairs) -> Self:
+    def shrink(self: Tensor, pairs: Pairs) -> Tensor:
         """Keeps [start, stop) of each axis. None keeps all of it."""
         x, shape = self, self.shape
         for axis, (start, stop) in enumerate(self._pairs(pairs, [(0, n) for n in shape])):
@@ -154,11 +158,11 @@ class Views(Core):
             x = x._slice(axis, start, stop - start)
         return self._own_view(x)
 
-    def shrink_to(self, shape: Any = (), *more: Any) -> Self:
+    def shrink_to(self: Tensor, shape: Any = (), *more: Any) -> Tensor:
         """Keeps the start of each axis. None keeps all of it."""
         return self.shrink([None if n is None else (0, n) for n in unpacked((shape, *more))])
 
-    def split(self, sizes: Ints, dim: int = 0) -> tuple[Self, ...]:
+    def split(self: Tensor, sizes: Ints, dim: int = 0) -> tuple[Tensor, ...]:
         """Into parts of these sizes, or of this size but for a smaller last one."""
         axis, length = self._axis_to_cut(dim)
         if isinstance(sizes, Sequence):
@@ -171,21 +175,21 @@ class Views(Core):
         parts = zip(itertools.accumulate(counts, initial=0), counts, strict=False)
         return tuple(self._own_view(self._slice(axis, start, count)) for start, count in parts)
 
-    def chunk(self, chunks: int, dim: int = 0) -> list[Self]:
+    def chunk(self: Tensor, chunks: int, dim: int = 0) -> list[Tensor]:
         """At most `chunks` parts of equal size, but for a smaller last one."""
         if to_int(chunks) < 1:
             raise ShapeError(f"cannot cut {self.shape} into {chunks} chunks")
         _, length = self._axis_to_cut(dim)
         return list(self.split(to_int(ceil_div(length, to_int(chunks))) or [0] * chunks, dim))
 
-    def _axis_to_cut(self, dim: int) -> tuple[int, int]:
+    def _axis_to_cut(self: Tensor, dim: int) -> tuple[int, int]:
         """The axis and its length."""
         if not self.ndim:
             raise ShapeError(f"cannot cut shape () along axis {dim}: it has no axes")
         axis = to_axis(dim, self.shape)
         return axis, to_int(self.shape[axis])
 
-    def unfold(self, dim: int, size: int, step: int) -> Self:
+    def unfold(self: Tensor, dim: int, size: int, step: int) -> Tensor:
         """Windows of `size` along `dim`, `step` apart, each along a new last axis."""
         x = self if self.ndim else self.reshape(1)
         axis, size, step = to_axis(dim, x.shape), to_int(size), to_int(step)
@@ -195,7 +199,7 @@ class Views(Core):
         windows = x._view(apply(Unfold, [x._value], axis, size, step, 1))
         return windows if self.ndim else windows._slice(0, 0, 1).reshape(size)
 
-    def diagonal(self, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Self:
+    def diagonal(self: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
         """The elements at i along `dim1` and i + offset along `dim2`, as a new last axis."""
         a, b = to_axis(dim1, self.shape), to_axis(dim2, self.shape)
         if a == b:

@@ -1,0 +1,56 @@
+"""Tensor methods that move a tensor to a device, or shard it over several."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from weftgrad.ir.plan import Placement
+from weftgrad.lazy.realize import placement_of
+from weftgrad.lazy.transfers import PlaceLike, moved, place_of, to_placement
+from weftgrad.runtime.device import LOCK
+from weftgrad.tensor.arguments import to_axis
+
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
+
+
+class DeviceMixin:
+    def _moved(self: Tensor, placement: Placement) -> Tensor:
+        return self._copy(moved(self._value, self._cell.device, placement), place_of(placement))
+
+    def _placement(self: Tensor) -> Placement:
+        with LOCK:
+            return placement_of(self._value, self.device)
+
+    def to(self: Tensor, device: PlaceLike) -> Tensor:
+        """Itself if it is there already. To several devices, each gets all of it."""
+        placement = to_placement(device)
+        return self if place_of(placement) == self._cell.device else self._moved(placement)
+
+    def to_(self: Tensor, device: PlaceLike) -> Tensor:
+        """Like `to`, but this tensor itself moves."""
+        moved = self.to(device)
+        return self if moved is self else self.replace(moved)
+
+    def shard(self: Tensor, devices: Sequence[str], axis: int | None = None) -> Tensor:
+        """A copy that lies on several devices: in equal parts along `axis`, or else whole on each.
+
+        It is used like any tensor, with others that are on the same devices in the same order.
+        """
+        names = to_placement(devices).devices
+        axis = None if axis is None else to_axis(axis, self.shape)
+        return self._moved(Placement(names, axis if len(names) > 1 and self.shape else None))
+
+    def shard_(self: Tensor, devices: Sequence[str], axis: int | None = None) -> Tensor:
+        """Shards this very tensor, so that a model or an optimiser that holds it follows."""
+        return self.replace(self.shard(devices, axis))
+
+    def shard_like(self: Tensor, other: Tensor) -> Tensor:
+        """Places it on the devices of `other`, split along the same axis."""
+        return self.shard(*other._placement())
+
+    @property
+    def shard_axis(self: Tensor) -> int | None:
+        """The axis along which it is split over its devices, or will be. None if it is whole."""
+        return self._placement().axis

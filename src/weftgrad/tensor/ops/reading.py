@@ -1,0 +1,81 @@
+"""Tensor methods that compute values, and copy them to the host."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from weftgrad.errors import JitError, ShapeError
+from weftgrad.ir.dtype import float32
+from weftgrad.ir.graph.primitives import Returned
+from weftgrad.ir.index import high, prod
+from weftgrad.lazy.realize import compute
+from weftgrad.lazy.record import Record
+from weftgrad.lazy.tracing import current
+from weftgrad.runtime.checks import raise_failed_check
+from weftgrad.runtime.device import LOCK
+from weftgrad.runtime.interrupts import deferred_if_needed
+from weftgrad.tensor import host
+
+if TYPE_CHECKING:
+    from weftgrad.tensor.tensor import Tensor
+
+
+class ReadingMixin:
+    def realize(self: Tensor, *others: Tensor) -> Tensor:
+        """Computes this tensor and the others now, in one plan."""
+        tensors: list[Tensor] = [self, *others]
+        roots = {tensor._to_realize(): tensor.device for tensor in tensors}
+        if current.trace:
+            current.trace.realized.update(roots)
+        elif not current.scopes:
+            compute(roots, realize=True)
+        return self
+
+    def _to_realize(self: Tensor) -> Record:
+        whole = self._cell.storage.value
+        if type(self._value.op) is Returned:  # Even as a view, it has a history of its own.
+            return self._value
+        is_part = high(self.numel()) < high(prod(whole.shape))
+        # A small part of a large expression does not need the rest, unless that has been written.
+        if whole.buffer is None and is_part and not self._cell.storage.version:
+            return self._value
+        return whole
+
+    def numpy(self: Tensor) -> np.ndarray[Any, Any]:
+        """A copy of the values. bfloat16 and fp8, which NumPy lacks, come as float32."""
+        if current.trace:
+            raise JitError(
+                "a jitted function cannot read a tensor's values (item, numpy, tolist), since "
+                "later calls do not run Python. Return the tensor and read it outside."
+            )
+        with deferred_if_needed(), LOCK:
+            value = self._value if self._value.dtype.fmt else self._value.cast(float32)
+            compute({value: self.device}, realize=False)
+            array = host.to_array(value)
+            raise_failed_check(wait=True)
+            return array
+
+    def tolist(self: Tensor) -> Any:
+        """Computes it, and gives nested lists of Python numbers."""
+        return self.numpy().tolist()
+
+    def item(self: Tensor) -> Any:
+        """Computes it, and gives its one element as a Python number."""
+        if self.numel() != 1:
+            raise ShapeError(f"item() needs exactly one element, but the shape is {self.shape}")
+        return self.numpy().item()
+
+    def __array__(
+        self: Tensor, dtype: Any = None, copy: bool | None = None
+    ) -> np.ndarray[Any, Any]:
+        if copy is False:
+            raise ValueError("a tensor is always copied when it becomes an array")
+        return np.asarray(self.numpy(), dtype)
+
+    def __float__(self: Tensor) -> float:
+        return float(self.item())
+
+    def __int__(self: Tensor) -> int:
+        return int(self.item())

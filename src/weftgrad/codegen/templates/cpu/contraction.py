@@ -17,9 +17,7 @@ from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import (
     Place,
     Strip,
-    combine,
     hoist,
-    loops,
     parallel,
     store_all,
     strips,
@@ -41,7 +39,7 @@ from weftgrad.codegen.templates.cpu.map import elementwise, packed_copy
 from weftgrad.codegen.templates.cpu.reduction import reduction
 from weftgrad.codegen.templates.forms import Product, as_product, as_reduction, stride_in
 from weftgrad.ir.coordinates import flatten, unflatten
-from weftgrad.ir.expr import TRUE, Expr, all_of, common_shape, const, less
+from weftgrad.ir.expr import TRUE, Expr, all_of, common_shape, less
 from weftgrad.ir.index import (
     Axis,
     Lane,
@@ -54,7 +52,7 @@ from weftgrad.ir.index import (
     prod,
     stride_of,
 )
-from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, MatrixMultiply, Shuffle, Store
+from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
 
@@ -97,15 +95,16 @@ def _is_in_runs(load: Load | None, axis: Axis, lanes: int) -> bool:
 class _Tiled:
     def __init__(self, nest: Nest, fold: Fold, p: Product, s: Schedule, target: Target) -> None:
         self.nest, self.fold, self.p, self.s, self.target = nest, fold, p, s, target
+        self.micro = micro = s.microkernel
         self.kernels: list[Kernel] = []
         # Coordinates of the tiles, and within one.
-        self.strip = Axis("strip", ceil_div(s.row_axis.extent, s.height))
-        self.panel = Axis("panel", ceil_div(p.column.extent, s.width))
-        self.row, self.column = Axis("row", s.height), Axis("column", s.width)
+        self.strip = Axis("strip", ceil_div(s.row_axis.extent, micro.height))
+        self.panel = Axis("panel", ceil_div(p.column.extent, micro.width))
+        self.row, self.column = micro.row, micro.column
         self.strip_axes = (*(axis for axis in p.rows if axis is not s.row_axis), self.strip)
 
     def first_row(self, strip: Size) -> Size:
-        rows, height = self.s.row_axis.extent, self.s.height
+        rows, height = self.s.row_axis.extent, self.micro.height
         return minimum(strip * height, rows - height) if isinstance(rows, int) else strip * height
 
     def copy(self, name: str, axes: Axes, value: Expr) -> Load:
@@ -132,8 +131,8 @@ class _Tiled:
 
     def pack_strips(self) -> Expr:
         """Copies `a` a whole vector at a time, and a few lines of it at once."""
-        p, s, (*outer, k) = self.p, self.s, self.p.depth
-        lanes = 1 << (s.height - 1).bit_length()
+        p, s, micro, (*outer, k) = self.p, self.s, self.micro, self.p.depth
+        lanes = 1 << (micro.height - 1).bit_length()
         row, first = Axis("row", lanes), self.first_row(self.strip)
         start = minimum(first, maximum(s.row_axis.extent - lanes, 0))
         run, step = Axis("run", ceil_div(k.extent, LINES_AT_ONCE)), Axis("step", LINES_AT_ONCE)
@@ -153,8 +152,8 @@ class _Tiled:
 
     def prepare_b(self) -> Expr | None:
         """`b` in terms of panel and column, or None if each task is to pack its own part."""
-        p, s = self.p, self.s
-        column = self.panel * s.width + self.column
+        p, s, micro = self.p, self.s, self.micro
+        column = self.panel * micro.width + self.column
         inside = less(column, p.column.extent)
 
         def guard(node: Expr) -> Expr:
@@ -163,7 +162,7 @@ class _Tiled:
         b = substitute(p.b, {p.column: column}, guard)
         if isinstance(b, Load) and b.mask is TRUE and is_contiguous(b, self.column):
             is_small = points((p.column, *p.depth)) * b.dtype.itemsize <= self.target.l1_bytes
-            if is_small or stride_in(b, p.depth[-1]) <= 2 * s.width:
+            if is_small or stride_in(b, p.depth[-1]) <= 2 * micro.width:
                 return b
         if not s.shared_pack:
             return None
@@ -174,7 +173,7 @@ class _Tiled:
         return self.copy("pack_b", axes, b)
 
     def build(self) -> list[Kernel]:
-        p, s = self.p, self.s
+        p, s, micro = self.p, self.s, self.micro
         a, b = self.prepare_a(), self.prepare_b()
         self.b = builder = Builder(self.nest.name, self.target)
         strip_extents = [axis.extent for axis in self.strip_axes]
@@ -184,7 +183,8 @@ class _Tiled:
         if not isinstance(blocks, int):
             blocks = high(blocks)  # The epilogue must run even if there is nothing to add.
         kept = s.strips if blocks > 1 else 1  # Strips whose sums wait for the next block.
-        sums = builder.scratch(self.fold.dtype, kept * s.height * s.panels * s.width, "sums")
+        pitch = s.panels * micro.width
+        sums = builder.scratch(self.fold.dtype, kept * micro.height * pitch, "sums")
 
         task_axes = (*p.batch, groups, bands)
         with (
@@ -202,13 +202,14 @@ class _Tiled:
                 )
 
                 def sum_at(row: Size, column: Size) -> Size:
-                    waiting = (strip - my_strips[0]) * s.height if kept > 1 else 0
-                    return (waiting + row) * s.panels * s.width + column - panels[0] * s.width
+                    waiting = (strip - my_strips[0]) * micro.height if kept > 1 else 0
+                    return (waiting + row) * pitch + column - panels[0] * micro.width
 
                 with builder.loop(*panels, "panel") as panel:
-                    tile = self.multiply(a, b, place | {self.panel: panel}, steps)
-                    for (row, vector), total in tile.items():
-                        offset = sum_at(row, panel * s.width + vector * s.lanes + Lane(s.lanes))
+                    here = place | {self.panel: panel}
+                    tile = micro.multiply(builder, a, b, p.depth, steps, here)
+                    for (row, columns), total in tile.items():
+                        offset = sum_at(row, panel * micro.width + columns)
                         if blocks > 1:
                             total = total + Load(sums, offset, less(0, block))
                         builder.store(sums, offset, total)
@@ -220,90 +221,51 @@ class _Tiled:
     def share(number: Size, size: int, total: Size) -> tuple[Size, Size]:
         return number * size, minimum(number * size + size, total)
 
-    def multiply(
-        self, a: Expr, b: Expr, place: Place, steps: tuple[Size, Size]
-    ) -> dict[tuple[int, int], Expr]:
-        """The inner loop. Gives the tile's sums, by row and vector."""
-        builder, s, depth = self.b, self.s, self.p.depth
-        zero = const(0, self.fold.dtype)
-        if s.instruction:
-            return self.multiply_outer(a, b, place, steps)
-        cells = [(row, vector) for row in range(s.height) for vector in range(s.vectors)]
-        tile = {cell: builder.local(zero, (s.lanes,), "sum") for cell in cells}
-        with (
-            builder.loop(*steps, "k") as k,
-            loops(builder, depth[1:], place | {depth[0]: k}) as place,
-        ):
-            a, b = substitute((a, b), place)
-            columns = [
-                Strip(self.column, v * s.lanes, s.lanes).vectorize(b) for v in range(s.vectors)
-            ]
-            rows = [substitute(a, {self.row: row}) for row in range(s.height)]
-            for (row, vector), total in tile.items():
-                builder.assign(
-                    total, combine(self.fold.combiner, total, rows[row] * columns[vector])
-                )
-        return dict(tile)
-
-    def multiply_outer(
-        self, a: Expr, b: Expr, place: Place, steps: tuple[Size, Size]
-    ) -> dict[tuple[int, int], Expr]:
-        """The same for a core whose matrix unit adds a column times a row to a row-major tile.
-
-        Only the emulator's `amx` target has one.
-        """
-        builder, m, n, depth = self.b, self.s.height, self.s.width, self.p.depth
-        tile = builder.local(const(0, self.fold.dtype), (m * n,), "sums")
-        with (
-            builder.loop(*steps, "k") as k,
-            loops(builder, depth[1:], place | {depth[0]: k}) as place,
-        ):
-            a, b = substitute((a, b), place | {self.row: Lane(m), self.column: Lane(n)})
-            column, row = builder.local(a, (m,)), builder.local(b, (n,))
-            builder.assign(tile, MatrixMultiply(column, row, tile, m, n, 1, 1))
-        return {(i, 0): Shuffle(tile, tile, tuple(range(i * n, i * n + n))) for i in range(m)}
-
     def pack_block(self, b: Expr, panels: tuple[Size, Size], steps: tuple[Size, Size]) -> Expr:
         """Copies this task's part of `b`, through its prologue, to where L2 will hold it."""
-        builder, s, column, (depth,) = self.b, self.s, self.p.column, self.p.depth
-        deep = high(ceil_div(s.steps, s.lanes)) * s.lanes
-        packed = builder.scratch(b.dtype, s.panels * deep * s.width, "packed")
+        builder, s, micro = self.b, self.s, self.micro
+        column, (depth,) = self.p.column, self.p.depth
+        deep = high(ceil_div(s.steps, micro.lanes)) * micro.lanes
+        packed = builder.scratch(b.dtype, s.panels * deep * micro.width, "packed")
 
         def offset(panel: Size, k: Size, within: Size) -> Size:
-            return flatten((panel - panels[0], k - steps[0], within), (s.panels, deep, s.width))
+            return flatten((panel - panels[0], k - steps[0], within), (s.panels, deep, micro.width))
 
         load = main_load(b)
-        if _is_in_runs(load, depth, s.lanes) and not is_contiguous(load, column):
-            runs = ceil_div(steps[1] - steps[0], s.lanes)
+        if _is_in_runs(load, depth, micro.lanes) and not is_contiguous(load, column):
+            runs = ceil_div(steps[1] - steps[0], micro.lanes)
             with (
                 builder.loop(*panels, "panel") as panel,
-                builder.loop(0, s.vectors, "vector") as vector,
+                builder.loop(0, micro.vectors, "vector") as vector,
                 builder.loop(0, runs, "k") as run,
             ):
-                along = Strip.ragged(depth, steps[0] + run * s.lanes, s.lanes)
-                source, first = along.vectorize(b), panel * s.width + vector * s.lanes
-                picks = [minimum(first + i, column.extent - 1) for i in range(s.lanes)]
-                rows = [builder.local(substitute(source, {column: n}), (s.lanes,)) for n in picks]
+                along = Strip.ragged(depth, steps[0] + run * micro.lanes, micro.lanes)
+                source, first = along.vectorize(b), panel * micro.width + vector * micro.lanes
+                picks = [minimum(first + i, column.extent - 1) for i in range(micro.lanes)]
+                rows = [
+                    builder.local(substitute(source, {column: n}), (micro.lanes,)) for n in picks
+                ]
                 for i, value in enumerate(transposed(rows)):
-                    within = vector * s.lanes + Lane(s.lanes)
+                    within = vector * micro.lanes + Lane(micro.lanes)
                     builder.store(packed, offset(panel, along.start + i, within), value)
         else:
             with builder.loop(*steps, "k") as k:
-                for strip in strips(builder, column, s.width, *panels):
+                for strip in strips(builder, column, micro.width, *panels):
                     value = strip.vectorize(substitute(b, {depth: k}))
-                    builder.store(packed, offset(strip.start // s.width, k, Lane(s.width)), value)
+                    at = offset(strip.start // micro.width, k, Lane(micro.width))
+                    builder.store(packed, at, value)
         return Load(packed, offset(self.panel, depth, self.column))
 
     def epilogue(
         self, place: Place, panels: tuple[Size, Size], sum_of: Callable[[Size], Load]
     ) -> None:
-        builder, s = self.b, self.s
-        start, first = place[self.strip] * s.height, self.first_row(place[self.strip])
-        registers = 2 if s.vectors % 2 == 0 else 1
-        per_panel = s.vectors // registers
-        with builder.loop(start, minimum(start + s.height, s.row_axis.extent), "row") as row:
+        builder, s, micro = self.b, self.s, self.micro
+        start, first = place[self.strip] * micro.height, self.first_row(place[self.strip])
+        registers = 2 if micro.vectors % 2 == 0 else 1
+        per_panel = micro.vectors // registers
+        with builder.loop(start, minimum(start + micro.height, s.row_axis.extent), "row") as row:
             stores = substitute(self.nest.stores, {self.fold: sum_of(row - first)})
             stores = hoist(builder, substitute(stores, place | {s.row_axis: row}))
             vectors = panels[0] * per_panel, panels[1] * per_panel
-            for strip in strips(builder, self.p.column, registers * s.lanes, *vectors):
+            for strip in strips(builder, self.p.column, registers * micro.lanes, *vectors):
                 store_all(builder, strip.vectorize(stores))

@@ -10,31 +10,23 @@ from dataclasses import dataclass, replace
 
 from weftgrad.codegen.loops import task_count
 from weftgrad.codegen.nest import points
+from weftgrad.codegen.templates.cpu.microkernel import Microkernel, register_tiles
 from weftgrad.codegen.templates.forms import Product, stride_in
 from weftgrad.ir.index import Axis, ceil_div
-from weftgrad.ir.kernel.matrix import MatrixInstruction
 from weftgrad.ir.target import Target
 
-TALLEST_TILE = 12
 DEEPEST_BLOCK = 1024  # Of the sum. A strip of `a` this deep stays in or near the L1 cache.
-Tile = tuple[Axis, int, int]  # The first three fields of a Schedule.
+_Tiling = tuple[Axis, Microkernel]  # The first two fields of a Schedule.
 
 
 @dataclass(frozen=True)
 class Schedule:
     row_axis: Axis  # The row axis that a tile runs along.
-    height: int  # A tile is `height` rows by `vectors` registers of `lanes` columns.
-    vectors: int
-    lanes: int
+    microkernel: Microkernel
     steps: int  # Of the outermost depth axis, in one block.
     panels: int  # A task does this many tile widths,
     strips: int  # by this many tile heights.
     shared_pack: bool  # Whether `b` is packed once for all tasks, or by each for itself.
-    instruction: MatrixInstruction | None = None  # It does a whole tile.
-
-    @property
-    def width(self) -> int:
-        return self.vectors * self.lanes
 
 
 def ranked_schedules(p: Product, target: Target, prepacked: bool) -> Iterator[Schedule]:
@@ -54,15 +46,12 @@ def ranked_schedules(p: Product, target: Target, prepacked: bool) -> Iterator[Sc
         seen.update(others)
 
 
-def _schedule(p: Product, target: Target, prepacked: bool, tile: Tile, deepest: int) -> Schedule:
-    lanes, itemsize = target.lanes(p.a.dtype), p.a.dtype.itemsize
-    row_axis, height, vectors = tile
+def _schedule(p: Product, target: Target, prepacked: bool, tile: _Tiling, deepest: int) -> Schedule:
+    (row_axis, micro), itemsize = tile, p.a.dtype.itemsize
     instruction, longest = target.instruction_for(p.a.dtype), max(p.rows, key=lambda x: x.high)
     if instruction and points([longest]) >= instruction.m and points([p.column]) >= instruction.n:
-        row_axis, height, vectors, lanes = longest, instruction.m, 1, instruction.n
-    else:
-        instruction = None
-    width = vectors * lanes
+        row_axis, micro = longest, Microkernel.of_instruction(instruction)
+    height, vectors, lanes, width = micro.height, micro.vectors, micro.lanes, micro.width
 
     outer, inner = points(p.depth[:1]), points(p.depth[1:])
     blocks = 1 if outer * inner <= deepest * 3 // 2 else ceil_div(outer * inner, deepest)
@@ -99,18 +88,19 @@ def _schedule(p: Product, target: Target, prepacked: bool, tile: Tile, deepest: 
         options += [(panels, ceil_div(all_strips, n)) for n in range(fewest, fewest + 2 * wanted)]
     panels, strips = min(options, key=seconds)
     shared = prepacked or len(p.depth) > 1 or (strips < all_strips and strips * height < 128)
-    return Schedule(row_axis, height, vectors, lanes, steps, panels, strips, shared, instruction)
+    return Schedule(row_axis, micro, steps, panels, strips, shared)
 
 
-def _ranked_tiles(p: Product, target: Target) -> list[Tile]:
+def _ranked_tiles(p: Product, target: Target) -> list[_Tiling]:
     """Those that fit the registers, by how little they waste on ragged edges and on loads."""
-    lanes, columns = target.lanes(p.a.dtype), points([p.column])
+    columns = points([p.column])
 
-    def speed(option: Tile) -> float:
-        axis, height, vectors = option
+    def speed(option: _Tiling) -> float:
+        axis, micro = option
+        height, vectors = micro.height, micro.vectors
         rows, sums = points([axis]), height * vectors
         used = rows / (ceil_div(rows, height) * height)
-        used *= columns / (ceil_div(columns, vectors * lanes) * vectors * lanes)
+        used *= columns / (ceil_div(columns, micro.width) * micro.width)
         busy = min(1, sums / 8)  # Two units of latency four need eight independent sums.
         # Rows a multiple of 1 KiB apart compete for a few sets of an eight-way cache.
         row_bytes = stride_in(p.a, axis) * p.a.dtype.itemsize
@@ -121,10 +111,9 @@ def _ranked_tiles(p: Product, target: Target) -> list[Tile]:
         )
 
     options = [
-        (axis, height, vectors)
+        (axis, micro)
         for axis in reversed(p.rows)
-        for vectors in range(1, 5)
-        for height in range(1, min(TALLEST_TILE, points([axis])) + 1)
-        if (height + 1) * vectors + 1 <= target.vector_registers
+        for micro in register_tiles(target, p.a.dtype)
+        if micro.height <= points([axis])
     ]
     return sorted(options, key=speed, reverse=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import Strip, strips, transposed
+from weftgrad.codegen.templates.cpu.microkernel import Microkernel, register_tiles
 from weftgrad.ir.dtype import DType
 from weftgrad.ir.expr import Expr, const
 from weftgrad.ir.index import Axis, Lane, Size, minimum
@@ -81,32 +82,24 @@ class Tile:
                 self.put(i * n + k, j * n + Lane(n), vector)
 
     def multiply(self, a: Element, by: Tile, depth: Size, start: Element | None = None) -> None:
-        """Becomes start + a @ by. `a` is broadcast an element at a time, so it may be turned."""
-        b, lanes, (height, vectors) = self.b, self.lanes, self._register_tile()
-        zero = const(0, self.buffer.dtype)
+        """Becomes start + a @ by. `a` is broadcast an element at a time, so any layout will do."""
+        b, micro, k = self.b, self._microkernel(), Axis("k", depth)
         with (
-            b.loop(0, self.columns // (vectors * lanes), "panel") as panel,
-            b.loop(0, self.rows // height, "strip") as strip,
+            b.loop(0, self.columns // micro.width, "panel") as panel,
+            b.loop(0, self.rows // micro.height, "strip") as strip,
         ):
-            cells = [
-                (strip * height + row, (panel * vectors + vector) * lanes + Lane(lanes))
-                for row in range(height)
-                for vector in range(vectors)
-            ]
-            sums = [b.local(start(*cell) if start else zero, (lanes,), "sum") for cell in cells]
-            with b.loop(0, depth, "k") as k:
-                for (row, columns), total in zip(cells, sums, strict=True):
-                    b.assign(total, a(row, k).fma(by.at(k, columns), total))
-            for cell, total in zip(cells, sums, strict=True):
-                self.put(*cell, total)
+            top, left = strip * micro.height, panel * micro.width
+            row, column = top + micro.row, left + micro.column
+            initial = start(row, column) if start else None
+            sums = micro.multiply(b, a(row, k), by.at(k, column), (k,), (0, depth), {}, initial)
+            for (i, j), total in sums.items():
+                self.put(top + i, left + j, total)
 
-    def _register_tile(self) -> tuple[int, int]:
-        """The rows and vectors that divide this tile evenly and load least for each product."""
+    def _microkernel(self) -> Microkernel:
+        """Of those that divide this tile evenly, the one with the fewest loads per multiply-add."""
         options = [
-            (height, vectors)
-            for height in range(1, 13)
-            for vectors in range(1, 5)
-            if self.rows % height == 0 and self.columns // self.lanes % vectors == 0
-            if (height + 1) * vectors + 1 <= self.b.target.vector_registers
+            micro
+            for micro in register_tiles(self.b.target, self.buffer.dtype)
+            if self.rows % micro.height == 0 and self.columns % micro.width == 0
         ]
-        return min(options, key=lambda option: 1 / option[0] + 1 / option[1])
+        return min(options, key=lambda micro: (1 / micro.height + 1 / micro.vectors, micro.height))

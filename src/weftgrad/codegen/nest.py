@@ -7,7 +7,7 @@ same object and share their kernels.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import StrEnum, auto
 from typing import Any, TypeVar
 
@@ -135,7 +135,7 @@ class Nest(Node):
         return "_".join([kind, *(str(high(axis.extent)) for axis in axes)])
 
 
-Template = Callable[[Nest, Target], list[Kernel]]
+Template = Callable[[Nest, Target], Iterator[list[Kernel]]]  # `templates/` has the contract.
 
 
 def points(axes: Sequence[Axis]) -> int:

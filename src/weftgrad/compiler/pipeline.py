@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
-from weftgrad.codegen.nest import Template
-from weftgrad.codegen.templates import generate
+from weftgrad.codegen.templates import Generate, generate
 from weftgrad.compiler.convolution import CONVOLUTION_RULES, widen_convolution
 from weftgrad.compiler.fusion import fuse
 from weftgrad.compiler.in_place import share_memory
@@ -43,7 +42,7 @@ def compile_graph(
     graph: Graph,
     targets: Mapping[str, Target],
     optimize: bool = True,
-    template: Template = _generate,
+    template: Generate = _generate,
 ) -> Plan:
     """`targets` has that of each of the graph's devices."""
     placements, watcher = tuple(map(Placement, graph.destinations)), watching.watcher

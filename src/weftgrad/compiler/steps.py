@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from weftgrad.codegen.nest import Anchor, Nest, Template
-from weftgrad.codegen.templates import generate
+from weftgrad.codegen.nest import Anchor, Nest
+from weftgrad.codegen.templates import Generate, generate
 from weftgrad.compiler.fusion import FusedOp
 from weftgrad.compiler.memory import pack
 from weftgrad.compiler.preparation import Preparation
@@ -85,7 +85,7 @@ class Steps:
         homes: Mapping[Buffer, Buffer],
         variables: Sequence[Var],
         targets: Mapping[str, Target],
-        template: Template,
+        template: Generate,
         preparation: Preparation,
     ) -> None:
         self._homes, self._targets, self._template = homes, targets, template

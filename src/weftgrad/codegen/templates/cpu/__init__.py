@@ -1,14 +1,27 @@
-"""Templates for a core with vector registers: a task is one thread."""
+"""Templates for a core with vector registers: a task is one thread.
+
+The package above says what a template must do. `map.py` is the place to start reading.
+"""
 
 from weftgrad.codegen.nest import Anchor, Template
-from weftgrad.codegen.templates.cpu import attention, contraction, reduction, scan, scatter, sort
+from weftgrad.codegen.templates.cpu import (
+    attention,
+    contraction,
+    matrix_vector,
+    reduction,
+    scan,
+    scatter,
+    sort,
+    winograd,
+)
 
-TEMPLATES: dict[Anchor, Template] = {
-    Anchor.MAP: reduction.reduction,  # A map is a column reduction with nothing to fold.
-    Anchor.ROW: reduction.reduction,
-    Anchor.CONTRACT: contraction.contraction,
-    Anchor.SCATTER: scatter.scatter,
-    Anchor.SCAN: scan.scan,
-    Anchor.SORT: sort.sort,
-    Anchor.ATTENTION: attention.attention,
+# In order of preference.
+TEMPLATES: dict[Anchor, tuple[Template, ...]] = {
+    Anchor.MAP: (reduction.reduction,),  # With nothing to fold, this goes straight to `map.py`.
+    Anchor.ROW: (reduction.reduction,),
+    Anchor.CONTRACT: (matrix_vector.matrix_vector, winograd.winograd, contraction.contraction),
+    Anchor.SCATTER: (scatter.scatter,),
+    Anchor.SCAN: (scan.scan,),
+    Anchor.SORT: (sort.sort,),
+    Anchor.ATTENTION: (attention.attention,),
 }

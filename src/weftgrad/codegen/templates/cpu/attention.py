@@ -25,13 +25,13 @@ from weftgrad.ir.target import Target
 BLOCK_SIZES = (48, 64, 32, 16)  # Best first: 48 divides into the tallest register tiles.
 
 
-def attention(nest: Nest, target: Target) -> list[Kernel]:
+def attention(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     kernel = _Attention(nest, target)
     if len(kernel.attend.operands) == len(OPERANDS):
         kernel.backward()
     else:
         kernel.forward()
-    return [kernel.b.finish()]
+    yield [kernel.b.finish()]
 
 
 def _padded(axis: Axis, multiple: int) -> int:

@@ -33,11 +33,9 @@ from weftgrad.codegen.nest import (
     points,
     position,
 )
-from weftgrad.codegen.templates.cpu import winograd
 from weftgrad.codegen.templates.cpu.contraction_schedule import Schedule, ranked_schedules
 from weftgrad.codegen.templates.cpu.map import elementwise, packed_copy
-from weftgrad.codegen.templates.cpu.reduction import reduction
-from weftgrad.codegen.templates.forms import Product, as_product, as_reduction, stride_in
+from weftgrad.codegen.templates.forms import Product, as_product, stride_in
 from weftgrad.ir.coordinates import flatten, unflatten
 from weftgrad.ir.expr import TRUE, Expr, all_of, common_shape, less
 from weftgrad.ir.index import (
@@ -60,28 +58,12 @@ MOST_GROWTH, SMALL_COPY = 16, 1 << 20  # What packing may make of an operand, in
 LINES_AT_ONCE = 8  # More would not fit one set of the cache.
 
 
-def contraction(nest: Nest, target: Target) -> list[Kernel]:
-    return next(ways_to_contract(nest, target))
-
-
-def ways_to_contract(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
-    """The one that should be fastest, and then others for a search to try."""
+def contraction(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
+    """Accepts whatever is a matrix product. Gives a candidate for each schedule."""
     (fold,) = find(Fold, nest)
-    p = as_product(nest, fold)
-    if p is None:
-        yield reduction(as_reduction(nest, fold), target)
-        return
-    prepacked = nest.is_constant(p.b)
-    ways = [
-        (_Tiled(nest, fold, p, s, target).build() for s in ranked_schedules(p, target, prepacked))
-    ]
-    if target.winograd and (w := winograd.as_windows(p)):
-        schedules = winograd.ranked_schedules(p, w, target, prepacked)
-        ways.insert(0, (winograd.Winograd(nest, fold, p, w, s, target).build() for s in schedules))
-    while ways:  # In turn from each.
-        if kernels := next(way := ways.pop(0), None):
-            yield kernels
-            ways.append(way)
+    if p := as_product(nest, fold):
+        for schedule in ranked_schedules(p, target, nest.is_constant(p.b)):
+            yield _Tiled(nest, fold, p, schedule, target).build()
 
 
 def _is_in_runs(load: Load | None, axis: Axis, lanes: int) -> bool:

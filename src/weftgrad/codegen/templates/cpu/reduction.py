@@ -48,12 +48,16 @@ LARGEST_BLOCK = 256
 WORTH_KEEPING = 8  # The effort above which a later pass loads a value rather than recomputes it.
 
 
-def reduction(nest: Nest, target: Target, stage: int = 0) -> list[Kernel]:
+def reduction(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
+    yield _stages(nest, target)
+
+
+def _stages(nest: Nest, target: Target, stage: int = 0) -> list[Kernel]:
     folds, is_row = one_pass_folds(nest), nest.anchor is Anchor.ROW
     length = points(folds[0].axes) if folds else 0
     if length > (LONGEST_ROW if is_row else LONGEST_COLUMN):
         stages = split_folds(nest, folds, ROW_CHUNK if is_row else COLUMN_CHUNK, f"partial{stage}")
-        return [kernel for part in stages for kernel in reduction(part, target, stage + 1)]
+        return [kernel for part in stages for kernel in _stages(part, target, stage + 1)]
     if is_row:
         return [_rows(nest, target)]
     if folds and nest.axes and all(_is_wide(nest.axes[-1], fold, target) for fold in folds):

@@ -6,6 +6,8 @@ sum does not stall, and sums of non-negative numbers never step down, which samp
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import Strip, lanes_for, parallel, store_all, strips, task_count
 from weftgrad.codegen.nest import Nest, Running, is_contiguous, points, work_of
@@ -19,7 +21,7 @@ from weftgrad.ir.target import Target
 BLOCK = 1024  # Elements of a row that pass through the cache together.
 
 
-def scan(nest: Nest, target: Target) -> list[Kernel]:
+def scan(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     b = Builder(nest.name, target)
     (running,) = find(Running, nest)
     tasks = task_count(target, points(nest.axes + nest.inner) * (4 + work_of(*nest.stores)))
@@ -27,7 +29,7 @@ def scan(nest: Nest, target: Target) -> list[Kernel]:
         _down_columns(b, nest, running, tasks)
     else:
         _along_rows(b, nest, running, tasks)
-    return [b.finish()]
+    yield [b.finish()]
 
 
 def _total_type(running: Running) -> DType:

@@ -6,6 +6,8 @@ one task, which makes the last write win and a scatter-add reproducible, with no
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import lanes_for, loops, parallel, store_all, strips, task_count
 from weftgrad.codegen.nest import Nest, is_contiguous, points, work_of
@@ -17,7 +19,7 @@ from weftgrad.ir.target import Target
 VECTORS_PER_PART = 8  # Tasks that share a row should not share its cache lines.
 
 
-def scatter(nest: Nest, target: Target) -> list[Kernel]:
+def scatter(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     b = Builder(nest.name, target)
     tasks = task_count(target, points(nest.axes + nest.inner) * work_of(*nest.stores))
     if nest.axes and is_contiguous(nest.stores[0], nest.axes[-1]):
@@ -32,4 +34,4 @@ def scatter(nest: Nest, target: Target) -> list[Kernel]:
     else:
         with parallel(b, nest.axes, tasks) as place, loops(b, nest.inner, place) as place:
             store_all(b, substitute(nest.stores, place))
-    return [b.finish()]
+    yield [b.finish()]

@@ -6,6 +6,7 @@ radix sort, whose time is linear whatever the data.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from weftgrad.codegen.builder import Builder
@@ -47,7 +48,7 @@ def _scratch(b: Builder, dtype: DType, length: int, hint: str) -> _Array:
     return _Array(b, b.scratch(dtype, length, hint), 0, length)
 
 
-def sort(nest: Nest, target: Target) -> list[Kernel]:
+def sort(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     b = Builder(nest.name, target)
     (ranked,), (rank,) = find(Ranked, nest), nest.inner
     length, rows = points([ranked.axis]), points(nest.axes)
@@ -74,7 +75,7 @@ def sort(nest: Nest, target: Target) -> list[Kernel]:
         stores = substitute(substitute(nest.stores, {ranked: order[rank]}), place)
         for strip in strips(b, rank, lanes_for(target, nest, rank.extent)):
             store_all(b, strip.vectorize(stores))
-    return [b.finish()]
+    yield [b.finish()]
 
 
 def _by_insertion(b: Builder, keys: _Array, ranked: Ranked, count: Size) -> _Array:

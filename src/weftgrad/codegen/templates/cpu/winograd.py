@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
@@ -34,13 +34,13 @@ from weftgrad.codegen.loops import (
 from weftgrad.codegen.nest import Axes, Fold, Nest, is_contiguous, points
 from weftgrad.codegen.templates.cpu.map import packed_copy
 from weftgrad.codegen.templates.cpu.tiles import Tile
-from weftgrad.codegen.templates.forms import Product
+from weftgrad.codegen.templates.forms import Product, as_product
 from weftgrad.ir.coordinates import flatten, unflatten
 from weftgrad.ir.dtype import float32
 from weftgrad.ir.expr import FALSE, TRUE, Expr, Op, const
 from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, minimum, stride_of
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Local
-from weftgrad.ir.node import substitute
+from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
 
 TAPS = 3
@@ -48,6 +48,14 @@ WORTHWHILE = 0.85  # Of the direct method's cost, which is better known.
 # By the side of a tile. One more point is at infinity. These keep the powers of the points near 1.
 POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 0.5, -2)}
 Matrix = list[list[float]]
+
+
+def winograd(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
+    """Accepts a 3 x 3 convolution of float32, if this should beat the direct method."""
+    (fold,) = find(Fold, nest)
+    if target.winograd and (p := as_product(nest, fold)) and (w := as_windows(p)):
+        for schedule in ranked_schedules(p, w, target, nest.is_constant(p.b)):
+            yield _Winograd(nest, fold, p, w, schedule, target).build()
 
 
 @cache
@@ -170,7 +178,7 @@ def ranked_schedules(p: Product, w: Windows, target: Target, prepacked: bool) ->
     return ranked([best.side], target.cores) if cost(best, 1) < WORTHWHILE * direct else []
 
 
-class Winograd:
+class _Winograd:
     def __init__(
         self, nest: Nest, fold: Fold, p: Product, w: Windows, s: Schedule, target: Target
     ) -> None:

@@ -1,14 +1,18 @@
-"""Templates for a device whose tasks are blocks of threads."""
+"""Templates for a device whose tasks are blocks of threads.
+
+The package above says what a template must do. `map.py` is the place to start reading.
+"""
 
 from weftgrad.codegen.nest import Anchor, Template
 from weftgrad.codegen.templates.gpu import attention, contraction, reduction, scan, scatter, sort
 
-TEMPLATES: dict[Anchor, Template] = {
-    Anchor.MAP: reduction.reduction,  # A map is a column reduction with nothing to fold.
-    Anchor.ROW: reduction.reduction,
-    Anchor.CONTRACT: contraction.contraction,
-    Anchor.SCATTER: scatter.scatter,
-    Anchor.SCAN: scan.scan,
-    Anchor.SORT: sort.sort,
-    Anchor.ATTENTION: attention.attention,
+# In order of preference.
+TEMPLATES: dict[Anchor, tuple[Template, ...]] = {
+    Anchor.MAP: (reduction.reduction,),  # With nothing to fold, this goes straight to `map.py`.
+    Anchor.ROW: (reduction.reduction,),
+    Anchor.CONTRACT: (contraction.contraction,),
+    Anchor.SCATTER: (scatter.scatter,),
+    Anchor.SCAN: (scan.scan,),
+    Anchor.SORT: (sort.sort,),
+    Anchor.ATTENTION: (attention.attention,),
 }

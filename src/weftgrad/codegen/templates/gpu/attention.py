@@ -41,7 +41,7 @@ _MULTIPLIED_BY = {
 }
 
 
-def attention(nest: Nest, target: Target) -> list[Kernel]:
+def attention(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     stores = {find(Attend, store)[0].part: store for store in nest.stores}
     operands = dict(zip(OPERANDS, find(Attend, nest)[0].operands, strict=False))
     matrices = [name for name in _MULTIPLIED_BY.values() if name in operands]
@@ -51,7 +51,8 @@ def attention(nest: Nest, target: Target) -> list[Kernel]:
 
     problem = Problem(nest, operands, target)
     if problem.is_suitable() and (copies := problem.find_matrices()) is not None:
-        return copies + (backward(problem) if "row_max" in operands else [forward(problem)])
+        yield copies + (backward(problem) if "row_max" in operands else [forward(problem)])
+        return
 
     kernels = []
     if "row_max" not in operands:
@@ -68,7 +69,7 @@ def attention(nest: Nest, target: Target) -> list[Kernel]:
         if part not in _STATISTICS:
             options = (_Blocks(nest, operands, part, n, target).product(store) for n in SIZES)
             kernels.append(first_that_fits(options, target))
-    return kernels
+    yield kernels
 
 
 class _Blocks:

@@ -17,7 +17,7 @@ from weftgrad.codegen.nest import Anchor, Fold, Nest, merged, points, rebind
 from weftgrad.codegen.templates.forms import Product, as_product, as_reduction, split_folds
 from weftgrad.codegen.templates.gpu.images import image_product
 from weftgrad.codegen.templates.gpu.packing import is_worth_packing, packed
-from weftgrad.codegen.templates.gpu.reduction import reduction
+from weftgrad.codegen.templates.gpu.reduction import reduction, reduction_stages
 from weftgrad.codegen.templates.gpu.threads import (
     each_task,
     is_dense_along,
@@ -28,7 +28,7 @@ from weftgrad.codegen.templates.gpu.threads import (
     threads_of,
 )
 from weftgrad.codegen.templates.gpu.tiles import Operand, Sums, Team, narrowed
-from weftgrad.codegen.templates.gpu.warpgroups.contraction import warpgroup_ways
+from weftgrad.codegen.templates.gpu.warpgroups.contraction import warpgroup_candidates
 from weftgrad.codegen.templates.gpu.warpgroups.matrices import Matrix, as_matrix
 from weftgrad.codegen.templates.gpu.warpgroups.pipeline import is_static
 from weftgrad.ir.dtype import bfloat16, float16
@@ -44,16 +44,12 @@ SHORTEST_SPLIT = 256
 MOST_UNTILED = 1 << 14  # So few products are done before a tile would be through its barriers.
 
 
-def contraction(nest: Nest, target: Target) -> list[Kernel]:
-    return next(ways_to_contract(nest, target))
-
-
-def ways_to_contract(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
-    """The likeliest first."""
+def contraction(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
+    """Takes the first method that applies: GEMV, images, no tiling, warpgroups, or tiles."""
     (fold,) = find(Fold, nest)
     product = as_product(nest, fold)
     if product is None:
-        return iter([reduction(as_reduction(nest, fold), target)])
+        return reduction(as_reduction(nest, fold), target)
     if target.images and (kernels := image_product(nest, fold, product, target)):
         return iter([kernels])
     dtype = narrowed(fold.body.inputs, target)[0].dtype
@@ -62,14 +58,14 @@ def ways_to_contract(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
         points(nest.axes + fold.axes) <= MOST_UNTILED,
     )
     if is_small and not has_instruction:
-        return iter([reduction(nest.replace(anchor=Anchor.MAP), target)])
+        return reduction(nest.replace(anchor=Anchor.MAP), target)
     if threads_of(target).has_warpgroups and dtype in (float16, bfloat16):
         product = _with_even_rows(product, target)
     (row, rows), (depth, depths) = merged(product.rows), merged(product.depth)
     stores = substitute(rebind(nest.stores, fold.axes, (depth,), depths), rows)
     nest = Nest(Anchor.CONTRACT, (*product.batch, row, product.column), (), stores)
     if is_small or dtype not in (float16, bfloat16) or not threads_of(target).has_async_copies:
-        return _ways_to_tile(nest, target)
+        return _tiled_candidates(nest, target)
 
     copies, nest = _with_dense_operands(nest, target)
     a, b = (
@@ -77,10 +73,10 @@ def ways_to_contract(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
         for pair in zip(_operands(nest, target), nest.axes[-2:], strict=True)
     )
     if a and b and threads_of(target).has_warpgroups and is_static(nest.axes):
-        ways = warpgroup_ways(nest, a, b, target)
+        candidates = warpgroup_candidates(nest, a, b, target)
     else:
-        ways = _ways_to_tile(nest, target)
-    return (copies + kernels for kernels in ways)
+        candidates = _tiled_candidates(nest, target)
+    return (copies + kernels for kernels in candidates)
 
 
 def _with_even_rows(product: Product, target: Target) -> Product:
@@ -125,14 +121,14 @@ def _with_dense_operands(nest: Nest, target: Target) -> tuple[list[Kernel], Nest
     return copies, nest.replace(stores=stores)
 
 
-def _ways_to_tile(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
+def _tiled_candidates(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     (fold,), rest = find(Fold, nest), []
     parts = min(
         2 * target.cores // _tile_count(nest, 128, 128), points(fold.axes) // SHORTEST_SPLIT
     )
     if parts >= 4:
         nest, second = split_folds(nest, [fold], points(fold.axes) // parts, "sums")
-        rest = reduction(second.replace(anchor=Anchor.MAP), target)
+        rest = reduction_stages(second.replace(anchor=Anchor.MAP), target)
     return ([kernel, *rest] for kernel in _tilings(nest, target))
 
 

@@ -12,7 +12,7 @@ from functools import reduce
 
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.nest import Anchor, Nest, Ranked, Running, points, position
-from weftgrad.codegen.templates.gpu.scan import scan
+from weftgrad.codegen.templates.gpu.scan import scan_stages
 from weftgrad.codegen.templates.gpu.threads import each_task, lane_of, placed, threads_of
 from weftgrad.ir.dtype import int32, uint32
 from weftgrad.ir.expr import Expr, IndexValue, Op, const, less
@@ -104,7 +104,7 @@ class _Pass:
 
     def scan(self) -> list[Kernel]:
         store = Store(self.ends.buffer, self.ends.offset, Running(Op.ADD, self.counts))
-        return scan(Nest(Anchor.SCAN, self.nest.axes, (self.cell,), (store,)), self.target)
+        return scan_stages(Nest(Anchor.SCAN, self.nest.axes, (self.cell,), (store,)), self.target)
 
     def move(self, origin: Expr, out: Pair) -> Kernel:
         b = self.begin("move")

@@ -36,12 +36,18 @@ WIDEST_ROW = 512  # Threads. With more, each would have few registers.
 UNROLLED_TRIPS = 4
 
 
-def reduction(nest: Nest, target: Target, stage: int = 0) -> list[Kernel]:
+def reduction(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
+    yield reduction_stages(nest, target)
+
+
+def reduction_stages(nest: Nest, target: Target, stage: int = 0) -> list[Kernel]:
     if folds := one_pass_folds(nest):
         length = points(folds[0].axes)
         if length > 2 * (chunk := _chunk_length(nest, length, target)):
             stages = split_folds(nest, folds, chunk, f"partial{stage}")
-            return [kernel for part in stages for kernel in reduction(part, target, stage + 1)]
+            return [
+                kernel for part in stages for kernel in reduction_stages(part, target, stage + 1)
+            ]
     return [_rows(nest, target) if nest.anchor is Anchor.ROW else elementwise(nest, target)]
 
 

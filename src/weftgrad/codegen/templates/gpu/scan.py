@@ -10,6 +10,8 @@ which lets a recurrence run in parallel.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import store_all
 from weftgrad.codegen.nest import Nest, Running, is_contiguous, points, position
@@ -38,7 +40,11 @@ LONGEST_FOR_A_THREAD = 16
 Step = tuple[Expr, ...]  # The value, and the decay if there is one.
 
 
-def scan(nest: Nest, target: Target, stage: int = 0) -> list[Kernel]:
+def scan(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
+    yield scan_stages(nest, target)
+
+
+def scan_stages(nest: Nest, target: Target, stage: int = 0) -> list[Kernel]:
     template, (axis,), rows = _Scan(nest, target), nest.inner, points(nest.axes)
     has_columns = bool(nest.axes) and is_contiguous(nest.stores[0], nest.axes[-1])
     if points([axis]) <= LONGEST_FOR_A_THREAD or (has_columns and rows >= target.cores * BLOCK):
@@ -55,7 +61,7 @@ def scan(nest: Nest, target: Target, stage: int = 0) -> list[Kernel]:
     store = Store(carried.buffer, offset, Running(template.running.combiner, *totals))
     return [
         template.by_tasks(chunks, CHUNK, totals=totals),
-        *scan(nest.replace(inner=(chunks,), stores=(store,)), target, stage + 1),
+        *scan_stages(nest.replace(inner=(chunks,), stores=(store,)), target, stage + 1),
         template.by_tasks(chunks, CHUNK, carried=carried),
     ]
 

@@ -6,6 +6,8 @@ writes to each place first elect the last among them.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import loops
 from weftgrad.codegen.nest import Axes, Nest, is_contiguous, points, position
@@ -20,7 +22,7 @@ from weftgrad.ir.target import Target
 LONGEST_IN_ORDER = 8  # So few writes are simply done one after another.
 
 
-def scatter(nest: Nest, target: Target) -> list[Kernel]:
+def scatter(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     (store,), (turn,) = nest.stores, nest.inner
     combiner = _combiner(store)
     widths = (32, 64) if threads_of(target).has_wide_atomics else (32,)
@@ -29,7 +31,8 @@ def scatter(nest: Nest, target: Target) -> list[Kernel]:
         b = Builder(nest.name, target)
         with each_thread(b, nest.axes) as place, loops(b, nest.inner, place) as place:
             b.add(substitute(store, place))
-        return [b.finish()]
+        yield [b.finish()]
+        return
 
     axes = (*nest.axes, turn)
     if nest.axes and is_contiguous(store, nest.axes[-1]):
@@ -42,10 +45,11 @@ def scatter(nest: Nest, target: Target) -> list[Kernel]:
         return b.finish()
 
     if combiner:
-        return [kernel("", axes, Atomic(combiner.op, store.buffer, store.offset, combiner.b))]
+        yield [kernel("", axes, Atomic(combiner.op, store.buffer, store.offset, combiner.b))]
+        return
     clear, vote, voters, is_last = _election(store, turn, axes)
     last_only = store.replace(mask=is_last)
-    return [
+    yield [
         kernel("clear_", voters, clear),
         kernel("elect_", voters, vote),
         kernel("", axes, last_only),

@@ -8,7 +8,7 @@ does whatever was fused after them.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.nest import Anchor, Nest, Ranked, coalesce, points, position
@@ -26,7 +26,7 @@ from weftgrad.ir.target import Target
 TILE = 4 * BLOCK
 
 
-def sort(nest: Nest, target: Target) -> list[Kernel]:
+def sort(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     (ranked,), (rank,) = find(Ranked, nest), nest.inner
     length = points([ranked.axis])
     pairs = [
@@ -44,7 +44,7 @@ def sort(nest: Nest, target: Target) -> list[Kernel]:
         order = pairs[0][1]
     found = Load(order, position(nest.axes) * length + rank)
     last = Nest(Anchor.MAP, (*nest.axes, rank), (), substitute(nest.stores, {ranked: found}))
-    return [*kernels, elementwise(coalesce(last), target)]
+    yield [*kernels, elementwise(coalesce(last), target)]
 
 
 def _merged_place(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import Place
 from weftgrad.codegen.nest import Anchor, Fold, Nest, coalesce, points, position
-from weftgrad.codegen.templates.gpu.reduction import reduction
+from weftgrad.codegen.templates.gpu.reduction import reduction_stages
 from weftgrad.codegen.templates.gpu.warpgroups.epilogue import Epilogue
 from weftgrad.codegen.templates.gpu.warpgroups.matrices import Matrix
 from weftgrad.codegen.templates.gpu.warpgroups.pipeline import (
@@ -60,7 +60,9 @@ class Schedule:
         return waves * (self.steps * step + area / 16 + 500) + joining
 
 
-def warpgroup_ways(nest: Nest, a: Matrix, b: Matrix, target: Target) -> Iterator[list[Kernel]]:
+def warpgroup_candidates(
+    nest: Nest, a: Matrix, b: Matrix, target: Target
+) -> Iterator[list[Kernel]]:
     """The likeliest first. The nest's last axes are its rows and columns."""
     steps = -(-points(find(Fold, nest)[0].axes) // LINE)
     lengths = dict.fromkeys(-(-steps // parts) for parts in SPLITS)
@@ -79,7 +81,7 @@ def _kernels(nest: Nest, a: Matrix, b: Matrix, schedule: Schedule, target: Targe
     first = nest.replace(stores=(Store(partial.buffer, partial.offset, fold),))
     joined = substitute(nest.stores, {fold: Fold(Op.ADD, (part,), partial)})
     second = coalesce(Nest(Anchor.MAP, nest.axes, (), joined))
-    return [_product(first, part, a, b, schedule, target), *reduction(second, target)]
+    return [_product(first, part, a, b, schedule, target), *reduction_stages(second, target)]
 
 
 def _in_bands(number: Size, down: int, across: int) -> tuple[Size, Size]:

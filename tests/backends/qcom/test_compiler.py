@@ -22,7 +22,7 @@ from weftgrad import Context, Tensor
 from weftgrad.backends.qcom.binary import Kind, Shader, parse
 from weftgrad.backends.qcom.compiler import VendorCompiler
 from weftgrad.backends.qcom.system import Linux
-from weftgrad.codegen.render.c.kernel import entry_of
+from weftgrad.codegen.render.entry import entry_of
 from weftgrad.errors import CompilerError, DeviceError
 
 KERNEL = parsed("x: int32[1]", "x[0] = int32(1)").replace(name="abc")

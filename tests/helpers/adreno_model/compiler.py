@@ -8,8 +8,8 @@ import struct
 import uuid
 from dataclasses import dataclass
 
-from weftgrad.codegen.render.c.kernel import entry_of
 from weftgrad.codegen.render.c.opencl import local_bytes
+from weftgrad.codegen.render.entry import entry_of
 from weftgrad.ir.kernel.images import Image
 from weftgrad.ir.kernel.statements import Space
 

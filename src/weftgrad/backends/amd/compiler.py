@@ -10,7 +10,7 @@ import llvmlite.binding as llvm
 
 from weftgrad.backends.amd.architectures import ARCHITECTURES
 from weftgrad.backends.amd.linker import link
-from weftgrad.codegen.render.c.kernel import entry_of, threads_of
+from weftgrad.codegen.render.entry import block_size, entry_of
 from weftgrad.codegen.render.lanes import ALIGNMENT
 from weftgrad.codegen.render.llvm.amdgpu import render
 from weftgrad.errors import DeviceError
@@ -82,5 +82,5 @@ def assembly(source: str, architecture: str) -> str:
 def compile_kernel(kernel: Kernel, architecture: str) -> Callable[[], Code]:
     """Takes a lowered kernel. LDS is static, so a launch asks for none."""
     source = render(kernel, target_of(architecture, 1))
-    entry, threads = entry_of(kernel), threads_of(kernel)
+    entry, threads = entry_of(kernel), block_size(kernel)
     return lambda: Code(source, link(compile_object(source, architecture)), 0, entry, threads)

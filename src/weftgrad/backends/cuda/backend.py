@@ -16,7 +16,8 @@ from weftgrad.backends.cuda.nccl import Communicator, unique_id
 from weftgrad.backends.cuda.queues import CudaQueues
 from weftgrad.backends.nvidia import AMPERE, HOPPER, TURING, matrix_instructions
 from weftgrad.codegen.render.c.dialects import CUDA
-from weftgrad.codegen.render.c.kernel import entry_of, render, threads_of
+from weftgrad.codegen.render.c.kernel import render
+from weftgrad.codegen.render.entry import block_size, entry_of
 from weftgrad.codegen.render.lanes import ALIGNMENT
 from weftgrad.errors import CompilerError, DeviceError
 from weftgrad.ir.kernel.asynchronous import shared_layout
@@ -97,7 +98,7 @@ class CudaBackend:
     # ---- Compiling ----
 
     def compile(self, kernel: Kernel) -> Callable[[], Code]:
-        limits, threads, shared = self.target.threads, threads_of(kernel), shared_layout(kernel)[1]
+        limits, threads, shared = self.target.threads, block_size(kernel), shared_layout(kernel)[1]
         assert limits is not None
         if threads > limits.most_per_task or shared > limits.shared_bytes:
             raise CompilerError(

@@ -10,7 +10,7 @@ import pyopencl as cl
 from weftgrad.backends.opencl.device import Connection, check_process
 from weftgrad.backends.opencl.facts import Facts, facts_of
 from weftgrad.codegen.render.c import opencl, opencl_vectors
-from weftgrad.codegen.render.c.kernel import entry_of, threads_of
+from weftgrad.codegen.render.entry import block_size, entry_of
 from weftgrad.errors import CompilerError, DeviceError
 from weftgrad.ir.kernel.images import Image
 from weftgrad.ir.kernel.statements import Kernel
@@ -25,7 +25,7 @@ def options_of(facts: Facts) -> list[str]:
 
 def check(kernel: Kernel, facts: Facts, target: Target) -> None:
     """Says what the device lacks, where its own compiler would only fail."""
-    threads, shared = threads_of(kernel), opencl.local_bytes(kernel)
+    threads, shared = block_size(kernel), opencl.local_bytes(kernel)
     if not facts.has_float64 and opencl.has_float64(kernel):
         needed, has = "float64", "no cl_khr_fp64"
     elif not facts.has_long_atomics and opencl.has_long_atomics(kernel):
@@ -61,7 +61,7 @@ def compile_kernel(
         for position, x in enumerate(kernel.arguments)
         if isinstance(x, Image)
     ]
-    entry, threads = entry_of(kernel), threads_of(kernel)
+    entry, threads = entry_of(kernel), block_size(kernel)
 
     def finish() -> Code:
         check_process()

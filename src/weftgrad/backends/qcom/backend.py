@@ -15,7 +15,7 @@ from weftgrad.backends.qcom.ring import Ring
 from weftgrad.backends.qcom.system import System
 from weftgrad.backends.qcom.textures import IMAGES, Layout
 from weftgrad.codegen.render.c import opencl
-from weftgrad.codegen.render.c.kernel import entry_of, threads_of
+from weftgrad.codegen.render.entry import block_size, entry_of
 from weftgrad.errors import DeviceError
 from weftgrad.ir.kernel.images import Image
 from weftgrad.ir.kernel.statements import Kernel
@@ -78,7 +78,7 @@ class QcomBackend:
         if len(entry_of(kernel)) % 4 == 0:
             kernel = kernel.replace(name=kernel.name + "x")
         source = opencl.render(kernel, self.target)
-        entry, threads = entry_of(kernel), threads_of(kernel)
+        entry, threads = entry_of(kernel), block_size(kernel)
         maps = [(i, *Layout.of(x)) for i, x in enumerate(kernel.arguments) if isinstance(x, Image)]
         return lambda: Code(source, self._compiler.compile(source), 0, entry, threads, maps=maps)
 

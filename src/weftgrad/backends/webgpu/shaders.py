@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from weftgrad.backends.webgpu.gpu import Gpu
-from weftgrad.codegen.render.wgsl import Dialect, render, threads_of
+from weftgrad.codegen.render.entry import block_size
+from weftgrad.codegen.render.wgsl import Dialect, render
 from weftgrad.errors import DeviceError
 from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.target import Target, Threads
@@ -67,7 +68,7 @@ def compile_kernel(kernel: Kernel, gpu: Gpu) -> Code:
         raise too_large(kernel.name, nbytes, gpu)
     has_int64, has_float64 = "shader-int64" in gpu.features, target.threads.has_float64
     source = render(kernel, bindings, Dialect(WARP, has_int64, has_float64, gpu.caps_loops))
-    return Code(source, bytes(bindings), 0, "main", threads_of(kernel))
+    return Code(source, bytes(bindings), 0, "main", block_size(kernel))
 
 
 def too_large(kernel: str, nbytes: int, gpu: Gpu) -> DeviceError:

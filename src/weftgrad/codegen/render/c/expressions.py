@@ -6,7 +6,6 @@ Each expression gets a constant of its own, which is reused for as long as it ho
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
 
 from weftgrad.codegen.render.braces import Lanes, Writer, index_dtype, is_branch, lanes_of
@@ -21,6 +20,7 @@ from weftgrad.codegen.render.c.arithmetic import (
     type_of,
 )
 from weftgrad.codegen.render.c.dialects import Dialect
+from weftgrad.codegen.render.entry import identifier
 from weftgrad.codegen.render.lanes import at_lane, is_negative, runs
 from weftgrad.errors import CompilerError
 from weftgrad.ir.dtype import DType, bfloat16, bool_, float16, int32, int64
@@ -64,10 +64,6 @@ from weftgrad.ir.kernel.statements import (
 from weftgrad.ir.node import Node
 
 _WORDS = {4: "u32", 8: "uint2", 16: "uint4"}
-
-
-def identifier(name: str) -> str:
-    return re.sub(r"\W", "_", name, flags=re.ASCII)
 
 
 def _magnitude(x: Size) -> int:

@@ -7,7 +7,6 @@ maps. It is launched over one axis of tasks and one of threads, with the shared 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from weftgrad.codegen.render.braces import index_dtype, lanes_of
@@ -21,12 +20,12 @@ from weftgrad.codegen.render.c.arithmetic import (
 )
 from weftgrad.codegen.render.c.asynchronous import Asynchronous
 from weftgrad.codegen.render.c.dialects import Dialect
-from weftgrad.codegen.render.c.expressions import identifier
+from weftgrad.codegen.render.entry import block_size, entry_of, register_indices
 from weftgrad.errors import CompilerError
 from weftgrad.ir.coordinates import unflatten
 from weftgrad.ir.dtype import UNSIGNED
 from weftgrad.ir.expr import Op
-from weftgrad.ir.index import Size, Var, counter, prod, symbols_of
+from weftgrad.ir.index import Size, Var, counter, prod
 from weftgrad.ir.kernel.asynchronous import (
     TILE_ALIGNMENT,
     GroupMultiply,
@@ -42,7 +41,6 @@ from weftgrad.ir.kernel.statements import (
     Buffer,
     If,
     Kernel,
-    Load,
     Local,
     Loop,
     Space,
@@ -51,27 +49,12 @@ from weftgrad.ir.kernel.statements import (
     Switch,
     While,
 )
-from weftgrad.ir.node import Node, find, walk
-
-
-def entry_of(kernel: Kernel) -> str:
-    return f"kernel_{identifier(kernel.name)}"
-
-
-def threads_of(kernel: Kernel) -> int:
-    return math.prod(extent for _, extent in kernel.block)
+from weftgrad.ir.node import Node, find
 
 
 def render(kernel: Kernel, dialect: Dialect) -> str:
     """The function alone. It compiles after `dialect.prelude`, which several may share."""
     return Renderer(dialect, register_indices(kernel)).function(kernel)
-
-
-def register_indices(kernel: Kernel) -> set[Node]:
-    """A small array stays in registers only if the loops over these variables are unrolled."""
-    accesses = [node for node in walk(kernel) if isinstance(node, Load | Store)]
-    offsets = [access.offset for access in accesses if access.buffer.space is Space.REGISTER]
-    return {symbol for offset in offsets for symbol in symbols_of(offset)}
 
 
 class Renderer(Asynchronous):
@@ -85,7 +68,7 @@ class Renderer(Asynchronous):
         self.declare_registers(kernel)
         self.bind_axes("task", kernel.grid)
         self.bind_axes("thread", kernel.block)
-        name, threads = entry_of(kernel), str(threads_of(kernel))
+        name, threads = entry_of(kernel), str(block_size(kernel))
         if roles_of(kernel):
             threads += ", 1"  # One task to a core, which fixes the registers that the roles share.
             # After an exchange, the compiler knows that a whole warp has the same addresses.

@@ -14,7 +14,8 @@ from collections.abc import Sequence
 from weftgrad.codegen.render.braces import Lanes, index_dtype
 from weftgrad.codegen.render.c.arithmetic import stored_as, type_of
 from weftgrad.codegen.render.c.dialects import Dialect
-from weftgrad.codegen.render.c.kernel import Renderer, register_indices, threads_of
+from weftgrad.codegen.render.c.kernel import Renderer
+from weftgrad.codegen.render.entry import block_size, register_indices
 from weftgrad.errors import CompilerError
 from weftgrad.ir.dtype import UNSIGNED, float64
 from weftgrad.ir.expr import Expr, Op
@@ -107,7 +108,7 @@ def has_long_atomics(kernel: Kernel) -> bool:
 
 
 def local_bytes(kernel: Kernel) -> int:
-    return shared_layout(kernel)[1] + EXCHANGE_BYTES * threads_of(kernel) * _has_warps(kernel)
+    return shared_layout(kernel)[1] + EXCHANGE_BYTES * block_size(kernel) * _has_warps(kernel)
 
 
 def _has_warps(kernel: Kernel) -> bool:
@@ -147,7 +148,7 @@ class OpenCL(Renderer):
 
     def declare_shared(self, kernel: Kernel) -> None:
         if _has_warps(kernel):
-            self.write(f"__local u32 slots[{threads_of(kernel)}];")
+            self.write(f"__local u32 slots[{block_size(kernel)}];")
         for buffer in shared_layout(kernel)[0]:
             self.symbols[buffer] = [name := self.fresh(buffer.name)]
             array = f"{stored_as(buffer.dtype)} {name}[{max(buffer.size, 1)}]"

@@ -7,7 +7,7 @@ flow and arithmetic are the CPU renderer's. Unlike that one's, this text is mean
 
 from __future__ import annotations
 
-from weftgrad.codegen.render.c.kernel import entry_of, register_indices, threads_of
+from weftgrad.codegen.render.entry import block_size, entry_of, register_indices
 from weftgrad.codegen.render.lanes import ALIGNMENT
 from weftgrad.codegen.render.llvm.amdgpu_memory import POINTERS, Accesses, condition_at
 from weftgrad.codegen.render.llvm.expressions import fits_32_bits, lanes_of, stored_as
@@ -75,7 +75,7 @@ def render(kernel: Kernel, target: Target) -> str:
         entry=entry_of(kernel),
         parameters=", ".join(parameters),
         body="\n".join(renderer.f.lines),
-        threads=threads_of(kernel),
+        threads=block_size(kernel),
     )
 
 
@@ -84,7 +84,7 @@ def _check_limits(kernel: Kernel, target: Target) -> None:
     assert target.threads is not None
     private = sum(buffer.nbytes for buffer in kernel.buffers if buffer.space is Space.REGISTER)
     for needed, most, what in (
-        (threads_of(kernel), target.threads.most_per_task, "threads"),
+        (block_size(kernel), target.threads.most_per_task, "threads"),
         (shared_layout(kernel)[1], target.threads.shared_bytes, "bytes of shared memory"),
         (private, MOST_PRIVATE_BYTES, "bytes of private arrays"),
     ):

@@ -1,6 +1,5 @@
 """Kernel IR to WGSL, the language of WebGPU's shaders. Start with `kernel.py`."""
 
-from weftgrad.codegen.render.c.kernel import threads_of
 from weftgrad.codegen.render.wgsl.kernel import Dialect, render
 
-__all__ = ["Dialect", "render", "threads_of"]
+__all__ = ["Dialect", "render"]

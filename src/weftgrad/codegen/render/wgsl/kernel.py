@@ -13,7 +13,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from weftgrad.codegen.render.braces import index_dtype, lanes_of
-from weftgrad.codegen.render.c.kernel import threads_of
+from weftgrad.codegen.render.entry import block_size
 from weftgrad.codegen.render.lanes import at_lane, runs
 from weftgrad.codegen.render.wgsl.arithmetic import cast, literal, operation, to_words
 from weftgrad.codegen.render.wgsl.expressions import Expressions
@@ -64,7 +64,7 @@ class Dialect:
 def render(kernel: Kernel, bindings: Sequence[int], dialect: Dialect) -> str:
     """`bindings` has each argument's, counted from 0. Several that are only read may share one."""
     check_exchanges(kernel)
-    renderer, threads = _Renderer(dialect.warp), threads_of(kernel)
+    renderer, threads = _Renderer(dialect.warp), block_size(kernel)
     if dialect.caps_loops and threads % _WIDEST_VECTOR:
         # That driver fills its last vector with threads that read zeros, and loops for them too.
         renderer.is_idle = f"thread >= {threads}u + launch.zero"

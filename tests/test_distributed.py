@@ -179,8 +179,10 @@ def test_what_a_failed_step_was_to_write_cannot_be_read():
         try:
             step()
         except (DeviceError, DistributedError) as error:
-            print(error)""")
-    assert "but rank 1 has ended" in done.stdout and "this tensor has no values" in done.stdout
+            print(type(error).__name__, error)""")
+    cause = "rank 0 sums 1 values of float32, but rank 1 has ended"
+    later = "DeviceError this tensor has no values, as the run for it failed with DistributedError:"
+    assert done.stdout.splitlines() == [f"DistributedError {cause}", *[f"{later} {cause}"] * 2]
     assert done.returncode != 0
 
 

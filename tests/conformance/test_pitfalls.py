@@ -1,7 +1,6 @@
 """Behaviour that a lazy, fusing tensor compiler easily gets wrong without a word.
 
-Expected values are numpy's, computed in place, or PyTorch's, written out. Where a test uses
-attempt(), a clear exception is as good as the right result; a wrong result never is.
+Expected values are numpy's, computed in place, or PyTorch's, written out.
 """
 # Each lambda in a loop is called within its own turn.
 # ruff: noqa: B023
@@ -9,6 +8,7 @@ attempt(), a clear exception is as good as the right result; a wrong result neve
 import functools
 import os
 import random
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 
 from weftgrad import Context, Tensor, TinyJit, dtypes, nn
+from weftgrad.errors import JitError, ShapeError
 
 NAN, INF = float("nan"), float("inf")
 
@@ -38,30 +39,6 @@ def check(got, want, rtol=0.0, atol=0.0):
         np.testing.assert_allclose(got, want, rtol=rtol, atol=atol)
     else:
         np.testing.assert_array_equal(got, want)
-
-
-REFUSED = object()
-NOT_A_REFUSAL = (
-    AssertionError,
-    AttributeError,
-    ImportError,
-    KeyError,
-    MemoryError,
-    NameError,
-    NotImplementedError,
-    RecursionError,
-)
-
-
-def attempt(step):
-    """The result of step(), or REFUSED if it raises a deliberate exception with a message."""
-    try:
-        return step()
-    except NOT_A_REFUSAL:
-        raise
-    except Exception as error:
-        assert len(str(error)) >= 10, f"{error!r} does not explain itself"
-        return REFUSED
 
 
 def own_process(test):
@@ -121,13 +98,11 @@ def test_floor_division_and_modulo_signs():
 
 @own_process
 def test_integer_zero_divisor_does_not_kill_the_process():
-    """A zero divisor raises, or leaves the other elements right; its own element is unspecified."""
+    """A zero divisor gives 0, and leaves the other elements right."""
     a, b = np.array([17, 5, -9], dtype=np.int32), np.array([3, 0, 2], dtype=np.int32)
     for op in (lambda p, q: p // q, lambda p, q: p % q):
         check(op(stored(a[::2]), stored(b[::2])), op(a[::2], b[::2]))
-        got = attempt(lambda: op(stored(a), stored(b)).numpy())
-        if got is not REFUSED:
-            check(got[::2], op(a[::2], b[::2]))
+        check(op(stored(a), stored(b)), np.insert(op(a[::2], b[::2]), 1, 0))
 
 
 # ---- Casts ----
@@ -207,12 +182,10 @@ def test_expression_built_before_a_write_sees_old_values():
     a = np.arange(6, dtype=np.float32)
     x, patch = stored(a), stored(f32([-1, -1]))
     tripled = x * 3
-    if attempt(lambda: (x[2:4].assign(patch), x.realize())) is REFUSED:
-        return
+    x[2:4].assign(patch)
+    x.realize()
     check(x, f32([0, 1, -1, -1, 4, 5]))
-    got = attempt(tripled.numpy)
-    if got is not REFUSED:
-        check(got, a * 3)
+    check(tripled, a * 3)
 
 
 def test_assign_from_own_transpose_or_flip():
@@ -220,9 +193,7 @@ def test_assign_from_own_transpose_or_flip():
     a = np.arange(96 * 96, dtype=np.float32).reshape(96, 96)
     for rearranged, want in ((lambda t: t.T + 1, a.T + 1), (lambda t: t + t.flip(0), a + a[::-1])):
         x = stored(a)
-        got = attempt(lambda: x.assign(rearranged(x)).numpy())
-        if got is not REFUSED:
-            check(got, want)
+        check(x.assign(rearranged(x)), want)
 
 
 # ---- Repeated indices in setitem ----
@@ -292,35 +263,29 @@ def test_jit_results_outlive_later_calls():
     square = TinyJit(lambda x: (x * x).realize())
     results = [square(stored(f32([i, -i - 1]))) for i in range(6)]
     for i, result in enumerate(results):
-        got = attempt(result.numpy)
-        if got is not REFUSED or result is results[-1]:
-            check(got, [i * i, (i + 1) ** 2])
+        check(result, [i * i, (i + 1) ** 2])
 
 
 def test_jit_follows_python_number_arguments():
-    """A changed Python number is used, or refused; the captured one is never silently reused."""
+    """A changed Python number is used, and never the captured one."""
     scale = TinyJit(lambda x, factor: (x * factor).realize())
     a = f32([1, -2, 4])
     for _ in range(3):
         check(scale(stored(a), 0.5), a * 0.5)
     for factor in (3.0, -1.0, 0.5):
-        got = attempt(lambda: scale(stored(a), factor).numpy())
-        if got is not REFUSED:
-            check(got, a * factor)
+        check(scale(stored(a), factor), a * factor)
 
 
 def test_jit_does_not_freeze_a_value_read_on_the_host():
-    """A branch on .item() follows each call's data, or the JIT refuses the function."""
+    """A branch on .item() is refused on every call, since a replay could not follow it."""
 
     @TinyJit
     def oriented(x):
         return (x * 2 if x.sum().item() > 0 else x * -2).realize()
 
     for sign in (1, 1, 1, -1, 1, -1):
-        got = attempt(lambda: oriented(stored(f32([1, 3]) * sign)).numpy())
-        if got is REFUSED:
-            return
-        check(got, [2, 6])
+        with pytest.raises(JitError, match="a jitted function cannot read a tensor's values"):
+            oriented(stored(f32([1, 3]) * sign))
 
 
 # ---- Deep graphs ----
@@ -344,12 +309,9 @@ def test_load_state_dict_refuses_a_wrong_shape():
     layer = nn.Linear(3, 5, bias=False)
     w = np.arange(15, dtype=np.float32).reshape(5, 3)
     for wrong in (w[:1], w.reshape(3, 5), w.ravel()):
-        assert (
-            attempt(
-                lambda: nn.state.load_state_dict(layer, {"weight": stored(wrong)}, verbose=False)
-            )
-            is REFUSED
-        )
+        message = f"'weight' has shape (5, 3) in the model, but {wrong.shape} in the state dict"
+        with pytest.raises(ShapeError, match=re.escape(message)):
+            nn.state.load_state_dict(layer, {"weight": stored(wrong)}, verbose=False)
     nn.state.load_state_dict(layer, {"weight": stored(w)}, verbose=False)
     check(layer(stored(np.eye(3, dtype=np.float32))), w.T, rtol=1e-6)
 

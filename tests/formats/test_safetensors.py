@@ -183,9 +183,13 @@ def test_the_data_is_on_disk_before_the_rename(path, monkeypatch):
 
 def test_bad_arguments(path):
     x = Tensor([1])
-    wrong = [(nn.Linear(1, 1), None), ({"x": 1}, None), ({1: x}, None), ({}, {"a": 1})]
-    for tensors, metadata in wrong:
-        with pytest.raises(TypeError, match=r"safe_save takes|only strings"):
+    for tensors, metadata, message in [
+        (nn.Linear(1, 1), None, "safe_save takes a dict, .* not a Linear"),
+        ({"x": 1}, None, "safe_save takes names and tensors, not 'x': 1"),
+        ({1: x}, None, "safe_save takes names and tensors, not 1: <Tensor"),
+        ({}, {"a": 1}, "metadata holds only strings, not 'a': 1"),
+    ]:
+        with pytest.raises(TypeError, match=message):
             safe_save(tensors, path, metadata)
     with pytest.raises(ValueError, match="reserves"):
         safe_save({"__metadata__": x}, path)

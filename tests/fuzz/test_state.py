@@ -126,7 +126,8 @@ def outcomes(source, calls, tensor, names, wrap):
             result = None
         result = None if names.pop("missed", False) else result
         kept = names["w"], names["table"], names["total"], names["box"].last, x
-        yield [result, *map(_read, (*kept, names["w"].grad, names["table"].grad))]
+        kept += names["w"].grad, names["table"].grad
+        yield [result, *(_read(t) if result is None else t.tolist() for t in kept)]
 
 
 def _read(tensor):

@@ -75,7 +75,7 @@ def test_what_has_a_meaning_passes():
     assert x.masked_select(x < 0, size=1, fill_value=5).tolist() == [5]
 
 
-def test_padding_labels_are_left_out_of_the_mean_or_refused():
+def test_padding_labels_are_ignored_by_nll_loss_and_refused_by_crossentropy():
     scores, labels = normal(4, 5), np.array([1, -100, 3, -100])
     want = torch.nn.functional.nll_loss(torch.tensor(scores), torch.tensor(labels))
     close(Tensor(scores).nll_loss(Tensor(labels)), want.numpy())

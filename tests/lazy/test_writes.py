@@ -143,7 +143,7 @@ def test_an_ordinary_write_makes_an_activation_a_new_variable():
 
 @pytest.mark.parametrize("is_computed", [False, True])
 @Tensor.train()
-def test_a_use_from_before_a_step_counts_or_raises(is_computed):
+def test_a_use_from_before_a_step_counts_if_lazy_and_raises_if_computed(is_computed):
     optimizer = nn.optim.SGD([w := Tensor(W)])
     first = (w * Tensor(A)).sum()
     if is_computed:

@@ -8,6 +8,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -38,7 +39,7 @@ def test_whichever_allocation_of_a_step_fails_nothing_is_lost(wrap, monkeypatch)
     step = wrap(lambda: (x.assign(x + 1).realize(y.assign(y + 2)), (x + y).realize())[1])
     for _ in range(3):
         step()
-    allocator, failures = Device["CPU:1"].allocator, 0
+    allocator = Device["CPU:1"].allocator
     for successes in range(4):
         held, before, left = [x.clone().realize(), y.clone().realize()], x.tolist(), [successes]
 
@@ -48,13 +49,13 @@ def test_whichever_allocation_of_a_step_fails_nothing_is_lost(wrap, monkeypatch)
 
         with monkeypatch.context() as patch:
             patch.setattr(allocator, "allocate", allocate)
-            try:
+            failure = pytest.raises(MemoryError, match="on CPU:1")
+            with failure if successes < 3 else nullcontext():
                 step()  # What is held makes it copy both before it writes.
-            except MemoryError as error:
-                failures += "on CPU:1" in str(error)
-        assert held[0].tolist() == before and x.tolist()[3] - before[3] in (0, 1)
+        # A replay that fails at once has done nothing. Any other step finishes when it is read.
+        steps = 0 if wrap is TinyJit and successes == 0 else 1
+        assert held[0].tolist() == before and x.tolist()[3] - before[3] == steps
         check(y, 2 * x.numpy())
-    assert failures == 3
 
 
 def test_the_results_of_a_step_that_failed_raise(monkeypatch):

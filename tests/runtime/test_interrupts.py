@@ -4,7 +4,6 @@ import faulthandler
 import gc
 import signal
 import threading
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -234,7 +233,7 @@ def test_a_stopped_run_that_nobody_needs_is_dropped(ctrl_c):
     x = stored(normal(6, 6))
     gc.collect()
     before, submitted = GlobalCounters.mem_used, ctrl_c(1)
-    with suppress(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt):
         powers(x, x).realize()
     assert (x + 1).numpy().shape == (6, 6) and len(submitted) == 2
     assert GlobalCounters.mem_used == before

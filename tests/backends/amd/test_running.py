@@ -295,7 +295,7 @@ def test_an_unknown_instruction_is_reported_at_load(path):
         amd.load(data)
     assert list(amd.load(data, only=["count"])) == ["count"]
     assert "s_rfe_b64" in amd.load(data, check=False)["scale"].assembly()
-    with pytest.raises(FormatError, match=r"0x0.*00 00 ff bf|00 00 ff bf.*0x0"):
+    with pytest.raises(FormatError, match=r"unknown .* at offset 0x0 \(bytes 00 00 ff bf\)"):
         amd.load(with_first_word(path, bytes.fromhex("0000ffbf")))
 
 

@@ -40,7 +40,7 @@ def test_memory_is_shared_both_ways(gpu, dtype):
 
 
 @pytest.mark.parametrize("view", COPIED)
-def test_misaligned_memory_and_gaps_are_copied_or_refused(gpu, view):
+def test_misaligned_memory_and_gaps_are_copied_unless_that_is_forbidden(gpu, view):
     whole = stored(A)
     ours = from_dlpack(Foreign(view(whole)))
     whole.assign(whole * 0).realize()
@@ -59,7 +59,7 @@ def test_empty_tensors_scalars_and_asked_for_copies(gpu):
 
 
 def test_numpy_gets_a_copy_if_it_asks_and_never_an_address_on_the_card(gpu):
-    with pytest.raises((RuntimeError, BufferError), match="device"):
+    with pytest.raises((RuntimeError, BufferError), match="Unsupported device"):  # NumPy's own.
         np.from_dlpack(stored(A))
     check(np.from_dlpack(stored(A) + 1, device="cpu"), A + 1)
     with pytest.raises(BufferError, match=r"\(2, 0\).* \(1, 0\)"):

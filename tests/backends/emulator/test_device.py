@@ -205,15 +205,16 @@ def test_planted_faults_stop_a_generated_kernel(program, target):
 @pytest.mark.parametrize("kind", [Await, Arrive, AwaitProducts, AwaitStores])
 @pytest.mark.parametrize("program", ["long matmul", "attention"])
 def test_the_waits_of_a_generated_hopper_kernel_are_needed(program, kind):
-    """One may be dropped only where the next does its work too."""
-    generated, spare = Generated(program, "sm_90"), 0
-    for statement in (statements := generated.statements(kind)):
-        try:
-            generated.run({statement: NOTHING})
-            spare += 1
-        except EmulationError:
-            pass
-    assert spare < len(statements) if kind is AwaitStores else statements and not spare
+    """One may be dropped only where another does its work too."""
+    generated = Generated(program, "sm_90")
+    statements = generated.statements(kind)
+    if (program, kind) == ("attention", AwaitStores):
+        statements.remove(spare := AwaitStores(1))
+        generated.run({spare: NOTHING})
+    assert statements
+    causes = "deadlock|wrong byte count" if kind is Arrive else "missing wait|uninitialised value"
+    for statement in statements:
+        generated.must_stop({statement: NOTHING}, causes)
 
 
 @pytest.mark.parametrize("target", LOCKSTEP)

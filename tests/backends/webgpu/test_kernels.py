@@ -121,9 +121,12 @@ def test_loops_that_the_driver_cuts_short_are_reported(barrier):
         check(y, np.full(16, (3 ** (n * m) - 1) // 2 % 2**32))
 
     check_turns(200, 300)
+    adapter = Device[device].describe()
     try:
         check_turns(300, 300)  # Only lavapipe has a cap, and not in every version.
+        assert "llvmpipe (LLVM 15." not in adapter  # Debian 12's has it.
     except DeviceError as error:
+        assert "llvmpipe" in adapter
         assert "after 65,535 turns in all, and k needs more" in str(error)
         with pytest.raises(DeviceError, match=f"No result on {device} can be trusted"):
             check_turns(1, 1)

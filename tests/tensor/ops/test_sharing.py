@@ -181,7 +181,7 @@ def test_strided_views_are_exported_in_place(view):
 
 
 @pytest.mark.parametrize("view", [lambda x: x.T.reshape(12), lambda x: x[::-1]])
-def test_other_layouts_are_copied_or_refused(view):
+def test_other_layouts_are_copied_unless_that_is_forbidden(view):
     check(torch.from_dlpack(view(Tensor(A))), view(A))
     with pytest.raises(BufferError, match="without a copy"):
         view(Tensor(A)).__dlpack__(copy=False)

@@ -15,13 +15,12 @@ from functools import cached_property
 from weftgrad.codegen.nest import Anchor, Axes, Fold, Invoke, Nest, points
 from weftgrad.codegen.templates.forms import LONGEST_ROW
 from weftgrad.compiler.lowering import Lowering, fold_axes
-from weftgrad.compiler.partition import Sweep, elements, is_anchor
-from weftgrad.compiler.rewrites import bytes_of
 from weftgrad.compiler.sharding.collectives import Devices
 from weftgrad.ir import watching
 from weftgrad.ir.expr import TRUE, Expr, effort
+from weftgrad.ir.graph.analysis import Sweep, bytes_of, elements, is_anchor
 from weftgrad.ir.graph.attention import Attention
-from weftgrad.ir.graph.custom import Custom
+from weftgrad.ir.graph.custom import CustomKernel
 from weftgrad.ir.graph.exchanges import Across, Communication
 from weftgrad.ir.graph.primitives import (
     Argsort,
@@ -33,6 +32,7 @@ from weftgrad.ir.graph.primitives import (
     Update,
     Write,
 )
+from weftgrad.ir.graph.results import MultiResult, Result
 from weftgrad.ir.graph.views import After
 from weftgrad.ir.index import Axis, Shape, Size, high, prod, stride_of, symbols_of
 from weftgrad.ir.kernel.statements import Buffer, Load, Store
@@ -102,7 +102,9 @@ def fuse(
     for node in lowering.buffers:
         is_due = elements(node) and lowering.buffers[node] not in fuser.writer
         if is_due and not isinstance(node, Slot | Empty):
-            if merge and not isinstance(node, Custom):
+            if isinstance(node, Result):
+                fuser.add_operation(node.operation)
+            elif merge:
                 fuser.add(node, not _must_wait(node, lowering.buffers))
             else:
                 fuser.add_alone(node)
@@ -115,7 +117,15 @@ def fuse(
             first = next(iter(group.members))
             communication = first if isinstance(first, Communication) else None
             nest, members = _nest(group, needed), tuple(group.members)
-            calls.append(FusedOp(nest, devices[first], group.bases, communication, members))
+            calls.append(
+                FusedOp(
+                    nest,
+                    devices[getattr(first, "operation", first)],
+                    group.bases,
+                    communication,
+                    members,
+                )
+            )
             needed.update(calls[-1].reads)
     return calls[::-1]
 
@@ -165,7 +175,6 @@ class _Fuser:
         self.most_buffers = most_buffers
         self.writer: dict[Buffer, Group] = {}
         self.last_reader: dict[Buffer, Group] = {}
-        self.attentions: dict[tuple[Expr, ...], Group] = {}
         self.positions = itertools.count()
 
     def add(self, node: Expr, merge: bool) -> None:
@@ -182,9 +191,6 @@ class _Fuser:
         siblings = [self.last_reader[b] for b in large]
         siblings = [group for group in siblings if group.domain.anchor is not Anchor.CONTRACT]
         candidates = [*sorted(producers, key=lambda group: -group.position), *siblings[:2]]
-        if isinstance(node, Attention):
-            candidates = [self.attentions.setdefault(node.operands, alone)]
-            merge = candidates != [alone]
         for group in candidates:
             # A group that nobody reads yet can move to the end, behind the other producers.
             if not merge:
@@ -206,23 +212,30 @@ class _Fuser:
         self.last_reader.update(dict.fromkeys(reads, group))
 
     def add_alone(self, node: Expr) -> None:
-        group = self.start_group(node)
+        self.append(self.start_group(node))
+
+    def add_operation(self, node: MultiResult) -> None:
+        """All its results come from one kernel, which nothing else can join."""
+        if isinstance(node, Attention):
+            group = self.start_attention(node)
+        else:
+            assert isinstance(node, CustomKernel)
+            group = self.start_custom(node)
+        loads = find(Load, *group.members.values())
+        for buffer in (*group.bases.values(), *(load.buffer for load in loads)):
+            self.writer.get(buffer, group).is_read = True
+            self.last_reader[buffer] = group
+        self.append(group)
+
+    def append(self, group: Group) -> None:
         group.position = next(self.positions)
-        stores = group.members.values()
-        if isinstance(node, Custom):
-            for buffer in (*group.bases.values(), *(load.buffer for load in find(Load, *stores))):
-                self.writer.get(buffer, group).is_read = True
-        self.writer.update({store.buffer: group for store in stores})
+        self.writer.update({store.buffer: group for store in group.members.values()})
 
     def start_group(self, node: Expr) -> Group:
         if isinstance(node, Update | Scatter):
             return self.start_write(node)
         if isinstance(node, Sweep):
             return self.start_sweep(node)
-        if isinstance(node, Attention):
-            return self.start_attention(node)
-        if isinstance(node, Custom):
-            return self.start_custom(node)
         if isinstance(node, Communication):
             source, result = (self.lowering.buffers[x] for x in (bytes_of(node.source), node))
             return Group(Domain(Anchor.MAP, ()), {node: Store(result, 0, Load(source, 0))})
@@ -250,18 +263,19 @@ class _Fuser:
         held = {new: bytes_of(old) for new, old in olds.items()}
         return {new: self.lowering.buffers[x] for new, x in held.items() if type(x) is not Empty}
 
-    def start_custom(self, node: Custom) -> Group:
-        known, results = self.lowering.buffers, {x.number: x for x in node.results()}
-        written = {  # A result that nobody wants still needs memory.
-            i: known.get(x) or Buffer(f"{known[node].name}_{i}", x.dtype, elements(x))
+    def start_custom(self, node: CustomKernel) -> Group:
+        known, results = self.lowering.buffers, dict(zip(node.written, node.results(), strict=True))
+        name = next(known[x].name for x in results.values() if x in known)
+        written = {  # A dead result still needs memory, since the kernel writes it.
+            i: known.get(x) or Buffer(f"{name}_{i}", x.dtype, elements(x))
             for i, x in results.items()
         }
         arguments = tuple(written.get(i) or known[bytes_of(x)] for i, x in enumerate(node.operands))
         reads = tuple(Load(b, Axis("all", b.size)) for b in arguments if b not in written.values())
         members: dict[Expr, Store] = {}
-        for i in sorted(written, key=lambda i: i != node.number):
-            value = Invoke(node.code, arguments, node.variables, reads, written[i].dtype)
-            members[results[i]] = Store(written[i], Axis("all", written[i].size), value)
+        for i, buffer in written.items():
+            value = Invoke(node.code, arguments, node.variables, reads, buffer.dtype)
+            members[results[i]] = Store(buffer, Axis("all", buffer.size), value)
         bases = self.bases({buffer: node.operands[i] for i, buffer in written.items()})
         return Group(Domain(Anchor.CUSTOM, ()), members, bases=bases)
 
@@ -276,8 +290,9 @@ class _Fuser:
 
     def start_attention(self, node: Attention) -> Group:
         batch, five = _axes(node.extents[0]), fold_axes(node.extents[1])
-        domain = Domain(Anchor.ATTENTION, batch, five)
-        return Group(domain, {node: self.lowering.attend(node, batch, five)})
+        live = [x for x in node.results() if x in self.lowering.buffers]
+        members: dict[Expr, Store] = {x: self.lowering.attend(x, batch, five) for x in live}
+        return Group(Domain(Anchor.ATTENTION, batch, five), members)
 
     def row_domain(self, node: Reduce) -> Domain | None:
         """None unless the reduction runs along memory."""
@@ -329,17 +344,12 @@ class _Fuser:
         first = next(iter(group.members))
         limit = LARGEST_EPILOGUE if group.domain.anchor is Anchor.CONTRACT else LARGEST_KERNEL
         is_row = alone.domain.anchor is Anchor.ROW
+        if group.domain.anchor is Anchor.CUSTOM:
+            return "that kernel is the user's own"
+        if isinstance(first, Write | Result | Communication):
+            return "nothing can follow a write, an attention or a transfer within its kernel"
         if self.devices[first] != self.devices[node]:
             return "they are on different devices"
-        if isinstance(first, Attention) and isinstance(node, Attention):
-            if node.replace(part=first.part) is not first:
-                return "they are different attentions"
-            group.members |= alone.members
-            return None
-        if isinstance(first, Write | Attention | Communication):
-            return "nothing can follow a write, an attention or a transfer within its kernel"
-        if isinstance(first, Custom):
-            return "that kernel is the user's own"
         if is_anchor(node) and not is_row and not _are_column_reductions(group, alone):
             return _OWN_LOOPS
         if group.effort + alone.effort > limit:

@@ -14,6 +14,7 @@ from weftgrad.ir.coordinates import flatten, matching_runs, reshape_coordinates
 from weftgrad.ir.expr import Elementwise, Expr
 from weftgrad.ir.graph.attention import Attention
 from weftgrad.ir.graph.primitives import Contiguous, Contract, Overlap, Reduce
+from weftgrad.ir.graph.results import Result
 from weftgrad.ir.graph.views import After, Expand, Pad, Permute, Reshape, Slice, Unfold
 from weftgrad.ir.index import Axis, Shape, Size, high
 
@@ -75,7 +76,7 @@ class Layout:
         if isinstance(node, Elementwise):
             model = next((x for x in node.inputs if not self.is_row_major(x)), None)
             return None if model is None else _dense(node.shape, self.order(model))
-        if isinstance(node, Attention):
+        if isinstance(node, Result):
             return self._like_its_operand(node)
         strides = self._strides[node.inputs[0]] if node.inputs else ()
         match node:
@@ -99,9 +100,12 @@ class Layout:
                 return tuple(result)
         return None
 
-    def _like_its_operand(self, node: Attention) -> Strides | None:
-        """Heads that were cut from the rows of one matrix then join again without a copy."""
-        model = node.operands[{Part.K_GRADIENT: 1, Part.V_GRADIENT: 2}.get(node.part, 0)]
+    def _like_its_operand(self, node: Result) -> Strides | None:
+        """Attention heads that were cut from one matrix's rows then join again without a copy."""
+        if not isinstance(attention := node.operation, Attention):
+            return None
+        part = attention.parts[node.number]
+        model = attention.operands[{Part.K_GRADIENT: 1, Part.V_GRADIENT: 2}.get(part, 0)]
         order, axes = self.order(model), _long_axes(node.shape)
         is_alike = sorted(order) == axes and order[-1:] == [len(node.shape) - 1]
         return (

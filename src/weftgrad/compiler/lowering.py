@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from weftgrad.codegen.nest import Attend, Axes, Fold, Ranked, Running
 from weftgrad.compiler.layout import Layout
 from weftgrad.errors import CompilerError
-from weftgrad.ir.attention import OPERANDS, shape_of
+from weftgrad.ir.attention import shape_of
 from weftgrad.ir.dtype import int64, widened
 from weftgrad.ir.expr import (
     FALSE,
@@ -41,6 +41,7 @@ from weftgrad.ir.graph.primitives import (
     Scatter,
     Update,
 )
+from weftgrad.ir.graph.results import Result
 from weftgrad.ir.graph.views import Pad, Slice, View, with_axis
 from weftgrad.ir.index import Axis, Lookup, Shape, Size, ceil_div, high, low, minimum
 from weftgrad.ir.kernel.statements import Buffer, Load, Store
@@ -162,13 +163,16 @@ class Lowering:
             return Fold(Op.ADD, (back,), value.cast(widened(node.dtype))).cast(node.dtype)
         return value
 
-    def attend(self, node: Attention, batch: Shape, five: Shape) -> Store:
+    def attend(self, result: Result, batch: Shape, five: Shape) -> Store:
+        node = result.operation
+        assert isinstance(node, Attention)
         operands = tuple(
             self.read(x, shape_of(letters, batch, five)).cast(widened(x.dtype))
-            for x, letters in zip(node.operands, OPERANDS.values(), strict=False)
+            for x, letters in zip(node.operands, node.operand_letters, strict=True)
         )
-        value = Attend(operands, node.part, node.scale, node.causal).cast(node.dtype)
-        return self.store(node, shape_of(node.part.letters, batch, five), value)
+        part = node.parts[result.number]
+        value = Attend(operands, part, node.scale, node.causal).cast(result.dtype)
+        return self.store(result, shape_of(part.letters, batch, five), value)
 
     def write(self, node: Update | Scatter, at: Shape) -> Store:
         """The store for the element at `at` of what is written."""

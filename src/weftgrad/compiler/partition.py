@@ -11,24 +11,18 @@ from dataclasses import dataclass
 
 from weftgrad.ir.dtype import uint8
 from weftgrad.ir.expr import Elementwise, Expr, effort
+from weftgrad.ir.graph.analysis import elements, is_anchor, values_read
 from weftgrad.ir.graph.attention import Attention
-from weftgrad.ir.graph.custom import Custom
-from weftgrad.ir.graph.exchanges import Communication
 from weftgrad.ir.graph.primitives import (
-    Argsort,
     Contiguous,
     Contract,
     Gather,
-    Overlap,
     Placeholder,
-    Recurrence,
     Reduce,
-    Scan,
     Slot,
-    Write,
 )
-from weftgrad.ir.graph.views import After, Expand, Unfold, View
-from weftgrad.ir.index import high, prod
+from weftgrad.ir.graph.results import MultiResult
+from weftgrad.ir.graph.views import Expand, Unfold, View
 
 LOAD_EFFORT = 2
 CHEAP_TO_REPEAT = 5  # Less effort than this is redone for every element of a broadcast.
@@ -39,23 +33,6 @@ PATTERN_DEPTH = 10
 MOST_PATTERNS = 2500
 LARGEST_SMALL = 1 << 18
 INPUT = "it is an input"
-
-Sweep = Scan | Recurrence | Argsort  # These work along one axis, and keep it.
-_ANCHORS = Reduce | Contract | Write | Sweep | Attention | Communication | Custom
-
-
-def elements(node: Expr) -> int:
-    return high(prod(map(high, node.shape)))
-
-
-def is_anchor(node: Expr) -> bool:
-    adds_windows = isinstance(node, Overlap) and not node.is_disjoint
-    return adds_windows or isinstance(node, _ANCHORS)
-
-
-def operands(node: Expr) -> tuple[Expr, ...]:
-    """The inputs whose values the node reads."""
-    return (node.source,) if isinstance(node, After | Communication) else node.inputs
 
 
 @dataclass
@@ -85,7 +62,7 @@ def _uses(users: Mapping[Expr, Sequence[Expr]]) -> dict[Expr, _Use]:
     for node in reversed(list(users)):
         use = uses[node] = _Use()
         for user in users[node]:
-            if node not in operands(user):
+            if node not in values_read(user):
                 continue
             if isinstance(user, Attention) and node in user.operands[:3]:
                 use.contracted = use.repeated = True  # Keys are read for each block of queries.
@@ -95,7 +72,7 @@ def _uses(users: Mapping[Expr, Sequence[Expr]]) -> dict[Expr, _Use]:
             use.unfolded |= through.unfolded or (isinstance(user, Unfold) and through.contracted)
             is_passed_on = isinstance(user, Elementwise) and bool(users[user])
             use.only_folded &= isinstance(user, Reduce) or (is_passed_on and uses[user].only_folded)
-            grows = elements(user) > elements(node)
+            grows = elements(user) > elements(node) or isinstance(user, MultiResult)
             can_repeat = isinstance(user, Expand | Unfold | Gather | Contract) or not node.shape
             use.repeated |= through.repeated or (can_repeat and grows)
     return uses
@@ -112,7 +89,7 @@ def choose_stored(
         if isinstance(node, Placeholder) or (isinstance(node, View) and node.source in regions):
             regions.add(node)  # Says where an Update writes, and has no value.
             continue
-        parts = [inlined[x] for x in dict.fromkeys(operands(node)) if x not in regions]
+        parts = [inlined[x] for x in dict.fromkeys(values_read(node)) if x not in regions]
         whole = _Inlined(
             effort(node) + sum(part.effort for part in parts),
             1 + max((part.depth for part in parts), default=0),
@@ -141,6 +118,8 @@ def _requirement(node: Expr, outputs: Collection[Expr]) -> str | None:
 
 
 def _reason_to_store(node: Expr, whole: _Inlined, use: _Use, fuse: bool) -> str | None:
+    if isinstance(node, MultiResult):
+        return None  # Its results have the buffers.
     if whole.depth >= DEEPEST_INLINED:
         return "the chain behind it is too long"
     if isinstance(node, View) or not node.inputs:

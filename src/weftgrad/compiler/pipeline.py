@@ -12,9 +12,9 @@ from weftgrad.compiler.in_place import share_memory
 from weftgrad.compiler.layout import Layout
 from weftgrad.compiler.lowering import Lowering
 from weftgrad.compiler.ordering import order_calls
-from weftgrad.compiler.partition import INPUT, choose_stored, elements, is_worth_fusing
+from weftgrad.compiler.partition import INPUT, choose_stored, is_worth_fusing
 from weftgrad.compiler.preparation import Preparation
-from weftgrad.compiler.rewrites import GRAPH_RULES, bytes_of
+from weftgrad.compiler.rewrites import GRAPH_RULES
 from weftgrad.compiler.sharding.collectives import Devices
 from weftgrad.compiler.sharding.spmd import shard_graph
 from weftgrad.compiler.snapshots import save_reads_before_writes
@@ -22,7 +22,8 @@ from weftgrad.compiler.sources import limit_sources
 from weftgrad.compiler.steps import Steps
 from weftgrad.ir import watching
 from weftgrad.ir.expr import Const, Expr
-from weftgrad.ir.graph.custom import Custom
+from weftgrad.ir.graph.analysis import bytes_of, elements
+from weftgrad.ir.graph.custom import CustomKernel
 from weftgrad.ir.graph.exchanges import Communication, Exchange
 from weftgrad.ir.graph.primitives import Contiguous, Empty, Graph, Slot, Write
 from weftgrad.ir.graph.views import View
@@ -58,7 +59,9 @@ def compile_graph(
     optimize = optimize and is_worth_fusing(users)
     written_over = [bytes_of(node.old) for node in users if isinstance(node, Write)]
     sent = [bytes_of(node.source) for node in users if isinstance(node, Communication)]
-    passed = [bytes_of(x) for node in users if isinstance(node, Custom) for x in node.operands]
+    passed = [
+        bytes_of(x) for node in users if isinstance(node, CustomKernel) for x in node.operands
+    ]
     layout = Layout(users, {*results, *written_over, *sent, *passed})
     results = _give_each_a_buffer(results, layout)
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from weftgrad.ir.dtype import int64
 from weftgrad.ir.expr import Binary, Const, Expr, IndexValue, Op, identity_of
-from weftgrad.ir.graph.custom import Custom
+from weftgrad.ir.graph.analysis import bytes_of
+from weftgrad.ir.graph.custom import CustomKernel
 from weftgrad.ir.graph.exchanges import Communication
 from weftgrad.ir.graph.primitives import (
     Concat,
@@ -22,12 +23,11 @@ from weftgrad.ir.graph.primitives import (
     Update,
     Write,
 )
+from weftgrad.ir.graph.results import is_result_of
 from weftgrad.ir.graph.views import Expand, Pad, Permute, Reshape, Slice, View
 from weftgrad.ir.index import Shape, Size, high, prod
 from weftgrad.ir.rewrite import RuleSet, rule
 
-# Each has a buffer, which can be row-major.
-_STORED = Slot | Contiguous | Write | Communication | Custom
 SPARSE = 8  # A scatter that writes less than one element in so many is better done one by one.
 
 
@@ -39,9 +39,15 @@ def sliced(x: Expr, axis: int, start: Size, count: Size, step: int = 1) -> Expr:
     return Slice(x, IndexValue.make(start, int64), axis, count, step)
 
 
-def bytes_of(node: Expr) -> Expr:
-    """The node whose buffer, if row-major, holds this one too."""
-    return node.source if isinstance(node, Reshape) else node
+def _is_stored(node: Expr) -> bool:
+    """Whether it will have a buffer, and one that can be row-major."""
+    is_custom = is_result_of(node, CustomKernel)
+    return is_custom or isinstance(node, Slot | Contiguous | Write | Communication)
+
+
+def _in_memory(node: Expr) -> Expr:
+    is_there = _is_stored(bytes_of(node)) or isinstance(bytes_of(node), Empty)
+    return node if is_there else Contiguous(node)
 
 
 @rule(Expr)
@@ -63,7 +69,7 @@ def drop_empty_tensors(node: Expr) -> Expr | None:
 
 @rule(Marker)
 def drop_marker(node: Marker) -> Expr | None:
-    if isinstance(node, Contiguous) and not isinstance(node.source, _STORED):
+    if isinstance(node, Contiguous) and not _is_stored(node.source):
         return None
     return node.source
 
@@ -164,22 +170,18 @@ def scatter_through_view(node: Update) -> Expr | None:
 def store_what_is_written_to(node: Write) -> Expr | None:
     if isinstance(node, Update) and isinstance(node.region, Placeholder):
         return node.new
-    stored = isinstance(bytes_of(node.old), _STORED | Empty)
-    return None if stored else node.replace(old=Contiguous(node.old))
+    return node.replace(old=_in_memory(node.old))
 
 
 @rule(Communication)
 def store_what_is_sent(node: Communication) -> Expr | None:
-    stored = isinstance(bytes_of(node.source), _STORED)
+    stored = _is_stored(bytes_of(node.source))
     return None if stored else node.replace(source=Contiguous(node.source))
 
 
-@rule(Custom)
-def store_arguments(node: Custom) -> Expr | None:
-    def stored(x: Expr) -> Expr:
-        return x if isinstance(bytes_of(x), _STORED | Empty) else Contiguous(x)
-
-    return node.replace(operands=tuple(map(stored, node.operands)))
+@rule(CustomKernel)
+def store_arguments(node: CustomKernel) -> Expr | None:
+    return node.replace(operands=tuple(map(_in_memory, node.operands)))
 
 
 GRAPH_RULES = RuleSet(

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from weftgrad.compiler.partition import operands
 from weftgrad.ir.expr import Expr
+from weftgrad.ir.graph.analysis import values_read
+from weftgrad.ir.graph.results import MultiResult
 from weftgrad.ir.graph.views import View
 
 REASON = "its reader would have more buffers than the device allows"
@@ -39,6 +40,7 @@ def _store_more(nodes: Collection[Expr], chosen: dict[Expr, str], most: int) -> 
 def _values_read(node: Expr, chosen: Collection[Expr]) -> list[Expr]:
     """Looks through views, which may be far larger than what they show."""
     values = []
-    for x in operands(node):
-        values += _values_read(x, chosen) if isinstance(x, View) and x not in chosen else [x]
+    for x in values_read(node):
+        is_transparent = isinstance(x, View | MultiResult) and x not in chosen
+        values += _values_read(x, chosen) if is_transparent else [x]
     return values

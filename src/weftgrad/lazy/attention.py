@@ -5,18 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from weftgrad.ir.attention import LETTERS, OPERANDS, Part
+from weftgrad.ir.attention import LETTERS, OPERANDS
 from weftgrad.ir.dtype import int32, widened
 from weftgrad.ir.expr import Op
-from weftgrad.ir.graph.attention import Attention
+from weftgrad.ir.graph.attention import Attention, AttentionBackward, AttentionForward
 from weftgrad.ir.graph.primitives import Contract, Detach
-from weftgrad.lazy.record import Record, apply, positions
+from weftgrad.lazy.record import Record, apply, positions, results_of
 
 
-def attend(operands: Sequence[Record], part: Part, scale: float, causal: bool) -> Record:
-    return Record(
-        Attention(tuple(x.placeholder for x in operands), part, scale, causal), tuple(operands)
-    )
+def attend(operands: Sequence[Record], scale: float, causal: bool) -> list[Record]:
+    """The results of the forward pass, or given all of OPERANDS, those of the backward pass."""
+    kind = AttentionBackward if len(operands) == len(OPERANDS) else AttentionForward
+    op = kind(tuple([x.placeholder for x in operands]), scale, causal)
+    return results_of(Record(op, tuple(operands)))
 
 
 # ---- The definition ----
@@ -44,7 +45,7 @@ def scores_of(operands: Sequence[Record], scale: float, causal: bool) -> Record:
 
 
 def softmax(scores: Record) -> tuple[Record, Record, Record]:
-    """The weights, and each query's row_max and row_sum."""
+    """The weights, and each query's maximum and sum."""
     last = (len(scores.shape) - 1,)
     row_max = apply(Detach, [scores.reduce(Op.MAX, last)])
     row_max = row_max.eq(-math.inf).where(0, row_max)
@@ -54,7 +55,7 @@ def softmax(scores: Record) -> tuple[Record, Record, Record]:
     return weights / row_sum.expand(scores.shape), row_max, row_sum
 
 
-def weights_and_slopes(op: Attention, operands: Sequence[Record]) -> tuple[Record, Record]:
+def weights_and_score_gradient(op: Attention, operands: Sequence[Record]) -> tuple[Record, Record]:
     """From the backward pass's operands: the weights, and the gradient of the scores."""
     _, _, v, _, upstream, *per_query = operands
     scores = scores_of(operands, op.scale, op.causal)
@@ -63,20 +64,18 @@ def weights_and_slopes(op: Attention, operands: Sequence[Record]) -> tuple[Recor
     return weights, weights * (einsum("gie,je->gij", upstream, v) - delta)
 
 
-def define(op: Attention, operands: Sequence[Record]) -> Record:
+def define(op: Attention, operands: Sequence[Record]) -> list[Record]:
     """What the fused kernels compute, with the scores stored. Higher derivatives go through it."""
     q, k, v = operands[:3]
-    if len(operands) < len(OPERANDS):
+    if isinstance(op, AttentionForward):
         weights, row_max, row_sum = softmax(scores_of(operands, op.scale, op.causal))
-        if op.part is not Part.OUTPUT:
-            return (row_max if op.part is Part.ROW_MAX else row_sum).reshape(op.shape)
-        result = einsum("gij,je->gie", weights, v)
+        results = [einsum("gij,je->gie", weights, v), row_max, row_sum]
     else:
-        weights, slopes = weights_and_slopes(op, operands)
-        if op.part is Part.V_GRADIENT:
-            result = einsum("gij,gie->je", weights, operands[4])
-        elif op.part is Part.K_GRADIENT:
-            result = einsum("gij,gid->jd", slopes, q) * op.scale
-        else:
-            result = einsum("gij,jd->gid", slopes, k) * op.scale
-    return result.cast(op.dtype)
+        weights, d_scores = weights_and_score_gradient(op, operands)
+        results = [
+            einsum("gij,jd->gid", d_scores, k) * op.scale,
+            einsum("gij,gid->jd", d_scores, q) * op.scale,
+            einsum("gij,gie->je", weights, operands[4]),
+        ]
+    pairs = zip(results, op.types, strict=True)
+    return [x.reshape(shape).cast(dtype) for x, (dtype, shape) in pairs]

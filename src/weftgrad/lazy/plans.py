@@ -27,7 +27,7 @@ from weftgrad.ir.index import Bound, Var
 from weftgrad.ir.node import N, Node, digest, postorder, substitute, walk
 from weftgrad.ir.plan import Placement, Plan
 from weftgrad.lazy.checks import check_of, largest_distance
-from weftgrad.lazy.record import Example, Record, Unavailable
+from weftgrad.lazy.record import Example, Record, Unavailable, forwarded_value
 from weftgrad.lazy.transfers import Place, devices_of, wanted_devices
 from weftgrad.runtime.buffer import DeviceBuffer
 from weftgrad.runtime.cache import Recent
@@ -187,7 +187,10 @@ def graph_of(
     def add(record: Record) -> None:
         inputs = [nodes[x] for x in record.inputs]
         op = unbind(record.op, variables)
-        nodes[record] = inputs[0] if type(op) is Checked else op.with_inputs(inputs)
+        if value := forwarded_value(record):
+            nodes[record] = nodes[value]
+        else:
+            nodes[record] = inputs[0] if type(op) is Checked else op.with_inputs(inputs)
 
     remaining = iter(constants or ())
     for record in order:

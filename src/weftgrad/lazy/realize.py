@@ -5,23 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from weftgrad.compiler.partition import elements, is_anchor
 from weftgrad.compiler.sharding.spmd import output_placements
 from weftgrad.ir.expr import effort
-from weftgrad.ir.graph.primitives import (
-    Bundle,
-    Detach,
-    Identity,
-    Iota,
-    Marker,
-    Placeholder,
-    Transfer,
-)
+from weftgrad.ir.graph.analysis import elements, is_anchor
+from weftgrad.ir.graph.primitives import Detach, Identity, Iota, Marker, Placeholder, Transfer
+from weftgrad.ir.graph.results import MultiResult
 from weftgrad.ir.graph.views import Reshape, View
 from weftgrad.ir.plan import Placement
 from weftgrad.lazy import history
 from weftgrad.lazy.plans import BoundPlan, Request, find_plan, graph_of
-from weftgrad.lazy.record import Record, stored
+from weftgrad.lazy.record import Record, forwarded_value, stored
 from weftgrad.lazy.storage import Storage, publish_writes
 from weftgrad.lazy.tracing import Computations, current
 from weftgrad.lazy.transfers import (
@@ -212,8 +205,11 @@ def _same_bytes(record: Record, place: Place) -> Stored | None:
             record = record.inputs[0]
         is_there = record.buffer and record.buffer.placement == known and known.devices == place
         return record.buffer if is_there else None
-    while record.buffer is None and isinstance(record.op, Marker | Reshape):
-        record = record.inputs[0]
+    while record.buffer is None:
+        is_same = isinstance(record.op, Marker | Reshape)
+        if (source := record.inputs[0] if is_same else forwarded_value(record)) is None:
+            return None
+        record = source
     buffer = record.buffer
     is_there = (
         isinstance(buffer, DeviceBuffer)
@@ -270,7 +266,7 @@ def _worth_keeping(order: Sequence[Record], roots: Collection[Record]) -> list[R
         if _replaced_by(record):
             return True
         cost, largest = costs[record]
-        if isinstance(record.op, View | Placeholder | Bundle):
+        if isinstance(record.op, View | Placeholder | MultiResult):
             return False
         if cost < MATERIALIZE_COST or elements(record.placeholder) > largest:
             return False

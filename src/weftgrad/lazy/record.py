@@ -14,15 +14,9 @@ from typing import Any
 
 from weftgrad.ir.dtype import DType, Number, int64, widened
 from weftgrad.ir.expr import Binary, Cast, Const, Expr, IndexValue, Op, Unary, Where, const
-from weftgrad.ir.graph.primitives import (
-    Bundle,
-    Detach,
-    Identity,
-    Iota,
-    Placeholder,
-    Reduce,
-    Returned,
-)
+from weftgrad.ir.graph.custom import CustomGradient
+from weftgrad.ir.graph.primitives import Detach, Identity, Iota, Placeholder, Reduce
+from weftgrad.ir.graph.results import MultiResult, Result
 from weftgrad.ir.graph.views import Expand, Pad, Permute, Reshape, Slice
 from weftgrad.ir.index import Index, Shape, Size
 from weftgrad.ir.node import ir_node, map_nested
@@ -30,6 +24,7 @@ from weftgrad.runtime.buffer import Stored
 
 next_serial = itertools.count().__next__
 serial_for_record = next_serial  # `viz` puts one here that also notes the user's line.
+_OWN_PLACEHOLDER = Placeholder, MultiResult
 
 
 @ir_node
@@ -50,6 +45,8 @@ class Example(Expr):
 
 
 class Record:
+    """One operation of the user's program: a node of the autograd tape, and of the lazy graph."""
+
     __slots__ = (
         "__weakref__",
         "buffer",
@@ -72,13 +69,12 @@ class Record:
         self.inputs = inputs
         self.dtype = op.dtype
         self.shape = op.shape
-        if type(op) is Placeholder:  # It computes nothing, so no line is to blame for it.
-            self.placeholder, self.serial = placeholder or op, next_serial()
-        else:
-            self.placeholder, self.serial = (
-                placeholder or Placeholder(op.dtype, op.shape),
-                serial_for_record(),
-            )
+        # What stands for it in the `op` of a reader. A tuple's own `op` says what its types are.
+        self.placeholder: Any = placeholder or (
+            op if isinstance(op, _OWN_PLACEHOLDER) else Placeholder(op.dtype, op.shape)
+        )
+        # A Placeholder computes nothing, so no line is to blame for it.
+        self.serial = next_serial() if type(op) is Placeholder else serial_for_record()
         self.buffer: Stored | None = None
         self.owner: weakref.ref[Any] | None = None  # The cell whose value this is or was.
         self.provenance: Any = None  # Once computed, what it depends on: see `history.py`.
@@ -223,25 +219,58 @@ Pullback = Callable[[Sequence[Record | None]], Sequence[Record | None]]
 
 
 class CustomVJP(Record):
-    """Stands for a call of a function whose gradient is not found from what it recorded."""
+    """Gives `values` as they are, and sends their gradients through `pullback` to `arguments`.
 
-    __slots__ = ("count", "pullback")
+    Its inputs are the values, detached, and then the arguments.
+    """
 
-    def __init__(self, inputs: Sequence[Record], count: int, pullback: Pullback) -> None:
-        super().__init__(Bundle(tuple([x.placeholder for x in inputs])), tuple(inputs))
-        self.count, self.pullback = count, pullback
+    __slots__ = ("pullback",)
 
-    def returned(self, number: int, value: Record) -> Record:
-        return apply(Returned, [apply(Detach, [value]), self], number)
+    def __init__(self, op: Expr, inputs: tuple[Record, ...], pullback: Pullback) -> None:
+        super().__init__(op, inputs)
+        self.pullback = pullback
+
+    @property
+    def arguments(self) -> tuple[Record, ...]:
+        assert isinstance(self.op, CustomGradient)
+        return self.inputs[len(self.op.values) :]
+
+    def with_inputs(self, inputs: Sequence[Record], **changes: Any) -> Record:
+        op = self.op.with_inputs([x.placeholder for x in inputs])
+        return CustomVJP(op, tuple(inputs), self.pullback)
+
+
+def with_custom_vjp(
+    values: Sequence[Record], arguments: Sequence[Record], pullback: Pullback
+) -> list[Record]:
+    """The same values, whose gradients skip what computed them and go to `pullback`."""
+    inputs = (*[apply(Detach, [x]) for x in values], *arguments)
+    types = tuple([x.placeholder for x in inputs])
+    op = CustomGradient(types[: len(values)], types[len(values) :])
+    return results_of(CustomVJP(op, inputs, pullback))
+
+
+def forwarded_value(record: Record) -> Record | None:
+    """If it is a result of `with_custom_vjp`: the value that it stands for."""
+    op = record.op
+    if type(op) is Result and type(op.operation) is CustomGradient:
+        return record.inputs[0].inputs[op.number]
+    return None
 
 
 def straight_through(source: Record, value: Record) -> Record:
     """It has the elements of `value`, and its gradient goes to `source` as it is."""
-    return CustomVJP([source], 1, tuple).returned(0, value)
+    return with_custom_vjp([value], [source], tuple)[0]
 
 
 def is_straight_through(record: Record) -> bool:
     return isinstance(record, CustomVJP) and record.pullback is tuple
+
+
+def results_of(operation: Record) -> list[Record]:
+    """Of a MultiResult. Call it when that is recorded, since it cannot be computed as a leaf."""
+    assert isinstance(operation.op, MultiResult)
+    return [Record(op, (operation,)) for op in operation.op.results()]
 
 
 def apply(kind: Callable[..., Expr], inputs: Sequence[Record], *attributes: Any) -> Record:

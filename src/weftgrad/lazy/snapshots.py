@@ -48,7 +48,8 @@ def isolated(value: Record) -> Record:
         inputs = _unsearched(record)
         stays_live = bool(inputs) and inputs[0] in live and _only_selects(record)
         if not live.isdisjoint(inputs[stays_live:]):
-            record.inputs = (*inputs[:stays_live], *map(copied, inputs[stays_live:]))
+            read, rest = inputs[stays_live:], record.inputs[len(inputs) :]
+            record.inputs = (*inputs[:stays_live], *map(copied, read), *rest)
         if stays_live or _is_shared(record):
             live.add(record)
         else:
@@ -65,9 +66,9 @@ def checksum(record: Record) -> int:
 
 def _unsearched(record: Record) -> Sequence[Record]:
     is_known = record.buffer is not None or record.serial in _isolated
-    if is_known or is_straight_through(record) or type(record.cell()) is Storage:
+    if is_known or type(record.cell()) is Storage:
         return ()
-    return record.inputs
+    return record.inputs[:1] if is_straight_through(record) else record.inputs
 
 
 def _is_shared(record: Record) -> bool:

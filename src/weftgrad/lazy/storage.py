@@ -14,10 +14,10 @@ from typing import Any
 
 from weftgrad.errors import ShapeError
 from weftgrad.ir.expr import Expr
-from weftgrad.ir.graph.primitives import Detach, Marker, Placeholder, Returned, Update
+from weftgrad.ir.graph.primitives import Detach, Marker, Placeholder, Update
 from weftgrad.ir.graph.views import Expand, Permute, Reshape, Unfold
 from weftgrad.ir.index import high
-from weftgrad.lazy.record import Record, apply, next_serial
+from weftgrad.lazy.record import Record, apply, forwarded_value, next_serial
 from weftgrad.lazy.tracing import Trace, current
 from weftgrad.lazy.transfers import Place, split_like
 from weftgrad.runtime.buffer import DeviceBuffer, ExportedMemory
@@ -211,7 +211,7 @@ class ViewCell(Cell):
         source = self.storage.value
         for view in self.chain():
             record = view._value
-            is_written = type(record.op) is Returned and record.serial > trace.start
+            is_written = forwarded_value(record) is not None and record.serial > trace.start
             if record.inputs[:1] != (source,) and not (is_written and view.holds(record)):
                 record = trace.views.setdefault((view, source), view._over(source))
                 record.owner = weakref.ref(view)

@@ -14,8 +14,8 @@ import numpy as np
 from weftgrad.errors import ShapeError, TransformError
 from weftgrad.ir.expr import Elementwise, Op
 from weftgrad.ir.graph.attention import Attention
-from weftgrad.ir.graph.custom import Custom
-from weftgrad.ir.graph.primitives import Contract, Gather, Placeholder, Reduce, Returned, Update
+from weftgrad.ir.graph.custom import CustomKernel
+from weftgrad.ir.graph.primitives import Contract, Gather, Placeholder, Reduce, Update
 from weftgrad.ir.graph.views import After, Expand, Pad, Permute, Reshape, Slice, with_axis
 from weftgrad.ir.index import Size
 from weftgrad.ir.node import postorder
@@ -28,7 +28,9 @@ from weftgrad.transforms.trees import map_results
 from weftgrad.transforms.wrapping import Transformed
 
 
-class _Batch:
+class _Batcher:
+    """Maps each record of one example to the record of the whole batch."""
+
     def __init__(self, size: Size, start: int, batched: dict[Record, Record]) -> None:
         self.size, self.start, self.batched = size, start, batched
         self.same: dict[Record, Record] = {}  # What is the same for all examples.
@@ -48,17 +50,11 @@ class _Batch:
                 x in self.batched for x in inputs[: 1 if isinstance(record.op, After) else None]
             ):
                 self.batched[record] = self.rule(record)
-            elif any(self.either(x) is not x for x in inputs):
-                self.same[record] = self.rebuilt(record)  # Only what it waits for has changed.
+            elif any(self.either(x) is not x for x in inputs):  # Only what it waits for differs.
+                self.same[record] = record.with_inputs([*map(self.either, inputs)])
             else:
                 self.same[record] = record
         return root in self.batched
-
-    def rebuilt(self, record: Record) -> Record:
-        inputs = [self.either(x) for x in record.inputs]
-        if isinstance(record, CustomVJP):
-            return CustomVJP(inputs, record.count, record.pullback)
-        return record.with_inputs(inputs)
 
     def either(self, x: Record) -> Record:
         return self.batched.get(x) or self.same[x]
@@ -74,7 +70,7 @@ class _Batch:
         match op:
             case Elementwise() | Attention():
                 return record.with_inputs([self.operand(x, record) for x in inputs])
-            case Reshape() | Expand() | Permute() | Slice() | Pad() | After() | Returned():
+            case Reshape() | Expand() | Permute() | Slice() | Pad() | After():
                 return self.view(record, self.lifted(inputs[0]))
             case Reduce(axes=axes):
                 return record.with_inputs([self.lifted(inputs[0])], axes=tuple(i + 1 for i in axes))
@@ -90,7 +86,7 @@ class _Batch:
                 line = index.reshape(with_axis(op.shape, axis, self.size * op.shape[axis]))
                 picked = apply(Gather, [self.same[inputs[0]], line], axis)
                 return picked.reshape(index.shape).move_axis(axis, 0)
-            case Custom():
+            case CustomKernel():
                 raise TransformError(
                     f"vmap cannot map the custom kernel {op.code.kernel.name}: give the kernel a "
                     "batch axis of its own"
@@ -133,7 +129,7 @@ class _Batch:
             examples = [g and Record(Example(g.dtype, g.shape[1:])) for g in gradients]
             self.batched.update((x, g) for x, g in zip(examples, gradients, strict=True) if x and g)
             parts: list[Record | None] = []
-            for x, part in zip(call.inputs, call.pullback(examples), strict=True):
+            for x, part in zip(call.arguments, call.pullback(examples), strict=True):
                 if part is not None:
                     self.visit(part)
                     part = self.lifted(part)
@@ -142,7 +138,9 @@ class _Batch:
                 parts.append(part)
             return parts
 
-        return CustomVJP([self.either(x) for x in call.inputs], call.count, pullback)
+        values = call.inputs[: len(call.inputs) - len(call.arguments)]
+        inputs = (*map(self.lifted, values), *map(self.either, call.arguments))
+        return CustomVJP(call.op.with_inputs([x.placeholder for x in inputs]), inputs, pullback)
 
 
 def _map_with_axes(change: Callable[[Tensor, Any], Tensor], tree: Any, axes: Any) -> Any:
@@ -191,7 +189,7 @@ def _mapped(
     if len(sizes) != 1:
         raise ShapeError(f"vmap needs tensors whose mapped axes have one size, not {sizes}")
     scope = Scope(examples=sizes[0], batched=batched)
-    batch = _Batch(sizes[0], scope.start, batched)
+    batch = _Batcher(sizes[0], scope.start, batched)
     try:
         with scope:
             result = function(*examples, **kwargs)
@@ -209,7 +207,7 @@ def _mapped(
     return _map_with_axes(stacked, result, out_axes)
 
 
-def _refuse_writes(scope: Scope, batch: _Batch) -> None:
+def _refuse_writes(scope: Scope, batch: _Batcher) -> None:
     """A write that differs by example has no one meaning. It is undone, so that nothing is lost."""
     wrong = {s: old for s, old in scope.written.items() if batch.visit(s.value) or batch.visit(old)}
     for storage, old in wrong.items():

@@ -1,7 +1,7 @@
 """Functions whose backward pass is not the one that their operations would give.
 
-Each makes a `Call` record over what the function read. The results take their values from what the
-function recorded, and send their gradients to the Call's pullback.
+Each is a custom VJP. The results take their values from what the function recorded, and send their
+gradients through a pullback to what the function read.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from weftgrad.ir.graph.views import After
 from weftgrad.ir.node import postorder
 from weftgrad.lazy.autograd.backward import pull_back
 from weftgrad.lazy.autograd.rules import Gradients
-from weftgrad.lazy.record import CustomVJP, Example, Pullback, Record, apply, full
+from weftgrad.lazy.record import CustomVJP, Example, Pullback, Record, apply, full, with_custom_vjp
 from weftgrad.lazy.tracing import Scope
 from weftgrad.tensor.ops.custom_kernels import FunctionCall, gradients_given
 from weftgrad.tensor.tensor import Tensor
@@ -46,12 +46,10 @@ def _region(values: Sequence[Record], scope: Scope) -> tuple[list[Record], list[
 
 def _returned(result: Any, inputs: Sequence[Record], pullback: Pullback) -> Any:
     """`result`, with the gradients of its tensors going to `pullback`."""
-    tensors = _tensors_in(result)
-    call, numbers = CustomVJP(inputs, len(tensors), pullback), iter(range(len(tensors)))
+    values = iter(with_custom_vjp([x._value for x in _tensors_in(result)], inputs, pullback))
 
     def redirect(leaf: Any) -> Any:
-        is_tensor = isinstance(leaf, Tensor)
-        return leaf._result(call.returned(next(numbers), leaf._value)) if is_tensor else leaf
+        return leaf._result(next(values)) if isinstance(leaf, Tensor) else leaf
 
     return map_results(redirect, result)
 
@@ -77,15 +75,15 @@ def _checkpointed(function: Function, /, *args: Any, **kwargs: Any) -> Any:
 
     def pullback(gradients: Gradients) -> Gradients:
         trigger = next(g for g in gradients if g is not None)
-        again = {x: apply(After, [x, trigger]) for x in read}
+        recomputed = {x: apply(After, [x, trigger]) for x in read}
         for record, op, inputs in steps:
-            new = tuple(again[x] for x in inputs)
+            new = tuple(recomputed[x] for x in inputs)
             if isinstance(record, CustomVJP):
-                again[record] = CustomVJP(new, record.count, record.pullback)
+                recomputed[record] = CustomVJP(op, new, record.pullback)
             else:
-                again[record] = Record(op, new)
-        seeds = zip((again[value] for value in values), gradients, strict=True)
-        return pull_back(seeds, [again[x] for x in read])
+                recomputed[record] = Record(op, new)
+        seeds = zip((recomputed[value] for value in values), gradients, strict=True)
+        return pull_back(seeds, [recomputed[x] for x in read])
 
     return _returned(result, read, pullback)
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from weftgrad.compiler.fusion import FusedOp
-from weftgrad.compiler.partition import is_anchor
 from weftgrad.ir import watching
 from weftgrad.ir.expr import Expr
+from weftgrad.ir.graph.analysis import is_anchor
 from weftgrad.ir.index import high
 from weftgrad.ir.kernel.cost import Cost
 from weftgrad.ir.kernel.statements import Buffer, Kernel

@@ -28,6 +28,7 @@ from weftgrad.ir.graph.primitives import (
     Scatter,
     Update,
 )
+from weftgrad.ir.graph.results import MultiResult, Result
 from weftgrad.ir.graph.views import (
     After,
     Expand,
@@ -114,7 +115,10 @@ def splits(node: Expr, count: int) -> Iterator[Split]:
                 )
                 yield along(left, right, result=Op.ADD if kept is None else kept)
         case Attention():
-            yield from (split for split in alike() if split.result in range(len(node.extents[0])))
+            for a in range(len(node.extents[0])):  # A tuple's split is that of all its results.
+                yield Split(tuple(a if x.shape else None for x in inputs), a)
+        case Result(operation):
+            yield from (Split((s.result,), s.result) for s in splits(operation, count))
         case Gather(_, _, axis):
             yield from alike(axis)
             yield along(None, axis, result=axis)
@@ -160,6 +164,8 @@ def part_shape(shape: Shape, spread: Spread, count: int) -> Shape:
 
 def localize(node: Expr, split: Split, inputs: Sequence[Expr], count: int, shard: Var) -> Expr:
     """One device's share of `node`, given its share of each operand. It is number `shard`."""
+    if isinstance(node, MultiResult):
+        return node.with_inputs(inputs)
     shape = part_shape(node.shape, split.result, count)
     match node:
         case Reshape() | Expand():

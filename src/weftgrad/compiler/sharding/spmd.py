@@ -15,7 +15,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from weftgrad.compiler.partition import elements
 from weftgrad.compiler.rewrites import sliced
 from weftgrad.compiler.sharding import collectives
 from weftgrad.compiler.sharding.collectives import Devices
@@ -30,6 +29,7 @@ from weftgrad.compiler.sharding.splits import (
 )
 from weftgrad.ir import watching
 from weftgrad.ir.expr import Expr, Op
+from weftgrad.ir.graph.analysis import elements
 from weftgrad.ir.graph.exchanges import Across
 from weftgrad.ir.graph.primitives import Contiguous, Graph, Marker, Slot, Transfer
 from weftgrad.ir.graph.views import After, Expand, Permute, Reshape

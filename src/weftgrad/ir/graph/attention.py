@@ -1,39 +1,71 @@
 """Fused attention: softmax(scale * q @ k.T + bias) @ v, without ever storing the scores.
 
-Each result of the forward or the backward pass is a node of its own, so one that nobody needs is
-simply absent. Fusion puts those with the same operands into one kernel. `lazy/attention.py` has
-their definitions in simple operations.
+`ir/attention.py` names the axes, and `lazy/attention.py` defines both passes in simple operations.
 """
 
 from __future__ import annotations
+
+from typing import ClassVar
 
 from weftgrad.errors import ShapeError
 from weftgrad.ir.attention import OPERANDS, Part, shape_of
 from weftgrad.ir.dtype import widened
 from weftgrad.ir.expr import Expr
+from weftgrad.ir.graph.results import MultiResult
 from weftgrad.ir.index import Shape
 from weftgrad.ir.node import ir_node
 
 
-@ir_node
-class Attention(Expr):
-    """`operands` are the first four of OPERANDS, or all of them for a gradient."""
+class Attention(MultiResult):
+    """What the forward and the backward pass have in common."""
+
+    parts: ClassVar[tuple[Part, ...]]  # Its results.
 
     operands: tuple[Expr, ...]
-    part: Part
     scale: float
     causal: bool  # Query i sees the keys up to i.
 
     def infer(self) -> None:
-        q, (batch, sizes) = self.operands[0], self.extents
-        for operand, letters in zip(self.operands, OPERANDS.values(), strict=False):
+        (batch, sizes), dtype = self.extents, self.operands[0].dtype
+        for operand, letters in zip(self.operands, self.operand_letters, strict=True):
             if operand.shape not in ((), expected := shape_of(letters, batch, sizes)):
                 raise ShapeError(f"an operand of attention is {operand.shape}, not {expected}")
-        dtype = widened(q.dtype) if self.part in (Part.ROW_MAX, Part.ROW_SUM) else q.dtype
-        self.derive(dtype=dtype, shape=shape_of(self.part.letters, batch, sizes))
+        self.gives(
+            (
+                widened(dtype) if part in (Part.ROW_MAX, Part.ROW_SUM) else dtype,
+                shape_of(part.letters, batch, sizes),
+            )
+            for part in self.parts
+        )
+
+    @property
+    def operand_letters(self) -> list[str]:
+        return list(OPERANDS.values())[: len(self.operands)]
 
     @property
     def extents(self) -> tuple[Shape, Shape]:
         """Those of the batch axes, and of the five in LETTERS."""
         q, k, v = self.operands[:3]
         return q.shape[:-3], (*q.shape[-3:-1], k.shape[-2], q.shape[-1], v.shape[-1])
+
+
+@ir_node
+class AttentionForward(Attention):
+    """From q, k, v and the bias: the output, and the softmax's statistics for the backward pass."""
+
+    parts = Part.OUTPUT, Part.ROW_MAX, Part.ROW_SUM
+
+    operands: tuple[Expr, ...]
+    scale: float
+    causal: bool
+
+
+@ir_node
+class AttentionBackward(Attention):
+    """From all of OPERANDS: the gradients of q, k and v."""
+
+    parts = Part.Q_GRADIENT, Part.K_GRADIENT, Part.V_GRADIENT
+
+    operands: tuple[Expr, ...]
+    scale: float
+    causal: bool

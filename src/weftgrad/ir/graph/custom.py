@@ -1,30 +1,44 @@
-"""A kernel that the user wrote, as a tensor operation.
-
-Each argument that it writes gives a node of its own, and fusion makes them one launch again.
-"""
+"""The operations through which users extend the graph: a kernel, or a gradient, of their own."""
 
 from __future__ import annotations
 
 from weftgrad.ir.expr import Expr
+from weftgrad.ir.graph.results import MultiResult
 from weftgrad.ir.index import Index
 from weftgrad.ir.kernel.statements import Sealed
 from weftgrad.ir.node import ir_node
 
 
 @ir_node
-class Custom(Expr):
-    """What operand `number` holds after the kernel. All are dense and row-major."""
+class CustomKernel(MultiResult):
+    """Runs a user's kernel. Its results are the operands that the kernel writes, as it leaves them.
+
+    All of them are dense and row-major.
+    """
 
     operands: tuple[Expr, ...]  # One for each of the kernel's arguments,
     variables: tuple[Index, ...]  # and for each of its variables.
     code: Sealed
-    number: int
 
     def infer(self) -> None:
-        self.derive(dtype=self.operands[self.number].dtype, shape=self.operands[self.number].shape)
+        self.gives((self.operands[i].dtype, self.operands[i].shape) for i in self.written)
 
-    def results(self) -> list[Custom]:
-        """This one and the others of its launch."""
+    @property
+    def written(self) -> list[int]:
+        """For each result, the position of its operand."""
         kernel = self.code.kernel
-        numbered = enumerate(kernel.arguments)
-        return [self.replace(number=i) for i, buffer in numbered if buffer in kernel.writes]
+        return [i for i, buffer in enumerate(kernel.arguments) if buffer in kernel.writes]
+
+
+@ir_node
+class CustomGradient(MultiResult):
+    """Its results are `values`, but their gradients go to `arguments`, through a custom VJP.
+
+    Only autograd sees it. The graph that is compiled has the values in its place.
+    """
+
+    values: tuple[Expr, ...]
+    arguments: tuple[Expr, ...]
+
+    def infer(self) -> None:
+        self.gives((x.dtype, x.shape) for x in self.values)

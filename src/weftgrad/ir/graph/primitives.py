@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from weftgrad.errors import ShapeError
-from weftgrad.ir.dtype import DType, float32, int32, int64
+from weftgrad.ir.dtype import DType, int32, int64
 from weftgrad.ir.expr import Expr, Op, common_dtype, common_shape
 from weftgrad.ir.graph.views import with_axis
 from weftgrad.ir.index import Shape, Size, Var, add, high
@@ -105,25 +105,6 @@ class Transfer(Marker):
     @property
     def placement(self) -> Placement:
         return Placement(self.destination, self.axis)
-
-
-@ir_node
-class Bundle(Expr):
-    """The inputs of a call that has a gradient rule of its own. It is never computed."""
-
-    operands: tuple[Expr, ...]
-
-    def infer(self) -> None:
-        self.derive(dtype=float32, shape=())
-
-
-@ir_node
-class Returned(Marker):
-    """Result `number` of such a call. Its gradient goes to the rule, and not into `source`."""
-
-    source: Expr
-    call: Expr
-    number: int
 
 
 # ---- Anchors: what a kernel is built around ----

@@ -8,12 +8,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from weftgrad.ir import watching
 from weftgrad.ir.expr import Op
-from weftgrad.ir.graph.attention import Attention
-from weftgrad.ir.graph.primitives import Detach, Returned
+from weftgrad.ir.graph.attention import Attention, AttentionForward
+from weftgrad.ir.graph.primitives import Detach
+from weftgrad.ir.graph.results import MultiResult, Result
 from weftgrad.ir.graph.views import View
 from weftgrad.ir.node import postorder
 from weftgrad.lazy.attention import define
-from weftgrad.lazy.autograd.rules import Gradients, gradients_of
+from weftgrad.lazy.autograd.rules import Gradients, attention_gradient, gradients_of
 from weftgrad.lazy.history import Provenance, is_written_weight
 from weftgrad.lazy.record import CustomVJP, Record, Unavailable, next_serial
 from weftgrad.lazy.storage import Cell, forget_history
@@ -52,18 +53,17 @@ def _propagate(
             on_the_way.append(record)
 
     totals = dict(seeds)
-    of_results: defaultdict[Record, dict[int, Record]] = defaultdict(dict)  # For each Call.
+    results: defaultdict[Record, dict[int, Record]] = defaultdict(dict)  # Those with gradients.
     for record in watching.watcher.backwards(on_the_way):
-        parts: Gradients | None
-        if isinstance(record, CustomVJP) and record in of_results:
-            parts = record.pullback([of_results[record].get(i) for i in range(record.count)])
+        if record in results:
+            parts = _multi_result_gradients(record, results[record], totals)
         elif record not in totals:
             continue
-        elif isinstance(record.op, Returned):
-            of_results[record.inputs[1]][record.op.number] = totals[record]
+        elif isinstance(record.op, Result):
+            results[record.inputs[0]][record.op.number] = record
             continue
-        elif (parts := gradients_of(record, totals[record])) is None:
-            parts = _by_definition(record, totals[record])
+        else:
+            parts = gradients_of(record, totals[record])
         for x, part in zip(record.inputs, parts, strict=True):
             if part is not None and x in wanted:
                 _add(totals, x, part)
@@ -86,10 +86,20 @@ def pull_back(
     return [totals.get(end) for end in ends]
 
 
-def _by_definition(record: Record, g: Record) -> Gradients:
-    assert isinstance(record.op, Attention)
+def _multi_result_gradients(
+    record: Record, results: Mapping[int, Record], totals: Totals
+) -> Gradients:
+    """One VJP for the whole operation, once the gradients of all its results are known."""
+    op = record.op
+    assert isinstance(op, MultiResult)
+    seeds = [totals[results[i]] if i in results else None for i in range(len(op.types))]
+    if isinstance(record, CustomVJP):
+        return *(None for _ in seeds), *record.pullback(seeds)
+    if isinstance(op, AttentionForward) and results.keys() == {0}:
+        return attention_gradient(op, results[0], totals[results[0]])
+    assert isinstance(op, Attention)  # A higher derivative: it goes through the definition.
     operands = [x.new_variable() for x in record.inputs]
-    return pull_back([(define(record.op, operands), g)], operands)
+    return pull_back(zip(define(op, operands), seeds, strict=True), operands)
 
 
 class Backward:
@@ -101,9 +111,7 @@ class Backward:
             _add(self.seeds, root, seed)
         self.order = postorder(self.seeds, _differentiable_inputs)
         self.latest: dict[Cell, Record] = {}
-        self.cut_off: dict[
-            Cell, Provenance
-        ] = {}  # Those behind a record whose history was dropped.
+        self.cut_off: dict[Cell, Provenance] = {}  # Those behind a history that was dropped.
         self._dropped: list[Record] = []
         earlier: list[Record] = []  # A tensor that was written to is here with several values.
         for record in self.order:

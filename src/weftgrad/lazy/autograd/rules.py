@@ -1,4 +1,4 @@
-"""The derivative of each primitive.
+"""The vector-Jacobian product (VJP) of each primitive.
 
 A rule takes an operation's record `y` and the gradient `g` of its result, and gives one gradient
 for each input, or None where there is none. It builds ordinary records, so the result can be
@@ -10,10 +10,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from weftgrad.ir.attention import Part
 from weftgrad.ir.dtype import bool_, int64, widened
 from weftgrad.ir.expr import Binary, Cast, Op, Unary, Where
-from weftgrad.ir.graph.attention import Attention
+from weftgrad.ir.graph.attention import AttentionForward
 from weftgrad.ir.graph.exchanges import Across
 from weftgrad.ir.graph.primitives import (
     Concat,
@@ -31,7 +30,7 @@ from weftgrad.ir.graph.primitives import (
 )
 from weftgrad.ir.graph.views import After, Expand, Pad, Permute, Reshape, Slice, Unfold
 from weftgrad.ir.index import Size
-from weftgrad.lazy.attention import attend, weights_and_slopes
+from weftgrad.lazy.attention import attend, weights_and_score_gradient
 from weftgrad.lazy.autograd.elementwise import (
     binary_gradient,
     unary_gradient,
@@ -42,12 +41,11 @@ from weftgrad.lazy.record import Record, apply, full, positions
 from weftgrad.lazy.transfers import known_axis
 
 Gradients = Sequence[Record | None]
-Rule = Callable[[Any, Record, Record], Gradients | None]
+Rule = Callable[[Any, Record, Record], Gradients]
 _RULES: dict[type, Rule] = {}
 
 
-def gradients_of(y: Record, g: Record) -> Gradients | None:
-    """None for a fused operation that is to be differentiated through its definition."""
+def gradients_of(y: Record, g: Record) -> Gradients:
     return _RULES[type(y.op)](y.op, y, g)
 
 
@@ -266,15 +264,10 @@ def update_gradient(op: Update, y: Record, g: Record) -> Gradients:
     return apply(Update, (g, region, _zeros_like(new))), None, seen
 
 
-@gradient(Attention)
-def attention_gradient(op: Attention, y: Record, g: Record) -> Gradients | None:
-    if op.part is not Part.OUTPUT:
-        return None
-    wide, options = widened(y.dtype), (op.scale, op.causal)
+def attention_gradient(op: AttentionForward, y: Record, g: Record) -> Gradients:
+    """Of its output `y` alone, by the fused backward pass."""
+    inputs, wide, options = y.inputs[0].inputs, widened(y.dtype), (op.scale, op.causal)
     delta = (g.cast(wide) * y.cast(wide)).reduce(Op.ADD, (len(y.shape) - 1,))
-    row_max, row_sum = (attend(y.inputs, part, *options) for part in (Part.ROW_MAX, Part.ROW_SUM))
-    operands = (*y.inputs, g, row_max, row_sum, delta.reshape(row_sum.shape))
-    parts = (Part.Q_GRADIENT, Part.K_GRADIENT, Part.V_GRADIENT)
-    return *(attend(operands, part, *options) for part in parts), weights_and_slopes(op, operands)[
-        1
-    ]
+    _, row_max, row_sum = attend(inputs, *options)  # In one graph, this is the same node as y's.
+    operands = (*inputs, g, row_max, row_sum, delta.reshape(row_sum.shape))
+    return *attend(operands, *options), weights_and_score_gradient(op, operands)[1]

@@ -6,7 +6,6 @@ import math
 from typing import TYPE_CHECKING
 
 from weftgrad.errors import DTypeError, ShapeError
-from weftgrad.ir.attention import Part
 from weftgrad.ir.dtype import bool_, widened
 from weftgrad.ir.index import Shape, high
 from weftgrad.lazy.attention import attend, einsum, scores_of, softmax
@@ -62,7 +61,7 @@ class AttentionMixin:
         if not isinstance(features[0], int):
             raise ShapeError(f"attention needs a fixed number of features, not {features[0]}")
         if is_regular and high(pairs[0]) >= FEWEST_FUSED_QUERIES and not drops:
-            result = attend((q, k, v, bias), Part.OUTPUT, float(scale), bool(is_causal))
+            result = attend((q, k, v, bias), float(scale), bool(is_causal))[0]
         else:
             weights, _, _ = softmax(scores_of((q, k, v, bias), scale, is_causal))
             if drops:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from weftgrad.errors import DeviceError, DTypeError, GradientError, KernelError, ShapeError
-from weftgrad.ir.graph.custom import Custom
+from weftgrad.ir.graph.custom import CustomKernel
 from weftgrad.ir.graph.primitives import Empty
 from weftgrad.ir.kernel.statements import Sealed
-from weftgrad.lazy.record import CustomVJP, Record, full
+from weftgrad.lazy.record import Record, full, results_of, with_custom_vjp
 from weftgrad.lazy.transfers import Place, devices_of
 from weftgrad.runtime.device import Device
 from weftgrad.tensor.base import TensorBase
@@ -67,19 +67,18 @@ class CustomKernelMixin:
         # What `Tensor.empty` holds need not be filled in first.
         blank = [i for i in written if tensors[i]._blank == values[i].serial]
         operands = tuple(Record(Empty(*types[i])) if i in blank else values[i] for i in used)
-        placeholders, after = tuple(x.placeholder for x in operands), list(values)
-        for i in written:
-            after[i] = Record(
-                Custom(placeholders, tuple(bound), Sealed(kernel), used.index(i)), operands
-            )
+        op = CustomKernel(tuple(x.placeholder for x in operands), tuple(bound), Sealed(kernel))
+        after = list(values)
+        for i, result in zip(written, results_of(Record(op, operands)), strict=True):
+            after[i] = result
 
-        launch = _CustomKernel(type(self), place, kernel.name, values, after, written, grad_fxn)
+        launch = _KernelCall(type(self), place, kernel.name, values, after, written, grad_fxn)
         results = enumerate(launch.results())
         return [self._of(x, place) if i in written else tensors[i] for i, x in results]
 
 
 @dataclass
-class _CustomKernel:
+class _KernelCall:
     kind: type[Tensor]
     place: Place
     name: str
@@ -90,9 +89,10 @@ class _CustomKernel:
 
     def results(self) -> list[Record]:
         """The arguments afterwards, whose gradients go to `pullback`."""
-        call, results = CustomVJP(self.before, len(self.written), self.pullback), list(self.after)
-        for number, i in enumerate(self.written):
-            results[i] = call.returned(number, results[i])
+        results, values = list(self.after), [self.after[i] for i in self.written]
+        redirected = with_custom_vjp(values, self.before, self.pullback)
+        for i, result in zip(self.written, redirected, strict=True):
+            results[i] = result
         return results
 
     def pullback(self, gradients: Sequence[Record | None]) -> list[Record | None]:

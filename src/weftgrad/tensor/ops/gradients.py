@@ -10,7 +10,7 @@ from weftgrad.ir.dtype import DType
 from weftgrad.ir.graph.primitives import Contiguous, Detach
 from weftgrad.lazy.autograd.backward import Backward
 from weftgrad.lazy.realize import compute_soon
-from weftgrad.lazy.record import CustomVJP, Record, Unavailable, apply, full
+from weftgrad.lazy.record import Record, Unavailable, apply, full, with_custom_vjp
 from weftgrad.lazy.storage import Cell, Storage
 from weftgrad.lazy.tracing import current
 from weftgrad.lazy.transfers import split_like
@@ -135,8 +135,9 @@ class GradientMixin:
 
     def contiguous_backward(self: Tensor) -> Tensor:
         """The same values, whose gradient is stored when computed."""
-        call = CustomVJP([self._value], 1, lambda gs: [g and apply(Contiguous, [g]) for g in gs])
-        return self._result(call.returned(0, self._value))
+        x = [self._value]
+        (value,) = with_custom_vjp(x, x, lambda gs: [g and apply(Contiguous, [g]) for g in gs])
+        return self._result(value)
 
 
 def _float_type(tensor: Tensor, action: str) -> DType:

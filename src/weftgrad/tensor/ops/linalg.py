@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from weftgrad.errors import JitError, ShapeError, TransformError
 from weftgrad.ir.dtype import DType, float64
-from weftgrad.lazy.record import CustomVJP, Record
+from weftgrad.lazy.record import Record, with_custom_vjp
 from weftgrad.tensor.arguments import check_choice, to_int
 from weftgrad.tensor.promotion import as_float, concrete
 
@@ -204,7 +204,7 @@ class LinalgMixin:
         def pullback(gradients: Sequence[Record | None]) -> list[Record | None]:
             return [g and (flags & g.ne(0)).where(math.nan, g) for g in gradients]
 
-        return self._result(CustomVJP([self._value], 1, pullback).returned(0, self._value))
+        return self._result(with_custom_vjp([self._value], [self._value], pullback)[0])
 
     def _refined(self: Tensor, v: Tensor, values: Tensor) -> Tensor:
         """A step of Newton's method towards the v that gives self @ v orthogonal columns."""

@@ -8,10 +8,9 @@ import numpy as np
 
 from weftgrad.errors import JitError, ShapeError
 from weftgrad.ir.dtype import float32
-from weftgrad.ir.graph.primitives import Returned
 from weftgrad.ir.index import high, prod
 from weftgrad.lazy.realize import compute
-from weftgrad.lazy.record import Record
+from weftgrad.lazy.record import Record, forwarded_value
 from weftgrad.lazy.tracing import current
 from weftgrad.runtime.checks import raise_failed_check
 from weftgrad.runtime.device import LOCK
@@ -35,7 +34,7 @@ class ReadingMixin:
 
     def _to_realize(self: Tensor) -> Record:
         whole = self._cell.storage.value
-        if type(self._value.op) is Returned:  # Even as a view, it has a history of its own.
+        if forwarded_value(self._value):  # Even as a view, it has a history of its own.
             return self._value
         is_part = high(self.numel()) < high(prod(whole.shape))
         # A small part of a large expression does not need the rest, unless that has been written.

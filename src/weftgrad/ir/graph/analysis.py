@@ -1,0 +1,50 @@
+"""Questions about a graph's nodes, which passes and the lazy layer both ask."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from weftgrad.ir.expr import Expr
+from weftgrad.ir.graph.custom import CustomGradient
+from weftgrad.ir.graph.exchanges import Communication
+from weftgrad.ir.graph.primitives import Argsort, Contract, Overlap, Recurrence, Reduce, Scan, Write
+from weftgrad.ir.graph.results import Result
+from weftgrad.ir.graph.views import After, Reshape
+from weftgrad.ir.index import high, prod
+from weftgrad.ir.node import postorder
+
+Sweep = Scan | Recurrence | Argsort  # These work along one axis, and keep it.
+Users = dict[Expr, list[Expr]]
+
+
+def users_of(outputs: Iterable[Expr]) -> Users:
+    """Every node, in topological order, with the nodes that read it."""
+    users: Users = {node: [] for node in postorder(outputs, lambda node: node.inputs)}
+    for node in users:
+        for operand in dict.fromkeys(node.inputs):
+            users[operand].append(node)
+    return users
+
+
+def elements(node: Expr) -> int:
+    """How many it has, at most."""
+    return high(prod(map(high, node.shape)))
+
+
+def is_anchor(node: Expr) -> bool:
+    """Whether it needs loops of its own, and so cannot be inlined. A kernel is built around one."""
+    if isinstance(node, Overlap):
+        return not node.is_disjoint
+    if isinstance(node, Result):
+        return not isinstance(node.operation, CustomGradient)
+    return isinstance(node, Reduce | Contract | Write | Sweep | Communication)
+
+
+def values_read(node: Expr) -> tuple[Expr, ...]:
+    """Its inputs, without those that it only has to run after."""
+    return (node.source,) if isinstance(node, After | Communication) else node.inputs
+
+
+def bytes_of(node: Expr) -> Expr:
+    """The node whose buffer, if row-major, holds this one too."""
+    return node.source if isinstance(node, Reshape) else node

@@ -110,6 +110,23 @@ def test_the_folder_is_private_and_a_failed_write_leaves_nothing(folder):
     assert sorted(entry.name for entry in folder.iterdir()) == ["first", "key"]
 
 
+def test_an_entry_is_private_and_costs_no_fsync(folder, monkeypatch):
+    monkeypatch.setattr(os, "fsync", (synced := []).append)
+    cache.save("key", 1)
+    assert cache.load("key") == 1 and not synced
+    assert stat.S_IMODE((folder / "key").stat().st_mode) == 0o600
+
+
+def test_what_a_killed_writer_left_is_pruned(folder, monkeypatch):
+    killed = "os.replace = lambda *_: os._exit(0); cache.save('key', 1)"
+    run_python(f"import os; from weftgrad.runtime import cache; {killed}")
+    (leftover,) = folder.iterdir()
+    monkeypatch.setattr(cache, "MOST_BYTES", 0)
+    monkeypatch.setattr(cache, "SAVES_BETWEEN_PRUNINGS", 1)
+    cache.save("key", 1)
+    assert not leftover.exists()
+
+
 @pytest.mark.parametrize("given", ["", "relative/path"])
 def test_without_a_valid_xdg_cache_home_it_is_under_home(given, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", given)

@@ -7,7 +7,6 @@ import itertools
 import json
 import os
 import re
-import tempfile
 import zlib
 from collections import OrderedDict
 from contextlib import suppress
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from weftgrad.support import settings
+from weftgrad.support.atomic import PARTIAL_NAME, replacing
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -95,14 +95,8 @@ def save(key: str, value: Any) -> None:
     payload, folder = zlib.compress(json.dumps(value).encode(), 1), settings.cache_folder()
     with suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds code that we will run.
-        handle, partial = tempfile.mkstemp(dir=folder, suffix=".partial")
-        try:
-            with os.fdopen(handle, "wb") as file:
-                file.write(_checksum(key, payload) + payload)
-            os.replace(partial, folder / key)
-        except BaseException:
-            Path(partial).unlink(missing_ok=True)  # An OSError here would hide a Ctrl-C.
-            raise
+        with replacing(folder / key, for_cache=True) as partial:
+            partial.write_bytes(_checksum(key, payload) + payload)
         if next(_saves) % SAVES_BETWEEN_PRUNINGS == 0:
             _prune(folder)
 
@@ -112,7 +106,7 @@ def _prune(folder: Path) -> None:
     entries = []
     for path in folder.iterdir():
         with suppress(OSError):  # Another process may be pruning too.
-            if re.fullmatch(r"[0-9a-f]{40}|tmp.*\.partial", path.name):
+            if re.fullmatch(r"[0-9a-f]{40}", path.name) or path.match(PARTIAL_NAME):
                 entries.append(((facts := path.stat()).st_mtime, facts.st_size, path))
     room = MOST_BYTES
     for _, size, path in sorted(entries, reverse=True):

@@ -1,41 +1,54 @@
-"""Writes a file so that a reader, or a crash, finds either the old contents or the new."""
+"""Atomic file writes: a reader, also after a crash, finds either the old contents or the new."""
 
 from __future__ import annotations
 
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+
+PARTIAL_NAME = ".weftgrad-*.partial"  # Only a killed process leaves one behind.
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Gives a temporary file to fill. If the block ends well, that takes the place of `path`.
+def replacing(path: str | os.PathLike[str], for_cache: bool = False) -> Iterator[Path]:
+    """Gives a temporary file to fill. If the block does not raise, that is renamed to `path`.
 
     An existing file keeps its permissions, and a symbolic link keeps pointing to it.
+
+    With `for_cache`, no link is followed, the file is private, and nothing is synced to disk. So a
+    power cut may leave it damaged, which its reader must detect.
     """
-    target = Path(os.path.realpath(path))
-    if os.path.lexists(target) and not target.is_file():
+    target = Path(path if for_cache else os.path.realpath(path))
+    if not for_cache and os.path.lexists(target) and not target.is_file():
         raise OSError(f"cannot write to {path}: it exists, and is not a regular file")
-    partial = target.with_name(f".weftgrad-{os.urandom(8).hex()}.partial")
+    partial = target.with_name(PARTIAL_NAME.replace("*", os.urandom(8).hex()))
     try:
-        partial.touch(exist_ok=False)
+        partial.touch(0o600 if for_cache else 0o666, exist_ok=False)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     try:
-        model = (target if target.exists() else partial).stat()  # A new file follows the umask.
-        partial.chmod(0o600)
-        yield partial
-        with partial.open("rb") as file:
-            with suppress(OSError):  # Only root may give a file away.
-                os.fchown(file.fileno(), model.st_uid, model.st_gid)
-            os.fchmod(file.fileno(), stat.S_IMODE(model.st_mode))
-            os.fsync(file.fileno())
+        with nullcontext() if for_cache else _durable(partial, target):
+            yield partial
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
-    _sync_folder(target.parent)
+    if not for_cache:
+        _sync_folder(target.parent)
+
+
+@contextmanager
+def _durable(partial: Path, target: Path) -> Iterator[None]:
+    """Keeps `partial` private while it is filled. Then gives it `target`'s mode, and syncs it."""
+    model = (target if target.exists() else partial).stat()  # A new file follows the umask.
+    partial.chmod(0o600)
+    yield
+    with partial.open("rb") as file:
+        with suppress(OSError):  # Only root may give a file away.
+            os.fchown(file.fileno(), model.st_uid, model.st_gid)
+        os.fchmod(file.fileno(), stat.S_IMODE(model.st_mode))
+        os.fsync(file.fileno())
 
 
 def _sync_folder(folder: Path) -> None:

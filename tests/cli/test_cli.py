@@ -30,9 +30,9 @@ def test_the_demo_reaches_97_percent():
     assert "training: 100%" in done.stderr and "Warning" not in done.stderr
 
 
-def test_the_example_is_the_demo():
+def test_the_example_is_a_link_to_the_demo():
     example = Path(__file__).parents[2] / "examples" / "train_digits.py"
-    assert example.read_text() == Path(demo.__file__).read_text()
+    assert example.is_symlink() and example.read_text() == Path(demo.__file__).read_text()
 
 
 def test_an_unusable_device_is_one_line(capsys):

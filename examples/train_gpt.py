@@ -6,7 +6,6 @@ With a checkpoint, a run that is stopped and started again ends as if it had nev
 """
 
 import argparse
-import codecs
 import sys
 from pathlib import Path
 
@@ -66,10 +65,9 @@ class GPT:
 
 
 def read_text(path: Path) -> str:
-    """Windows' editors save "Unicode" as UTF-16, and mark it so. Every line ending becomes \\n."""
-    is_utf16 = path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    """Of a UTF-8 file. Every line ending becomes \\n."""
     try:
-        text = path.read_text("utf-16" if is_utf16 else "utf-8-sig")
+        text = path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         sys.exit(f"cannot read {path}: save it as UTF-8 ({error})")
     if "\0" in text:
@@ -118,7 +116,7 @@ def main(path: Path, steps: int, checkpoint: Path | None = None) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("path", type=Path, help="a text in UTF-8 or UTF-16")
+    parser.add_argument("path", type=Path, help="a text in UTF-8")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--checkpoint", type=Path, help="a file to save to, and to resume from")
     try:

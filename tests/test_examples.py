@@ -71,10 +71,10 @@ def test_the_gpt_learns_and_a_stopped_run_ends_the_same(text, capsys, monkeypatc
         script.main(text, 200, checkpoint)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_a_text_as_editors_save_it(text, encoding, newline):
-    text.write_text("\ufeff" + TEXT, encoding, newline=newline)
+def test_a_text_as_editors_save_it(text, mark, newline):
+    text.write_text(mark + TEXT, "utf-8", newline=newline)
     assert example("train_gpt").read_text(text) == TEXT
 
 
@@ -85,9 +85,10 @@ def test_a_text_as_editors_save_it(text, encoding, newline):
         (b"x" * 649, "too short"),
         ("größe ".encode("latin1") * 200, "save it as UTF-8"),
         ("word ".encode("utf-16-le") * 200, "save it as UTF-8"),
+        (TEXT.encode("utf-16"), "save it as UTF-8"),
         (TEXT.encode("utf-32"), "save it as UTF-8"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_text_that_cannot_be_used(text, contents, cause):
     text.write_bytes(contents)

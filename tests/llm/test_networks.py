@@ -54,7 +54,7 @@ def test_an_older_folder(tmp_path):
     torch.save(theirs.state_dict(), tmp_path / "pytorch_model.bin")
     scaling = {"type": "linear", "factor": 3}
     edit_json(path := tmp_path / "config.json", rope_parameters=None, rope_scaling=scaling)
-    path.write_text(json.dumps(json.loads(path.read_text())), encoding="utf-16")
+    path.write_text(json.dumps(json.loads(path.read_text())), encoding="utf-8-sig")
     agrees(llm.load(tmp_path), theirs, (9, 10))
 
 

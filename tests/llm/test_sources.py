@@ -133,6 +133,7 @@ FAULTS = {
     "it has no model.safetensors or": lambda folder: (folder / "model.safetensors").unlink(),
     "config.json: it is not JSON": cut("config.json", 40),
     "config.json: it is not a JSON object": write("config.json", "[1]"),
+    "config.json: it is not UTF-8": lambda path: (path / "config.json").write_text("{}", "utf-16"),
     "it is not JSON: maximum recursion": write("config.json", "[" * 100_000),
     "tokenizer.json: EOF": cut("tokenizer.json", 400),
     "tokenizer.json: it is a Git LFS pointer": write("tokenizer.json", POINTER),

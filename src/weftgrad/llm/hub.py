@@ -78,13 +78,12 @@ def _status(error: BaseException | None) -> int | None:
 
 
 def text_of(path: Path) -> str:
-    """In UTF-8, or as a Windows editor may have saved it."""
+    """Of a UTF-8 file, without its byte order mark, and with \\n for \\r\\n."""
     with InputFile.open(path) as file:
         if file.size > LARGEST_TEXT:
             raise file.fault(f"it is larger than {LARGEST_TEXT >> 20} MiB")
         data = file.read(0, file.size)
-    is_wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
     try:
-        return str(data, "utf-16" if is_wide else "utf-8-sig").replace("\r\n", "\n")
+        return str(data, "utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError as error:
-        raise file.fault(f"it is not text: {error}") from None
+        raise file.fault(f"it is not UTF-8: {error}") from None

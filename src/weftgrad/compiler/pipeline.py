@@ -98,8 +98,8 @@ def compile_graph(
         for buffer, names in zip(outputs, graph.destinations, strict=True)
         for name in names
     ]
-    (placed, memory), prepare = steps.place(given, taken)
-    return Plan(tuple(steps.kernels), placed, memory, graph.variables, placements, prepare)
+    (placed, memory), prepacks = steps.place(given, taken)
+    return Plan(tuple(steps.kernels), placed, memory, graph.variables, placements, prepacks)
 
 
 def _devices(

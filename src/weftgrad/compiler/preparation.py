@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 
 from weftgrad.codegen.nest import Anchor
 from weftgrad.compiler.fusion import FusedOp
 from weftgrad.ir.kernel.statements import Buffer, Kernel
+from weftgrad.ir.node import Symbol, digest, substitute, walk
+from weftgrad.ir.plan import Execute, Memory, Step
 
 # What is prepared is a second copy of the weights. For a large model, memory matters more.
 MOST_BYTES = 256 << 20
@@ -55,3 +59,17 @@ class Preparation:
         self._constant_inputs |= writes
         self.made |= writes
         return True
+
+
+def layout_digest(kernels: Sequence[Kernel], steps: Sequence[Step], memory: Memory) -> str:
+    """Identifies what these steps compute from their inputs. See `Prepack.layout`."""
+    work = [(_nameless(kernels[s.kernel]), s.accesses) if type(s) is Execute else s for s in steps]
+    return hashlib.sha256(repr((work, memory)).encode()).hexdigest()
+
+
+@lru_cache(maxsize=64)
+def _nameless(kernel: Kernel) -> str:
+    """A digest without names, which tell of the product that a weight is packed for."""
+    named = [node for node in walk(kernel) if isinstance(node, Symbol)]
+    numbered = {symbol: symbol.replace(name=f"_{i}") for i, symbol in enumerate(named)}
+    return digest(substitute(kernel.replace(name=""), numbered))

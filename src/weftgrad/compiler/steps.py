@@ -10,13 +10,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from weftgrad.codegen.nest import Anchor, Nest
 from weftgrad.codegen.templates import Generate, generate
 from weftgrad.compiler.fusion import FusedOp
 from weftgrad.compiler.memory import pack
-from weftgrad.compiler.preparation import Preparation
+from weftgrad.compiler.preparation import Preparation, layout_digest
 from weftgrad.compiler.sharding.rings import Add, Move, Round, Span, rounds
 from weftgrad.ir import watching
 from weftgrad.ir.dtype import DType
@@ -24,7 +25,7 @@ from weftgrad.ir.graph.exchanges import Across, Exchange
 from weftgrad.ir.index import Axis, Var, high, low
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import substitute
-from weftgrad.ir.plan import SHARD, Access, Collective, Copy, Execute, Memory, Step
+from weftgrad.ir.plan import SHARD, Access, Collective, Copy, Execute, Memory, Prepack, Step
 from weftgrad.ir.target import Target
 
 Instance = tuple[str, Buffer]  # A buffer on one device.
@@ -36,6 +37,11 @@ class Draft(NamedTuple):
     spans: Sequence[Span]
     written: Sequence[bool]  # For each span.
     call: FusedOp | None = None
+
+
+def _instances(drafts: Sequence[Draft]) -> dict[Instance, None]:
+    """Those that the drafts touch, in order of first use."""
+    return dict.fromkeys((span.device, span.buffer) for draft in drafts for span in draft.spans)
 
 
 def _generalize(call: FusedOp, alignment: int) -> tuple[Nest, dict[Buffer, tuple[Buffer, int]]]:
@@ -185,19 +191,31 @@ class Steps:
 
     def place(
         self, inputs: Sequence[Instance], results: Sequence[Instance]
-    ) -> tuple[Placed, Placed | None]:
-        """Those to run each time, and those that prepare for them, if there are any."""
+    ) -> tuple[Placed, tuple[Prepack, ...]]:
+        """The steps of every run, and those that prepack weights for them."""
         for exchange in list(self._under_way):
             self._finish(exchange)
-        if not self._prepared:
-            return self._place(self._drafts, inputs, results), None
-        made = self._preparation.made
-        spans = (span for draft in self._drafts for span in draft.spans)
-        kept = list(
-            dict.fromkeys((span.device, span.buffer) for span in spans if span.buffer in made)
-        )
-        main = self._place(self._drafts, [*inputs, *kept], results)
-        return main, self._place(self._prepared, inputs, kept)
+        groups, made = self._prepack_groups(), self._preparation.made
+        read = {x for x in _instances(self._drafts) if x[1] in made} if groups else set()
+        packed = [[x for x in _instances(group) if x in read] for group in groups]
+        main = self._place(self._drafts, [*inputs, *chain.from_iterable(packed)], results)
+        regions, kernels, prepacks = {x: i for i, x in enumerate(inputs)}, list(self.kernels), []
+        for group, kept in zip(groups, packed, strict=True):
+            weights = [x for x in _instances(group) if x in regions]
+            steps, memory = self._place(group, weights, kept)
+            layout = layout_digest(kernels, steps, memory)
+            prepacks.append(Prepack(layout, tuple(regions[x] for x in weights), steps, memory))
+        return main, tuple(prepacks)
+
+    def _prepack_groups(self) -> list[list[Draft]]:
+        """The smallest that pass no buffers between them, so that each can be shared alone."""
+        group_of: dict[Buffer, tuple[int, ...]] = {}
+        for i, draft in enumerate(self._prepared):
+            joined = {j for span in draft.spans for j in group_of.get(span.buffer, ())}
+            group = (*sorted(joined), i)
+            buffers = {span.buffer for j in group for span in self._prepared[j].spans}
+            group_of |= dict.fromkeys(buffers & self._preparation.made, group)
+        return [[self._prepared[i] for i in group] for group in sorted(set(group_of.values()))]
 
     def _place(
         self, drafts: Sequence[Draft], inputs: Sequence[Instance], results: Sequence[Instance]

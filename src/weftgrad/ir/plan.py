@@ -75,6 +75,15 @@ class Memory:
         return len(self.devices) - len(self.fresh) - len(self.arenas)
 
 
+class Prepack(NamedTuple):
+    """A small plan that packs weights, and need only run again when they change."""
+
+    layout: str  # Equal for any two, of any plans, that make the same bytes from the same weights.
+    weights: tuple[int, ...]  # Its inputs, as regions of the main plan.
+    steps: tuple[Step, ...]  # Their kernels are among the main plan's.
+    memory: Memory
+
+
 @dataclass(frozen=True)
 class Plan:
     kernels: tuple[Kernel, ...]  # Each once, however many steps run it.
@@ -82,6 +91,4 @@ class Plan:
     memory: Memory
     variables: tuple[Var, ...]
     placements: tuple[Placement, ...]  # Of each output.
-    # Work on weights, such as packing, that need only be done again when they change. It has the
-    # same kernels and the same first inputs. Its results are this plan's last inputs.
-    prepare: tuple[tuple[Step, ...], Memory] | None = None
+    prepacks: tuple[Prepack, ...] = ()  # Their results, in order, are this plan's last inputs.

@@ -71,7 +71,7 @@ class Provenance:
 
     @classmethod
     def after(
-        cls, inputs: Sequence[Record], others: Iterable[Record | Provenance] = ()
+        cls, inputs: Sequence[Record], others: Iterable[Record | Provenance], line: Line
     ) -> Provenance:
         """Of what a jitted function computes from the current values of these tensors."""
         items = dict.fromkeys(others)
@@ -86,7 +86,7 @@ class Provenance:
                 or any(cell and cell() for cell in provenance.owners)
             ):
                 record.provenance = None  # All that it came from is gone, as is usual for a weight.
-        return cls(items, users_line(depth=5), realized=True)
+        return cls(items, line, realized=True)
 
     def nearest(self) -> list[Record]:
         return [r for ref in self.sources if (r := ref()) is not None and _is_open(r)]

@@ -34,6 +34,7 @@ from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.checks import Check
 from weftgrad.runtime.device import Device
 from weftgrad.runtime.executable import Executable
+from weftgrad.runtime.function import CompiledFunction
 from weftgrad.runtime.interrupts import Deferred
 from weftgrad.runtime.loading import load_or_build
 from weftgrad.support import settings
@@ -57,15 +58,12 @@ class _Entry:
 _plans: Recent[tuple[Any, ...], _Entry] = Recent(512)
 
 
-@dataclass
-class BoundPlan:
-    """The executable's inputs are the leaves' buffers, then `scalars`."""
+class BoundPlan(NamedTuple):
+    """What `find_plan` gives. The function takes the leaves' buffers and the values of `bound`."""
 
-    executable: Executable
-    scalars: list[DeviceBuffer]
-    bound: list[Bound]  # The values of its variables.
-    meaning: tuple[Any, ...]  # Equal for equal graphs, whatever is compiled in or prepared.
-    checks: list[Check]  # Each has a result of the executable, after those that were asked for.
+    function: CompiledFunction
+    bound: list[Bound]
+    meaning: tuple[Any, ...]  # Equal for equal graphs, whatever is compiled in or prepacked.
 
 
 class Request(NamedTuple):
@@ -75,7 +73,7 @@ class Request(NamedTuple):
     places: Sequence[Place]  # Of each output.
     placements: Sequence[Placement] | None  # Of each leaf. None if all is on one device.
     overwrites: tuple[tuple[int, int], ...] = ()
-    constant_inputs: tuple[int, ...] = ()  # The leaves that seldom change. See `Plan.prepare`.
+    constant_inputs: tuple[int, ...] = ()  # The leaves that seldom change. See `Prepack`.
 
 
 def find_plan(request: Request) -> BoundPlan:
@@ -126,7 +124,8 @@ def find_plan(request: Request) -> BoundPlan:
     else:
         changing = []
     scalars = list(map(_upload, changing, entry.scalar_devices)) if changing else []
-    return BoundPlan(entry.executable, scalars, list(variables), (meaning, constants), checks)  # type: ignore[arg-type]
+    function = CompiledFunction(entry.executable, scalars, checks)
+    return BoundPlan(function, list(variables), (meaning, constants))  # type: ignore[arg-type]
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from weftgrad.ir.graph.results import MultiResult
 from weftgrad.ir.graph.views import Reshape, View
 from weftgrad.ir.plan import Placement
 from weftgrad.lazy import history
-from weftgrad.lazy.plans import BoundPlan, Request, find_plan, graph_of
+from weftgrad.lazy.plans import Request, find_plan, graph_of
 from weftgrad.lazy.record import Record, forwarded_value, stored
 from weftgrad.lazy.storage import Storage, publish_writes
 from weftgrad.lazy.tracing import Computations, current
@@ -29,7 +29,7 @@ from weftgrad.runtime.buffer import DeviceBuffer, Stored
 from weftgrad.runtime.checks import raise_failed_check
 from weftgrad.runtime.device import LOCK, Device
 from weftgrad.runtime.interrupts import Uninterrupted, deferred_if_needed
-from weftgrad.runtime.run import run
+from weftgrad.runtime.run import Run
 
 MATERIALIZE_COST = (
     64  # The effort per element from which a value is kept rather than computed again.
@@ -54,15 +54,23 @@ def compute(roots: Mapping[Record, Place], realize: bool) -> None:
         if not pending:
             return
         Computations.count += 1
-        launch, regions, outputs, commit = _prepare(pending, realize)
+        run, outputs, commit = _prepare(pending, realize)
         with Uninterrupted():
             commit()
-            del commit  # It held the old values, whose memory may now be free to claim.
-            if launch is not None:
-                values = tuple([b.value for b in launch.bound])
-                run(launch.executable, regions, values, outputs, launch.checks)
+            del commit  # It held the old values, whose memory can now be donated.
+            if run is not None:
+                run_into(outputs, run)
             publish_writes()
         raise_failed_check()
+
+
+def run_into(outputs: Sequence[Record], run: Run) -> None:
+    """Gives each record its result, whatever happens. If the run stops, that is a pending one."""
+    try:
+        run.advance()
+    finally:
+        for i, buffer in enumerate(run.results()):
+            outputs[i].buffer = buffer
 
 
 def placement_of(record: Record, place: Place) -> Placement:
@@ -139,10 +147,10 @@ def pending_graph(
 
 def _prepare(
     places: dict[Record, Place], realize: bool
-) -> tuple[BoundPlan | None, list[DeviceBuffer], list[Record], Callable[[], None]]:
+) -> tuple[Run | None, list[Record], Callable[[], None]]:
     """Plans and allocates, which may take long or fail, and leaves every record's value as it is.
 
-    Gives the launch, its buffers, the records that it computes, and `commit`. That cuts history and
+    Gives the run, the records that it computes, and `commit`. That cuts history and
     hands out the buffers that need no kernel, so it must be called only just before the run.
     """
     outputs, distinct = dict.fromkeys(places, realize), dict.fromkeys(places.values())
@@ -165,36 +173,23 @@ def _prepare(
     shared = {r: buffer for r in outputs if (buffer := _same_bytes(r, places[r]))}
     computed = [record for record in outputs if record not in shared]
 
-    launch, regions = None, []
+    run = None
     if computed:
         slots = {leaf: i for i, leaf in enumerate(leaves)}
         old = [_replaced_by(record) for record in computed]
         overwrites = tuple([(i, slots[leaf]) for i, leaf in enumerate(old) if leaf in slots])
         placements = _placements(leaves) if Device.several_are_open else None
         where = [places[record] for record in computed]
-        launch = find_plan(Request(order, leaves, computed, where, placements, overwrites))
-        regions = buffers_of(leaves) + launch.scalars + launch.executable.allocate()
+        plan = find_plan(Request(order, leaves, computed, where, placements, overwrites))
+        buffers: list[Any] = [leaf.buffer for leaf in leaves]
+        run = plan.function.bind(buffers, tuple([b.value for b in plan.bound]))
 
     def commit() -> None:
         history.settle(leaves + order, outputs)
         for record, buffer in shared.items():
             record.buffer = buffer
 
-    return launch, regions, computed, commit
-
-
-def buffers_of(records: Iterable[Record]) -> list[DeviceBuffer]:
-    """Of computed records, one for each of their devices."""
-    buffers: list[DeviceBuffer] = []
-    for record in records:
-        buffer: Any = record.buffer
-        if buffer.pending:
-            buffer.pending()
-        if type(buffer) is DeviceBuffer:
-            buffers.append(buffer)
-        else:
-            buffers += buffer.parts
-    return buffers
+    return run, computed, commit
 
 
 def _same_bytes(record: Record, place: Place) -> Stored | None:

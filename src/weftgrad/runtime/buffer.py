@@ -170,10 +170,11 @@ class _Allocation:
 class DeviceBuffer:
     """Bytes on a device. Unless shared, they do not change while anyone holds this object."""
 
-    __slots__ = ("__weakref__", "_allocation", "address", "pending")
+    __slots__ = ("__weakref__", "_allocation", "address", "allocator", "nbytes", "pending")
 
     def __init__(self, allocation: _Allocation) -> None:
         self._allocation, self.address = allocation, allocation.block[0]
+        self.allocator, self.nbytes = allocation.allocator, allocation.nbytes
         # Set if the run that computes it has stopped. Call it, by `wait`, before using the bytes.
         self.pending: Callable[[], None] | None = None
 
@@ -182,6 +183,7 @@ class DeviceBuffer:
             pending()
 
     def become(self, other: DeviceBuffer) -> None:
+        """Takes on the memory of another buffer of the same size and device."""
         self._allocation, self.address, self.pending = other._allocation, other.address, None
 
     @property
@@ -190,15 +192,7 @@ class DeviceBuffer:
 
     @property
     def placement(self) -> Placement:
-        return self._allocation.allocator.placement
-
-    @property
-    def allocator(self) -> Allocator:
-        return self._allocation.allocator
-
-    @property
-    def nbytes(self) -> int:
-        return self._allocation.nbytes
+        return self.allocator.placement
 
     @property
     def is_shared(self) -> bool:

@@ -1,4 +1,4 @@
-"""A Plan, compiled, scheduled and linked: give it input buffers, and it runs."""
+"""Takes a plan's programs and steps, and schedules and links them to run on any buffers."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from weftgrad.ir import watching
 from weftgrad.ir.index import Index, Var, evaluate, high, symbols_of
@@ -17,7 +17,7 @@ from weftgrad.ir.kernel.cost import Cost
 from weftgrad.ir.plan import Copy, Execute, Memory, Placement, Step
 from weftgrad.runtime import cache, profile
 from weftgrad.runtime.backend import Immediate, Link
-from weftgrad.runtime.buffer import DeviceBuffer, Mapped
+from weftgrad.runtime.buffer import Allocator, DeviceBuffer, Mapped
 from weftgrad.runtime.commands import Batch
 from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.runtime.device import Device
@@ -35,12 +35,22 @@ _timing = settings.reader(settings.PROFILE, settings.DEBUG)
 
 @dataclass(frozen=True)
 class Part:
+    """One submission: a linked batch, or a step that the host does itself."""
+
     link: Link
     timed: list[tuple[str, Step]]  # The steps that it has timestamps for, each after its queue.
 
 
+class Packer(NamedTuple):
+    """A compiled `Prepack`."""
+
+    layout: str
+    weights: Sequence[int]
+    executable: Executable
+
+
 class Executable:
-    prepare: Executable | None = None  # See `Plan.prepare`.
+    """A Plan with its kernels compiled, and its batches linked on first use. It has no buffers."""
 
     def __init__(
         self,
@@ -49,9 +59,10 @@ class Executable:
         memory: Memory,
         variables: Sequence[Var] = (),
         placements: Sequence[Placement] = (),
+        packers: Sequence[Packer] = (),
     ) -> None:
         self.programs, self.steps, self.memory = programs, steps, memory
-        self.variables, self.placements = variables, placements
+        self.variables, self.placements, self.packers = variables, placements, packers
         self.is_sharded = any(len(placement.devices) > 1 for placement in placements)
         self.overwritten = [region for region in memory.results if region < memory.inputs]
         self._backends = {name: Device[name] for name in memory.devices}
@@ -82,6 +93,23 @@ class Executable:
             return self.programs[step.kernel].cost
         return Cost(0, moved := 2 * step.accesses[0].nbytes, moved)
 
+    @cached_property
+    def parameters(self) -> list[tuple[Allocator, int]]:
+        """For each input but the prepacked ones: its device's allocator, and the bytes it needs."""
+        needed = self._bytes_accessed()
+        for _, weights, packing in self.packers:
+            for region, nbytes in zip(weights, packing._bytes_accessed(), strict=False):
+                needed[region] = max(needed[region], nbytes)
+        count = self.memory.inputs - sum(len(p.executable.memory.results) for p in self.packers)
+        return [(Device[self.memory.devices[i]].allocator, needed[i]) for i in range(count)]
+
+    def _bytes_accessed(self) -> list[int]:
+        ends = [0] * len(self.memory.devices)
+        for step in self.steps:
+            for region, offset, nbytes, _ in step.accesses:
+                ends[region] = max(ends[region], offset + nbytes)
+        return ends
+
     # ---- Linking ----
 
     def _link_all(self) -> list[Part]:
@@ -109,7 +137,7 @@ class Executable:
         steps = work.steps if timed else []
         return Part(queues.link(work, self._table), [(queue.kind, step) for queue, step in steps])
 
-    # ---- Running: `run.py` calls these, in this order ----
+    # ---- Running: these are called in this order ----
 
     def allocate(self) -> list[DeviceBuffer]:
         """The regions for results. Apart from the run, so that failing here changes nothing."""

@@ -15,7 +15,7 @@ from weftgrad.ir.target import Target
 from weftgrad.runtime import cache
 from weftgrad.runtime.copy_kernels import with_copy_kernels
 from weftgrad.runtime.device import Device
-from weftgrad.runtime.executable import Executable
+from weftgrad.runtime.executable import Executable, Packer
 from weftgrad.runtime.program import Program
 from weftgrad.runtime.programs import compile_programs, find_program
 from weftgrad.support import settings
@@ -35,27 +35,31 @@ def load_or_build(
         return executable
     with watcher.stage("lay out, order and place"):
         plan = with_copy_kernels(build())
-    parts = [(plan.steps, plan.memory), *([plan.prepare] if plan.prepare else [])]
-    compiled = [(*_compile(plan, steps, options), memory) for steps, memory in parts]
+    compiled, layouts = _compile(plan, options), [(p.layout, p.weights) for p in plan.prepacks]
     stored = {
         "parts": [
             ([p.key for p in programs], [(type(s).__name__, *s) for s in steps], astuple(memory))
             for programs, steps, memory in compiled
         ],
+        "layouts": layouts,
         "variables": [var.fields for var in plan.variables],
         "placements": plan.placements,
     }
     cache.save(key, stored)
-    watcher.linked(executable := _link(compiled, plan.variables, plan.placements))
+    watcher.linked(executable := _link(compiled, layouts, plan.variables, plan.placements))
     return executable
 
 
 def _link(
-    parts: Sequence[Compiled], variables: Sequence[Var], placements: Sequence[Placement]
+    parts: Sequence[Compiled],
+    layouts: Sequence[tuple[str, Sequence[int]]],
+    variables: Sequence[Var],
+    placements: Sequence[Placement],
 ) -> Executable:
-    executable = Executable(*parts[0], variables, placements)
-    executable.prepare = Executable(*parts[1]) if parts[1:] else None
-    return executable
+    """`parts` has the plan, then its prepacks. `layouts` has their layouts and weights."""
+    pairs = zip(layouts, parts[1:], strict=True)
+    packers = [Packer(*layout, Executable(*part)) for layout, part in pairs]
+    return Executable(*parts[0], variables, placements, packers)
 
 
 def _restore(stored: dict[str, Any]) -> Executable | None:
@@ -70,28 +74,35 @@ def _restore(stored: dict[str, Any]) -> Executable | None:
         ]
         parts.append((programs, steps, Memory(*map(tuple, memory))))
     placements = [Placement(tuple(devices), axis) for devices, axis in stored["placements"]]
-    return _link(parts, [Var(*fields) for fields in stored["variables"]], placements)
+    variables = [Var(*fields) for fields in stored["variables"]]
+    return _link(parts, stored["layouts"], variables, placements)
 
 
-def _compile(
-    plan: Plan, steps: Sequence[Step], options: Options
-) -> tuple[list[Program], list[Step]]:
-    """Each kernel once for each kind of device that runs it, and the steps renumbered to match."""
+def _compile(plan: Plan, options: Options) -> list[Compiled]:
+    """The plan, then its prepacks. A kernel is compiled once for each kind of device it runs on."""
+    parts = [(plan.steps, plan.memory), *((p.steps, p.memory) for p in plan.prepacks)]
     first_of_kind: dict[tuple[str, Target], str] = {}
     model = {
         name: first_of_kind.setdefault((Device[name].identity, Device[name].target), name)
         for name in dict.fromkeys(plan.memory.devices)
     }
     wanted: defaultdict[str, dict[int, None]] = defaultdict(dict)
-    for step in steps:
+    for step in (step for steps, _ in parts for step in steps):
         if isinstance(step, Execute):
             wanted[model[step.device]][step.kernel] = None
-    programs: list[Program] = []
-    numbers: dict[tuple[str, int], int] = {}
+    programs: dict[tuple[str, int], Program] = {}
     for name, kernels in wanted.items():
-        numbers |= {(name, kernel): i for i, kernel in enumerate(kernels, len(programs))}
-        programs += compile_programs([plan.kernels[k] for k in kernels], Device[name], options)
-    return programs, [
-        s._replace(kernel=numbers[model[s.device], s.kernel]) if isinstance(s, Execute) else s
-        for s in steps
-    ]
+        compiled = compile_programs([plan.kernels[k] for k in kernels], Device[name], options)
+        programs |= zip([(name, kernel) for kernel in kernels], compiled, strict=True)
+
+    def with_own_programs(steps: Sequence[Step], memory: Memory) -> Compiled:
+        numbers: dict[tuple[str, int], int] = {}
+        renumbered = [
+            s._replace(kernel=numbers.setdefault((model[s.device], s.kernel), len(numbers)))
+            if isinstance(s, Execute)
+            else s
+            for s in steps
+        ]
+        return [programs[key] for key in numbers], renumbered, memory
+
+    return [with_own_programs(*part) for part in parts]

@@ -181,7 +181,8 @@ class Recording(watching.Watcher):
 
     def linked(self, executable: Any) -> None:
         current = self._current
-        for part, calls in zip((executable, executable.prepare), current.calls, strict=False):
+        parts = executable, *(packer.executable for packer in executable.packers)
+        for part, calls in zip(parts, current.calls, strict=False):
             for step, call in zip(part.steps, calls, strict=True):
                 self._sites[id(step)] = site = Site(part, step, call, self._line_of(call))
                 current.sites.append(site)

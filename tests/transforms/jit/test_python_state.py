@@ -50,7 +50,7 @@ from weftgrad import (
 )
 from weftgrad.errors import JitWarning
 from weftgrad.lazy import plans
-from weftgrad.runtime import prepared
+from weftgrad.runtime import prepacked
 from weftgrad.transforms.jit import guard
 
 COUNT = 0
@@ -713,7 +713,7 @@ def test_gradient_accumulation_by_a_counter_trains_and_compiles_nothing_more(mon
 def test_weights_are_packed_once_though_python_runs_each_time(monkeypatch):
     layer, log, runs = nn.Linear(64, 64), [], []
     f = TinyJit(lambda x: log.append(1) or layer(x))
-    monkeypatch.setattr(prepared, "run", lambda *a, run=prepared.run: runs.append(run(*a)))
+    monkeypatch.setattr(prepacked, "run", lambda *a, run=prepacked.run: runs.append(run(*a)))
     Tensor.realize(layer.weight, layer.bias)
     with pytest.warns(JitWarning):
         for _ in range(16):

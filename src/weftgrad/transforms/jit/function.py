@@ -14,6 +14,7 @@ import copy
 import functools
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import MethodType
@@ -25,9 +26,8 @@ from weftgrad.lazy.storage import Cell
 from weftgrad.lazy.tracing import current
 from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.device import LOCK
-from weftgrad.runtime.executable import Executable
+from weftgrad.runtime.function import CompiledFunction
 from weftgrad.runtime.interrupts import deferred_if_needed
-from weftgrad.runtime.prepared import Prepared
 from weftgrad.support import settings
 from weftgrad.tensor.tensor import Tensor
 from weftgrad.transforms.jit.activity import Activity, Obstacle
@@ -114,7 +114,8 @@ class TinyJit(Generic[R]):
         self.replays = 0  # and those of them that skipped Python.
         self._signatures: Recent[Any, _Signature] = Recent(MOST_SIGNATURES)
         self._activity = Activity()  # Of all watched traces: what the next is expected to run.
-        self._packed: Recent[Executable, Prepared] = Recent(MOST_VARIANTS)  # For traces to share.
+        # Of the last traces. They keep their prepacked weights alive for the next ones.
+        self._functions = deque[CompiledFunction](maxlen=MOST_VARIANTS)
         self._first_values: dict[weakref.ref[Cell], int] = {}
         self._is_repeatable = self._has_warned = self._waits_for_others = False
         self._tensors_made = 0  # The most in one trace.
@@ -179,7 +180,7 @@ class TinyJit(Generic[R]):
         traced.look_at_result()
         if traced.entanglement:
             return traced.finish()  # type: ignore[no-any-return]
-        capture = self._capture(traced, variant.capture.constant_inputs.__contains__)
+        capture = self._capture(traced, variant.capture.weights.__contains__)
         if capture.fingerprint() != variant.fingerprint:
             raise JitError(
                 f"{self._name} now does something else than when it was captured, though nothing "
@@ -281,9 +282,8 @@ class TinyJit(Generic[R]):
 
     def _capture(self, traced: TracedCall, is_constant: Callable[[Cell], bool]) -> Capture:
         capture = traced.capture(is_constant)
-        if prepare := capture.launch and capture.launch.executable.prepare:
-            known = self._packed.get(prepare)
-            capture.prepared = known or self._packed.put(prepare, Prepared(prepare))
+        if (plan := capture.compiled.plan) and plan.function.executable.packers:
+            self._functions.append(plan.function)
         return capture
 
     def _first_replay(

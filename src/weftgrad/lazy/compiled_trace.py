@@ -1,0 +1,203 @@
+"""Takes the records that a trace made, and gives a function from cells to computed records.
+
+This is what the JIT and the ONNX runner share on top of CompiledFunction: which of a graph's leaves
+are inputs, where each call finds their buffers, and what autograd is told about the results.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from weftgrad.ir.graph.primitives import Detach
+from weftgrad.ir.index import Bound
+from weftgrad.ir.node import substitute
+from weftgrad.ir.plan import Placement
+from weftgrad.lazy import history
+from weftgrad.lazy.plans import BoundPlan, Request, find_plan
+from weftgrad.lazy.random import Draws
+from weftgrad.lazy.realize import compute, in_place, pending_graph, placement_of, run_into
+from weftgrad.lazy.record import Record
+from weftgrad.lazy.storage import Cell, Storage, ViewCell
+from weftgrad.lazy.tracing import Trace
+from weftgrad.lazy.transfers import Place, devices_of, place_of, wanted_devices
+from weftgrad.runtime.device import Device
+from weftgrad.runtime.run import Run
+
+Rebound = Mapping[Bound, Bound]  # For each bound variable of the trace, that of this call.
+
+
+class TracedGraph:
+    """The records between a trace's outputs and its leaves, with the leaves sorted by kind."""
+
+    def __init__(self, trace: Trace, outputs: Sequence[Record]) -> None:
+        def is_leaf(record: Record) -> bool:
+            if record.buffer is not None and record.serial > trace.start:
+                return True
+            cell = record.cell()
+            # An older view is followed to its Storage, which may hold other values next time.
+            is_view = isinstance(cell, ViewCell) and record.inputs
+            return (
+                record.serial < trace.start
+                and not is_view
+                and bool(record.inputs or cell or record.buffer)
+            )
+
+        self.outputs, self.draws = outputs, trace.draws
+        self.order, leaves = pending_graph(outputs, is_leaf)
+        self.storages: list[Storage] = []  # Older than the trace. Each call reads them anew.
+        self.constants: list[Record] = []  # The same in every call.
+        self.drawn: list[Record] = []  # Random state, which each call reserves anew.
+        for leaf in leaves:
+            cell = leaf.cell()
+            if trace.draws and leaf in trace.draws.places:
+                self.drawn.append(leaf)
+            elif isinstance(cell, Storage) and cell.serial < trace.start and cell.holds(leaf):
+                self.storages.append(cell)
+            else:
+                self.constants.append(leaf)
+
+
+class CompiledTrace:
+    """A traced graph as a CompiledFunction, called with cells in the place of its Storages."""
+
+    def __init__(
+        self,
+        graph: TracedGraph,
+        cells: Sequence[Cell],
+        places: Sequence[Place | None],
+        writes: tuple[tuple[int, int], ...] = (),
+        constant_inputs: tuple[int, ...] = (),
+    ) -> None:
+        """`cells` has the graph's Storages in the order that calls will use. `places` is by output.
+
+        Each of `writes` is an output and the cell whose memory it may take. The cells numbered in
+        `constant_inputs` are weights, which may be prepacked.
+        """
+        self._constants, self._drawn = graph.constants, graph.drawn
+        self._draws: Draws | None = graph.draws
+        self._placeholders = [record.placeholder for record in graph.outputs]
+        self.plan: BoundPlan | None = None  # With no outputs, there is nothing to run.
+        if graph.outputs:
+            self.plan = self._find_plan(graph, cells, places, writes, constant_inputs)
+        self._differentiable, self._sources = _gradient_paths(graph, cells, writes)
+
+    def _find_plan(
+        self,
+        graph: TracedGraph,
+        cells: Sequence[Cell],
+        given: Sequence[Place | None],
+        writes: tuple[tuple[int, int], ...],
+        constant_inputs: tuple[int, ...],
+    ) -> BoundPlan:
+        order, outputs = graph.order, graph.outputs
+        named = (place for place in (*given, *(cell.device for cell in cells)) if place)
+        usual = next(named, None) or Device.DEFAULT  # For a constant, which has no device.
+        places = [place or usual for place in given]
+        wanted = wanted_devices(order, dict(zip(outputs, places, strict=True)))
+
+        def place_for(record: Record) -> Place:
+            own = getattr(record.cell(), "device", None)
+            return own or (place_of(Placement(wanted[record])) if record in wanted else usual)
+
+        compute({record: place_for(record) for record in self._constants}, realize=False)
+        leaves = [*(cell.value for cell in cells), *self._constants, *self._drawn]
+        self._placements = placements = [
+            leaf.buffer.placement
+            if leaf.buffer and i >= len(cells)
+            else placement_of(leaf, place_for(leaf))
+            for i, leaf in enumerate(leaves)
+        ]
+        for devices in {*map(devices_of, places), *(p.devices for p in placements)}:
+            Device.open(devices)
+        return find_plan(
+            Request(order, leaves, outputs, places, placements, writes, constant_inputs)
+        )
+
+    def fingerprint(self, bounds: Sequence[Bound]) -> tuple[Any, ...]:
+        """Equal for two that compute the same. `bounds` count by position, and not by value."""
+        if self.plan is None:
+            return ()
+        bound = [bounds.index(b) if b in bounds else b for b in self.plan.bound]
+        return self.plan.meaning, bound, list(map(_digest_of_values, self._constants))
+
+    # ---- Calling: the caller holds the devices' lock, and then calls `raise_failed_check` ----
+
+    def call(self, cells: Sequence[Cell], rebound: Rebound) -> list[Record]:
+        """For a trace that writes to nothing. If it is interrupted, it leaves nothing behind."""
+        outputs, run = self.bind(cells, rebound)
+        self.note_history(cells, outputs)
+        if run:
+            run_into(outputs, run)
+        return outputs
+
+    def bind(self, cells: Sequence[Cell], rebound: Rebound) -> tuple[list[Record], Run | None]:
+        """New records, and the run that is to fill them. It changes no tensor, but may fail."""
+        placeholders = self._placeholders
+        if rebound:
+            placeholders = [substitute(x, rebound) if x.free else x for x in placeholders]
+        outputs = [*map(Record, placeholders)]
+        if (plan := self.plan) is None:
+            if self._draws:
+                self._draws.next([])
+            return outputs, None
+        buffers = self._buffers(cells)
+        if self._draws:
+            buffers += self._draws.next(self._drawn)
+        sizes = tuple([rebound.get(b, b).value for b in plan.bound]) if plan.bound else ()
+        return outputs, plan.function.bind(buffers, sizes)
+
+    def _buffers(self, cells: Sequence[Cell]) -> list[Any]:
+        records = [cell.value for cell in cells] + self._constants
+        if None in (buffers := [record.buffer for record in records]):
+            pairs = zip(records, self._placements, strict=False)
+            compute({x: place_of(placement) for x, placement in pairs}, realize=False)
+            buffers = [record.buffer for record in records]
+        if Device.several_are_open:  # A constant, or a tensor that was lazy, may be elsewhere.
+            buffers = [record.buffer for record in map(in_place, records, self._placements)]
+        return buffers
+
+    def note_history(
+        self, cells: Sequence[Cell], outputs: Sequence[Record], others: Sequence[Any] = ()
+    ) -> history.Provenance | None:
+        """Notes the outputs' sources, and `others`, so that a gradient through them raises."""
+        if not (self._differentiable or others):
+            return None
+        sources = [cells[i].value for i in self._sources]
+        provenance = history.Provenance.after(sources, others, history.users_line(depth=5))
+        for i in self._differentiable:
+            outputs[i].provenance = provenance
+        return provenance
+
+
+def _gradient_paths(
+    graph: TracedGraph, cells: Sequence[Cell], writes: Sequence[tuple[int, int]]
+) -> tuple[list[int], list[int]]:
+    """The outputs that a gradient could flow back from, and the cells that it would reach."""
+    written = {position for _, position in writes}
+    reach = {  # A bit for each cell.
+        cell.value: 1 << i
+        for i, cell in enumerate(cells)
+        if i not in written and cell.value.dtype.is_float and cell.requires_grad is not False
+    }
+    # A weight's new value is a source too, as for a moving average that is not detached.
+    weights = {graph.outputs[o]: 1 << i for o, i in writes if cells[i].requires_grad}
+    reach |= weights
+    for record in graph.order:
+        if record.dtype.is_float and not isinstance(record.op, Detach):
+            for x in record.inputs:
+                reach[record] = reach.get(record, 0) | reach.get(x, 0)
+    outputs = [i for i, x in enumerate(graph.outputs) if reach.get(x, 0) != weights.get(x, 0)]
+    return outputs, [
+        i for i in range(len(cells)) if any(reach[graph.outputs[o]] >> i & 1 for o in outputs)
+    ]
+
+
+def _digest_of_values(record: Record) -> bytes:
+    assert record.buffer is not None
+    total = hashlib.sha256()
+    for part in record.buffer.parts:
+        part.read_into(memoryview(data := bytearray(part.nbytes)))
+        total.update(data)
+    return total.digest()

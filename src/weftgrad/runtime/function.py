@@ -1,0 +1,101 @@
+"""CompiledFunction: takes buffers and sizes, and gives buffers.
+
+Eager evaluation, the JIT and the ONNX runner all run their plans through it. They decide when to
+make one and what to pass to it. It knows nothing of tensors, records, guards or Python state.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from weftgrad.errors import DeviceError, ShapeError
+from weftgrad.runtime.buffer import DeviceBuffer, Stored
+from weftgrad.runtime.checks import Check, raise_failed_check, unread
+from weftgrad.runtime.device import LOCK
+from weftgrad.runtime.executable import Executable
+from weftgrad.runtime.interrupts import deferred_if_needed
+from weftgrad.runtime.prepacked import prepacked
+from weftgrad.runtime.run import Run
+
+
+class CompiledFunction:
+    """A compiled plan with all that it needs besides its arguments.
+
+        outputs = function(inputs, sizes)
+
+    `inputs` has a buffer for each of the graph's inputs, and `sizes` a value for each of its
+    variables. The function adds the rest: scalars that are not compiled in, prepacked weights, and
+    memory for the outputs. Arguments that would take a kernel out of bounds are refused, and an
+    index that is out of range raises IndexError after the run.
+
+    No buffer that anyone else holds ever changes. Where the plan writes in place, it writes to a
+    copy, unless the input is donated: `bind` it, drop every other reference, then advance the run.
+    """
+
+    __slots__ = ("_checks", "_leases", "_scalars", "executable")
+
+    def __init__(
+        self,
+        executable: Executable,
+        scalars: Sequence[DeviceBuffer] = (),
+        checks: Sequence[Check] = (),
+    ) -> None:
+        """`scalars` follow the caller's inputs. The plan's last results belong to `checks`."""
+        self.executable, self._scalars, self._checks = executable, scalars, checks
+
+    def __call__(self, inputs: Sequence[Stored], sizes: tuple[int, ...] = ()) -> list[Stored]:
+        """Safe in any thread. If a signal stops the run early, the outputs are `pending`."""
+        with deferred_if_needed(), LOCK:
+            run = self.bind(inputs, sizes)
+            run.advance()
+            if unread:
+                raise_failed_check()
+            return run.results()
+
+    def bind(self, inputs: Sequence[Stored], sizes: tuple[int, ...] = ()) -> Run:
+        """The first half of a call: all that may fail or take long, and that changes nothing.
+
+        A caller with state of its own to update does that between this and `Run.advance`. It must
+        hold the devices' lock throughout, and call `raise_failed_check` afterwards.
+        """
+        executable = self.executable
+        regions: list[Any] = []
+        for buffer in inputs:
+            if buffer.pending:
+                buffer.pending()
+            if isinstance(buffer, DeviceBuffer):
+                regions.append(buffer)
+            else:
+                regions += buffer.parts
+        regions += self._scalars
+        self._check_buffers(regions)
+        if sizes or executable.variables:
+            self._check_sizes(sizes)
+        if executable.packers:
+            packed, self._leases = prepacked(executable.packers, regions)
+            regions += packed
+        regions += executable.allocate()
+        return Run(executable, regions, sizes, self._checks)
+
+    def _check_buffers(self, buffers: Sequence[DeviceBuffer]) -> None:
+        parameters, own = self.executable.parameters, len(self._scalars)
+        if len(buffers) != len(parameters):
+            raise ShapeError(
+                f"this function takes {len(parameters) - own} buffers, not {len(buffers) - own}"
+            )
+        for i, (allocator, nbytes) in enumerate(parameters):
+            if (buffer := buffers[i]).allocator is not allocator:
+                raise DeviceError(
+                    f"buffer {i} must be on {allocator.device}, not on {buffer.allocator.device}"
+                )
+            if buffer.nbytes < nbytes:
+                raise ShapeError(f"buffer {i} must have {nbytes:,} bytes, not {buffer.nbytes:,}")
+
+    def _check_sizes(self, sizes: tuple[int, ...]) -> None:
+        variables = self.executable.variables
+        if len(sizes) != len(variables):
+            raise ShapeError(f"this function takes {len(variables)} sizes, not {len(sizes)}")
+        for i, var in enumerate(variables):
+            if not var.low <= sizes[i] <= var.high:
+                raise ShapeError(f"size {i} must be from {var.low} to {var.high}, not {sizes[i]}")

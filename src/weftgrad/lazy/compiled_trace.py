@@ -24,8 +24,15 @@ from weftgrad.lazy.tracing import Trace
 from weftgrad.lazy.transfers import Place, devices_of, place_of, wanted_devices
 from weftgrad.runtime.device import Device
 from weftgrad.runtime.run import Run
+from weftgrad.support import settings
 
 Rebound = Mapping[Bound, Bound]  # For each bound variable of the trace, that of this call.
+
+_IRRELEVANT = "DEBUG", "CACHELEVEL", "PROFILE", "WAIT_TIMEOUT"  # No result depends on them.
+# Gives the values of the settings that a compiled trace is specific to.
+trace_settings = settings.reader(
+    *(s for s in settings.SETTINGS.values() if s.name not in _IRRELEVANT)
+)
 
 
 class TracedGraph:

@@ -74,7 +74,8 @@ def _evict_for(needed: set[Key]) -> None:
 
     One plan may pack several parts of a weight, so the limit is in multiples of what it needs.
     """
-    room = Counter(weights for _, weights in needed for _ in range(MOST_LAYOUTS - 1))
+    counts = Counter(weights for _, weights in needed)
+    room = {weights: count * (MOST_LAYOUTS - 1) for weights, count in counts.items()}
     copies = _copies.copy()
     others = [(c.last_use, k) for k, c in copies.items() if k[1] in room and k not in needed]
     for _, key in sorted(others, reverse=True):

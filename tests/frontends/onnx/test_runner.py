@@ -1,17 +1,20 @@
 """Calls of a model: inputs, dynamic shapes, control flow, functions, and the JIT."""
 
 import gc
+import platform
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from onnx_support import assert_matches, model_of, normal, reference, runner_of
 
-from weftgrad import GlobalCounters, Tensor, TinyJit, dtypes
-from weftgrad.errors import DTypeError, ShapeError
+from weftgrad import Context, GlobalCounters, Tensor, TinyJit, dtypes, grad
+from weftgrad.errors import DTypeError, GradientError, ShapeError
 from weftgrad.frontends.onnx.interpreter import Interpreter
-from weftgrad.frontends.onnx.replay import STEADY_CALLS
+from weftgrad.lazy import plans
+from weftgrad.runtime import prepacked
 from weftgrad.runtime.executable import Executable
 
 LINEAR = "(float[n, 32] x) => (float[n, 16] y) { y = MatMul(x, w) }"
@@ -21,7 +24,7 @@ LINEAR = "(float[n, 32] x) => (float[n, 16] y) { y = MatMul(x, w) }"
 def walks(monkeypatch):
     """Has an item for each time that Python goes through a model."""
     made, start = [], Interpreter.__init__
-    monkeypatch.setattr(Interpreter, "__init__", lambda *given: made.append(start(*given)))
+    monkeypatch.setattr(Interpreter, "__init__", lambda *a, **k: made.append(start(*a, **k)))
     return made
 
 
@@ -124,7 +127,7 @@ def test_it_moves_to_another_device(device):
     assert {y.device for y in runner(inputs).values()} == {device}
 
 
-# ---- The JIT ----
+# ---- Compiled calls ----
 
 RESHAPING = """(float[n, m, 32] x) => (float[k, 16] y) {
     shape = Shape(x)
@@ -153,29 +156,100 @@ def test_changing_dimensions_are_each_replayed(walks):
     assert not walks
 
 
-def test_many_shapes_give_no_warning_and_share_one_packed_copy():
-    weights = normal(512, 512)
-    runner = runner_of(model_of("(float[n, 512] x) => (y) { y = MatMul(x, w) }", w=weights))
+WIDE = "(float[n, 512] x) => (y) { y = MatMul(x, w) }"
+
+
+def test_the_second_call_neither_walks_nor_compiles(walks, monkeypatch):
+    runner = runner_of(model := model_of(RESHAPING, w=normal(32, 16)))
+    runner({"x": normal(7, 2, 32)})
+    monkeypatch.setattr(plans, "_compile", None)
+    assert_matches(runner, model, {"x": normal(7, 2, 32, seed=1)})
+    assert len(walks) == 1
+
+
+@pytest.mark.parametrize(
+    "rows, limit, copies",
+    [(range(60, 204, 12), 9, 1), (range(16, 28), 1, 1), (range(16, 28), 3, 3)],
+    ids=["one layout", "ragged, one kept", "ragged"],
+)
+@Context(CPU_ISA="sse2" if platform.machine() == "x86_64" else "native")
+def test_memory_does_not_grow_with_the_number_of_shapes(rows, limit, copies, monkeypatch):
+    """With few registers, ragged numbers of rows get tiles of several widths."""
+    monkeypatch.setattr(prepacked, "MOST_LAYOUTS", limit)
+    runner = runner_of(model_of(WIDE, w=(weights := normal(512, 512))))
     gc.collect()
     before = GlobalCounters.mem_used
-    for n in range(16, 28):
-        for _ in range(STEADY_CALLS + 3):
-            y = runner({"x": normal(n, 512)})["y"]
-        np.testing.assert_allclose(y.numpy(), normal(n, 512) @ weights, atol=1e-3)
-    assert 0.9 < (GlobalCounters.mem_used - before) / weights.nbytes < 1.5
+    for n in (*rows, *rows):
+        y = runner({"x": normal(n, 512)})["y"].numpy()
+        np.testing.assert_allclose(y, normal(n, 512) @ weights, atol=1e-3)
+    assert 0.9 < (GlobalCounters.mem_used - before) / weights.nbytes < copies + 0.5
+    del runner
+    assert GlobalCounters.mem_used < before
 
 
-def test_the_shapes_in_steady_use_pack_no_weights(kernels):
-    runner = runner_of(
-        model_of("(float[n, 512] x) => (y) { y = MatMul(x, w) }", w=normal(512, 512))
-    )
-    for n in 128, 256:
-        packs = []
-        for _ in range(STEADY_CALLS + 3):
-            kernels.clear()
-            runner({"x": normal(n, 512)})
-            packs.append(any("pack_b" in name for name in kernels))
-        assert any(packs) and not packs[-1]
+def test_shapes_that_alternate_pack_no_weights(kernels):
+    runner, packs = runner_of(model_of(WIDE, w=normal(512, 512))), []
+    for n in (128, 256, 17) * 3:
+        kernels.clear()
+        runner({"x": normal(n, 512)})
+        packs.append(any("pack_b" in name for name in kernels))
+    assert packs[0] and not any(packs[3:])
+
+
+def test_every_shape_sees_a_write_to_a_weight():
+    runner = runner_of(model_of(WIDE, w=(weights := normal(512, 512))))
+    weight = runner._graph.constants["w"]
+    for factor in 1, 2, 4:
+        for n in 128, 256:
+            y = runner({"x": normal(n, 512)})["y"].numpy()
+            np.testing.assert_allclose(y, normal(n, 512) @ weights * factor, atol=1e-3)
+        weight.assign(weight * 2)
+
+
+def test_a_call_does_not_depend_on_where_the_first_inputs_came_from():
+    runner = runner_of(model_of("(float[3] a, float[3] b, float[3] c) => (y) { y = Sub(a, b) }"))
+    ones, x = Tensor.ones(3), Tensor([1.0, 2.0, 3.0, 4.0])
+    for a, b in (ones, ones), (x[1:], ones), (ones * 5, x[:3]):
+        y = runner({"a": a, "b": b, "c": ones})["y"]
+        assert y.tolist() == (a - b).tolist()
+
+
+def test_settings_count_from_the_next_call(walks):
+    runner = runner_of(model_of("(float[3] x, int64[1] i) => (y) { y = Gather(x, i) }"))
+    inputs = {"x": normal(3), "i": [3]}
+    for _ in range(2):
+        with Context(CHECK=0):
+            assert runner(inputs)["y"].tolist() == [0]
+        with pytest.raises(IndexError, match=r"index 3 is out of bounds.* at Gather node 'y'"):
+            runner(inputs)
+    assert len(walks) == 2
+    with Context(JIT=0):
+        assert [runner(inputs | {"i": [0]})["y"].item() for _ in range(3)] == [normal(3)[0]] * 3
+    assert len(walks) == 5
+
+
+def test_a_gradient_is_right_or_raises():
+    runner = runner_of(model_of(LINEAR, w=(w := normal(32, 16))))
+    for _ in range(3):
+        x, plain = Tensor(normal(2, 32), requires_grad=True), Tensor(normal(2, 32))
+        runner({"x": x * 2})["y"].sum().backward()
+        np.testing.assert_allclose(x.grad.numpy(), [2 * w.sum(1)] * 2, atol=1e-4)
+        (got,) = runner({"x": x})["y"].sum().gradient(x)
+        np.testing.assert_allclose(got.numpy(), [w.sum(1)] * 2, atol=1e-4)
+        got = grad(lambda x: runner({"x": x})["y"].sum())(plain)
+        np.testing.assert_allclose(got.numpy(), [w.sum(1)] * 2, atol=1e-4)
+        with pytest.raises(GradientError, match=r"test_runner\.py"):
+            runner({"x": plain})["y"].sum().gradient(plain)
+
+
+def test_threads_share_a_runner():
+    runner = runner_of(model := model_of(RESHAPING, w=normal(32, 16)))
+
+    def work(i):
+        assert_matches(runner, model, {"x": normal(1 + i % 3, 2, 32, seed=i)})
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(40)))
 
 
 def test_values_that_decide_shapes_are_read_on_every_call():

@@ -17,17 +17,26 @@ from weftgrad.frontends.onnx.values import Array, Value, dense, describe, dtype_
 from weftgrad.lazy.tracing import current
 from weftgrad.tensor import Tensor
 
-# The JIT unrolls loops. Beyond this many turns in all, compiling would outlast what it saves.
+# A trace unrolls loops. Beyond this many iterations in all, compiling would outlast what it saves.
 MOST_UNROLLED = 256
 
 
+class NotReplayableError(Exception):
+    """Ends a trace that needs a tensor's values, or that would unroll more than it may."""
+
+
 class Interpreter:
-    def __init__(self, device: str, debug: int = 0) -> None:
-        self.device, self.debug = device, debug
+    """One evaluation of a model. Operators see it as their `run`."""
+
+    def __init__(
+        self, device: str, debug: int = 0, is_tracing: bool = False, unrolls: bool = True
+    ) -> None:
+        """With `is_tracing`, it raises NotReplayableError where it would clear `is_replayable`."""
+        self.device, self.debug, self._is_tracing = device, debug, is_tracing
         # Whether any inputs of the same shapes would make it record the same operations.
         self.is_replayable = True
         self.where: list[Node] = []  # The nodes that are running. An error leaves them here.
-        self._turns = 0
+        self._turns_left = MOST_UNROLLED if unrolls else 0
         self._scope: Mapping[str, Value] = {}
 
     def tensor(self, value: Value) -> Tensor:
@@ -43,18 +52,24 @@ class Interpreter:
         value = dense(value)
         if isinstance(value, np.ndarray):
             return value
-        self.is_replayable = False
+        self._rule_out_replay()
         return value.numpy()
 
+    def _rule_out_replay(self) -> None:
+        if self._is_tracing:
+            raise NotReplayableError
+        self.is_replayable = False
+
     def can_unroll(self, turns: int) -> bool:
-        """Whether a capture of the whole model has room for so many more turns of a loop."""
-        self.is_replayable &= self._turns + turns <= MOST_UNROLLED
+        """Whether a trace of the whole model has room for so many more iterations of a loop."""
+        if turns > self._turns_left:
+            self._rule_out_replay()
         return self.is_replayable
 
     def end_turn(self, *state: Value) -> None:
-        """Computes what a loop carries on, so that all turns share one small plan."""
-        self._turns += 1
-        self.is_replayable &= self._turns <= MOST_UNROLLED
+        """Computes the loop-carried values, so that all iterations share one small plan."""
+        self.can_unroll(1)
+        self._turns_left -= 1
         if tensors := tensors_in(list(state)):
             Tensor.realize(*tensors)
 

@@ -8,17 +8,13 @@ from typing import Any
 
 from weftgrad.ir.index import Bound, Index, Var
 from weftgrad.ir.node import Node
+from weftgrad.lazy.compiled_trace import trace_settings
 from weftgrad.lazy.plans import unbind
 from weftgrad.lazy.transfers import known_axis
-from weftgrad.support import settings
 from weftgrad.tensor.arguments import value_of
 from weftgrad.tensor.tensor import Tensor
 from weftgrad.transforms.jit.guard import is_scalar
 
-_UNGUARDED = "DEBUG", "CACHELEVEL", "PROFILE", "WAIT_TIMEOUT"  # No result depends on them.
-_guarded_settings = settings.reader(
-    *(s for s in settings.SETTINGS.values() if s.name not in _UNGUARDED)
-)
 _PRIVATE = {"_cell", *(name for name in dir(Tensor) if name.startswith("_"))}
 
 
@@ -54,7 +50,7 @@ class Arguments:
         self.numbers: dict[int, int] = {}  # Of each tensor, by its id.
         self._variables: dict[Node, Var] = {}
         described = map(self._describe, (*args, kwargs) if kwargs else args)
-        self.key = _guarded_settings(), len(args), *described
+        self.key = trace_settings(), len(args), *described
         self.bounds: list[Bound] = list(self._variables)  # type: ignore[arg-type]
 
     def _describe(self, item: Any) -> Any:

@@ -31,7 +31,7 @@ def generated_kernels(tensor, target):
     """The kernels that would compute `tensor` on `target`, before lowering."""
     order, leaves = pending_graph([tensor._value])
     graph = graph_of(Request(order, leaves, [tensor._value], ["any"], None))
-    return compile_graph(graph, {"any": target}).kernels
+    return compile_graph(graph, {"any": target}, Options(verify=True)).kernels
 
 
 def run_kernel(kernel, **arguments):

@@ -46,7 +46,14 @@ def test_the_table_and_the_trace(tmp_path):
     assert row.endswith("script.py:7  return (x @ w).relu()")
     assert re.search(r"script.py:12  w.shard", done.stdout)
     assert re.search(r" 2 .*script.py:11 ", done.stdout)
-    for stage in ("rewrite the graph", "shard", "fuse", "templates", "render", "device's compiler"):
+    for stage in (
+        "canonicalize",
+        "shard",
+        "fuse_kernels",
+        "templates",
+        "render",
+        "device's compiler",
+    ):
         assert re.search(rf"\d ms  (the )?{stage}", done.stdout)
 
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]

@@ -94,6 +94,17 @@ def test_the_rules_of_the_graph_and_the_lines_of_gradients(page):
     assert find(page, "//mark#kernel", "loss = ").text.endswith("loss = (hidden @ w).sum()")
 
 
+def test_a_plan_shows_its_graph_after_each_pass(page):
+    choose_plan(page, 1)
+    assert "mul(%" in find(page, "#stage", "= input(0)").text
+    page.find_element("name", "canonicalize").click()
+    find(page, "#stage", "drop_identity_operand")
+    page.find_element("name", "lower_convolutions").click()
+    find(page, "#stage", "This pass changed nothing.")
+    page.find_element("name", "fuse_kernels").click()
+    find(page, "#stage", "fold(add")
+
+
 def test_machine_code_for_amd_is_a_graph_of_blocks(page):
     choose_plan(page, 2)
     find(page, ".node", "reduce").click()

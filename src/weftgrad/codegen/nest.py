@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import StrEnum, auto
 from typing import Any, TypeVar
 
-from weftgrad.ir.attention import Part
+from weftgrad.ir.attention import Argument, Part
 from weftgrad.ir.coordinates import flatten
 from weftgrad.ir.dtype import DType
 from weftgrad.ir.expr import Expr, Op, effort
@@ -81,9 +81,21 @@ class Attend(Expr):
     part: Part
     scale: float
     causal: bool
+    has_modifier: bool = False  # Then the bias is a function of the score, which is Argument 0.
+    zero_if_masked: bool = True
 
     def infer(self) -> None:
         self.derive(dtype=self.operands[0].dtype, shape=())
+
+    def biased(self, score: Expr, bias: Expr) -> Expr:
+        """What the softmax is taken of, given the scaled product and the bias at that place."""
+        if self.has_modifier:
+            return substitute(bias, {Argument(0, score.dtype): score})
+        return score + bias
+
+    def divisor(self, row_sum: Expr) -> Expr:
+        """The sum is 0 only for a query whose scores are all -inf."""
+        return row_sum.eq(0).where(1, row_sum) if self.zero_if_masked else row_sum
 
 
 @ir_node

@@ -1,1 +1,1 @@
-"""Internal. Takes a graph and gives a Plan. `pipeline.py` shows the stages in order."""
+"""Internal. Takes a graph and gives a Plan. Start with the table of passes in `pipeline.py`."""

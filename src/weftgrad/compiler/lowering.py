@@ -1,5 +1,7 @@
 """Takes a tensor node and coordinates, and gives the scalar expression for that element.
 
+    relu(permute(x) + y) at (i, j)   ->   relu(x[8*j + i] + y[4*i + j])
+
 Coordinates are passed down through views and elementwise operations until they reach a buffer,
 where they become a load. Padding adds a condition on the way, which masks the loads below it.
 """
@@ -59,6 +61,8 @@ def _masked(condition: Expr, value: Expr, otherwise: Expr) -> Expr:
 
 
 class Lowering:
+    """Turns nodes into scalar expressions: a load for one in `buffers`, and others inlined."""
+
     def __init__(self, buffers: Mapping[Expr, Buffer], layout: Layout) -> None:
         self.buffers, self.layout = buffers, layout
         self._known: dict[tuple[Expr, Shape, Expr], Expr] = {}
@@ -166,12 +170,15 @@ class Lowering:
     def attend(self, result: Result, batch: Shape, five: Shape) -> Store:
         node = result.operation
         assert isinstance(node, Attention)
-        operands = tuple(
-            self.read(x, shape_of(letters, batch, five)).cast(widened(x.dtype))
+        read = [
+            self.read(x, shape_of(letters, batch, five))
             for x, letters in zip(node.operands, node.operand_letters, strict=True)
-        )
-        part = node.parts[result.number]
-        value = Attend(operands, part, node.scale, node.causal).cast(result.dtype)
+        ]
+        if node.modifier:
+            read[3:] = [node.modifier.bound(read[3:])]
+        operands, part = tuple(x.cast(widened(x.dtype)) for x in read), node.parts[result.number]
+        options = node.scale, node.causal, node.modifier is not None, node.zero_if_masked
+        value = Attend(operands, part, *options).cast(result.dtype)
         return self.store(result, shape_of(part.letters, batch, five), value)
 
     def write(self, node: Update | Scatter, at: Shape) -> Store:

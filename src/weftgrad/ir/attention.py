@@ -10,7 +10,14 @@ from collections.abc import Sequence
 from enum import StrEnum, auto
 from typing import TypeVar
 
+from weftgrad.ir.dtype import DType
+from weftgrad.ir.expr import Expr
+from weftgrad.ir.node import Node, ir_node, substitute
+
 T = TypeVar("T")
+
+# Fewer would leave most lanes of the fused kernel idle, and their scores take little memory.
+FEWEST_FUSED_QUERIES = 8
 
 LETTERS = "gijde"
 OPERANDS = {
@@ -28,7 +35,7 @@ OPERANDS = {
 class Part(StrEnum):
     OUTPUT = auto()
     # A weight is exp(score - row_max) / row_sum. Joined into one logarithm, the two would round to
-    # the row_max alone for a query whose keys are all masked with a huge number.
+    # row_max alone for a query whose keys are all masked with a huge number.
     ROW_MAX = auto()  # Each query's largest score, or 0 if it sees no key.
     ROW_SUM = auto()  # 1 if it sees no key.
     Q_GRADIENT = auto()
@@ -43,3 +50,25 @@ class Part(StrEnum):
 def shape_of(letters: str, batch: Sequence[T], five: Sequence[T]) -> tuple[T, ...]:
     """Picks sizes, or coordinates, for a tensor from those of all five LETTERS."""
     return (*batch, *(five[LETTERS.index(letter)] for letter in letters))
+
+
+@ir_node
+class Argument(Expr):
+    """A parameter of a ScoreModifier. Number 0 is the score, scale * q . k."""
+
+    number: int
+    dtype: DType
+
+    def infer(self) -> None:
+        self.derive(shape=())
+
+
+@ir_node
+class ScoreModifier(Node):
+    """A scalar function that is applied to each score, in place of adding a bias."""
+
+    body: Expr
+
+    def bound(self, extras: Sequence[Expr]) -> Expr:
+        """With values for Arguments 1, 2 and so on. Only the score is then left open."""
+        return substitute(self.body, {Argument(i, x.dtype): x for i, x in enumerate(extras, 1)})

@@ -1,7 +1,7 @@
-"""Lets a tool see the compiler and the runtime at work. They tell `watcher` what they do.
+"""Instrumentation hooks: the compiler and the runtime tell `watcher` what they do.
 
-The usual watcher ignores it all, and nothing tells it anything for each operation or each run. The
-one that listens is in `viz/recording.py`.
+The default watcher ignores it all, and no hook is called for each operation or each run. The one
+that listens is in `viz/recording.py`.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 from weftgrad.ir.expr import Expr
-from weftgrad.ir.kernel.statements import Buffer, Kernel
+from weftgrad.ir.kernel.statements import Kernel
 
 T = TypeVar("T")
 
@@ -35,16 +35,14 @@ class Watcher:
     def replaced(self, pairs: Iterable[tuple[Any, Any]]) -> None:
         """A pass over the graph has turned each node into another."""
 
-    def partitioned(
-        self, nodes: Iterable[Expr], stored: Mapping[Expr, str], buffers: Mapping[Expr, Buffer]
-    ) -> None:
-        """The final graph, inputs first. Of the nodes with a buffer: why they have one, and it."""
+    def after_graph_pass(self, name: str, module: Any) -> None:
+        """With the Module that the pass has made."""
 
     def kept_apart(self, node: Expr, member: Expr, reason: str) -> None:
         """The node could not join the kernel that computes `member`."""
 
-    def placed(self, calls: Sequence[Any]) -> None:
-        """The call that each step of a plan comes from, or None. Again for its `prepare` part."""
+    def placed(self, ops: Sequence[Any]) -> None:
+        """The FusedOp that each step of a plan comes from, or None. Again for each Prepack."""
 
     def needs(self, key: str) -> bool:
         """Whether it must see this program being compiled, even if a cache has it."""

@@ -21,7 +21,8 @@ from weftgrad.errors import GradientError, TransformError
 from weftgrad.ir import watching
 from weftgrad.ir.dtype import float32
 from weftgrad.ir.expr import Const, Expr
-from weftgrad.ir.graph.primitives import Checked, Detach, Graph, Identity, Slot
+from weftgrad.ir.graph.graph import Graph
+from weftgrad.ir.graph.primitives import Checked, Detach, Identity, Slot
 from weftgrad.ir.graph.views import Slice
 from weftgrad.ir.index import Bound, Var
 from weftgrad.ir.node import N, Node, digest, postorder, substitute, walk
@@ -229,8 +230,9 @@ def _build(graph: Graph, devices: Sequence[str], options: Options) -> Plan:
     from weftgrad.runtime.search import fastest
 
     targets = {name: Device[name].target for name in devices}
+    dump = print if settings.DEBUG >= 6 else None
     if not (settings.BEAM and options.optimize):
-        return compile_graph(graph, targets, options.optimize)
+        return compile_graph(graph, targets, options, dump=dump)
     owners = {target: name for name, target in targets.items()}
     search = cache(lambda nest, target: fastest(nest, target, owners[target], options))
-    return compile_graph(graph, targets, template=search)
+    return compile_graph(graph, targets, options, search, dump)

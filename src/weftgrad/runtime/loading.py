@@ -33,7 +33,7 @@ def load_or_build(
     is_wanted = not (settings.DEBUG >= 5 or watcher.is_on or settings.IGNORE_BEAM_CACHE)
     if is_wanted and (stored := cache.load(key)) is not None and (executable := _restore(stored)):
         return executable
-    with watcher.stage("lay out, order and place"):
+    with watcher.stage("compile the graph"):
         plan = with_copy_kernels(build())
     compiled, layouts = _compile(plan, options), [(p.layout, p.weights) for p in plan.prepacks]
     stored = {

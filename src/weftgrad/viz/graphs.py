@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from weftgrad.ir.expr import Const, Expr
 from weftgrad.ir.graph.primitives import Slot
+from weftgrad.ir.graph.printer import operation_of, type_of
 from weftgrad.ir.graph.views import View
 from weftgrad.runtime.program import Code
 from weftgrad.viz.layout import arrange
@@ -22,8 +24,8 @@ _JOINED_ANOTHER = "it has joined the kernel of another of its inputs"
 def _label(node: Expr) -> str:
     if isinstance(node, Slot):
         return f"input {node.number}"
-    kind, detail = type(node).__name__.lower(), getattr(node, "combiner", None)
-    return str(getattr(node, "op", None) or (f"{kind} {detail}" if detail else kind))
+    combiner = getattr(node, "combiner", None)
+    return f"{operation_of(node)} {combiner}" if combiner else operation_of(node)
 
 
 def tensor_graph(
@@ -32,7 +34,7 @@ def tensor_graph(
     """Views and constants cost nothing, so they are listed with their readers and not drawn."""
     sites: dict[Expr, Site] = {}
     for site in plan.sites:
-        for member in site.call.members if site.call else ():
+        for member in site.op.members if site.op else ():
             if member not in sites or site.seconds > sites[member].seconds:  # Not its packing.
                 sites[member] = site
     turns = {site: turn for turn, site in enumerate(plan.sites)}
@@ -61,9 +63,9 @@ def tensor_graph(
         facts: dict[str, Any] = {"node": numbers[source], "views": views[::-1]}
         target = computed_for.get(reader, reader)
         before, after = sites.get(source), sites.get(target)
-        if before and before.call and after and before.call is not after.call:
-            reasons = (plan.obstacles.get((target, member)) for member in before.call.members)
-            is_joined = after.call and after.call.members[0] is not target
+        if before and before.op and after and before.op is not after.op:
+            reasons = (plan.obstacles.get((target, member)) for member in before.op.members)
+            is_joined = after.op and after.op.members[0] is not target
             otherwise = _JOINED_ANOTHER if is_joined else "it has a kernel to itself"
             facts["boundary"] = next(filter(None, reasons), otherwise)
         return facts
@@ -74,7 +76,7 @@ def tensor_graph(
         nodes.append(
             {
                 "label": _label(node),
-                "type": f"{node.dtype.name}{list(node.shape)}",
+                "type": type_of(node),
                 "site": site_number[owner] if owner else None,
                 "line": line_number(plan.lines.get(node)),
                 "stored": _why_stored(plan, node, owner),
@@ -86,14 +88,15 @@ def tensor_graph(
     }
     for facts, place in zip(nodes, arrange([NODE_SIZE] * len(nodes), list(edges)), strict=True):
         facts["at"] = place
-    return {"nodes": nodes, "rules": plan.rules, "sites": [site_number[s] for s in plan.sites]}
+    rules = sum((version.rules for version in plan.passes), Counter[str]())
+    return {"nodes": nodes, "rules": rules, "sites": [site_number[s] for s in plan.sites]}
 
 
 def _why_stored(plan: Compilation, node: Expr, site: Site | None) -> str | None:
     """None if it never reaches memory, as when all its readers have joined its kernel."""
-    if node not in plan.stored or not (site and site.call):
+    if node not in plan.stored or not (site and site.op):
         return plan.stored.get(node)
-    return plan.stored[node] if plan.buffers[node] in site.call.writes else None
+    return plan.stored[node] if plan.buffers[node] in site.op.writes else None
 
 
 def block_graph(code: Code) -> list[dict[str, Any]] | None:

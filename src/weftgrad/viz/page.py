@@ -16,12 +16,13 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+from weftgrad.compiler.printer import print_module
 from weftgrad.ir.kernel.printer import print_kernel
 from weftgrad.runtime.program import Program
 from weftgrad.support.atomic import replacing
 from weftgrad.viz.graphs import block_graph, tensor_graph
 from weftgrad.viz.lines import Line
-from weftgrad.viz.recording import Recording, Site
+from weftgrad.viz.recording import Compilation, Recording, Site
 
 CONTEXT_LINES = 6  # Of Python, on each side of a line.
 _ASSETS = Path(__file__).with_name("assets")
@@ -41,6 +42,15 @@ def _program(recording: Recording, program: Program) -> str:
         last = kernel
     code = program.code
     return _packed({"passes": passes, "source": code.source, "blocks": block_graph(code)})
+
+
+def _graph_passes(plan: Compilation) -> str:
+    passes, last = list[dict[str, Any]](), None
+    for name, module, rules in plan.passes:
+        text = print_module(module)
+        passes.append({"name": name, "rules": rules, "text": None if text == last else text})
+        last = text
+    return _packed(passes)
 
 
 def _line(line: Line) -> dict[str, Any]:
@@ -87,7 +97,10 @@ def _data(recording: Recording, title: str) -> dict[str, Any]:
     return {
         "title": title,
         "sites": list(map(describe, sites)),
-        "plans": [{"sites": graph.pop("sites"), "graph": _packed(graph)} for graph in graphs],
+        "plans": [
+            {"sites": graph.pop("sites"), "graph": _packed(graph), "passes": _graph_passes(plan)}
+            for graph, plan in zip(graphs, recording.compilations, strict=True)
+        ],
         "programs": [_program(recording, program) for program in programs.values()],
         "lines": [_line(line) for line in lines if line],
         "history": _packed(

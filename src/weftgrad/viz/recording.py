@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from weftgrad.compiler.fusion import FusedOp
+from weftgrad.compiler.module import FusedOp, Module, Stage
 from weftgrad.ir import watching
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.graph.analysis import is_anchor
@@ -30,11 +30,19 @@ from weftgrad.viz.lines import Line, Lines
 MOST_EVENTS = 200_000  # Later runs still count in the totals.
 
 
-class Version(NamedTuple):
+class KernelVersion(NamedTuple):
     """A kernel after a pass, and the rules that fired in that."""
 
     name: str
     kernel: Kernel
+    rules: Counter[str]
+
+
+class GraphVersion(NamedTuple):
+    """The same for a graph pass."""
+
+    name: str
+    module: Module
     rules: Counter[str]
 
 
@@ -51,7 +59,7 @@ class Site:
 
     executable: Executable
     step: Step
-    call: FusedOp | None
+    op: FusedOp | None
     line: Line | None
     seconds: float = 0.0
     runs: Counter[tuple[int, ...]] = field(default_factory=Counter)  # By the variables' values.
@@ -89,8 +97,8 @@ class Compilation:
     stored: Mapping[Expr, str] = field(default_factory=dict)
     buffers: Mapping[Expr, Buffer] = field(default_factory=dict)
     obstacles: dict[tuple[Expr, Expr], str] = field(default_factory=dict)
-    rules: Counter[str] = field(default_factory=Counter)
-    calls: list[Sequence[FusedOp | None]] = field(default_factory=list)
+    passes: list[GraphVersion] = field(default_factory=list)
+    ops: list[Sequence[FusedOp | None]] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
 
 
@@ -102,19 +110,21 @@ class _Nesting(threading.local):
 
 
 class Recording(watching.Watcher):
+    """All that was compiled and run since `listen`."""
+
     is_on = True
 
     def __init__(self) -> None:
         self.start, self.lines = time.monotonic(), Lines()
         self.compilations: list[Compilation] = []
-        self.versions: dict[str, list[Version]] = {}  # By a program's key.
+        self.versions: dict[str, list[KernelVersion]] = {}  # By a program's key.
         self.stage_seconds: defaultdict[str, float] = defaultdict(float)  # Without inner stages.
         self.spans: list[Span] = []
         self.events: list[Event] = []
         self.memory: defaultdict[str, list[tuple[float, int]]] = defaultdict(list)
         self.events_left_out = 0
         self._current, self._nesting = Compilation(), _Nesting()
-        self._versions: list[Version] = []
+        self._versions: list[KernelVersion] = []
         self._sites: dict[int, Site] = {}  # By the identity of their step.
         self._unsorted: list[tuple[Any, ...]] = []  # The arguments of `_add`, for each run.
         self._unsorted_events = 0
@@ -154,45 +164,46 @@ class Recording(watching.Watcher):
     def replaced(self, pairs: Iterable[tuple[Any, Any]]) -> None:
         self.lines.follow(pairs)
 
-    def partitioned(
-        self, nodes: Iterable[Expr], stored: Mapping[Expr, str], buffers: Mapping[Expr, Buffer]
-    ) -> None:
+    def after_graph_pass(self, name: str, module: Module) -> None:
         current = self._current
-        current.buffers = buffers
-        current.nodes, current.stored, current.rules = list(nodes), stored, self._nesting.fired
-        self.lines.fill_in(current.nodes)
-        current.lines = self.lines.of_node
+        fired = self._nesting.fired if module.stage <= Stage.LOWERED else Counter()
+        current.passes.append(GraphVersion(name, module, fired))
+        if module.stage is Stage.MATERIALIZED:
+            current.nodes, current.stored = list(module.graph.users), module.reasons
+            current.buffers = module.buffers
+            self.lines.fill_in(current.nodes)
+            current.lines = self.lines.of_node
 
     def kept_apart(self, node: Expr, member: Expr, reason: str) -> None:
         self._current.obstacles[node, member] = reason
 
-    def placed(self, calls: Sequence[Any]) -> None:
-        self._current.calls.append(calls)
+    def placed(self, ops: Sequence[Any]) -> None:
+        self._current.ops.append(ops)
 
     def needs(self, key: str) -> bool:
         return key not in self.versions
 
     def lowering(self, key: str, kernel: Kernel) -> None:
-        self.versions[key] = self._versions = [Version("template", kernel, Counter())]
+        self.versions[key] = self._versions = [KernelVersion("template", kernel, Counter())]
 
     def passed(self, kernel: Kernel) -> None:
         if self._versions and self._versions[0].kernel.name == kernel.name:  # Not the lifter's.
-            self._versions.append(Version(self._nesting.last, kernel, self._nesting.fired))
+            self._versions.append(KernelVersion(self._nesting.last, kernel, self._nesting.fired))
 
     def linked(self, executable: Any) -> None:
         current = self._current
         parts = executable, *(packer.executable for packer in executable.packers)
-        for part, calls in zip(parts, current.calls, strict=False):
-            for step, call in zip(part.steps, calls, strict=True):
-                self._sites[id(step)] = site = Site(part, step, call, self._line_of(call))
+        for part, ops in zip(parts, current.ops, strict=False):
+            for step, op in zip(part.steps, ops, strict=True):
+                self._sites[id(step)] = site = Site(part, step, op, self._line_of(op))
                 current.sites.append(site)
         self.compilations.append(current)
 
-    def _line_of(self, call: FusedOp | None) -> Line | None:
+    def _line_of(self, op: FusedOp | None) -> Line | None:
         """That of the anchor, which does most of the work, or else of the first member."""
-        if call is None or not call.members:
+        if op is None or not op.members:
             return None
-        return self._current.lines.get(max(call.members, key=is_anchor))
+        return self._current.lines.get(max(op.members, key=is_anchor))
 
     # ---- Running ----
 

@@ -6,15 +6,14 @@ row whose length is symbolic is padded to its upper bound.
 
 from __future__ import annotations
 
-from weftgrad.compiler.rewrites import sliced
+from weftgrad.compiler.module import Devices
 from weftgrad.ir.dtype import widened
 from weftgrad.ir.expr import Expr, Op
 from weftgrad.ir.graph.exchanges import Exchange, Pattern
 from weftgrad.ir.graph.primitives import Reduce
-from weftgrad.ir.graph.views import Pad, Permute, Reshape, with_axis
+from weftgrad.ir.graph.views import Pad, Permute, Reshape, sliced, with_axis
 from weftgrad.ir.index import Shape, high, prod
 
-Devices = tuple[str, ...]
 ROW_MULTIPLE = 16  # Elements. Kernels add rows in place, and a GPU needs them aligned.
 # A ring moves the fewest bytes, but takes three times as many steps as a gather and a local sum.
 SMALLEST_RING = 1 << 16  # In bytes.

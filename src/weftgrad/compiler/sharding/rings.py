@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from weftgrad.compiler.memory import ALIGNMENT
+from weftgrad.compiler.arena import ALIGNMENT
 from weftgrad.ir.graph.exchanges import Exchange, Pattern
 from weftgrad.ir.kernel.statements import Buffer
 

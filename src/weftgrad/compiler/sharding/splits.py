@@ -44,12 +44,12 @@ from weftgrad.ir.index import Shape, Size, Var, prod
 
 # How a tensor lies on the devices. An int: split along that axis. None: whole on each. An Op:
 # partial, so that the tensor is that combination of what the devices hold.
-Spread = int | Op | None
+Sharding = int | Op | None
 
 
 class Split(NamedTuple):
-    inputs: tuple[Spread, ...]  # For each of `operands`.
-    result: Spread
+    inputs: tuple[Sharding, ...]  # For each of `operands`.
+    result: Sharding
 
 
 def _region(update: Update) -> list[View]:
@@ -75,7 +75,7 @@ def splits(node: Expr, count: int) -> Iterator[Split]:
     """Those over `count` devices. Any primitive can also be done whole on each."""
     inputs, axes = operands(node), range(len(node.shape))
 
-    def along(*chosen: int | None, result: Spread) -> Split:
+    def along(*chosen: int | None, result: Sharding) -> Split:
         return Split(chosen + (None,) * (len(inputs) - len(chosen)), result)
 
     def alike(excluded: int | None = None) -> Iterator[Split]:
@@ -135,7 +135,7 @@ def splits(node: Expr, count: int) -> Iterator[Split]:
                     yield along(a, seen[-1], result=a)
 
 
-def partial_split(node: Expr, given: Sequence[Spread]) -> Split | None:
+def partial_split(node: Expr, given: Sequence[Sharding]) -> Split | None:
     """If it can wait: combining before it or after it gives the same, and nothing grows."""
     if isinstance(node, Reshape | Permute | Marker) and isinstance(given[0], Op):
         return Split(tuple(given), given[0])
@@ -158,8 +158,10 @@ def _seen_axes(update: Update, axis: int, count: int) -> list[int] | None:
     return seen
 
 
-def part_shape(shape: Shape, spread: Spread, count: int) -> Shape:
-    return with_axis(shape, spread, shape[spread] // count) if isinstance(spread, int) else shape
+def part_shape(shape: Shape, sharding: Sharding, count: int) -> Shape:
+    return (
+        with_axis(shape, sharding, shape[sharding] // count) if isinstance(sharding, int) else shape
+    )
 
 
 def localize(node: Expr, split: Split, inputs: Sequence[Expr], count: int, shard: Var) -> Expr:

@@ -1,26 +1,28 @@
-"""Takes a graph of whole tensors on several devices, and gives the graph that each device runs.
+"""SPMD partitioning: takes a graph of whole tensors, and gives the one graph that each device runs.
 
-There is one graph for all of them. Its shapes are those of one device's part, Exchanges move
-values, and a variable tells a device which part it has. So eight devices cost no more to compile
-for than two.
+    x: [8, 4], split by rows over 2 devices       x: [4, 4]
+    y = sum(x, axis=0)                       ->   y = all_reduce(sum(x, axis=0))
+
+Its shapes are those of one device's shard, Exchanges move values, and a variable tells a device
+which shard it has. So eight devices cost no more to compile for than two.
 
 1. Devices flow back from the outputs: a node is computed where it is used, up to a Transfer.
 2. Splits flow forward from the slots and Transfers: a node takes the one that moves least.
-3. Each node is built in every spread that is asked of it.
+3. Each node is built in every sharding that is asked of it.
 """
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from weftgrad.compiler.rewrites import sliced
+from weftgrad.compiler.module import Devices, Module
 from weftgrad.compiler.sharding import collectives
-from weftgrad.compiler.sharding.collectives import Devices
 from weftgrad.compiler.sharding.splits import (
+    Sharding,
     Split,
-    Spread,
     localize,
     operands,
     part_shape,
@@ -31,8 +33,9 @@ from weftgrad.ir import watching
 from weftgrad.ir.expr import Expr, Op
 from weftgrad.ir.graph.analysis import elements
 from weftgrad.ir.graph.exchanges import Across
-from weftgrad.ir.graph.primitives import Contiguous, Graph, Marker, Slot, Transfer
-from weftgrad.ir.graph.views import After, Expand, Permute, Reshape
+from weftgrad.ir.graph.graph import Graph
+from weftgrad.ir.graph.primitives import Contiguous, Marker, Slot, Transfer
+from weftgrad.ir.graph.views import After, Expand, Permute, Reshape, sliced
 from weftgrad.ir.index import Var
 from weftgrad.ir.node import postorder
 from weftgrad.ir.plan import Placement
@@ -45,33 +48,39 @@ class Placed(NamedTuple):
     devices: Devices
 
 
-Part = tuple[Placed, Spread]
+Part = tuple[Placed, Sharding]
 Recipe = tuple[Sequence[Part], Callable[..., Expr]]  # What a part is made from, and how.
 
 
-def shard_graph(graph: Graph) -> tuple[Graph, tuple[Placement, ...]]:
-    """Also gives each output's placement."""
+def shard(module: Module) -> Module:
+    """Also decides each output's placement."""
+    if len(module.targets) == 1:
+        return replace(module, placements=tuple(map(Placement, module.graph.destinations)))
+    graph = module.graph
     choices = _Choices(graph)
     placements = choices.placements()
-    builder = _Builder(choices)
+    builder = _Partitioner(choices)
     roots = [
         (root, placement.axis) for root, placement in zip(choices.roots, placements, strict=True)
     ]
     outputs = builder.build(roots)
     slots = tuple(map(builder.own_slot, graph.slots, graph.placements))
     overwrites = tuple((o, s) for o, s in graph.overwrites if placements[o] == graph.placements[s])
-    return graph.replace(outputs=outputs, slots=slots, overwrites=overwrites), placements
+    graph = graph.replace(outputs=outputs, slots=slots, overwrites=overwrites)
+    return replace(module, graph=graph, placements=placements)
 
 
 def output_placements(graph: Graph) -> tuple[Placement, ...]:
     return _Choices(graph).placements()
 
 
-def _axis_of(spread: Spread) -> int | None:
-    return spread if isinstance(spread, int) else None
+def _axis_of(sharding: Sharding) -> int | None:
+    return sharding if isinstance(sharding, int) else None
 
 
 class _Choices:
+    """Sharding propagation: the split of each node, on each set of devices that needs it."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.roots = list(map(Placed, graph.outputs, graph.destinations))
@@ -89,7 +98,7 @@ class _Choices:
                 self.generated.add(item)
 
     def placements(self) -> tuple[Placement, ...]:
-        return tuple(Placement(root.devices, _axis_of(self.spread(root))) for root in self.roots)
+        return tuple(Placement(root.devices, _axis_of(self.sharding(root))) for root in self.roots)
 
     def home(self, node: Expr) -> Placement | None:
         """Where a node has to be, if it cannot be computed just anywhere."""
@@ -107,19 +116,19 @@ class _Choices:
             return [Placed(node.source, node.origin)]
         return [Placed(x, devices) for x in operands(node)]
 
-    def spread(self, item: Placed) -> Spread:
+    def sharding(self, item: Placed) -> Sharding:
         """A partial result is handed on only to a single user, lest it be combined twice."""
-        spread = self.split[item].result
-        return None if isinstance(spread, Op) and self.users[item] > 1 else spread
+        sharding = self.split[item].result
+        return None if isinstance(sharding, Op) and self.users[item] > 1 else sharding
 
     def _choose(self, item: Placed, below: Sequence[Placed]) -> Split:
-        (node, devices), given = item, [self.spread(x) for x in below]
+        (node, devices), given = item, [self.sharding(x) for x in below]
         whole = Split((None,) * len(below), None)
         if home := self.home(node):
             return whole._replace(result=home.axis) if home.devices == devices else whole
         if isinstance(node, After):
             return Split((_axis_of(given[0]), self.split[below[1]].result), _axis_of(given[0]))
-        if not any(isinstance(spread, int) for spread in given):
+        if not any(isinstance(sharding, int) for sharding in given):
             return partial_split(node, given) or whole
 
         def moved(split: Split) -> float:
@@ -147,7 +156,9 @@ def _is_free_view(node: Expr) -> bool:
     )
 
 
-class _Builder:
+class _Partitioner:
+    """Builds one device's graph from the choices, and reshards wherever two of them disagree."""
+
     def __init__(self, choices: _Choices) -> None:
         self._choices = choices
         self._shards: dict[Devices, Var] = {}
@@ -174,7 +185,7 @@ class _Builder:
             devices, Var(f"shard{len(self._shards)}", 0, len(devices) - 1)
         )
 
-    def _recipe(self, item: Placed, wanted: Spread) -> Recipe:
+    def _recipe(self, item: Placed, wanted: Sharding) -> Recipe:
         choices, (node, devices) = self._choices, item
         below, own, home = choices.below(item), choices.split[item], choices.home(node)
         if home and home.devices != devices:
@@ -197,8 +208,8 @@ class _Builder:
         parts = list(zip(self._choices.below(item), split.inputs, strict=True))
         return parts, lambda *inputs: localize(item.node, split, inputs, count, shard)
 
-    def _direct(self, item: Placed, wanted: Spread) -> Split | None:
-        """A way to make this spread from the node's operands, where that beats converting it.
+    def _direct(self, item: Placed, wanted: Sharding) -> Split | None:
+        """A way to make this sharding from the node's operands, where that beats converting it.
 
         A device then draws only its own random numbers, and a gather serves all views of a weight.
         """
@@ -220,7 +231,7 @@ class _Builder:
         if axis is None:
             assert has is not None
             return [(item, has)], lambda x: collectives.all_reduce(x, has, devices)
-        if has and self._choices.spread(item) and collectives.is_worth_a_ring(item.node, has):
+        if has and self._choices.sharding(item) and collectives.is_worth_a_ring(item.node, has):
             return [(item, has)], lambda x: collectives.reduce_scatter(x, axis, devices)
         return [(item, None)], lambda x: self._own_part(x, axis, devices)
 
@@ -231,7 +242,7 @@ class _Builder:
         return sliced(x, axis, self._shard(devices) * size, size)
 
     def _moving(self, source: Placed, devices: Devices, axis: int | None) -> Recipe:
-        has, origin = _axis_of(self._choices.spread(source)), source.devices
+        has, origin = _axis_of(self._choices.sharding(source)), source.devices
         if origin == devices:
             return [(source, axis)], lambda x: x
         if has is not None:

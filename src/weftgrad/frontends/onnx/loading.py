@@ -13,7 +13,6 @@ from weftgrad.errors import FormatError
 from weftgrad.formats.input import InputFile
 from weftgrad.frontends.onnx.graph import Graph, Node, ValueSpec
 from weftgrad.frontends.onnx.operators import OPERATORS
-from weftgrad.frontends.onnx.patterns import fuse_attention
 from weftgrad.frontends.onnx.values import (
     CODES,
     DTYPES,
@@ -132,7 +131,7 @@ class _Loader:
         for name in graph.outputs:
             if name not in known:
                 raise self.fault(f"it is inconsistent: nothing gives the output {name!r}")
-        return fuse_attention(graph)
+        return graph
 
     def spec(self, proto: Any) -> ValueSpec:
         match kind := proto.WhichOneof("value"):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.graph.custom import CustomGradient
 from weftgrad.ir.graph.exchanges import Communication
@@ -11,19 +9,8 @@ from weftgrad.ir.graph.primitives import Argsort, Contract, Overlap, Recurrence,
 from weftgrad.ir.graph.results import Result
 from weftgrad.ir.graph.views import After, Reshape
 from weftgrad.ir.index import high, prod
-from weftgrad.ir.node import postorder
 
 Sweep = Scan | Recurrence | Argsort  # These work along one axis, and keep it.
-Users = dict[Expr, list[Expr]]
-
-
-def users_of(outputs: Iterable[Expr]) -> Users:
-    """Every node, in topological order, with the nodes that read it."""
-    users: Users = {node: [] for node in postorder(outputs, lambda node: node.inputs)}
-    for node in users:
-        for operand in dict.fromkeys(node.inputs):
-            users[operand].append(node)
-    return users
 
 
 def elements(node: Expr) -> int:

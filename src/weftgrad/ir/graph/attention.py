@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import ClassVar
 
 from weftgrad.errors import ShapeError
-from weftgrad.ir.attention import OPERANDS, Part, shape_of
+from weftgrad.ir.attention import OPERANDS, Part, ScoreModifier, shape_of
 from weftgrad.ir.dtype import widened
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.graph.results import MultiResult
@@ -24,6 +24,8 @@ class Attention(MultiResult):
     operands: tuple[Expr, ...]
     scale: float
     causal: bool  # Query i sees the keys up to i.
+    modifier: ScoreModifier | None = None  # Then its arguments take the bias's place as operands.
+    zero_if_masked: bool = True  # A query whose scores are all -inf gives zeros, and not NaN.
 
     def infer(self) -> None:
         (batch, sizes), dtype = self.extents, self.operands[0].dtype
@@ -40,7 +42,10 @@ class Attention(MultiResult):
 
     @property
     def operand_letters(self) -> list[str]:
-        return list(OPERANDS.values())[: len(self.operands)]
+        letters = list(OPERANDS.values())
+        if self.modifier:
+            letters[3:] = [OPERANDS["bias"]] * len(self.operands)
+        return letters[: len(self.operands)]
 
     @property
     def extents(self) -> tuple[Shape, Shape]:
@@ -58,6 +63,8 @@ class AttentionForward(Attention):
     operands: tuple[Expr, ...]
     scale: float
     causal: bool
+    modifier: ScoreModifier | None = None
+    zero_if_masked: bool = True
 
 
 @ir_node

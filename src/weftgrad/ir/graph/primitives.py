@@ -8,8 +8,8 @@ from weftgrad.errors import ShapeError
 from weftgrad.ir.dtype import DType, int32, int64
 from weftgrad.ir.expr import Expr, Op, common_dtype, common_shape
 from weftgrad.ir.graph.views import with_axis
-from weftgrad.ir.index import Shape, Size, Var, add, high
-from weftgrad.ir.node import Node, ir_node, walk
+from weftgrad.ir.index import Shape, Size, add, high
+from weftgrad.ir.node import ir_node
 from weftgrad.ir.plan import Placement
 
 # ---- Leaves ----
@@ -303,25 +303,3 @@ def _differ_outside(a: Shape, b: Shape, axis: int) -> bool:
 def _check_index(tensor: Expr, index: Expr, axis: int) -> None:
     if len(tensor.shape) != len(index.shape) or _differ_outside(tensor.shape, index.shape, axis):
         raise ShapeError(f"indices {index.shape} do not fit {tensor.shape} outside axis {axis}")
-
-
-@ir_node
-class Graph(Node):
-    """What the compiler takes. Equal graphs are one object, and share one plan."""
-
-    outputs: tuple[Expr, ...]
-    slots: tuple[Slot, ...]
-    variables: tuple[Var, ...]
-    # (output, slot): the output is the slot's next value, and must end up in the slot's memory.
-    overwrites: tuple[tuple[int, int], ...]
-    placements: tuple[Placement, ...]  # Of each slot.
-    destinations: tuple[tuple[str, ...], ...]  # The devices of each output.
-    constant_inputs: tuple[int, ...] = ()  # The slots that seldom change from one run to the next.
-
-    @property
-    def devices(self) -> list[str]:
-        groups = [*self.destinations, *(placement.devices for placement in self.placements)]
-        for node in walk(*self.outputs):
-            if isinstance(node, Transfer):
-                groups += (node.origin, node.destination)
-        return list(dict.fromkeys(name for group in groups for name in group))

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from weftgrad.errors import ShapeError
 from weftgrad.ir.coordinates import reshape_coordinates
-from weftgrad.ir.expr import Expr, all_of, common_dtype, within
+from weftgrad.ir.dtype import int64
+from weftgrad.ir.expr import Expr, IndexValue, all_of, common_dtype, within
 from weftgrad.ir.index import Shape, Size, low, maximum, prod
 from weftgrad.ir.node import ir_node
 
@@ -157,3 +158,7 @@ class After(View):
 
     def locate(self, at: Shape) -> Shape:
         return at
+
+
+def sliced(x: Expr, axis: int, start: Size, count: Size, step: int = 1) -> Expr:
+    return Slice(x, IndexValue.make(start, int64), axis, count, step)

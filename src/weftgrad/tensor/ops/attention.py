@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from weftgrad.errors import DTypeError, ShapeError
+from weftgrad.ir.attention import FEWEST_FUSED_QUERIES
 from weftgrad.ir.dtype import bool_, widened
 from weftgrad.ir.index import Shape, high
 from weftgrad.lazy.attention import attend, einsum, scores_of, softmax
@@ -17,9 +18,6 @@ from weftgrad.tensor.promotion import as_float, concrete, promote
 
 if TYPE_CHECKING:
     from weftgrad.tensor.tensor import Tensor
-
-# Fewer would leave most lanes of the fused kernel idle, and their scores take little memory.
-FEWEST_FUSED_QUERIES = 8
 
 
 class AttentionMixin:

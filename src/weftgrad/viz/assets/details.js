@@ -40,6 +40,7 @@ function figures(site) {
   return `${site.device}, ${times}, ${rate(site.ops)} GFLOP/s, ${rate(site.bytes)} GB/s`;
 }
 
+// A tab for each pass, over a kernel or over a plan's graph.
 function stages(program) {
   const shown = html("div", { id: "stage" }), actions = {};
   const show = (...parts) => shown.replaceChildren(...parts);
@@ -47,7 +48,7 @@ function stages(program) {
     const body = text === null ? html("p", {}, "This pass changed nothing.") : html("pre", {}, text);
     actions[name] = () => show(rulesFired(rules), body);
   }
-  actions.source = () => show(html("pre", {}, program.source));
+  if (program.source) actions.source = () => show(html("pre", {}, program.source));
   if (program.blocks) {
     actions["machine code"] = () => {
       show(blockGraph(program.blocks));
@@ -67,10 +68,11 @@ async function kernelDetails(number) {
     program && stages(program));
 }
 
-function planDetails(graph) {
+function planDetails(graph, passes) {
   return html("section", {},
     html("h2", {}, `${graph.nodes.length} operations`),
     html("p", {}, "A colour is a kernel. A box with a dark edge is written to memory, and a " +
       "dashed line is a value that passes between kernels. Click a box to see why."),
-    rulesFired(graph.rules));
+    rulesFired(graph.rules),
+    stages({ passes }));
 }

@@ -70,9 +70,10 @@ async function chooseSite(site) {
 }
 
 async function choosePlan(plan) {
-  Object.assign(state, { plan, site: null, node: null, graph: await unpack(data.plans[plan].graph) });
+  const [graph, passes] = await Promise.all([data.plans[plan].graph, data.plans[plan].passes].map((x) => unpack(x)));
+  Object.assign(state, { plan, site: null, node: null, graph });
   byId("plans").value = plan;
-  byId("details").replaceChildren(planDetails(state.graph));
+  byId("details").replaceChildren(planDetails(graph, passes));
   showList();
   if (state.view === "Graph") await showView("Graph");
 }

@@ -94,7 +94,7 @@ class _Attention:
     def score(self, place: Place, first: Size, start: Size, key: Size, lanes: Size) -> Expr:
         """One key's scores, biased and masked."""
         bias = self.operand("bias", place | {self.j: start + key})
-        score = self.scores.at(key, lanes) + self.per_query(bias, first, lanes)
+        score = self.attend.biased(self.scores.at(key, lanes), self.per_query(bias, first, lanes))
         return (
             less(first + lanes, start + key).where(-math.inf, score)
             if self.attend.causal
@@ -140,7 +140,7 @@ class _Attention:
                     )
 
             with row_sums.vectors() as lanes:  # A query that sees no key gives zeros.
-                row_sums.put(0, lanes, row_sums.at(0, lanes).eq(0).where(1, row_sums.at(0, lanes)))
+                row_sums.put(0, lanes, self.attend.divisor(row_sums.at(0, lanes)))
                 found = {
                     Part.ROW_MAX: finite_max(row_maxes.at(0, lanes)),
                     Part.ROW_SUM: row_sums.at(0, lanes),

@@ -126,7 +126,8 @@ class _Blocks:
         if self.attend.causal:
             counts.append(less(at[self.j] - 1, at[self.i]))
         place = place | {axis: minimum(i, axis.extent - 1) for axis, i in at.items()}
-        score = cell.sums * self.attend.scale + substitute(self.operands["bias"], place)
+        bias = substitute(self.operands["bias"], place)
+        score = self.attend.biased(cell.sums * self.attend.scale, bias)
         return score, all_of(*counts), place
 
     def product(self, store: Store) -> Kernel:
@@ -207,7 +208,7 @@ class _Blocks:
         parts = zip(layout, row_maxes, row_sums, strict=True)
         rescaled = [t * (p - Load(row_peaks, c.row)).apply(Op.EXP) for c, p, t in parts]
         whole = of_rows(Op.ADD, rescaled)
-        found = {Part.ROW_MAX: top, Part.ROW_SUM: whole.eq(0).where(1, whole)}
+        found = {Part.ROW_MAX: top, Part.ROW_SUM: self.attend.divisor(whole)}
         with b.if_(less(row, self.size) & less(self.first + row, self.i.extent)):
             for part, value in found.items():
                 kept = self.operands[part]

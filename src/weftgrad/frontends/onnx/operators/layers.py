@@ -5,15 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 from weftgrad.errors import FormatError
 from weftgrad.frontends.onnx.graph import Node
 from weftgrad.frontends.onnx.operators.table import Run, along, axis_of, counting, operator, wide
-from weftgrad.frontends.onnx.patterns import FUSED_ATTENTION
-from weftgrad.frontends.onnx.values import Value, from_code
+from weftgrad.frontends.onnx.values import from_code
 from weftgrad.tensor import Tensor
-from weftgrad.tensor.arguments import broadcasts_to
 
 
 @operator("MatMul")
@@ -148,35 +144,6 @@ def local_response_normalization(
 
 
 # ---- Attention. What the fused kernel cannot do is left to the node's definition. ----
-
-
-@operator(FUSED_ATTENTION)
-def fused_attention(
-    q: Tensor,
-    keys: Tensor,
-    v: Tensor,
-    mask: Tensor | None = None,
-    scale: Value = None,
-    *,
-    axis: int,
-    divides: bool,
-) -> Any:
-    """`keys` are transposed, as the first MatMul took them."""
-    rank, operands = q.ndim, (q, keys, v) if mask is None else (q, keys, v, mask)
-    if rank < 2 or axis not in (-1, rank - 1) or any(x.dtype is not q.dtype for x in operands):
-        return NotImplemented
-    if any(x.ndim != rank or x.shape[:-2] != q.shape[:-2] or not x.numel() for x in (q, keys, v)):
-        return NotImplemented
-    if mask is not None and not broadcasts_to(mask.shape, (*q.shape[:-1], keys.shape[-1])):
-        return NotImplemented
-    factor = 1.0
-    if scale is not None:
-        if not isinstance(scale, np.ndarray) or scale.size != 1 or scale.ndim > rank:
-            return NotImplemented
-        if not 0 < scale.item() < math.inf:
-            return NotImplemented
-        factor = 1 / scale.item() if divides else scale.item()
-    return q.scaled_dot_product_attention(keys.transpose(-1, -2), v, mask, scale=factor)
 
 
 @operator("Attention")

@@ -130,7 +130,7 @@ class _Forward(Blocks):
     ) -> None:
         b, p, lane = self.b, self.p, self.crew.lane
         whole = self.across_quad(Expr.__add__, row_sum)
-        b.assign(row_sum, whole.eq(0).where(1, whole))
+        b.assign(row_sum, p.attend.divisor(whole))
         b.assign(output, output * by_row(1 / row_sum, output))
         store = p.stores[Part.OUTPUT]
         epilogue.store([store], find(Attend, store)[0], output, p.i, p.e, place)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import against_torch, normal
 
-from weftgrad.compiler.memory import ALIGNMENT, pack
+from weftgrad.compiler.arena import ALIGNMENT, pack
 from weftgrad.runtime.buffer import Arena
 
 

@@ -11,29 +11,29 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from weftgrad.codegen.nest import Anchor, Axes, Nest, is_contiguous, points, position
-from weftgrad.compiler.fusion import FusedOp
+from weftgrad.compiler.module import FusedOp, Module
 from weftgrad.ir.index import Axis
 from weftgrad.ir.kernel.statements import Buffer, Load, Store
 from weftgrad.ir.node import Node, find, substitute
 
 
-def save_reads_before_writes(calls: Sequence[FusedOp], kept: Collection[Buffer]) -> list[FusedOp]:
-    """`kept` has the buffers that must keep their values, which no write can be done in."""
-    calls, result, numbers = list(calls), list[FusedOp](), itertools.count()
-    writer = {buffer: i for i, call in enumerate(calls) for buffer in call.writes}
+def save_overwritten_reads(module: Module) -> Module:
+    # These must keep their values, so no write can be done in them anyway.
+    kept = {*module.inputs, *module.outputs} - {*module.overwrites.values()}
+    ops, result, numbers = list(module.ops), list[FusedOp](), itertools.count()
+    writer = {buffer: i for i, op in enumerate(ops) for buffer in op.writes}
     readers: defaultdict[Buffer, list[int]] = defaultdict(list)
-    for i, call in enumerate(calls):
-        for buffer in call.reads:
+    for i, op in enumerate(ops):
+        for buffer in op.reads:
             readers[buffer].append(i)
 
-    for i in range(len(calls)):
-        for new, old in calls[i].bases.items():
-            late = {j: _loads_in_the_way(calls[j], old, new) for j in readers[old] if j >= i}
-            if old in kept or not all(_takes_other_loads(calls[j], old, new) for j in late):
+    for i in range(len(ops)):
+        for new, old in ops[i].bases.items():
+            late = {j: _loads_in_the_way(ops[j], old, new) for j in readers[old] if j >= i}
+            if old in kept or not all(_takes_other_loads(ops[j], old, new) for j in late):
                 continue
             loads = [load for own in late.values() for load in own]
             is_ready = all(writer.get(buffer, -1) < i for buffer in find(Buffer, *loads))
@@ -45,24 +45,24 @@ def save_reads_before_writes(calls: Sequence[FusedOp], kept: Collection[Buffer])
                     axes = _axes_of(load)
                     buffer = Buffer(f"saved{next(numbers)}", load.dtype, points(axes))
                     nest = Nest(Anchor.MAP, axes, (), (Store(buffer, position(axes), load),))
-                    result.append(FusedOp(nest, calls[j].devices))
+                    result.append(FusedOp(nest, ops[j].devices))
                     saved[load], writer[buffer] = Load(buffer, position(axes)), i - 1
-                calls[j] = replace(calls[j], nest=substitute(calls[j].nest, saved))
-        result.append(calls[i])
-    return result
+                ops[j] = replace(ops[j], nest=substitute(ops[j].nest, saved))
+        result.append(ops[i])
+    return replace(module, ops=result)
 
 
-def _takes_other_loads(call: FusedOp, old: Buffer, new: Buffer) -> bool:
+def _takes_other_loads(op: FusedOp, old: Buffer, new: Buffer) -> bool:
     """False if it needs `old` as a whole buffer."""
-    is_base = any(base is old and other is not new for other, base in call.bases.items())
-    return not (is_base or call.communication or call.nest.anchor is Anchor.CUSTOM)
+    is_base = any(base is old and other is not new for other, base in op.bases.items())
+    return not (is_base or op.communication or op.nest.anchor is Anchor.CUSTOM)
 
 
-def _loads_in_the_way(call: FusedOp, old: Buffer, new: Buffer) -> list[Load]:
+def _loads_in_the_way(op: FusedOp, old: Buffer, new: Buffer) -> list[Load]:
     """All loads of `old`, except where a map reads just the element that it replaces."""
-    stores = call.nest.stores if call.nest.anchor is Anchor.MAP else ()
+    stores = op.nest.stores if op.nest.anchor is Anchor.MAP else ()
     replaced = {store.offset for store in stores if store.buffer is new}
-    return [load for load in call.loads if load.buffer is old and load.offset not in replaced]
+    return [load for load in op.loads if load.buffer is old and load.offset not in replaced]
 
 
 def _axes_of(load: Load) -> Axes:

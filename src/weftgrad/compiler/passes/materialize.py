@@ -1,4 +1,8 @@
-"""Decides which nodes are computed once and given a buffer. All others are inlined where used.
+"""Materialisation: decides which nodes are computed once, into a buffer. The rest are inlined.
+
+    a = exp(v)                     a: stored, since each element is read 64 times
+    b = expand(a) * x        ->    b: inlined into the sum
+    y = sum(b, axis=1)             y: stored, since a reduction needs loops of its own
 
 This errs towards a buffer: if the writer and all its readers later end up in one kernel, the
 buffer disappears again.
@@ -7,8 +11,9 @@ buffer disappears again.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from weftgrad.compiler.module import Module
 from weftgrad.ir.dtype import uint8
 from weftgrad.ir.expr import Elementwise, Expr, effort
 from weftgrad.ir.graph.analysis import elements, is_anchor, values_read
@@ -23,6 +28,7 @@ from weftgrad.ir.graph.primitives import (
 )
 from weftgrad.ir.graph.results import MultiResult
 from weftgrad.ir.graph.views import Expand, Unfold, View
+from weftgrad.ir.kernel.statements import Buffer
 
 LOAD_EFFORT = 2
 CHEAP_TO_REPEAT = 5  # Less effort than this is redone for every element of a broadcast.
@@ -33,6 +39,20 @@ PATTERN_DEPTH = 10
 MOST_PATTERNS = 2500
 LARGEST_SMALL = 1 << 18
 INPUT = "it is an input"
+
+
+def materialize(module: Module) -> Module:
+    graph = module.graph
+    optimize = module.optimize and _is_worth_fusing(graph.users)
+    reasons = _choose_stored(graph.users, set(graph.outputs), optimize)
+    return with_buffers(replace(module, optimize=optimize), reasons)
+
+
+def with_buffers(module: Module, reasons: Mapping[Expr, str]) -> Module:
+    """Gives each input a buffer, and then each of these nodes."""
+    reasons = dict.fromkeys(module.graph.slots, INPUT) | dict(reasons)
+    buffers = {x: Buffer(f"n{i}", x.dtype, elements(x)) for i, x in enumerate(reasons)}
+    return replace(module, buffers=buffers, reasons=reasons)
 
 
 @dataclass
@@ -78,7 +98,7 @@ def _uses(users: Mapping[Expr, Sequence[Expr]]) -> dict[Expr, _Use]:
     return uses
 
 
-def choose_stored(
+def _choose_stored(
     users: Mapping[Expr, Sequence[Expr]], outputs: Collection[Expr], fuse: bool
 ) -> dict[Expr, str]:
     """The nodes that get a buffer, and why. Each is after its inputs, as it is in `users`."""
@@ -137,11 +157,11 @@ def _reason_to_store(node: Expr, whole: _Inlined, use: _Use, fuse: bool) -> str 
     if use.contracted and whole.follows_anchor:
         return "a product reads it, and it is best computed once, by the kernel before"
     if use.count > 1 and whole.effort >= CHEAP_TO_SHARE * (2 if use.only_folded else 1):
-        return "it has several readers, and is too dear to compute for each"
+        return "it has several readers, and is too expensive to compute for each"
     return None if fuse else "fusion is off"
 
 
-def is_worth_fusing(nodes: Iterable[Expr]) -> bool:
+def _is_worth_fusing(nodes: Iterable[Expr]) -> bool:
     """False for a long graph of small tensors that does not repeat itself, as a model's layers do.
 
     Fusing would give thousands of different kernels, each of which takes far longer to compile

@@ -1,9 +1,16 @@
-"""Graph rewrites: remove what does nothing, and bring operations to the forms that fusion knows."""
+"""Canonicalisation: removes what does nothing, and brings the rest to the forms that fusion knows.
+
+    reshape(reshape(detach(x * 1)))     ->   reshape(x)
+    sum(expand(a) * expand(b), axis)    ->   contract(a, b)
+    concat(a, b)                        ->   update(update(empty, first half, a), second half, b)
+
+Each rule keeps every bit of the result, except that a contraction may sum in another order.
+"""
 
 from __future__ import annotations
 
-from weftgrad.ir.dtype import int64
-from weftgrad.ir.expr import Binary, Const, Expr, IndexValue, Op, identity_of
+from weftgrad.compiler.module import Module
+from weftgrad.ir.expr import Binary, Const, Expr, Op, identity_of
 from weftgrad.ir.graph.analysis import bytes_of
 from weftgrad.ir.graph.custom import CustomKernel
 from weftgrad.ir.graph.exchanges import Communication
@@ -24,19 +31,16 @@ from weftgrad.ir.graph.primitives import (
     Write,
 )
 from weftgrad.ir.graph.results import is_result_of
-from weftgrad.ir.graph.views import Expand, Pad, Permute, Reshape, Slice, View
+from weftgrad.ir.graph.views import Expand, Pad, Permute, Reshape, Slice, View, sliced
 from weftgrad.ir.index import Shape, Size, high, prod
 from weftgrad.ir.rewrite import RuleSet, rule
+from weftgrad.ir.simplify import SIMPLIFY
 
 SPARSE = 8  # A scatter that writes less than one element in so many is better done one by one.
 
 
 def filled(scalar: Expr, shape: Shape) -> Expr:
     return Expand(Reshape(scalar, (1,) * len(shape)), shape)
-
-
-def sliced(x: Expr, axis: int, start: Size, count: Size, step: int = 1) -> Expr:
-    return Slice(x, IndexValue.make(start, int64), axis, count, step)
 
 
 def _is_stored(node: Expr) -> bool:
@@ -184,7 +188,7 @@ def store_arguments(node: CustomKernel) -> Expr | None:
     return node.replace(operands=tuple(map(_in_memory, node.operands)))
 
 
-GRAPH_RULES = RuleSet(
+_GRAPH_RULES = RuleSet(
     drop_empty_tensors,
     drop_marker,
     drop_view_of_everything,
@@ -198,3 +202,8 @@ GRAPH_RULES = RuleSet(
     store_what_is_sent,
     store_arguments,
 )
+CANONICAL_RULES = _GRAPH_RULES + SIMPLIFY
+
+
+def canonicalize(module: Module) -> Module:
+    return module.rewritten(CANONICAL_RULES)

@@ -1,4 +1,8 @@
-"""Picks the kernels that only rearrange weights, to be run again only when those change."""
+"""Weight prepacking: picks the kernels that read only constant inputs, to run when those change.
+
+each run: t = pack(w); y = x @ t   ->   when w changes: t = pack(w)
+                                        each run:       y = x @ t
+"""
 
 from __future__ import annotations
 
@@ -7,56 +11,46 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 
 from weftgrad.codegen.nest import Anchor
-from weftgrad.compiler.fusion import FusedOp
+from weftgrad.compiler.module import FusedOp
 from weftgrad.ir.kernel.statements import Buffer, Kernel
 from weftgrad.ir.node import Symbol, digest, substitute, walk
 from weftgrad.ir.plan import Execute, Memory, Step
 
-# What is prepared is a second copy of the weights. For a large model, memory matters more.
+# What is prepacked is a second copy of the weights. For a large model, memory matters more.
 MOST_BYTES = 256 << 20
 PACKED_BYTES = 8  # For each weight, at worst: a float32, and room for Winograd's 16 values in 9.
 
 
-class Preparation:
+class Prepacking:
+    """Knows which buffers are constant so far, and how many more bytes may be kept."""
+
     def __init__(self, constant_inputs: Collection[Buffer], excluded: Collection[Buffer]) -> None:
         """`excluded` has the buffers that each run must write anew."""
-        self._constant_inputs, self._excluded, self._room = (
-            set(constant_inputs),
-            excluded,
-            MOST_BYTES,
-        )
+        self._constant, self._excluded, self._room = set(constant_inputs), excluded, MOST_BYTES
         self.made: set[Buffer] = set()
 
-    def worth_packing(self, call: FusedOp) -> list[Buffer]:
+    def worth_packing(self, op: FusedOp) -> list[Buffer]:
         """What a contraction's template may count on being packed ahead of time."""
-        if not self._constant_inputs or call.nest.anchor is not Anchor.CONTRACT:
+        if not self._constant or op.nest.anchor is not Anchor.CONTRACT:
             return []
-        constant_inputs = [buffer for buffer in call.reads if buffer in self._constant_inputs]
-        return (
-            constant_inputs
-            if PACKED_BYTES * sum(b.size for b in constant_inputs) <= self._room
-            else []
-        )
+        weights = [buffer for buffer in op.reads if buffer in self._constant]
+        return weights if PACKED_BYTES * sum(b.size for b in weights) <= self._room else []
 
-    def takes(self, call: FusedOp, kernel: Kernel, buffers: Sequence[Buffer]) -> bool:
+    def takes(self, op: FusedOp, kernel: Kernel, buffers: Sequence[Buffer]) -> bool:
         """Given what each of the kernel's arguments is part of."""
-        if not self._constant_inputs or kernel.variables:
+        if not self._constant or kernel.variables:
             return False
         pairs = list(zip(kernel.arguments, buffers, strict=True))
         reads = {buffer for argument, buffer in pairs if argument not in kernel.writes}
         writes = {buffer for argument, buffer in pairs if argument in kernel.writes}
-        is_packing = call.nest.anchor is Anchor.CONTRACT and writes.isdisjoint(call.writes)
+        is_packing = op.nest.anchor is Anchor.CONTRACT and writes.isdisjoint(op.writes)
         nbytes = sum(buffer.nbytes for buffer in writes)
-        if not (is_packing or call.nest.anchor is Anchor.MAP) or nbytes > self._room:
+        if not (is_packing or op.nest.anchor is Anchor.MAP) or nbytes > self._room:
             return False
-        if (
-            not reads
-            or not reads <= self._constant_inputs
-            or any(b in self._excluded for b in writes)
-        ):
+        if not reads or not reads <= self._constant or any(b in self._excluded for b in writes):
             return False
         self._room -= nbytes
-        self._constant_inputs |= writes
+        self._constant |= writes
         self.made |= writes
         return True
 

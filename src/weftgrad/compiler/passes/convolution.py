@@ -1,8 +1,11 @@
-"""Rewrites a contraction with windows as a plain one over an Unfold view of the image.
+"""Convolution lowering: an implicit im2col. Windows become an Unfold view, under a plain product.
+
+    y[o, p] = sum(x[c, 2*p + t - 1] * w[o, c, t])   ->   u = unfold(contiguous(pad(x)), 3, step=2)
+                                                         y[o, p] = sum(u[c, p, t] * w[o, c, t])
 
 The view is never stored: the contraction's inner loop reads the image through it. Only padding is
 copied, which leaves that loop free of masks. The gradient of the weights has the same form as the
-convolution. The gradient of the image is first turned into a convolution.
+convolution. The gradient of the image, a transposed convolution, is first made an ordinary one.
 """
 
 from __future__ import annotations
@@ -13,11 +16,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from weftgrad.compiler.rewrites import sliced
+from weftgrad.compiler.module import Module
+from weftgrad.compiler.passes.canonicalize import CANONICAL_RULES
 from weftgrad.ir.dtype import widened
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.graph.primitives import Contiguous, Contract, Window
-from weftgrad.ir.graph.views import Pad, Permute, Reshape, Unfold, View, with_axis
+from weftgrad.ir.graph.views import Pad, Permute, Reshape, Unfold, View, sliced, with_axis
 from weftgrad.ir.index import Size, ceil_div, high, maximum
 from weftgrad.ir.rewrite import RuleSet, rule
 
@@ -44,7 +48,7 @@ def _swapped(node: Contract) -> Contract:
 
 @rule(Contract)
 def widen_convolution(node: Contract) -> Expr | None:
-    """For a core, which reads the image in its inner loop and cannot afford to convert it there."""
+    """For a CPU, which reads the image in its inner loop and cannot afford to convert it there."""
     if not node.windows or (wide := widened(node.dtype)) is node.dtype:
         return None
     return node.with_inputs(x.cast(wide) for x in node.inputs).cast(node.dtype)
@@ -174,4 +178,12 @@ def _interleave(phased: Expr, node: Contract, windows: Sequence[Window]) -> Expr
     return phased
 
 
-CONVOLUTION_RULES = RuleSet(split_dilated_taps, convolve_into_image, unfold_image)
+_RULES = CANONICAL_RULES + RuleSet(split_dilated_taps, convolve_into_image, unfold_image)
+_CPU_RULES = RuleSet(widen_convolution) + _RULES
+
+
+def lower_convolutions(module: Module) -> Module:
+    if not any(isinstance(node, Contract) and node.windows for node in module.graph.users):
+        return module
+    is_gpu = all(target.threads for target in module.targets.values())
+    return module.rewritten(_RULES if is_gpu else _CPU_RULES)

@@ -1,31 +1,34 @@
-"""Takes ordered calls, and gives a Plan's steps: kernels generated, and every argument placed.
+"""Planning: runs a template on each fused op, and gives every kernel argument its place in memory.
 
-A call becomes a step on each of its devices. An Exchange becomes rounds of copies, and those are
-spread between the calls that follow and do not need them, so that copying overlaps computing.
+    t = max(x, axis=0)         column_64_8(input0[0:2048], writes arena0[0:256])
+    y = sum(x - t, axis=1) ->  row_8_64(input0[0:2048], arena0[0:256], writes output0[0:32])
+
+An op becomes a step on each of its devices. An Exchange becomes rounds of copies, and those are
+spread between the kernels that follow and do not need them, so that copying overlaps computing.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
 
 from weftgrad.codegen.nest import Anchor, Nest
-from weftgrad.codegen.templates import Generate, generate
-from weftgrad.compiler.fusion import FusedOp
-from weftgrad.compiler.memory import pack
-from weftgrad.compiler.preparation import Preparation, layout_digest
+from weftgrad.codegen.templates import generate
+from weftgrad.compiler.arena import pack
+from weftgrad.compiler.module import FusedOp, Module
+from weftgrad.compiler.prepacking import Prepacking, layout_digest
 from weftgrad.compiler.sharding.rings import Add, Move, Round, Span, rounds
 from weftgrad.ir import watching
 from weftgrad.ir.dtype import DType
 from weftgrad.ir.graph.exchanges import Across, Exchange
-from weftgrad.ir.index import Axis, Var, high, low
+from weftgrad.ir.index import Axis, high, low
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import substitute
-from weftgrad.ir.plan import SHARD, Access, Collective, Copy, Execute, Memory, Prepack, Step
+from weftgrad.ir.plan import SHARD, Access, Collective, Copy, Execute, Memory, Plan, Prepack, Step
 from weftgrad.ir.target import Target
 
 Instance = tuple[str, Buffer]  # A buffer on one device.
@@ -33,10 +36,12 @@ Placed = tuple[tuple[Step, ...], Memory]
 
 
 class Draft(NamedTuple):
+    """A step whose arguments are still buffers, and not yet places in memory."""
+
     step: Step | None  # Without its accesses. With none, it only keeps the spans' memory in use.
     spans: Sequence[Span]
     written: Sequence[bool]  # For each span.
-    call: FusedOp | None = None
+    op: FusedOp | None = None
 
 
 def _instances(drafts: Sequence[Draft]) -> dict[Instance, None]:
@@ -44,14 +49,35 @@ def _instances(drafts: Sequence[Draft]) -> dict[Instance, None]:
     return dict.fromkeys((span.device, span.buffer) for draft in drafts for span in draft.spans)
 
 
-def _generalize(call: FusedOp, alignment: int) -> tuple[Nest, dict[Buffer, tuple[Buffer, int]]]:
+def generate_plan(module: Module) -> Module:
+    graph, aliases, overwrites = module.graph, module.aliases, module.overwrites
+    inputs, outputs = module.inputs, module.outputs
+    constant = graph.constant_inputs if module.optimize and len(module.targets) == 1 else ()
+    # A buffer that is written in parts, or in another's memory, is not any one kernel's result.
+    excluded = {*outputs, *aliases, *aliases.values()}
+    planner = _Planner(module, Prepacking([inputs[slot] for slot in constant], excluded))
+    with watching.watcher.stage("templates"):
+        for op in module.ops:
+            planner.add(op)
+    given = [(name, b) for b, p in zip(inputs, graph.placements, strict=True) for name in p.devices]
+    taken = [
+        (name, overwrites.get(buffer) or aliases.get(buffer, buffer))
+        for buffer, names in zip(outputs, graph.destinations, strict=True)
+        for name in names
+    ]
+    (steps, memory), prepacks = planner.place(given, taken)
+    plan = Plan(tuple(planner.kernels), steps, memory, graph.variables, module.placements, prepacks)
+    return replace(module, plan=plan)
+
+
+def _generalize(op: FusedOp, alignment: int) -> tuple[Nest, dict[Buffer, tuple[Buffer, int]]]:
     """Numbers the buffers by first use, and cuts each down to the part that is accessed.
 
     Equal layers, and equal work on different slices, then give the same nest. Also gives, for
     each new buffer, the old one and the element of it where the new one starts.
     """
     ends: dict[Buffer, list[int]] = {}
-    accesses: list[Load | Store] = [*call.loads, *call.nest.stores]
+    accesses: list[Load | Store] = [*op.loads, *op.nest.stores]
     for access in accesses:
         ends.setdefault(access.buffer, []).extend((low(access.offset), high(access.offset)))
     parts: dict[Buffer, tuple[Buffer, int]] = {}
@@ -64,7 +90,7 @@ def _generalize(call: FusedOp, alignment: int) -> tuple[Nest, dict[Buffer, tuple
         start = parts[node.buffer][1] if isinstance(node, Load | Store) else 0
         return node.replace(offset=node.offset - start) if start else node
 
-    return substitute(call.nest, {old: new for new, (old, _) in parts.items()}, shift), parts
+    return substitute(op.nest, {old: new for new, (old, _) in parts.items()}, shift), parts
 
 
 @lru_cache(maxsize=64)
@@ -76,7 +102,7 @@ def _addition(dtype: DType, size: int, target: Target) -> Kernel:
 
 
 @dataclass(eq=False)
-class _UnderWay:
+class _InFlight:
     """An Exchange of which some rounds are left."""
 
     source: Buffer
@@ -85,71 +111,61 @@ class _UnderWay:
     last: Sequence[Move] = ()
 
 
-class Steps:
-    def __init__(
-        self,
-        homes: Mapping[Buffer, Buffer],
-        variables: Sequence[Var],
-        targets: Mapping[str, Target],
-        template: Generate,
-        preparation: Preparation,
-    ) -> None:
-        self._homes, self._targets, self._template = homes, targets, template
-        self._preparation = preparation
-        self._variables = {var: i for i, var in enumerate(variables)}
+class _Planner:
+    """Drafts the steps of one op after another. `place` comes last, as it needs live ranges."""
+
+    def __init__(self, module: Module, prepacking: Prepacking) -> None:
+        self._aliases, self._targets = module.aliases, module.targets
+        self._generate, self._prepacking = module.generate, prepacking
+        self._variables = {var: i for i, var in enumerate(module.graph.variables)}
         self.kernels: dict[Kernel, int] = {}
         self._drafts: list[Draft] = []
-        self._prepared: list[Draft] = []
-        self._under_way: list[_UnderWay] = []
+        self._prepacked: list[Draft] = []
+        self._in_flight: list[_InFlight] = []
 
-    def _home(self, buffer: Buffer) -> Buffer:
-        return self._homes.get(buffer, buffer)
+    def _memory_of(self, buffer: Buffer) -> Buffer:
+        return self._aliases.get(buffer, buffer)
 
-    def add(self, call: FusedOp) -> None:
-        reads, writes = ([*map(self._home, buffers)] for buffers in (call.reads, call.writes))
-        for exchange in list(self._under_way):
+    def add(self, op: FusedOp) -> None:
+        reads, writes = ([*map(self._memory_of, buffers)] for buffers in (op.reads, op.writes))
+        for exchange in list(self._in_flight):
             if exchange.result in (*reads, *writes) or exchange.source in writes:
                 self._finish(exchange)
-        match call.communication:
+        match op.communication:
             case Exchange() as node:
-                exchange = _UnderWay(
-                    reads[0], writes[0], rounds(node, call.reads[0], call.writes[0])
-                )
-                self._under_way.append(exchange)
+                exchange = _InFlight(reads[0], writes[0], rounds(node, op.reads[0], op.writes[0]))
+                self._in_flight.append(exchange)
                 self._advance(exchange)
             case Across(_, _, root, device):
-                spans = [
-                    Span(device, buffer, 0, buffer.size) for buffer in (*call.reads, *call.writes)
-                ]
+                spans = [Span(device, buffer, 0, buffer.size) for buffer in (*op.reads, *op.writes)]
                 step = Collective(device, (), spans[0].buffer.dtype.name, root)
-                self._drafts.append(Draft(step, spans, (False, True), call))
+                self._drafts.append(Draft(step, spans, (False, True), op))
             case _:
-                self._launch(call)
-                for exchange in list(self._under_way):
+                self._launch(op)
+                for exchange in list(self._in_flight):
                     self._advance(exchange)
 
-    def _launch(self, call: FusedOp) -> None:
-        number = len(self._drafts) + len(self._prepared)
+    def _launch(self, op: FusedOp) -> None:
+        number = len(self._drafts) + len(self._prepacked)
         by_target: defaultdict[Target, list[tuple[int, str]]] = defaultdict(list)
-        for shard, device in enumerate(call.devices):
+        for shard, device in enumerate(op.devices):
             by_target[self._targets[device]].append((shard, device))
         for target, devices in by_target.items():
-            nest, parts = _generalize(call, target.alignment)
-            if constant_inputs := self._preparation.worth_packing(call):
-                nest = nest.replace(
-                    constant_inputs=tuple(b for b in parts if parts[b][0] in constant_inputs)
-                )
-            for kernel in self._template(nest, target):
-                # What a template adds is scratch, which needs a name of its own for each call.
+            nest, parts = _generalize(op, target.alignment)
+            if weights := self._prepacking.worth_packing(op):
+                constant = tuple(b for b in parts if parts[b][0] in weights)
+                nest = nest.replace(constant_inputs=constant)
+            for kernel in self._generate(nest, target):
+                # What a template adds is scratch, which needs a name of its own for each op.
                 places = [
                     (*(parts.get(b) or (b.replace(name=f"{b.name}@{number}"), 0)), b.size)
                     for b in kernel.arguments
                 ]
                 for shard, device in devices:
                     spans = [Span(device, *place) for place in places]
-                    self._execute(kernel, device, spans, shard, call)
-                if self._preparation.takes(call, kernel, [buffer for buffer, _, _ in places]):
-                    self._prepared.append(self._drafts.pop())
+                    self._execute(kernel, device, spans, shard, op)
+                if self._prepacking.takes(op, kernel, [buffer for buffer, _, _ in places]):
+                    self._prepacked.append(self._drafts.pop())
 
     def _execute(
         self,
@@ -157,16 +173,16 @@ class Steps:
         device: str,
         spans: Sequence[Span],
         shard: int = 0,
-        call: FusedOp | None = None,
+        op: FusedOp | None = None,
     ) -> None:
         variables = tuple([self._variables.get(var, SHARD) for var in kernel.variables])
         step = Execute(
             device, (), self.kernels.setdefault(kernel, len(self.kernels)), variables, shard
         )
         written = [buffer in kernel.writes for buffer in kernel.arguments]
-        self._drafts.append(Draft(step, spans, written, call))
+        self._drafts.append(Draft(step, spans, written, op))
 
-    def _advance(self, exchange: _UnderWay) -> None:
+    def _advance(self, exchange: _InFlight) -> None:
         """Up to and including its next copies."""
         # Its last copies keep their memory until now, or the kernels since would wait for them.
         self._drafts.append(Draft(None, [span for move in exchange.last for span in move], ()))
@@ -183,19 +199,19 @@ class Steps:
             if moves:
                 exchange.last = moves
                 return
-        self._under_way.remove(exchange)
+        self._in_flight.remove(exchange)
 
-    def _finish(self, exchange: _UnderWay) -> None:
-        while exchange in self._under_way:
+    def _finish(self, exchange: _InFlight) -> None:
+        while exchange in self._in_flight:
             self._advance(exchange)
 
     def place(
         self, inputs: Sequence[Instance], results: Sequence[Instance]
     ) -> tuple[Placed, tuple[Prepack, ...]]:
         """The steps of every run, and those that prepack weights for them."""
-        for exchange in list(self._under_way):
+        for exchange in list(self._in_flight):
             self._finish(exchange)
-        groups, made = self._prepack_groups(), self._preparation.made
+        groups, made = self._prepack_groups(), self._prepacking.made
         read = {x for x in _instances(self._drafts) if x[1] in made} if groups else set()
         packed = [[x for x in _instances(group) if x in read] for group in groups]
         main = self._place(self._drafts, [*inputs, *chain.from_iterable(packed)], results)
@@ -210,12 +226,12 @@ class Steps:
     def _prepack_groups(self) -> list[list[Draft]]:
         """The smallest that pass no buffers between them, so that each can be shared alone."""
         group_of: dict[Buffer, tuple[int, ...]] = {}
-        for i, draft in enumerate(self._prepared):
+        for i, draft in enumerate(self._prepacked):
             joined = {j for span in draft.spans for j in group_of.get(span.buffer, ())}
             group = (*sorted(joined), i)
-            buffers = {span.buffer for j in group for span in self._prepared[j].spans}
-            group_of |= dict.fromkeys(buffers & self._preparation.made, group)
-        return [[self._prepared[i] for i in group] for group in sorted(set(group_of.values()))]
+            buffers = {span.buffer for j in group for span in self._prepacked[j].spans}
+            group_of |= dict.fromkeys(buffers & self._prepacking.made, group)
+        return [[self._prepacked[i] for i in group] for group in sorted(set(group_of.values()))]
 
     def _place(
         self, drafts: Sequence[Draft], inputs: Sequence[Instance], results: Sequence[Instance]
@@ -225,7 +241,7 @@ class Steps:
         for draft in drafts:
             used: defaultdict[str, list[Buffer]] = defaultdict(list)
             for span in draft.spans:
-                if (span.device, buffer := self._home(span.buffer)) not in regions:
+                if (span.device, buffer := self._memory_of(span.buffer)) not in regions:
                     used[span.device].append(buffer)
             for device, buffers in used.items():
                 uses[device].append(buffers)
@@ -237,7 +253,7 @@ class Steps:
             arenas.append(nbytes)
 
         def access(span: Span, written: bool) -> Access:
-            region, offset = places[span.device, self._home(span.buffer)]
+            region, offset = places[span.device, self._memory_of(span.buffer)]
             itemsize = span.buffer.dtype.itemsize
             return Access(region, offset + span.start * itemsize, span.size * itemsize, written)
 
@@ -246,7 +262,7 @@ class Steps:
             for step, spans, written, _ in drafts
             if step is not None
         )
-        watching.watcher.placed([draft.call for draft in drafts if draft.step is not None])
+        watching.watcher.placed([draft.op for draft in drafts if draft.step is not None])
         return steps, Memory(
             devices=(*(device for device, _ in regions), *uses),
             fresh=tuple(buffer.nbytes for _, buffer in list(regions)[len(inputs) :]),

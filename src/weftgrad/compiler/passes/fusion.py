@@ -1,27 +1,31 @@
-"""Takes the nodes that have buffers, and gathers them into groups that each become one kernel.
+"""Kernel fusion: gathers the materialised nodes into groups, and makes a loop nest of each.
+
+    m = max(x, axis=1)            row(i < 8, k < 64):
+    e = exp(x - m)          ->        t = fold(max, x[i, k] for k)
+    s = sum(e, axis=1)                s[i] = fold(add, exp(x[i, k] - t) for k)
 
 A group has a domain: the axes that its loops will run over. A node may join a group if, lowered
 over that domain, it reads each member only at the offset that the member writes. The value is then
-at hand, and need not pass through memory. Comparing offsets sees through any views in between.
+in a register, and need not pass through memory. Comparing offsets sees through any views.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 
 from weftgrad.codegen.nest import Anchor, Axes, Fold, Invoke, Nest, points
 from weftgrad.codegen.templates.forms import LONGEST_ROW
 from weftgrad.compiler.lowering import Lowering, fold_axes
-from weftgrad.compiler.sharding.collectives import Devices
+from weftgrad.compiler.module import Devices, FusedOp, Module
 from weftgrad.ir import watching
 from weftgrad.ir.expr import TRUE, Expr, effort
 from weftgrad.ir.graph.analysis import Sweep, bytes_of, elements, is_anchor
 from weftgrad.ir.graph.attention import Attention
 from weftgrad.ir.graph.custom import CustomKernel
-from weftgrad.ir.graph.exchanges import Across, Communication
+from weftgrad.ir.graph.exchanges import Across, Communication, Exchange
+from weftgrad.ir.graph.graph import Graph
 from weftgrad.ir.graph.primitives import (
     Argsort,
     Contract,
@@ -49,6 +53,8 @@ _OWN_LOOPS = "it needs loops of its own"
 
 @dataclass(frozen=True)
 class Domain:
+    """The iteration space of a kernel."""
+
     anchor: Anchor
     axes: Axes
     inner: Axes = ()
@@ -57,6 +63,8 @@ class Domain:
 
 @dataclass(eq=False)
 class Group:
+    """A kernel that is being built: materialised nodes, each as a store over the domain."""
+
     domain: Domain
     members: dict[Expr, Store]
     position: int = 0  # Every group comes after those that it reads.
@@ -66,68 +74,42 @@ class Group:
     bases: dict[Buffer, Buffer] = field(default_factory=dict)
 
 
-@dataclass(eq=False)
-class FusedOp:
-    """A fused group, ready for a template."""
-
-    nest: Nest
-    devices: Devices
-    bases: Mapping[Buffer, Buffer] = field(default_factory=dict)
-    communication: Communication | None = None  # Then the nest only says what is read and written.
-    members: tuple[Expr, ...] = ()  # The nodes with buffers that it computes.
-
-    @cached_property
-    def loads(self) -> list[Load]:
-        return find(Load, self.nest)
-
-    @cached_property
-    def writes(self) -> list[Buffer]:
-        return [store.buffer for store in self.nest.stores]
-
-    @cached_property
-    def reads(self) -> list[Buffer]:
-        read = [load.buffer for load in self.loads] + list(self.bases.values())
-        return [buffer for buffer in dict.fromkeys(read) if buffer not in self.writes]
-
-
-def fuse(
-    lowering: Lowering,
-    outputs: Collection[Buffer],
-    devices: Mapping[Expr, Devices],
-    merge: bool,
-    most_buffers: int | None = None,
-) -> list[FusedOp]:
-    """The calls that compute all of the lowering's buffers, each after those that it reads."""
-    fuser = _Fuser(lowering, devices, most_buffers)
-    for node in lowering.buffers:
-        is_due = elements(node) and lowering.buffers[node] not in fuser.writer
-        if is_due and not isinstance(node, Slot | Empty):
+def fuse_kernels(module: Module) -> Module:
+    buffers, devices = module.buffers, _devices(module.graph)
+    fuser = _Fuser(Lowering(buffers, module.layout), devices, module.most_buffers)
+    for node, buffer in buffers.items():
+        if elements(node) and buffer not in fuser.writer and not isinstance(node, Slot | Empty):
             if isinstance(node, Result):
                 fuser.add_operation(node.operation)
-            elif merge:
-                fuser.add(node, not _must_wait(node, lowering.buffers))
+            elif module.optimize:
+                fuser.add(node, not _must_wait(node, buffers))
             else:
                 fuser.add_alone(node)
     groups = sorted(dict.fromkeys(fuser.writer.values()), key=lambda group: group.position)
     # Other processes wait for a collective, even if this one has no use for the result.
-    needed = {*outputs, *(b for node, b in lowering.buffers.items() if isinstance(node, Across))}
-    calls = []
+    live = {*module.outputs, *(b for node, b in buffers.items() if isinstance(node, Across))}
+    ops = []
     for group in reversed(groups):
-        if not needed.isdisjoint([store.buffer for store in group.members.values()]):
+        if not live.isdisjoint([store.buffer for store in group.members.values()]):
             first = next(iter(group.members))
+            where = devices[first.operation if isinstance(first, Result) else first]
             communication = first if isinstance(first, Communication) else None
-            nest, members = _nest(group, needed), tuple(group.members)
-            calls.append(
-                FusedOp(
-                    nest,
-                    devices[getattr(first, "operation", first)],
-                    group.bases,
-                    communication,
-                    members,
-                )
-            )
-            needed.update(calls[-1].reads)
-    return calls[::-1]
+            nest, members = _nest(group, live), tuple(group.members)
+            ops.append(FusedOp(nest, where, group.bases, communication, members))
+            live.update(ops[-1].reads)
+    return replace(module, ops=ops[::-1])
+
+
+def _devices(graph: Graph) -> dict[Expr, Devices]:
+    """Each node is computed wherever it is used. Only a constant is used by unrelated devices."""
+    devices: dict[Expr, Devices] = {}
+    outputs = dict(zip(graph.outputs, graph.destinations, strict=True))
+    for node, users in reversed(graph.users.items()):
+        wanted = {outputs[node]: None} if node in outputs else {}
+        for user in users:
+            wanted[user.origin if isinstance(user, Exchange) else devices[user]] = None
+        devices[node] = tuple(dict.fromkeys(name for names in wanted for name in names))
+    return devices
 
 
 def _must_wait(node: Expr, stored: Collection[Expr]) -> bool:
@@ -168,6 +150,8 @@ def _are_column_reductions(*groups: Group) -> bool:
 
 
 class _Fuser:
+    """Takes nodes in topological order, and greedily adds each to a group that it fits."""
+
     def __init__(
         self, lowering: Lowering, devices: Mapping[Expr, Devices], most_buffers: int | None
     ) -> None:

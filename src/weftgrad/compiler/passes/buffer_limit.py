@@ -1,15 +1,27 @@
-"""Takes the nodes that have buffers, and adds to them until none reads too many others."""
+"""Splits expressions that would need more kernel arguments than the device allows, as WebGPU's do.
+
+y = a*b + c*d + e   ->   t = a*b + c*d; y = t + e       with at most 5 buffers to a kernel
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
+from weftgrad.compiler.module import Module
+from weftgrad.compiler.passes.materialize import with_buffers
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.graph.analysis import values_read
 from weftgrad.ir.graph.results import MultiResult
 from weftgrad.ir.graph.views import View
 
 REASON = "its reader would have more buffers than the device allows"
+
+
+def limit_buffers(module: Module) -> Module:
+    if (most := module.most_buffers) is None:
+        return module
+    reasons = limit_sources(module.graph.users, module.reasons, most - 1)  # One is for the result.
+    return with_buffers(module, reasons)
 
 
 def limit_sources(

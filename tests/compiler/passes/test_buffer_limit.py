@@ -8,7 +8,7 @@ from kernel_support import generated_kernels
 from support import close, normal, stored
 
 from weftgrad import Device
-from weftgrad.compiler.sources import REASON, limit_sources
+from weftgrad.compiler.passes.buffer_limit import REASON, limit_sources
 from weftgrad.ir.dtype import float32
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.kernel.statements import Local

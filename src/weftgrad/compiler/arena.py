@@ -1,4 +1,7 @@
-"""Packs temporaries into one arena, so that those whose lifetimes are apart share bytes."""
+"""Memory planning: packs temporaries into one arena, where those never live together share bytes.
+
+a is live in steps 0-1, b in 1-2, c in 2-3   ->   a at 0, b at 64, c at 0
+"""
 
 from __future__ import annotations
 

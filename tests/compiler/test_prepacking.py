@@ -7,7 +7,7 @@ import pytest
 from support import close, normal, run_python, stored
 
 from weftgrad import Context, GlobalCounters, Tensor, TinyJit, from_dlpack, nn
-from weftgrad.compiler import preparation
+from weftgrad.compiler import prepacking
 from weftgrad.helpers import profile_events
 
 X, W = normal(40, 96), normal(80, 96)
@@ -81,7 +81,7 @@ def test_a_tensor_that_changes_on_every_call_does_not_count_as_a_weight():
 
 
 def test_no_more_than_the_limit_is_kept_and_reset_frees_it(monkeypatch):
-    monkeypatch.setattr(preparation, "MOST_BYTES", limit := 5 * 64 * 64 * 4)
+    monkeypatch.setattr(prepacking, "MOST_BYTES", limit := 5 * 64 * 64 * 4)
     weights = [stored(normal(64, 64, seed=i) / 8) for i in range(9)]
     step = TinyJit(lambda x: x.sequential([lambda x, w=w: x @ w.T for w in weights]))
     x = stored(normal(21, 64))

@@ -1,0 +1,109 @@
+"""The Module: what each graph pass takes and gives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum, auto
+from functools import cached_property
+
+from weftgrad.codegen.nest import Nest
+from weftgrad.compiler.layout import Layout
+from weftgrad.ir import watching
+from weftgrad.ir.expr import Expr
+from weftgrad.ir.graph.exchanges import Communication
+from weftgrad.ir.graph.graph import Graph
+from weftgrad.ir.kernel.statements import Buffer, Kernel, Load
+from weftgrad.ir.node import Node, find
+from weftgrad.ir.plan import Placement, Plan
+from weftgrad.ir.rewrite import RuleSet, rewrite
+from weftgrad.ir.target import Target
+
+Devices = tuple[str, ...]
+
+
+class Stage(IntEnum):
+    """How far a Module has been compiled. `verifier.py` lists what holds at each stage."""
+
+    RECORDED = auto()
+    CANONICAL = auto()
+    LOWERED = auto()
+    MATERIALIZED = auto()
+    FUSED = auto()
+    PLANNED = auto()
+
+
+@dataclass(eq=False)
+class FusedOp:
+    """Nodes that are computed together: a loop nest for a template, or one transfer."""
+
+    nest: Nest
+    devices: Devices
+    # For a buffer that is written only in part: the one whose elements it must hold beforehand.
+    bases: Mapping[Buffer, Buffer] = field(default_factory=dict)
+    communication: Communication | None = None  # Then the nest only says what is read and written.
+    members: tuple[Expr, ...] = ()  # The materialised nodes that it computes.
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return find(Load, self.nest)
+
+    @cached_property
+    def writes(self) -> list[Buffer]:
+        return [store.buffer for store in self.nest.stores]
+
+    @cached_property
+    def reads(self) -> list[Buffer]:
+        read = [load.buffer for load in self.loads] + list(self.bases.values())
+        return [buffer for buffer in dict.fromkeys(read) if buffer not in self.writes]
+
+
+@dataclass(frozen=True, eq=False)
+class Module:
+    """A graph on its way to a Plan. A pass returns a changed copy, or the module itself."""
+
+    graph: Graph
+    targets: Mapping[str, Target]  # Of each of the graph's devices.
+    generate: Callable[[Nest, Target], list[Kernel]]  # Picks a template and runs it.
+    optimize: bool = True
+    stage: Stage = Stage.RECORDED
+
+    placements: tuple[Placement, ...] = ()  # Of each output, as sharding decides.
+    layout: Layout = field(default_factory=Layout)
+    # From MATERIALIZED on: the nodes that have a buffer, in topological order, and why they do.
+    buffers: Mapping[Expr, Buffer] = field(default_factory=dict)
+    reasons: Mapping[Expr, str] = field(default_factory=dict)
+    # From FUSED on: the kernels in running order, and whose memory a buffer reuses, if any.
+    ops: Sequence[FusedOp] = ()
+    aliases: Mapping[Buffer, Buffer] = field(default_factory=dict)
+    plan: Plan | None = None
+
+    def with_outputs(self, outputs: Sequence[Expr]) -> Module:
+        graph = self.graph.replace(outputs=tuple(outputs))
+        return self if graph is self.graph else replace(self, graph=graph)
+
+    def rewritten(self, rules: RuleSet) -> Module:
+        """With the rules applied to its graph until none matches."""
+        became: dict[Node, Expr] = {}
+        outputs = rewrite(self.graph.outputs, rules, became)
+        watching.watcher.replaced(became.items())
+        return self.with_outputs(outputs)
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        return [self.buffers[slot] for slot in self.graph.slots]
+
+    @property
+    def outputs(self) -> list[Buffer]:
+        return [self.buffers[node] for node in self.graph.outputs]
+
+    @property
+    def overwrites(self) -> dict[Buffer, Buffer]:
+        """For an output that is an input's next value: that input, which donates its memory."""
+        inputs, outputs = self.inputs, self.outputs
+        return {outputs[output]: inputs[slot] for output, slot in self.graph.overwrites}
+
+    @property
+    def most_buffers(self) -> int | None:
+        """How many arguments a kernel may have on every target, if any has a limit."""
+        return min((t.most_buffers for t in self.targets.values() if t.most_buffers), default=None)

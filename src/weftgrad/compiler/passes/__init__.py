@@ -1,0 +1,1 @@
+"""The graph passes, one to a file. `pipeline.PASSES` has their order."""

@@ -1,0 +1,178 @@
+"""Attention fusion: finds matmul, mask, softmax, matmul, and computes it without the scores.
+
+    s = contract(q, k)
+    t = where(mask, mul(s, 0.125), -inf)   ->   attention_forward(q, k, v, mask,
+    p = softmax(t)                                  modifier=where(extra1, mul(score, 0.125), -inf))
+    y = contract(p, v)
+
+Whatever is done to the scores element by element moves into the kernel as it is, roundings too. So
+scales, masks of either kind, biases and soft caps need no cases of their own. It applies only where
+nothing else reads the scores or the weights, which a backward pass does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from weftgrad.compiler.module import Module
+from weftgrad.compiler.passes.canonicalize import CANONICAL_RULES
+from weftgrad.ir import watching
+from weftgrad.ir.attention import FEWEST_FUSED_QUERIES, Argument, ScoreModifier
+from weftgrad.ir.dtype import widened
+from weftgrad.ir.expr import Binary, Cast, Const, Elementwise, Expr, Op, Unary
+from weftgrad.ir.graph.attention import AttentionForward
+from weftgrad.ir.graph.graph import Graph
+from weftgrad.ir.graph.primitives import Contract, Reduce
+from weftgrad.ir.graph.views import Expand, Permute, Reshape
+from weftgrad.ir.index import Shape, Size, high, low
+from weftgrad.ir.node import postorder
+
+FEWEST_KEYS = 8
+MOST_FEATURES = 256  # Wider rows overflow a tile's cache, and two plain products are then faster.
+MOST_EXTRAS = 3  # With q, k, v and the result, that many fit any device's limit on buffers.
+LARGEST_MODIFIER = 16  # In operations.
+
+
+class _Operand(NamedTuple):
+    """Of a contraction."""
+
+    node: Expr
+    labels: tuple[int, ...]
+
+    def arranged(self, wanted: Sequence[int], sizes: Shape) -> Expr:
+        """With an axis for each wanted label, in that order, repeated along those that it lacks."""
+        order = tuple(self.labels.index(label) for label in wanted if label in self.labels)
+        padded = tuple(sizes[label] if label in self.labels else 1 for label in wanted)
+        x = Reshape(Permute(self.node, order), padded)
+        return Expand(x, tuple(sizes[label] for label in wanted))
+
+
+def fuse_attention(module: Module) -> Module:
+    graph = module.graph
+    products = (node for node in graph.users if isinstance(node, Contract))
+    fused: dict[Expr, Expr] = {x: new for x in products if (new := _as_attention(x, graph))}
+    if not fused:
+        return module
+    became: dict[Expr, Expr] = {}
+    for node in postorder(graph.outputs, lambda node: fused.get(node, node).inputs):
+        new = fused.get(node, node)
+        became[node] = new.with_inputs([became[x] for x in new.inputs])
+    watching.watcher.replaced(became.items())
+    return module.with_outputs([became[x] for x in graph.outputs]).rewritten(CANONICAL_RULES)
+
+
+def _both_orders(node: Contract) -> list[tuple[_Operand, _Operand]]:
+    """Of the operands, if it is a product of float matrices over some batch axes."""
+    if node.windows or len(node.summed) != 1 or not node.dtype.is_float or len(node.labels) < 2:
+        return []
+    left, right = _Operand(node.left, node.left_labels), _Operand(node.right, node.right_labels)
+    return [(left, right), (right, left)]
+
+
+def _as_attention(node: Contract, graph: Graph) -> Expr | None:
+    """If `node` is the second product of an attention: the same values, fused."""
+    for weights, v in _both_orders(node):
+        features = set(v.labels) - set(weights.labels)
+        if len(weights.labels) < 2 or weights.labels[-1:] != node.summed or len(features) != 1:
+            continue
+        (*batch, i, j), (e,) = weights.labels, features
+        if i in v.labels or (scores := _softmax_input(weights.node)) is None:
+            continue
+        values = v.arranged((*batch, j, e), node.sizes)
+        if output := _fused(scores, weights.node, values, graph):
+            labels = (*batch, i, e)
+            output = Reshape(output, tuple(node.sizes[label] for label in labels))
+            return Permute(output, tuple(map(labels.index, node.labels)))
+    return None
+
+
+def _softmax_input(weights: Expr) -> Expr | None:
+    """The x for which these are softmax(x, axis=-1), with batch axes perhaps joined or split."""
+    p, wide = weights, widened(weights.dtype)
+    while isinstance(p, Reshape) or (isinstance(p, Cast) and p.x.dtype in (wide, weights.dtype)):
+        p = p.inputs[0]
+    match p:
+        case Binary(Op.MUL, e, Expand(Binary(Op.DIV, Const(1.0), total))):
+            pass
+        case Binary(Op.DIV, e, Expand(total)):
+            pass
+        case _:
+            return None
+    last = (len(p.shape) - 1,)
+    match e:
+        case Unary(Op.EXP, Binary(Op.SUB, x, Expand(peak))) if x.shape[-2:] == weights.shape[-2:]:
+            is_softmax = peak is Reduce(x, Op.MAX, last) and total is Reduce(e, Op.ADD, last)
+            return x if is_softmax and x.dtype is wide else None
+    return None
+
+
+def _fused(scores: Expr, weights: Expr, values: Expr, graph: Graph) -> Expr | None:
+    """`weights` @ `values`, if the `scores` that give those weights come from a product."""
+
+    def elementwise_inputs(node: Expr) -> list[Expr]:
+        inputs = node.inputs if isinstance(node, Elementwise | Reshape) else ()
+        return [x for x in inputs if x.shape[-2:] == scores.shape[-2:]]
+
+    between = postorder([scores], elementwise_inputs)
+    product = next((x for x in between if isinstance(x, Contract)), None)
+    if product is None or product.dtype is not values.dtype:
+        return None
+    *batch, i, j = product.labels
+    for q, k in _both_orders(product):
+        if j not in q.labels and i not in k.labels:
+            break
+    else:
+        return None
+    (d,), sizes, heads = product.summed, product.sizes, product.shape[:-2]
+    if not _is_worth_fusing(sizes[i], sizes[j], sizes[d], values.shape[-1]):
+        return None
+
+    formulas, extras = _scalar_forms(product, between)
+    softmax = postorder([weights], lambda x: () if x is scores else x.inputs)
+    inside = {*formulas, *softmax} - {x for x in softmax if isinstance(x, Const)}
+    readers = [user for x in inside for user in graph.users[x] if user not in inside]
+    if len(readers) > 1 or not inside.isdisjoint(graph.outputs):
+        return None
+    if len(extras) > MOST_EXTRAS or len(formulas) > LARGEST_MODIFIER:
+        return None
+
+    def by_head(x: Expr, rank: int) -> Expr:
+        """Queries and scores have an axis for the heads that share keys, which here is 1 long."""
+        return Reshape(x, (*heads, *(1, *x.shape[-2:])[-rank:])) if x.shape else x
+
+    operands = (
+        by_head(q.arranged((*batch, i, d), sizes), 3),
+        k.arranged((*batch, j, d), sizes),
+        by_head(values, 2),
+        *(by_head(x, 3) for x in extras),
+    )
+    # A softmax of nothing but -inf is NaN, and so that is what the kernel must give.
+    attention = AttentionForward(operands, 1.0, False, ScoreModifier(formulas[scores]), False)
+    return attention.results()[0]
+
+
+def _is_worth_fusing(queries: Size, keys: Size, *features: Size) -> bool:
+    """With no keys at all the plain products give zeros, and the kernel would not."""
+    are_narrow = all(isinstance(n, int) and n <= MOST_FEATURES for n in features)
+    are_many = high(queries) >= FEWEST_FUSED_QUERIES and high(keys) >= FEWEST_KEYS
+    return are_narrow and are_many and low(keys) > 0
+
+
+def _scalar_forms(
+    product: Contract, between: Sequence[Expr]
+) -> tuple[dict[Expr, Expr], list[Expr]]:
+    """Each node that depends on `product` as a formula, and the other tensors that those read."""
+    formulas: dict[Expr, Expr] = {product: Argument(0, widened(product.dtype)).cast(product.dtype)}
+    extras: dict[Expr, Expr] = {}
+
+    def scalar(x: Expr) -> Expr:
+        if x in formulas or isinstance(x, Const):
+            return formulas.get(x, x)
+        return extras.setdefault(x, Argument(len(extras) + 1, x.dtype))
+
+    for node in between:
+        if isinstance(node, Elementwise | Reshape) and any(x in formulas for x in node.inputs):
+            inputs = list(map(scalar, node.inputs))
+            formulas[node] = inputs[0] if isinstance(node, Reshape) else node.with_inputs(inputs)
+    return formulas, list(extras)

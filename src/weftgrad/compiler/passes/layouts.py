@@ -1,0 +1,155 @@
+"""Layout assignment: chooses the order in memory of each tensor's axes.
+
+    a = conv(x, w)     [N, C, H, W]        a   order N, H, W, C
+    b = relu(a)                      ->    b   order N, H, W, C
+    return conv(b, v)                      return contiguous(conv(b, v)), which is row-major
+
+Inputs and outputs are row-major. A convolution wants channels last, so that they fill a vector.
+Whatever is computed from a tensor follows its order, so that no kernel in between has to transpose.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from weftgrad.compiler.layout import Layout, long_axes
+from weftgrad.compiler.module import Module
+from weftgrad.ir.attention import Part
+from weftgrad.ir.coordinates import matching_runs
+from weftgrad.ir.expr import Const, Elementwise, Expr
+from weftgrad.ir.graph.analysis import bytes_of
+from weftgrad.ir.graph.attention import Attention
+from weftgrad.ir.graph.custom import CustomKernel
+from weftgrad.ir.graph.exchanges import Communication
+from weftgrad.ir.graph.graph import Users
+from weftgrad.ir.graph.primitives import Contiguous, Contract, Empty, Overlap, Reduce, Slot, Write
+from weftgrad.ir.graph.results import Result
+from weftgrad.ir.graph.views import After, Expand, Pad, Permute, Reshape, Slice, Unfold, View
+from weftgrad.ir.index import Shape, high
+
+# For each axis, a number that orders it as its stride would. 0 for an axis that is only repeated.
+Strides = tuple[float, ...]
+FEWEST_CHANNELS = 4  # Fewer would leave most of a vector empty.
+
+
+def _dense(shape: Shape, order: Sequence[int]) -> Strides:
+    strides, stride = [0.0] * len(shape), 1.0
+    for axis in reversed(order):
+        strides[axis] = stride
+        stride *= max(high(shape[axis]), 2)
+    return tuple(strides)
+
+
+def assign_layouts(module: Module) -> Module:
+    """Also makes each output a node of its own, which can be stored row-major."""
+    module = module.with_outputs([bytes_of(node) for node in module.graph.outputs])
+    users, row_major = module.graph.users, set(module.graph.outputs)
+    for node in users:  # These address memory directly.
+        if isinstance(node, Write | Communication):
+            row_major.add(bytes_of(node.old if isinstance(node, Write) else node.source))
+        elif isinstance(node, CustomKernel):
+            row_major.update(map(bytes_of, node.operands))
+    layout = _Propagation(users, row_major).layout
+    outputs = _distinct_row_major(module.graph.outputs, layout)
+    return replace(module.with_outputs(outputs), layout=layout)
+
+
+def _distinct_row_major(outputs: Sequence[Expr], layout: Layout) -> list[Expr]:
+    """Puts a copy for each output that cannot itself be that buffer."""
+    taken: dict[Expr, None] = {}
+    copies: dict[Expr, Expr] = {}  # The last copy of each, for the next to start from.
+    for node in outputs:
+        unfit = isinstance(node, Slot | View | Const | Empty) or not layout.is_row_major(node)
+        own = copies.get(node, node)
+        while own in taken or (own is node and unfit):
+            own = Contiguous(own)
+        copies[node], taken[own] = own, None
+    return list(taken)
+
+
+class _Propagation:
+    """Carries strides forward through the graph, and sorts each node's axes by them."""
+
+    def __init__(self, users: Users, row_major: Collection[Expr]) -> None:
+        """Contractions and reductions ignore `row_major`: a copy costs less than a bad order."""
+        self._users, self._strides, self.layout = users, dict[Expr, Strides](), Layout()
+        self.order = self.layout.order
+        for node in users:
+            fixed = node in row_major and not isinstance(node, Contract | Reduce)
+            axes, strides = long_axes(node.shape), None if fixed else self._infer(node)
+            self._strides[node] = strides or _dense(node.shape, axes)
+            if strides and all(strides[axis] for axis in axes):
+                order = sorted(axes, key=strides.__getitem__, reverse=True)
+                if order != axes:
+                    self.layout.permuted[node] = order
+
+    def _infer(self, node: Expr) -> Strides | None:
+        if isinstance(node, Contract):
+            return _dense(node.shape, self._contraction_order(node))
+        if isinstance(node, Elementwise):
+            model = next((x for x in node.inputs if not self.layout.is_row_major(x)), None)
+            return None if model is None else _dense(node.shape, self.order(model))
+        if isinstance(node, Result):
+            return self._like_its_operand(node)
+        strides = self._strides[node.inputs[0]] if node.inputs else ()
+        match node:
+            case Reduce(source) | Contiguous(source):
+                return _dense(node.shape, self.order(source))
+            case Overlap(source):
+                return strides[:-1]
+            case Slice() | Pad() | After():
+                return strides
+            case Permute(_, order):
+                return tuple(strides[axis] for axis in order)
+            case Expand(source):
+                return tuple(s * (n != 1) for s, n in zip(strides, source.shape, strict=True))
+            case Unfold(_, axis):
+                return (*strides, strides[axis] * 0.99)  # Just inside the axis that it came from.
+            case Reshape(source, shape):
+                result = [0.0] * len(shape)
+                for old, new in matching_runs(source.shape, shape):
+                    for axis, stride in enumerate(_dense(shape, new)):
+                        result[axis] += stride * strides[old[-1]]
+                return tuple(result)
+        return None
+
+    def _like_its_operand(self, node: Result) -> Strides | None:
+        """Attention heads that were cut from one matrix's rows then join again without a copy."""
+        if not isinstance(attention := node.operation, Attention):
+            return None
+        part = attention.parts[node.number]
+        model = attention.operands[{Part.K_GRADIENT: 1, Part.V_GRADIENT: 2}.get(part, 0)]
+        order, axes = self.order(model), long_axes(node.shape)
+        is_alike = sorted(order) == axes and order[-1:] == [len(node.shape) - 1]
+        return (
+            _dense(node.shape, order) if is_alike and len(model.shape) == len(node.shape) else None
+        )
+
+    def _contraction_order(self, node: Contract) -> list[int]:
+        """The last axis will be the one along a vector, so it should be on one operand only."""
+        axes = long_axes(node.shape)
+        if _is_unfolded(node.left):
+            image_order = [node.left_labels[axis] for axis in self.order(node.left)]
+            channels = [axis for axis in axes if node.labels[axis] not in node.left_labels]
+            channels.sort(key=lambda axis: high(node.shape[axis]))
+            rest = [axis for axis in axes if axis not in channels]
+            rest.sort(key=lambda axis: image_order.index(node.labels[axis]))
+            if not channels:
+                return rest
+            if high(node.shape[channels[-1]]) < FEWEST_CHANNELS:
+                return axes
+            # Groups go next to their channels, since the two are about to be reshaped into one.
+            return sorted(rest, key=lambda axis: node.labels[axis] in node.right_labels) + channels
+        match self._users[node]:
+            case [Permute(_, order)] if wanted := [axis for axis in order if axis in axes]:
+                last = node.labels[wanted[-1]]
+                if (last in node.left_labels) != (last in node.right_labels):
+                    return wanted  # As for the gradient of a weight that was used transposed.
+        return axes
+
+
+def _is_unfolded(node: Expr) -> bool:
+    while isinstance(node, Slice):
+        node = node.source
+    return isinstance(node, Unfold)

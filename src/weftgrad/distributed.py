@@ -1,7 +1,8 @@
-"""Training in several processes, which MPI starts: `mpiexec -n 2 python train.py`.
+"""Data-parallel training in several processes, which MPI starts: `mpiexec -n 2 python train.py`.
 
-Every process must call the same functions here, in the same order, on tensors of the same shapes.
-They work inside a jitted function. With no launcher there is one process, and they change nothing.
+It is SPMD: every process must call the same functions here, in the same order, on tensors of the
+same shapes. They work inside a jitted function. With no launcher there is one process, and they
+change nothing.
 """
 
 from __future__ import annotations
@@ -23,12 +24,12 @@ BUCKET_BYTES = 25 << 20
 
 
 def rank() -> int:
-    """This process's number, from 0."""
+    """This process's rank, from 0."""
     return world().rank
 
 
 def local_rank() -> int:
-    """Its number among those on this machine, by which to pick a GPU."""
+    """Its rank among those on this machine, by which to pick a GPU."""
     return world().local_rank
 
 

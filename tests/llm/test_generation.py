@@ -80,7 +80,7 @@ def test_draws_follow_the_distribution_of_transformers(rules):
     warmth = transformers.TemperatureLogitsWarper(rules.temperature)
     for step in [*steps, warmth] if rules.is_temperature_last else [warmth, *steps]:
         scores = step(None, scores)
-    sampler = Sampler(None, None, None, seed=0, usual=rules)
+    sampler = Sampler(None, None, None, seed=0, defaults=rules)
     ours, want = Tensor(logits[0].numpy()), scores[0].softmax(0)
     counts = Counter(sampler(ours) for _ in range(2000))
     assert set(counts) == set(want.nonzero().flatten().tolist())

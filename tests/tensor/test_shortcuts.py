@@ -1,4 +1,4 @@
-"""A method that is remembered records the same on its second call as on its first."""
+"""A method with an inline cache records the same on its second call as on its first."""
 
 import itertools
 

@@ -7,7 +7,7 @@ import io
 import sys
 
 from weftgrad import llm
-from weftgrad.llm.model import USUAL_LENGTH, Prompt
+from weftgrad.llm.model import DEFAULT_LENGTH, Prompt
 from weftgrad.llm.sampling import GenerationError, Sampler
 
 _SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed"
@@ -22,7 +22,7 @@ def _add_shared(parser: argparse.ArgumentParser, length: int | None) -> None:
     add("--min-p", type=float, help="draw only from those with this share of the likeliest's odds")
     add("--repetition-penalty", type=float, help="1 is none; default: the model's")
     add("--seed", type=int, help="makes the draws repeat")
-    add("--max-tokens", type=int, default=length, help=f"default: {length or USUAL_LENGTH}")
+    add("--max-tokens", type=int, default=length, help=f"default: {length or DEFAULT_LENGTH}")
     add("--dtype", default="float32", choices=("float32", "float16", "bfloat16"))
     add("--context", type=int, help="the most tokens to hold; default: the model's, up to 4096")
     add("--mmap", action="store_true", help="map the weights' file, which must then not change")
@@ -35,7 +35,7 @@ def add_generate_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_chat_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_shared(parser, 4 * USUAL_LENGTH)
+    _add_shared(parser, 4 * DEFAULT_LENGTH)
     parser.add_argument("--system", help="the system message")
 
 

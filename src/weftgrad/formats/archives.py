@@ -57,7 +57,7 @@ def zip_extract(fn: Source, *, mmap: bool = False) -> dict[str, Tensor]:
 
 
 def tar_extract(fn: Source, *, mmap: bool = False) -> dict[str, Tensor]:
-    """Likewise for a tar archive, which may be gzipped."""
+    """Like `zip_extract`, for a tar archive, which may be gzipped."""
     with InputFile.open(fn, mmap) as file:
         return {name: member.tensor() for name, member in tar_members(file).items()}
 

@@ -48,7 +48,7 @@ class InputFile(Reader):
     @classmethod
     @contextmanager
     def open(cls, source: Source, mmap: bool = False) -> Iterator[InputFile]:
-        """Refuses what a failed download leaves in a file's place."""
+        """Refuses what a failed download leaves in a file's place, such as a Git LFS pointer."""
         with cls(source if isinstance(source, Tensor) else os.fspath(source), mmap=mmap) as file:
             if not file.size:
                 raise file.fault("it is empty")

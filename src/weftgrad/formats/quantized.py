@@ -41,7 +41,7 @@ def _small(block: Tensor, bits: int, has_minimum: bool) -> Tensor:
 
 
 def _k(block: Tensor, bits: int) -> Tensor:
-    """Eight runs of 32. Each has a scale and a minimum of 6 bits, which two halves multiply."""
+    """Eight runs of 32. Each has a scale and a minimum of 6 bits, scaled by two float16s."""
     q = _fields(block[:, -128:], 4, 32).reshape(-1, 2, 4, 32)
     if bits == 5:
         q = q | _fields(block[:, 16:48], 1, 32).reshape(q.shape) << 4
@@ -61,6 +61,8 @@ def _q6_k(block: Tensor) -> Tensor:
 
 
 class Scheme(NamedTuple):
+    """One of ggml's block formats."""
+
     name: str
     elements: int  # In a block.
     nbytes: int
@@ -81,7 +83,7 @@ SCHEMES = {  # By ggml's number for them.
 
 @dataclass(frozen=True)
 class Quantized:
-    """It holds the bytes and not their values, which would be kept once they were computed."""
+    """A quantised weight. It holds only the bytes: dequantised values would stay once computed."""
 
     blocks: Tensor
     scheme: Scheme

@@ -47,9 +47,9 @@ def safe_save(
     fn: str | os.PathLike[str],
     metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """Writes the tensors to the file `fn`, which is replaced whole or not at all."""
+    """Writes the tensors to the file `fn`, which is replaced atomically."""
     _check_contents(tensors, metadata or {})
-    with deferred_if_needed(), LOCK:  # All of one moment, even if another thread trains.
+    with deferred_if_needed(), LOCK:  # A consistent snapshot, even if another thread trains.
         arrays = {name: _bits_of(tensor) for name, tensor in tensors.items()}
     specs = {  # A spec has only an address, so its array must be kept.
         name: safetensors.TensorSpec(

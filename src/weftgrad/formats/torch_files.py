@@ -12,7 +12,7 @@ from typing import Any
 
 from weftgrad.formats import archives, pickles, torch_tensors
 from weftgrad.formats.input import InputFile
-from weftgrad.formats.torch_tensors import Storage
+from weftgrad.formats.torch_tensors import TorchStorage
 from weftgrad.ir.dtype import DType
 from weftgrad.support.reading import Stream
 
@@ -47,14 +47,14 @@ def _read_zip(file: InputFile) -> Any:
         raise file.fault("it is a TorchScript program: save its state_dict() with torch.save")
     if "byteorder" in members and members["byteorder"].read() != b"little":
         raise file.fault("it was saved on a big-endian machine")
-    storages: dict[tuple[str, DType], Storage] = {}
+    storages: dict[tuple[str, DType], TorchStorage] = {}
 
     def verified(name: str) -> archives.Member:
         if members[name].crc:  # PyTorch can be told to skip checksums, and then writes 0.
             members[name].verify(name)
         return members[name]
 
-    def resolve(reference: tuple[Any, ...]) -> Storage:
+    def resolve(reference: tuple[Any, ...]) -> TorchStorage:
         _, dtype, key, _, count = reference
         if (member := members.get("data/" + key)) is None:
             raise file.fault(f"it is inconsistent: storage {key!r} is missing")
@@ -63,7 +63,9 @@ def _read_zip(file: InputFile) -> Any:
             raise file.fault(f"it is inconsistent: storage {key!r} {sizes}")
         if (key, dtype) not in storages and not file.is_mapped:  # A mapping is not read yet.
             verified("data/" + key)
-        return storages.setdefault((key, dtype), Storage(member.file, member.offset, nbytes, dtype))
+        return storages.setdefault(
+            (key, dtype), TorchStorage(member.file, member.offset, nbytes, dtype)
+        )
 
     return _build(file, pickles.parse(file, verified("data.pkl").stream()), resolve)
 
@@ -78,12 +80,12 @@ def _read_legacy(file: InputFile) -> Any:
         dtypes[key] = dtype
     storages = {key: _next_storage(file, stream, dtypes[key]) for key in _build(file, keys)}
 
-    def resolve(reference: tuple[Any, ...]) -> Storage:
+    def resolve(reference: tuple[Any, ...]) -> TorchStorage:
         _, dtype, key, _, count, view = reference
         if storages[key].nbytes != _size(count, dtype):
             raise file.fault(f"it is inconsistent: storage {key!r} is given two sizes")
         if not count:  # Empty storages of different dtypes may have one key.
-            return Storage(file, 0, 0, dtype)
+            return TorchStorage(file, 0, 0, dtype)
         return storages[key] if view is None else _part_of(storages[key], *view[1:])
 
     return _build(file, tree, resolve)
@@ -123,17 +125,17 @@ def _size(count: int, dtype: DType) -> int:
     return count * dtype.itemsize
 
 
-def _next_storage(file: InputFile, stream: Stream, dtype: DType) -> Storage:
+def _next_storage(file: InputFile, stream: Stream, dtype: DType) -> TorchStorage:
     """A count of elements in 8 bytes, and then the elements."""
     nbytes = _size(struct.unpack("<Q", stream.read(8))[0], dtype)
     file.check_range(offset := stream.tell(), nbytes, "a storage")
     stream.seek(offset + nbytes)
-    return Storage(file, offset, nbytes, dtype)
+    return TorchStorage(file, offset, nbytes, dtype)
 
 
-def _part_of(whole: Storage, start: int, count: int) -> Storage:
+def _part_of(whole: TorchStorage, start: int, count: int) -> TorchStorage:
     """In old files, a storage can be a part of another."""
     skipped, nbytes = _size(start, whole.dtype), _size(count, whole.dtype)
     if skipped + nbytes > whole.nbytes:
         raise ValueError("a part of a storage ends after the whole")
-    return Storage(whole.file, whole.offset + skipped, nbytes, whole.dtype)
+    return TorchStorage(whole.file, whole.offset + skipped, nbytes, whole.dtype)

@@ -39,7 +39,7 @@ _LACKING = {
 
 
 @dataclass(eq=False)
-class Storage:
+class TorchStorage:
     """Bytes in a file. Tensors that share them are views of one, and see each other's writes."""
 
     file: InputFile
@@ -100,7 +100,7 @@ def _strided(flat: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tens
 
 
 def _tensor_v3(
-    storage: Storage,
+    storage: TorchStorage,
     start: int,
     shape: Sequence[int],
     strides: Sequence[int],
@@ -109,11 +109,11 @@ def _tensor_v3(
     dtype: DType | None = None,
     flags: dict[str, bool] | None = None,
 ) -> Tensor:
-    tensor = Storage.tensor(storage, dtype or storage.dtype, start, shape, strides)
+    tensor = TorchStorage.tensor(storage, dtype or storage.dtype, start, shape, strides)
     return -tensor if flags and flags.get("neg") else tensor  # torch too negates lazily.
 
 
-def _tensor_v2(storage: Storage, *arguments: Any) -> Tensor:
+def _tensor_v2(storage: TorchStorage, *arguments: Any) -> Tensor:
     """The same arguments but for the dtype, which is the storage's."""
     arguments = (*arguments[:5], None, *arguments[5:])
     return _tensor_v3(storage, *arguments)

@@ -1,1 +1,16 @@
-"""Internal. Lazy evaluation: records, storage, the plan cache and tracing. It knows no Tensor."""
+"""Internal. Lazy evaluation: the layer between Tensor and the compiler. It knows no Tensor.
+
+    Tensor -> cell (mutable: Storage or ViewCell) -> Record (immutable) -> buffer, once computed
+
+Read in this order:
+
+- `record.py`: the expression graph, which is also autograd's tape.
+- `storage.py`: in-place writes and views, over those immutable records.
+- `realize.py` and `plans.py`: computing records, and the cache of compiled plans.
+- `autograd/`: the backward pass. `writes.py` says how an in-place write looks to it, and
+  `history.py` how long the tape is kept.
+- `tracing.py`: what the JIT and `vmap` collect while a function runs.
+- `journal.py` (rollback), `snapshots.py` (shared memory) and `backlog.py` (memory bounds).
+
+The other modules build the records of one kind of operation each.
+"""

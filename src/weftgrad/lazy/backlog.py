@@ -1,9 +1,13 @@
-"""Computes what a loop keeps adding to and never reads, before that fills the memory.
+"""Bounds the memory that lazy values retain, where a loop extends one and never reads it.
 
-A lazy moving average holds every step's weights, and a lazy sum of losses every batch. So each time
-that memory use has grown, a new epoch begins. In it, an older pending value is examined when it is
-first used. If it alone keeps buffers from several epochs alive, it is computed. So is a
-scalar that keeps any alive for as long, since a list of metrics is not used until the loop ends.
+    for batch in batches:
+        total = total + loss(batch)  # Left lazy, this would keep every batch alive.
+
+A lazy moving average would likewise hold every step's weights. So each time that memory use has
+grown by `GROWTH_BYTES`, a new epoch begins, like a garbage collector's generation. A pending value
+from an earlier epoch is examined on its first use in this one. If it alone keeps buffers from
+several epochs alive, it is computed. A scalar that keeps any alive for as long is computed even
+without a use, since a list of metrics is not read until the loop ends.
 """
 
 from __future__ import annotations
@@ -27,7 +31,11 @@ _LEAST_HELD_BYTES = 4096  # About what a scalar's pending records take anyway.
 
 
 class _Backlog:
-    """To stay quick, operations make the first tests of `poll` and `examine` themselves."""
+    """The epochs, and the scalars being watched.
+
+    For speed, callers inline the tests of `next_poll` and `epoch_start` before `poll` and
+    `examine`.
+    """
 
     __slots__ = ("_epochs", "_examined", "_least_used", "_scalars", "epoch_start", "next_poll")
 
@@ -38,11 +46,12 @@ class _Backlog:
         self._scalars = WeakSet[Storage]()
 
     def watch(self, scalar: Storage) -> None:
+        """Registers a scalar result, to be examined once it is old."""
         if not current.trace and not current.scopes:
             self._scalars.add(scalar)
 
     def poll(self) -> None:
-        """Due when `next_poll` bytes have been allocated."""
+        """Starts an epoch if memory use has grown. Due once `next_poll` bytes were allocated."""
         if current.trace or current.scopes:  # Nothing may be computed, or read by the JIT's watch.
             return
         self.next_poll = GlobalCounters.bytes_ever_allocated + GROWTH_BYTES // 8
@@ -54,7 +63,7 @@ class _Backlog:
             self._least_used = used
 
     def examine(self, cell: Cell) -> None:
-        """For an operand whose value is older than `epoch_start`."""
+        """Computes an operand from before `epoch_start`, if it retains too much."""
         value = cell.storage.value
         if value.buffer or value.serial in self._examined or current.trace or current.scopes:
             return
@@ -80,13 +89,13 @@ class _Backlog:
 
     @staticmethod
     def _search(value: Record, known: Container[int]) -> tuple[list[Record], list[Record]]:
-        """Its pending records, and the computed ones that it reads and no tensor has any more."""
+        """Its pending records, and the computed records that it reads and that no tensor holds."""
         order, ends = pending_graph([value], lambda x: bool(x.buffer) or x.serial in known)
         return order, [x for x in ends if x.buffer is not None and not x.is_current()]
 
 
 def _compute(storage: Storage, order: list[Record], held: list[Record]) -> None:
-    """As a read would, it keeps its history, unless that is of values since overwritten."""
+    """Keeps the history, as a read would, unless it holds another tensor's overwritten values."""
     if not any(isinstance(x.op, Unavailable) for x in order):
         is_state = any(x.cell() not in (None, storage) for x in held)
         compute({storage.value: storage.device or Device.DEFAULT}, realize=is_state)

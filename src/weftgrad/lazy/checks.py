@@ -1,4 +1,8 @@
-"""Records that integers must lie in a range, and builds what a plan computes to find that out."""
+"""Bounds checks on tensors of indices.
+
+`checked` marks the indices. The plan that computes them gets one more output, `largest_distance`,
+which the host compares with the size after the run.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ BAD_CLASS = "the class index {index} is out of bounds for {size} classes"
 
 
 class _Located(Record):
-    """The error comes only when it is computed, so it has to say where the index was used."""
+    """A check with its source line. The error is deferred to the run, so it must name that line."""
 
     __slots__ = ("origin",)
     origin: str
@@ -52,7 +56,7 @@ def check_of(record: Record, op: Checked) -> Check:
 
 
 def largest_distance(record: Record, leaves: Collection[Record]) -> Record:
-    """From the lowest index allowed, without a sign, so that one maximum tests both ends."""
+    """max(index - low) as an unsigned number, so that one comparison tests both bounds."""
     op, (index,) = record.op, record.inputs
     assert isinstance(op, Checked)
     while index not in leaves and isinstance(

@@ -1,4 +1,4 @@
-"""Records what processes do together, in the order of the program."""
+"""Records collectives between processes (all-reduce and broadcast), in program order."""
 
 from __future__ import annotations
 

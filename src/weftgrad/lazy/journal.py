@@ -1,4 +1,11 @@
-"""Makes several writes all or nothing. A write only swaps a record, so it is simple to undo."""
+"""Transactions over in-place writes: an undo log, and rollback on error.
+
+A write only binds a Storage to a new record, so undoing it is binding the old record again.
+
+    with undone_on(Exception, optimizer):
+        weight.assign(new)
+        raise ValueError  # The weight, and the optimiser's attributes, are as they were.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +20,7 @@ from weftgrad.runtime.interrupts import Uninterrupted
 
 
 class Journal:
-    """A `with` block that notes the values which this thread overwrites in older tensors."""
+    """An undo log. As a `with` block, it notes what this thread overwrites in older tensors."""
 
     def __init__(self) -> None:
         self.start = next_serial()
@@ -28,12 +35,15 @@ class Journal:
         journals.open = journals.open[:-1]
 
     def release(self) -> None:
-        """Lets a run reuse the old values' memory. Until one starts, the new values hold them."""
+        """Holds the old values only weakly, so that their buffers can be donated to a run.
+
+        Until a run starts, the new values keep them alive, and `undo` still works.
+        """
         self._released = {storage: weakref.ref(old) for storage, old in self.written.items()}
         self.written = {}
 
     def undo(self) -> bool:
-        """Puts the old values back, unless it is too late for any of them."""
+        """Puts the old values back. Gives False, and changes nothing, if a run has consumed any."""
         for storage, reference in self._released.items():
             if (old := reference()) is None or storage.value.buffer is not None:
                 return False
@@ -47,7 +57,7 @@ class Journal:
 
 @contextmanager
 def undone_on(errors: type[BaseException], *owners: object) -> Iterator[Journal]:
-    """Such an error leaves tensors as they were, and the owners' attributes and lists too."""
+    """On one of `errors`, rolls back tensor writes, and the `owners`' attributes and lists."""
     before = [(vars(owner), dict(vars(owner))) for owner in owners]
     lists = [(x, list(x)) for _, old in before for x in old.values() if isinstance(x, list)]
     with Journal() as journal:

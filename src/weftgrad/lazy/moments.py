@@ -1,6 +1,6 @@
 """Means, variances and p-norms of records, accurate far from zero and at extreme scales.
 
-Near 20000 a float32 moves in steps of 0.002, and a computed mean is a few steps off. That is much
+Near 20000 a float32 moves in steps of 0.002, and a computed mean is a few steps off. That is large
 beside a spread of 0.05. So a first mean is only a pivot: distances from it are exact, and their own
 mean corrects it. This is the corrected two-pass algorithm. A pivot cancels, and has no gradient.
 """
@@ -43,10 +43,10 @@ def moments_of(x: Record, axes: tuple[int, ...], pivot: Record | None = None) ->
 def spread_of(
     x: Record, axes: tuple[int, ...], correction: float, root: bool
 ) -> tuple[Record, Record]:
-    """The variance or its root, and the mean.
+    """The variance, or with `root` the standard deviation, and the mean.
 
     The values are scaled to about 1, so that their squares stay in range. A variance's gradient
-    holds the scale's square, so its scale goes only as far as a variance that is in range needs.
+    contains the scale's square, so that scale is limited to what a finite variance needs.
     """
     count = x.like(prod(x.shape[i] for i in axes))
     scale = _scale_of(x, axes, x.dtype.bias - 1 if root else x.dtype.bias // 4)
@@ -59,7 +59,7 @@ def spread_of(
 
 
 def above_least(x: Record, axes: tuple[int, ...], dtype: DType) -> Record:
-    """Integers less their minimum, as floats. Casting timestamps first would lose their spread."""
+    """Integers minus their minimum, as floats. Casting timestamps first would lose their spread."""
     gap = x - x.reduce(Op.MIN, axes).expand(x.shape)  # It may wrap, and is right without a sign.
     return gap.cast(UNSIGNED[x.dtype.bitsize]).cast(dtype)
 
@@ -87,7 +87,7 @@ def norm_of(x: Record, p: float, axes: tuple[int, ...]) -> Record:
 
 
 def _scale_of(x: Record, axes: tuple[int, ...], most: int) -> Record:
-    """The largest size, rounded down to a power of two from -`most` to `most`: an exact divisor."""
+    """The largest magnitude, rounded down to 2**k with |k| <= `most`, so that dividing is exact."""
     # Floats of one sign are ordered as their bits are, and a maximum of integers is the quicker.
     dtype = x.dtype
     bits = apply(Bitcast, [apply(Detach, [x])], UNSIGNED[dtype.bitsize])

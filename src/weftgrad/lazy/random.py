@@ -24,6 +24,8 @@ from weftgrad.support.locks import lock_that_forks_reset
 
 
 class _Generator:
+    """The process's random state: a seed, and the next unused counter."""
+
     def __init__(self) -> None:
         self._lock = lock_that_forks_reset()
         self.seed(int.from_bytes(os.urandom(8)))
@@ -61,18 +63,21 @@ def _uploaded(seed: int, first: int, device: str) -> DeviceBuffer:
 
 
 class Draws:
-    """Those of a traced function. Each replay takes the counters that Python would, used or not."""
+    """The random draws of a traced call. A replay advances the counter as Python would have.
+
+    That includes the draws whose results are unused.
+    """
 
     def __init__(self) -> None:
         self.count, self.places = 0, dict[Record, tuple[int, str]]()
-        self._traced: tuple[int, int] | None = None  # Where the trace's start, until they are used.
+        self._traced: tuple[int, int] | None = None  # The traced call's seed and first counter.
 
     def add(self, state: Record, reserved: tuple[int, int], count: int, device: str) -> None:
         self._traced, self.places[state] = self._traced or reserved, (self.count, device)
         self.count += count
 
     def next(self, states: Sequence[Record]) -> list[Any]:
-        """The buffers for these states in the next replay. The first is the traced call itself."""
+        """Each state's (seed, counter) buffer for the next run. The first is the traced call."""
         if self._traced:
             self._traced = None
             return [state.buffer for state in states]

@@ -1,8 +1,12 @@
-"""Gives an operation on shared memory the values of that moment.
+"""Snapshot isolation for memory that is shared through DLPack: an operation sees it as at its call.
 
-Another library may write there at any time, and we cannot tell. So an operation reads a copy, made
-when it is recorded, of just the part that it uses. Views stay live. A jitted function needs no
-copy, since it has run by the time that it returns, and checksums show if it writes there itself.
+    x = Tensor.from_dlpack(array)
+    y = x[:2] + 1  # Copies array[:2] now, though the addition stays lazy.
+    array[0] = 9   # x sees this, and y does not.
+
+We cannot tell when the other library writes, so an operation reads a copy of just the part that it
+uses. Views stay live. A jitted function needs no copy, since it has run by the time that it
+returns. Checksums detect whether it writes to that memory itself, through the other library.
 """
 
 from __future__ import annotations
@@ -25,7 +29,7 @@ _isolated: set[int] = set()  # Serials of records that read no shared memory, to
 
 
 def isolated(value: Record) -> Record:
-    """The same value, reading no shared memory. Records that were just made may be changed."""
+    """The same value, reading snapshots in place of shared memory. It may rewire new records."""
     if not shared:
         return value
     if trace := current.trace:
@@ -65,6 +69,7 @@ def checksum(record: Record) -> int:
 
 
 def _unsearched(record: Record) -> Sequence[Record]:
+    """The inputs that may still read shared memory."""
     is_known = record.buffer is not None or record.serial in _isolated
     if is_known or type(record.cell()) is Storage:
         return ()
@@ -78,13 +83,13 @@ def _is_shared(record: Record) -> bool:
 
 
 def _only_selects(record: Record) -> bool:
-    """Under vmap, indices may have no values yet."""
+    """Whether it only selects elements. Under vmap, a gather's indices may have no values yet."""
     is_lookup = isinstance(record.op, Gather) and not current.scopes
     return is_lookup or isinstance(record.op, View | Identity | Detach)
 
 
 def _snapshot(record: Record) -> Record:
-    """Of a selection from shared memory. It is copied at the step where it is smallest."""
+    """Copies a chain of selections from shared memory, at the step where it is smallest."""
     steps = [record]
     while steps[0].buffer is None:
         steps.insert(0, steps[0].inputs[0])

@@ -1,7 +1,14 @@
-"""What makes tensors mutable, though records are not.
+"""Functionalization: mutable tensors and views, on top of immutable records.
 
-A Tensor points to a cell: a Storage, or a View of another cell. A write gives the Storage a new
-record. Expressions built earlier still point to the old one, and so keep the old values.
+A Tensor points to a cell, which is a Storage or a ViewCell of another cell. A Storage is like a
+variable in SSA form: a write binds it to a new record, and earlier expressions keep the old one.
+
+    a = Tensor([1, 2])  # The Storage holds r0.
+    b = a + 1           # Add(r0, 1), still lazy.
+    a[0] = 5            # The Storage holds r1 = Update(r0, [0], 5). b still gives [2, 3].
+
+Buffers are copy-on-write: when r1 is computed, r0's buffer is donated to it unless something, such
+as `b`, still needs the old values.
 """
 
 from __future__ import annotations
@@ -24,28 +31,33 @@ from weftgrad.runtime.buffer import DeviceBuffer, ExportedMemory
 from weftgrad.runtime.device import LOCK
 from weftgrad.support.weak import WeakSet
 
-MOST_OPEN_WRITES = 32
+MOST_OPEN_WRITES = 32  # Writes in a row that may keep older values open: see `history.py`.
 
 
 class _Journals(threading.local):
-    open: tuple[Any, ...] = ()  # See `journal.py`.
+    """This thread's open `Journal` blocks, which every write reports to. See `journal.py`."""
+
+    open: tuple[Any, ...] = ()
 
 
 journals = _Journals()
 
 
 class Cell:
+    """The mutable part of a Tensor: its current record, its device, and its `grad`."""
+
     __slots__ = ("__weakref__", "device", "grad", "requires_grad", "serial", "tensor")
 
     value: Record
     storage: Storage
     device: Place | None  # None for a constant, which goes with any device.
-    serial: int
+    serial: int  # Cells and records are numbered by one counter, so serials act as timestamps.
     tensor: weakref.ref[Any] | None
     requires_grad: bool | None
     grad: Any
 
     def holds(self, record: Record) -> bool:
+        """Whether `record` is this cell's current value."""
         raise NotImplementedError
 
     def write(self, new: Record) -> None:
@@ -53,10 +65,12 @@ class Cell:
 
 
 class Storage(Cell):
+    """The cell that owns a value. Its views share it, and `version` counts the writes to it."""
+
     __slots__ = (
         "dependents",
         "earlier",
-        "home",
+        "exported",
         "is_shared",
         "is_trained",
         "keeps_history_until",
@@ -73,19 +87,20 @@ class Storage(Cell):
         self.tensor = self.requires_grad = self.grad = None
         self.value, self.version = value, 0
         value.owner = weakref.ref(self)
-        self.previous: weakref.ref[Record] | None = None  # The last value that had a buffer.
-        self.dependents: WeakSet[Record] | None = None  # They keep history for its sake.
-        self.home: ExportedMemory | None = (
-            None  # Memory that another library sees: see `sharing.py`.
-        )
-        self.is_shared = False  # Another library may write to it, also if we may not.
+        # The last value that had a buffer, which may be donated to the current value.
+        self.previous: weakref.ref[Record] | None = None
+        # Computed records that keep their history so that a gradient can reach this Storage.
+        self.dependents: WeakSet[Record] | None = None
+        self.exported: ExportedMemory | None = None  # Pinned memory that DLPack shares.
+        self.is_shared = False  # Another library may write to it, even if it is read-only to us.
         self.is_trained = False  # An optimiser holds it, so gradients end here.
-        # Its values from the first serial on are one variable: see `writes.py`. What was computed
-        # from those from the second on still has its history: see `history.py`.
-        self.variable_since = self.open_since = 0
+        # To autograd, its values from this serial on are one variable: see `writes.py`.
+        self.variable_since = 0
+        # What was computed from its values from this serial on keeps its history: see `history.py`.
+        self.open_since = 0
         self.keeps_history_until = MOST_OPEN_WRITES  # A version.
-        self.views: WeakSet[ViewCell] | None = None  # Those that have outlived a write.
-        self.earlier: list[weakref.ref[Record]] | None = None  # Values that await a gradient.
+        self.views: WeakSet[ViewCell] | None = None  # Those rebuilt since the last write.
+        self.earlier: list[weakref.ref[Record]] | None = None  # Old values that await a gradient.
 
     @property
     def storage(self) -> Storage:  # type: ignore[override]
@@ -98,6 +113,7 @@ class Storage(Cell):
         return self.value is record
 
     def write(self, new: Record) -> None:
+        """Binds a new value, and tells the open traces, scopes and journals of the old one."""
         for watcher in (current.trace, *current.scopes, *journals.open):
             if watcher and self.serial < watcher.start:
                 watcher.written.setdefault(self, self.value)
@@ -109,11 +125,14 @@ class Storage(Cell):
         self.set(new, provisional=is_open or current.trace is not None)
 
     def set(self, value: Record, provisional: bool = False) -> None:
-        """A provisional write, such as a traced one, leaves others' history alone."""
+        """Binds `value`, and drops the history of what was computed from the earlier values.
+
+        A `provisional` write, such as a traced one, leaves that history alone.
+        """
         self.value, value.owner = value, weakref.ref(self)
         self.version += 1
-        if self.home is not None:
-            _away_from_home.add(value.owner)
+        if self.exported is not None:
+            _unpublished.add(value.owner)
         if self.views:  # Their old values would force a copy of this memory.
             for view in self.views:
                 view._value = Record(view._value.placeholder)
@@ -126,33 +145,37 @@ class Storage(Cell):
                 forget_history(record)
             self.dependents = None
 
-    def share(self, home: ExportedMemory | None) -> None:
-        """With no `home`, the memory is read-only, and a write leaves it."""
-        self.home, self.is_shared = home, True
+    def share(self, exported: ExportedMemory | None) -> None:
+        """Marks it as shared. With no `exported` the memory is read-only, and a write leaves it."""
+        self.exported, self.is_shared = exported, True
         shared.add(weakref.ref(self, shared.discard))
 
 
-shared: set[weakref.ref[Storage]] = set()
-_away_from_home: set[weakref.ref[Storage]] = set()
+shared: set[weakref.ref[Storage]] = set()  # Usually empty, which lets operations skip snapshots.
+_unpublished: set[weakref.ref[Storage]] = set()  # Written, and not yet copied to `exported`.
 
 
 def publish_writes() -> None:
-    """Moves newly computed values to the memory that other libraries see, where there is any."""
-    for reference in tuple(_away_from_home):
-        if (storage := reference()) is not None and storage.home is not None:
+    """Copies each newly computed value of a shared Storage into its exported memory."""
+    for reference in tuple(_unpublished):
+        if (storage := reference()) is not None and storage.exported is not None:
             if not isinstance(buffer := storage.value.buffer, DeviceBuffer) or buffer.pending:
                 continue
-            storage.value.buffer = storage.home.copy_in(buffer)
-        _away_from_home.discard(reference)
+            storage.value.buffer = storage.exported.copy_in(buffer)
+        _unpublished.discard(reference)
 
 
 def forget_history(record: Record) -> None:
-    """For a computed record. `record.provenance` still tells what it depended on."""
+    """Makes a computed record a leaf. `record.provenance` still tells what it depended on."""
     record.op, record.inputs = record.placeholder, ()
 
 
 class ViewCell(Cell):
-    """Its value follows its parent's, and a write goes through to the Storage."""
+    """One view operation on a parent cell, such as a slice, a reshape or `detach`.
+
+    It caches its record, and rebuilds that on the first read after a write to the Storage. A write
+    to the view becomes a write to the Storage: see `updated`.
+    """
 
     __slots__ = ("_value", "_version", "arguments", "op", "parent", "storage")
 
@@ -197,16 +220,17 @@ class ViewCell(Cell):
         return self.value_in(trace) if (trace := current.trace) else source
 
     def _forget_computed(self) -> None:
-        """A view that has been read has a buffer of its own, which misses others' writes."""
+        """Invalidates views that were computed: their buffers miss the other library's writes."""
         is_stale = False
         for view in self.chain():
             if is_stale := is_stale or view._value.buffer is not None:
                 view._version = -1
 
     def value_in(self, trace: Trace) -> Record:
-        """A record that leads to the Storage's, so that a replay sees later writes to that.
+        """The view's record in a trace. It must read the Storage's, so replays see later writes.
 
-        A computed one may have dropped this link. It stays the view's own, as gradients need it.
+        The cached record may have lost that edge when it was computed. It stays cached all the
+        same, because gradients are looked up by it.
         """
         source = self.storage.value
         for view in self.chain():
@@ -235,7 +259,7 @@ class ViewCell(Cell):
 
 
 def updated(old: Record, chain: Sequence[ViewCell], new: Record) -> Record:
-    """`old`, with `new` in the part of it that these views, one after the other, select."""
+    """`old`, with `new` written into the region that this chain of views selects."""
     if all(isinstance(view.op, Reshape | Permute | Marker) for view in chain):
         for view in reversed(chain):  # Every element is replaced, so the old ones are not read.
             if isinstance(view.op, Permute):

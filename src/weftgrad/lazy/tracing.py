@@ -1,4 +1,4 @@
-"""What the JIT and the other transforms learn by watching a function run in the current thread."""
+"""Thread-local tracing state: what the JIT and other transforms collect while a function runs."""
 
 from __future__ import annotations
 
@@ -15,34 +15,37 @@ from weftgrad.support.weak import WeakSet
 
 @dataclass(eq=False)
 class Trace:
-    """While one is active, nothing is computed: the whole call becomes one graph."""
+    """The effects of one call under the JIT. Nothing is computed, so the call becomes one graph.
 
-    start: int = field(default_factory=next_serial)  # Lower serials are older than the call.
+    "Older" means made before the call began: the state that a replay must read and write.
+    """
+
+    start: int = field(default_factory=next_serial)  # Anything with a lower serial is older.
     written: dict[Any, Record] = field(default_factory=dict)  # Older Storage: its value before.
-    realized: set[Record] = field(default_factory=set)
-    views: dict[tuple[Any, Record], Record] = field(default_factory=dict)  # See `View.value_in`.
+    realized: set[Record] = field(default_factory=set)  # What `realize` was called on.
+    views: dict[tuple[Any, Record], Record] = field(default_factory=dict)  # See `value_in`.
     grads_read: dict[Any, Any] = field(default_factory=dict)  # Older cell: its `grad` before.
-    grads_set: dict[Any, Any] = field(default_factory=dict)
+    grads_set: dict[Any, Any] = field(default_factory=dict)  # The same, where `grad` was set.
     draws: Any = None  # A `random.Draws`, if it has drawn any numbers.
     targets: set[Any] = field(default_factory=set)  # Older cells that a gradient was taken for.
-    reached: set[Any] = field(default_factory=set)  # Those that one was taken for or through.
-    assumed: list[Size] = field(default_factory=list)  # Python branched on these being >= 0.
-    collective: Record | None = None  # The last one made with other processes.
+    reached: set[Any] = field(default_factory=set)  # Older cells that a gradient reached.
+    assumed: list[Size] = field(default_factory=list)  # Guards: Python relied on each being >= 0.
+    collective: Record | None = None  # The last collective, to order the next after it.
     checksums: dict[Record, int] | None = None  # Of shared memory at its first use, if wanted.
-    made: list[weakref.ref[Any]] = field(default_factory=list)  # The tensors.
-    # Told the cells that a gradient passes through, and those that it is for. True means that
-    # the records behind them have changed.
+    made: list[weakref.ref[Any]] = field(default_factory=list)  # The tensors that the call made.
+    # A hook before a backward pass. It takes the cells that the pass goes through, and its targets.
+    # It gives True if it changed their records, so that the graph must be walked again.
     prepare_gradient: Callable[[Any, Any], bool] | None = None
 
 
 @dataclass
 class Scope:
-    """A call under `grad`, `vmap` or the like. In it, `realize` and the JIT do nothing."""
+    """One call under `grad`, `vmap` or the like. Inside it, `realize` and the JIT do nothing."""
 
     start: int = field(default_factory=next_serial)
-    written: dict[Any, Record] = field(default_factory=dict)
-    examples: Size | None = None  # For `vmap`, how many there are,
-    batched: dict[Record, Record] = field(default_factory=dict)  # and each record for all of them.
+    written: dict[Any, Record] = field(default_factory=dict)  # As in Trace.
+    examples: Size | None = None  # The batch size, for `vmap`.
+    batched: dict[Record, Record] = field(default_factory=dict)  # Per-example record: its batch.
 
     def __enter__(self) -> Scope:
         current.scopes += (self,)
@@ -60,6 +63,8 @@ active_traces: list[Trace] = []  # Of all threads. It is quicker to test than `c
 
 
 class _Current(threading.local):
+    """This thread's trace and open scopes."""
+
     trace: Trace | None = None
     scopes: tuple[Scope, ...] = ()
     describe_place: Callable[[], str] | None = None  # For errors, in place of the user's line.

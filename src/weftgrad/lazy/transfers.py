@@ -1,4 +1,8 @@
-"""Says where values are, and records that they move. The compiler turns that into copies."""
+"""Placement of records on devices, and Transfer records, which the compiler turns into copies.
+
+A Place is a device's name or a tuple of them. A Placement also has the axis, if any, along which a
+value is sharded over them.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ PlaceLike = str | Sequence[str] | Placement | None
 
 
 def to_placement(device: Any) -> Placement:
-    """From what a user may give as a device. A sequence means a copy on each."""
+    """From what a user may give as a device. A sequence means replicated on each."""
     if isinstance(device, Placement):
         return device
     if not isinstance(device, tuple | list):
@@ -37,7 +41,7 @@ def devices_of(place: Place) -> Devices:
 
 
 def known_placement(value: Record) -> Placement | None:
-    """If it has been computed or asked for. Otherwise the compiler is free to choose the axis."""
+    """Its placement, if it is computed or was placed explicitly. Otherwise the compiler chooses."""
     while value.buffer is None and isinstance(value.op, Identity | Detach):
         value = value.inputs[0]
     if value.buffer is not None:
@@ -51,7 +55,7 @@ def known_axis(value: Record, place: Place | None) -> int | None:
 
 
 def moved(value: Record, origin: Place | None, to: Placement) -> Record:
-    """The same value as a new variable. A constant that has no device is computed where needed."""
+    """Records a transfer, as a new variable. A constant with no device is computed at `to`."""
     devices, axis = to
     if axis is not None and value.shape[axis] % len(devices) != 0:
         raise ShapeError(
@@ -67,7 +71,7 @@ def moved(value: Record, origin: Place | None, to: Placement) -> Record:
 
 
 def split_like(value: Record, model: Record, place: Place | None) -> Record:
-    """For two values on the same devices. A weight's next value and its gradient follow it."""
+    """Shards `value` as `model` is, on the same devices: for a weight's next value or gradient."""
     if not isinstance(place, tuple) or (placement := known_placement(model)) is None:
         return value
     return apply(
@@ -78,7 +82,7 @@ def split_like(value: Record, model: Record, place: Place | None) -> Record:
 def wanted_devices(
     order: Sequence[Record], outputs: Mapping[Record, Place]
 ) -> dict[Record, Devices]:
-    """For each record of a graph, and each leaf: the devices of its first user."""
+    """For each record of a graph, leaves included: the devices of its first consumer."""
     wanted = {record: devices_of(place) for record, place in outputs.items()}
     for record in filter(wanted.__contains__, reversed(order)):  # Others need no kernel.
         if isinstance(op := record.op, Transfer) and record not in outputs:

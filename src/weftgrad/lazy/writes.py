@@ -1,9 +1,13 @@
-"""How a write looks to autograd.
+"""In-place writes as autograd sees them. Takes a cell and a value, and binds the right record.
 
-An ordinary write is an operation like any other: gradients flow into what was written. A write is
-*unseen* if it is made under `no_grad` or through `detach`, or if it is a training step. Then only
-the values change. The tensor stays the same variable, whose gradient is the sum over its uses, and
-that goes on to whatever the tensor was computed from.
+A tracked write is an operation like any other: gradients flow into the value that was written. A
+write is *untracked* if it is made under `no_grad` or through `detach`, or is a training step. Then
+only the values change. The tensor stays the same variable: its gradient is the sum over its uses,
+and flows on to whatever the tensor was first computed from (a straight-through estimator).
+
+    h = x * 2
+    h.assign(y)                  # Tracked: h's gradient flows to y.
+    with no_grad(): h.assign(y)  # Untracked, in place of the line above: it flows to x.
 """
 
 from __future__ import annotations
@@ -20,51 +24,54 @@ from weftgrad.lazy.transfers import Place
 from weftgrad.runtime.device import Device
 from weftgrad.support.settings import NO_GRAD
 
-_MOST_SEARCHED = 64  # Records. A longer expression is taken to have a history.
+_MOST_SEARCHED = 64  # Records that `_has_history` visits before it assumes that there is one.
 
 
 def write(cell: Cell, new: Record) -> None:
+    """Implements `assign`. `new` has the cell's shape and dtype."""
     storage, chain = cell.storage, cell.chain() if isinstance(cell, ViewCell) else []
     detached = [i for i, view in enumerate(chain) if type(view.op) is Detach]
-    _note_value(storage)
+    _remember_old_value(storage)
     if not new.dtype.is_float:
         cell.write(new)
-    elif _is_step(cell, new):
+    elif _is_training_step(cell, new):
         storage.write(apply(Detach, [updated(storage.value, chain, new)]))
     elif NO_GRAD.value:
-        storage.write(unseen(storage, updated(storage.value, chain, new)))
+        storage.write(untracked(storage, updated(storage.value, chain, new)))
     elif detached:
         # As in torch, the detached tensor gets a history, and its base does not.
         view = chain[detached[-1]]
-        seen = updated(view.value, chain[detached[-1] + 1 :], new)
-        storage.write(unseen(storage, updated(storage.value, chain, new)))
-        if not storage.requires_grad and _has_history(seen, storage):
-            view.remember(straight_through(seen, view.value))
+        tracked = updated(view.value, chain[detached[-1] + 1 :], new)
+        storage.write(untracked(storage, updated(storage.value, chain, new)))
+        if not storage.requires_grad and _has_history(tracked, storage):
+            view.remember(straight_through(tracked, view.value))
     else:
         old, start = storage.value, next_serial()
-        # A weight that is masked between two uses is still that weight.
+        # A leaf stays one variable: a weight that is masked between two uses gets both gradients.
         is_leaf = cell.requires_grad or (storage.version and not storage.variable_since)
-        is_same = not old.differentiated and (is_leaf or not _has_history(old, storage))
+        same_variable = not old.differentiated and (is_leaf or not _has_history(old, storage))
         storage.keeps_history_until = 0
         cell.write(new)
-        if not is_same:
+        if not same_variable:
             storage.variable_since = start
-    if storage.home is not None and _can_compute():  # The other library may look at any time.
+    if storage.exported is not None and _can_compute():  # The other library may read it now.
         compute({storage.value: storage.device or Device.DEFAULT}, realize=True)
 
 
 def replacement(old: Cell, new: Record, device: Place | None) -> Storage:
-    """A Storage with the value `new`, to take this cell's place. Its views stay with the cell."""
-    value, is_near = old.value, (device or Device.DEFAULT) == (old.device or Device.DEFAULT)
-    is_like = is_near and value.placeholder is new.placeholder and not isinstance(device, tuple)
-    if is_like and type(old) is Storage and not old.is_shared:
+    """Implements `replace`: a new Storage that holds `new`. Views stay with the old cell."""
+    value, same_device = old.value, (device or Device.DEFAULT) == (old.device or Device.DEFAULT)
+    same_type = (
+        same_device and value.placeholder is new.placeholder and not isinstance(device, tuple)
+    )
+    if same_type and type(old) is Storage and not old.is_shared:
         storage = _successor(old, value, device)
-        _hand_over(old, storage)
+        _transfer_ownership(old, storage)
         write(storage, new)
         return storage
-    if _is_step(old, new):
+    if _is_training_step(old, new):
         new = apply(Detach, [new])
-    elif NO_GRAD.value and is_near and new.dtype.is_float and _has_history(value, old):
+    elif NO_GRAD.value and same_device and new.dtype.is_float and _has_history(value, old):
         new = straight_through(value.cast(new.dtype), new)
     return _successor(old, new.new_variable(), device)
 
@@ -76,8 +83,8 @@ def _successor(old: Cell, value: Record, device: Place | None) -> Storage:
     return storage
 
 
-def _note_value(storage: Storage) -> None:
-    """Before a write, for `_hand_over`."""
+def _remember_old_value(storage: Storage) -> None:
+    """Remembers the value that a write is about to replace, for `_transfer_ownership`."""
     if storage.value.differentiated or storage.earlier is None:
         storage.earlier = []
     elif storage.version % 64 == 0:
@@ -85,31 +92,30 @@ def _note_value(storage: Storage) -> None:
     storage.earlier.append(weakref.ref(storage.value))
 
 
-def _hand_over(old: Storage, new: Storage) -> None:
-    """Makes the uses of one Storage's values count towards the gradient of another."""
+def _transfer_ownership(old: Storage, new: Storage) -> None:
+    """Moves ownership of `old`'s earlier values to `new`, so their uses count in its gradient."""
     for reference in old.earlier or ():
         if (value := reference()) is not None:
             value.owner = weakref.ref(new)
-    new.earlier, new.dependents, old.earlier, old.dependents = (
-        old.earlier,
-        old.dependents,
-        None,
-        None,
-    )
+    new.earlier, old.earlier = old.earlier, None
+    new.dependents, old.dependents = old.dependents, None
     new.variable_since, new.open_since = old.variable_since, old.open_since
     new.version, new.keeps_history_until = old.version, old.keeps_history_until
     old.set(old.value.new_variable(), provisional=True)
 
 
-def unseen(storage: Storage, new: Record) -> Record:
-    """`new`, with the gradient going where that of the Storage's present value would."""
+def untracked(storage: Storage, new: Record) -> Record:
+    """The values of `new`, with a gradient that flows where that of the Storage's value does."""
     if not storage.is_trained and _has_history(storage.value, storage):
         return straight_through(storage.value, new)
     return apply(Detach, [new])
 
 
-def _is_step(cell: Cell, new: Record) -> bool:
-    """After `w -= lr * w.grad`, later gradients must stop at w, and not enter the last loss."""
+def _is_training_step(cell: Cell, new: Record) -> bool:
+    """Whether a write is a training step: to an optimiser's weight, or one that reads its `grad`.
+
+    After `w -= lr * w.grad`, later gradients must stop at w, and not flow into the previous loss.
+    """
     grads = [x.grad._value for x in {cell, cell.storage} if x.grad is not None]
     return cell.storage.is_trained or any(history.reads(new, grad) for grad in grads)
 
@@ -126,7 +132,7 @@ def _has_history(value: Record, own: Cell) -> bool:
         if cell is not None and own not in (cell, cell.storage) and cell.requires_grad is not False:
             return True
         if isinstance(record.op, Example) or (
-            record.provenance and any(record.provenance.everything())
+            record.provenance and any(record.provenance.all_sources())
         ):
             return True
         if type(record.op) is not Detach:

@@ -1,4 +1,4 @@
-"""What every source of a model is read into."""
+"""A model in one common form, which the GGUF and transformers readers both produce."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Weight = Tensor | Quantized
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotary positions: how fast each pair of features turns."""
+    """Rotary position embeddings: the angle per position for each pair of features."""
 
     frequencies: tuple[float, ...]
     gain: float = 1
@@ -38,9 +38,9 @@ class Architecture:
 
 @dataclass(frozen=True)
 class Decoding:
-    """How a model's files say that its tokens are picked. A limit of 0 is none."""
+    """The sampling options in a model's files. A limit of 0 is none."""
 
-    is_random: bool = False  # Otherwise the likeliest is taken, unless the caller asks for draws.
+    is_random: bool = False  # Otherwise it is greedy, unless the caller asks for sampling.
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
@@ -59,6 +59,8 @@ class Decoding:
 
 @dataclass
 class Checkpoint:
+    """All that is read from a model's files: architecture, weights, tokenizer and defaults."""
+
     name: str
     architecture: Architecture
     weights: dict[str, Weight]  # By GGUF's names, and with a row for each output.
@@ -71,7 +73,7 @@ class Checkpoint:
 
 
 def check_weights(checkpoint: Checkpoint) -> None:
-    """A weight that the network would pass over is as much a fault as one that it lacks."""
+    """Raises for a weight that is missing, misshapen, or that the network would ignore."""
     a, left = checkpoint.architecture, dict(checkpoint.weights)
     if a.heads % a.key_heads or not a.head_size:
         raise fault(checkpoint.name, f"{a.heads} heads do not fit its width and key heads")

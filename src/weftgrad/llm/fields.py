@@ -60,7 +60,7 @@ class Fields:
                 self.require(key, *allowed)
 
     def require(self, key: str, *allowed: Any) -> None:
-        """For what weftgrad does in only one way, and must not pass over."""
+        """Refuses a value other than those `allowed`, for what weftgrad does in only one way."""
         if self.raw(key) not in (None, *allowed):
             raise self.unsupported(key)
 

@@ -71,7 +71,7 @@ def read_gguf_model(path: Path, mmap: bool, ignored: Collection[str]) -> Checkpo
 
 
 def _decoding(settings: Fields, suppressed: tuple[int, ...]) -> Decoding:
-    """A file that says how to draw is drawn from, since llama.cpp always draws."""
+    """A file with sampling options samples by default, since llama.cpp always does."""
     settings.check(keys.SAMPLING)
     is_given = any(settings.raw(key) is not None for key in ("temp", "top_k", "top_p", "min_p"))
     window = settings.raw("penalty_last_n")  # 0 turns the penalty off, and -1 is the whole text.

@@ -36,7 +36,7 @@ _GPT2_SIZES = {  # And the names that override them.
     "n_positions": "max_position_embeddings",
 }
 _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
-_USUAL_TOP_K, _UNSET_LENGTH = 50, 20  # transformers' defaults. Old versions wrote them all out.
+_DEFAULT_TOP_K, _UNSET_LENGTH = 50, 20  # transformers' defaults, which old versions wrote out.
 _NAME = re.compile(r"(?:model\.|transformer\.)?(?:(?:layers|h)\.(\d+)\.)?(.*)\.(weight|bias)")
 _DERIVED = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")  # Old checkpoints have them.
 
@@ -104,7 +104,7 @@ def _sliding_window(config: Fields, family: str, layers: int) -> int:
     kinds = config.get("layer_types", list, [])
     if not all(kind in ("full_attention", "sliding_attention") for kind in kinds):
         raise config.unsupported("layer_types")
-    if family.startswith("qwen"):  # Only they have a switch, and layers that it spares.
+    if family.startswith("qwen"):  # Only Qwen has a switch for it, and exempt layers.
         if not config.get("use_sliding_window", bool, False):
             return 0
         first = (
@@ -131,7 +131,7 @@ def _rope(config: Fields, head_size: int, context: int) -> Rope:
 
 
 def _decoding(settings: Fields, stops: set[int]) -> Decoding:
-    """`stops` cannot be bad words."""
+    """The decoding options. Stop tokens are never banned as bad words."""
     phrases = [
         Fields({"bad_words_ids": phrase}, settings.name).tokens("bad_words_ids")
         for phrase in settings.get("bad_words_ids", list, [])
@@ -144,7 +144,7 @@ def _decoding(settings: Fields, stops: set[int]) -> Decoding:
     return Decoding(
         is_random=is_random and settings.raw("temperature") != 0,
         temperature=settings.get("temperature", float, 0.0) or 1.0,
-        top_k=settings.get("top_k", int, 0) if has_top_k else _USUAL_TOP_K * is_random,
+        top_k=settings.get("top_k", int, 0) if has_top_k else _DEFAULT_TOP_K * is_random,
         top_p=settings.get("top_p", float, 1.0),
         min_p=settings.get("min_p", float, 0.0),
         repetition_penalty=settings.get("repetition_penalty", float, 1.0),
@@ -191,7 +191,7 @@ def _weight_files(files: Files, config: Fields) -> list[Path]:
 
 
 def _renamed(tensors: dict[str, Tensor], is_gpt2: bool) -> dict[str, Weight]:
-    """One that is not known keeps its name, for the network to complain of."""
+    """Under GGUF's names. An unknown weight keeps its own, for `check_weights` to report."""
     names, weights = _GPT2_NAMES if is_gpt2 else _LLAMA_NAMES, dict[str, Weight]()
     for name, tensor in tensors.items():
         if (match := _NAME.fullmatch(str(name))) and match[2] in names:
@@ -206,7 +206,7 @@ def _renamed(tensors: dict[str, Tensor], is_gpt2: bool) -> dict[str, Weight]:
 
 
 def _check_optional_weights(weights: dict[str, Weight], config: Fields, family: str) -> None:
-    """The network uses whichever biases and norms there are, so they must be the settings'."""
+    """The network uses every bias and norm that it finds, so those must match the config."""
     wanted = set()
     if family == "gpt2":
         unbiased = "token_embd", "position_embd", "output"

@@ -20,6 +20,8 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 class Files:
+    """One model's files, which are downloaded on first use if `name` is not a local folder."""
+
     def __init__(self, name: str, ignored: Collection[str] = ()) -> None:
         self._ignored = ignored
         self.name, self.is_local, self._was_cached = name, Path(name).is_dir(), False

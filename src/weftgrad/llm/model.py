@@ -26,7 +26,7 @@ from weftgrad.support import settings
 from weftgrad.tensor import Tensor, dtypes
 from weftgrad.tensor.promotion import DTypeLike, to_dtype
 
-USUAL_CONTEXT, USUAL_LENGTH = 4096, 256
+DEFAULT_CONTEXT, DEFAULT_LENGTH = 4096, 256
 Prompt = str | Sequence[int]
 
 
@@ -42,7 +42,7 @@ def load(
 
     It computes in `dtype`, on the default device. `context` is the most tokens that it can hold: by
     default the model's own limit, up to 4,096. `mmap` is as in `safe_load`. `ignore` names keys of
-    the model's files to pass over, which would otherwise be followed or refused.
+    the model's files to skip, which would otherwise be followed or refused.
     """
     if (wanted := to_dtype(dtype)) not in (dtypes.float32, dtypes.float16, dtypes.bfloat16):
         raise DTypeError(f"a language model computes in float32, float16 or bfloat16, not {wanted}")
@@ -61,23 +61,23 @@ def load(
     if context is not None and not 1 < context <= most:
         raise GenerationError(f"the context of {name} can be from 2 to {most}, not {context}")
     return LanguageModel(
-        checkpoint, Network(checkpoint, context or min(most, USUAL_CONTEXT), wanted)
+        checkpoint, Network(checkpoint, context or min(most, DEFAULT_CONTEXT), wanted)
     )
 
 
 @dataclass
 class Report:
-    """On the latest generation, so far. Seconds leave out what the caller does between tokens."""
+    """Counts and times of the latest generation. Times exclude the caller's work between tokens."""
 
     prompt_tokens: int
     tokens: int = 0
-    first_seconds: float = 0  # Until the first token.
+    first_seconds: float = 0  # Time to first token, which includes prefill.
     later_seconds: float = 0
     reason: str = ""  # Why it ended: "stop token", "max_tokens" or "context".
 
 
 class LanguageModel:
-    """Made by `load`. Its cache is reused as far as a prompt starts as the last text did."""
+    """Made by `load`. It reuses the KV cache for the prefix that a prompt shares with the last."""
 
     def __init__(self, checkpoint: Checkpoint, network: Network) -> None:
         self._checkpoint, self._network, self._device = checkpoint, network, Device.DEFAULT
@@ -102,18 +102,20 @@ class LanguageModel:
         repetition_penalty: float | None = None,
         seed: int | None = None,
     ) -> Iterator[int]:
-        """The tokens that follow, up to but without one that ends the text.
+        """The tokens that follow, up to but without the stop token.
 
-        An option that is not given is as the model's files say. It takes the likeliest token if
-        `temperature` is 0, or if neither they nor an option such as `seed` ask for draws.
+        An option that is not given comes from the model's files. Decoding is greedy if
+        `temperature` is 0, or if neither those files nor an option such as `seed` ask for sampling.
         """
-        tokens, usual = self._encoded(prompt), self._checkpoint.decoding
+        tokens, defaults = self._encoded(prompt), self._checkpoint.decoding
         if max_tokens is None:
-            room = max(usual.max_length - len(tokens), 0) if usual.max_length else USUAL_LENGTH
-            max_tokens = min(usual.max_tokens or room, USUAL_LENGTH)
+            room = (
+                max(defaults.max_length - len(tokens), 0) if defaults.max_length else DEFAULT_LENGTH
+            )
+            max_tokens = min(defaults.max_tokens or room, DEFAULT_LENGTH)
         if operator.index(max_tokens) < 0:
             raise GenerationError(f"max_tokens cannot be {max_tokens}")
-        sampler = Sampler(temperature, top_k, top_p, seed, min_p, repetition_penalty, usual)
+        sampler = Sampler(temperature, top_k, top_p, seed, min_p, repetition_penalty, defaults)
         return self._continued(tokens, max_tokens, sampler)
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
@@ -159,7 +161,7 @@ class LanguageModel:
         return tokens
 
     def _logits(self, tokens: list[int]) -> Tensor:
-        """Generations may take turns, since each call finds out what the cache has."""
+        """Runs only the tokens past the cached prefix. So several generations may interleave."""
         with self._lock, settings.Context(DEV=self._device):
             same = min(len(self._cached), len(tokens) - 1)
             if self._cached[:same] != tokens[:same]:

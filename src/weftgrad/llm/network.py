@@ -1,7 +1,7 @@
-"""A decoder of GPT-2's or Llama's kind, with a cache of keys and values.
+"""A GPT-2 or Llama decoder, with a KV cache.
 
-Positions and counts are symbolic, so there are two plans in all: one for a piece of a prompt, and
-one for a single token.
+Positions and token counts are symbolic, so there are two plans in all: one for prefill, which takes
+the prompt in chunks, and one for decoding a single token.
 """
 
 from __future__ import annotations
@@ -25,37 +25,41 @@ from weftgrad.tensor import Tensor, dtypes
 from weftgrad.tensor.arguments import Variable
 from weftgrad.transforms.jit import TinyJit
 
-PIECE = 256  # Tokens of a prompt at a time. More would take memory, and be no faster.
+PREFILL_CHUNK = 256  # Tokens. More would take memory, and be no faster.
 
 
 class Network:
+    """The weights, the KV cache and the jitted forward pass of one model."""
+
     def __init__(self, checkpoint: Checkpoint, context: int, dtype: DType) -> None:
         check_weights(checkpoint)
         self.shape, self.context, self.dtype = checkpoint.architecture, context, dtype
-        given = checkpoint.weights  # It is emptied, so that each goes once it has a narrower copy.
+        given = checkpoint.weights  # It is emptied, to free each weight once it is narrowed.
         self.weights = {name: _no_wider(given.pop(name), dtype) for name in list(given)}
         self.vocabulary = int(self.weights["token_embd.weight"].shape[0])
         cache = self.shape.key_heads, context, self.shape.head_size
-        self.caches = [[_untouched(cache, dtype) for _ in "kv"] for _ in range(self.shape.layers)]
+        self.caches = [
+            [_uninitialized(cache, dtype) for _ in "kv"] for _ in range(self.shape.layers)
+        ]
         if rope := self.shape.rope:
             angles = Tensor.arange(context).float()[:, None, None] * Tensor(
                 list(rope.frequencies), dtype=dtypes.float32
             )
-            self.turns = [
+            self.rope_tables = [
                 (x * rope.gain).contiguous().realize() for x in (angles.cos(), angles.sin())
             ]
-        # Packed copies would double the memory, and a quantised model's many times over.
+        # Prepacked weights would double the memory, and a quantised model's many times over.
         self._jitted = TinyJit(self._forward, pack_weights=False)
 
     def __call__(self, tokens: Sequence[int], start: int) -> Tensor:
-        """The float32 logits after the last of `tokens`. The cache has the `start` before them."""
-        position, most = Variable("position", 0, self.context - 1), min(PIECE, self.context)
+        """The float32 logits after the last of `tokens`. The cache has `start` earlier ones."""
+        position, most = Variable("position", 0, self.context - 1), min(PREFILL_CHUNK, self.context)
         with settings.Context(NO_GRAD=1, AUTOCAST="off"):
             for first in range(0, len(tokens), most):
-                piece = list(tokens[first : first + most])
-                count = Variable("count", 1, most).bind(len(piece)) if len(piece) > 1 else 1
+                chunk = list(tokens[first : first + most])
+                count = Variable("count", 1, most).bind(len(chunk)) if len(chunk) > 1 else 1
                 padded = Tensor(
-                    piece + [0] * (most - len(piece)) * (len(piece) > 1), dtype=dtypes.int32
+                    chunk + [0] * (most - len(chunk)) * (len(chunk) > 1), dtype=dtypes.int32
                 )
                 logits = self._jitted(padded, position.bind(start + first), count)
         return logits
@@ -72,7 +76,7 @@ class Network:
         return self.linear(head, self.norm("output_norm", x[count - 1 : count])).float().flatten()
 
     def weight(self, name: str) -> Tensor:
-        """Widened or unpacked by the kernel that reads it."""
+        """The weight in the compute dtype. The cast or dequantisation fuses into its consumer."""
         held = self.weights[name]
         return (held.float() if isinstance(held, Quantized) else held).cast(self.dtype)
 
@@ -105,27 +109,29 @@ class Network:
         )
         if f"{name}attn_q_norm.weight" in self.weights:
             q, k = self.norm(name + "attn_q_norm", q), self.norm(name + "attn_k_norm", k)
-        q, k, v = (y.transpose(0, 1) for y in (self.rotated(q, start), self.rotated(k, start), v))
+        q, k, v = (
+            y.transpose(0, 1) for y in (self.apply_rope(q, start), self.apply_rope(k, start), v)
+        )
         end = start + count
         keys[:, start:end], values[:, start:end] = k, v
-        sees = None if count == 1 else Tensor.arange(end) <= Tensor.arange(start, end)[:, None]
+        mask = None if count == 1 else Tensor.arange(end) <= Tensor.arange(start, end)[:, None]
         mixed = q.scaled_dot_product_attention(
-            keys[:, :end], values[:, :end], sees, enable_gqa=True
+            keys[:, :end], values[:, :end], mask, enable_gqa=True
         )
         return self.linear(name + "attn_output", mixed.transpose(0, 1).flatten(1))
 
-    def rotated(self, x: Tensor, start: Size) -> Tensor:
+    def apply_rope(self, x: Tensor, start: Size) -> Tensor:
         if (rope := self.shape.rope) is None:
             return x
         axis, half = (3, 2)[not rope.is_interleaved], self.shape.head_size // 2
         pairs = x.float().reshape(*x.shape[:2], *((half, 2) if rope.is_interleaved else (2, half)))
-        cos, sin = (table[start : start + x.shape[0]].unsqueeze(axis) for table in self.turns)
+        cos, sin = (table[start : start + x.shape[0]].unsqueeze(axis) for table in self.rope_tables)
         signs = (Tensor.arange(2) * 2 - 1).float().reshape(2, *[1] * (3 - axis))
         return (pairs * cos + pairs.flip(axis) * signs * sin).reshape(x.shape).cast(self.dtype)
 
 
-def _untouched(shape: tuple[int, ...], dtype: DType) -> Tensor:
-    """On a CPU it takes memory only as it is written, and in small pages."""
+def _uninitialized(shape: tuple[int, ...], dtype: DType) -> Tensor:
+    """On a CPU its pages are committed only as they are written, and are never huge pages."""
     allocator, nbytes = Device[Device.DEFAULT].allocator, math.prod(shape) * dtype.itemsize
     if isinstance(allocator.raw, Mapped):
         pages = np.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), np.uint8)
@@ -136,7 +142,7 @@ def _untouched(shape: tuple[int, ...], dtype: DType) -> Tensor:
 
 
 def _no_wider(weight: Weight, dtype: DType) -> Weight:
-    """A narrower one stays as it is, since decoding takes as long as reading the weights does."""
+    """Casts a wider weight down. A narrower one stays, since decoding is memory-bound."""
     if isinstance(weight, Tensor) and weight.dtype.itemsize > dtype.itemsize:
         return weight.cast(dtype).realize()
     return weight

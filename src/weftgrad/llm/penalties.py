@@ -1,4 +1,4 @@
-"""Lowers or rules out the logits of tokens, by what the text has so far."""
+"""Logit processors: the repetition penalty, and bans on tokens, phrases and repeated n-grams."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The frequencies of rotary positions, and the ways to stretch them over a longer context."""
+"""The frequencies of rotary position embeddings (RoPE), with linear, Llama 3 or YaRN scaling."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def rope_of(settings: Fields, head_size: int, context: int) -> Rope:
     trained, gain = settings.get("original_max_position_embeddings", int, context), 1.0
     factor = settings.get("factor", float, context / trained if kind == "yarn" else None)
 
-    # Each way says how much of each frequency is slowed by the factor, and how much is kept.
+    # Each scaling blends a frequency (weight 0) with that frequency divided by the factor (1).
     if kind == "linear":
         slowed = [1.0] * len(plain)
     elif kind == "llama3":

@@ -1,4 +1,4 @@
-"""Picks the next token. Its options are data to the kernels, so changing one compiles nothing."""
+"""Picks the next token. Its options are kernel inputs, so changing one compiles nothing."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ class GenerationError(WeftgradError, ValueError):
 
 
 def _checked(token: Tensor, logits: Tensor) -> Tensor:
-    return logits.max().isfinite().where(token, -1)  # A NaN wins a maximum.
+    return logits.max().isfinite().where(token, -1)  # A maximum propagates NaN.
 
 
 @TinyJit
-def _likeliest(logits: Tensor) -> Tensor:
+def _greedy(logits: Tensor) -> Tensor:
     return _checked(logits.argmax(), logits)
 
 
 @TinyJit
-def _drawn(logits: Tensor, options: Tensor) -> Tensor:
+def _sampled(logits: Tensor, options: Tensor) -> Tensor:
     """Top-k, top-p and min-p each cut the tail off what is left, in that order.
 
     They see the logits at `early_temperature`: the temperature in transformers, and 1 in llama.cpp.
@@ -36,14 +36,16 @@ def _drawn(logits: Tensor, options: Tensor) -> Tensor:
     ordered, tokens = logits.sort(descending=True)
     rank, gaps = Tensor.arange(len(logits)), ordered - ordered[0]
     weights = (rank < top_k).where((gaps / early_temperature).exp(), 0)
-    so_far = weights.cumsum(0)
-    last = (so_far < top_p * so_far[-1]).sum()
-    so_far = ((rank <= last) & (weights >= min_p)).where((gaps / temperature).exp(), 0).cumsum(0)
-    return _checked(tokens[(so_far < uniform * so_far[last]).sum()], logits)
+    cumulative = weights.cumsum(0)
+    last = (cumulative < top_p * cumulative[-1]).sum()
+    cumulative = (
+        ((rank <= last) & (weights >= min_p)).where((gaps / temperature).exp(), 0).cumsum(0)
+    )
+    return _checked(tokens[(cumulative < uniform * cumulative[last]).sum()], logits)
 
 
 class Sampler:
-    """Takes the caller's options. For those that are None, `usual` has the model's own."""
+    """Picks tokens from logits. An option that is None comes from the model's `defaults`."""
 
     def __init__(
         self,
@@ -53,14 +55,14 @@ class Sampler:
         seed: int | None,
         min_p: float | None = None,
         repetition_penalty: float | None = None,
-        usual: Decoding | None = None,
+        defaults: Decoding | None = None,
     ) -> None:
         if top_k is not None and (top_k < 1 or top_k != int(top_k)):
             raise GenerationError(f"top-k must be a whole number from 1, not {top_k}")
         given: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
         given |= {"min_p": min_p, "repetition_penalty": repetition_penalty}
         changes = {name: value for name, value in given.items() if value is not None}
-        self.rules = rules = replace(usual or Decoding(), **changes)
+        self.rules = rules = replace(defaults or Decoding(), **changes)
         if not 0 <= rules.temperature < math.inf:
             raise GenerationError(f"temperature must be 0 or more, not {rules.temperature}")
         if not 0 < rules.top_p <= 1:
@@ -78,10 +80,10 @@ class Sampler:
 
     def __call__(self, logits: Tensor) -> int:
         if not self._is_random:
-            token = _likeliest(logits).item()
+            token = _greedy(logits).item()
         else:
             options = Tensor([*self._options, self._random.random()], logits.device, dtypes.float32)
-            token = _drawn(logits, options).item()
+            token = _sampled(logits, options).item()
         if token < 0:
             advice = "its weights are damaged, or its dtype is too narrow"
             raise GenerationError(f"the model's logits are not finite: {advice}")

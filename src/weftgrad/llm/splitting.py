@@ -1,4 +1,4 @@
-"""How each family cuts text into the words within which its tokenizer merges."""
+"""Pre-tokenisation: how each family splits text into the words within which BPE merges."""
 
 from __future__ import annotations
 

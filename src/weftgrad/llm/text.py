@@ -1,4 +1,4 @@
-"""The text around a model: chat templates on the way in, and whole characters on the way out."""
+"""The text around a model: chat templates on the way in, and streaming detokenisation out."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ BROKEN = "\N{REPLACEMENT CHARACTER}"  # What a part of a character decodes to.
 
 
 def chat_prompt(checkpoint: Checkpoint, messages: Sequence[Message]) -> str:
-    """A template comes with a file, so it runs in Jinja's sandbox. Messages are only its data."""
+    """Renders the template. It comes from a file, so it runs in Jinja's sandbox.
+
+    Messages are only its data.
+    """
     if checkpoint.chat_template is None:
         raise GenerationError(f"{checkpoint.name} has no chat template: use generate")
     if isinstance(messages, str) or not all(

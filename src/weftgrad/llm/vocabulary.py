@@ -47,6 +47,8 @@ _ENDING_ROLES = {
 
 
 class Vocabulary:
+    """The tokens, types and special roles in GGUF's `tokenizer.ggml` keys."""
+
     def __init__(self, metadata: Fields) -> None:
         self.fields = fields = metadata.within("tokenizer.ggml.")
         fields.check(gguf_keys.TOKENIZER)

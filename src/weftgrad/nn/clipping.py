@@ -20,7 +20,7 @@ def _gradients(params: Tensor | Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]
 def clip_grad_norm_(
     params: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0
 ) -> Tensor:
-    """Scales the gradients so that their joint norm is at most `max_norm`. Gives the old norm."""
+    """Scales the gradients so that their total norm is at most `max_norm`. Gives the old norm."""
     check_not_negative(max_norm=max_norm)
     if not (order := float(norm_type)) > 0:
         raise ValueError(f"norm_type must be above 0, not {norm_type}")

@@ -149,6 +149,6 @@ class LSTMCell:
         if h.shape != shape or c.shape != shape:
             raise ShapeError(f"input {x.shape} needs states of {shape}, not {h.shape}, {c.shape}")
         gates = x.linear(self.weight_ih.T, self.bias_ih) + h.linear(self.weight_hh.T, self.bias_hh)
-        admit, keep, candidate, emit = gates.chunk(4, dim=-1)
-        c = keep.sigmoid() * c + admit.sigmoid() * candidate.tanh()
-        return emit.sigmoid() * c.tanh(), c
+        input_gate, forget_gate, candidate, output_gate = gates.chunk(4, dim=-1)
+        c = forget_gate.sigmoid() * c + input_gate.sigmoid() * candidate.tanh()
+        return output_gate.sigmoid() * c.tanh(), c

@@ -133,7 +133,7 @@ def _captured(function: FunctionType) -> Parts:
 
 
 def _class_attributes(thing: Any) -> Parts:
-    """But for methods, those that it overrides, and any register of the class's instances."""
+    """Its class attributes, except methods, those it shadows, and any registry of instances."""
     members = {k: v for base in type(thing).__mro__[-2::-1] for k, v in vars(base).items()}
     for name in members.keys() & _attributes(thing).keys():
         del members[name]
@@ -144,7 +144,7 @@ def _class_attributes(thing: Any) -> Parts:
 
 
 def _layers_among(parts: Parts) -> Parts:
-    """What a closure or a class holds is as often a constant or data, which must not be trained.
+    """Keeps the layers. A closure or a class also holds constants and data, which are not trained.
 
     So a bare tensor there counts only if it requires a gradient.
     """

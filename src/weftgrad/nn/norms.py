@@ -86,11 +86,12 @@ class BatchNorm:
         return _like(wide.batchnorm(self.weight, self.bias, mean, (var + self.eps).rsqrt()), x)
 
     def _track(self, mean: Tensor, var: Tensor, x: Tensor) -> None:
+        """Updates the running statistics from one batch's mean and biased variance."""
         count = math.prod((x.shape[0], *x.shape[2:]))
         if count in (0, 1):
             raise ShapeError(f"BatchNorm needs several values per channel to train, not {x.shape}")
         unbiased = var * count / (count - 1)
-        with Uninterrupted():  # All three are of the same batch.
+        with Uninterrupted():  # So that all three statistics count the same batches.
             batches = self.num_batches_tracked.assign(self.num_batches_tracked + 1)
             share = 1 / batches.cast(mean.dtype) if self.momentum is None else self.momentum
             for running, new in ((self.running_mean, mean), (self.running_var, unbiased)):

@@ -64,7 +64,7 @@ class LARS(Optimizer):
         return self.b
 
     def next_value(self, i: int, value: Tensor, grad: Tensor, rate: Tensor) -> Tensor:
-        scale = rate * self._trust(value, grad) if self.tcoef else rate
+        scale = rate * self._trust_ratio(value, grad) if self.tcoef else rate
         if self.weight_decay and self.pre_wd:
             grad = grad + self.weight_decay * value
         elif self.weight_decay:
@@ -79,14 +79,15 @@ class LARS(Optimizer):
             step = _orthogonalized(step, self.ns_steps, self.ns_coefficients)
         return value - (step if self.classic else step * scale)
 
-    def _trust(self, value: Tensor, grad: Tensor) -> Tensor:
-        size, slope = _norm(value), _norm(grad)
-        ratio = self.tcoef * size / (slope + self.weight_decay * size)
-        return ((size > 0) & (slope > 0)).where(ratio, 1)
+    def _trust_ratio(self, value: Tensor, grad: Tensor) -> Tensor:
+        """The layer's trust ratio."""
+        weight_norm, grad_norm = _norm(value), _norm(grad)
+        ratio = self.tcoef * weight_norm / (grad_norm + self.weight_decay * weight_norm)
+        return ((weight_norm > 0) & (grad_norm > 0)).where(ratio, 1)
 
 
 def _orthogonalized(step: Tensor, steps: int, coefficients: Sequence[float]) -> Tensor:
-    """As a matrix with a row per output. As in torch, a tall one's rows get a length of about 1."""
+    """Treats it as a matrix with a row per output. As in torch, a tall one's rows get norm ~1."""
     if not step.numel():
         return step
     matrix = step.flatten(1) if step.ndim > 1 else step.reshape(1, -1)
@@ -134,7 +135,7 @@ class Muon(LARS):
 
 
 class LAMB(Optimizer):
-    """AdamW, with each tensor's step scaled to the length of its weights, unless `adam` is set."""
+    """AdamW, with each tensor's step scaled to the norm of its weights, unless `adam` is set."""
 
     def __init__(
         self,
@@ -154,7 +155,7 @@ class LAMB(Optimizer):
         super().__init__(params, lr, device, fused)
         self.b1, self.b2, self.eps, self.weight_decay, self.adam = b1, b2, eps, weight_decay, adam
         self.m, self.v = self.new_state(), self.new_state()
-        # b1 and b2 to the power of the step.
+        # b1 and b2 to the power of the step, for the bias correction.
         self.b1_t, self.b2_t = self.new_scalar(1), self.new_scalar(1)
         # The same two, for each parameter that has missed steps. Those that have missed the same
         # ones share a tensor, so that counting takes a kernel for each such set.
@@ -172,8 +173,8 @@ class LAMB(Optimizer):
     def _new_powers(self, values: Any) -> Tensor:
         return Tensor(values, self.device, self._dtype, requires_grad=False)
 
-    def _expect(self, saved: Mapping[str, Any], prefix: str, names: Sequence[str]) -> None:
-        super()._expect(saved, prefix, names)
+    def _prepare_load(self, saved: Mapping[str, Any], prefix: str, names: Sequence[str]) -> None:
+        super()._prepare_load(saved, prefix, names)
         shared: dict[bytes, Tensor] = {}
         for i, name in enumerate(names):
             if (powers := saved.get(f"{prefix}beta_powers.{name}")) is not None:
@@ -212,7 +213,7 @@ class LAMB(Optimizer):
 
 
 class AdamW(LAMB):
-    """Adam, with weight decay applied to the weights directly."""
+    """Adam with decoupled weight decay, which shrinks the weights directly."""
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
-"""What all optimisers share: which tensors they train, their state, and a step that is whole.
+"""The base of all optimisers: which tensors they train, their state, and an atomic step.
 
-A step only assigns, so that it fuses with the backward pass and can be jitted. Attributes change
-only when a new piece of state is first needed.
+A step only assigns, so that it fuses with the backward pass and can be jitted. Python attributes
+change only when a new piece of state is first needed.
 """
 
 from __future__ import annotations
@@ -60,13 +60,13 @@ def check_not_negative(**numbers: float) -> None:
 
 
 class PerParameter(list[Any]):
-    """State that stays in line with an optimiser's `params` as they change."""
+    """A list of state with an entry for each of an optimiser's `params`, also as those change."""
 
     dtype: DType | None = None  # A new parameter gets zeros of this type, or else None.
 
 
 class Optimizer:
-    """A subclass gives `next_value`, and keeps what it remembers in tensors from `new_state`.
+    """A subclass defines `next_value`, and keeps its state in tensors from `new_state`.
 
     Tensors, unlike Python numbers, go on changing when the JIT replays a step, and are saved by
     `save_training`. Arithmetic is in float32, or in float64 if any parameter is. A narrower
@@ -82,14 +82,14 @@ class Optimizer:
         device: str | None = None,
         fused: bool = False,
     ) -> None:
-        """`device` holds the state. `fused` is for tinygrad's sake: the compiler decides that."""
+        """`device` holds the state. tinygrad's `fused` is ignored: the compiler decides that."""
         given = _unique(params)
         check_not_negative(lr=lr)
         if not (floats := trainable(given) or [t for t in given if t.dtype.is_float]):
             raise ValueError("an optimiser needs at least one float tensor to train")
         self.params: list[Tensor] = []
         self.buffers = given
-        self._is_trained = [False] * len(given)  # Which of the two lists each went to.
+        self._is_trained = [False] * len(given)  # For each given tensor: is it in `params`?
         self.device = device or floats[0].device
         is_double = any(t.dtype is dtypes.float64 for t in floats)
         self._dtype = dtypes.float64 if is_double else dtypes.float32
@@ -97,7 +97,7 @@ class Optimizer:
         self.master_weights = PerParameter()
         self.rounding_offset: Tensor | None = None  # See `accumulate`.
         self.schedules_made = 0
-        self._follow_parameters()
+        self._sync_parameters()
 
     def __setattr__(self, name: str, value: Any) -> None:
         """`optimizer.lr = 0.1` writes into the tensor, which a jitted step reads on every call."""
@@ -109,13 +109,13 @@ class Optimizer:
 
     def zero_grad(self) -> None:
         """Sets each gradient to None."""
-        self._follow_parameters()
+        self._sync_parameters()
         for param in self.params:
             param.grad = None
 
     def step(self) -> None:
-        """Updates the parameters from their gradients. If it raises, no step is half done."""
-        self._follow_parameters()
+        """Updates the parameters from their gradients. An exception leaves no partial step."""
+        self._sync_parameters()
         with undone_on(Exception, *members_of(self)) as journal:
             tensors = self.schedule_step()
             journal.release()
@@ -124,7 +124,7 @@ class Optimizer:
 
     def schedule_step(self) -> list[Tensor]:
         """Assigns the new values, and gives the tensors to realize."""
-        self._follow_parameters()
+        self._sync_parameters()
         grads = self._gradients()
         with deferred_if_needed(), LOCK, Uninterrupted(), undone_on(BaseException, self):
             self._count_step(grads)
@@ -164,7 +164,7 @@ class Optimizer:
         return tensor.detach().cast(dtype).to(self.device)
 
     def _value_of(self, i: int) -> Tensor:
-        """Where the parameter is no longer its master weight rounded, someone has written to it."""
+        """The master weight, except in elements of the parameter that were written since."""
         param, master = self.params[i], self.master_weights[i]
         value = self._working(param)
         if master is None:
@@ -178,8 +178,8 @@ class Optimizer:
 
     # ---- State that follows the parameters ----
 
-    def _follow_parameters(self) -> None:
-        """Takes on those that have been unfrozen, and gives narrow ones a master weight."""
+    def _sync_parameters(self) -> None:
+        """Adds unfrozen tensors to `params`, and gives narrow floats a float32 master weight."""
         new: list[Tensor] = []
         if unfrozen := [t for t in self.buffers if _wants_training(t)]:
             # A view does not take over from its frozen base, or it would go on training that.
@@ -214,8 +214,8 @@ class Optimizer:
             for param in new:
                 start_training(param._cell.storage)
 
-    def _expect(self, saved: Mapping[str, Any], prefix: str, names: Sequence[str]) -> None:
-        """Before a load: of the state that is made on first need, has just that which was saved.
+    def _prepare_load(self, saved: Mapping[str, Any], prefix: str, names: Sequence[str]) -> None:
+        """Creates or drops the state that is made on demand, to match what `saved` has.
 
         `names` are those of the parameters, in the keys of their state.
         """
@@ -255,7 +255,7 @@ class Optimizer:
         raise NotImplementedError(f"{type(self).__name__} must define next_value")
 
     def begin_step(self) -> None:
-        """Runs once in each step, before the parameters' turn."""
+        """Runs once in each step, before any `next_value`."""
 
     def state_tensors(self) -> list[Tensor]:
         """What a step assigns besides the parameters, to be computed along with them."""
@@ -280,8 +280,9 @@ class Optimizer:
     def accumulate(self, state: Tensor, decay: float, addend: Tensor) -> Tensor:
         """Assigns state * decay + addend, and gives that before it is rounded to the state.
 
-        Rounding to the nearest bfloat16 would undo a decay of 0.999 on every step. So the point
-        at which it rounds up moves from step to step, and on average nothing is lost.
+        Rounding to the nearest bfloat16 would undo a decay of 0.999 on every step. So it is
+        dithered, a deterministic form of stochastic rounding: the threshold moves from step to
+        step, and on average nothing is lost.
         """
         total = state.cast(addend.dtype) * decay + addend
         if state.dtype is not dtypes.bfloat16:
@@ -302,7 +303,7 @@ class OptimizerGroup(Optimizer):
         if not optimizers or not all(isinstance(o, Optimizer) for o in optimizers):
             raise TypeError(f"a group takes optimisers as its arguments, not {optimizers!r:.60}")
         self.optimizers, self.params, self.buffers = optimizers, [], []
-        self._follow_parameters()
+        self._sync_parameters()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "lr":
@@ -315,9 +316,9 @@ class OptimizerGroup(Optimizer):
     def __len__(self) -> int:
         return len(self.optimizers)
 
-    def _follow_parameters(self) -> None:
+    def _sync_parameters(self) -> None:
         for optimizer in self.optimizers:
-            optimizer._follow_parameters()
+            optimizer._sync_parameters()
         params = [param for o in self.optimizers for param in o.params]
         if len(set(map(id, params))) < len(params):
             raise ValueError("a parameter is in more than one optimiser of this group")
@@ -327,12 +328,12 @@ class OptimizerGroup(Optimizer):
                 own[:] = theirs
 
     def zero_grad(self) -> None:
-        self._follow_parameters()
+        self._sync_parameters()
         for optimizer in self.optimizers:
             optimizer.zero_grad()
 
     def schedule_step(self) -> list[Tensor]:
-        self._follow_parameters()
+        self._sync_parameters()
         self._gradients()  # So that an error counts the parameters as `params` does.
         with (
             deferred_if_needed(),

@@ -1,7 +1,7 @@
-"""Saves all that a training run has learnt, so that another process can go on exactly as it would.
+"""Training checkpoints: all the state that another process needs to resume a run exactly.
 
-The names in the file are a promise to those who store it: see "Resuming a run" in docs/training.md.
-To change one, raise VERSION, and go on reading the older versions.
+The names in the file are a stable format: see "Resuming a run" in docs/training.md. To change one,
+raise VERSION, and go on reading the older versions.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def save_training(
     *,
     progress: Mapping[str, Any] | None = None,
 ) -> None:
-    """Writes their tensors and the random state to one file, whole or not at all.
+    """Writes their tensors and the random state to one file, atomically.
 
     `progress` is for what the loop itself counts, such as its step: anything that JSON can hold.
     """
@@ -59,7 +59,7 @@ def load_training(
     """
     with InputFile.open(fn) as file:
         start, header = read_header(file)
-        progress, trained = _notes(file, metadata := header.get(METADATA) or {})
+        progress, trained = _read_metadata(file, metadata := header.get(METADATA) or {})
         saved = read_tensors(file, start, header)
     run = _Run(model, optimizer, schedules)
     if trained is None:
@@ -71,19 +71,21 @@ def load_training(
             wrapped = run.weights.keys() - named_tensors(model, wrapped=False).keys()
             endings = tuple(f".{name}" for name in wrapped)
             state = {k: x for k, x in state.items() if k in saved or not k.endswith(endings)}
-        if misfit := _misfit(saved, state):
-            raise file.fault(f"it was saved from another kind of run: {misfit}")
+        if mismatch := _mismatch(saved, state):
+            raise file.fault(f"it was saved from another kind of run: {mismatch}")
     random_state = [saved[key].item() for key in _RANDOM_KEYS]
     if (rank := launched_rank()) is not None and metadata.get(_RANK_KEY, str(rank)) != str(rank):
         random_state[0] = generator.state()[0]  # Or every process would draw the saver's numbers.
     with Uninterrupted():  # Or Ctrl-C would leave the saved weights with other random numbers.
         load_state_dict(state, saved, verbose=False)
         generator.seed(*random_state)
-    optimizer._follow_parameters()
+    optimizer._sync_parameters()
     return progress
 
 
-def _notes(file: InputFile, metadata: dict[str, str]) -> tuple[dict[str, Any], Trained | None]:
+def _read_metadata(
+    file: InputFile, metadata: dict[str, str]
+) -> tuple[dict[str, Any], Trained | None]:
     """The progress, and what was trained, which version 1 does not say."""
     if (version := metadata.get(_VERSION_KEY)) is None:
         raise file.fault("save_training did not write it: for weights alone, use safe_load")
@@ -95,7 +97,10 @@ def _notes(file: InputFile, metadata: dict[str, str]) -> tuple[dict[str, Any], T
 
 
 def _from_version_1(saved: dict[str, Tensor]) -> dict[str, Tensor]:
-    """All else that it lacks is made on first need. Its float16 state would underflow."""
+    """Adds the fork count, and widens float16 state, which would underflow, to bfloat16.
+
+    All else that version 1 lacks is made on demand.
+    """
     upgraded = {"random.forks": Tensor([0], dtype=dtypes.uint64)}
     for name, tensor in saved.items():
         is_half = name.startswith("optimizer.") and tensor.dtype is dtypes.float16
@@ -103,7 +108,7 @@ def _from_version_1(saved: dict[str, Tensor]) -> dict[str, Tensor]:
     return upgraded
 
 
-def _misfit(saved: dict[str, Tensor], state: dict[str, Tensor]) -> str | None:
+def _mismatch(saved: dict[str, Tensor], state: dict[str, Tensor]) -> str | None:
     for name, tensor in state.items():
         if name not in saved:
             return f"it lacks {name!r}"
@@ -115,6 +120,8 @@ def _misfit(saved: dict[str, Tensor], state: dict[str, Tensor]) -> str | None:
 
 
 class _Run:
+    """A model, its optimisers and its schedules, with their tensors' names in a file."""
+
     def __init__(self, model: Any, optimizer: Optimizer, schedules: Schedule | Sequence[Schedule]):
         self.weights, self.members = get_state_dict(model), members_of(optimizer)
         schedules = [schedules] if isinstance(schedules, Schedule) else schedules
@@ -145,9 +152,9 @@ class _Run:
                 {key: flags[name] for key, name in self._names.items() if name in flags}
             )
         for i, member in enumerate(self.members):
-            member._expect(saved, f"optimizer.{i}.", self._names_in(member))
+            member._prepare_load(saved, f"optimizer.{i}.", self._names_in(member))
         for i, schedule in enumerate(self.schedules):
-            schedule._expect(saved, f"schedule.{i}.")
+            schedule._prepare_load(saved, f"schedule.{i}.")
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor, under its name in the file."""

@@ -2,7 +2,7 @@
 
 A schedule counts its steps in a tensor, computes the rate from that, and assigns `optimizer.lr`.
 So a jitted step follows it without being traced again, it can itself be stepped inside one, and
-`save_training` saves its place along with the optimiser.
+`save_training` saves its step count along with the optimiser.
 """
 
 from __future__ import annotations
@@ -37,16 +37,16 @@ def _linear(start: float, end: float, progress: Tensor) -> Tensor:
 
 
 def _carried_on(lr: Tensor, old: Tensor, new: Tensor, floor: Tensor | float) -> Tensor:
-    """The next rate, when the plan goes from `old` to `new`. One set by hand changes in step."""
+    """The next rate, as the schedule goes from `old` to `new`. A manual rate scales with it."""
     wide, height = lr.double(), old - floor
     scaled = (wide - floor) * (new - floor) / height + floor
     return (lr == old.cast(lr.dtype)).where(new, (height == 0).where(wide + new - old, scaled))
 
 
 class Schedule:
-    """Sets the rate for step 0 at once, and for the next on each `step()`. Subclasses give `rate`.
+    """Sets the rate for step 0 now, and the next on each `step()`. Subclasses define `rate`.
 
-    With `warmup`, the first so many steps rise linearly to the schedule's first rate, and the
+    With `warmup`, that many steps first rise linearly to the schedule's first rate, and the
     schedule starts after them. An optimiser follows only the schedule that was made for it last.
     """
 
@@ -109,8 +109,8 @@ class Schedule:
                 self.planned += [plan.clone().requires_grad_(False) for plan in plans]
         self.steps.realize(*assigned, *self.initial, *self.planned)
 
-    def _expect(self, saved: Mapping[str, Any], prefix: str) -> None:
-        """Before a load. If `planned` was not saved, the saved rates count as the plan's."""
+    def _prepare_load(self, saved: Mapping[str, Any], prefix: str) -> None:
+        """Matches `planned` to `saved`. If it was not saved, the saved rates count as planned."""
         if f"{prefix}planned.0" not in saved:
             self.planned = []
         elif not self.planned:

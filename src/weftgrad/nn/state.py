@@ -86,10 +86,10 @@ def load_state_dict(
         for path, part in list(held_directly(model)):
             if isinstance(part, Optimizer) and f"{path}lr" in state_dict:
                 on_failure.enter_context(undone_on(BaseException, part))
-                part._expect(state_dict, path, [str(i) for i in range(len(part.params))])
+                part._prepare_load(state_dict, path, [str(i) for i in range(len(part.params))])
             elif isinstance(part, Schedule) and f"{path}steps" in state_dict:
                 on_failure.enter_context(undone_on(BaseException, part))
-                part._expect(state_dict, path)
+                part._prepare_load(state_dict, path)
         wanted = get_state_dict(model)
         targets = {name: tensor for name, tensor in wanted.items() if name in state_dict}
         loaded = {id(tensor): tensor for tensor in targets.values()}
@@ -132,7 +132,7 @@ def _some(names: list[str], most: int = 5) -> str:
 
 
 def _fitted(name: str, given: Any, target: Tensor) -> Tensor:
-    """A copy of `given` in the target's shape and placed like it, which no gradient leaves."""
+    """A detached copy of `given`, with the target's shape and placement."""
     value = given if isinstance(given, Tensor) else Tensor(given)
     if value.shape != target.shape and {value.shape, target.shape} != {(), (1,)}:
         shapes = f"{target.shape} in the model, but {value.shape} in the state dict"
@@ -154,7 +154,7 @@ def _overwrite(target: Tensor, value: Tensor) -> None:
 
 
 def _tie_again(tensor: Tensor, base: Tensor) -> None:
-    """Makes a view follow its base, if that has taken on another dtype and so has new memory."""
+    """Rebuilds a tied view over its base, if a change of dtype gave the base a new Storage."""
     old, cell = tensor._cell, base._cell
     if isinstance(old, ViewCell) and old.storage is not cell:
         for view in old.chain():

@@ -7,7 +7,7 @@ import threading
 
 
 def lock_that_delays_forks() -> threading.RLock:
-    """So that a child never inherits what is half done. With two such, a fork could deadlock."""
+    """A fork waits for it, so a child inherits nothing half done. Two such could deadlock."""
     lock = threading.RLock()
     os.register_at_fork(
         before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
@@ -16,7 +16,7 @@ def lock_that_delays_forks() -> threading.RLock:
 
 
 def lock_that_forks_reset() -> threading.RLock:
-    """For bookkeeping that stays usable if it is cut short. `logging` resets its locks this way."""
+    """A child gets it unlocked, as in `logging`. For state that survives being cut short."""
     lock = threading.RLock()
     os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
     return lock

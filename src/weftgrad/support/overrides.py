@@ -1,4 +1,4 @@
-"""Keeps track of the settings that are overridden here: by open blocks, and by assignments.
+"""Dynamic scoping for settings: the overrides of the open `with` blocks, and of assignments.
 
 Blocks belong to one thread or asyncio task. An assignment outside any block holds for its thread,
 so that it outlasts the task in which a notebook runs a cell.
@@ -19,7 +19,9 @@ Values = dict[str, Any]  # Replaced and never changed, so that `is` tells whethe
 
 
 class _Entered(NamedTuple):
-    block: Block
+    """One frame of the stack of open blocks, which is an immutable linked list."""
+
+    block: OverrideBlock
     own: Values
     values: Values  # With those of the blocks around it.
     outer: _Entered | None
@@ -43,12 +45,12 @@ def assign(name: str, value: Any) -> None:
         assigned.values = assigned.values | {name: value}
 
 
-def _enter(block: Block, own: Values) -> None:
+def _enter(block: OverrideBlock, own: Values) -> None:
     outer = innermost.get()
     innermost.set(_Entered(block, own, (outer or assigned).values | own, outer))
 
 
-def _leave(block: Block) -> list[_Entered]:
+def _leave(block: OverrideBlock) -> list[_Entered]:
     """Leaves this block and those inside it, and gives them, the outermost first."""
     left, entered = list[_Entered](), innermost.get()
     while entered:
@@ -60,7 +62,7 @@ def _leave(block: Block) -> list[_Entered]:
     return []  # The generator that entered it is being closed by another thread or task.
 
 
-class Block:
+class OverrideBlock:
     """Overrides values, as a `with` block or a decorator."""
 
     def __init__(self, values: Values) -> None:
@@ -109,11 +111,11 @@ class Block:
         return cast(F, functools.wraps(function)(wrapper))
 
 
-class _Resumed(Block):
-    """Around each turn of a generator. The blocks that are open at a `yield` wait here."""
+class _Resumed(OverrideBlock):
+    """Entered on each resumption of a generator. It saves the blocks that are open at a `yield`."""
 
     def __init__(self, values: Values) -> None:
-        self._waiting: list[tuple[Block, Values]] = [(self, values)]
+        self._waiting: list[tuple[OverrideBlock, Values]] = [(self, values)]
 
     def __enter__(self) -> None:
         for block, own in self._waiting:
@@ -140,7 +142,7 @@ def _generator(values: Values, inner: Generator[Any, Any, Any]) -> Generator[Any
 
 
 async def _coroutine(values: Values, inner: Any) -> Any:
-    with Block(values):
+    with OverrideBlock(values):
         return await inner
 
 

@@ -23,7 +23,7 @@ def fault(name: object, cause: object) -> FormatError:
 
 
 class Reader:
-    """Use it in a `with` block: what was read can be trusted only once that has ended."""
+    """A file or bytes, read by offset. Use a `with` block: its end checks that nothing changed."""
 
     def __init__(self, source: str | os.PathLike[str] | memoryview, name: str = "") -> None:
         """`source` is a path, or bytes in memory that errors call `name`."""

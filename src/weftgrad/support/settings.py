@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from weftgrad.errors import SettingError
-from weftgrad.support.overrides import Block, assign, assigned, innermost
+from weftgrad.support.overrides import OverrideBlock, assign, assigned, innermost
 
 T = TypeVar("T", int, float, str)
 
@@ -109,6 +109,8 @@ class Contested(Setting[T]):
 
 
 class Numeric(Setting[int]):
+    """A setting that ignores an environment variable that is not an integer."""
+
     def ignores(self, text: str) -> bool:
         return re.fullmatch(r"-?[0-9]{1,9}", text) is None  # IMAGE=ubuntu, PARALLEL=-j4
 
@@ -125,7 +127,7 @@ class Profile(Setting[int]):
         return not text.isdigit()  # Shells and build tools name a file or a build type with it.
 
 
-class Context(Block):
+class Context(OverrideBlock):
     """Overrides settings for this thread or asyncio task, as a `with` block or a decorator."""
 
     def __init__(self, **values: Any) -> None:

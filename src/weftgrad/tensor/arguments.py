@@ -1,4 +1,4 @@
-"""Checks the sizes and axes that users pass, and brings them to one form."""
+"""Validates and normalises the sizes, axes and paddings that users pass. Also defines Variable."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Variable(Var):
     def infer(self) -> None:
         least, most = self.min_val, self.max_val
         if not (isinstance(least, int) and isinstance(most, int) and least <= most):
-            raise ShapeError(f"{self.name} needs whole bounds in order, not {least}, {most}")
+            raise ShapeError(f"{self.name} needs integer bounds in order, not {least}, {most}")
         self.bounded(least, most)
 
     def bind(self, value: int) -> Bound:
@@ -49,7 +49,7 @@ def to_int(value: Any) -> int:
     try:
         return int(operator.index(value))
     except TypeError:
-        raise ShapeError(f"expected a whole number, not {value!r:.60}") from None
+        raise ShapeError(f"expected an integer, not {value!r:.60}") from None
 
 
 def to_size(value: Any) -> Size:
@@ -62,12 +62,12 @@ def to_size(value: Any) -> Size:
 
 
 def value_of(size: Size) -> int:
-    """What a size is in this call."""
+    """A size as an int, with each Variable at its bound value."""
     return evaluate(size, {s: s.value for s in symbols_of(size) if isinstance(s, Bound)})
 
 
 def at_least(a: Size, b: Size) -> bool:
-    """a >= b. Where that depends on a variable's value, the JIT is told to check it again."""
+    """a >= b. If that depends on a Variable's value, it adds a guard to the JIT's trace."""
     if type(a) is int and type(b) is int:
         return a >= b
     gap = a - b
@@ -121,7 +121,7 @@ def per_axis(value: Ints, count: int, name: str) -> tuple[int, ...]:
 
 
 def padding_pairs(padding: Ints, rank: int) -> list[tuple[int, int]]:
-    """From one number, one for each axis, or before and after for each axis from the last."""
+    """(before, after) for each axis, from one number, one per axis, or pairs from the last axis."""
     if isinstance(padding, str):
         raise ShapeError(f"padding is given in numbers here, not as {padding!r}")
     amounts = list(map(to_int, unpacked([padding])))

@@ -3,8 +3,8 @@
 Every method in `ops/` works the same way. It takes the operands' records (`_value`), builds new
 records from them, and wraps the last in a Tensor with `_result`, or with `_view` if it aliases:
 
-    def exp(self):
-        return self._result(self._value.unary(Op.EXP))
+    def contiguous(self: Tensor) -> Tensor:
+        return self._result(apply(Contiguous, [self._value]))
 """
 
 from __future__ import annotations
@@ -41,11 +41,14 @@ class TensorBase:
     __array_ufunc__ = None  # Makes `array * tensor` come to us, not loop over the tensor.
 
     _cell: Cell
-    _weak = False  # Made from Python numbers alone, so it yields to any real dtype.
-    _blank = -1  # The serial of the record that `empty` gave it, whose values nobody may count on.
+    _weak = False  # Weakly typed, as in JAX: made from Python numbers alone. See `promotion.py`.
+    _empty_serial = (
+        -1
+    )  # The serial of the record that `empty` gave it, whose values are unspecified.
     is_param = True  # An optimiser skips the tensors for which this is False.
 
     def _attach(self, cell: Cell) -> Self:
+        """Makes this tensor the handle of `cell`."""
         self._cell, cell.tensor = cell, weakref.ref(self)
         if active_traces and (trace := current.trace):
             trace.made.append(cell.tensor)
@@ -53,17 +56,20 @@ class TensorBase:
 
     @classmethod
     def _of(cls, value: Record, device: Place | None) -> Self:
-        """A new tensor with this value, and a Storage of its own."""
+        """A new tensor with a Storage of its own. It is detached under `no_grad`."""
         if shared:
             value = isolated(value)
         if NO_GRAD.value and value.inputs:
             value = apply(Detach, [value])
         elif value.owner is not None:
-            value = value.new_variable()
+            value = value.new_variable()  # A record is the value of at most one cell.
         return cls.__new__(cls)._attach(Storage(value, device))
 
     def _result(self, value: Record, *operands: Any) -> Self:
-        """A new tensor on the device that this one and the other operands share."""
+        """Wraps an operation's result, on the device that this tensor and the other operands share.
+
+        It also lets `lazy/backlog.py` compute operands that retain too much memory.
+        """
         device = self._cell.device
         for other in operands:
             if (
@@ -87,7 +93,7 @@ class TensorBase:
         return result
 
     def _view(self, value: Record) -> Self:
-        """A tensor that shares this one's Storage. `value` is one view of this one's value."""
+        """Wraps a view, which shares this Storage. `value` is one view op on `self._value`."""
         if value.owner is not None:
             value = value.new_variable()
         cell = ViewCell(self._cell, value)
@@ -127,7 +133,7 @@ class TensorBase:
 
     @property
     def requires_grad(self) -> bool | None:
-        """True keeps the history that leads here. False leaves this tensor without a `grad`."""
+        """True keeps the autograd history that leads here. With False, it gets no `grad`."""
         return self._cell.requires_grad
 
     @requires_grad.setter

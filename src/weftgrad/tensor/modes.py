@@ -29,7 +29,7 @@ def autocast(dtype: DTypeLike = bfloat16, enabled: bool = True) -> Context:
 
 
 def product_type(dtype: DType) -> DType:
-    """The dtype in which a product takes an operand of this one."""
+    """The dtype to which `autocast` rounds a product's operand of this dtype."""
     return BY_NAME.get(AUTOCAST.value, dtype) if dtype.is_float and dtype is not float64 else dtype
 
 

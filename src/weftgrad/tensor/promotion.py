@@ -112,6 +112,7 @@ def to_dtype(given: DTypeLike) -> DType:
 
 
 def concrete(dtype: DType) -> DType:
+    """The dtype that a weak one is stored in. Any other stays as it is."""
     if dtype is weakfloat:
         return dtypes.default_float
     return dtypes.default_int if dtype is weakint else dtype
@@ -142,7 +143,7 @@ def _join(a: DType, b: DType) -> DType:
 
 @cache
 def promote(*given: DType) -> DType:
-    """The least dtype above all of these."""
+    """The least upper bound of these dtypes in the lattice."""
     # Widest first, since two fp8s alone give float16, which is not below bfloat16.
     return reduce(_join, sorted(given, key=lambda dtype: -dtype.bitsize))
 
@@ -153,9 +154,9 @@ def as_float(dtype: DType) -> DType:
 
 
 def sum_type(dtype: DType, count: int) -> DType:
-    """Integers add up in 32 bits, or in int64 where `count` of them could overflow that.
+    """The dtype of a sum of `count` values. Integers get 32 bits, or int64 if that could overflow.
 
-    Any two of 32 bits could, so those are reckoned as 16-bit values in a wider type.
+    Any two 32-bit values could overflow, so those are assumed to hold 16-bit values.
     """
     if dtype.is_float or dtype.bitsize > 32:
         return dtype

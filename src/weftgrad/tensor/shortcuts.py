@@ -1,7 +1,10 @@
-"""Remembers which records a method leaves, so that a like call skips its checks and promotion.
+"""An inline cache for Tensor methods: a repeated call skips its shape checks and dtype promotion.
 
 Those take several times as long as making the records does, and in a loop they always come out the
 same. This is what keeps small eager operations near the speed of torch's.
+
+    x + 1  # A miss: runs `add`, and saves the records that it made as a recipe.
+    y + 1  # y has x's shape, dtype and device: makes the same records, straight from the recipe.
 """
 
 from __future__ import annotations
@@ -30,16 +33,19 @@ _modes = settings.reader(
 
 
 class _Recipe(NamedTuple):
+    """The records that a call made, in topological order, and its result's device and weak type."""
+
     # Each step's op and Placeholder, and what picks its inputs from the operands and earlier steps.
     steps: list[tuple[Expr, Any, Callable[[tuple[Record, ...]], tuple[Record, ...]]]]
     device: Place | None
     is_weak: bool
 
 
-def remembered(method: F) -> F:
-    """For a method that only records, on itself and perhaps one more tensor or number.
+def inline_cached(method: F) -> F:
+    """Caches a method that only records, called with at most one more tensor or number.
 
-    It must not draw random numbers, read values, or depend on any setting but those in `_modes`.
+    Other calls run the method as usual. It must not draw random numbers, read values, or depend on
+    any setting but those in `_modes`.
     """
     recipes: dict[tuple[Any, ...], _Recipe] = {}
 
@@ -57,14 +63,16 @@ def remembered(method: F) -> F:
             records += (theirs := other._cell.value,)
             if theirs.serial < backlog.epoch_start and theirs.buffer is None:
                 backlog.examine(other._cell)
-            about: Any = theirs.placeholder, other._weak, other._cell.device, theirs is value
+            other_key: Any = theirs.placeholder, other._weak, other._cell.device, theirs is value
         elif other is _NOTHING or type(other) is int:
-            about = other
+            other_key = other
         elif type(other) is float:
-            about = other.hex()  # As numbers, 0.0 and -0.0 are equal, and so are 1.0 and 1.
+            other_key = other.hex()  # As numbers, 0.0 and -0.0 are equal, and so are 1.0 and 1.
         else:
             return method(self, other)
-        recipe = recipes.get(key := (value.placeholder, self._weak, cell.device, about, _modes()))
+        recipe = recipes.get(
+            key := (value.placeholder, self._weak, cell.device, other_key, _modes())
+        )
         if recipe is None:
             start = next_serial()
             result = method(self) if other is _NOTHING else method(self, other)

@@ -133,6 +133,8 @@ class Tensor(
 
 
 class _Data(Tensor):
+    """What `x.data` gives: a detached view, which is also callable, for tinygrad's `x.data()`."""
+
     def __call__(self) -> memoryview:
         return self.numpy().data
 

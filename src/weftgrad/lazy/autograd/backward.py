@@ -122,7 +122,7 @@ class Backward:
                     earlier.append(older)
             if record.provenance is not None and not record.inputs:
                 self._dropped.append(record)
-                for source in record.provenance.everything():
+                for source in record.provenance.all_sources():
                     self.cut_off[source.cell()] = record.provenance
         self._earlier: dict[Cell, list[Record]] = {}  # Those that count towards its gradient.
         self._earlier_cut_off: dict[Cell, Provenance] = {}

@@ -70,7 +70,10 @@ class ConstructionMixin:
         self.requires_grad = requires_grad
 
     def _tensor(self: Tensor, other: Any, beside: Sequence[Any] = ()) -> Tensor:
-        """Python floats keep as many bits as this tensor has, or one of the operands `beside`."""
+        """Converts an operand to a tensor on this device.
+
+        Python floats keep as many bits as the widest of this tensor and the operands `beside`.
+        """
         if isinstance(other, TensorBase):
             return other  # type: ignore[return-value]
         made = type(self)(other, self._cell.device)
@@ -83,12 +86,12 @@ class ConstructionMixin:
         return made
 
     def __copy__(self: Tensor) -> Tensor:
-        return self._twin(self.detach().clone()._cell)
+        return self._with_cell(self.detach().clone()._cell)
 
     def __deepcopy__(self: Tensor, memo: dict[int, Any]) -> Tensor:
-        return self._twin(_isolated_copy(self._cell, memo))
+        return self._with_cell(_isolated_copy(self._cell, memo))
 
-    def _twin(self: Tensor, cell: Cell) -> Tensor:
+    def _with_cell(self: Tensor, cell: Cell) -> Tensor:
         """A tensor for a new cell, with this one's flags."""
         copy = type(self).__new__(type(self))._attach(cell)
         copy._weak, copy.is_param, cell.requires_grad = (

@@ -1,4 +1,9 @@
-"""Convolutions of any rank, as contractions whose labels are tied by windows."""
+"""Convolutions of any rank, recorded as contractions.
+
+For each spatial axis, a Window ties three labels together:
+
+    image = position * stride + tap * dilation - padding
+"""
 
 from __future__ import annotations
 
@@ -16,7 +21,7 @@ if TYPE_CHECKING:
     from weftgrad.tensor.tensor import Tensor
 
 
-class _Slide(NamedTuple):
+class _SpatialAxis(NamedTuple):
     """How the filter moves along one axis of the image."""
 
     taps: int
@@ -30,7 +35,7 @@ class _Slide(NamedTuple):
         return window_count(padded, self.taps, self.stride, self.dilation)
 
     def length(self, positions: Size) -> Size:
-        """Of the shortest image that has this many positions."""
+        """The length of the shortest image that has this many output positions."""
         padded = (positions - 1) * self.stride + (self.taps - 1) * self.dilation + 1
         return padded - self.before - self.after
 
@@ -55,7 +60,9 @@ class ConvolutionMixin:
         slides = _slides(weight.shape[2:], stride, dilation, padding)
         counts = [slide.positions(n) for slide, n in zip(slides, self.shape[2:], strict=True)]
         if not all(at_least(count, 1) for count in counts):
-            raise _misfit(self.shape, weight.shape, "the filter is larger than the padded image")
+            raise _shape_error(
+                self.shape, weight.shape, "the filter is larger than the padded image"
+            )
         result = self._convolve(weight, groups, slides, counts, dtype, transposed=False)
         return result._with_channel_bias(bias)
 
@@ -75,7 +82,7 @@ class ConvolutionMixin:
         axes = zip(slides, self.shape[2:], padding_pairs(output_padding, len(slides)), strict=True)
         image = [slide.length(count) + extra for slide, count, (_, extra) in axes]
         if not all(at_least(length, 1) for length in image):
-            raise _misfit(self.shape, weight.shape, f"padding {padding} leaves nothing")
+            raise _shape_error(self.shape, weight.shape, f"padding {padding} leaves nothing")
         result = self._convolve(weight, groups, slides, image, None, transposed=True)
         return result._with_channel_bias(bias)
 
@@ -83,7 +90,7 @@ class ConvolutionMixin:
         self: Tensor,
         weight: Tensor,
         groups: int,
-        slides: Sequence[_Slide],
+        slides: Sequence[_SpatialAxis],
         result_sizes: Sequence[Size],
         dtype: DTypeLike | None,
         transposed: bool,
@@ -110,26 +117,30 @@ class ConvolutionMixin:
         return self + bias._as_product_operand().reshape(channels, *[1] * (self.ndim - 2))
 
 
-def _slides(taps: Shape, stride: Ints, dilation: Ints, padding: Ints) -> list[_Slide]:
+def _slides(taps: Shape, stride: Ints, dilation: Ints, padding: Ints) -> list[_SpatialAxis]:
     rank = len(taps)
     try:
         steps, gaps = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
         axes = zip(taps, steps, gaps, padding_pairs(padding, rank), strict=True)
     except ShapeError as error:
         raise ConvolutionError(*error.args) from None
-    return [_Slide(to_int(size), step, gap, *widths) for size, step, gap, widths in axes]
+    return [_SpatialAxis(to_int(size), step, gap, *widths) for size, step, gap, widths in axes]
 
 
 def _check_shapes(x: Shape, weight: Shape, groups: int, transposed: bool) -> None:
     if len(x) != len(weight) or len(x) < 3:
-        raise _misfit(x, weight, "they need the same number of axes, at least three")
+        raise _shape_error(x, weight, "they need the same number of axes, at least three")
     if to_int(groups) < 1 or weight[0] % groups != 0:
-        raise _misfit(x, weight, f"the weight's first axis does not divide into {groups} groups")
+        raise _shape_error(
+            x, weight, f"the weight's first axis does not divide into {groups} groups"
+        )
     if x[1] != (expected := weight[0] if transposed else weight[1] * groups):
-        raise _misfit(x, weight, f"the input has {x[1]} channels but the weight expects {expected}")
+        raise _shape_error(
+            x, weight, f"the input has {x[1]} channels but the weight expects {expected}"
+        )
     if 0 in weight[2:]:
-        raise _misfit(x, weight, "the filter is empty")
+        raise _shape_error(x, weight, "the filter is empty")
 
 
-def _misfit(x: Shape, weight: Shape, problem: str) -> ConvolutionError:
+def _shape_error(x: Shape, weight: Shape, problem: str) -> ConvolutionError:
     return ConvolutionError(f"cannot convolve {x} with {weight}: {problem}")

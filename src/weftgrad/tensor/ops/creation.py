@@ -56,7 +56,7 @@ class CreationMixin:
         buffer: bool = True,
         **options: Any,
     ) -> Tensor:
-        """`buffer` is accepted for tinygrad's sake: no constant has memory until it needs it."""
+        """tinygrad's `buffer` is ignored: a constant gets memory only if it needs it."""
         return cls._create(cls(fill_value, dtype=dtype)._value.expand(to_shape([shape])), **options)
 
     @classmethod
@@ -71,7 +71,7 @@ class CreationMixin:
     def empty(cls: type[Tensor], *shape: Any, **options: Any) -> Tensor:
         """Its values are not specified."""
         tensor = cls.zeros(*shape, **options)
-        tensor._blank = tensor._value.serial
+        tensor._empty_serial = tensor._value.serial
         return tensor
 
     @classmethod
@@ -83,7 +83,10 @@ class CreationMixin:
             value, dtype = dtype, value
         return cls(value, device, dtype)
 
-    def _alike(self: Tensor, dtype: DTypeLike | None, options: dict[str, Any]) -> dict[str, Any]:
+    def _like_options(
+        self: Tensor, dtype: DTypeLike | None, options: dict[str, Any]
+    ) -> dict[str, Any]:
+        """`options`, defaulting to this tensor's dtype and placement, for the `*_like` methods."""
         device: Any = options.get("device") or self._cell.device
         if isinstance(device, tuple) and "device" not in options:
             device = Placement(device, known_axis(self._value, device))
@@ -92,7 +95,7 @@ class CreationMixin:
     def full_like(
         self: Tensor, fill_value: Number, dtype: DTypeLike | None = None, **options: Any
     ) -> Tensor:
-        return self.full(self.shape, fill_value, **self._alike(dtype, options))
+        return self.full(self.shape, fill_value, **self._like_options(dtype, options))
 
     def zeros_like(self: Tensor, **options: Any) -> Tensor:
         return self.full_like(0, **options)

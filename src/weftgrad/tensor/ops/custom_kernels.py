@@ -65,7 +65,7 @@ class CustomKernelMixin:
             raise KernelError(f"{kernel.name} writes to none of its arguments")
 
         # What `Tensor.empty` holds need not be filled in first.
-        blank = [i for i in written if tensors[i]._blank == values[i].serial]
+        blank = [i for i in written if tensors[i]._empty_serial == values[i].serial]
         operands = tuple(Record(Empty(*types[i])) if i in blank else values[i] for i in used)
         op = CustomKernel(tuple(x.placeholder for x in operands), tuple(bound), Sealed(kernel))
         after = list(values)

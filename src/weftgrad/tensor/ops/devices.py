@@ -24,7 +24,7 @@ class DeviceMixin:
             return placement_of(self._value, self.device)
 
     def to(self: Tensor, device: PlaceLike) -> Tensor:
-        """Itself if it is there already. To several devices, each gets all of it."""
+        """A copy on `device`, or itself if it is there already. Several devices replicate it."""
         placement = to_placement(device)
         return self if place_of(placement) == self._cell.device else self._moved(placement)
 
@@ -34,7 +34,7 @@ class DeviceMixin:
         return self if moved is self else self.replace(moved)
 
     def shard(self: Tensor, devices: Sequence[str], axis: int | None = None) -> Tensor:
-        """A copy that lies on several devices: in equal parts along `axis`, or else whole on each.
+        """A copy on several devices: split evenly along `axis`, or else replicated on each.
 
         It is used like any tensor, with others that are on the same devices in the same order.
         """
@@ -43,7 +43,7 @@ class DeviceMixin:
         return self._moved(Placement(names, axis if len(names) > 1 and self.shape else None))
 
     def shard_(self: Tensor, devices: Sequence[str], axis: int | None = None) -> Tensor:
-        """Shards this very tensor, so that a model or an optimiser that holds it follows."""
+        """Like `shard`, in place, so that a model or an optimiser that holds it follows."""
         return self.replace(self.shard(devices, axis))
 
     def shard_like(self: Tensor, other: Tensor) -> Tensor:
@@ -52,5 +52,5 @@ class DeviceMixin:
 
     @property
     def shard_axis(self: Tensor) -> int | None:
-        """The axis along which it is split over its devices, or will be. None if it is whole."""
+        """The axis along which it is sharded, or will be once computed. None if it is not split."""
         return self._placement().axis

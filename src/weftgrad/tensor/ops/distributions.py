@@ -1,4 +1,4 @@
-"""Tensors of random numbers, each element a function of its own 64 bits from `random.py`.
+"""Tensors of random numbers, each element a function of its own 64 bits from `lazy/random.py`.
 
 Shapes and keywords are as in `creation.py`.
 """
@@ -84,7 +84,7 @@ class DistributionMixin:
 
     @classmethod
     def randn(cls: type[Tensor], *shape: Any, **options: Any) -> Tensor:
-        """Normal, with mean 0 and deviation 1."""
+        """Normal, with mean 0 and standard deviation 1."""
         return cls.normal(*shape, **options)
 
     @classmethod
@@ -108,10 +108,10 @@ class DistributionMixin:
         return cls._create((offset + scalar(low, uint64)).cast(wanted), **options)
 
     def rand_like(self: Tensor, dtype: DTypeLike | None = None, **options: Any) -> Tensor:
-        return self.rand(self.shape, **self._alike(dtype, options))
+        return self.rand(self.shape, **self._like_options(dtype, options))
 
     def randn_like(self: Tensor, dtype: DTypeLike | None = None, **options: Any) -> Tensor:
-        return self.randn(self.shape, **self._alike(dtype, options))
+        return self.randn(self.shape, **self._like_options(dtype, options))
 
     @classmethod
     def _centered(cls: type[Tensor], shape: Any, bound: float, options: dict[str, Any]) -> Tensor:
@@ -151,6 +151,6 @@ def _fraction(bits: Record, dtype: DType) -> Record:
 
 
 def _fans(shape: Any) -> tuple[int, int]:
-    """A weight's outputs and inputs."""
+    """A weight's fan-out and fan-in."""
     first, *rest = map(to_int, to_shape(shape) or (1,))
     return max(first, 1), max(math.prod(rest), 1)

@@ -18,7 +18,7 @@ from weftgrad.tensor.arguments import Other, broadcast, to_size
 from weftgrad.tensor.base import TensorBase
 from weftgrad.tensor.host import fitting_integer
 from weftgrad.tensor.promotion import as_float, concrete, promote, weak_type_of
-from weftgrad.tensor.shortcuts import remembered
+from weftgrad.tensor.shortcuts import inline_cached
 
 if TYPE_CHECKING:
     from weftgrad.tensor.tensor import Tensor
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 Item = TensorBase | Number | Index
 
 
-class Misfit(Enum):
-    """What an integer operation does with a Python integer that its dtype cannot hold."""
+class OnOverflow(Enum):
+    """What an integer operation does with a Python integer that overflows its dtype."""
 
     WRAP = auto()  # For sums, products and logic, whose result would wrap to the same value.
     WIDEN = auto()  # Computes in a type that holds it, and wraps only the result.
@@ -54,7 +54,9 @@ def _float_type(dtype: DType, items: Sequence[Item]) -> DType:
     return as_float(dtype) if is_weak else concrete(as_float(dtype))
 
 
-def _integer_types(dtype: DType, items: Sequence[Item], misfit: Misfit) -> tuple[DType, DType]:
+def _integer_types(
+    dtype: DType, items: Sequence[Item], on_overflow: OnOverflow
+) -> tuple[DType, DType]:
     """The result's dtype and the one to compute in, given the Python integers among `items`."""
     final = concrete(dtype)
     least = most = 0
@@ -63,13 +65,15 @@ def _integer_types(dtype: DType, items: Sequence[Item], misfit: Misfit) -> tuple
             least, most = min(least, low(x)), max(most, high(x))
     if final.min <= least and most <= final.max:
         return dtype, final
-    if dtype is weakint:  # No tensor asked for the default, so it gives way as in Tensor(2**40).
+    if dtype is weakint:  # No tensor fixes the dtype, so it widens, as in Tensor(2**40).
         return (fitting_integer(least, most),) * 2
-    as_bits = misfit is Misfit.REFUSE_UNLESS_BITS and -final.max <= least and most <= final.max
-    if misfit is Misfit.WRAP or as_bits:
+    as_bits = (
+        on_overflow is OnOverflow.REFUSE_UNLESS_BITS and -final.max <= least and most <= final.max
+    )
+    if on_overflow is OnOverflow.WRAP or as_bits:
         return final, final
     holder = fitting_integer(min(least, int(final.min)), max(most, int(final.max)))
-    if misfit is not Misfit.WIDEN or holder.is_float:
+    if on_overflow is not OnOverflow.WIDEN or holder.is_float:
         raise OverflowError(f"{most if most > final.max else least} does not fit {final}")
     return final, holder
 
@@ -77,7 +81,7 @@ def _integer_types(dtype: DType, items: Sequence[Item], misfit: Misfit) -> tuple
 def _reflected_and_in_place(
     method: Callable[..., Any],
 ) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    @remembered
+    @inline_cached
     def reflected(self: Tensor, other: Other) -> Any:
         return method(self, other, True)
 
@@ -89,6 +93,7 @@ def _reflected_and_in_place(
 
 class ElementwiseMixin:
     def _operand(self: Tensor, x: Other, beside: Sequence[Other] = ()) -> Item:
+        """Normalises an operand to a tensor, a Python number or a symbolic size."""
         if isinstance(x, np.generic):
             return x.item()  # type: ignore[no-any-return]
         if isinstance(x, list | tuple | np.ndarray):
@@ -101,7 +106,7 @@ class ElementwiseMixin:
         *operands: Other,
         floating: bool = False,
         wide: bool = False,
-        misfit: Misfit = Misfit.REFUSE,
+        on_overflow: OnOverflow = OnOverflow.REFUSE,
     ) -> Tensor:
         """Promotes and broadcasts the operands, and gives `build` of their records.
 
@@ -114,7 +119,7 @@ class ElementwiseMixin:
         common = promote(*map(_dtype_of, items))
         dtype = _float_type(common, items) if floating else common
         if dtype.is_int:
-            dtype, working = _integer_types(dtype, items, misfit)
+            dtype, working = _integer_types(dtype, items, on_overflow)
         else:
             working = widened(concrete(dtype)) if wide else concrete(dtype)
         final = concrete(dtype)
@@ -143,32 +148,32 @@ class ElementwiseMixin:
         def build(a: Record, b: Record) -> Record:
             return a.binary(on_bool if on_bool and a.dtype is bool_ else op, b)
 
-        misfit = Misfit.WIDEN if op in _NOT_MODULAR else Misfit.WRAP
-        return self._combine(build, *self._pair(other, reverse), wide=True, misfit=misfit)
+        on_overflow = OnOverflow.WIDEN if op in _NOT_MODULAR else OnOverflow.WRAP
+        return self._combine(build, *self._pair(other, reverse), wide=True, on_overflow=on_overflow)
 
     def _unary(self: Tensor, op: Op) -> Tensor:
         return self._combine(lambda x: x.unary(op), self)
 
     def _float(self: Tensor, build: Callable[..., Record], *others: Other) -> Tensor:
-        """A function of floats, rounded once at the end."""
+        """Applies `build` as a float function: in at least float32, and rounded once at the end."""
         return self._combine(build, self, *others, floating=True, wide=True)
 
     # ---- Arithmetic ----
 
-    @remembered
+    @inline_cached
     def add(self: Tensor, other: Other, reverse: bool = False) -> Tensor:
-        """`self + other`. Here and in its kin, `reverse` swaps the operands."""
+        """`self + other`. Here and in the other binary methods, `reverse` swaps the operands."""
         return self._arithmetic(Op.ADD, other, reverse, on_bool=Op.OR)
 
-    @remembered
+    @inline_cached
     def sub(self: Tensor, other: Other, reverse: bool = False) -> Tensor:
         return self._arithmetic(Op.SUB, other, reverse)
 
-    @remembered
+    @inline_cached
     def mul(self: Tensor, other: Other, reverse: bool = False) -> Tensor:
         return self._arithmetic(Op.MUL, other, reverse, on_bool=Op.AND)
 
-    @remembered
+    @inline_cached
     def div(
         self: Tensor, other: Other, reverse: bool = False, rounding_mode: str | None = None
     ) -> Tensor:
@@ -177,7 +182,9 @@ class ElementwiseMixin:
         if rounding_mode not in modes:
             raise DTypeError(f"rounding_mode is None, 'trunc' or 'floor', not {rounding_mode!r}")
         build, operands, exact = modes[rounding_mode], self._pair(other, reverse), not rounding_mode
-        return self._combine(build, *operands, floating=exact, wide=True, misfit=Misfit.WIDEN)
+        return self._combine(
+            build, *operands, floating=exact, wide=True, on_overflow=OnOverflow.WIDEN
+        )
 
     def idiv(self: Tensor, other: Other, reverse: bool = False) -> Tensor:
         """The quotient rounded towards zero."""
@@ -186,13 +193,13 @@ class ElementwiseMixin:
     def mod(self: Tensor, other: Other, reverse: bool = False) -> Tensor:
         """The remainder that has the divisor's sign, as with Python's %."""
         operands = self._pair(other, reverse)
-        return self._combine(_floor_remainder, *operands, wide=True, misfit=Misfit.WIDEN)
+        return self._combine(_floor_remainder, *operands, wide=True, on_overflow=OnOverflow.WIDEN)
 
     def fmod(self: Tensor, other: Other) -> Tensor:
         """The remainder that has the dividend's sign."""
         return self._arithmetic(Op.REM, other, False)
 
-    @remembered
+    @inline_cached
     def pow(self: Tensor, other: Other, reverse: bool = False) -> Tensor:
         """An integer to a tensor's negative power is 0, unless it is 1 or -1."""
         other = self._operand(other)
@@ -203,22 +210,22 @@ class ElementwiseMixin:
                 return self._combine(lambda x, _: simple(x), self, other, wide=True)
         return self._arithmetic(Op.POW, other, reverse)
 
-    def _bound(self: Tensor, bound: Other, side: Op) -> Other:
-        """A Python integer that no element reaches is as good as the end of the dtype's range."""
+    def _clamp_bound(self: Tensor, bound: Other, side: Op) -> Other:
+        """Clamps a Python integer bound that no element can reach into the dtype's range."""
         bound, dtype = self._operand(bound), self.dtype
         if not isinstance(bound, int) or not dtype.is_int or dtype is weakint:
             return bound
         return max(bound, dtype.min) if side is Op.MAX else min(bound, dtype.max)
 
     def _extreme_of_two(self: Tensor, op: Op, other: Other) -> Tensor:
-        return self._combine(lambda a, b: a.binary(op, b), self, self._bound(other, op))
+        return self._combine(lambda a, b: a.binary(op, b), self, self._clamp_bound(other, op))
 
     def maximum(self: Tensor, other: Other) -> Tensor:
-        """A NaN wins. Equal elements share the gradient."""
+        """NaN propagates. Equal elements share the gradient."""
         return self._extreme_of_two(Op.MAX, other)
 
     def minimum(self: Tensor, other: Other) -> Tensor:
-        """A NaN wins. Equal elements share the gradient."""
+        """NaN propagates. Equal elements share the gradient."""
         return self._extreme_of_two(Op.MIN, other)
 
     def clamp(self: Tensor, min_: Other = None, max_: Other = None) -> Tensor:
@@ -226,9 +233,9 @@ class ElementwiseMixin:
         if min_ is None and max_ is None:
             raise DTypeError("clamp needs at least one of min_ and max_")
         if min_ is not None:
-            self = self._combine(_at_least, self, self._bound(min_, Op.MAX))
+            self = self._combine(_at_least, self, self._clamp_bound(min_, Op.MAX))
         if max_ is not None:
-            self = self._combine(_at_most, self, self._bound(max_, Op.MIN))
+            self = self._combine(_at_most, self, self._clamp_bound(max_, Op.MIN))
         return self
 
     clip = clamp
@@ -242,7 +249,7 @@ class ElementwiseMixin:
             condition, yes, no = (r.expand(shape) if r.shape else r for r in operands)
             return condition.where(yes, no)
 
-        return self._combine(build, x, y, misfit=Misfit.REFUSE_UNLESS_BITS)
+        return self._combine(build, x, y, on_overflow=OnOverflow.REFUSE_UNLESS_BITS)
 
     def masked_fill(self: Tensor, mask: Other, value: Other) -> Tensor:
         """`value` where `mask` is true, and this tensor elsewhere."""
@@ -262,16 +269,16 @@ class ElementwiseMixin:
 
         def build(x: Record, sign: Record) -> Record:
             negative = apply(Bitcast, [sign], SIGNED[sign.dtype.bitsize]) < 0
-            return x.unary(Op.ABS) * _stepwise(negative.where(-1, x.like(1)), sign)
+            return x.unary(Op.ABS) * _with_zero_gradient(negative.where(-1, x.like(1)), sign)
 
         return self._float(build, other)
 
-    @remembered
+    @inline_cached
     def neg(self: Tensor) -> Tensor:
         """For bool, the logical opposite."""
         return self._unary(Op.NOT if self.dtype is bool_ else Op.NEG)
 
-    @remembered
+    @inline_cached
     def abs(self: Tensor) -> Tensor:
         return self.clone() if self.dtype is bool_ else self._unary(Op.ABS)
 
@@ -279,7 +286,7 @@ class ElementwiseMixin:
         """-1, 0 or 1. A NaN gives 0."""
 
         def build(x: Record) -> Record:
-            return _stepwise((x > 0).where(1, (x < 0).where(-1, x.like(0))), x)
+            return _with_zero_gradient((x > 0).where(1, (x < 0).where(-1, x.like(0))), x)
 
         return self._combine(build, self)
 
@@ -333,7 +340,7 @@ class ElementwiseMixin:
     def _update(self: Tensor, method: Callable[[Tensor, Other], Tensor], other: Other) -> Tensor:
         """For `+=` and the like: the result may be rounded to this dtype, but not change kind."""
         want = self._value.dtype
-        # A weak total would yield to a narrow operand, and so be rounded or wrap on every step.
+        # A weakly typed total would take a narrow operand's dtype, and round or wrap each step.
         result = method(self.cast(want) if self._weak else self, other)
         have = result.dtype
         if have.is_float > want.is_float or (want is bool_ and have is not bool_):
@@ -362,7 +369,7 @@ class ElementwiseMixin:
     __rrshift__, __irshift__ = _reflected_and_in_place(rshift)
 
 
-def _stepwise(value: Record, *operands: Record) -> Record:
+def _with_zero_gradient(value: Record, *operands: Record) -> Record:
     """`value`, whose gradient for each operand is zero, however it was computed from them."""
     if not value.dtype.is_float:
         return value
@@ -381,7 +388,7 @@ def _at_most(x: Record, bound: Record) -> Record:
 
 
 def _truncated_quotient(a: Record, b: Record) -> Record:
-    return _stepwise((a / b).unary(Op.TRUNC), a, b) if a.dtype.is_float else a / b
+    return _with_zero_gradient((a / b).unary(Op.TRUNC), a, b) if a.dtype.is_float else a / b
 
 
 def _rounds_wrong_way(remainder: Record, divisor: Record) -> Record:
@@ -397,7 +404,7 @@ def _floor_quotient(a: Record, b: Record) -> Record:
     nearly = (a - remainder) / b - too_high
     below = nearly.unary(Op.FLOOR)
     whole = (nearly - below > 0.5).where(below + 1, below)
-    return _stepwise((b.eq(0) | whole.eq(0)).where((a / b).unary(Op.TRUNC), whole), a, b)
+    return _with_zero_gradient((b.eq(0) | whole.eq(0)).where((a / b).unary(Op.TRUNC), whole), a, b)
 
 
 def _floor_remainder(a: Record, b: Record) -> Record:

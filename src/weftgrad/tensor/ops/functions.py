@@ -13,7 +13,7 @@ from weftgrad.ir.dtype import bool_
 from weftgrad.ir.expr import Op
 from weftgrad.lazy.record import Operand, Record
 from weftgrad.tensor.arguments import Other
-from weftgrad.tensor.shortcuts import remembered
+from weftgrad.tensor.shortcuts import inline_cached
 
 if TYPE_CHECKING:
     from weftgrad.tensor.tensor import Tensor
@@ -23,19 +23,19 @@ class FunctionMixin:
     def _function(self: Tensor, op: Op) -> Tensor:
         return self._float(lambda x: x.unary(op))
 
-    @remembered
+    @inline_cached
     def reciprocal(self: Tensor) -> Tensor:
         return self._float(lambda x: x.like(1) / x)
 
-    @remembered
+    @inline_cached
     def sqrt(self: Tensor) -> Tensor:
         return self._function(Op.SQRT)
 
-    @remembered
+    @inline_cached
     def rsqrt(self: Tensor) -> Tensor:
         return self._float(lambda x: x.like(1) / x.unary(Op.SQRT))
 
-    @remembered
+    @inline_cached
     def exp(self: Tensor) -> Tensor:
         return self._function(Op.EXP)
 
@@ -46,7 +46,7 @@ class FunctionMixin:
         """exp(x) - 1, accurate near 0."""
         return self._function(Op.EXPM1)
 
-    @remembered
+    @inline_cached
     def log(self: Tensor) -> Tensor:
         return self._function(Op.LOG)
 
@@ -64,11 +64,11 @@ class FunctionMixin:
         """log(exp(self) + exp(other)), without overflow."""
         return self._float(lambda a, b: a.binary(Op.LOGADDEXP, b), other)
 
-    @remembered
+    @inline_cached
     def sin(self: Tensor) -> Tensor:
         return self._function(Op.SIN)
 
-    @remembered
+    @inline_cached
     def cos(self: Tensor) -> Tensor:
         return self._function(Op.COS)
 
@@ -94,7 +94,7 @@ class FunctionMixin:
     def cosh(self: Tensor) -> Tensor:
         return self._function(Op.COSH)
 
-    @remembered
+    @inline_cached
     def tanh(self: Tensor) -> Tensor:
         return self._function(Op.TANH)
 
@@ -112,7 +112,7 @@ class FunctionMixin:
 
     # ---- Activations ----
 
-    @remembered
+    @inline_cached
     def relu(self: Tensor) -> Tensor:
         return self.clone() if self.dtype is bool_ else self._unary(Op.RELU)
 
@@ -152,7 +152,7 @@ class FunctionMixin:
         """`gamma` * elu(x, `alpha`)."""
         return self._float(lambda x, a, scale: _exponential_linear(x, a) * scale, alpha, gamma)
 
-    @remembered
+    @inline_cached
     def sigmoid(self: Tensor) -> Tensor:
         return self._function(Op.SIGMOID)
 
@@ -176,7 +176,7 @@ class FunctionMixin:
         """x * tanh(softplus(x))."""
         return self._float(lambda x: x * _softplus(x).unary(Op.TANH))
 
-    @remembered
+    @inline_cached
     def silu(self: Tensor) -> Tensor:
         """x * sigmoid(x)."""
         return self._float(lambda x: x * x.unary(Op.SIGMOID))
@@ -187,7 +187,7 @@ class FunctionMixin:
         """x * sigmoid(1.702 * x)."""
         return self._float(lambda x: x * (x * 1.702).unary(Op.SIGMOID))
 
-    @remembered
+    @inline_cached
     def gelu(self: Tensor, approximate: str = "tanh") -> Tensor:
         """With "none", the exact form that torch uses by default."""
         if approximate not in ("tanh", "none"):

@@ -21,14 +21,14 @@ if TYPE_CHECKING:
     from weftgrad.tensor.tensor import Tensor
 
 
-# Gradients that nobody asked for, and that keep piling up unread, are given up after this many.
+# An unread `grad` of a tensor without requires_grad=True is dropped after this many passes.
 MOST_UNREAD_GRADIENTS = 4
 
 
 class GradientMixin:
     @property
     def grad(self: Tensor) -> Tensor | None:
-        """What `backward` has added up, or None. It can be set."""
+        """The gradient that `backward` has accumulated, or None. It can be set."""
         grad: Tensor | None = read_grad(self._cell)
         if grad is not None and isinstance(op := grad._value.op, Unavailable):
             raise GradientError(op.reason)
@@ -45,7 +45,7 @@ class GradientMixin:
     def _backward(
         self: Tensor, gradient: Tensor | None, targets: Sequence[Tensor] | None = None
     ) -> Backward:
-        """Without `targets`, it is for every tensor that wants a gradient."""
+        """Prepares a backward pass, for `targets` or else every tensor that wants a gradient."""
         backward = Backward(seed := (self._value, self._seed(gradient)))
         if (trace := current.trace) and trace.prepare_gradient:
             cells = (
@@ -58,6 +58,7 @@ class GradientMixin:
         return backward
 
     def _seed(self: Tensor, gradient: Tensor | None) -> Record:
+        """The cotangent that the pass starts from: `gradient`, or 1 for a scalar."""
         dtype = _float_type(self, "differentiate")
         if gradient is None:
             if self.numel() != 1:
@@ -103,7 +104,7 @@ class GradientMixin:
             if old is not None and isinstance(old._value.op, Unavailable):
                 continue
             if old is None or isinstance(value.op, Unavailable):
-                # A record of its own tells a use of this `grad` from a use of the other gradients.
+                # Its own record lets `writes.py` tell a read of this `grad` from that of another.
                 if not isinstance(value.op, Unavailable):
                     value = split_like(value, cell.value, cell.device).new_variable()
                 write_grad(cell, self._of(value, cell.device))
@@ -119,7 +120,7 @@ class GradientMixin:
         backward.release()
 
     def _accumulate_unread(self: Tensor, cell: Cell, old: Tensor, value: Record) -> None:
-        """For a data set, say, that a training loop reads. Its gradient would hold every step."""
+        """Accumulates lazily up to a limit, or a data set's `grad` would retain every step."""
         if old._cell.storage.version + 1 < MOST_UNREAD_GRADIENTS:
             old.assign(self._of(old._value + value, None))
         else:
@@ -147,6 +148,7 @@ def _float_type(tensor: Tensor, action: str) -> DType:
 
 
 def gradients_for(backward: Backward, targets: Sequence[Tensor]) -> list[Tensor]:
+    """Runs the pass. A target that it does not reach gets zeros, and one that is cut off raises."""
     types = [_float_type(target, "take a gradient for") for target in targets]
     found, results = backward.run([target._cell for target in targets]), []
     for target, dtype in zip(targets, types, strict=True):
@@ -163,12 +165,14 @@ def _wants_grad(cell: Cell) -> bool:
 
 
 def read_grad(cell: Cell) -> Any:
+    """`cell.grad`. A trace notes the read, since its replays depend on that gradient."""
     if (trace := current.trace) and cell.serial < trace.start and cell not in trace.grads_set:
         trace.grads_read.setdefault(cell, cell.grad)
     return cell.grad
 
 
 def write_grad(cell: Cell, grad: Any) -> None:
+    """Sets `cell.grad`. A trace notes the write, since its replays must repeat it."""
     if (trace := current.trace) and cell.serial < trace.start:
         trace.grads_set.setdefault(cell, cell.grad)
     cell.grad = grad

@@ -1,9 +1,10 @@
 """Square brackets, and selecting by a mask.
 
-Ints, slices, None and Ellipsis give views. Lists and tensors pick elements, into a copy. Among
-those, a negative integer counts from the end, and one that is out of range raises: from a list at
-the call, and from a tensor when it is computed. With CHECK=0 it reads 0 and writes nothing. A mask
-of booleans stands for the positions where it is true.
+Basic indexing (ints, slices, None and Ellipsis) gives views. Advanced indexing (lists and tensors,
+called *picks* here) is a gather, and gives a copy. In a pick, a negative integer counts from the
+end, and one that is out of range raises: from a list at the call, and from a tensor when it is
+computed. With CHECK=0 it reads 0 and writes nothing. A bool mask stands for the positions where it
+is true.
 """
 
 from __future__ import annotations
@@ -42,7 +43,8 @@ _PICKS = (TensorBase, list, tuple, range, np.ndarray, bool, np.bool_)
 
 
 class IndexingMixin:
-    _extremes: tuple[int, int] | None = None  # Of an index that was made from a list or an array.
+    # The minimum and maximum of an index made from a list or an array, to check it at the call.
+    _index_range: tuple[int, int] | None = None
 
     def __iter__(self: Tensor) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))
@@ -63,7 +65,7 @@ class IndexingMixin:
         if len(picks) == 1 and view._fill_by_mask(*next(iter(picks.items())), new):
             return
         picks = view._as_positions(picks)
-        if view.numel() == self.numel() and _side_by_side(list(picks)):
+        if view.numel() == self.numel() and _are_adjacent(list(picks)):
             flat, axis, index, shape = view._flat_index(picks)
         else:
             # Scattering into a strided view would copy all of it out and back. Instead, index the
@@ -101,13 +103,13 @@ class IndexingMixin:
         if index.dtype.is_float:
             raise ShapeError(f"an index must hold integers or booleans, not {index.dtype}")
         if index is not item and index.dtype.is_int and index.numel():
-            index._extremes = int(np.min(item)), int(np.max(item))
+            index._index_range = int(np.min(item)), int(np.max(item))
         return index
 
     def _checked_pick(self: Tensor, index: Any, size: Size) -> Tensor:
-        if index._extremes is None or not CHECK:
+        if index._index_range is None or not CHECK:
             return index._checked(size, wraps=True)  # type: ignore[no-any-return]
-        for i in index._extremes:
+        for i in index._index_range:
             if at_least(i, size) or not at_least(i, -size):
                 raise ShapeError(OUT_OF_BOUNDS.format(index=i, size=value_of(size)))
         return index  # type: ignore[no-any-return]
@@ -170,9 +172,9 @@ class IndexingMixin:
             position, inside = position * size + i, inside & (i >= 0) & (i < size)
         position = inside.where(position, -1) if len(axes) > 1 else i
 
-        # As in NumPy, the new axes stay in place only if the picked ones are side by side.
+        # As in NumPy, the new axes stay in place only if the picked ones are adjacent.
         rest = [axis for axis in range(self.ndim) if axis not in picks]
-        at = axes[0] if _side_by_side(axes) else 0
+        at = axes[0] if _are_adjacent(axes) else 0
         before, after = (tuple(self.shape[i] for i in part) for part in (rest[:at], rest[at:]))
         flat = self.permute(*rest[:at], *axes, *rest[at:])
         flat = flat.reshape(*before, prod(self.shape[i] for i in axes), *after)
@@ -191,7 +193,10 @@ class IndexingMixin:
     # ---- Masks ----
 
     def _fill_by_mask(self: Tensor, axis: int, mask: Tensor, value: Tensor) -> bool:
-        """Does the write if every selected place gets the same value, which needs no count."""
+        """Writes by `where` if every selected place gets the same value. Gives whether it did.
+
+        That needs no count of the mask's true elements, so it works under the JIT.
+        """
         trailing = self.ndim - axis - 1
         is_varied = value.ndim > trailing and value.shape[-trailing - 1] != 1
         if mask.dtype is not bool_ or is_varied:
@@ -257,7 +262,7 @@ def _axes_taken(item: Any) -> int:
     return int(item is not None and item is not Ellipsis)
 
 
-def _side_by_side(axes: list[int]) -> bool:
+def _are_adjacent(axes: list[int]) -> bool:
     return axes[-1] - axes[0] < len(axes)
 
 

@@ -13,7 +13,7 @@ from weftgrad.lazy.moments import moments_of, norm_of
 from weftgrad.support.settings import TRAINING
 from weftgrad.tensor.arguments import Axes, Ints, broadcasts_to, to_axes
 from weftgrad.tensor.promotion import as_float, concrete, promote
-from weftgrad.tensor.shortcuts import remembered
+from weftgrad.tensor.shortcuts import inline_cached
 
 if TYPE_CHECKING:
     from weftgrad.tensor.tensor import Tensor
@@ -33,7 +33,7 @@ class LayerMixin:
         length = norm_of(x, p, axes)
         return self._result((x / (length < eps).where(eps, length).expand(x.shape)).cast(dtype))
 
-    @remembered
+    @inline_cached
     def layernorm(self: Tensor, axis: Axes = -1, eps: float = 1e-5) -> Tensor:
         """Shifts and scales to a mean of 0 and a variance of 1 along `axis`."""
         (x, dtype), axes = self._widened(), to_axes(axis, self.shape)

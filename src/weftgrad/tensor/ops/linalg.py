@@ -41,12 +41,12 @@ class LinalgMixin:
         if not params or to_int(steps) < 0:
             raise ShapeError(f"newton_schulz needs steps >= 0 and params, not {steps} and {params}")
         if rows > columns:  # This makes x @ x.T the smaller of the two products.
-            return self._mirrored().newton_schulz(steps, params, eps)._mirrored()
+            return self._transposed().newton_schulz(steps, params, eps)._transposed()
         wide, dtype = self._widened()
         x = self._result(wide)
         x = (x / (x.norm(axis=(-2, -1), keepdim=True) + eps)).cast(dtype)
         for _ in range(steps):
-            powers = [x @ x._mirrored()]
+            powers = [x @ x._transposed()]
             while len(powers) < len(params) - 1:
                 powers.append(powers[-1] @ powers[0])
             terms = [power * factor for power, factor in zip(powers, params[1:], strict=False)]
@@ -62,7 +62,7 @@ class LinalgMixin:
         return q.cast(dtype), (r * scale).cast(dtype)
 
     def svd(self: Tensor, full_matrices: bool = True) -> tuple[Tensor, Tensor, Tensor]:
-        """U, S and Vh with U @ diag(S) @ Vh = self. The singular values S are in falling order.
+        """U, S and Vh with U @ diag(S) @ Vh = self. The singular values S are descending.
 
         Where it can, this computes at the call, so as to stop once it has converged. Under TinyJit
         or vmap it takes as many steps as the slowest matrices need. The vectors of a repeated
@@ -70,8 +70,8 @@ class LinalgMixin:
         """
         rows, columns = self._matrix_shape("svd")
         if rows < columns:
-            v, values, uh = self._mirrored().svd(full_matrices)
-            return uh._mirrored(), values, v._mirrored()
+            v, values, uh = self._transposed().svd(full_matrices)
+            return uh._transposed(), values, v._transposed()
         x, scale, dtype = self._scaled()
         v, values = x.detach()._jacobi()
         repeated = (~values._are_distinct()).sum(-2, keepdim=True) > 1
@@ -87,22 +87,22 @@ class LinalgMixin:
         backwards = (r.diagonal(0, -2, -1) < 0).pad((0, u.shape[-1] - columns)).unsqueeze(-2)
         u, values = backwards.where(-u, u), values * scale.squeeze(-1)
         u, v = (vectors._without_derivative(repeated) for vectors in (u, v))
-        return u.cast(dtype), values.cast(dtype), v._mirrored().cast(dtype)
+        return u.cast(dtype), values.cast(dtype), v._transposed().cast(dtype)
 
     def _matrix_shape(self: Tensor, name: str) -> tuple[int, int]:
         if self.ndim < 2:
             raise ShapeError(f"{name} needs at least two axes, but the shape is {self.shape}")
         return to_int(self.shape[-2]), to_int(self.shape[-1])
 
-    def _mirrored(self: Tensor) -> Tensor:
+    def _transposed(self: Tensor) -> Tensor:
         return self.transpose(-2, -1)
 
     def _identity(self: Tensor, rows: int, columns: int) -> Tensor:
-        """One for each matrix of this tensor."""
+        """An identity matrix for each matrix of this tensor."""
         return self.eye(rows, columns, self.dtype).expand(*self.shape[:-2], rows, columns)
 
     def _scaled(self: Tensor) -> tuple[Tensor, Tensor, DType]:
-        """Each matrix in float64 over its largest element, that divisor, and the result's dtype."""
+        """Each matrix in float64 divided by its largest element, that divisor, the final dtype."""
         x = self.cast(float64)
         largest = x.detach().norm(math.inf, (-2, -1), keepdim=True)
         scale = largest.eq(0).where(1, largest)
@@ -112,44 +112,44 @@ class LinalgMixin:
         """The first `kept` columns of Q and rows of R, by one reflection for each column."""
         rows, columns = self.shape[-2:]
         row = self.arange(rows).unsqueeze(1)
-        r, k, mirrors = self, self.const(0, row.dtype), []
+        r, k, reflectors = self, self.const(0, row.dtype), []
         for _ in range(min(rows - 1, columns)):
             k = k.contiguous()
             column = (row >= k).where(r._taken(-1, k.expand(*self.shape[:-1], 1)), 0)
-            mirrors.append(column._mirror_onto(row.eq(k)))
-            r, k = r._reflected(mirrors[-1]), k + 1
+            reflectors.append(column._reflector_onto(row.eq(k)))
+            r, k = r._reflected(reflectors[-1]), k + 1
         q = self._identity(rows, kept)
-        for mirror in reversed(mirrors):
-            q = q._reflected(mirror)
+        for reflector in reversed(reflectors):
+            q = q._reflected(reflector)
         return q, r[..., :kept, :].triu()
 
-    def _mirror_onto(self: Tensor, axis: Tensor) -> Tensor:
-        """The normal, of length sqrt(2), of a mirror that takes this column onto a unit vector."""
+    def _reflector_onto(self: Tensor, axis: Tensor) -> Tensor:
+        """The Householder vector, of length sqrt(2), that reflects this column onto `axis`."""
         squared = self.square().sum(-2, keepdim=True)
         along = axis.where(self, 0).sum(-2, keepdim=True)
         vanishes = squared < VANISHING
         length = vanishes.where(1, squared).sqrt()
-        length = (along < 0).where(-length, length)  # Of two mirrors, the one that cannot cancel.
+        length = (along < 0).where(-length, length)  # The sign that avoids cancellation.
         normal = axis.where(self + length, self) * (length * (length + along)).rsqrt()
         return vanishes.where(0, normal).contiguous()
 
-    def _reflected(self: Tensor, mirror: Tensor) -> Tensor:
-        return (self - mirror * (mirror._mirrored() @ self)).contiguous()
+    def _reflected(self: Tensor, reflector: Tensor) -> Tensor:
+        return (self - reflector * (reflector._transposed() @ self)).contiguous()
 
     def _jacobi(self: Tensor) -> tuple[Tensor, Tensor]:
-        """V and S of a tall matrix, by rotating pairs of its columns until all are orthogonal.
+        """V and S of a tall matrix, by one-sided Jacobi: rotating column pairs until orthogonal.
 
-        The columns meet as in a round-robin tournament, so that each round is one batch.
+        The pairs follow a round-robin ordering, so that each round is one batched rotation.
         """
         *batch, _, size = self.shape
         if size < 2:
             return self._identity(size, size), self.norm(axis=-2)
-        # Two factorisations leave a square whose columns are far closer to orthogonal, without
-        # which an ill-conditioned matrix takes several times as many sweeps.
-        start, upper = self._householder(size)[1]._mirrored()._householder(size)
+        # QR preconditioning: two factorisations leave a square whose columns are far closer to
+        # orthogonal. Without it, an ill-conditioned matrix takes several times as many sweeps.
+        start, upper = self._householder(size)[1]._transposed()._householder(size)
         # Each line is a column of that square, and then the column of V that turns with it.
         count = size + size % 2
-        lines = upper.cat(start._mirrored(), dim=-1).pad((0, 0, 0, count - size))
+        lines = upper.cat(start._transposed(), dim=-1).pad((0, 0, 0, count - size))
         seats = self._tensor([0, count - 1, *range(1, count - 1)])
         is_eager = lines._is_readable()
         enough = SWEEPS_PER_DOUBLING * (count - 1).bit_length() + 3
@@ -164,7 +164,7 @@ class LinalgMixin:
         failed = square._is_skewed(NEGLIGIBLE * 100)
         values, order = failed.where(math.nan, square).norm(axis=-1).sort(descending=True)
         order = order.unsqueeze(-1).expand(*batch, size, size)
-        return failed.where(math.nan, vh)._taken(-2, order)._mirrored(), values
+        return failed.where(math.nan, vh)._taken(-2, order)._transposed(), values
 
     def _is_readable(self: Tensor) -> bool:
         """False in a jitted or a mapped function, where there are no values yet."""
@@ -175,7 +175,7 @@ class LinalgMixin:
         return True
 
     def _rotated(self: Tensor, width: int) -> Tensor:
-        """Turns each line and its opposite so that their first `width` elements are orthogonal."""
+        """Rotates rows i and n - 1 - i, so that their first `width` elements become orthogonal."""
         own, other = self[..., :width], self.flip(-2)[..., :width]
         squared, overlap = ((own * x).sum(-1, keepdim=True) for x in (own, other))
         # Both lines of a pair use the first one's numbers, and turn in opposite directions.
@@ -187,13 +187,13 @@ class LinalgMixin:
         return (self - self.flip(-2) * tangent) * (tangent.square() + 1).rsqrt()
 
     def _is_skewed(self: Tensor, tolerance: float) -> Tensor:
-        """For each matrix, whether some rows are not yet orthogonal. NaN would get no better."""
+        """For each matrix, whether some rows are not yet orthogonal. NaN counts as converged."""
         lengths = self.norm(axis=-1, keepdim=True)
-        allowed = (lengths + lengths._mirrored()) * lengths.max(-2, keepdim=True) * tolerance
-        return ((self @ self._mirrored()).triu(1).abs() > allowed).any((-2, -1), keepdim=True)
+        allowed = (lengths + lengths._transposed()) * lengths.max(-2, keepdim=True) * tolerance
+        return ((self @ self._transposed()).triu(1).abs() > allowed).any((-2, -1), keepdim=True)
 
     def _are_distinct(self: Tensor) -> Tensor:
-        """For each pair of these singular values."""
+        """For each pair of these singular values, whether they differ by more than SMALLEST_GAP."""
         gaps = self.unsqueeze(-1) - self.unsqueeze(-2)
         return gaps.abs() > self[..., None, :1] * SMALLEST_GAP
 
@@ -209,9 +209,9 @@ class LinalgMixin:
     def _refined(self: Tensor, v: Tensor, values: Tensor) -> Tensor:
         """A step of Newton's method towards the v that gives self @ v orthogonal columns."""
         stretched = self @ v
-        overlaps = stretched._mirrored() @ stretched
+        overlaps = stretched._transposed() @ stretched
         squared = overlaps.diagonal(0, -2, -1).unsqueeze(-2)
-        gaps = squared - squared._mirrored()
+        gaps = squared - squared._transposed()
         distinct = values._are_distinct()
         turn = distinct.where(overlaps / distinct.where(gaps, 1), 0)
         return v + v @ (turn + turn @ turn / 2)

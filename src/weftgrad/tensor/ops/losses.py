@@ -32,7 +32,7 @@ class LossMixin:
         dtype = concrete(as_float(promote(self.dtype, (self if other is None else other).dtype)))
         return self.cast(widened(dtype)), statistic_type(dtype)
 
-    # ---- One class out of many ----
+    # ---- Multi-class ----
 
     def _labels(self: Tensor, given: Tensor, axis: int, ignored: int | None) -> Tensor:
         """Checks class numbers against these scores, which have the classes along `axis`."""
@@ -114,7 +114,7 @@ class LossMixin:
             losses, shares = counted.where(losses, 0), counted.where(shares, 0)
         return (losses * shares)._reduced(reduction, dtype, shares.sum())
 
-    # ---- Yes or no ----
+    # ---- Binary ----
 
     def _per_element(self: Tensor, given: Tensor, name: str) -> Tensor:
         """Broadcasting (n, 1) with (n,) would give a loss over n * n pairs, which nobody means."""
@@ -124,11 +124,11 @@ class LossMixin:
         return other
 
     def binary_crossentropy(self: Tensor, Y: Tensor, reduction: str = "mean") -> Tensor:
-        """Of probabilities. Logarithms stop at -100."""
+        """Of probabilities. Logarithms are clamped at -100."""
         target = self._per_element(Y, "targets")
         p, dtype = self._with_wide(target)
         target = target.cast(p.dtype)
-        # Choosing again before the logarithm keeps its infinite slope out of the gradient.
+        # The `where` before the logarithm keeps its infinite slope at 0 out of the gradient.
         log_yes = p.eq(0).where(0, p).log().clamp(LOWEST_LOG)
         log_no = (-p.eq(1).where(1, p)).log1p().clamp(LOWEST_LOG)
         losses: Tensor = -(target * log_yes + (1 - target) * log_no)

@@ -42,7 +42,7 @@ class MovementMixin:
     ) -> Tensor:
         """Takes (before, after) or None for each axis, or a flat list that starts at the last axis.
 
-        A negative amount cuts. `mode` is constant, reflect, replicate or circular.
+        A negative amount crops. `mode` is constant, reflect, replicate or circular.
         """
         check_choice("pad's mode", mode, ("constant", "reflect", "replicate", "circular"))
         if not any(item is None or isinstance(item, Sequence) for item in padding):
@@ -52,7 +52,7 @@ class MovementMixin:
             padding = [None] * (self.ndim - len(pairs)) + pairs
         asked = self._pairs(padding, [(0, 0)] * self.ndim)
         grown = tuple((_positive_part(a), _positive_part(b)) for a, b in asked)
-        cuts = [(_positive_part(-a), _positive_part(-b)) for a, b in asked]
+        crops = [(_positive_part(-a), _positive_part(-b)) for a, b in asked]
         if not all(at_least(n + a + b, 0) for n, (a, b) in zip(self.shape, asked, strict=True)):
             raise ShapeError(f"padding {tuple(asked)} cuts more than there is of {self.shape}")
 
@@ -60,12 +60,12 @@ class MovementMixin:
             dtype = self._value.dtype
             if not dtype.is_float and not float(value).is_integer():
                 dtype = concrete(weakfloat)
-            return self._result(self._value.cast(dtype).pad(grown, value))._cut(cuts)
-        # As in torch, what wraps around is what is left after cutting. A mirror sees all of it.
-        x = self.clone()._cut(cuts) if mode == "circular" else self.clone()
+            return self._result(self._value.cast(dtype).pad(grown, value))._crop(crops)
+        # As in torch, circular padding crops first, and the other modes crop last.
+        x = self.clone()._crop(crops) if mode == "circular" else self.clone()
         for axis, (before, after) in enumerate(grown):
             x = x._extend(axis, before, after, mode)
-        return x if mode == "circular" else x._cut(cuts)
+        return x if mode == "circular" else x._crop(crops)
 
     def pad_to(self: Tensor, shape: Any = (), *more: Any, value: Number = 0.0) -> Tensor:
         """Pads the end of each axis up to this size. None leaves an axis as it is."""
@@ -75,7 +75,7 @@ class MovementMixin:
             raise ShapeError(f"cannot pad {self.shape} to {given}")
         return self.pad([(0, n) for n in added], value=value)
 
-    def _cut(self: Tensor, widths: Widths) -> Tensor:
+    def _crop(self: Tensor, widths: Widths) -> Tensor:
         if all(width == (0, 0) for width in widths):
             return self
         kept = [(a, n - b) for n, (a, b) in zip(self.shape, widths, strict=True)]

@@ -15,7 +15,7 @@ from weftgrad.tensor.arguments import broadcast, unpacked
 from weftgrad.tensor.formulas import Names, parse_einsum
 from weftgrad.tensor.modes import product_type
 from weftgrad.tensor.promotion import DTypeLike, concrete, promote, sum_type, to_dtype
-from weftgrad.tensor.shortcuts import remembered
+from weftgrad.tensor.shortcuts import inline_cached
 
 if TYPE_CHECKING:
     from weftgrad.tensor.tensor import Tensor
@@ -33,7 +33,10 @@ class ProductMixin:
         dtype: DTypeLike | None,
         windows: Sequence[Window] = (),
     ) -> Tensor:
-        """`labels` has those of the two operands, which are reshaped to them, and the result's."""
+        """Records a Contract. As in einsum, `labels` names the operands' and the result's axes.
+
+        A label is a position in `sizes`. The operands are reshaped to fit their labels.
+        """
         final = to_dtype(dtype) if dtype else concrete(promote(self.dtype, other.dtype))
         working = concrete(promote(self.dtype, other.dtype, final))
         working = int32 if working is bool_ else working
@@ -51,7 +54,7 @@ class ProductMixin:
         dtype = self._value.dtype
         return self if product_type(dtype) is dtype else self.cast(product_type(dtype))
 
-    @remembered
+    @inline_cached
     def dot(self: Tensor, w: Tensor, dtype: DTypeLike | None = None) -> Tensor:
         """The matrix product, broadcast over leading axes. A vector acts as a row or a column."""
         w = self._tensor(w)
@@ -88,7 +91,7 @@ class ProductMixin:
         """`self @ x`, or with `reverse`, `x @ self`. See `dot`."""
         return self._tensor(x).dot(self, dtype) if reverse else self.dot(x, dtype)
 
-    @remembered
+    @inline_cached
     def __matmul__(self: Tensor, x: Tensor) -> Tensor:
         return self.dot(x)
 

@@ -33,6 +33,7 @@ class ReadingMixin:
         return self
 
     def _to_realize(self: Tensor) -> Record:
+        """The record that `realize` computes: for a view, usually that of its whole Storage."""
         whole = self._cell.storage.value
         if forwarded_value(self._value):  # Even as a view, it has a history of its own.
             return self._value

@@ -1,4 +1,4 @@
-"""Tensor methods that fold axes. `axis=None` folds them all, and `keepdim` keeps each as size 1."""
+"""Reductions. `axis=None` reduces over all axes, and `keepdim` keeps each as size 1."""
 
 from __future__ import annotations
 
@@ -15,27 +15,29 @@ from weftgrad.lazy.record import Record, apply, positions
 from weftgrad.tensor.arguments import Axes, at_least, to_axes
 from weftgrad.tensor.modes import statistic_type
 from weftgrad.tensor.promotion import DTypeLike, as_float, concrete, sum_type, to_dtype
-from weftgrad.tensor.shortcuts import remembered
+from weftgrad.tensor.shortcuts import inline_cached
 
 if TYPE_CHECKING:
     from weftgrad.tensor.tensor import Tensor
 
 
 class ReductionMixin:
-    def _folded(self: Tensor, value: Record, axes: tuple[int, ...], keepdim: bool) -> Tensor:
+    def _reduction_result(
+        self: Tensor, value: Record, axes: tuple[int, ...], keepdim: bool
+    ) -> Tensor:
         shape = tuple(n for i, n in enumerate(value.shape) if keepdim or i not in axes)
         return self._result(value.reshape(shape))
 
     def _reduce(self: Tensor, op: Op, axis: Axes, keepdim: bool, dtype: DType) -> Tensor:
         axes = to_axes(axis, self.shape)
-        return self._folded(self._value.cast(dtype).reduce(op, axes), axes, keepdim)
+        return self._reduction_result(self._value.cast(dtype).reduce(op, axes), axes, keepdim)
 
     def _widened(self: Tensor) -> tuple[Record, DType]:
         """The values as floats of at least 32 bits, and the dtype that a result returns to."""
         dtype = concrete(as_float(self.dtype))
         return self._value.cast(widened(dtype)), statistic_type(dtype)
 
-    @remembered
+    @inline_cached
     def sum(
         self: Tensor, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None
     ) -> Tensor:
@@ -55,13 +57,13 @@ class ReductionMixin:
             raise ShapeError(f"there is no {op} over axis {axis} of the empty shape {self.shape}")
         return self._reduce(op, axis, keepdim, self._value.dtype)
 
-    @remembered
+    @inline_cached
     def max(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
-        """A NaN wins. Equal maxima share the gradient."""
+        """NaN propagates. Equal maxima share the gradient."""
         return self._extreme(Op.MAX, axis, keepdim)
 
     def min(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
-        """Gives values only. A NaN wins."""
+        """Gives values only. NaN propagates."""
         return self._extreme(Op.MIN, axis, keepdim)
 
     def any(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
@@ -84,20 +86,20 @@ class ReductionMixin:
         best = self._extreme(op, axis, True)._value.expand(x.shape)
         dtype = position_type(x.shape[axes[0]])
         candidates = (x.eq(best) | x.ne(x)).where(positions(x.shape, axes[0], dtype), dtype.max)
-        return self._folded(candidates.reduce(Op.MIN, axes), axes, keepdim)
+        return self._reduction_result(candidates.reduce(Op.MIN, axes), axes, keepdim)
 
     def argmax(self: Tensor, axis: int | None = None, keepdim: bool = False) -> Tensor:
         """The first position of the maximum, or of a NaN."""
         return self._arg(Op.MAX, axis, keepdim)
 
     def argmin(self: Tensor, axis: int | None = None, keepdim: bool = False) -> Tensor:
-        """Like `argmax`, for the least."""
+        """Like `argmax`, for the minimum."""
         return self._arg(Op.MIN, axis, keepdim)
 
-    @remembered
+    @inline_cached
     def mean(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
         (x, dtype), axes = self._widened(), to_axes(axis, self.shape)
-        return self._folded(mean_of(x, axes).cast(dtype), axes, keepdim)
+        return self._reduction_result(mean_of(x, axes).cast(dtype), axes, keepdim)
 
     def _spread(
         self: Tensor, axis: Axes, keepdim: bool, correction: float, root: bool
@@ -108,19 +110,21 @@ class ReductionMixin:
             mean = mean_of(x, axes)
         else:
             spread, mean = spread_of(x, axes, correction, root)
-        first, second = (self._folded(y.cast(dtype), axes, keepdim) for y in (spread, mean))
+        first, second = (
+            self._reduction_result(y.cast(dtype), axes, keepdim) for y in (spread, mean)
+        )
         return first, second
 
     def var(
         self: Tensor, axis: Axes = None, keepdim: bool = False, correction: float = 1
     ) -> Tensor:
-        """Divides by the count less `correction`."""
+        """Divides by the count minus `correction`."""
         return self.var_mean(axis, keepdim, correction)[0]
 
     def std(
         self: Tensor, axis: Axes = None, keepdim: bool = False, correction: float = 1
     ) -> Tensor:
-        """The root of `var`, also where that would overflow."""
+        """The square root of `var`, even where `var` would overflow."""
         return self.std_mean(axis, keepdim, correction)[0]
 
     def var_mean(
@@ -151,33 +155,33 @@ class ReductionMixin:
             raise ShapeError(f"norm takes one of axis and dim, not both {axis} and {dim}")
         (x, dtype), axes = self._widened(), to_axes(dim if axis is None else axis, self.shape)
         order = 2 if p == "fro" else float(p)
-        return self._folded(norm_of(x, order, axes).cast(dtype), axes, keepdim)
+        return self._reduction_result(norm_of(x, order, axes).cast(dtype), axes, keepdim)
 
     def logsumexp(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
-        """Does not overflow, since the largest is taken out first."""
+        """Does not overflow, since the maximum is subtracted first."""
         (x, dtype), axes = self._widened(), to_axes(axis, self.shape)
-        peak = _peak(x, axes)
-        peak = (peak.unary(Op.ABS) < math.inf).where(peak, 0)
-        total = (x - peak.expand(x.shape)).unary(Op.EXP).reduce(Op.ADD, axes)
-        return self._folded((total.unary(Op.LOG) + peak).cast(dtype), axes, keepdim)
+        maximum = _detached_max(x, axes)
+        maximum = (maximum.unary(Op.ABS) < math.inf).where(maximum, 0)
+        total = (x - maximum.expand(x.shape)).unary(Op.EXP).reduce(Op.ADD, axes)
+        return self._reduction_result((total.unary(Op.LOG) + maximum).cast(dtype), axes, keepdim)
 
-    def _shifted(
+    def _minus_max(
         self: Tensor, axis: Axes, dtype: DTypeLike | None
     ) -> tuple[Record, tuple[int, ...], DType]:
         x, final = (self if dtype is None else self.cast(dtype))._widened()
         axes = to_axes(axis, self.shape)
-        return x - _peak(x, axes).expand(x.shape), axes, final
+        return x - _detached_max(x, axes).expand(x.shape), axes, final
 
-    @remembered
+    @inline_cached
     def softmax(self: Tensor, axis: Axes = -1, dtype: DTypeLike | None = None) -> Tensor:
-        x, axes, final = self._shifted(axis, dtype)
+        x, axes, final = self._minus_max(axis, dtype)
         weights = x.unary(Op.EXP)
         scale = x.like(1) / weights.reduce(Op.ADD, axes)
         return self._result((weights * scale.expand(x.shape)).cast(final))
 
-    @remembered
+    @inline_cached
     def log_softmax(self: Tensor, axis: Axes = -1, dtype: DTypeLike | None = None) -> Tensor:
-        x, axes, final = self._shifted(axis, dtype)
+        x, axes, final = self._minus_max(axis, dtype)
         total = x.unary(Op.EXP).reduce(Op.ADD, axes)
         return self._result((x - total.unary(Op.LOG).expand(x.shape)).cast(final))
 
@@ -185,6 +189,6 @@ class ReductionMixin:
         return (-self.cast(as_float(self.dtype))).softmax(axis, dtype)
 
 
-def _peak(x: Record, axes: tuple[int, ...]) -> Record:
+def _detached_max(x: Record, axes: tuple[int, ...]) -> Record:
     """Subtracted before exp so that nothing overflows. It cancels, so it needs no gradient."""
     return apply(Detach, [x.reduce(Op.MAX, axes)])

@@ -23,7 +23,7 @@ class SamplingMixin:
         dtype: DTypeLike | None = None,
         **options: Any,
     ) -> Tensor:
-        """0 to n - 1 in random order: the order that sorts n keys of 64 bits, which hardly tie."""
+        """0 to n - 1 in random order: the order that sorts n random 64-bit keys."""
         wanted = to_dtype(dtype or dtypes.default_int)
         if to_int(n) - 1 > wanted.max:
             raise OverflowError(f"randperm up to {n} does not fit {wanted}")
@@ -45,12 +45,12 @@ class SamplingMixin:
             bounds = weights.cumsum(-1)
             draws = self.rand(*self.shape[:-1], count, dtype=float64, device=self.device)
             return bounds.searchsorted(draws * bounds[..., -1:], right=True)
-        # A race: each position waits an exponential time at its weight's rate, and the first win.
+        # The exponential race (Gumbel top-k): the largest weight / Exp(1) are a weighted sample.
         speeds = (weights > 0).where(weights / -weights.rand_like().log(), -1)
         return speeds.argmax(-1, keepdim=True) if count == 1 else speeds.topk(count)[1]
 
     def _checked_weights(self: Tensor, needed: int) -> Tensor:
-        """With even weights in each row that is wrong, so that what is drawn stays in range."""
+        """Checks the weights. An invalid row becomes uniform, so that the draws stay in range."""
         is_bad = (~((self >= 0) & (self < math.inf))).any(-1, keepdim=True)
         is_sparse = (self > 0).sum(-1, keepdim=True) < needed
         faults = [

@@ -20,10 +20,10 @@ if TYPE_CHECKING:
 
 class ScanMixin:
     def _along(self: Tensor, axis: int) -> tuple[Record, int]:
-        """The values and the axis. A scalar acts as one element, until `_restored` undoes that."""
+        """The values and the axis. A scalar gets one axis, which `_scan_result` removes."""
         return self._value.reshape(self.shape or (1,)), to_axis(axis, self.shape)
 
-    def _restored(self: Tensor, value: Record) -> Tensor:
+    def _scan_result(self: Tensor, value: Record) -> Tensor:
         return self._result(value if self.ndim or value.shape != (1,) else value.reshape(()))
 
     def _scan(self: Tensor, combiner: Op, axis: int, dtype: DType) -> Tensor:
@@ -31,7 +31,7 @@ class ScanMixin:
         if dtype is bool_:
             combiner = Op.MAX if combiner is Op.ADD else Op.MIN
         wide = x.cast(dtype).cast(widened(dtype))
-        return self._restored(apply(Scan, [wide], combiner, axis).cast(dtype))
+        return self._scan_result(apply(Scan, [wide], combiner, axis).cast(dtype))
 
     def cumsum(self: Tensor, axis: int = 0, dtype: DTypeLike | None = None) -> Tensor:
         """Running sums, with the dtype that `sum` would give."""
@@ -45,14 +45,14 @@ class ScanMixin:
         x, axis = self._along(axis)
         wide = x.cast(widened(x.dtype))
         is_best = wide.eq(apply(Scan, [wide], combiner, axis)) | wide.ne(wide)
-        turn = positions(x.shape, axis, position_type(x.shape[axis]))
-        return self._picked(x, apply(Scan, [is_best.where(turn, 0)], Op.MAX, axis), axis)
+        position = positions(x.shape, axis, position_type(x.shape[axis]))
+        return self._picked(x, apply(Scan, [is_best.where(position, 0)], Op.MAX, axis), axis)
 
     def _picked(self: Tensor, x: Record, index: Record, axis: int) -> tuple[Tensor, Tensor]:
-        return self._restored(apply(Gather, [x, index], axis)), self._restored(index)
+        return self._scan_result(apply(Gather, [x, index], axis)), self._scan_result(index)
 
     def cummax(self: Tensor, axis: int = 0) -> tuple[Tensor, Tensor]:
-        """The largest element so far, and its last position. A NaN wins from there on."""
+        """The largest element so far, and its last position. NaN propagates from there on."""
         return self._running_extreme(Op.MAX, axis)
 
     def cummin(self: Tensor, axis: int = 0) -> tuple[Tensor, Tensor]:
@@ -63,15 +63,15 @@ class ScanMixin:
         """Sums relative to the largest element so far, so that nothing overflows or vanishes."""
         (x, axis), dtype = self._along(axis), concrete(as_float(self.dtype))
         x = x.cast(widened(dtype))
-        peak = apply(Scan, [apply(Detach, [x])], Op.MAX, axis)
-        peak = (peak.unary(Op.ABS) < math.inf).where(peak, 0)
-        decay = (peak.shifted(axis, 1, 0) - peak).binary(Op.MIN, 0).unary(Op.EXP)
-        total = apply(Recurrence, [(x - peak).unary(Op.EXP), decay], axis)
-        return self._restored((total.unary(Op.LOG) + peak).cast(dtype))
+        running_max = apply(Scan, [apply(Detach, [x])], Op.MAX, axis)
+        running_max = (running_max.unary(Op.ABS) < math.inf).where(running_max, 0)
+        decay = (running_max.shifted(axis, 1, 0) - running_max).binary(Op.MIN, 0).unary(Op.EXP)
+        total = apply(Recurrence, [(x - running_max).unary(Op.EXP), decay], axis)
+        return self._scan_result((total.unary(Op.LOG) + running_max).cast(dtype))
 
     # ---- Sorting ----
 
-    def _ranked(
+    def _sorted(
         self: Tensor, dim: int, descending: bool, count: Size | None = None
     ) -> tuple[Tensor, Tensor]:
         x, axis = self._along(dim)
@@ -80,12 +80,12 @@ class ScanMixin:
         return self._picked(x, order, axis)
 
     def sort(self: Tensor, dim: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
-        """The values and their positions. Equal ones keep their order, and NaN is the largest."""
-        return self._ranked(dim, descending)
+        """The sorted values and their indices. The sort is stable, and NaN is the largest."""
+        return self._sorted(dim, descending)
 
     def argsort(self: Tensor, dim: int = -1, descending: bool = False) -> Tensor:
         """The positions that `sort` gives."""
-        return self._ranked(dim, descending)[1]
+        return self._sorted(dim, descending)[1]
 
     def topk(
         self: Tensor, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True
@@ -94,7 +94,7 @@ class ScanMixin:
         (x, axis), count = self._along(dim), to_size(k)
         if not (at_least(count, 0) and at_least(x.shape[axis], count)):
             raise ShapeError(f"cannot take the top {k} along axis {dim} of shape {self.shape}")
-        return self._ranked(dim, largest, count)
+        return self._sorted(dim, largest, count)
 
     def searchsorted(
         self: Tensor, values: Any, right: bool = False, side: str | None = None

@@ -31,7 +31,7 @@ class ScatterMixin:
         """The same indices. Computing anything from them raises if one is out of range."""
         return self._result(checked(self._value, size, **options))
 
-    def _lined_up(self: Tensor, dim: int, index: Tensor) -> tuple[Tensor, int]:
+    def _gather_source(self: Tensor, dim: int, index: Tensor) -> tuple[Tensor, int]:
         """The part of this tensor that `index` covers, and the axis. A scalar gets an axis."""
         axis = to_axis(dim, self.shape)
         if not index.dtype.is_int:
@@ -50,7 +50,7 @@ class ScatterMixin:
     def gather(self: Tensor, dim: int, index: Tensor) -> Tensor:
         """out[i, j] = self[index[i, j], j] for dim 0, and so on."""
         index = self._tensor(index)
-        source, axis = self._lined_up(dim, index)
+        source, axis = self._gather_source(dim, index)
         index = index._checked(source.shape[axis])
         if not index.ndim:
             return source._taken(axis, index.reshape(1)).reshape(())
@@ -71,7 +71,7 @@ class ScatterMixin:
     def scatter_reduce(
         self: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool = True
     ) -> Tensor:
-        """Like `scatter`, folding what lands on one element by sum, prod, mean, amax or amin.
+        """Like `scatter`, reducing what lands on one element by sum, prod, mean, amax or amin.
 
         Without `include_self`, an element's old value counts only if nothing lands on it.
         """
@@ -87,7 +87,7 @@ class ScatterMixin:
         if src._value.dtype is not dtype:
             raise DTypeError(f"cannot scatter {src.dtype} into {dtype}")
         result = self.clone()
-        target, axis = result._lined_up(dim, index)
+        target, axis = result._gather_source(dim, index)
         shape = index.shape or (1,)
         values = src if src.ndim else src.reshape(1)
         if values.ndim != len(shape) or not all(map(at_least, values.shape, shape)):
@@ -97,7 +97,7 @@ class ScatterMixin:
         if reduce is None:
             written = apply(Scatter, [old, places, new], axis, None)
         else:
-            written = _folded_into(old, places, new, axis, reduce, include_self)
+            written = _scatter_reduced(old, places, new, axis, reduce, include_self)
         part = self._result(written, index, src)
         if target is result:
             return part
@@ -122,7 +122,7 @@ class ScatterMixin:
         return labels.expand(shape).eq(positions(shape, self.ndim, labels.dtype))
 
 
-def _folded_into(
+def _scatter_reduced(
     old: Record, index: Record, new: Record, axis: int, reduce: str, include_self: bool
 ) -> Record:
     def scatter(into: Record, values: Record, combiner: Op | None) -> Record:
@@ -136,7 +136,7 @@ def _folded_into(
     working = int64 if reduce == "mean" and dtype.is_int and dtype.bitsize < 64 else widened(dtype)
     total = old.cast(working)
     if not include_self:
-        total = scatter(total, total.like(_neutral(combiner, working)), None)
+        total = scatter(total, total.like(_identity_of(combiner, working)), None)
     total = scatter(total, new.cast(working), combiner)
     if reduce == "mean":
         counts = full(old.shape, int(include_self), position_type(index.shape[axis] + 1))
@@ -146,5 +146,5 @@ def _folded_into(
     return total.cast(dtype)
 
 
-def _neutral(combiner: Op, dtype: DType) -> Number:
+def _identity_of(combiner: Op, dtype: DType) -> Number:
     return {Op.ADD: 0, Op.MUL: 1, Op.MAX: dtype.min, Op.MIN: dtype.max}[combiner]

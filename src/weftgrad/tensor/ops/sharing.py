@@ -1,7 +1,7 @@
 """Memory shared with other libraries, without a copy: DLPack both ways, and raw addresses.
 
 A shared Storage keeps its address. Our writes to it are computed at once. Theirs show in later
-operations, and not in earlier ones: see `snapshots.py`.
+operations, and not in earlier ones: see `lazy/snapshots.py`.
 
 NumPy makes and takes the DLPack capsules, and so manages their lifetimes. Types that it lacks pass
 as unsigned integers, and a GPU's memory as the CPU's, with the capsule changed on the way. NumPy
@@ -229,32 +229,30 @@ def _downloaded(array: np.ndarray[Any, Any], backend: Backend) -> np.ndarray[Any
 
 
 def _pin(storage: Storage) -> tuple[int, Any]:
-    """Gives the Storage a fixed address. Also gives what keeps that memory alive."""
+    """Pins the Storage to a fixed address. Gives that, and the owner of the memory."""
     with LOCK:
         place = storage.device or Device.DEFAULT
         compute({storage.value: place}, realize=True)
-        if storage.home is None:
-            # Earlier expressions keep the old record, and with it the values of their moment.
-            record = writes.unseen(storage, storage.value)
+        if storage.exported is None:
+            # Earlier expressions keep the old record, and with it the old values.
+            record = writes.untracked(storage, storage.value)
             record.differentiated = storage.value.differentiated
             storage.set(record, provisional=True)
             compute({record: place}, realize=True)
             # A constant may have been computed on another device than it now counts as being on.
             buffers, record.buffer = [in_place(record, Placement(devices_of(place))).buffer], None
             try:
-                donate_or_copy(
-                    buffers, 0
-                )  # They, or a clone, may have had the same bytes until now.
+                donate_or_copy(buffers, 0)  # An earlier expression or a clone may share the buffer.
             finally:
                 record.buffer = buffers[0]
             assert isinstance(record.buffer, DeviceBuffer)
             storage.share(ExportedMemory(record.buffer))
         assert isinstance(storage.value.buffer, DeviceBuffer)
-        return storage.value.buffer.address, storage.home
+        return storage.value.buffer.address, storage.exported
 
 
 def _strided(cell: Cell) -> tuple[int, list[int]] | None:
-    """Where the cell's first element is in its Storage, and each axis's stride, if it has any."""
+    """The view's offset into its Storage and its strides, or None if strides cannot describe it."""
     axes = tuple(Axis(f"i{i}", size) for i, size in enumerate(cell.value.shape))
     at: Shape = axes
     if cell.value.placeholder.free or cell.storage.value.placeholder.free:

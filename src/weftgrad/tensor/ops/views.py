@@ -131,13 +131,13 @@ class ViewMixin:
     # ---- Some of the elements ----
 
     def _slice(self: Tensor, axis: int, start: Size, count: Size, step: int = 1) -> Tensor:
-        """This very tensor, if that is all of it."""
+        """A strided slice of one axis. It gives `self` if that selects everything."""
         if (start, count, step) == (0, self.shape[axis], 1):
             return self
         return self._view(self._value.slice(axis, start, count, step))
 
     def _own_view(self: Tensor, view: Tensor) -> Tensor:
-        """Never this very tensor, whose `grad` and `requires_grad` the caller would then share."""
+        """`view`, or a new one if it is `self`, so as not to share `grad` and `requires_grad`."""
         return self._view(self._value) if view is self else view
 
     def _pairs(
@@ -183,7 +183,7 @@ class ViewMixin:
         return list(self.split(to_int(ceil_div(length, to_int(chunks))) or [0] * chunks, dim))
 
     def _axis_to_cut(self: Tensor, dim: int) -> tuple[int, int]:
-        """The axis and its length."""
+        """The normalised axis and its length, which must not be symbolic."""
         if not self.ndim:
             raise ShapeError(f"cannot cut shape () along axis {dim}: it has no axes")
         axis = to_axis(dim, self.shape)
@@ -213,7 +213,7 @@ class ViewMixin:
 
 
 def _inferred(shape: Shape, given: Sequence[Any]) -> Shape:
-    """`given`, with the size that makes room for all of `shape` in place of a -1."""
+    """`given`, with its -1 replaced by the size that keeps the element count of `shape`."""
     sizes = list(map(to_size, given))
     if sizes.count(-1) == 1:
         known = prod(n for n in sizes if n != -1)

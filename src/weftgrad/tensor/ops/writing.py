@@ -20,11 +20,11 @@ if TYPE_CHECKING:
 
 class WritingMixin:
     def assign(self: Tensor, x: Any) -> Tensor:
-        """Lazily overwrites the elements, also as other views see them. `x` is broadcast."""
+        """Lazily overwrites the elements in place, so views see it too. `x` is broadcast."""
         dtype = self._value.dtype
         new = x if isinstance(x, TensorBase) else type(self)(x, self._cell.device, dtype)
-        yields = new._weak and new.dtype.is_float <= dtype.is_float
-        if new._value.dtype is not dtype and not yields:
+        is_convertible = new._weak and new.dtype.is_float <= dtype.is_float
+        if new._value.dtype is not dtype and not is_convertible:
             raise DTypeError(f"cannot assign {new.dtype} to a tensor of {dtype}: cast it first")
         if broadcast(self.shape, new.shape) != self.shape:
             raise ShapeError(f"cannot assign shape {new.shape} to a tensor of shape {self.shape}")
@@ -37,9 +37,9 @@ class WritingMixin:
         return self
 
     def replace(self: Tensor, x: Tensor) -> Tensor:
-        """Makes this tensor stand for another value of the same shape, in any dtype.
+        """Rebinds this tensor to another value of the same shape, in any dtype.
 
-        Unlike `assign`, it leaves other views of the old value as they are.
+        Unlike `assign`, it leaves views of the old value as they are.
         """
         if x.shape != self.shape:
             raise ShapeError(f"cannot replace a tensor of shape {self.shape} with {x.shape}")
@@ -49,7 +49,7 @@ class WritingMixin:
             return self._attach(new)
 
     def clone(self: Tensor, device: PlaceLike = None) -> Tensor:
-        """The same values in a tensor of their own. Gradients pass."""
+        """A copy that shares no writes with this tensor. Gradients flow through it."""
         if device is None or place_of(placement := to_placement(device)) == self._cell.device:
             return self._copy(self._value.new_variable(), self._cell.device)
         return self._moved(placement)

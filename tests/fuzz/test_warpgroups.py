@@ -29,13 +29,13 @@ def size(rng, most):
 
 def operand(rng, batch, rows, columns):
     """The shape of a tensor, and a view of it that is the matrix."""
-    batch, is_turned = [rng.choice([n, n, 1]) for n in batch], rng.random() < 0.5
-    lines, width = (columns, rows) if is_turned else (rows, columns)
+    batch, is_transposed = [rng.choice([n, n, 1]) for n in batch], rng.random() < 0.5
+    lines, width = (columns, rows) if is_transposed else (rows, columns)
     top, left, spare = (rng.choice([0, 0, 0, 8, 3]) for _ in range(3))
 
     def view(x):
         x = x[..., top:, left : left + width]
-        return x.transpose(-1, -2) if is_turned else x
+        return x.transpose(-1, -2) if is_transposed else x
 
     return (*batch, top + lines, left + width + spare), view
 

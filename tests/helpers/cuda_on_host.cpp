@@ -133,8 +133,8 @@ void barrier() { pause_as(AT_BARRIER); }
 float from_half(uint16_t bits) { Half x; memcpy(&x, &bits, 2); return x; }
 uint16_t to_half(float value) { Half x = value; uint16_t bits; memcpy(&bits, &x, 2); return bits; }
 
-uint32_t exchange(uint32_t word, int lane) {
-  if (lane < 0 || lane >= WARP) fail("an exchange names a lane that no warp has");
+uint32_t warp_shuffle(uint32_t word, int lane) {
+  if (lane < 0 || lane >= WARP) fail("a warp shuffle names a lane that no warp has");
   return gather(&word, 1)[lane][0];
 }
 

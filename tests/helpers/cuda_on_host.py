@@ -23,7 +23,7 @@ struct alignas(16) uint4 { u32 x, y, z, w; };
 #define __launch_bounds__(...)
 #define __grid_constant__
 extern "C" {
-u32 task_index(), thread_index(), exchange(u32, i32);
+u32 task_index(), thread_index(), warp_shuffle(u32, i32);
 u8* shared_memory();
 f32 from_half(u16);
 u16 to_half(f32);
@@ -71,7 +71,7 @@ NOTHING(await_copies) NOTHING(keep_registers) NOTHING(take_registers) NOTHING(fe
 NOTHING(await_stores) NOTHING(wgmma_fence) NOTHING(wgmma_commit) NOTHING(wgmma_wait) NOTHING(pin)
 #define LDMATRIX(name, how) inline uint4 name(void* p) { uint4 x; move_matrices(p, &x.x, how); \\
   return x; }
-LDMATRIX(ldmatrix, 'l') LDMATRIX(ldmatrix_turned, 't')
+LDMATRIX(ldmatrix, 'l') LDMATRIX(ldmatrix_transposed, 't')
 template <class... T> void stmatrix(void* p, T... x) { u32 all[] = {(u32)x...};
   move_matrices(p, all, 's'); }
 inline bool is_elected() { return thread_index() % 32 == 0; }
@@ -89,10 +89,10 @@ WGMMA = re.compile(
 
 
 def _for_the_host(found):
-    heading, n, kind, a_turned, b_turned = found.groups()
-    a = f"a, nullptr, b, {a_turned}" if a_turned else "0, a, b, 0"
+    heading, n, kind, a_transposed, b_transposed = found.groups()
+    a = f"a, nullptr, b, {a_transposed}" if a_transposed else "0, a, b, 0"
     kind = "'b'" if kind == "bf" else "'h'"
-    return f"inline {heading}{{ group_multiply(d, {n}, {a}, {b_turned}, {kind}, adds); }}"
+    return f"inline {heading}{{ group_multiply(d, {n}, {a}, {b_transposed}, {kind}, adds); }}"
 
 
 CHECKS = (

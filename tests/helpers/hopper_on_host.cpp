@@ -10,11 +10,11 @@ static char* swizzled(uint32_t address) {
   return p;
 }
 
-static float in_tile(uint64_t descriptor, bool is_turned, int i, int k, char kind) {
+static float in_tile(uint64_t descriptor, bool is_transposed, int i, int k, char kind) {
   auto field = [&](int shift) { return uint32_t(descriptor >> shift & 0x3fff) << 4; };
   uint32_t start = field(0), leading = field(16), stride = field(32);
   if (descriptor >> 46 != 1 << 16) fail("a descriptor has another swizzle, or stray bits");
-  start += is_turned ? i / 64 * leading + i % 64 * 2 + k / 8 * stride + k % 8 * 128
+  start += is_transposed ? i / 64 * leading + i % 64 * 2 + k / 8 * stride + k % 8 * 128
                      : i / 8 * stride + i % 8 * 128 + 2 * k;
   return element(*(uint16_t*)swizzled(start), 0, kind);
 }
@@ -74,18 +74,18 @@ void move_box(void* tile, const Map* map, Barrier* barrier, const int32_t* corne
   if (barrier) count(barrier, 0, -2 * size);
 }
 
-void group_multiply(float* d, int n, uint64_t a, const uint32_t* held, uint64_t b, bool a_turned,
-                    bool b_turned, char kind, bool adds) {
+void group_multiply(float* d, int n, uint64_t a, const uint32_t* held, uint64_t b, bool a_transposed,
+                    bool b_transposed, char kind, bool adds) {
   auto lanes = held ? gather(held, 4) : nullptr;
   float rows[2][16];
   for (int r = 0, g = thread % WARP / 4; r < 2; r++)
     for (int k = 0; k < 16; k++)
       rows[r][k] = held ? element(lanes[g * 4 + k / 2 % 4][k / 8 * 2 + r], k % 2, kind)
-                        : in_tile(a, a_turned, thread % 128 / WARP * 16 + g + 8 * r, k, kind);
+                        : in_tile(a, a_transposed, thread % 128 / WARP * 16 + g + 8 * r, k, kind);
   for (int i = 0; i < n / 2; i++) {
     double sum = adds ? d[i] : 0;
     for (int k = 0; k < 16; k++)
-      sum += rows[i / 2 % 2][k] * in_tile(b, b_turned, i / 4 * 8 + thread % 4 * 2 + i % 2, k, kind);
+      sum += rows[i / 2 % 2][k] * in_tile(b, b_transposed, i / 4 * 8 + thread % 4 * 2 + i % 2, k, kind);
     d[i] = sum;
   }
 }

@@ -34,6 +34,18 @@ from weftgrad.ir.target import Target
 
 
 class Builder:
+    """Collects one kernel's statements, in order. `finish` gives the Kernel.
+
+        b = Builder("double", target)
+        row = b.task(rows)
+        with b.loop(0, columns) as i:
+            b.store(y, row * columns + i, Load(x, row * columns + i) * 2)
+        kernel = b.finish()
+
+    Expressions are pure and need no builder. Nothing is checked here: the verifier does that, and
+    `weftgrad.kernel.Builder` is the checked front for users.
+    """
+
     def __init__(self, name: str, target: Target) -> None:
         self.name, self.target = name, target
         self._grid: list[tuple[Var, Size]] = []
@@ -58,18 +70,19 @@ class Builder:
         self._last_condition = None
 
     def task(self, count: Size) -> Size:
-        """Adds an axis to the grid, and gives the running task's place on it."""
+        """Adds an axis to the grid, and gives the running task's index along it."""
         if count == 1:
             return 0
         self._grid.append((counter(self._fresh("task"), 0, count), count))
         return self._grid[-1][0]
 
     def thread(self, count: int) -> Var:
-        """Adds an axis to the block, and gives the running thread's place on it."""
+        """Adds an axis to the block, and gives the running thread's index along it."""
         self._block.append((counter(self._fresh("thread"), 0, count), count))
         return self._block[-1][0]
 
     def scratch(self, dtype: DType, size: int, hint: str, space: Space = Space.SHARED) -> Buffer:
+        """A buffer of each task, by default. One in global memory is placed by the planner."""
         return Buffer(self._fresh(hint), dtype, size, space)
 
     def local(self, value: Expr, shape: Shape | None = None, hint: str = "v") -> Local:
@@ -153,7 +166,7 @@ class Builder:
 
     @contextmanager
     def roles(self, *barriers: tuple[Buffer, int]) -> Iterator[None]:
-        """Holds a `role` for each part of the block, and nothing else."""
+        """Warp specialisation. Holds a `role` for each part of the block, and nothing else."""
         with self._collecting() as body:
             yield
         self.add(Roles(barriers, tuple(body)))  # type: ignore[arg-type]

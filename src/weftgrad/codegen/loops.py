@@ -20,7 +20,7 @@ from weftgrad.ir.node import Node, postorder, substitute, walk
 from weftgrad.ir.target import Target
 
 T = TypeVar("T")
-Place = dict[Axis, Size]
+Place = dict[Axis, Size]  # A point of a nest: what to `substitute` for each axis.
 
 WORK_PER_TASK = 1 << 16  # Less than this does not pay for waking another core.
 TASKS_PER_CORE = 8  # More tasks than cores, so that a slow core is given fewer.
@@ -74,7 +74,7 @@ def lanes_for(target: Target, root: Node, extent: Size, registers: int = 1) -> i
 
 @dataclass(frozen=True)
 class Strip:
-    """One vector's worth of an axis."""
+    """One vector's worth of an axis: what strip-mining leaves for the innermost loop's body."""
 
     axis: Axis
     start: Size
@@ -83,6 +83,7 @@ class Strip:
 
     @classmethod
     def ragged(cls, axis: Axis, start: Size, lanes: int) -> Strip:
+        """A strip that may overrun the axis, and so is masked."""
         return cls(axis, start, lanes, less(start + Lane(lanes), axis.extent))
 
     @property
@@ -90,7 +91,7 @@ class Strip:
         return self.start + Lane(self.lanes)
 
     def vectorize(self, root: T) -> T:
-        """Puts the lanes for the axis, and keeps the lanes beyond its end away from memory."""
+        """Substitutes the lanes for the axis, and masks the accesses beyond its end."""
 
         def guard(node: Any) -> Any:
             if isinstance(node, Store) and not common_shape(node.offset):
@@ -125,7 +126,7 @@ def strips(
 
 
 def hoist(b: Builder, roots: tuple[Node, ...]) -> Any:
-    """Computes now whatever depends on no axis, so that the loops to come need not."""
+    """Loop-invariant code motion: computes into locals whatever depends on no axis."""
     varies: dict[Node, bool] = {}
     fixed: dict[Node, Expr] = {}
     for node in walk(*roots):
@@ -149,15 +150,16 @@ def store_all(b: Builder, stores: Sequence[Store]) -> None:
 
 
 def combine(combiner: Op, total: Expr, value: Expr) -> Expr:
+    """One step of a fold. A sum of float products becomes a fused multiply-add."""
     match value:
         case Binary(Op.MUL, x, y) if combiner is Op.ADD and value.dtype.is_float:
             return x.fma(y, total)
     return total.apply(combiner, value)
 
 
-def finite_max(peak: Expr) -> Expr:
-    """A query that has seen no key yet has a peak of -inf, which must not be subtracted."""
-    return peak.eq(-math.inf).where(0, peak)
+def finite_max(row_max: Expr) -> Expr:
+    """Softmax's shift. With no key seen the maximum is -inf, and subtracting that gives NaN."""
+    return row_max.eq(-math.inf).where(0, row_max)
 
 
 def outermost_folds(*roots: Node) -> list[Fold]:
@@ -166,7 +168,7 @@ def outermost_folds(*roots: Node) -> list[Fold]:
 
 
 def run_folds(b: Builder, roots: tuple[Node, ...]) -> Any:
-    """Writes a loop for the folds in `roots`, each lane on its own, and puts in the results."""
+    """Writes a loop for the folds in `roots`, each lane on its own, and substitutes the results."""
     by_axes: dict[Axes, list[Fold]] = {}
     for fold in outermost_folds(*roots):
         by_axes.setdefault(fold.axes, []).append(fold)
@@ -190,8 +192,8 @@ def _each_point(b: Builder, axes: Axes) -> Iterator[Place]:
             yield place
 
 
-def across(combiner: Op, vector: Expr) -> Expr:
-    """Combines the lanes of a vector, half against half."""
+def horizontal_reduce(combiner: Op, vector: Expr) -> Expr:
+    """Combines the lanes of a vector into a scalar, half against half."""
     while vector.shape:
         half = high(vector.shape[0]) // 2
         low, up = (Shuffle(vector, vector, tuple(range(i, i + half))) for i in (0, half))

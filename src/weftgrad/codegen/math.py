@@ -1,5 +1,14 @@
 """Transcendental functions as straight-line vector code: reduce the range, then a polynomial.
 
+    # before
+    y = exp(x)
+    # after
+    x = clamp(x, -104, 89)
+    n = round(x / ln2)
+    r = fma(n, -ln2_tail, fma(n, -ln2_head, x))  # Cody and Waite's range reduction.
+    p = fma(fma(..., r, 1), r, 1)  # A polynomial for exp(r), by Horner's rule.
+    y = p * 2**(n >> 1) * 2**(n - (n >> 1))  # Each power is made from its bits.
+
 Each is within 4 ulp. `tools/fit_polynomials.py` made the float32 coefficients. In float64, exp and
 log use their series, and only sin, cos, tanh, erf, atan2 and pow stay for the device's maths
 library, or for `math64.py`. Every branch is computed in every lane, and `where` picks one.
@@ -317,9 +326,9 @@ def threefry(counter: Expr, key: Expr) -> Expr:
     keys.append(keys[0] ^ keys[1] ^ 0x1BD11BDA)
     a, b = counter.cast(word) + keys[0], (counter >> 32).cast(word) + keys[1]
     for group in range(1, 6):
-        for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+        for rotation in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
             a = a + b
-            b = ((b << turn) | (b >> 32 - turn)) ^ a
+            b = ((b << rotation) | (b >> 32 - rotation)) ^ a
         a, b = a + keys[group % 3], b + (keys[(group + 1) % 3] + group)
     return a.cast(double) | (b.cast(double) << 32)
 

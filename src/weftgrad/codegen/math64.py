@@ -1,7 +1,15 @@
 """The float64 functions that `math.py` leaves to a maths library, for a device that has none.
 
+    # before
+    y = sin(x)
+    # after
+    n, r = the quotient and remainder of abs(x) by pi/2  # Payne and Hanek's method if x is huge.
+    y = where(n & 1, cosine_series(r), sine_series(r))
+    y = where(n & 2, -y, y) * sign(x)
+
 Each is within 4 ulp, provided that an `Fma` really rounds once. `tools/fit_float64.py` made the
-coefficients. Where 53 bits are too few, a number is a pair: a float, and what rounding it lost.
+coefficients. Where 53 bits are too few, a number is a Pair (double-double arithmetic): a float, and
+its rounding error.
 """
 
 from __future__ import annotations

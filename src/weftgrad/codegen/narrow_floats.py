@@ -1,7 +1,14 @@
-"""Rules that leave the floats of 8 and 16 bits as storage formats only.
+"""Float promotion: rules that leave the floats of 8 and 16 bits as storage formats only.
+
+    # before, with x and y of bfloat16
+    y[i] = x[i] + x[j]
+    # after
+    a = bitcast(uint32(bits(x[i])) << 16, float32)
+    b = bitcast(uint32(bits(x[j])) << 16, float32)
+    y[i] = the top 16 bits of a + b, rounded to nearest even
 
 Each operation is done in float32 and rounded back, so a fused chain rounds exactly as separate
-kernels would. Conversions that the target lacks become integer arithmetic on the bits.
+kernels would. Conversions that the target lacks become integer arithmetic on the bits, as here.
 """
 
 from __future__ import annotations
@@ -36,6 +43,7 @@ def convert_through_float32(node: Cast | IndexValue) -> Expr | None:
 
 
 def _decode(x: Expr, keeps_subnormals: bool) -> Expr:
+    """A narrow float to float32, by integer arithmetic."""
     dtype = x.dtype
     bits = x.bitcast(UNSIGNED[dtype.bitsize]).cast(uint32)
     if dtype.exponent == float32.exponent:
@@ -76,6 +84,7 @@ def _encode_magnitude(size: Expr, dtype: DType) -> Expr:
 
 
 def _encode(x: Expr, dtype: DType) -> Expr:
+    """float32 to a narrow float, rounding to nearest even."""
     bits = x.bitcast(uint32)
     if dtype.exponent == float32.exponent:
         result = x.ne(x).where(dtype.nan_bits, _to_nearest_even(bits, 32 - dtype.bitsize))

@@ -1,8 +1,11 @@
 """What a template is given: a fused group as scalar expressions over axes, with no loops chosen.
 
-Whatever was fused before the anchor is inside a Fold's body or a load (the prologue), and what was
-fused after it surrounds the Fold (the epilogue). A Nest is interned, so identical layers give the
-same object and share their kernels.
+`(a @ b + bias).relu()` is a CONTRACT nest over the axes (i, j), with one store:
+
+    out[N*i + j] = relu(Fold(ADD, (k,), a[K*i + k] * b[N*k + j]) + bias[j])
+
+The anchor is the operation that decides the loops. Producers that were fused into it are inside a
+Fold's body or a load (the prologue), and consumers surround the Fold (the epilogue).
 """
 
 from __future__ import annotations
@@ -38,7 +41,7 @@ Axes = tuple[Axis, ...]
 
 @ir_node
 class Fold(Expr):
-    """Combines `body` over all values of `axes`."""
+    """A reduction: combines `body` over all values of `axes`."""
 
     combiner: Op
     axes: Axes
@@ -50,7 +53,10 @@ class Fold(Expr):
 
 @ir_node
 class Running(Expr):
-    """Combines `body` along the nest's inner axis up to here, scaling by `decay` at each step."""
+    """An inclusive scan: combines `body` along the nest's inner axis, up to the current point.
+
+    With `decay`, the total is multiplied by that at each step, which makes a linear recurrence.
+    """
 
     combiner: Op
     body: Expr
@@ -62,7 +68,7 @@ class Running(Expr):
 
 @ir_node
 class Ranked(Expr):
-    """Where along `axis` the `key` lies that has this `rank`, counting from the smallest."""
+    """An argsort: the position along `axis` of the `key` with this `rank`, from the smallest."""
 
     axis: Axis
     key: Expr
@@ -113,6 +119,8 @@ class Invoke(Expr):
 
 
 class Anchor(StrEnum):
+    """The kind of a nest, which selects its templates."""
+
     MAP = auto()  # Any folds are independent from one element to the next: a column reduction.
     ROW = auto()  # All folds run over `inner`, and may use each other. Stores may use `inner` too.
     CONTRACT = auto()  # One fold, a sum of products.
@@ -125,16 +133,21 @@ class Anchor(StrEnum):
 
 @ir_node
 class Nest(Node):
-    """For each point of `axes`, in any order: computes the stores' values, then stores them."""
+    """One fused group. For each point of `axes`, in any order: computes the values, then stores.
+
+    `inner` has the axes that the anchor runs along, such as a softmax's row or a scan's steps. A
+    Nest is interned (hash-consed), so identical layers give the same object and share kernels.
+    """
 
     anchor: Anchor
     axes: Axes  # The last one is contiguous in memory, where any is.
     inner: Axes
     stores: tuple[Store, ...]
-    # These seldom change, so a kernel that reads nothing else runs once, and not on every call.
+    # Weights, usually. A kernel that reads only these runs once, which is how they are prepacked.
     constant_inputs: tuple[Buffer, ...] = ()
 
     def is_constant(self, value: Expr) -> bool:
+        """Whether it reads only `constant_inputs`, so that packing it costs nothing per call."""
         return bool(self.constant_inputs) and value.symbols - {*find(Axis, value)} <= {
             *self.constant_inputs
         }
@@ -151,7 +164,7 @@ Template = Callable[[Nest, Target], Iterator[list[Kernel]]]  # `templates/` has 
 
 
 def points(axes: Sequence[Axis]) -> int:
-    """How many points the axes can have."""
+    """How many points the axes have, at their largest extents."""
     return high(prod(high(axis.extent) for axis in axes))
 
 
@@ -171,6 +184,7 @@ def work_of(*roots: Node) -> int:
 
 
 def work_of_body(fold: Fold) -> int:
+    """The same for one step of a fold, without what can be hoisted out of it."""
     varying = (node for node in walk(fold.body) if not node.symbols.isdisjoint(fold.axes))
     return sum(effort(node) + 2 * isinstance(node, Load) for node in varying)
 
@@ -213,7 +227,7 @@ def merge_adjacent(axes: Axes, indices: Sequence[Size]) -> tuple[Axes, dict[Axis
         run = [axis, *runs[0]]
         affected = [x for x in indices if not symbols_of(x).isdisjoint(run)]
         whole, mapping = merged(run)
-        if all(_survives(x, run[-1], substitute(x, mapping), whole) for x in affected):
+        if all(_stays_cheap(x, run[-1], substitute(x, mapping), whole) for x in affected):
             runs[0] = run
         else:
             runs.insert(0, [axis])
@@ -222,7 +236,7 @@ def merge_adjacent(axes: Axes, indices: Sequence[Size]) -> tuple[Axes, dict[Axis
     return tuple(whole for whole, _ in results), mapping
 
 
-def _survives(before: Size, last: Axis, after: Size, whole: Axis) -> bool:
+def _stays_cheap(before: Size, last: Axis, after: Size, whole: Axis) -> bool:
     def divisions(x: Size) -> int:
         return 0 if isinstance(x, int) else sum(isinstance(n, FloorDiv | Mod) for n in walk(x))
 

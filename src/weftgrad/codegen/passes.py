@@ -1,4 +1,7 @@
-"""Takes a kernel from a template, and gives one with only the operations that the target has."""
+"""The kernel passes: from a template's kernel to one with only what the target has.
+
+`lower` runs the table `LOWERING`. Each pass takes a Kernel and a Target, and gives a Kernel.
+"""
 
 from __future__ import annotations
 
@@ -21,30 +24,57 @@ from weftgrad.ir.target import Target
 
 @dataclass(frozen=True)
 class Options:
+    """How kernels are compiled. It is part of their cache keys."""
+
     optimize: bool = True  # Off, the optional passes and fusion are skipped. Results are the same.
     verify: bool = False
 
 
 @dataclass(frozen=True)
 class Pass:
+    """A row of `LOWERING`. An `optional` one only improves speed."""
+
     run: Callable[[Kernel, Target], Kernel]
     optional: bool = False
 
 
 def simplify(kernel: Kernel, target: Target) -> Kernel:
+    """Constant folding and algebraic simplification, by the rules that keep every bit.
+
+    y[0] = where(True, x[0], x[1])    ->    y[0] = x[0]
+    y[1] = x[1] * 1.0                 ->    y[1] = x[1]
+    y[2] = x[2] * 0.0                       (stays, since x[2] may be NaN)
+    """
     return rewrite(kernel, SIMPLIFY)
 
 
 def widen_narrow_floats(kernel: Kernel, target: Target) -> Kernel:
+    """Float promotion: arithmetic on 8 and 16 bits moves to float32. See `narrow_floats.py`.
+
+    y[0] = x[0] + x[1]    ->    y[0] = float16(float32(x[0]) + float32(x[1]))
+    """
     return rewrite(kernel, narrow_float_rules(target))
 
 
 def expand_math(kernel: Kernel, target: Target) -> Kernel:
+    """Inlines transcendental functions as polynomials. See `math.py` and `math64.py`.
+
+    y[0] = exp(x[0])    ->    y[0] = polynomial(x[0] - n * ln2) * 2**n
+    """
     return rewrite(kernel, EXPAND_MATH if target.has_math_library else EXPAND_ALL_MATH)
 
 
 def fold_grid(kernel: Kernel, target: Target) -> Kernel:
-    """Where there are more tasks than one launch can have, each does several in turn."""
+    """A grid-stride loop, where there are more tasks than one launch can have.
+
+    # before, on a target that allows 4 tasks
+    t: grid[10]
+    y[t] = x[t]
+    # after
+    task: grid[4]
+    for trip in range(ceil((10 - task) / 4)):
+        y[4*trip + task] = x[4*trip + task]  # Then a barrier, if there is shared memory.
+    """
     extents = [extent for _, extent in kernel.grid]
     if target.threads is None or high(count := prod(extents)) <= target.threads.most_tasks:
         return kernel
@@ -68,6 +98,7 @@ LOWERING = (
 
 
 def lower(kernel: Kernel, target: Target, options: Options) -> Kernel:
+    """Runs each pass in turn. With `options.verify`, a fault names the pass that made it."""
     if options.verify:
         verify(kernel, blame="its template")
     for step in LOWERING:

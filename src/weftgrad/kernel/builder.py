@@ -217,14 +217,14 @@ class Builder:
             return Value(self._writer, x)
         wide = widened(x.dtype) if x.dtype.is_float or x.dtype.bitsize >= 32 else int32
         thread = flatten(self._axes, [axis.high + 1 for axis in self._axes])
-        if count < threads_of(self._b.target).warp:  # Only a whole warp may exchange.
+        if count < threads_of(self._b.target).warp:  # Only a whole warp may shuffle.
             parts = self._b.scratch(wide, count, "parts")
             self._b.barrier(parts)  # Others may still be reading those of a loop's last trip.
             self._b.store(parts, thread, x.cast(wide))
             self._b.barrier(parts)
-            combined = loops.across(op, Load(parts, Lane(count)))
+            combined = loops.horizontal_reduce(op, Load(parts, Lane(count)))
         else:
-            combined = across_threads(self._b, op, x.cast(wide), thread, count, again=True)
+            combined = across_threads(self._b, op, x.cast(wide), thread, count, in_loop=True)
         return self._writer.fixed(combined.cast(x.dtype))
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from weftgrad.codegen.builder import Builder
-from weftgrad.codegen.loops import across
+from weftgrad.codegen.loops import horizontal_reduce
 from weftgrad.errors import DTypeError, KernelError, ShapeError
 from weftgrad.ir.dtype import DType, Number, bool_, float32, int32, int64
 from weftgrad.ir.expr import Expr, IndexValue, Op, const, less
@@ -36,7 +36,7 @@ class Writer:
             self.blocks.pop()
 
     def fixed(self, value: Expr, *operands: Any) -> Value:
-        """What `value` is now, whatever is later written to the memory that it reads."""
+        """A snapshot: what `value` is now, whatever is later written to the memory it reads."""
         return Value(self, self.b.local(value), *operands)
 
     def require_alive(self, x: Value) -> None:
@@ -208,7 +208,7 @@ class Value:
     def reduce(self, how: str) -> Value:
         """The "sum", "prod", "max" or "min" of the lanes."""
         vector = self._writer.b.local(self._writer.expression(self), self._lanes)
-        return Value(self._writer, across(combiner_named(how), vector))
+        return Value(self._writer, horizontal_reduce(combiner_named(how), vector))
 
     def _update(self, result: Value) -> Value:
         if self._block is not self._writer.blocks[-1]:

@@ -114,11 +114,16 @@ PLANTED = {
         "for i in range(0, 2):\n    if ? - i < 0:\n        break\n    barrier(s)",
         *("g", "t", "thread 1: only some"),
     ),
-    "exchange in a branch": (
-        "if t - ? < 0:\n    y[_i] = exchange(x[_i], int32(0))",
+    "warp shuffle in a branch": (
+        "if t - ? < 0:\n    y[_i] = warp_shuffle(x[_i], int32(0))",
         *("32", "33", "thread 32: only some of the 32 threads of its warp"),
     ),
-    "exchange beyond the warp": ("y[_i] = exchange(x[_i], int32(?))", "31", "32", "lane 32"),
+    "warp shuffle beyond the warp": (
+        "y[_i] = warp_shuffle(x[_i], int32(?))",
+        "31",
+        "32",
+        "lane 32",
+    ),
     "undefined sum": (
         HALF_WRITTEN + "y[_i] = add(s[t%?], x[_i])",
         *("32", "33", "thread 32: an uninitialised value went into what it stores in y"),
@@ -153,8 +158,8 @@ PLANTED = {
         "r[0] = x[t]\ny[_i] = neg(shuffle(r[lane(4)], x[lane(4)], ?))",
         *("0", "1", "uninitialised"),
     ),
-    "undefined through an exchange": (
-        "s[t, t%32 - 5 < 0] = x[t]\ny[_i] = neg(exchange(s[t], int32(?)))",
+    "undefined through a warp shuffle": (
+        "s[t, t%32 - 5 < 0] = x[t]\ny[_i] = neg(warp_shuffle(s[t], int32(?)))",
         *("4", "5", "thread 0: an uninitialised"),
     ),
     "computed, then copied": (
@@ -218,8 +223,8 @@ def test_a_copy_of_undefined_memory_is_not_zeros():
     assert run(HALF_WRITTEN + "y[_i] = s[t]")[31:33].tolist() == [31, -1]
 
 
-def test_an_incomplete_warp_cannot_exchange():
-    body = "t: block[40]\nif t - ? < 0:\n    x[t] = exchange(x[t], int32(1))"
+def test_an_incomplete_warp_cannot_shuffle():
+    body = "t: block[40]\nif t - ? < 0:\n    x[t] = warp_shuffle(x[t], int32(1))"
     emulate(body.replace("?", "32"), x=(x := np.arange(40)))
     assert x.tolist() == [1] * 32 + list(range(32, 40))
     with pytest.raises(EmulationError, match="thread 32: only some"):
@@ -254,7 +259,7 @@ def test_a_launch_must_fit_the_target(target, body, n, message):
 
 def test_what_the_target_lacks_is_refused():
     with pytest.raises(EmulationError, match="the target has no warps"):
-        emulate("x[0] = exchange(x[0], int32(0))", "amx", x=np.arange(1))
+        emulate("x[0] = warp_shuffle(x[0], int32(0))", "amx", x=np.arange(1))
     with pytest.raises(EmulationError, match=r"no atomic add of dtypes\.int16"):
         emulate("atomic(add, x[0], x[0])", x=np.int16([1]))
     with pytest.raises(EmulationError, match=r"no atomic xor of dtypes\.float32"):

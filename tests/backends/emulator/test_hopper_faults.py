@@ -98,7 +98,7 @@ PLANTED = {
     ),
     "sums not named": (WAIT, "await_products(0, ())", "does not name sums"),
     "no wait for a store": ("await_stores(0)", "pass", "role ends during a bulk store"),
-    "outbox in flight": (
+    "staged result in flight": (
         "await_stores(0)",
         "out[1024*w + l] = float16(0.0)",
         "read by a bulk store",

@@ -52,21 +52,20 @@ def test_the_recording_is_whole():
 @pytest.mark.parametrize("case", cases("wgmma"))
 def test_wgmma(case):
     r = fields(case)
-    a_turned, b_turned, adds = map(bool, r["flags"])
+    a_transposed, b_transposed, adds = map(bool, r["flags"])
     n, depth = r["d"].shape[1], 16 * len(r["desc_b"])
 
-    def descriptor(bits, is_turned):
+    def descriptor(bits, is_transposed):
         start, leading, stride = ((int(bits[0]) >> shift & 0x3FFF) * 8 for shift in (0, 16, 32))
-        return (
-            f"descriptor(s, {start - r['shared_base'][0] // 2}, {is_turned}, {leading}, {stride})"
-        )
+        offset = start - r["shared_base"][0] // 2
+        return f"descriptor(s, {offset}, {is_transposed}, {leading}, {stride})"
 
     held = halves(r["a"].transpose(1, 0, 2)) if "a" in r else halves(np.zeros(depth * 32, "u4"))
-    a = "held" if "a" in r else descriptor(r["desc_a"], a_turned)
+    a = "held" if "a" in r else descriptor(r["desc_a"], a_transposed)
     sums = r["c"].view(np.float32).ravel()
     consumer = f"""sums: float32[{n}] = c[{n}*_t + lane({n})]
 held: bfloat16[{depth // 2}] = a[{depth // 2}*_t + lane({depth // 2})]
-wgmma(sums, {a}, {descriptor(r["desc_b"], b_turned)}, {depth}, bool({adds}))
+wgmma(sums, {a}, {descriptor(r["desc_b"], b_transposed)}, {depth}, bool({adds}))
 await_products(0, (sums,))
 c[{n}*_t + lane({n})] = sums"""
     with_roles(r["shared"], consumer, a=held, c=sums)

@@ -133,14 +133,14 @@ def test_grids_and_blocks_are_row_major_however_tasks_are_batched(n, batch, monk
 
 
 @pytest.mark.parametrize(("target", "warp"), [("intel", 8), ("sm_80", 32), ("cdna3", 64)])
-def test_exchanges_stay_inside_a_warp(target, warp):
+def test_warp_shuffles_stay_inside_a_warp(target, warp):
     body = f"""
         g: grid[3]
         w: block[2]
         t: block[{warp}]
         _i = {2 * warp}*g + {warp}*w + t
         if g + w - 2 < 0:
-            y[_i] = exchange(x[_i], value((t + g + 1)%{warp}, int32))"""
+            y[_i] = warp_shuffle(x[_i], value((t + g + 1)%{warp}, int32))"""
     x = np.arange(6 * warp, dtype=np.float64).reshape(3, 2, warp)
     emulate(body, target, x=x, y=(y := np.zeros_like(x)))
     for g, w in np.ndindex(3, 2):

@@ -146,11 +146,14 @@ def test_a_loop_that_zero_would_never_leave_in_a_block_of_few_threads():
 # ---- Between threads ----
 
 
-def test_exchanges_of_every_width():
+def test_warp_shuffles_of_every_width():
     names = ["bool", "int8", "float16", "float32", "int64"]
     body = ["t: block[64]", "_lane = value((5*t + 3)%16, int32)"]
     for name in names:  # Only some threads need the result, and all must take part.
-        body += [f"_x = {name}s[t]", f"{name}s[t] = rarely(t - 50 < 0, exchange(_x, _lane), _x)"]
+        body += [
+            f"_x = {name}s[t]",
+            f"{name}s[t] = rarely(t - 50 < 0, warp_shuffle(_x, _lane), _x)",
+        ]
     kernel = parsed(", ".join(f"{name}s: {name}[64]" for name in names), "\n".join(body))
     arrays, t = {f"{name}s": np.resize(edges(BY_NAME[name]), 64) for name in names}, np.arange(64)
     source = np.where(t < 50, t // 16 * 16 + (5 * t + 3) % 16, t)
@@ -168,9 +171,11 @@ def test_exchanges_of_every_width():
         "for i in range(0, 2):\n    if t - 16 < 0:\n        break",
     ],
 )
-def test_an_exchange_that_only_some_warps_reach_is_refused(opening):
-    kernel = parsed("x: int32[32]", f"t: block[32]\n{opening}\n    x[t] = exchange(x[t], int32(0))")
-    with pytest.raises(CompilerError, match="only some threads of k may come to an exchange"):
+def test_a_warp_shuffle_that_only_some_warps_reach_is_refused(opening):
+    kernel = parsed(
+        "x: int32[32]", f"t: block[32]\n{opening}\n    x[t] = warp_shuffle(x[t], int32(0))"
+    )
+    with pytest.raises(CompilerError, match="only some threads of k may come to a warp shuffle"):
         Device["WEBGPU"].compile(kernel)
 
 

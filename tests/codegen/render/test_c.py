@@ -171,12 +171,15 @@ def test_grids_blocks_and_shared_memory_beyond_48_kib(gpu):
         check(run_on(gpu, kernel, x=x, n=n)["x"], want.ravel())
 
 
-def test_exchanges_of_every_dtype(gpu):
+def test_warp_shuffles_of_every_dtype(gpu):
     heading = ", ".join(f"{name}s: {name}[64]" for name in BY_NAME)
     body = ["t: block[64]", "_lane = value((5*t + 3)%32, int32)"]
     # Only some threads need the result, and all must take part.
     for name in BY_NAME:
-        body += [f"_x = {name}s[t]", f"{name}s[t] = rarely(t - 50 < 0, exchange(_x, _lane), _x)"]
+        body += [
+            f"_x = {name}s[t]",
+            f"{name}s[t] = rarely(t - 50 < 0, warp_shuffle(_x, _lane), _x)",
+        ]
     arrays = {f"{name}s": np.resize(edges(dtype), 64) for name, dtype in BY_NAME.items()}
     t = np.arange(64)
     source = np.where(t < 50, t // 32 * 32 + (5 * t + 3) % 32, t)

@@ -25,6 +25,8 @@ _kernels: Recent[str, KernelInfo] = Recent(1024)
 
 
 class LiftedBackend:
+    """The `Backend` of AMD without a card. It is `Immediate`: each launch runs on the CPU."""
+
     queues, compilers = None, 0
 
     def __init__(self, index: int) -> None:

@@ -28,6 +28,8 @@ def _target_of(processor: Processor, threads: int, winograd: int) -> Target:
 
 
 class CpuBackend:
+    """The `Backend` of a CPU: renders LLVM IR, compiles it in process, and runs it on the pool."""
+
     compilers = 1  # llvmlite has one lock for all of LLVM.
 
     def __init__(self, index: int) -> None:

@@ -47,6 +47,8 @@ class Library:
 
 
 class Loader:
+    """Links object files into this process with LLVM's ORC JIT."""
+
     def __init__(self, processor: Processor) -> None:
         self._machine, self._count = target_machine(processor), 0
         self._jit: Any = None

@@ -12,6 +12,8 @@ _memory_view = _FROM_MEMORY(("PyMemoryView_FromMemory", ctypes.pythonapi))
 
 
 class HostMemory:
+    """The `RawMemory` of a CPU device. Allocations are aligned to 64 bytes."""
+
     def allocate(self, nbytes: int) -> tuple[int, Any]:
         # NumPy only allocates here. Unlike malloc, it asks for huge pages where they pay.
         try:

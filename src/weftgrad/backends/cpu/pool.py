@@ -51,7 +51,10 @@ def entry_points() -> dict[str, int]:
 
 
 class Pool:
-    """`replay(state, steps, table)` runs a batch, with the calling thread as thread 0."""
+    """Native worker threads that share each kernel's tasks.
+
+    `replay(state, steps, table)` runs a batch, with the calling thread as thread 0.
+    """
 
     def __init__(self, threads: int) -> None:
         memory = ctypes.create_string_buffer(_STATE_BYTES + 64)

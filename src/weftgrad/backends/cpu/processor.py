@@ -19,6 +19,8 @@ from weftgrad.support import settings
 
 @dataclass(frozen=True)
 class Processor:
+    """A CPU as LLVM names it. `target` describes the same one to the templates."""
+
     triple: str
     name: str  # As LLVM knows it.
     features: frozenset[str]
@@ -100,7 +102,7 @@ def _usable_cores() -> int:
         except OSError:
             cores.add(str(cpu))
     processes, count = settings.processes_here(), len(cores)
-    # The processes of one job share the cores, unless their launcher has dealt them out.
+    # The processes of one job share the cores, unless their launcher has pinned each to its own.
     if len(os.sched_getaffinity(0)) * processes > (os.cpu_count() or 1):
         count //= processes
     with suppress(OSError, ValueError):

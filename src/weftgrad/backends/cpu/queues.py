@@ -29,6 +29,8 @@ _ONE_TASK = 0, 1
 
 
 class CpuQueues:
+    """The `Queues` of all CPU devices: their counters, scratch memory and loaded code."""
+
     has_copy_queue, holds_the_host = False, True
 
     def __init__(self) -> None:
@@ -48,6 +50,8 @@ class CpuQueues:
 
 
 class CommandList:
+    """The `Link` of a batch: a flat list of words that `replay` interprets, with no Python."""
+
     def __init__(self, queues: CpuQueues, batch: Batch, table: Table) -> None:
         used = dict.fromkeys(step.kernel for _, step in batch.steps if isinstance(step, Execute))
         self._libraries = {kernel: queues.library(table.programs[kernel]) for kernel in used}
@@ -96,10 +100,10 @@ class CommandList:
             timelines += (value := timeline.value, value << BATCH_SHIFT)
         table = self._pack(self._scratch.address, self._stride, *entries, *timelines)
         if stopped := pool.replay(pool.state, self._start, table):
-            self._go_on(stopped, table)
+            self._resume(stopped, table)
 
-    def _go_on(self, at: int, table: bytes) -> None:
-        """From a wait that was not met."""
+    def _resume(self, at: int, table: bytes) -> None:
+        """Polls a replay that stopped at an unsatisfied wait, until it has run to the end."""
         pool = pool_of(self._threads)
 
         def has_ended() -> bool:

@@ -50,6 +50,8 @@ def target_of(attribute: Callable[[str], int], capability: int, allow_tf32: bool
 
 
 class CudaBackend:
+    """The `Backend` of one NVIDIA GPU. It is also an `Accelerator`, and `Networked` by NCCL."""
+
     queues = CudaQueues()
     compilers = min(os.cpu_count() or 1, 16)  # Python renders one by one, so more would idle.
 

@@ -44,7 +44,7 @@ def _log(program: Any) -> str:
 
 
 class Compiler:
-    """For a compute capability, written as in sm_90. Several threads may compile at once.
+    """NVRTC for one compute capability, such as 90. Several threads may compile at once.
 
     With `is_specific`, code may use what only this very generation has, as wgmma on sm_90a.
     """

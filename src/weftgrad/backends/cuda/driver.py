@@ -29,6 +29,8 @@ _HARMLESS = (
 
 
 class DriverError(DeviceError):
+    """A driver call that failed, with its `CUresult` as `status`."""
+
     def __init__(self, message: str, status: Any) -> None:
         super().__init__(message)
         self.status = status
@@ -145,8 +147,8 @@ class Context:
     def clock(self) -> Any:
         return self.event(self, timed=True)
 
-    def reach(self, other: Context) -> None:
-        """Lets copies from another GPU go directly, if they can. Otherwise they pass the host."""
+    def enable_peer_access(self, other: Context) -> None:
+        """Where the two GPUs allow it. Otherwise copies from `other` go through the host."""
         if other not in self._peers and call(cu.cuDeviceCanAccessPeer, self.device, other.device):
             (status,) = cu.cuCtxEnablePeerAccess(other.handle, 0)
             if status not in _HARMLESS:

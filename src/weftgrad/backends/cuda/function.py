@@ -15,7 +15,7 @@ Extents = int | tuple[int, ...]
 
 
 class Function:
-    """The code stays loaded for as long as this object is held."""
+    """A `CUfunction` and its module, which stays loaded for as long as this object is held."""
 
     def __init__(self, context: Context, image: bytes | str, name: str, shared_bytes: int) -> None:
         self.name, self.shared_bytes, self._context = name, shared_bytes, context

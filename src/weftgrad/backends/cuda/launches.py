@@ -22,7 +22,9 @@ Words = np.ndarray[Any, np.dtype[np.int64]]
 
 
 @dataclass(frozen=True)
-class Launch:
+class KernelLaunch:
+    """One kernel's `cuLaunchKernel`. Its grid and arguments are words that each run patches."""
+
     function: Function
     threads: int
     first_word: int  # Its count of tasks, which its arguments follow.
@@ -31,6 +33,8 @@ class Launch:
 
 
 class Launches:
+    """Consecutive kernels of one stream. Calling it patches their words and enqueues them."""
+
     def __init__(
         self, context: Context, steps: Sequence[tuple[Execute, Function]], table: Table
     ) -> None:
@@ -51,13 +55,13 @@ class Launches:
                 places += self._maps[-1].places
             pointers = np.array([*places, 0], np.int64)
             self._launches.append(
-                Launch(function, code.threads, first, pointers, pointers.ctypes.data)
+                KernelLaunch(function, code.threads, first, pointers, pointers.ctypes.data)
             )
             first += len(part)
         self._counts = np.array([launch.first_word for launch in self._launches], np.intp)
         self._names = [launch.function.name for launch in self._launches]
         self._runs = 0
-        self._graph: Graph | None = None
+        self._graph: CudaGraph | None = None
 
     def __call__(self, entries: Words) -> None:
         np.add(entries[self._entries], self._constants, out=self._words)
@@ -67,7 +71,7 @@ class Launches:
         self._runs += 1
         # A graph's node cannot have an empty grid, so a run with one goes without the graph.
         if self._runs > DIRECT_RUNS and len(counts) > 1 and min(counts) > 0:
-            self._graph = self._graph or Graph(self._context, self._launches, self._words)
+            self._graph = self._graph or CudaGraph(self._context, self._launches, self._words)
             self._graph.launch(self._words)
         else:
             for launch, tasks in zip(self._launches, counts, strict=True):
@@ -77,19 +81,19 @@ class Launches:
         self._context.last_kernels = self._names
 
 
-class Graph:
-    """A chain of kernel nodes. A node keeps a copy of its words, and is repointed if they change.
+class CudaGraph:
+    """A chain of kernel nodes, each updated when its copy of the words is stale.
 
-    Repointing does not affect the launches that are already queued.
+    An update does not affect the launches that are already queued.
     """
 
-    def __init__(self, context: Context, launches: Sequence[Launch], words: Words) -> None:
+    def __init__(self, context: Context, launches: Sequence[KernelLaunch], words: Words) -> None:
         self._launches, self._held = launches, words.copy()
         self._about = f"{launches[0].function.name} and {len(launches) - 1} more"
         firsts = [launch.first_word for launch in launches]
         self._node_of_word = np.searchsorted(firsts, np.arange(len(words)), side="right") - 1
         graph = call(cu.cuGraphCreate, 0, about=self._about)
-        context.release_with(self, cu.cuGraphDestroy, graph)  # Repointing needs its nodes.
+        context.release_with(self, cu.cuGraphDestroy, graph)  # Updates need its nodes.
         self._nodes: list[Any] = []
         self._settings = [_node_settings(launch, words) for launch in launches]
         for launch, settings in zip(launches, self._settings, strict=True):
@@ -114,7 +118,7 @@ class Graph:
 _UNKNOWN = -(2**63)  # No address, count or variable has this value.
 
 
-def _node_settings(launch: Launch, words: Words) -> Any:
+def _node_settings(launch: KernelLaunch, words: Words) -> Any:
     settings = cu.CUDA_KERNEL_NODE_PARAMS()
     settings.func, settings.kernelParams = launch.function.handle, launch.parameters
     settings.gridDimX, settings.gridDimY, settings.gridDimZ = int(words[launch.first_word]), 1, 1

@@ -46,6 +46,8 @@ class Staging:
 
 
 class DeviceMemory:
+    """The `RawMemory` of one GPU."""
+
     def __init__(self, context: Context, total_bytes: int) -> None:
         self._context, self._total_bytes = context, total_bytes
         self._lock = threading.Lock()

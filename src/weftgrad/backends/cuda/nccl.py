@@ -45,7 +45,7 @@ def unique_id() -> bytes:
 
 
 class Communicator:
-    """Its work goes on the compute stream, and so takes its turn between batches."""
+    """The `Channel` of one GPU. Collectives go on the compute stream, in order with batches."""
 
     def __init__(self, context: Context, invitation: bytes, rank: int, size: int) -> None:
         self._context, self._handle = context, c_void_p()

@@ -39,6 +39,8 @@ Action = Callable[[Words], object]  # Takes a run's table.
 
 
 class CudaQueues:
+    """The `Queues` of all NVIDIA GPUs: their contexts, and a cache of loaded kernels."""
+
     has_copy_queue, holds_the_host = True, False
 
     def __init__(self) -> None:
@@ -56,7 +58,10 @@ class CudaQueues:
 
 
 class DriverCalls:
-    """They are made in the batch's order, since an event must be recorded before it is awaited."""
+    """The `Link` of a batch: a list of driver calls.
+
+    They are made in the batch's order, since an event must be recorded before it is awaited.
+    """
 
     def __init__(self, queues: CudaQueues, batch: Batch, table: Table) -> None:
         self._contexts = {name: queues.contexts[name] for name in batch.devices}
@@ -77,7 +82,7 @@ class DriverCalls:
                 with context:
                     self._encode(context, queue, command)
         groups = itertools.groupby(self._actions, key=lambda pair: pair[0])
-        self._turns = [(context, [action for _, action in group]) for context, group in groups]
+        self._by_context = [(context, [action for _, action in group]) for context, group in groups]
 
     def _encode(self, context: Context, queue: Queue, command: Command) -> None:
         stream = STREAM if queue.kind == COMPUTE else context.copy_stream
@@ -113,7 +118,7 @@ class DriverCalls:
             step.accesses[0].nbytes,
         )
         words = [self._table.address(access) for access in step.accesses]
-        context.reach(origin)
+        context.enable_peer_access(origin)
 
         def copy(entries: Words) -> None:
             source, to = (int(entries[entry]) + offset for entry, offset in words)
@@ -132,7 +137,7 @@ class DriverCalls:
 
     def submit(self, entries: list[int]) -> None:
         table = np.array(entries, np.int64)
-        for context, actions in self._turns:
+        for context, actions in self._by_context:
             with context:
                 for action in actions:
                     action(table)

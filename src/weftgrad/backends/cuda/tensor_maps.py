@@ -31,6 +31,8 @@ def describe(kernel: Kernel) -> list[list[int]]:
 
 
 class TensorMaps:
+    """The encoded TMA descriptors of one launch, which are passed to it by value."""
+
     def __init__(self, described: Sequence[Sequence[int]], arguments: np.ndarray[Any, Any]) -> None:
         """`arguments` is where the launch's addresses will be, each time it runs."""
         self._described, self._arguments = described, arguments

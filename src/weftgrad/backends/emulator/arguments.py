@@ -1,4 +1,4 @@
-"""Global memory during one launch, and the races in it.
+"""Global memory during one launch, with race detection.
 
 Threads may share an element to read it, in atomics, or to store the same value. A barrier lifts
 that rule among the threads of a task, but nothing does among tasks.
@@ -10,7 +10,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from weftgrad.backends.emulator.buffers import Elements, Visitors
+from weftgrad.backends.emulator.buffers import Accessors, Elements
 from weftgrad.backends.emulator.faults import Fault, first, require_defined
 from weftgrad.backends.emulator.memory import Region
 from weftgrad.backends.emulator.values import COMPUTED, Array, Mark, listed, some
@@ -36,13 +36,13 @@ def open_arguments(
 
 
 class Accesses:
-    """Those of one kind to each element: since their task's last barrier, and before it."""
+    """Shadow memory for one kind of access: since the task's last barrier, and before it."""
 
     def __init__(self, size: int, threads_per_task: int) -> None:
-        self.recent, self.earlier = Visitors(size), Visitors(size)
+        self.recent, self.earlier = Accessors(size), Accessors(size)
         self.threads_per_task = threads_per_task
 
-    def rivals(self, places: Array, threads: Array, in_own_task: bool = True) -> Array:
+    def conflicting(self, places: Array, threads: Array, in_own_task: bool = True) -> Array:
         """For each new access, a thread whose access to the element is not ordered with it."""
         size = self.threads_per_task
         leaders = threads - threads % size
@@ -66,7 +66,7 @@ class Accesses:
 
 
 class Argument(Elements):
-    """`history` has the accesses by kind. It is empty for memory that the kernel only reads."""
+    """A global buffer. `history` has the accesses by kind, and is empty if it is only read."""
 
     def __init__(
         self, buffer: Buffer, region: Region, history: dict[str, Accesses], has_roles: bool
@@ -80,20 +80,20 @@ class Argument(Elements):
         undefined = self.undefined.take(places)
         return (undefined != 0) * Mark(mark) if some(undefined) else None
 
-    def visit(self, kind: str, places: Array, threads: Array) -> None:
+    def record_access(self, kind: str, places: Array, threads: Array) -> None:
         self.history[kind].recent.add(places, threads)
         for other_kind, accesses in self.history.items():
             if other_kind == kind or (accesses.recent.is_empty and accesses.earlier.is_empty):
                 continue
             # An engine stores what the threads of its task have read, in an order not kept here.
             is_trusted = self.has_roles and "read" in (kind, other_kind)
-            others = accesses.rivals(places, threads, in_own_task=not is_trusted)
+            others = accesses.conflicting(places, threads, in_own_task=not is_trusted)
             how = f"{kind} may come before the {other_kind}"
             self.refuse(others >= 0, places, threads, others, how)
 
     def note_read(self, places: Array, on: Array, threads: Array) -> None:
         if self.history:
-            self.visit("read", *listed(on, places, threads))
+            self.record_access("read", *listed(on, places, threads))
 
     def write(self, places: Array, data: Array, marks: Array, threads: Array) -> None:
         self.refuse_computed(marks, threads)
@@ -102,18 +102,18 @@ class Argument(Elements):
         self.bits[places] = bits
         every_byte = self.bits.dtype.type(int.from_bytes(b"\1" * bits.itemsize))
         self.undefined[places] = (marks != 0) * every_byte
-        self.visit("store", places, threads)
+        self.record_access("store", places, threads)
         self.require_agreement(places, bits, threads)  # Within this one.
 
     def require_agreement(self, places: Array, bits: Array, threads: Array) -> None:
         if some(differs := self.bits.take(places) != bits):
-            others = self.history["store"].rivals(places, threads)
+            others = self.history["store"].conflicting(places, threads)
             how = "value differs from the store"
             self.refuse(differs & (others >= 0), places, threads, others, how)
 
     def note_atomic(self, places: Array, marks: Array, threads: Array) -> None:
         self.refuse_computed(marks, threads)
-        self.visit("atomic", places, threads)
+        self.record_access("atomic", places, threads)
 
     def refuse(self, racing: Array, places: Array, threads: Array, others: Array, how: str) -> None:
         if some(racing):

@@ -26,6 +26,8 @@ def open_backend(index: int) -> EmulatorBackend:
 
 
 class EmulatorBackend:
+    """The `Backend` of EMU. It is `Immediate`: the host interprets each launch at once."""
+
     queues, compilers = None, 0
 
     def __init__(self, device: str) -> None:

@@ -1,7 +1,7 @@
 """A kernel's buffers while it runs: loads, stores and atomics, and the checks on them.
 
-Threads run in lockstep here, so a race would always turn out well. Races are therefore found
-from records of who has touched each element since the last barrier, and not from results.
+Threads run in lockstep here, so a race would never show in a result. Races are therefore found by
+shadow memory: a record of who has touched each element since the last barrier.
 """
 
 from __future__ import annotations
@@ -30,8 +30,8 @@ _UNWRITTEN = -2  # In place of a mark, which the read that finds it will supply.
 _NO_THREAD = np.iinfo(np.int32).max
 
 
-class Visitors:
-    """For each element, the lowest and the highest number among those who have touched it.
+class Accessors:
+    """Shadow memory: for each element, the lowest and the highest thread that has touched it.
 
     That is enough to tell whether anyone else has.
     """
@@ -48,7 +48,7 @@ class Visitors:
         np.maximum.at(self.highest, places, who)
 
     def other_than(self, places: Array, who: Array, count: int = 1) -> Array:
-        """For each access, a visitor of its element besides the `count` from `who` on, or -1."""
+        """For each access, an accessor of its element outside the `count` from `who` on, or -1."""
         if self.is_empty:
             return np.full(1, -1)
         lowest, highest = self.lowest.take(places), self.highest.take(places)
@@ -62,7 +62,7 @@ class Visitors:
 
 
 class Elements(ABC):
-    """Methods take offsets, the lanes that are `on`, and the number of each thread."""
+    """A buffer in a running kernel. Methods take offsets, the lanes that are `on`, and threads."""
 
     def __init__(self, buffer: Buffer, data: Array) -> None:
         self.buffer = buffer
@@ -155,20 +155,20 @@ class Shared(Scratch):
 
     def __init__(self, buffer: Buffer, tasks: int) -> None:
         super().__init__(buffer, (tasks, 1))
-        self.visitors = {kind: Visitors(self.data.size) for kind in ("read", "write", "atomic")}
+        self.accessors = {kind: Accessors(self.data.size) for kind in ("read", "write", "atomic")}
         self.copies: dict[str, Array] = {}  # By element, the `thread` and `group` of one in flight.
 
-    def visit(self, kind: str, places: Array, threads: Array) -> None:
+    def record_access(self, kind: str, places: Array, threads: Array) -> None:
         if self.copies and some(early := self.copies["thread"].take(places) >= 0):
             thread, other, place = first(early, threads, self.copies["thread"].take(places), places)
             element = f"{self.buffer.name}[{place % self.buffer.size}]"
             what = f"a missing wait: its {kind} of {element} comes before the end of a copy by"
             raise Fault(what, thread, other=other)
-        self.visitors[kind].add(places, threads)
-        for earlier, visitors in self.visitors.items():
-            if visitors.is_empty or earlier == kind != "write":
+        self.accessors[kind].add(places, threads)
+        for earlier, accessors in self.accessors.items():
+            if accessors.is_empty or earlier == kind != "write":
                 continue
-            others = visitors.other_than(places, threads)
+            others = accessors.other_than(places, threads)
             if some(others >= 0):
                 thread, other, place = first(others >= 0, threads, others, places)
                 element = f"{self.buffer.name}[{place % self.buffer.size}]"
@@ -176,14 +176,14 @@ class Shared(Scratch):
                 raise Fault(what, thread, other=other)
 
     def note_read(self, places: Array, on: Array, threads: Array) -> None:
-        self.visit("read", *listed(on, places, threads))
+        self.record_access("read", *listed(on, places, threads))
 
     def write(self, places: Array, data: Array, marks: Array, threads: Array) -> None:
-        self.visit("write", places, threads)
+        self.record_access("write", places, threads)
         super().write(places, data, marks, threads)
 
     def note_atomic(self, places: Array, marks: Array, threads: Array) -> None:
-        self.visit("atomic", places, threads)
+        self.record_access("atomic", places, threads)
         super().note_atomic(places, marks, threads)
 
     def start_copy(
@@ -203,8 +203,8 @@ class Shared(Scratch):
             limits = spread(done, threads.shape).take(owners - threads.flat[0])
             ended = self.copies["group"][places] < limits
             self.copies["thread"][places[ended]] = -1
-            self.visit("write", places[ended], owners[ended].astype(np.int32))
+            self.record_access("write", places[ended], owners[ended].astype(np.int32))
 
     def barrier(self, arrived: Array, tasks: Array) -> None:
-        for visitors in self.visitors.values():
-            visitors.forget(np.repeat(arrived, self.buffer.size))
+        for accessors in self.accessors.values():
+            accessors.forget(np.repeat(arrived, self.buffer.size))

@@ -62,7 +62,10 @@ def lanes_of(node: Any) -> int:
 
 
 class Expressions:
-    """A value is computed for inactive threads too, but they touch no memory and cause no fault."""
+    """The interpreter's expression layer.
+
+    A value is computed for inactive threads too, but they touch no memory and cause no fault.
+    """
 
     def __init__(self, target: Target, threads: Array, buffers: dict[Buffer, Elements]) -> None:
         self.target, self.threads, self.buffers = target, threads, buffers
@@ -79,7 +82,7 @@ class Expressions:
     def size(self, x: Size) -> Value:
         return Value(x) if isinstance(x, int) else self.values[x]
 
-    def decisive(self, value: Value, what: str, where: Array | None = None) -> Any:
+    def defined(self, value: Value, what: str, where: Array | None = None) -> Any:
         """The data of a value that must be defined."""
         if value.marks is not None:
             where = self.active if where is None else where
@@ -123,7 +126,7 @@ class Expressions:
     def where(self, node: Where) -> Value:
         condition = self.values[node.condition]
         chosen = choose(condition.data, self.values[node.yes], self.values[node.no])
-        return _steered(chosen, condition)
+        return _tainted_by(chosen, condition)
 
     def cast(self, node: Cast) -> Value:
         x = self.values[node.x]
@@ -160,9 +163,9 @@ class Expressions:
         """The offsets of an access, and the lanes that make it."""
         on = self.active
         if mask is not TRUE:
-            on = narrowed(on, self.decisive(self.values[mask], "a mask"))
+            on = narrowed(on, self.defined(self.values[mask], "a mask"))
         offsets = self.size(offset)
-        self.decisive(offsets, "an address", on)
+        self.defined(offsets, "an address", on)
         return offsets.array, on
 
     def mark_for(self, buffer: Buffer) -> int:
@@ -176,12 +179,12 @@ class Expressions:
 
     # ---- Warps ----
 
-    def exchange(self, node: WarpShuffle) -> Value:
+    def warp_shuffle(self, node: WarpShuffle) -> Value:
         if self.target.threads is None:
             raise self.refuse("the target has no warps")
-        lane = self.decisive(self.values[node.lane], "the lane of an exchange")
+        lane = self.defined(self.values[node.lane], "the lane of a warp shuffle")
         warp = self.target.threads.warp
-        return warps.exchange(self.values[node.value], lane, self.active, self.threads, warp)
+        return warps.warp_shuffle(self.values[node.value], lane, self.active, self.threads, warp)
 
     def ballot(self, node: Ballot) -> Value:
         if self.target.threads is None or self.target.threads.warp != 32:
@@ -195,7 +198,7 @@ class Expressions:
     def load_matrices(self, node: LoadMatrices) -> Value:
         self.require_async_copies()
         rows, on = self.access(node.offset, TRUE)
-        offsets = warps.matrix_elements(rows, node.is_turned, on, self.threads)
+        offsets = warps.matrix_elements(rows, node.is_transposed, on, self.threads)
         return self.buffers[node.buffer].load(offsets, on, self.threads, self.mark_for(node.buffer))
 
     def matrix_multiply(self, node: MatrixMultiply) -> Value:
@@ -213,7 +216,7 @@ class Expressions:
         return warps.multiply(unit, a, b, c, self.active, self.threads)
 
 
-def _steered(chosen: Value, condition: Value) -> Value:
+def _tainted_by(chosen: Value, condition: Value) -> Value:
     """What an undefined condition chooses is undefined, and counts as computed."""
     if condition.marks is None:
         return chosen
@@ -233,7 +236,7 @@ _RULES: dict[type[Node], Callable[[Expressions, Any], Value]] = {
     Negative: Expressions.negative,
     Shuffle: Expressions.shuffle,
     Load: Expressions.load,
-    WarpShuffle: Expressions.exchange,
+    WarpShuffle: Expressions.warp_shuffle,
     MatrixMultiply: Expressions.matrix_multiply,
     Intrinsic: Expressions.intrinsic,
     Ballot: Expressions.ballot,

@@ -11,7 +11,10 @@ from weftgrad.ir.kernel.statements import If, Kernel, Loop, Statement, Switch, W
 
 
 class Fault(Exception):  # noqa: N818
-    """Threads are numbered through the whole launch: task * threads per task + thread."""
+    """An error in the emulated kernel, which `launch.py` turns into an EmulationError.
+
+    Threads are numbered through the whole launch: task * threads per task + thread.
+    """
 
     def __init__(self, what: str, thread: int, *, other: int | None = None, mark: int = 0) -> None:
         self.what, self.thread = what, thread

@@ -73,6 +73,8 @@ def _prepare(kernel: Kernel) -> tuple[Steps, int]:
 
 
 class _Grid:
+    """One launch: its extents and limits, and the message for a fault in it."""
+
     def __init__(self, kernel: Kernel, target: Target, variables: dict[Var, int]) -> None:
         self.kernel, self.target = kernel, target
         self.variables = {var: int(number) for var, number in variables.items()}

@@ -48,6 +48,8 @@ class Region:
 
 
 class DeviceMemory:
+    """The `RawMemory` of an emulated device."""
+
     def __init__(self) -> None:
         self._blocks: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary()
 

@@ -24,7 +24,7 @@ Event = tuple[str, int]
 
 @dataclass
 class Phases:
-    """One barrier."""
+    """The state of one mbarrier."""
 
     name: str
     count: int
@@ -49,7 +49,7 @@ class Phases:
         if self.arrivals > self.count:
             raise Fault(f"{self.name} gets more than its {self.count} arrivals in a phase", thread)
         if self.arrivals == self.count and not self.nbytes:
-            for late in self.passed - self.gathered:  # It would take this end for no end at all.
+            for late in self.passed - self.gathered:  # The parity would flip twice unseen.
                 raise Fault(f"a wrong phase: {self.name} may move on before {late} waits", thread)
             self.published = self.gathered | Clock(dict([self.load]))
             self.ended, self.arrivals, self.passed = self.ended + 1, 0, Clock()
@@ -61,7 +61,7 @@ class Phases:
 
 @dataclass
 class Turn:
-    """Who is running."""
+    """The warpgroup that is running, and its vector clock."""
 
     name: str = ""
     clock: Clock = field(default_factory=Clock)
@@ -87,11 +87,11 @@ class Watched(Shared):
             self.uses[key] = np.zeros(self.data.size, np.int32)
         self.uses[key][places] = event[1]
 
-    def visit(self, kind: str, places: Array, threads: Array) -> None:
+    def record_access(self, kind: str, places: Array, threads: Array) -> None:
         name = self.turn.name
         self.use(kind, places, (name, self.turn.clock[name]), int(threads[0]))
-        # Within a group, nothing but a turn through the barriers orders one thread after another.
-        super().visit(kind, places, threads)
+        # Within a group, only a round trip through the barriers orders one thread after another.
+        super().record_access(kind, places, threads)
         if kind != "read":
             self.writers[places] = threads
 
@@ -104,10 +104,10 @@ class Watched(Shared):
 
     def leave(self, threads: Array) -> None:
         """These threads have arrived somewhere. From here on, the clocks judge what they did."""
-        for visitors in self.visitors.values():
-            if not visitors.is_empty:
-                visitors.forget(
-                    (visitors.lowest >= threads.min()) & (visitors.highest <= threads.max())
+        for accessors in self.accessors.values():
+            if not accessors.is_empty:
+                accessors.forget(
+                    (accessors.lowest >= threads.min()) & (accessors.highest <= threads.max())
                 )
 
 

@@ -84,6 +84,8 @@ def take_turns(whole: Group, step: Step) -> Iterator[Group]:
 
 
 class _Warpgroup(Group):
+    """One warpgroup of a role, with its vector clock and its asynchronous work in flight."""
+
     def __init__(self, whole: Group, number: int, size: int, task: _Task) -> None:
         def own(array: Any) -> Any:
             varies = isinstance(array, np.ndarray) and array.shape[2] > 1
@@ -150,7 +152,7 @@ class _Warpgroup(Group):
 
     def uniform(self, x: Size, among: int = WARPGROUP) -> list[int]:
         """Its value in each run of so many threads, which must agree."""
-        array = self.decisive(Value(self.size(x).array, self.size(x).marks), "an address")
+        array = self.defined(Value(self.size(x).array, self.size(x).marks), "an address")
         runs = spread(array, self.threads.shape).reshape(-1, min(among, self.threads.size))
         if (runs != runs[:, :1]).any():
             raise self.refuse(f"{x} differs among {runs.shape[1]} threads that act as one")
@@ -252,7 +254,7 @@ class _Warpgroup(Group):
             (offset,), (i, k) = self.uniform(x.offset), np.indices((side, depth))
             if offset % CHUNK:
                 raise self.refuse(f"an operand at {offset} is not aligned to 16 bytes")
-            across = x.replace(is_turned=not x.is_turned).advance(i)
+            across = x.replace(is_transposed=not x.is_transposed).advance(i)
             held = self.read(x.tiles, offset + x.advance(k) + across, event)
             parts = [held.data, spread(held.all_marks, held.data.shape)]
         return Value(*(part.reshape(side, depth) for part in parts))
@@ -269,7 +271,7 @@ class _Warpgroup(Group):
         left, right = (warps.numbers(x.data, dtype).astype(np.float64) for x in (a, b))
         marks = np.maximum(a.all_marks.max(1)[:, None], b.all_marks.max(1))
         new = Value((left @ right.T).take(cells), marks.take(cells) if marks.any() else None)
-        adds = self.decisive(self.values[product.adds], "a product")
+        adds = self.defined(self.values[product.adds], "a product")
         if adds.any() != adds.all():
             raise self.refuse("only some threads of its warpgroup add to their sums")
         parts = [new, self.values[product.sums]] if adds.any() else [new]

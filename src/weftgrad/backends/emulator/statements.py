@@ -1,7 +1,7 @@
 """Runs statements for a group of threads, in lockstep.
 
-Where threads part ways, each path runs in turn with only its own threads active, and they meet
-again at the end of the statement. Running is a generator, which yields where a group must wait for
+Where threads diverge, each path runs in turn with only its own threads active, and they reconverge
+at the end of the statement. Running is a generator, which yields where a group must wait for
 another: see `roles.py`.
 """
 
@@ -44,6 +44,8 @@ Turns = Generator[Any, None, None]
 
 
 class Group(Expressions):
+    """The interpreter: runs statements for many threads at once (SIMT), under an active mask."""
+
     def __init__(self, target: Target, threads: Array, buffers: dict[Buffer, Elements]) -> None:
         super().__init__(target, threads, buffers)
         self.owners: dict[Local, Array] = {}  # The threads that declared each local.
@@ -79,7 +81,7 @@ class Group(Expressions):
             case Loop():
                 yield from self.loop(statement, step)
             case If(condition):
-                holds = self.decisive(self.values[condition], "a branch")
+                holds = self.defined(self.values[condition], "a branch")
                 yield from self.branch(step, [holds, ~holds])
             case Barrier():
                 self.barrier(statement)
@@ -88,13 +90,13 @@ class Group(Expressions):
             case While():
                 yield from self.repeat(statement, step)
             case Switch(value, cases):
-                subject = self.decisive(self.values[value], "a branch")
+                subject = self.defined(self.values[value], "a branch")
                 matches = [subject == number for number, _ in cases]
                 yield from self.branch(step, [*matches, ~reduce(np.logical_or, matches, NOBODY)])
             case Break():
                 self.active = NOBODY
             case Require(condition, message):
-                fails = ~self.decisive(self.values[condition], "a check") & self.active
+                fails = ~self.defined(self.values[condition], "a check") & self.active
                 if fails.any():
                     raise Fault(message, *first(fails, self.threads))
             case AsyncCopy():
@@ -157,8 +159,8 @@ class Group(Expressions):
 
     def loop(self, loop: Loop, step: Step) -> Turns:
         before = self.active
-        start = self.decisive(self.size(loop.start), "the start of a loop")
-        stop = self.decisive(self.size(loop.stop), "the end of a loop")
+        start = self.defined(self.size(loop.start), "the start of a loop")
+        stop = self.defined(self.size(loop.stop), "the end of a loop")
         for trip in itertools.count():
             goes_on = start + trip < stop
             if goes_on is not True:
@@ -174,7 +176,7 @@ class Group(Expressions):
     def repeat(self, loop: While, step: Step) -> Turns:
         before = self.active
         while True:
-            goes_on = self.decisive(self.values[loop.condition], "a branch")
+            goes_on = self.defined(self.values[loop.condition], "a branch")
             yield from self.run(step.blocks[0], narrowed(self.active, goes_on))
             if self.active is NOBODY:
                 break

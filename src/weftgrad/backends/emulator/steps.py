@@ -1,8 +1,8 @@
 """Takes a kernel, and decides once where each of its expressions is evaluated.
 
 A node is evaluated before the first statement that needs it, and kept for as long as it holds.
-One that depends on counters alone can neither fail nor change, so it moves out of the loops whose
-counters it does not use.
+One that depends on counters alone can neither fail nor change, so it is hoisted out of the loops
+whose counters it does not use.
 """
 
 from __future__ import annotations
@@ -30,6 +30,8 @@ from weftgrad.ir.node import Node, Symbol, postorder
 
 @dataclass
 class Step:
+    """A statement, with the expressions to evaluate for it and the steps of its blocks."""
+
     statement: Statement
     nodes: list[Node] = field(default_factory=list)  # To evaluate first; in a While, on each trip.
     blocks: list[list[Step]] = field(default_factory=list)
@@ -38,6 +40,8 @@ class Step:
 
 
 class Steps:
+    """A kernel prepared for the interpreter, with common and loop-invariant expressions shared."""
+
     def __init__(self, kernel: Kernel) -> None:
         self.nodes: set[Node] = set()  # All that are evaluated anywhere.
         self._known: Available[None] = Available()

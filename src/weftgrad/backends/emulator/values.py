@@ -30,6 +30,8 @@ DEFINED = np.zeros((1, 1, 1), Mark)
 
 
 class Value:
+    """An expression's data in all threads, and the marks on its undefined parts."""
+
     __slots__ = ("data", "marks")
 
     def __init__(self, data: Any, marks: Array | None = None) -> None:

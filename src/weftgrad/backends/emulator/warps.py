@@ -1,7 +1,7 @@
-"""What the threads of a warp do together: exchanges, ballots and matrix instructions.
+"""What the threads of a warp do together: shuffles, ballots and matrix instructions.
 
 A matrix instruction is carried out as the hardware sees it: the tiles are put together from what
-each lane holds, by the layouts of `ir/kernel/matrix.py`, and the result is dealt out again. Real
+each lane holds, by the layouts of `ir/kernel/matrix.py`, and the result is distributed again. Real
 units differ in how they round a sum. Here it is taken in float64, and rounded at the end.
 """
 
@@ -31,8 +31,8 @@ def require_whole_groups(active: Array, threads: Array, size: int, what: str) ->
         raise Fault(f"only some of the {size} threads of its {what}", thread)
 
 
-def exchange(value: Value, lane: Array, active: Array, threads: Array, warp: int) -> Value:
-    require_whole_groups(active, threads, warp, "warp reach this exchange")
+def warp_shuffle(value: Value, lane: Array, active: Array, threads: Array, warp: int) -> Value:
+    require_whole_groups(active, threads, warp, "warp reach this shuffle")
     if (outside := ((lane < 0) | (lane >= warp)) & active).any():
         thread, wanted = first(outside, threads, lane)
         raise Fault(f"it asks for lane {wanted} of a warp of {warp}", thread)
@@ -59,14 +59,14 @@ def ballot(condition: Value, active: Array, threads: Array) -> Value:
     return computed(bits, Value(bits, marks))
 
 
-def matrix_elements(rows: Array, is_turned: bool, active: Array, threads: Array) -> Array:
+def matrix_elements(rows: Array, is_transposed: bool, active: Array, threads: Array) -> Array:
     """From where each lane points, the offsets of the 8 elements that it loads or stores."""
     require_whole_groups(active, threads, 32, "warp move these matrices")
     if (misaligned := (rows % 8 != 0) & active).any():
         raise Fault("a matrix's row is not aligned to 16 bytes", *first(misaligned, threads))
     e, thread = np.indices((8, threads.shape[2]))
     row, column = thread % 32 // 4, 2 * (thread % 4) + e % 2
-    if is_turned:
+    if is_transposed:
         row, column = column, row
     pointing = np.minimum(thread // 32 * 32 + e // 2 * 8 + row, threads.shape[2] - 1)
     return (spread(rows, threads.shape)[0][:, pointing] + column).transpose(1, 0, 2)  # type: ignore[no-any-return]
@@ -91,7 +91,7 @@ class _Tile:
     def assemble(self, slots: Array) -> Array:
         return slots.take(self.slot_of_cell, axis=1).reshape(-1, self.rows, self.columns)
 
-    def deal(self, tiles: Array, threads: Array) -> Array:
+    def distribute(self, tiles: Array, threads: Array) -> Array:
         slots = tiles.reshape(len(tiles), -1).take(self.cell_of_slot, axis=1)
         return slots.reshape(*threads.shape[1:], -1).transpose(2, 0, 1)
 
@@ -122,14 +122,14 @@ def multiply(
         result = fma(left, right, addend)
     else:
         result = (np.matmul(left, right, dtype=np.float64) + addend).astype(np.float32)
-    data = c_tile.deal(result, threads)
+    data = c_tile.distribute(result, threads)
     if a.marks is None and b.marks is None:
         return computed(data, c)
 
     # An undefined element of A spoils its row of the result, and one of B its column.
     rows = a_tile.assemble(a_tile.slots(a.all_marks, threads)).max(axis=2, keepdims=True)
     columns = b_tile.assemble(b_tile.slots(b.all_marks, threads)).max(axis=1, keepdims=True)
-    return computed(data, c, Value(data, c_tile.deal(np.maximum(rows, columns), threads)))
+    return computed(data, c, Value(data, c_tile.distribute(np.maximum(rows, columns), threads)))
 
 
 def _multiply_first(

@@ -25,6 +25,8 @@ _TARGETS = {name: replace(target, cores=CORES) for name, target in TARGETS.items
 
 
 class NoMemory:
+    """The `RawMemory` of NULL: addresses with no bytes behind them."""
+
     _addresses = itertools.count(256, 256)  # They need only differ.
 
     def allocate(self, nbytes: int) -> tuple[int, Any]:
@@ -41,6 +43,8 @@ class NoMemory:
 
 
 class NullQueues:
+    """The `Queues` of all NULL devices. They keep only a simulated clock."""
+
     has_copy_queue, holds_the_host = True, False
 
     def __init__(self) -> None:
@@ -51,7 +55,7 @@ class NullQueues:
 
 
 class Timetable:
-    """When each command would run, if all queues worked at once."""
+    """The `Link` of a batch: when each command would run, if all queues worked at once."""
 
     def __init__(self, queues: NullQueues, batch: Batch) -> None:
         clocks: defaultdict[Counter, float] = defaultdict(float)
@@ -83,6 +87,8 @@ class Timetable:
 
 
 class NullBackend:
+    """The `Backend` of NULL. Its target is the emulated GPU's, with more cores."""
+
     compilers = 0
 
     queues, identity = NullQueues(), "nothing"

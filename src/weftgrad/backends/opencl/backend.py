@@ -19,6 +19,8 @@ from weftgrad.support import settings
 
 
 class OpenClBackend:
+    """The `Backend` of one OpenCL device."""
+
     compilers = 1  # Most runtimes have one lock for their compiler.
 
     def __init__(self, index: int) -> None:

@@ -11,13 +11,15 @@ from weftgrad.codegen.render.c.opencl import EXCHANGE_BYTES, LONG_ATOMICS
 from weftgrad.ir.kernel.images import Images
 from weftgrad.ir.target import Target, Threads
 
-# Exchanges go through shared memory, so any warp would do. A row is reduced by at most a warp of
+# Shuffles go through shared memory, so any warp would do. A row is reduced by at most a warp of
 # warps, and this makes that the 256 threads that every GPU allows.
 WARP, MOST_THREADS = 16, 256
 
 
 @dataclass(frozen=True)
 class Facts:
+    """The limits and features that a device reports."""
+
     name: str
     driver: str
     is_cpu: bool

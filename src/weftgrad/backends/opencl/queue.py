@@ -58,6 +58,8 @@ def _image_uses(steps: Sequence[Execute | Copy], table: Table) -> list[list[Imag
 
 
 class Queue:
+    """The `Queues` of one device: a single in-order command queue."""
+
     has_copy_queue, holds_the_host = True, False
 
     def __init__(self, connection: Connection, memory: Memory, workspace: Workspace) -> None:

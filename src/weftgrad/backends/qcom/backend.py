@@ -24,7 +24,7 @@ from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.program import Code
 from weftgrad.support import settings
 
-# Exchanges go through shared memory, so a warp need not be a wave. A row is reduced by at most a
+# Shuffles go through shared memory, so a warp need not be a wave. A row is reduced by at most a
 # warp of warps, and larger groups than that would leave each thread few registers.
 WARP, GROUP = 16, 256
 
@@ -46,6 +46,8 @@ def target_of(chip: Chip, wants_images: bool) -> Target:
 
 
 class QcomBackend:
+    """The `Backend` of an Adreno GPU, through the KGSL kernel driver."""
+
     compilers = 1
 
     def __init__(self, system: System, open_compiler: Callable[[], Compiler]) -> None:

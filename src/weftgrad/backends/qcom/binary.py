@@ -34,6 +34,8 @@ class Parameter(NamedTuple):
 
 @dataclass(frozen=True)
 class Shader:
+    """One compiled kernel: its code, and the resources and constants that a launch must set."""
+
     code: bytes
     entry_offset: int
     full_registers: int

@@ -39,6 +39,8 @@ class Mapping:
 
 
 class Kgsl:
+    """The open KGSL device, with one GPU context."""
+
     def __init__(self, system: System) -> None:
         self._system, self._process = system, os.getpid()
         self._context: int | None = None

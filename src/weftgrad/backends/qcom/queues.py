@@ -57,6 +57,8 @@ class Piece:
 
 
 class AdrenoQueues:
+    """The `Queues` of the GPU: its ring, its loaded kernels and its timeline."""
+
     has_copy_queue, holds_the_host = False, False
 
     def __init__(self, kgsl: Kgsl, ring: Ring, memory: SharedMemory, allocator: Allocator) -> None:
@@ -105,7 +107,10 @@ class AdrenoQueues:
 
 
 class LinkedBatch:
-    """Its table goes on with the timeline, the stack, symbolic grids, and the piece's address."""
+    """The `Link` of a batch.
+
+    Its table goes on with the timeline, the stack, symbolic grids, and the piece's address.
+    """
 
     def __init__(self, queues: AdrenoQueues, batch: Batch, table: Table) -> None:
         self._queues, self._table = queues, table

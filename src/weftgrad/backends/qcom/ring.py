@@ -1,4 +1,4 @@
-"""The memory that the GPU reads its packets and arguments from, used over and over in a circle."""
+"""The ring buffer from which the GPU reads its packets and arguments."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ class Flight(NamedTuple):
 
 
 class Ring:
+    """Hands out room in the ring, and waits for the submissions that still read it."""
+
     def __init__(self, kgsl: Kgsl) -> None:
         self._kgsl, self.nbytes = kgsl, RING_BYTES
         self._start = self._head = kgsl.map(self.nbytes, CACHEMODE_WRITECOMBINE).address

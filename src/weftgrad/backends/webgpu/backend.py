@@ -15,6 +15,8 @@ from weftgrad.runtime.program import Code
 
 
 class WebGpuBackend:
+    """The `Backend` of one WebGPU adapter."""
+
     compilers = 0  # The driver compiles a kernel only when a batch is linked.
 
     def __init__(self, gpu: Gpu) -> None:

@@ -66,6 +66,8 @@ def choose_adapter(index: int) -> Any:
 
 
 class Gpu:
+    """An open wgpu device, and its queue."""
+
     def __init__(
         self,
         name: str,

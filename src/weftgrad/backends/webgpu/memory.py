@@ -17,6 +17,8 @@ class Owner:
 
 
 class Memory:
+    """The `RawMemory` of a device."""
+
     def __init__(self, supplies: Supplies) -> None:
         self._supplies, self._gpu = supplies, supplies.gpu
         self._buffers: dict[int, Any] = {}

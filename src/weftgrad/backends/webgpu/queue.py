@@ -25,6 +25,8 @@ QUERIES_PER_SET = 4096  # WebGPU's limit.
 
 
 class Queue:
+    """The `Queues` of one device."""
+
     has_copy_queue, holds_the_host = False, False
 
     def __init__(self, supplies: Supplies, memory: Memory) -> None:
@@ -41,7 +43,7 @@ class Queue:
 
 
 class Commands:
-    """A command buffer can be submitted only once, so each run records them again."""
+    """The `Link` of a batch. A command buffer is submitted only once, so each run records it."""
 
     def __init__(self, queue: Queue, batch: Batch, table: Table) -> None:
         self._supplies, self._memory, self._gpu = queue.supplies, queue.memory, queue.supplies.gpu

@@ -13,10 +13,10 @@ from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.target import Target, Threads
 from weftgrad.runtime.program import Code
 
-# Exchanges go through shared memory, so a warp is only a convention. Two rounds of exchanges among
+# Shuffles go through shared memory, so a warp is only a convention. Two rounds of shuffles among
 # 16 join a whole task, and the radix sort, with its ballots among 32, is left out.
 WARP, MOST_THREADS = 16, 256
-SPARE_SHARED_BYTES = 4 * MOST_THREADS + 256  # For exchanges, and each array's padding.
+SPARE_SHARED_BYTES = 4 * MOST_THREADS + 256  # For warp shuffles, and each array's padding.
 CORES, CORES_OF_A_CPU = 32, 4  # Guesses, since WebGPU does not tell.
 
 
@@ -81,6 +81,8 @@ def too_large(kernel: str, nbytes: int, gpu: Gpu) -> DeviceError:
 
 @dataclass(frozen=True, eq=False)
 class Shader:
+    """A loaded kernel: its compute pipeline and binding layout."""
+
     name: str
     number: int
     bindings: bytes

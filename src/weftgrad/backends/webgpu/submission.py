@@ -28,6 +28,8 @@ def whole_words(nbytes: int) -> int:
 
 
 class Span(NamedTuple):
+    """A range of bytes in a WebGPU buffer."""
+
     buffer: Any
     start: int
     nbytes: int
@@ -104,6 +106,8 @@ def _uniform_form(buffers: int, numbers: int) -> str:
 
 
 class Submission:
+    """One command buffer, while it is being recorded."""
+
     def __init__(self, supplies: Supplies) -> None:
         self._supplies, self._gpu = supplies, supplies.gpu
         with self._gpu.using("starting a submission"):

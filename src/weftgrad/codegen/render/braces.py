@@ -29,7 +29,7 @@ def index_dtype(*sizes: Size) -> DType:
 
 
 def is_branch(node: Node) -> bool:
-    """What the whole warp must take part in cannot be left to the threads that need it."""
+    """Whether a rare `Where` may be a real branch: not if it holds a warp-wide operation."""
     if not (isinstance(node, Where) and node.rare):
         return False
     together = WarpShuffle | Ballot | MatrixMultiply | LoadMatrices
@@ -37,6 +37,11 @@ def is_branch(node: Node) -> bool:
 
 
 class Writer(ABC):
+    """The base of the C and WGSL renderers. It scalarises vectors, and reuses expressions.
+
+    A subclass says how to write one expression and one statement.
+    """
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.known: Available[Lanes] = Available()

@@ -1,4 +1,8 @@
-"""Other forms of a nest, which templates for cores and for threads both use."""
+"""Nest-to-nest transformations that CPU and GPU templates share.
+
+They recognise a transpose or a matrix product, split a long reduction into two stages, and turn a
+matrix-vector product into a reduction.
+"""
 
 from __future__ import annotations
 
@@ -61,6 +65,7 @@ def as_transposing(nest: Nest, target: Target) -> Nest | None:
 
 
 def crosses(load: Load, axes: Sequence[Axis]) -> bool:
+    """Whether the load is strided along the last axis and contiguous along another: transposed."""
     strided = axes[-1] in load.symbols and stride_of(load.offset, axes[-1]) not in (1, -1)
     return strided and any(is_contiguous(load, axis) for axis in axes[:-1])
 
@@ -92,7 +97,7 @@ def in_chunks(fold: Fold, most: int, name: str) -> tuple[Axes, Fold]:
 
 
 def split_folds(nest: Nest, folds: Sequence[Fold], most: int, name: str) -> tuple[Nest, Nest]:
-    """A nest that folds chunks of at most `most` elements, and one that folds their results."""
+    """A two-stage reduction: one nest folds chunks of up to `most` elements, and one those."""
     is_row, firsts, seconds = nest.anchor is Anchor.ROW, [], {}
     for i, fold in enumerate(folds):
         chunks, part = in_chunks(fold, most, name)  # The same axes for each.
@@ -113,7 +118,8 @@ def split_folds(nest: Nest, folds: Sequence[Fold], most: int, name: str) -> tupl
 class Product:
     """out[batch, rows, column] = sum over depth of a[batch, rows, depth] * b[batch, depth, column]
 
-    In a convolution, rows are pixels, columns are output channels, and depth is a window.
+    In a convolution, rows are pixels, columns are output channels, and depth is a window: that
+    is im2col, done by index arithmetic and with no copy.
     """
 
     a: Expr  # Broadcast one element at a time.

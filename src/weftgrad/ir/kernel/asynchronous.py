@@ -1,4 +1,4 @@
-"""Kernel IR for work that goes on while threads do other things, as NVIDIA's GPUs have it.
+"""Kernel IR for NVIDIA's asynchronous instructions: `cp.async`, `mbarrier`, TMA and `wgmma`.
 
 Whatever a statement here starts must be awaited before anyone touches what it reads or writes.
 Offsets and strides count elements, which have 16 bits everywhere but in `AsyncCopy`.
@@ -60,18 +60,18 @@ class AwaitCopies(Statement):
 class LoadMatrices(Expr):
     """A warp reads four 8 x 8 matrices, at whose rows its lanes point.
 
-    Each four lanes get a row of each, or if `is_turned` a column, at two elements to a lane.
+    Each four lanes get a row of each, or if `is_transposed` a column, at two elements to a lane.
     """
 
     buffer: Buffer
     offset: Size
-    is_turned: bool
+    is_transposed: bool
 
     def infer(self) -> None:
         self.derive(dtype=self.buffer.dtype, shape=(8,))
 
 
-# ---- Hopper: roles, and the barriers between them ----
+# ---- Hopper: warp specialisation (roles), and the mbarriers between roles ----
 
 
 @ir_node
@@ -92,9 +92,9 @@ class Role(Statement):
 
 @ir_node
 class Roles(Statement):
-    """Ends a kernel: after a last barrier, its warpgroups are dealt out to the roles in order.
+    """Ends a kernel: after a last barrier, its warpgroups are assigned to the roles in order.
 
-    From then on they meet only at `barriers`: shared arrays of uint64, each with a count. A
+    From then on they synchronise only at `barriers`: shared arrays of uint64, each with a count. A
     barrier's phase ends once it has had that many arrivals, and all the bytes that they announced.
     """
 
@@ -136,7 +136,7 @@ class Await(Statement):
         self.derive(writes=frozenset(self.buffers))
 
 
-# ---- Hopper: bulk copies ----
+# ---- Hopper: bulk copies, by the copy engine (TMA) ----
 
 
 @ir_node
@@ -217,22 +217,22 @@ class StoreMatrices(Statement):
         self.derive(writes=frozenset({self.buffer}))
 
 
-# ---- Hopper: warpgroup products ----
+# ---- Hopper: warpgroup products (wgmma) ----
 
 
 @ir_node
 class Descriptor(Node):
-    """An operand in a tile. Its lines run along the sum, or if it `is_turned`, across it."""
+    """An operand in a tile. Its lines run along the sum, or if it `is_transposed`, across it."""
 
     tiles: Buffer
     offset: Size
-    is_turned: bool
+    is_transposed: bool
     panel: int  # From a line to its continuation, where the operand is wider than one.
     stride: int = 8 * LINE  # From eight lines to the next eight.
 
     def advance(self, depth: Any) -> Any:
         """How far from `offset` the operand is at this depth of the sum."""
-        if self.is_turned:
+        if self.is_transposed:
             return depth // 8 * self.stride + depth % 8 * LINE
         return depth // LINE * self.panel + depth % LINE
 

@@ -1,4 +1,4 @@
-"""Tracks which expressions already have a name while a kernel is written out as text."""
+"""Available expressions: common subexpression elimination while a kernel is written as text."""
 
 from __future__ import annotations
 

@@ -2,7 +2,7 @@
 
 Work is multiplied through loops and the launch grid. Estimates add up, and are symbolic where
 extents are. Where trips differ, they are taken to change evenly, as under a causal mask, or only in
-the last, as at a ragged edge. A branch on data counts as its dearest arm, and a `while` as one
+the last, as at a ragged edge. A branch on data counts as its costliest arm, and a `while` as one
 trip.
 """
 
@@ -61,6 +61,8 @@ from weftgrad.ir.node import Node, postorder, substitute
 
 @dataclass(frozen=True)
 class Cost:
+    """The work of one launch, for the counters and the profiler."""
+
     ops: Size = 0  # A multiply-add is two.
     moved: Size = 0  # Bytes loaded from and stored to global memory.
     touched: Size = 0  # The same, but at most each buffer's size.
@@ -72,7 +74,7 @@ class Cost:
         return Cost(self.ops * times, self.moved * times, self.touched * times)
 
     def at(self, values: Mapping[Any, int]) -> Cost:
-        """With numbers put for the variables."""
+        """With these values for the variables."""
         return Cost(*(max(0, evaluate(x, values)) for x in (self.ops, self.moved, self.touched)))
 
 

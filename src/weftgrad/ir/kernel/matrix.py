@@ -18,15 +18,19 @@ Layout = Callable[[Any, Any], tuple[Any, Any]]
 
 @dataclass(frozen=True)
 class Fragment:
+    """The part of a matrix that each lane holds in registers."""
+
     elements: int  # In each lane.
     layout: Layout
 
-    def turned(self) -> Fragment:
+    def transposed(self) -> Fragment:
         return Fragment(self.elements, lambda lane, e: self.layout(lane, e)[::-1])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MatrixInstruction:
+    """One tensor-core or matrix-unit instruction: its shape, dtype and fragment layouts."""
+
     name: str
     m: int
     n: int
@@ -85,7 +89,7 @@ CUDA_TF32 = MatrixInstruction(
 def _amd(
     name: str, shape: tuple[int, int, int], lanes: int, a: Fragment, c: Fragment
 ) -> tuple[MatrixInstruction, ...]:
-    return _for_halves(name, shape, lanes, a, a.turned(), c)
+    return _for_halves(name, shape, lanes, a, a.transposed(), c)
 
 
 # Lanes 16 to 31 must repeat what lanes 0 to 15 hold of A and B.
@@ -106,7 +110,7 @@ RDNA4 = _amd(
 _CDNA_QUADS = Fragment(4, lambda i, e: (i % 16, 4 * (i // 16) + e))
 _CDNA_SINGLES = Fragment(1, lambda i, e: (i % 16, i // 16))
 CDNA3 = (
-    *_amd("mfma", (16, 16, 16), 64, _CDNA_QUADS, _CDNA_QUADS.turned()),
+    *_amd("mfma", (16, 16, 16), 64, _CDNA_QUADS, _CDNA_QUADS.transposed()),
     *_amd(
         "mfma",
         (32, 32, 8),
@@ -115,7 +119,15 @@ CDNA3 = (
         Fragment(16, lambda i, e: (8 * (e // 4) + 4 * (i // 32) + e % 4, i % 32)),
     ),
     MatrixInstruction(
-        "mfma", 16, 16, 4, float32, 64, _CDNA_SINGLES, _CDNA_SINGLES.turned(), _CDNA_QUADS.turned()
+        "mfma",
+        16,
+        16,
+        4,
+        float32,
+        64,
+        _CDNA_SINGLES,
+        _CDNA_SINGLES.transposed(),
+        _CDNA_QUADS.transposed(),
     ),
 )
 
@@ -146,6 +158,6 @@ AMX = MatrixInstruction(
     float32,
     1,
     _AMX_COLUMN,
-    _AMX_COLUMN.turned(),
+    _AMX_COLUMN.transposed(),
     Fragment(256, lambda i, e: (e // 16, e % 16)),
 )

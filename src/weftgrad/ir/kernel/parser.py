@@ -77,7 +77,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "bitcast": Bitcast,
     "value": IndexValue.make,
     "shuffle": lambda a, b, *picks: Shuffle(a, b, picks),
-    "exchange": WarpShuffle,
+    "warp_shuffle": WarpShuffle,
     "mma": MatrixMultiply,
     "ballot": Ballot,
     **{kind: lambda *operands, kind=kind: Intrinsic(kind, operands) for kind in Special},

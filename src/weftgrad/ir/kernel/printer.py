@@ -222,7 +222,7 @@ class _Printer:
             case Shuffle(a, b, picks):
                 return call("shuffle", a, b, *picks)
             case WarpShuffle():
-                return call("exchange", *node.inputs)
+                return call("warp_shuffle", *node.inputs)
             case MatrixMultiply():
                 return call("mma", *node.fields)
             case Ballot(condition):

@@ -1,4 +1,4 @@
-"""Kernel IR for lifted machine code, on a CPU: addresses that are data, and calls.
+"""Kernel IR for lifted machine code, on a CPU: raw pointers, and indirect calls.
 
 Nothing here is checked, and the emulator does not run it. An address must not lead into a buffer
 that the same kernel also reads or writes by name.

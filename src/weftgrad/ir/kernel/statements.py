@@ -21,6 +21,8 @@ from weftgrad.ir.node import Node, Symbol, digest, ir_node
 
 
 class Space(StrEnum):
+    """Where a Buffer lives. On a CPU, the last two are both the running thread's scratch memory."""
+
     GLOBAL = auto()  # An argument of the kernel.
     SHARED = auto()  # Scratch that lives as long as one task.
     REGISTER = auto()  # A small array of one thread.
@@ -28,6 +30,11 @@ class Space(StrEnum):
 
 @ir_node
 class Buffer(Symbol):
+    """A flat array that a kernel names. It is a symbol, and holds no memory.
+
+    At run time a global one stands for part of a `DeviceBuffer`.
+    """
+
     name: str
     dtype: DType
     size: int  # In elements. For symbolic shapes, the most that can be needed.
@@ -88,7 +95,7 @@ class WarpShuffle(Expr):
 
     def infer(self) -> None:
         if common_shape(self.value, self.lane) or self.lane.dtype is not int32:
-            raise ShapeError("an exchange takes a scalar, and an int32 for the lane")
+            raise ShapeError("a warp shuffle takes a scalar, and an int32 for the lane")
         self.derive(dtype=self.value.dtype, shape=())
 
 
@@ -106,6 +113,8 @@ class Ballot(Expr):
 
 
 class Special(StrEnum):
+    """The operations of `Intrinsic`."""
+
     POPCOUNT = auto()  # Of a uint32. The others take float32.
     ROUGH_EXP2 = auto()  # Within 2 ulp, and 0 in place of a subnormal result.
     LARGER = auto()  # A NaN loses, and either zero may win.
@@ -158,6 +167,8 @@ class MatrixMultiply(Expr):
 
 
 class Statement(Node):
+    """A node with an effect. Statements run in the order of their Block."""
+
     def blocks(self) -> tuple[Block, ...]:
         return ()
 
@@ -286,6 +297,12 @@ class Switch(Statement):
 
 @ir_node
 class Kernel(Node):
+    """One launch's code: `body` runs for each point of `grid`, and within that, of `block`.
+
+    A task is what CUDA calls a block, and OpenCL a work-group. Each axis is a variable and its
+    extent. `printer.py` writes a kernel as text, and the emulator defines what it means.
+    """
+
     name: str
     buffers: tuple[Buffer, ...]  # The global ones are the arguments, in this order.
     variables: tuple[Var, ...]  # Integer arguments, which follow the buffers.

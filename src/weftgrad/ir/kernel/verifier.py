@@ -11,7 +11,7 @@
 6. An unconditional access is not provably outside its buffer.
 7. A shuffle picks lanes that exist, and a matrix instruction's operands fill their tiles.
 8. Roles end the kernel and take all its threads, and asynchronous statements have operands that the
-   hardware can. Whether they are awaited in time is for the emulator to find.
+   hardware accepts. Whether they are awaited in time is for the emulator to find.
 9. An image is accessed only by texel, and is either read or written.
 """
 

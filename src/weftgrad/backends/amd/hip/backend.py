@@ -16,6 +16,8 @@ from weftgrad.runtime.program import Code
 
 
 class HipBackend:
+    """The `Backend` of one AMD card, through HIP."""
+
     compilers = 1  # llvmlite has one lock for all of LLVM.
 
     def __init__(self, index: int) -> None:

@@ -23,7 +23,7 @@ class Handle:
 
 
 class Card:
-    """It is also the `RawMemory` of its device."""
+    """A HIP device. It is also the `RawMemory` of its back end."""
 
     def __init__(self, hip: Hip, index: int) -> None:
         self.hip, self._index, self.name = hip, index, f"AMD:{index}" if index else "AMD"

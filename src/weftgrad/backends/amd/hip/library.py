@@ -81,6 +81,8 @@ class HipError(DeviceError):
 
 
 class Hip:
+    """The loaded HIP library. A call that fails raises a HipError."""
+
     def __init__(self, library: Any) -> None:
         self._process = os.getpid()
         newer, older = LAYOUTS

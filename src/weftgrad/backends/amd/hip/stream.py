@@ -29,6 +29,8 @@ class Function:
 
 
 class Stream:
+    """The `Queues` of one card."""
+
     has_copy_queue, holds_the_host = True, False
 
     def __init__(self, card: Card) -> None:
@@ -50,6 +52,8 @@ class Stream:
 
 
 class Calls:
+    """The `Link` of a batch: a list of HIP calls."""
+
     def __init__(self, stream: Stream, batch: Batch, table: Table) -> None:
         self._card = card = stream.card
         self._calls: list[tuple[Callable[..., None], list[Word]]] = []  # Each with its arguments.

@@ -40,6 +40,8 @@ class Slot(Field):
 
 @dataclass(frozen=True, slots=True)
 class Layout:
+    """One encoding: the bits that identify it, and the fields of its opcode and operands."""
+
     name: str  # The format, and after a "+" its variant.
     size: int  # In bytes, without a literal.
     mask: int

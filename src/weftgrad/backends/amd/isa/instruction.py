@@ -40,6 +40,8 @@ class Operand:
 
 @dataclass(frozen=True, slots=True)
 class Instruction:
+    """One decoded instruction: its mnemonic, operands and modifiers."""
+
     offset: int
     data: bytes
     name: str  # LLVM's mnemonic, without _e32, _e64, _dpp or _sdwa.

@@ -32,6 +32,8 @@ class Parameter:
 
 @dataclass(frozen=True)
 class KernelInfo:
+    """One kernel's descriptor and metadata."""
+
     program: Program
     image: Image
     lds_bytes: int

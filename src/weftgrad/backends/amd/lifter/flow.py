@@ -1,4 +1,4 @@
-"""Takes machine code and where it starts, and gives the blocks that can be reached from there."""
+"""Takes machine code and where it starts, and gives its control-flow graph."""
 
 from __future__ import annotations
 
@@ -34,12 +34,16 @@ class Program:
 
 @dataclass(frozen=True)
 class Block:
+    """A basic block."""
+
     instructions: list[Instruction]
     successors: tuple[int, ...]  # But for computed ones.
 
 
 @dataclass(frozen=True)
 class Graph:
+    """The control-flow graph of the reachable blocks."""
+
     blocks: dict[int, Block]  # By their offset, with the entry first.
     computed: list[int]  # Where a computed jump may land.
 

@@ -45,6 +45,8 @@ class _Written:
 
 
 class Registers:
+    """Symbolic execution of one basic block: the expression that each register holds."""
+
     def __init__(self, builder: Builder, wave: int) -> None:
         self.b, self.wave, self.mask_dtype = builder, wave, UNSIGNED[wave]
         self._width = builder.target.lanes(uint32)

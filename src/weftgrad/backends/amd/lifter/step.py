@@ -70,6 +70,8 @@ class Lifting:
 
 
 class Step:
+    """One instruction being lifted. Its meaning reads operands and writes results through this."""
+
     def __init__(self, instruction: Instruction, lifting: Lifting) -> None:
         self.instruction, self.lifting = instruction, lifting
         self.registers, self.b = lifting.registers, lifting.registers.b

@@ -149,7 +149,7 @@ def _float_to_integer(x: str, source: DType, target: DType) -> str:
     return text
 
 
-# ---- Values as bits. Wide accesses, exchanges and matrix instructions work on 32-bit words. ----
+# ---- Values as bits. Wide accesses, shuffles and matrix instructions work on 32-bit words. ----
 
 
 def to_bits(x: str, dtype: DType) -> str:

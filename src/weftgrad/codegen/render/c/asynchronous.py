@@ -29,6 +29,8 @@ from weftgrad.ir.kernel.statements import Buffer, Local, Statement
 
 
 class Asynchronous(Expressions):
+    """The C renderer's second layer: the statements of `ir/kernel/asynchronous.py`."""
+
     def __init__(self, dialect: Dialect) -> None:
         super().__init__(dialect)
         self.arrays: dict[Local, str] = {}  # The locals that products take, which are C arrays.
@@ -93,7 +95,7 @@ class Asynchronous(Expressions):
                     self.call("init_barrier", self.address(barriers, index), count)
         self.call("fence_for_engines")
         self.call("barrier")
-        warp, first = self.define("u32", f"exchange(thread_index() / {WARP}, 0)", "warp"), 0
+        warp, first = self.define("u32", f"warp_shuffle(thread_index() / {WARP}, 0)", "warp"), 0
         for number, role in enumerate(roles.body, 1):
             end = first + role.warpgroups * WARPGROUP // WARP
             test = "" if number == len(roles.body) else f"if ({warp} < {end})"

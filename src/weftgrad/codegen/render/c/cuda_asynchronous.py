@@ -5,7 +5,7 @@ from __future__ import annotations
 from weftgrad.ir.dtype import float16
 from weftgrad.ir.kernel.asynchronous import Descriptor, GroupMultiply
 
-# A card that lacks one of them minds only if it is called.
+# On a card that lacks one of them, only a call of it is an error.
 PRELUDE = r"""
 struct alignas(64) TensorMap { u64 opaque[16]; };
 INLINE u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
@@ -20,7 +20,7 @@ template <int pending> INLINE void await_copies() {
 #define LDMATRIX(name, how) INLINE uint4 name(const void* p) { uint4 x; \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
     : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "r"(shared_address(p)) : "memory"); return x; }
-LDMATRIX(ldmatrix, "") LDMATRIX(ldmatrix_turned, ".trans")
+LDMATRIX(ldmatrix, "") LDMATRIX(ldmatrix_transposed, ".trans")
 INLINE void stmatrix(void* p, u32 a, u32 b, u32 c, u32 d) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
     :: "r"(shared_address(p)), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
@@ -113,15 +113,15 @@ def wgmma(product: GroupMultiply) -> tuple[str, str]:
     else:
         a_type, inputs = "const u32*", [f'"r"(a[{i}])' for i in range(4)]
         a_operand = registers(count, 4)
-    turned = [str(int(x.is_turned)) for x in (a, product.b) if isinstance(x, Descriptor)]
-    name, b = f"wgmma_n{n}_{kind}_t{''.join(turned)}", count + len(inputs)
+    transposed = [str(int(x.is_transposed)) for x in (a, product.b) if isinstance(x, Descriptor)]
+    name, b = f"wgmma_n{n}_{kind}_t{''.join(transposed)}", count + len(inputs)
     outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
     return name, (
         f"#ifndef has_{name}\n#define has_{name}\n"
         f"INLINE void {name}(f32* d, {a_type} a, u64 b, i32 adds) {{\n"
         f'  asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{b + 1}, 0;"\n'
         f'    " wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{kind}.{kind}"\n'
-        f'    " {registers(0, count)}, {a_operand}, %{b}, p, 1, 1, {", ".join(turned)}; }}"\n'
+        f'    " {registers(0, count)}, {a_operand}, %{b}, p, 1, 1, {", ".join(transposed)}; }}"\n'
         f'    : {outputs}\n    : {", ".join(inputs)}, "l"(b), "r"(adds));\n'
         "}\n#endif\n"
     )

@@ -6,7 +6,7 @@ A kernel's body is plain C over the names that a dialect's prelude defines:
 - `as_f32`, `as_u32`, `as_f64` and `as_u64`, which keep the bits, `from_half` and `to_half`;
 - `to_float16_pair` and `to_bfloat16_pair`, which round two floats into one word;
 - `ballot`, and a function for each `Special`;
-- `task_index`, `thread_index`, `shared_memory`, `barrier`, and `exchange` of a 32-bit word;
+- `task_index`, `thread_index`, `shared_memory`, `barrier`, and `warp_shuffle` of a 32-bit word;
 - `atomic_add` and the like, and `compare_and_swap`;
 - a function for each matrix instruction, which takes accumulators and then words of A and B;
 - the maths library, overloaded for both widths.
@@ -26,6 +26,8 @@ from weftgrad.ir.kernel.statements import Space
 
 @dataclass(frozen=True)
 class Dialect:
+    """One language of the C family, as data for the renderer."""
+
     prelude: str
     heading: str  # Of a kernel, with the fields `name`, `threads` and `parameters`.
     qualifiers: Mapping[Space, str]  # What comes before the type that a pointer points to.
@@ -62,7 +64,7 @@ INLINE u32 thread_index() { return threadIdx.x; }
 extern __shared__ __align__(16) u8 dynamic_shared[];
 INLINE u8* shared_memory() { return dynamic_shared; }
 INLINE void barrier() { __syncthreads(); }
-INLINE u32 exchange(u32 x, i32 lane) { return __shfl_sync(0xffffffffu, x, lane); }
+INLINE u32 warp_shuffle(u32 x, i32 lane) { return __shfl_sync(0xffffffffu, x, lane); }
 template <class T> INLINE void atomic_add(T* p, T x) { atomicAdd(p, x); }
 template <class T> INLINE void atomic_max(T* p, T x) { atomicMax(p, x); }
 template <class T> INLINE void atomic_min(T* p, T x) { atomicMin(p, x); }
@@ -74,7 +76,7 @@ template <class T> INLINE T compare_and_swap(T* p, T old, T x) { return atomicCA
 
 
 def _mma_sync(instruction: MatrixInstruction) -> str:
-    """The instruction as a function. A card that lacks it minds only if it is called."""
+    """The instruction as a function. On a card that lacks it, only a call is an error."""
     size = instruction.dtype.itemsize
     a = [f"a{i}" for i in range(instruction.a.elements * size // 4)]
     b = [f"b{i}" for i in range(instruction.b.elements * size // 4)]

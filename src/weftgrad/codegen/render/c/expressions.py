@@ -71,10 +71,12 @@ def _magnitude(x: Size) -> int:
 
 
 class Expressions(Writer):
+    """The C renderer's first layer: values, indices and loads."""
+
     def __init__(self, dialect: Dialect) -> None:
         super().__init__()
         self.dialect = dialect
-        self.depth: dict[Node, int] = {}  # How far in each variable's loop is.
+        self.depth: dict[Node, int] = {}  # The nesting depth of each loop variable.
 
     # ---- Text ----
 
@@ -147,14 +149,14 @@ class Expressions(Writer):
                 return self.load(node)
             case WarpShuffle(x, lane):
                 source, words = self.scalar(lane), to_words(self.value(x), x.dtype)
-                words = [self.define("u32", f"exchange({word}, {source})") for word in words]
+                words = [self.define("u32", f"warp_shuffle({word}, {source})") for word in words]
                 return self.define_lanes(x.dtype, from_words(words, x.dtype)[:1])
             case Ballot(condition):
                 return [self.define("u32", f"ballot({self.scalar(condition)})")]
             case Intrinsic(kind):
                 return self.each_lane(node, lambda *names: f"{kind}({', '.join(names)})")
-            case LoadMatrices(buffer, offset, is_turned):
-                call = f"ldmatrix{'_turned' * is_turned}(&{self.element(buffer, offset)})"
+            case LoadMatrices(buffer, offset, is_transposed):
+                call = f"ldmatrix{'_transposed' * is_transposed}(&{self.element(buffer, offset)})"
                 wide = self.define("uint4", call)
                 return self.define_lanes(
                     node.dtype, from_words([f"{wide}.{f}" for f in "xyzw"], node.dtype)

@@ -58,6 +58,8 @@ def render(kernel: Kernel, dialect: Dialect) -> str:
 
 
 class Renderer(Asynchronous):
+    """Writes one kernel as a C function: its parameters, statements and control flow."""
+
     def __init__(self, dialect: Dialect, unrolled: set[Node]) -> None:
         super().__init__(dialect)
         self.unrolled = unrolled
@@ -71,9 +73,9 @@ class Renderer(Asynchronous):
         name, threads = entry_of(kernel), str(block_size(kernel))
         if roles_of(kernel):
             threads += ", 1"  # One task to a core, which fixes the registers that the roles share.
-            # After an exchange, the compiler knows that a whole warp has the same addresses.
+            # After a warp shuffle, the compiler knows that a whole warp has the same addresses.
             (warp, _), _ = kernel.block
-            self.bind(warp, f"exchange({self.index(warp)}, 0)")
+            self.bind(warp, f"warp_shuffle({self.index(warp)}, 0)")
         self.block(kernel.body)
         heading = self.dialect.heading.format(name=name, threads=threads, parameters=parameters)
         return "\n".join([*self.helpers.values(), f"{heading} {{", *self.lines, "}", ""])
@@ -193,7 +195,7 @@ class Renderer(Asynchronous):
             self.swap_until_done(atomic, x, f"compare_and_swap({as_bits}", to_bits(place, dtype))
 
     def swap_until_done(self, atomic: Atomic, x: str, swap: str, guess: str) -> None:
-        """`swap` is a call up to its address. Bits are compared, since no NaN equals itself."""
+        """A compare-and-swap loop, on bits since NaN != NaN. `swap` is a call up to its address."""
         op, dtype = atomic.op, atomic.buffer.dtype
         bits = type_of(UNSIGNED[dtype.bitsize])
         seen = self.define(bits, guess)
@@ -210,7 +212,7 @@ class Renderer(Asynchronous):
         self.known.overwrite(loop.writes)
         if loop.var in self.unrolled and isinstance(loop.stop - loop.start, int):
             self.write("#pragma unroll")
-        elif self.arrays:  # Around products, a trip is long as it is, and registers are short.
+        elif self.arrays:  # A loop around wgmma is long already, and short of registers.
             self.write("#pragma unroll 1")
         with self.braces(f"for ({kind} {name} = {start}; {name} < {stop}; {name}++)"):
             self.symbols[loop.var], self.depth[loop.var] = [name], self.indent

@@ -3,7 +3,7 @@
 It is launched over one axis, with a work-group for each task. Its parameters are the buffers, of
 which an Image is an `image2d_t`, and then the variables as `long`. Shared memory is static.
 
-OpenCL 1.2 has no subgroups. A warp is only a run of threads, whose exchanges go through shared
+OpenCL 1.2 has no subgroups. A warp is only a run of threads, whose warp shuffles go through shared
 memory between two barriers. So the whole task must reach them, as it does in every template.
 """
 
@@ -64,9 +64,9 @@ _SAMPLER = """\
 __constant sampler_t nearest = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP | CLK_FILTER_NEAREST;
 """
 _WARPS = """\
-#define exchange(x, lane) exchange_in(slots, x, lane)
+#define warp_shuffle(x, lane) warp_shuffle_in(slots, x, lane)
 #define ballot(x) ballot_in(slots, x)
-static u32 exchange_in(__local u32* slots, u32 x, i32 lane) {
+static u32 warp_shuffle_in(__local u32* slots, u32 x, i32 lane) {
   slots[thread_index()] = x;
   barrier(CLK_LOCAL_MEM_FENCE);
   x = slots[thread_index() / WARP * WARP + lane];
@@ -116,6 +116,8 @@ def _has_warps(kernel: Kernel) -> bool:
 
 
 class OpenCL(Renderer):
+    """The C renderer with OpenCL's static shared memory, images, barriers and atomics."""
+
     def __init__(self, kernel: Kernel, target: Target, offsets: bool) -> None:
         super().__init__(OPENCL, register_indices(kernel))
         self.kernel, self.has_offsets = kernel, offsets

@@ -45,6 +45,8 @@ def vector_type(dtype: DType, lanes: int) -> str:
 
 
 class Vectors(OpenCL):
+    """The OpenCL renderer with vector types, such as `float8`, in place of scalarised lanes."""
+
     def __init__(self, kernel: Kernel, target: Target, spills: bool) -> None:
         super().__init__(kernel, target, offsets=True)
         self.spills = spills

@@ -93,6 +93,8 @@ def _check_limits(kernel: Kernel, target: Target) -> None:
 
 
 class _Renderer(Accesses):
+    """Writes one kernel, with AMD's intrinsics for ids, barriers, shuffles and matrices."""
+
     narrows_scalars = True  # A GPU takes several instructions for each operation on 64 bits.
 
     def __init__(self, target: Target, unrolled: set[Node]) -> None:
@@ -145,7 +147,7 @@ class _Renderer(Accesses):
 
     def barrier(self, barrier: Barrier) -> None:
         """The instruction only waits for threads. The fences wait for their memory accesses."""
-        only = ', !mmra !{!"amdgpu-synchronize-as", !"local"}'  # Global loads stay on their way.
+        only = ', !mmra !{!"amdgpu-synchronize-as", !"local"}'  # Global loads stay in flight.
         if any(buffer.space is Space.GLOBAL for buffer in barrier.buffers):
             only = ""
         self.f.do(f'fence syncscope("workgroup") release{only}')
@@ -175,7 +177,7 @@ class _Renderer(Accesses):
             case Negative() if node.shape:
                 return self.vector_of([value(condition_at(node, i)) for i in range(lanes_of(node))])
             case WarpShuffle(x, lane):
-                return self.exchange(value(x), x.dtype.bitsize, value(lane))
+                return self.warp_shuffle(value(x), x.dtype.bitsize, value(lane))
             case Ballot(condition):
                 if self.warp != 32:
                     raise CompilerError(f"a ballot has 32 bits, and a wave {self.warp} threads")
@@ -199,7 +201,7 @@ class _Renderer(Accesses):
             return self.call("float", 0, "exp2.f32", x)
         return self.vector_of([self.rough_exp2(self.f.shuffle(x, x, (i,))) for i in range(x.lanes)])
 
-    def exchange(self, x: Value, width: int, lane: Value) -> Value:
+    def warp_shuffle(self, x: Value, width: int, lane: Value) -> Value:
         """A permutation moves words, and names each lane by a byte's address."""
         f, address = self.f, self.f.binary("shl", lane, 2)
 

@@ -40,6 +40,8 @@ def condition_at(condition: Expr, lane: int) -> Expr:
 
 
 class Accesses(Renderer):
+    """The LLVM renderer with a GPU's address spaces and wide, aligned accesses."""
+
     def vector_of(self, scalars: Sequence[Value]) -> Value:
         element, lanes = scalars[0].element, len(scalars)
         vector = Value(element, lanes, "poison")
@@ -70,7 +72,7 @@ class Accesses(Renderer):
         return [(numbers[run], offsets[run.start], masks[run.start]) for run in found]
 
     def load(self, node: Load) -> Value:
-        """Masked lanes read the buffer's start. Without branches, all loads are on their way."""
+        """Masked lanes read the buffer's start. With no branches, all loads can be in flight."""
         f, buffer, element = self.f, node.buffer, stored_as(node.dtype)
         scalars: list[Value] = []
         for run, offset, mask in self.runs(node, lanes_of(node)):

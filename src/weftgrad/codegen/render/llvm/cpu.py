@@ -92,6 +92,8 @@ class _Edge:
 
 
 class Renderer(Expressions):
+    """Writes one kernel's statements as basic blocks in SSA form. The AMD renderer extends it."""
+
     def __init__(self, f: Function) -> None:
         super().__init__(f)
         self.loops: list[tuple[str, list[Local], list[_Edge]]] = []  # Exit, locals, ways out.
@@ -198,7 +200,7 @@ class Renderer(Expressions):
         if name := atomic_names(dtype).get(op):
             f.define(x.element, 0, f"atomicrmw {name} {pointer}, {x} {order}{facts}")
             return
-        # The rest try until no other thread has come between. Bits are compared, because of NaN.
+        # The rest take a compare-and-swap loop. Bits are compared, because of NaN.
         bits, before, top, after = f"i{dtype.bitsize}", f.label, f.fresh("try"), f.fresh("after")
         first = f.define(bits, 0, f"load atomic {bits}, {pointer} {order}, align {dtype.itemsize}")
         f.do(f"br label %{top}")
@@ -248,7 +250,7 @@ class Renderer(Expressions):
         return ""
 
     def loop(self, loop: Loop | While) -> None:
-        """Tests at the bottom, so that a trip takes one branch, and first only if it has to."""
+        """A rotated loop: one test before it and one at the bottom, so a trip takes one branch."""
         f, changed = self.f, self.changed_by(loop)
         top, after = f.fresh("loop"), f.fresh("after")
         exits: list[_Edge] = []

@@ -69,13 +69,15 @@ def stored_as(dtype: DType) -> str:
 
 
 class Expressions:
+    """The LLVM renderers' first layer: values, indices and loads."""
+
     narrows_scalars = False  # Whether scalar indices too are 32 bits wide where they can be.
 
     def __init__(self, function: Function) -> None:
         self.f = function
         self.known: Available[Value] = Available()
         self.symbols: dict[Node, Value] = {}  # Buffers, variables, and what each local now holds.
-        self.depth: dict[Node, int] = {}  # How far in each variable's loop is.
+        self.depth: dict[Node, int] = {}  # The nesting depth of each loop variable.
 
     def value(self, root: Node | int) -> Value:
         if isinstance(root, int):

@@ -64,6 +64,8 @@ def integers(values: list[int] | tuple[int, ...], element: str = "i32") -> Value
 
 
 class Function:
+    """A minimal IR builder: each method appends instructions, and gives the resulting Value."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.label = "entry"
@@ -86,7 +88,7 @@ class Function:
         return value
 
     def spread(self, x: Value, lanes: int) -> Value:
-        """`x` in every lane, unless it is a vector already."""
+        """A splat: `x` in every lane, unless it is a vector already."""
         if x.lanes or not lanes:
             return x
         if not x.name.startswith("%"):
@@ -145,6 +147,8 @@ class Function:
 
 
 class CpuFunction(Function):
+    """A Function that works around a bug in LLVM's x86 instruction selection."""
+
     def select(self, condition: Value, yes: Value, no: Value) -> Value:
         """A fence hides from LLVM that one arm is part of the other.
 

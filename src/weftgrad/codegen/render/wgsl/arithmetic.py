@@ -148,7 +148,7 @@ def _short(dtype: DType) -> str:
     return f"{dtype.kind[0]}{dtype.bitsize}"
 
 
-# ---- Values as words, which is how memory and exchanges have them ----
+# ---- Values as words, which is how memory and warp shuffles have them ----
 
 
 def to_words(x: str, dtype: DType) -> list[str]:

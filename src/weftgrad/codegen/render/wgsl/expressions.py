@@ -40,6 +40,8 @@ from weftgrad.ir.kernel.statements import (
 
 
 class Expressions(Writer):
+    """The WGSL renderer's first layer: values and loads."""
+
     def __init__(self, warp: int) -> None:
         super().__init__()
         self.warp = warp
@@ -102,7 +104,7 @@ class Expressions(Writer):
                 return [self.load(buffer, at_lane(offset, i), masks[i]) for i in lanes]
             case WarpShuffle(x, lane):
                 source = f"thread - thread % {self.warp}u + {self.scalar(lane)}"
-                words = [self.exchange(w, source) for w in to_words(self.scalar(x), x.dtype)]
+                words = [self.warp_shuffle(w, source) for w in to_words(self.scalar(x), x.dtype)]
                 return [self.define(from_words(words, x.dtype))]
             case Intrinsic(kind):
                 return self.each_lane(node, lambda *names: f"{kind}({', '.join(names)})")
@@ -119,7 +121,7 @@ class Expressions(Writer):
                 self.write(f"{result} = select({result}, {x}, {condition});")
         return results
 
-    def exchange(self, word: str, source: str) -> str:
+    def warp_shuffle(self, word: str, source: str) -> str:
         """Through memory, so all threads of the task must come here, and not only one warp."""
         self.write(f"exchanged[thread] = {word};")
         self.write("workgroupBarrier();")

@@ -19,7 +19,7 @@ from weftgrad.codegen.render.wgsl.arithmetic import cast, literal, operation, to
 from weftgrad.codegen.render.wgsl.expressions import Expressions
 from weftgrad.codegen.render.wgsl.indices import computed
 from weftgrad.codegen.render.wgsl.library import needed_by
-from weftgrad.codegen.render.wgsl.uniformity import check_exchanges
+from weftgrad.codegen.render.wgsl.uniformity import check_warp_shuffles
 from weftgrad.errors import CompilerError, DeviceError
 from weftgrad.ir.coordinates import unflatten
 from weftgrad.ir.dtype import int64, uint32
@@ -46,24 +46,26 @@ from weftgrad.ir.node import find
 _ATOMICS = {Op.ADD: "Add", Op.AND: "And", Op.OR: "Or", Op.XOR: "Xor"}
 _UNSIGNED_ATOMICS = _ATOMICS | {Op.MAX: "Max", Op.MIN: "Min"}
 _WIDEST_VECTOR = 16  # Threads that lavapipe runs as one.
-# Once a thread's turns are used up, every loop ends after one. So does this, which should take two.
+# Past the driver's cap, every loop ends after one trip. So does this, which should take two.
 _LAST_LOOP = """\
-  var turns = launch.zero;
-  while (turns < 2u) { turns++; }
-  if (turns < 2u && cut_short == 0u) { cut_short = launch.kernel; }"""
+  var trips = launch.zero;
+  while (trips < 2u) { trips++; }
+  if (trips < 2u && cut_short == 0u) { cut_short = launch.kernel; }"""
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """What an adapter has, as far as the shader's text depends on it."""
+
     warp: int
     has_int64: bool
     has_float64: bool
-    caps_loops: bool  # The driver gives each thread only so many turns, and tells nobody.
+    caps_loops: bool  # The driver gives each thread only so many loop trips, silently.
 
 
 def render(kernel: Kernel, bindings: Sequence[int], dialect: Dialect) -> str:
     """`bindings` has each argument's, counted from 0. Several that are only read may share one."""
-    check_exchanges(kernel)
+    check_warp_shuffles(kernel)
     renderer, threads = _Renderer(dialect.warp), block_size(kernel)
     if dialect.caps_loops and threads % _WIDEST_VECTOR:
         # That driver fills its last vector with threads that read zeros, and loops for them too.
@@ -90,6 +92,8 @@ def render(kernel: Kernel, bindings: Sequence[int], dialect: Dialect) -> str:
 
 
 class _Renderer(Expressions):
+    """Writes one kernel as a shader: its bindings, statements and control flow."""
+
     is_idle = ""  # A condition for threads that must leave any loop at once.
 
     def declare(self, kernel: Kernel, bindings: Sequence[int]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Checks that all threads of a task come to each exchange, since in WGSL one takes barriers.
+"""Uniformity analysis: all threads of a task must reach a warp shuffle, as it uses barriers.
 
 Kernel IR asks that only of a warp, and a barrier that some threads miss has no defined meaning.
 """
@@ -22,7 +22,7 @@ from weftgrad.ir.kernel.statements import (
 from weftgrad.ir.node import Node, find
 
 
-def check_exchanges(kernel: Kernel) -> None:
+def check_warp_shuffles(kernel: Kernel) -> None:
     varying: set[Node] = {var for var, _ in kernel.block}
     varying |= {buffer for buffer in kernel.buffers if buffer.space is Space.REGISTER}
 
@@ -34,7 +34,7 @@ def check_exchanges(kernel: Kernel) -> None:
             bool(find(Break, x)) if diverges(x) else any(map(some_leave, x.blocks())) for x in block
         )
 
-    def parting(block: Block) -> Iterator[Statement]:
+    def divergent(block: Block) -> Iterator[Statement]:
         """The outermost statements in which threads may go different ways, or get other values."""
         for statement in block:
             repeats = isinstance(statement, Loop | While)
@@ -42,10 +42,12 @@ def check_exchanges(kernel: Kernel) -> None:
                 yield statement
             else:
                 for inner in statement.blocks():
-                    yield from parting(inner)
+                    yield from divergent(inner)
 
     # Until nothing is added, since a loop carries values back to earlier statements.
-    while more := {x for s in parting(kernel.body) for x in s.writes if type(x) is Local} - varying:
+    while (
+        more := {x for s in divergent(kernel.body) for x in s.writes if type(x) is Local} - varying
+    ):
         varying |= more
-    if any(find(WarpShuffle, *block) for s in parting(kernel.body) for block in s.blocks()):
-        raise CompilerError(f"only some threads of {kernel.name} may come to an exchange")
+    if any(find(WarpShuffle, *block) for s in divergent(kernel.body) for block in s.blocks()):
+        raise CompilerError(f"only some threads of {kernel.name} may come to a warp shuffle")

@@ -1,8 +1,20 @@
-"""The attention templates, forward and backward, after FlashAttention (Dao and others, 2022).
+"""FlashAttention (Dao and others, 2022), forward and backward: memory is linear in the length.
 
-They go through the scores one block of queries by one block of keys at a time, so that memory is
-linear in the sequence's length. A block is held turned, with a key to a row and a query to a lane.
-The softmax then needs no work across lanes, and keys and values are never transposed.
+    # before
+    out = softmax(q @ k.T * scale + bias) @ v
+    # after, for each of this task's blocks of queries: an online softmax
+    row_max, row_sum, sums = -inf, 0, 0
+    for each block of keys:
+        scores = k[block] @ (q * scale).T + bias
+        new_max = max(row_max, scores); rescale = exp(row_max - new_max); row_max = new_max
+        weights = exp(scores - row_max)
+        row_sum = row_sum * rescale + sum(weights)
+        sums = sums * rescale + v[block].T @ weights
+    out[queries] = (sums / row_sum).T
+
+Scores are stored transposed, keys by queries, so each query has a lane. The softmax then needs no
+work across lanes, and keys and values are never transposed in memory. The backward pass recomputes
+the weights from the saved `row_max` and `row_sum`.
 """
 
 from __future__ import annotations
@@ -45,6 +57,11 @@ def _block_size(axis: Axis) -> int:
 
 
 class _Attention:
+    """Writes one kernel. `ir/attention.py` names the axes g, i, j, d and e.
+
+    A block has `queries` by `keys` scores. `depth` and `width` are d and e, padded to vectors.
+    """
+
     def __init__(self, nest: Nest, target: Target) -> None:
         self.nest, self.b = nest, Builder(nest.name, target)
         self.attend = find(Attend, nest)[0]
@@ -56,7 +73,7 @@ class _Attention:
         pairs = points((*nest.axes, self.g, self.i, self.j))
         self.tasks = task_count(target, pairs * (self.depth + self.width))
 
-        self.q, self.q_turned = (
+        self.q, self.q_transposed = (
             self.tile(self.queries, self.depth),
             self.tile(self.depth, self.queries),
         )
@@ -79,16 +96,16 @@ class _Attention:
 
     def read_queries(self, place: Place, first: Size) -> None:
         self.q.read(self.operand("q", place) * self.attend.scale, self.i, first, self.d)
-        self.q_turned.transpose(self.q.at)
+        self.q_transposed.transpose(self.q.at)
 
     @contextmanager
     def key_blocks(self, place: Place, first: Size) -> Iterator[tuple[Size, Size]]:
-        """A loop that reads keys and finds their scores. Gives the first, and how many count."""
+        """A loop that packs keys and computes scores. Gives the first key, and how many count."""
         seen = minimum(self.j.extent, first + self.queries) if self.attend.causal else self.j.extent
         with self.b.loop(0, ceil_div(seen, self.keys), "keys") as block:
             start = block * self.keys
             self.k.read(self.operand("k", place), self.j, start, self.d)
-            self.scores.multiply(self.k.at, self.q_turned, self.d.extent)
+            self.scores.multiply(self.k.at, self.q_transposed, self.d.extent)
             yield start, minimum(self.keys, seen - start)
 
     def score(self, place: Place, first: Size, start: Size, key: Size, lanes: Size) -> Expr:
@@ -104,7 +121,7 @@ class _Attention:
     # ---- Forward ----
 
     def forward(self) -> None:
-        """Keeps each query's row_max score so far, and rescales its sums when the row_max rises."""
+        """Online softmax: each query's sums are rescaled whenever its running maximum rises."""
         b, scores = self.b, self.scores
         row_maxes, row_sums, rescale = (self.tile(1, self.queries) for _ in range(3))
         sums, output = self.tile(self.width, self.queries), self.tile(self.queries, self.width)
@@ -122,7 +139,7 @@ class _Attention:
                     with b.loop(0, count, "key") as key:
                         score = b.local(self.score(place, first, start, key, lanes), hint="score")
                         scores.put(key, lanes, score)
-                        # A NaN is passed over here, and reaches the row_sum by its own weight.
+                        # The maximum skips a NaN, which still reaches the sum as a NaN weight.
                         b.assign(row_max, (row_max < score).where(score, row_max))
                     shift = b.local(finite_max(row_max), hint="shift")
                     rescale.put(0, lanes, (row_maxes.at(0, lanes) - shift).apply(Op.EXP))
@@ -136,7 +153,10 @@ class _Attention:
                 if Part.OUTPUT in self.stores:
                     self.v.read(self.operand("v", place), self.j, start, self.e)
                     sums.multiply(
-                        self.v.turned, scores, count, lambda e, i: sums.at(e, i) * rescale.at(0, i)
+                        self.v.transposed,
+                        scores,
+                        count,
+                        lambda e, i: sums.at(e, i) * rescale.at(0, i),
                     )
 
             with row_sums.vectors() as lanes:  # A query that sees no key gives zeros.
@@ -169,38 +189,41 @@ class _Attention:
                     tile.write(*self.store(part, place), self.j, 0, columns)
 
     def backward_block(self, place: Place, first: Size, dk: Tile, dv: Tile) -> None:
-        """With weights p, a score's gradient is p * (upstream . v - delta)."""
+        """The scores' gradient is ds = weights * (upstream . v - delta)."""
         b, weights = self.b, self.scores
-        upstream, turned = self.tile(self.queries, self.width), self.tile(self.width, self.queries)
-        slopes, dq = self.tile(self.keys, self.queries), self.tile(self.depth, self.queries)
+        upstream, upstream_transposed = (
+            self.tile(self.queries, self.width),
+            self.tile(self.width, self.queries),
+        )
+        ds, dq = self.tile(self.keys, self.queries), self.tile(self.depth, self.queries)
         queries = minimum(self.queries, self.i.extent - first)
 
         self.read_queries(place, first)
         upstream.read(self.operand("upstream", place), self.i, first, self.e)
-        turned.transpose(upstream.at)
+        upstream_transposed.transpose(upstream.at)
         dq.fill(0)
         with self.key_blocks(place, first) as (start, count):
             self.v.read(self.operand("v", place), self.j, start, self.e)
-            slopes.multiply(self.v.at, turned, self.e.extent)
+            ds.multiply(self.v.at, upstream_transposed, self.e.extent)
             with weights.vectors() as lanes:
                 row_max, row_sum, delta = (
                     b.local(self.per_query(self.operand(name, place), first, lanes), hint=name)
                     for name in ("row_max", "row_sum", "delta")
                 )
-                share = b.local(1 / row_sum, hint="share")
+                inverse_sum = b.local(1 / row_sum, hint="inverse_sum")
                 with b.loop(0, count, "key") as key:
                     score = self.score(place, first, start, key, lanes)
-                    weight = b.local((score - row_max).apply(Op.EXP) * share, hint="weight")
+                    weight = b.local((score - row_max).apply(Op.EXP) * inverse_sum, hint="weight")
                     weights.put(key, lanes, weight)
-                    slopes.put(key, lanes, weight * (slopes.at(key, lanes) - delta))
+                    ds.put(key, lanes, weight * (ds.at(key, lanes) - delta))
                 with b.loop(count, self.keys, "key") as key:
                     weights.put(key, lanes, row_max.like(0))
-                    slopes.put(key, lanes, row_max.like(0))
+                    ds.put(key, lanes, row_max.like(0))
             if Part.Q_GRADIENT in self.stores:
-                dq.multiply(self.k.turned, slopes, count, dq.at)
+                dq.multiply(self.k.transposed, ds, count, dq.at)
             if Part.K_GRADIENT in self.stores:
                 band = dk.band(start, self.keys)
-                band.multiply(slopes.at, self.q, queries, band.at)
+                band.multiply(ds.at, self.q, queries, band.at)
             if Part.V_GRADIENT in self.stores:
                 band = dv.band(start, self.keys)
                 band.multiply(weights.at, upstream, queries, band.at)

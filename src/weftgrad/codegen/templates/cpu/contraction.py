@@ -1,9 +1,17 @@
-"""The contraction template: matrix products, and convolutions as products over windows.
+"""Tiled matrix products (GEMM), and convolutions as implicit im2col products.
 
-The inner loop keeps a tile of sums in registers. Each step loads a few vectors of `b`, broadcasts
-a few elements of `a`, and multiplies every pair. To feed it, `b` is packed into panels one tile
-wide and `a` is read where it lies. A finished strip of tiles goes to a small buffer, from which
-the epilogue runs.
+    # before
+    out[i, j] = epilogue(sum(a[i, k] * b[k, j] for k))
+    # after: a task has some strips of rows and some panels of columns, each one tile across
+    for each block of k:  # Cache blocking.
+        pack this block of b into panels  # Unless an earlier kernel has packed all of b.
+        for each strip:
+            for each panel:
+                sums[strip, panel] += microkernel(a[strip, block], packed[panel])
+            if this is the last block:
+                out[strip, ...] = epilogue(sums[strip, ...])
+
+`a` is read in place where it can be. `contraction_schedule.py` picks the sizes.
 
 There is one inner loop for any shape. Packing pads the last panel, and the last strip moves up to
 overlap the one before it; the epilogue skips what is extra.
@@ -54,7 +62,7 @@ from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
 
-MOST_GROWTH, SMALL_COPY = 16, 1 << 20  # What packing may make of an operand, in elements.
+MOST_GROWTH, SMALL_COPY = 16, 1 << 20  # A packed operand's limit: a factor, plus elements.
 LINES_AT_ONCE = 8  # More would not fit one set of the cache.
 
 
@@ -75,6 +83,8 @@ def _is_in_runs(load: Load | None, axis: Axis, lanes: int) -> bool:
 
 
 class _Tiled:
+    """Writes the kernels for one Schedule: any that pack an operand, and then the product."""
+
     def __init__(self, nest: Nest, fold: Fold, p: Product, s: Schedule, target: Target) -> None:
         self.nest, self.fold, self.p, self.s, self.target = nest, fold, p, s, target
         self.micro = micro = s.microkernel
@@ -95,7 +105,11 @@ class _Tiled:
         return load
 
     def prepare_a(self) -> Expr:
-        """`a` in terms of strip and row. A prologue is declined: it would run once per panel."""
+        """`a` in terms of strip and row.
+
+        Unless it is a plain load it is packed first, or its fused producer would run again for each
+        panel.
+        """
         p, s, a = self.p, self.s, self.p.a
         row = minimum(self.first_row(self.strip) + self.row, s.row_axis.extent - 1)
         tiled = {s.row_axis: row}
@@ -164,7 +178,7 @@ class _Tiled:
         blocks = ceil_div(p.depth[0].extent, s.steps)
         if not isinstance(blocks, int):
             blocks = high(blocks)  # The epilogue must run even if there is nothing to add.
-        kept = s.strips if blocks > 1 else 1  # Strips whose sums wait for the next block.
+        kept = s.strips if blocks > 1 else 1  # Strips with partial sums between blocks.
         pitch = s.panels * micro.width
         sums = builder.scratch(self.fold.dtype, kept * micro.height * pitch, "sums")
 
@@ -204,7 +218,7 @@ class _Tiled:
         return number * size, minimum(number * size + size, total)
 
     def pack_block(self, b: Expr, panels: tuple[Size, Size], steps: tuple[Size, Size]) -> Expr:
-        """Copies this task's part of `b`, through its prologue, to where L2 will hold it."""
+        """Packs this task's block of `b`, running its prologue, into scratch that fits in L2."""
         builder, s, micro = self.b, self.s, self.micro
         column, (depth,) = self.p.column, self.p.depth
         deep = high(ceil_div(s.steps, micro.lanes)) * micro.lanes
@@ -241,6 +255,7 @@ class _Tiled:
     def epilogue(
         self, place: Place, panels: tuple[Size, Size], sum_of: Callable[[Size], Load]
     ) -> None:
+        """Runs the nest's stores for one strip, with `sum_of(row)` in place of the fold."""
         builder, s, micro = self.b, self.s, self.micro
         start, first = place[self.strip] * micro.height, self.first_row(place[self.strip])
         registers = 2 if micro.vectors % 2 == 0 else 1

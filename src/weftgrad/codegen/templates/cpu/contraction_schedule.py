@@ -1,4 +1,4 @@
-"""Sees a contraction as a batch of matrix products, and picks tile and block sizes for it.
+"""Takes a Product and a Target, and gives Schedules: register tiles and cache blocks.
 
 Everything here follows from the shapes and the Target by rule. Nothing is timed.
 """
@@ -21,11 +21,16 @@ _Tiling = tuple[Axis, Microkernel]  # The first two fields of a Schedule.
 
 @dataclass(frozen=True)
 class Schedule:
+    """How a CPU product is cut into register tiles, cache blocks and tasks.
+
+    A strip is the rows of one tile, and a panel its columns.
+    """
+
     row_axis: Axis  # The row axis that a tile runs along.
     microkernel: Microkernel
     steps: int  # Of the outermost depth axis, in one block.
-    panels: int  # A task does this many tile widths,
-    strips: int  # by this many tile heights.
+    panels: int  # In one task.
+    strips: int  # In one task.
     shared_pack: bool  # Whether `b` is packed once for all tasks, or by each for itself.
 
 
@@ -65,7 +70,7 @@ def _schedule(p: Product, target: Target, prepacked: bool, tile: _Tiling, deepes
     wanted = task_count(target, 16 * tile_work * all_panels * all_strips * points(p.batch))
     cores = min(target.cores, wanted)
 
-    def seconds(option: tuple[int, int]) -> float:
+    def cost(option: tuple[int, int]) -> float:
         """In multiply-adds of one vector, until the last core is done."""
         panels, strips = option
         tasks = points(p.batch) * ceil_div(all_panels, panels) * ceil_div(all_strips, strips)
@@ -76,7 +81,7 @@ def _schedule(p: Product, target: Target, prepacked: bool, tile: _Tiling, deepes
         # Cores never run evenly, so a long task leaves the others waiting at the end.
         return task * (ceil_div(tasks, cores) + 0.25 * (cores > 1))
 
-    # Half of L2 holds the packed block of `b`, and a quarter the sums that wait for a next block.
+    # Half of L2 holds the packed block of `b`, and a quarter the partial sums between blocks.
     options = []
     for panels in range(
         1, max(1, min(all_panels, target.l2_bytes // 2 // (deep * width * itemsize))) + 1
@@ -86,7 +91,7 @@ def _schedule(p: Product, target: Target, prepacked: bool, tile: _Tiling, deepes
             tallest = max(1, target.l2_bytes // 4 // (panels * width * height * itemsize))
         fewest = ceil_div(all_strips, tallest)
         options += [(panels, ceil_div(all_strips, n)) for n in range(fewest, fewest + 2 * wanted)]
-    panels, strips = min(options, key=seconds)
+    panels, strips = min(options, key=cost)
     shared = prepacked or len(p.depth) > 1 or (strips < all_strips and strips * height < 128)
     return Schedule(row_axis, micro, steps, panels, strips, shared)
 

@@ -1,7 +1,16 @@
-"""The map template: each lane computes one element of the outputs, along their last axis.
+"""Elementwise maps, strip-mined and vectorised along the last axis.
+
+    # before
+    y[i, j] = relu(x[i, j] + bias[i])
+    # after, with vectors of 16
+    for i in this task's rows:
+        v = bias[i]  # Hoisted.
+        for j in range(0, N - N % 16, 16):
+            y[i, j:j+16] = relu(x[i, j:j+16] + v)
+        the same once more for the tail, with masked loads and stores
 
 A gather is a map whose offsets hold looked-up indices. A short fold, such as a pooling window,
-runs in each lane on its own.
+runs in each lane on its own. A transpose goes through square tiles.
 """
 
 from __future__ import annotations
@@ -61,7 +70,7 @@ def packed_copy(name: str, axes: Axes, value: Expr, target: Target) -> tuple[Ker
 
 
 def _transposing_map(b: Builder, nest: Nest, tasks: int) -> None:
-    """Works in square tiles, and turns the tiles of crossing loads over in registers.
+    """Works in square tiles, and transposes those of the crossing loads in registers.
 
     Gathering them instead would fetch a cache line for every element.
     """

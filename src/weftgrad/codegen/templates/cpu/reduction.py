@@ -1,7 +1,16 @@
-"""Row and column reductions.
+"""Row and column reductions, of which a map is the case with nothing to fold.
 
-A row reduction folds along the axis that is contiguous in memory, so lanes hold partial results
-that are combined at the end. A column reduction folds across it, so each lane has its own result.
+    # before: a row reduction, along the axis that is contiguous in memory
+    y[i] = sum(x[i, k] for k)
+    # after: lanes hold partial sums
+    for i in this task's rows:
+        total = 0
+        for k in range(0, K, lanes):
+            total += x[i, k:k+lanes]
+        y[i] = horizontal_reduce(total)
+
+A column reduction, `y[j] = sum(x[k, j] for k)`, folds across the contiguous axis, so each lane has
+its own result. A long fold of either kind takes two kernels: one for chunks, one for their results.
 """
 
 from __future__ import annotations
@@ -14,9 +23,9 @@ from typing import Any
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import (
     Strip,
-    across,
     combine,
     hoist,
+    horizontal_reduce,
     lanes_for,
     loops,
     parallel,
@@ -102,7 +111,7 @@ def _sweep(
 def _fold_pass(
     b: Builder, folds: Sequence[Fold], stores: Sequence[Store], inner: Axes, lanes: int
 ) -> dict[Node, Expr]:
-    """Writes one pass. Gives what stands for each fold, and each kept value, in later passes."""
+    """Writes one pass over the row. Gives what later passes use for each fold and cached value."""
     keep = {
         value: Store(b.scratch(value.dtype, points(inner), "row"), position(inner), value)
         for value in _needed_again(folds, stores, inner)
@@ -126,12 +135,12 @@ def _fold_pass(
     results: dict[Node, Expr] = {v: Load(store.buffer, store.offset) for v, store in keep.items()}
     for fold, parts in zip(folds, zip(*totals, strict=True), strict=True):
         whole: Expr = reduce(partial(Binary, fold.combiner), parts)
-        results[fold] = b.local(across(fold.combiner, whole))
+        results[fold] = b.local(horizontal_reduce(fold.combiner, whole))
     return results
 
 
 def _fields(roots: Sequence[Node], inner: Axes, lanes: int) -> Axes:
-    """The axes within a block of packed values. Unrolled, the shifts that they give are known."""
+    """The axes within a quantised block. Unrolling them makes the unpacking shifts constant."""
     counted = {s for value in find(IndexValue, *roots) for s in value.symbols}
     fields = inner[1:-1]
     is_block = points(inner[-1:]) <= lanes and points(inner[1:]) <= LARGEST_BLOCK
@@ -140,7 +149,7 @@ def _fields(roots: Sequence[Node], inner: Axes, lanes: int) -> Axes:
 
 
 def _needed_again(folds: Sequence[Fold], stores: Sequence[Store], inner: Axes) -> list[Expr]:
-    """The largest dear expressions that this pass computes and a later one uses."""
+    """The largest expensive expressions that this pass computes and a later one uses."""
     if not 0 < points(inner) <= LONGEST_ROW:
         return []
     now = set(walk(*folds))
@@ -159,7 +168,7 @@ def _needed_again(folds: Sequence[Fold], stores: Sequence[Store], inner: Axes) -
 
 
 def _with_subtotals(nest: Nest, folds: Sequence[Fold]) -> Nest:
-    """Each addition to a total rounds at the total's size, so there had better be few of them."""
+    """Blocked summation. An addition rounds at the total's magnitude, so the total takes few."""
     nested = {fold: Fold(fold.combiner, *in_chunks(fold, SUBTOTAL, "subtotal")) for fold in folds}
     return substitute(nest, nested)
 

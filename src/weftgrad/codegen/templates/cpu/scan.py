@@ -1,4 +1,14 @@
-"""The scan template.
+"""Scans (prefix sums and the like), sequential along the scanned axis.
+
+    # before
+    y[i, j] = g(Running(ADD, f(x[i, j])))
+    # after, for each of this task's rows
+    total = 0
+    for each block of up to 1024 elements:
+        block[:] = f(x[i, ...])  # The prologue, on vectors.
+        for j in the block:
+            total += block[j]; results[j] = total
+        y[i, ...] = g(results[:])  # The epilogue, on vectors.
 
 The total runs in order, and for sums and products of floats in float64, as torch's does. So a long
 sum does not stall, and sums of non-negative numbers never step down, which sampling relies on.

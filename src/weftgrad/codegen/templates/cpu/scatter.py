@@ -1,4 +1,11 @@
-"""The scatter template.
+"""Scatter and scatter-add, sequential along the scattered axis.
+
+    # before: `inner` is k
+    out[index[k], j] += x[k, j]
+    # after: tasks share out the columns
+    for k in range(K):
+        for j in this task's columns, a vector at a time:
+            out[index[k], j:j+lanes] += x[k, j:j+lanes]
 
 Two writes can only collide along the scattered axis. That axis therefore runs in order within
 one task, which makes the last write win and a scatter-add reproducible, with no atomics.

@@ -1,7 +1,17 @@
-"""The sort template: a stable sort of unsigned keys that gives their positions. A task does rows.
+"""A stable argsort of unsigned keys, by insertion sort or LSD radix sort. A task does whole rows.
 
-A short row, or the first few of a long one, is kept in order by insertion. Everything else takes a
-radix sort, whose time is linear whatever the data.
+    # before
+    out[i, rank] = Ranked(k, key[i, k], rank)
+    # after, for each of this task's rows
+    keys[:] = key[i, :]
+    starts = for each byte of the keys, the prefix sums of its histogram
+    for each byte, from the lowest:
+        for k in range(K):
+            move keys[k] and order[k] to starts[byte][digit]++ in the spare arrays
+    out[i, :] = order[:]
+
+That takes linear time whatever the data. A short row, or a small top-k, is kept in order by
+insertion instead.
 """
 
 from __future__ import annotations
@@ -109,7 +119,7 @@ def _by_radix(
     def digit(key: Expr, shift: int) -> Expr:
         return ((key >> shift) & values - 1).cast(int64)
 
-    # One pass counts every digit's values, and running sums turn the counts into places.
+    # One pass counts every digit's values, and prefix sums turn the counts into places.
     with b.loop(0, values, "value") as value:
         for counts in starts:
             counts[value] = const(0, dtype)
@@ -123,13 +133,13 @@ def _by_radix(
             counts[value] = total
             b.assign(total, total + count)
 
-    for turn, (shift, places) in enumerate(zip(shifts, starts, strict=True)):
-        old, new = turn % 2, 1 - turn % 2
+    for number, (shift, places) in enumerate(zip(shifts, starts, strict=True)):
+        old, new = number % 2, 1 - number % 2
         with b.loop(0, length) as i:
             key = b.local(keys[old][i], hint="key")
             place = b.local(places[digit(key, shift)], hint="place")
             places[digit(key, shift)] = place + 1
-            orders[new][place] = orders[old][i] if turn else IndexValue.make(i, dtype)
+            orders[new][place] = orders[old][i] if number else IndexValue.make(i, dtype)
             if shift != shifts[-1]:
                 keys[new][place] = key
     return orders[len(shifts) % 2]

@@ -1,4 +1,4 @@
-"""Small matrices in a task's scratch memory, and the loops that fill, turn and multiply them."""
+"""Small matrices in a task's scratch memory, and loops to fill, transpose and multiply them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Element = Callable[[Size, Size], Expr]
 
 @dataclass(frozen=True)
 class Tile:
-    """Row-major, and a whole number of vectors wide."""
+    """A row-major matrix, a whole number of vectors wide. Its methods emit loops through `b`."""
 
     b: Builder
     buffer: Buffer
@@ -37,12 +37,13 @@ class Tile:
         return self.b.target.lanes(self.buffer.dtype)
 
     def band(self, first_row: Size, rows: int) -> Tile:
+        """A view of some of its rows."""
         return Tile(self.b, self.buffer, rows, self.columns, first_row)
 
     def at(self, row: Size, column: Size) -> Load:
         return Load(self.buffer, (self.first_row + row) * self.columns + column)
 
-    def turned(self, row: Size, column: Size) -> Load:
+    def transposed(self, row: Size, column: Size) -> Load:
         return self.at(column, row)
 
     def put(self, row: Size, column: Size, value: Expr) -> None:
@@ -59,7 +60,7 @@ class Tile:
             self.put(row, columns, const(value, self.buffer.dtype))
 
     def read(self, value: Expr, rows: Axis, start: Size, columns: Axis) -> None:
-        """Takes `value` from row `start` on. Rows past its end repeat the last; columns are 0."""
+        """Packs `value` from row `start` on. Extra rows repeat its last; extra columns are 0."""
         with self.b.loop(0, self.rows, "row") as row:
             line = substitute(value, {rows: minimum(start + row, rows.extent - 1)})
             with self.b.loop(0, self.columns // self.lanes, "vector") as vector:
@@ -67,7 +68,7 @@ class Tile:
                 self.put(row, strip.at, strip.mask.where(strip.vectorize(line), 0))
 
     def write(self, store: Store, result: Expr, rows: Axis, start: Size, columns: Axis) -> None:
-        """Does `store` for the rows from `start`, with this tile's elements put for `result`."""
+        """Does `store` for the rows from `start`, with this tile in place of `result`."""
         with self.b.loop(0, minimum(self.rows, rows.extent - start), "row") as row:
             filled = substitute(store, {result: self.at(row, columns)})
             for strip in strips(self.b, columns, self.lanes):

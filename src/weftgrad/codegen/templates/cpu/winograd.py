@@ -1,4 +1,15 @@
-"""3 x 3 convolutions in fewer multiplications, after Lavin and Gray (2016).
+"""Winograd's 3 x 3 convolution, F(2x2, 3x3) or F(4x4, 3x3), after Lavin and Gray (2016).
+
+    # before
+    out[y, x, o] = epilogue(sum(image[y + i, x + j, c] * w[o, c, i, j] for i, j, c))
+    # after: an earlier kernel has made U[:, c, o] = G @ w[o, c] @ G.T
+    for each of this task's tiles:
+        V[:, tile, c] = B.T @ image[the tile's 4 x 4 pixels, c] @ B
+    for each panel of output channels:
+        for point in range(16):
+            M[point] = V[point] @ U[point, :, panel]  # By the microkernel.
+        for each tile:
+            out[the tile's 2 x 2 pixels, panel] = epilogue(A.T @ M[:, tile] @ A)
 
 A row of m results is a product of two polynomials, so it follows from their values at m + 2 points.
 In two dimensions, a tile of 2 x 2 results then takes 16 multiplications for each pair of channels,
@@ -23,8 +34,8 @@ from functools import cache
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import (
     Place,
-    across,
     hoist,
+    horizontal_reduce,
     loops,
     parallel,
     store_all,
@@ -135,10 +146,12 @@ def as_windows(p: Product) -> Windows | None:
 
 @dataclass(frozen=True)
 class Schedule:
-    side: int
-    tiles: int  # A task does this many,
-    panels: int  # for this many runs of output channels,
-    width: int  # each this long.
+    """The size of the transform, and how tiles and output channels are cut into tasks."""
+
+    side: int  # Of a tile of results: 2 or 4.
+    tiles: int  # In one task.
+    panels: int  # In one task.
+    width: int  # The output channels in a panel.
 
 
 def _tile_counts(w: Windows, side: int) -> list[int]:
@@ -179,6 +192,8 @@ def ranked_schedules(p: Product, w: Windows, target: Target, prepacked: bool) ->
 
 
 class _Winograd:
+    """Writes the kernels for one Schedule: the weights' transform, a copy, and the convolution."""
+
     def __init__(
         self, nest: Nest, fold: Fold, p: Product, w: Windows, s: Schedule, target: Target
     ) -> None:
@@ -225,7 +240,7 @@ class _Winograd:
         return packed
 
     def image(self) -> tuple[Expr, Axis, Axis]:
-        """With its channels next to each other, and its two axes."""
+        """The image with its channels last, copied if need be, and its row and column axes."""
         w = self.w
         rows, columns = (
             Axis(name, a.extent + TAPS - 1) for name, a in (("rows", w.y), ("columns", w.x))
@@ -244,7 +259,7 @@ class _Winograd:
         self.b = b = Builder(self.nest.name.replace("contract", "winograd"), self.target)
         # A little wider than needed, so that rows do not compete for a few sets of the cache.
         pitch = ceil_div(self.channels, 16) * 16 + 16
-        spread = Tile.new(b, float32, self.values * s.tiles, pitch, "spread")
+        inputs = Tile.new(b, float32, self.values * s.tiles, pitch, "inputs")
         sums = Tile.new(b, float32, self.values * s.tiles, s.width, "sums")
         results = Tile.new(b, float32, s.side**2, s.width, "results")
         bands = Axis("band", ceil_div(count, s.tiles))
@@ -253,14 +268,14 @@ class _Winograd:
         with parallel(b, task_axes, points(task_axes)) as task:
             first = task[bands] * s.tiles
             with b.loop(0, s.tiles, "tile") as tile:  # Past the end, the last one is repeated.
-                self.transform_image(*image, task, minimum(first + tile, count - 1), spread, tile)
+                self.transform_image(*image, task, minimum(first + tile, count - 1), inputs, tile)
             start = task[groups] * s.panels
             with b.loop(start, minimum(start + s.panels, self.panel.extent), "panel") as panel:
                 with b.loop(0, self.values, "value") as value:
                     by = Tile(
                         b, weights, self.channels, s.width, self.weights_row(task, panel, value)
                     )
-                    own = spread.band(value * s.tiles, s.tiles)
+                    own = inputs.band(value * s.tiles, s.tiles)
                     sums.band(value * s.tiles, s.tiles).multiply(own.at, by, self.channels)
                 has_taps = b.local(FALSE, hint="has_taps")
                 with b.loop(0, minimum(s.tiles, count - first), "tile") as tile:
@@ -286,7 +301,7 @@ class _Winograd:
         columns: Axis,
         task: Place,
         number: Size,
-        spread: Tile,
+        inputs: Tile,
         tile: Size,
     ) -> None:
         place, top, left = self.locate(task, number)
@@ -307,7 +322,7 @@ class _Winograd:
         for strip in strips(self.b, self.w.channel, self.lanes):
             square = [[strip.vectorize(substitute(image, at)) for at in line] for line in corners]
             for i, value in enumerate(_transformed(transforms(side)[0], square)):
-                spread.put(i * self.s.tiles + tile, strip.at, value)
+                inputs.put(i * self.s.tiles + tile, strip.at, value)
 
     def transform_results(self, sums: Tile, tile: Size, results: Tile) -> Expr:
         """Gives the sum of all of them, which is finite only if each is."""
@@ -322,7 +337,7 @@ class _Winograd:
             for n, value in enumerate(values):
                 results.put(n, lanes, value)
             b.assign(total, total + sum(values[1:], values[0]))
-        return across(Op.ADD, total)
+        return horizontal_reduce(Op.ADD, total)
 
     def redo_directly(
         self,

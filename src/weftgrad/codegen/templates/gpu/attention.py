@@ -1,13 +1,21 @@
-"""The attention templates. Scores exist only a block at a time, so memory is linear.
+"""Blockwise attention, forward and backward, for every GPU, dtype and mask. Memory is linear.
 
-A first kernel finds each query's row_max and row_sum. With those, every weight can be computed on
-its own, and each other result is one product, whose weights or slopes are made on the way:
+    # before
+    out = softmax(q @ k.T * scale + bias) @ v
+    # after: two kernels, in which a task owns a block of queries
+    for each block of keys:
+        update row_max and row_sum with q @ k[block].T * scale + bias  # Online softmax.
 
-    output = weights @ v        q's gradient = slopes @ k
-    v's gradient = weights.T @ upstream        k's gradient = slopes.T @ q
+    for each block of keys:
+        weights = exp(q @ k[block].T * scale + bias - row_max) / row_sum  # To shared memory.
+        out += weights @ v[block]
 
-A task owns a block of its result's rows, so no two add to the same place. This serves every GPU,
-dtype and mask. What Hopper's own kernels can do goes to `warpgroups/`.
+Each gradient is a kernel like the second, with ds = weights * (upstream @ v.T - delta) * scale:
+
+    dq = ds @ k        dk = ds.T @ q        dv = weights.T @ upstream
+
+A task owns a block of its result's rows, so no two add to the same place. What Hopper's own kernels
+can do goes to `warpgroups/`.
 """
 
 from __future__ import annotations
@@ -19,8 +27,8 @@ from contextlib import contextmanager
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import Place, finite_max, loops
 from weftgrad.codegen.nest import Attend, Nest, points, position
-from weftgrad.codegen.templates.gpu.threads import each_task, first_that_fits, placed_store
-from weftgrad.codegen.templates.gpu.tiles import Cell, Operand, Sums, Team, narrowed
+from weftgrad.codegen.templates.gpu.threads import each_task, first_that_fits, masked_store_at
+from weftgrad.codegen.templates.gpu.tiles import Accumulators, Cell, Operand, ThreadBlock, narrowed
 from weftgrad.codegen.templates.gpu.warpgroups.attention import forward
 from weftgrad.codegen.templates.gpu.warpgroups.blocks import Problem
 from weftgrad.codegen.templates.gpu.warpgroups.gradients import backward
@@ -73,7 +81,7 @@ def attention(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
 
 
 class _Blocks:
-    """One kernel. Its tasks own blocks of queries and meet every key, or the other way round."""
+    """Writes one kernel. A task owns a block of queries and loops over keys, or the reverse."""
 
     def __init__(
         self, nest: Nest, operands: dict[str, Expr], part: Part, size: int, target: Target
@@ -91,7 +99,7 @@ class _Blocks:
         heads = () if self.owns_keys else (self.g,)
         self.place = each_task(self.b, (*nest.axes, *heads, blocks, panels))
         self.first, self.left = self.place[blocks] * size, self.place[panels] * self.width
-        self.team = Team(self.b, operands["q"].dtype, size, size, self.width, stages=1)
+        self.cta = ThreadBlock(self.b, operands["q"].dtype, size, size, self.width, stages=1)
 
     @contextmanager
     def other_blocks(self) -> Iterator[tuple[Place, Size]]:
@@ -108,13 +116,16 @@ class _Blocks:
         ):
             yield place, block * self.size
 
-    def pairs(
+    def dots(
         self, by_query: str, by_key: str, depth: Axis, place: Place, start: Size
     ) -> list[Cell]:
         """The dot product of each query's row and each key's, with the owned side down the rows."""
         names = (by_key, by_query) if self.owns_keys else (by_query, by_key)
         own, other = (substitute(self.operands[name], place) for name in names)
-        sums, steps = Sums(self.team, self.size, self.size), ceil_div(depth.extent, self.team.deep)
+        sums, steps = (
+            Accumulators(self.cta, self.size, self.size),
+            ceil_div(depth.extent, self.cta.deep),
+        )
         operands = Operand(own, self.own, self.first), Operand(other, self.other, start)
         sums.add_product(*operands, depth, 0, steps)
         return sums.cells
@@ -131,22 +142,24 @@ class _Blocks:
         return score, all_of(*counts), place
 
     def product(self, store: Store) -> Kernel:
-        b, team, line = self.b, self.team, self.size + self.team.padding
-        result = Sums(team, self.size, self.width)
-        factors = b.scratch(team.dtype, self.size * line, "weights")
+        b, cta, line = self.b, self.cta, self.size + self.cta.padding
+        result = Accumulators(cta, self.size, self.width)
+        factors = b.scratch(cta.dtype, self.size * line, "weights")
         with self.other_blocks() as (place, start):
-            scores = self.pairs("q", "k", self.d, place, start)
-            has_slopes = self.part in (Part.Q_GRADIENT, Part.K_GRADIENT)
-            pulls = self.pairs("upstream", "v", self.e, place, start) if has_slopes else scores
-            for cell, pull in zip(scores, pulls, strict=True):
+            scores = self.dots("q", "k", self.d, place, start)
+            needs_ds = self.part in (Part.Q_GRADIENT, Part.K_GRADIENT)
+            weight_gradients = (
+                self.dots("upstream", "v", self.e, place, start) if needs_ds else scores
+            )
+            for cell, gradient in zip(scores, weight_gradients, strict=True):
                 score, counts, here = self.score(cell, place, start)
                 row_max, row_sum = (substitute(self.operands[name], here) for name in _STATISTICS)
                 factor = (score - row_max).apply(Op.EXP) * (1 / row_sum)
-                if has_slopes:
+                if needs_ds:
                     delta = substitute(self.operands["delta"], here)
-                    factor = factor * (pull.sums - delta) * self.attend.scale
+                    factor = factor * (gradient.sums - delta) * self.attend.scale
                 b.store(
-                    factors, cell.row * line + cell.column, counts.where(factor, 0).cast(team.dtype)
+                    factors, cell.row * line + cell.column, counts.where(factor, 0).cast(cta.dtype)
                 )
             b.barrier(factors)
             by = Operand(
@@ -154,7 +167,7 @@ class _Blocks:
                 self.features,
                 self.left,
             )
-            steps = self.size // team.deep
+            steps = self.size // cta.deep
             result.add_product(
                 lambda i, k: Load(factors, i * line + k), by, self.other, start, steps
             )
@@ -166,32 +179,32 @@ class _Blocks:
                 (self.own, self.first + cell.row),
                 (self.features, self.left + cell.column),
             ):
-                done = placed_store(done, axis, at, less(at, axis.extent))
+                done = masked_store_at(done, axis, at, less(at, axis.extent))
             b.add(done)
         return b.finish()
 
     def statistics(self, stores: dict[Part, Store]) -> Kernel:
-        """Each thread keeps a running maximum and sum of its own. They are merged at the end."""
+        """Online softmax. Each thread has its own running maximum and sum, merged at the end."""
         b, dtype, line = self.b, self.attend.dtype, self.size + 1
-        layout = Sums(self.team, self.size, self.size).cells
+        layout = Accumulators(self.cta, self.size, self.size).cells
         row_maxes = [
             b.local(const(-math.inf, dtype), cell.sums.shape, "row_max") for cell in layout
         ]
         row_sums = [cell.sums for cell in layout]
         with self.other_blocks() as (place, start):
-            scores = self.pairs("q", "k", self.d, place, start)
+            scores = self.dots("q", "k", self.d, place, start)
             for cell, row_max, row_sum in zip(scores, row_maxes, row_sums, strict=True):
                 score, counts, _ = self.score(cell, place, start)
                 score = b.local(counts.where(score, -math.inf), row_max.shape, "score")
-                # The smaller of the two is rescaled. A NaN reaches the row_sum by its own weight.
+                # The smaller of the two is rescaled. A NaN reaches the sum as a NaN weight.
                 rises = row_max < score
                 ratio = rises.where(row_max - score, score - finite_max(row_max)).apply(Op.EXP)
                 b.assign(row_sum, rises.where(row_sum.fma(ratio, 1), row_sum + ratio))
                 b.assign(row_max, rises.where(score, row_max))
 
         # One table serves for both, which keeps it within the smallest shared memory.
-        table, row = b.scratch(dtype, self.size * line, "table"), self.team.thread
-        row_peaks = b.scratch(dtype, self.size, "row_maxes")
+        table, row = b.scratch(dtype, self.size * line, "table"), self.cta.thread
+        merged_maxes = b.scratch(dtype, self.size, "row_maxes")
 
         def of_rows(combiner: Op, values: list[Expr]) -> Expr:
             for cell, value in zip(layout, values, strict=True):
@@ -203,10 +216,10 @@ class _Blocks:
             return found
 
         top = finite_max(of_rows(Op.MAX, list(row_maxes)))
-        b.store(row_peaks, row, top, less(row, self.size))
-        b.barrier(table, row_peaks)
+        b.store(merged_maxes, row, top, less(row, self.size))
+        b.barrier(table, merged_maxes)
         parts = zip(layout, row_maxes, row_sums, strict=True)
-        rescaled = [t * (p - Load(row_peaks, c.row)).apply(Op.EXP) for c, p, t in parts]
+        rescaled = [t * (p - Load(merged_maxes, c.row)).apply(Op.EXP) for c, p, t in parts]
         whole = of_rows(Op.ADD, rescaled)
         found = {Part.ROW_MAX: top, Part.ROW_SUM: self.attend.divisor(whole)}
         with b.if_(less(row, self.size) & less(self.first + row, self.i.extent)):

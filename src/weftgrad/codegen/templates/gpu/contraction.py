@@ -1,9 +1,22 @@
-"""The contraction template: a task computes one tile of the result.
+"""Tiled matrix products (GEMM): a task computes one tile of the result.
+
+    # before
+    out[i, j] = epilogue(sum(a[i, k] * b[k, j] for k))
+    # after, double-buffered
+    fetched = this thread's part of the first tiles of a and b
+    for each step of k:
+        shared[step % 2] = fetched; barrier()
+        fetched = its part of the next tiles
+        sums += a's tile @ b's tile  # By matrix instructions, or by multiply-adds.
+    for each band of rows:
+        staged = sums[band]; barrier()
+        out[band, ...] = epilogue(staged)
 
 All row axes act as one, and so do all summed axes, which makes a convolution or its gradient an
-implicit matrix product: the windows are index arithmetic on the way to shared memory. Where the
-tiles are too few to fill the device, the sum is split among tasks and finished by a reduction.
-What Hopper's copy engine can address goes to `warpgroups/`.
+implicit GEMM: im2col is index arithmetic on the way to shared memory. Where the tiles are too few
+to fill the device, the sum is split among tasks (split-K) and finished by a reduction.
+
+What Hopper's copy engine (TMA) can address goes to `warpgroups/`.
 """
 
 from __future__ import annotations
@@ -22,12 +35,12 @@ from weftgrad.codegen.templates.gpu.threads import (
     each_task,
     is_dense_along,
     lanes_along,
-    placed_store,
+    masked_store_at,
     run_of,
     those_that_fit,
     threads_of,
 )
-from weftgrad.codegen.templates.gpu.tiles import Operand, Sums, Team, narrowed
+from weftgrad.codegen.templates.gpu.tiles import Accumulators, Operand, ThreadBlock, narrowed
 from weftgrad.codegen.templates.gpu.warpgroups.contraction import warpgroup_candidates
 from weftgrad.codegen.templates.gpu.warpgroups.matrices import Matrix, as_matrix
 from weftgrad.codegen.templates.gpu.warpgroups.pipeline import is_static
@@ -41,7 +54,7 @@ from weftgrad.ir.target import Target
 SIDES = (128, 64, 32)
 MOST_SUM_BYTES = 64 << 10  # A quarter of a core's registers.
 SHORTEST_SPLIT = 256
-MOST_UNTILED = 1 << 14  # So few products are done before a tile would be through its barriers.
+MOST_UNTILED = 1 << 14  # Multiply-adds. So few take less time than a tile's barriers.
 
 
 def contraction(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
@@ -93,7 +106,7 @@ def _with_even_rows(product: Product, target: Target) -> Product:
 
 
 def _operands(nest: Nest, target: Target) -> list[Expr]:
-    """That of the rows, and that of the columns."""
+    """The left operand and the right one."""
     (*_, row, column), factors = nest.axes, find(Fold, nest)[0].body.inputs
     return narrowed(
         sorted(factors, key=lambda x: (column in x.symbols, row not in x.symbols)), target
@@ -112,8 +125,8 @@ def _with_dense_operands(nest: Nest, target: Target) -> tuple[list[Kernel], Nest
         x = operands[number]
         is_used_enough = is_worth_packing(x, (*batch, side, depth), points([other]))
         if is_used_enough and is_static((side, depth)) and not _as_matrix(x, side, depth):
-            is_turned = is_dense_along(x, side) and not is_dense_along(x, depth)
-            slow, fast = (depth, side) if is_turned else (side, depth)
+            is_transposed = is_dense_along(x, side) and not is_dense_along(x, depth)
+            slow, fast = (depth, side) if is_transposed else (side, depth)
             kernel, operands[number] = packed(x, batch, slow, fast, f"packed{number}", target)
             copies.append(kernel)
     left, right = (x.cast(fold.dtype) for x in operands)
@@ -141,7 +154,7 @@ def _tile_count(nest: Nest, rows: int, columns: int) -> int:
 
 def _tilings(nest: Nest, target: Target) -> Iterator[Kernel]:
     def time(tile: tuple[int, int]) -> float:
-        """Rounds of tasks, times one's products and loads."""
+        """Waves of tasks, times the multiply-adds and loads of one."""
         rounds = -(-_tile_count(nest, *tile) // target.cores)
         return rounds * (tile[0] * tile[1] + 48 * sum(tile))
 
@@ -164,8 +177,8 @@ def _tiled(nest: Nest, target: Target, rows: int, columns: int, stages: int) -> 
     (depth,) = fold.axes
     x, y = _operands(nest, target)
 
-    team = Team(b, x.dtype, rows, columns, columns, stages)
-    sums, steps = Sums(team, rows, columns), ceil_div(depth.extent, team.deep)
+    cta = ThreadBlock(b, x.dtype, rows, columns, columns, stages)
+    sums, steps = Accumulators(cta, rows, columns), ceil_div(depth.extent, cta.deep)
     sums.add_product(Operand(x, row, top), Operand(y, column, left), depth, 0, steps)
 
     # The sums go back through shared memory, a band of rows at a time. The epilogue is then written
@@ -179,13 +192,13 @@ def _tiled(nest: Nest, target: Target, rows: int, columns: int, stages: int) -> 
                 for cell in cells:
                     b.store(staged, (cell.row - number * sums.band) * line + cell.column, cell.sums)
         b.barrier(staged)
-        with b.loop(0, ceil_div(sums.band * columns, team.size * lanes), "turn") as turn:
-            first = (turn * team.size + team.thread) * lanes
+        with b.loop(0, ceil_div(sums.band * columns, cta.size * lanes), "trip") as trip:
+            first = (trip * cta.size + cta.thread) * lanes
             here = top + band * sums.band + first // columns
             with b.if_(less(first // columns, sums.band) & less(here, row.extent)):
                 total = Load(staged, first // columns * line + column - left)
                 stores = substitute(substitute(nest.stores, {fold: total}), {row: here})
                 run = run_of(column, left + first % columns, lanes)
-                store_all(b, [placed_store(store, column, *run) for store in stores])
+                store_all(b, [masked_store_at(store, column, *run) for store in stores])
         b.barrier(staged)
     return b.finish()

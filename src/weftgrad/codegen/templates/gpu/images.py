@@ -1,4 +1,13 @@
-"""The contraction template for mobile GPUs, which read textures faster than shared memory.
+"""Matrix products through textures, which mobile GPUs read faster than shared memory.
+
+    # before
+    out[i, j] = epilogue(sum(a[i, k] * b[k, j] for k))
+    # after: two kernels fill the images, and then a thread has 4 rows by 4 columns
+    for t in range(K / 4):
+        pixels[row] = texel(image_a, t, row)  # For each of the rows.
+        for c in range(4):
+            sums[row] += pixels[row][c] * texel(image_b, columns, 4*t + c)
+    out[row, columns] = epilogue(sums[row])
 
 Each operand is first copied to an image, with four neighbours along one axis in a texel: the summed
 channels for A, and the columns for B. A thread then keeps 4 x 4 sums, and takes 64 products from
@@ -15,7 +24,7 @@ from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import Place, loops, store_all
 from weftgrad.codegen.nest import Axes, Fold, Nest, points
 from weftgrad.codegen.templates.forms import Product
-from weftgrad.codegen.templates.gpu.threads import each_thread, placed, placed_store, run_of
+from weftgrad.codegen.templates.gpu.threads import each_thread, masked_at, masked_store_at, run_of
 from weftgrad.ir.coordinates import flatten, unflatten
 from weftgrad.ir.dtype import float16, float32
 from weftgrad.ir.expr import TRUE, Cast, Expr, all_of, const, less, within
@@ -106,7 +115,7 @@ class _Texture:
         texels, axes = Axis("texel", self.texels), self.source.axes
         with each_thread(b, (*axes, texels)) as place:
             at, inside = run_of(self.channel, place[texels] * CHANNELS, CHANNELS)
-            value = placed(substitute(self.source.value, place), self.channel, at, inside)
+            value = masked_at(substitute(self.source.value, place), self.channel, at, inside)
             value = b.local(inside.where(value.cast(float32), 0), (CHANNELS,))
             pixel = flatten([place[axis] for axis in axes], [axis.extent for axis in axes])
             b.add(StoreTexel(self.image, *self._place(pixel, place[texels]), value))
@@ -160,5 +169,5 @@ def _multiply(
         for number, row, total in zip(numbers, rows, sums, strict=True):
             stores = substitute(substitute(nest.stores, {fold: total}), {**place, **row})
             with b.if_(less(number, count)):
-                store_all(b, [placed_store(store, product.column, *run) for store in stores])
+                store_all(b, [masked_store_at(store, product.column, *run) for store in stores])
     return b.finish()

@@ -1,6 +1,14 @@
-"""The map template: each thread computes a few neighbouring elements, 16 bytes where it can.
+"""Elementwise maps: each thread computes a few neighbouring elements, 16 bytes where it can.
 
-Neighbouring threads take neighbouring runs, so a warp's accesses join into whole cache lines.
+    # before
+    y[i] = relu(x[i] + 1)
+    # after, for float32
+    i = 4 * (256*task + thread)
+    if i < N:
+        y[i:i+4] = relu(x[i:i+4] + 1)
+
+Neighbouring threads take neighbouring runs, so a warp's accesses coalesce. A transpose goes through
+tiles of shared memory.
 """
 
 from __future__ import annotations
@@ -14,8 +22,8 @@ from weftgrad.codegen.templates.gpu.threads import (
     each_task,
     each_thread,
     lanes_along,
-    placed,
-    placed_store,
+    masked_at,
+    masked_store_at,
     run_of,
 )
 from weftgrad.ir.expr import TRUE, common_shape, less
@@ -41,7 +49,7 @@ def elementwise(nest: Nest, target: Target) -> Kernel:
     (*outer, last), folds = nest.axes, find(Fold, nest)
     lanes = lanes_along(nest, last, target)
     while folds and lanes > 1 and points(nest.axes) < lanes * target.cores * BLOCK:
-        lanes //= 2  # Each thread has a loop to do, so there had better be enough of them.
+        lanes //= 2  # Each thread has a loop to do, so use more threads to fill the device.
     if any(last in axis.symbols for fold in folds for axis in fold.axes):
         lanes = 1  # Their loops differ.
     runs = Axis("run", ceil_div(last.extent, lanes))
@@ -52,7 +60,9 @@ def elementwise(nest: Nest, target: Target) -> Kernel:
             store_all(b, run_folds(b, substitute(stores, {last: at})))
         if common_shape(inside):
             with b.else_():
-                store_all(b, run_folds(b, tuple(placed_store(s, last, at, inside) for s in stores)))
+                store_all(
+                    b, run_folds(b, tuple(masked_store_at(s, last, at, inside) for s in stores))
+                )
     return b.finish()
 
 
@@ -64,18 +74,18 @@ def _transposing_map(b: Builder, nest: Nest) -> None:
     top, left, near = place[bands] * TILE, place[tiles] * TILE, thread % TILE
     stores = substitute(nest.stores, place)
     crossing = [x for x in find(Load, *stores) if crosses(x, (row, column))][:MOST_TRANSPOSED]
-    # The extra element puts each line in other banks of shared memory.
+    # The extra element in each line avoids bank conflicts.
     squares = {load: b.scratch(load.dtype, TILE * (TILE + 1), "square") for load in crossing}
 
-    with b.loop(0, TILE * TILE // BLOCK, "turn") as turn:
-        far = turn * (BLOCK // TILE) + thread // TILE
+    with b.loop(0, TILE * TILE // BLOCK, "trip") as trip:
+        far = trip * (BLOCK // TILE) + thread // TILE
         for load, square in squares.items():
-            value = placed(load, row, *run_of(row, top + near, 1))
-            value = placed(value, column, *run_of(column, left + far, 1))
+            value = masked_at(load, row, *run_of(row, top + near, 1))
+            value = masked_at(value, column, *run_of(column, left + far, 1))
             b.store(square, far * (TILE + 1) + near, value)
     b.barrier(*squares.values())
-    with b.loop(0, TILE * TILE // BLOCK, "turn") as turn:
-        far = turn * (BLOCK // TILE) + thread // TILE
+    with b.loop(0, TILE * TILE // BLOCK, "trip") as trip:
+        far = trip * (BLOCK // TILE) + thread // TILE
         staged: dict[Node, Load] = {x: Load(s, near * (TILE + 1) + far) for x, s in squares.items()}
         with b.if_(less(top + far, row.extent) & less(left + near, column.extent)):
             here = {row: top + far, column: left + near}

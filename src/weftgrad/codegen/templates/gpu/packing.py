@@ -1,4 +1,4 @@
-"""Copies an operand to dense, aligned memory, for a product that is quicker from there."""
+"""Operand packing: a copy to dense, aligned memory, from which a product runs faster."""
 
 from __future__ import annotations
 

@@ -1,8 +1,13 @@
-"""A stable radix sort of long rows, a byte of the keys at a time from the lowest.
+"""A stable LSD radix sort of long rows, for `sort.py`.
 
-For each byte, tasks count the digits in their tiles, a scan turns the counts into places, and the
-tasks move their elements there. They sort a tile in shared memory first, so that neighbouring
-threads write to neighbouring places.
+    # before
+    order[i, rank] = Ranked(k, key[i, k], rank)
+    # after: three steps for each byte of the keys, from the lowest
+    counts[digit, tile] = the histogram of each tile of 2048 keys
+    ends = the scan of counts
+    move each key and its origin to (ends - counts)[digit, tile] + its rank among the tile's equals
+
+A task sorts its tile in shared memory first, so that the writes coalesce.
 """
 
 from __future__ import annotations
@@ -13,7 +18,7 @@ from functools import reduce
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.nest import Anchor, Nest, Ranked, Running, points, position
 from weftgrad.codegen.templates.gpu.scan import scan_stages
-from weftgrad.codegen.templates.gpu.threads import each_task, lane_of, placed, threads_of
+from weftgrad.codegen.templates.gpu.threads import each_task, lane_of, masked_at, threads_of
 from weftgrad.ir.dtype import int32, uint32
 from weftgrad.ir.expr import Expr, IndexValue, Op, const, less
 from weftgrad.ir.index import Axis, Lookup, Size
@@ -40,7 +45,7 @@ Pair = tuple[Buffer, Buffer]  # Keys, and the positions that they came from.
 
 
 def is_quicker(ranked: Ranked, merges: int, target: Target) -> bool:
-    """Than so many rounds of merging."""
+    """Whether a radix sort applies, and beats so many rounds of merging."""
     limits, length = threads_of(target), points([ranked.axis])
     fits = limits.warp == WARP and limits.shared_bytes >= 48 << 10 and length < 2**31 - TILE
     return fits and ranked.key.dtype.kind == "uint" and merges > ranked.key.dtype.itemsize
@@ -52,7 +57,7 @@ def radix_sort(
     """Also gives the buffer that has the positions in the end."""
     kernels, key, origin = [], ranked.key, IndexValue.make(ranked.axis, ranked.dtype)
     for byte in range(key.dtype.itemsize):
-        step, out = _Pass(nest, ranked.axis, key, byte, target), pairs[byte % 2]
+        step, out = _DigitPass(nest, ranked.axis, key, byte, target), pairs[byte % 2]
         kernels += [step.count(), *step.scan(), step.move(origin, out)]
         key, origin = (Load(buffer, position((*nest.axes, ranked.axis))) for buffer in out)
     return kernels, out[1]
@@ -62,7 +67,9 @@ def _ones(bits: Expr) -> Expr:
     return Intrinsic(Special.POPCOUNT, (bits,)).cast(int32)
 
 
-class _Pass:
+class _DigitPass:
+    """Writes the kernels that sort by one byte."""
+
     def __init__(self, nest: Nest, axis: Axis, key: Expr, byte: int, target: Target) -> None:
         self.nest, self.axis, self.key, self.byte, self.target = nest, axis, key, byte, target
         self.tile = Axis("tile", -(-points([axis]) // TILE))
@@ -87,7 +94,7 @@ class _Pass:
         for item in range(ITEMS):
             at = self.first + (self.thread // WARP * ITEMS + item) * WARP + self.thread % WARP
             inside = less(at, self.axis.extent)
-            yield placed(substitute(value, self.place), self.axis, at, inside), inside
+            yield masked_at(substitute(value, self.place), self.axis, at, inside), inside
 
     def count(self) -> Kernel:
         b = self.begin("count")

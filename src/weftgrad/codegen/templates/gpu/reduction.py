@@ -1,7 +1,16 @@
-"""Row and column reductions.
+"""Row and column reductions, of which a map is the case with nothing to fold.
 
-A row is shared among a run of threads, which join their totals by exchanges and shared memory. A
-column belongs to one thread. Where that would leave most of the device idle, a first kernel folds
+    # before
+    y[i] = sum(x[i, k] for k)
+    # after: `width` threads share row i
+    total = 0
+    for k in range(4 * thread, K, 4 * width):
+        total += x[i, k:k+4]
+    total = the sum over the lanes, then the warp by shuffles, then the warps by shared memory
+    if thread == 0:
+        y[i] = total
+
+A column belongs to one thread. Where that would leave most of the device idle, a first kernel folds
 chunks and a second one folds their results.
 """
 
@@ -10,7 +19,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from weftgrad.codegen.builder import Builder
-from weftgrad.codegen.loops import across, combine, hoist, store_all
+from weftgrad.codegen.loops import combine, hoist, horizontal_reduce, store_all
 from weftgrad.codegen.nest import Anchor, Fold, Nest, merged, points, rebind
 from weftgrad.codegen.templates.forms import LONGEST_ROW, one_pass_folds, row_stores, split_folds
 from weftgrad.codegen.templates.gpu.map import elementwise
@@ -19,8 +28,8 @@ from weftgrad.codegen.templates.gpu.threads import (
     THREADS_PER_CORE,
     across_threads,
     lanes_along,
-    placed,
-    placed_store,
+    masked_at,
+    masked_store_at,
     power_of_two,
     run_of,
     threads_of,
@@ -69,7 +78,7 @@ def _rows(nest: Nest, target: Target) -> Kernel:
     width = power_of_two(max(min(runs, limits.warp), runs // UNROLLED_TRIPS))
     width = min(width, WIDEST_ROW, limits.most_per_task, limits.warp**2)
 
-    # A task's spare threads must still reach the exchanges. They stand at the last row, and do
+    # A task's spare threads must still reach the warp shuffles. They clamp to the last row, and do
     # not read it, since its own threads may be writing it in place.
     together = max(1, limits.warp // width, min(BLOCK // width, power_of_two(points(nest.axes))))
     count = prod(extents := [axis.extent for axis in nest.axes])
@@ -84,10 +93,12 @@ def _rows(nest: Nest, target: Target) -> Kernel:
         totals = [b.local(identity_of(f.combiner, f.dtype), shape, "total") for f in ready]
         for at, inside in _sweep(b, inner, thread % width, width, lanes):
             for fold, total in zip(ready, totals, strict=True):
-                term = placed(fold.body, inner, at, all_of(has_row, inside))
+                term = masked_at(fold.body, inner, at, all_of(has_row, inside))
                 b.assign(total, inside.where(combine(fold.combiner, total, term), total))
         results: dict[Node, Expr] = {
-            fold: across_threads(b, fold.combiner, across(fold.combiner, total), thread, width)
+            fold: across_threads(
+                b, fold.combiner, horizontal_reduce(fold.combiner, total), thread, width
+            )
             for fold, total in zip(ready, totals, strict=True)
         }
         stores = substitute(stores, results)
@@ -102,7 +113,7 @@ def _rows(nest: Nest, target: Target) -> Kernel:
     with b.if_(has_row):
         for at, inside in _sweep(b, inner, thread % width, width, lanes) if whole_rows else ():
             mask = all_of(has_row, inside)  # As in the passes above, whose loads it then reuses.
-            store_all(b, [placed_store(store, inner, at, mask) for store in whole_rows])
+            store_all(b, [masked_store_at(store, inner, at, mask) for store in whole_rows])
         if single:
             with b.if_(less(thread % width, 1)):
                 store_all(b, single)

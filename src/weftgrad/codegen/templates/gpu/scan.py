@@ -1,11 +1,20 @@
-"""The scan template.
+"""Parallel scans: Hillis and Steele's within a warp, and reduce-then-scan across tasks.
 
-Many short scans get a thread each. Otherwise a task moves along a row a block at a time: threads
-scan 16 bytes each, warps join those by exchanges, and pass their totals on through shared memory. A
-few long rows are cut into chunks, whose totals are found and scanned first.
+    # before
+    y[i, j] = Running(ADD, x[i, j])
+    # after: a task has row i
+    carry = 0
+    for each block of the row:
+        own = the scan of this thread's 16 bytes
+        own += the totals of the earlier lanes, by warp shuffles
+        own += carry + the totals of the earlier warps, by shared memory
+        y[i, this thread's elements] = own; carry += the block's total
 
-An element is a step y -> combiner(decay * y, value). Two steps in a row are again such a step,
-which lets a recurrence run in parallel.
+Many short scans get a thread each. A few long rows are cut into chunks, whose totals are found and
+scanned first.
+
+An element is a step y -> combiner(decay * y, value). Two steps compose into such a step, which lets
+a linear recurrence run in parallel.
 """
 
 from __future__ import annotations
@@ -21,8 +30,8 @@ from weftgrad.codegen.templates.gpu.threads import (
     each_thread,
     lane_of,
     lanes_along,
-    placed,
-    placed_store,
+    masked_at,
+    masked_store_at,
     power_of_two,
     run_of,
     threads_of,
@@ -67,6 +76,8 @@ def scan_stages(nest: Nest, target: Target, stage: int = 0) -> list[Kernel]:
 
 
 class _Scan:
+    """Writes the kernels that scan one nest, with a thread or a task for each row or chunk."""
+
     def __init__(self, nest: Nest, target: Target) -> None:
         self.nest, self.target, (self.axis,) = nest, target, nest.inner
         (self.running,) = find(Running, nest)
@@ -78,7 +89,7 @@ class _Scan:
         self.neutral: Step = neutral[: len(self.running.inputs)]
         self.step: Step = tuple(x.cast(self.dtype) for x in self.running.inputs)
 
-    def then(self, first: Step, second: Step) -> Step:
+    def compose(self, first: Step, second: Step) -> Step:
         if len(first) == 1:
             return (first[0].apply(self.running.combiner, second[0]),)
         return first[0] * second[1] + second[0], first[1] * second[1]
@@ -93,7 +104,7 @@ class _Scan:
             with b.loop(0, self.axis.extent, self.axis.name) as i:
                 here = place | {self.axis: i}
                 b.assign(
-                    total, self.then((total, *self.neutral[1:]), substitute(self.step, here))[0]
+                    total, self.compose((total, *self.neutral[1:]), substitute(self.step, here))[0]
                 )
                 store_all(b, substitute(self.stores(total), here))
         return b.finish()
@@ -118,13 +129,13 @@ class _Scan:
         blocks = ceil_div(minimum(length, self.axis.extent - start), size * lanes)
         with b.loop(0, blocks, "block") as block:
             at, inside = run_of(self.axis, start + (block * size + thread) * lanes, lanes)
-            step = placed(substitute(self.step, place), self.axis, at, inside)
+            step = masked_at(substitute(self.step, place), self.axis, at, inside)
             pairs = zip(step, self.neutral, strict=True)
             own = [b.local(inside.where(*pair), common_shape(at)) for pair in pairs]
             result = self.scan_block(b, own, so_far, thread, size)
             if not totals:
                 stores = substitute(self.stores(result), place)
-                store_all(b, [placed_store(store, self.axis, at, inside) for store in stores])
+                store_all(b, [masked_store_at(store, self.axis, at, inside) for store in stores])
         for load, total in zip(substitute(tuple(totals or ()), place), so_far, strict=False):
             b.store(load.buffer, load.offset, total, less(thread, 1))
         return b.finish()
@@ -138,12 +149,12 @@ class _Scan:
         for bit in range(lanes.bit_length() - 1):
             picks = tuple(max(i - (1 << bit), 0) for i in range(lanes))
             earlier = tuple(b.local(Shuffle(x, x, picks)) for x in own)
-            _update(b, own, self.then(earlier, tuple(own)), less((1 << bit) - 1, Lane(lanes)))
+            _update(b, own, self.compose(earlier, tuple(own)), less((1 << bit) - 1, Lane(lanes)))
         ends = [b.local(Shuffle(x, x, (lanes - 1,)) if x.shape else x) for x in own]
 
         def copy_in(step: list[Local], distance: int) -> None:
             earlier = tuple(b.local(WarpShuffle(x, (lane - distance) & warp - 1)) for x in ends)
-            _update(b, step, self.then(earlier, tuple(step)), lane >= distance)
+            _update(b, step, self.compose(earlier, tuple(step)), lane >= distance)
 
         for bit in range(warp.bit_length() - 1):
             copy_in(ends, 1 << bit)
@@ -156,9 +167,9 @@ class _Scan:
         before = [b.local(x) for x in so_far]
         with b.loop(0, size // warp, "warp") as w:
             _update(b, before, tuple(so_far), within(thread // warp, w, w + 1))
-            _update(b, so_far, self.then(tuple(so_far), tuple(Load(x, w) for x in of_warps)))
+            _update(b, so_far, self.compose(tuple(so_far), tuple(Load(x, w) for x in of_warps)))
         b.barrier(*of_warps)
-        return b.local(self.then(tuple(before), tuple(own))[0])
+        return b.local(self.compose(tuple(before), tuple(own))[0])
 
 
 def _update(b: Builder, step: list[Local], new: Step, condition: Expr = TRUE) -> None:

@@ -1,7 +1,16 @@
-"""The scatter template. Writes can only collide along the scattered axis.
+"""Scatter and scatter-add, with a thread for each write. Writes collide only along one axis, k.
 
-With a combiner, each write is an atomic, so a sum of floats is in no fixed order. Without one, the
-writes to each place first elect the last among them.
+# before
+out[index[k], j] += x[k, j]
+# after, so a sum of floats is in no fixed order
+atomic(add, out[index[k], j], x[k, j])
+
+# before: with no combiner, the last write must win
+out[index[k], j] = x[k, j]
+# after: three kernels elect it
+last[index[k]] = 0
+atomic(max, last[index[k]], k)
+if last[index[k]] == k: out[index[k], j] = x[k, j]
 """
 
 from __future__ import annotations
@@ -23,20 +32,20 @@ LONGEST_IN_ORDER = 8  # So few writes are simply done one after another.
 
 
 def scatter(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
-    (store,), (turn,) = nest.stores, nest.inner
+    (store,), (scattered,) = nest.stores, nest.inner
     combiner = _combiner(store)
     widths = (32, 64) if threads_of(target).has_wide_atomics else (32,)
     lacks_atomic = combiner is not None and store.buffer.dtype.bitsize not in widths
-    if points([turn]) <= LONGEST_IN_ORDER or lacks_atomic:
+    if points([scattered]) <= LONGEST_IN_ORDER or lacks_atomic:
         b = Builder(nest.name, target)
         with each_thread(b, nest.axes) as place, loops(b, nest.inner, place) as place:
             b.add(substitute(store, place))
         yield [b.finish()]
         return
 
-    axes = (*nest.axes, turn)
+    axes = (*nest.axes, scattered)
     if nest.axes and is_contiguous(store, nest.axes[-1]):
-        axes = (*nest.axes[:-1], turn, nest.axes[-1])
+        axes = (*nest.axes[:-1], scattered, nest.axes[-1])
 
     def kernel(prefix: str, axes: Axes, statement: Statement) -> Kernel:
         b = Builder(prefix + nest.name, target)
@@ -47,7 +56,7 @@ def scatter(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     if combiner:
         yield [kernel("", axes, Atomic(combiner.op, store.buffer, store.offset, combiner.b))]
         return
-    clear, vote, voters, is_last = _election(store, turn, axes)
+    clear, vote, voters, is_last = _election(store, scattered, axes)
     last_only = store.replace(mask=is_last)
     yield [
         kernel("clear_", voters, clear),
@@ -63,17 +72,17 @@ def _combiner(store: Store) -> Binary | None:
     return value if isinstance(value, Binary) and is_update else None
 
 
-def _election(store: Store, turn: Axis, axes: Axes) -> tuple[Store, Atomic, Axes, Binary]:
+def _election(store: Store, scattered: Axis, axes: Axes) -> tuple[Store, Atomic, Axes, Binary]:
     """Only the places that are written to are cleared, so the work follows the writes.
 
     Whole rows that go to one place, as in `table[ids] = rows`, vote once.
     """
     place = next((t for t, _ in terms_of(store.offset)[0] if isinstance(t, Lookup)), 0)
     deciding = symbols_of(place) | store.mask.symbols
-    others = tuple(axis for axis in axes if axis in deciding and axis is not turn)
-    dtype, places = int32 if points([turn]) < 2**31 else int64, high(place) + 1
+    others = tuple(axis for axis in axes if axis in deciding and axis is not scattered)
+    dtype, places = int32 if points([scattered]) < 2**31 else int64, high(place) + 1
     last = Load(Buffer("last", dtype, points(others) * places), position(others) * places + place)
-    mine = IndexValue.make(turn, dtype)
-    voters = tuple(axis for axis in axes if axis in (*others, turn))
+    mine = IndexValue.make(scattered, dtype)
+    voters = tuple(axis for axis in axes if axis in (*others, scattered))
     clear = Store(last.buffer, last.offset, const(0, dtype))
     return clear, Atomic(Op.MAX, last.buffer, last.offset, mine), voters, Binary(Op.EQ, last, mine)

@@ -1,9 +1,14 @@
-"""The sort template: a stable merge sort in which every element finds its own way.
+"""A stable argsort, by a parallel merge sort in which each element computes its own new position.
 
-To merge two sorted runs, each element counts by binary search how many of the other run come before
-it, and so knows its new place. The first rounds stay within shared memory; each later one is a
-kernel. Where that would take many, `radix.py` sorts instead. A last map reads the positions, and
-does whatever was fused after them.
+    # before
+    out[i, rank] = Ranked(k, key[i, k], rank)
+    # after: a thread for each element
+    for width in 1, 2, 4, ...:  # Up to 1024 in shared memory, and then a kernel for each.
+        count = by binary search, how many of the neighbouring run come before this key
+        move the key and its origin to (its place in its own run) + count
+    out[i, rank] = order[i, rank]  # A last map, with whatever was fused after the sort.
+
+Where that would take many kernels, `radix.py` sorts instead.
 """
 
 from __future__ import annotations
@@ -14,7 +19,7 @@ from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.nest import Anchor, Nest, Ranked, coalesce, points, position
 from weftgrad.codegen.templates.gpu.map import elementwise
 from weftgrad.codegen.templates.gpu.radix import Pair, is_quicker, radix_sort
-from weftgrad.codegen.templates.gpu.threads import BLOCK, each_thread, placed, power_of_two
+from weftgrad.codegen.templates.gpu.threads import BLOCK, each_thread, masked_at, power_of_two
 from weftgrad.ir.coordinates import unflatten
 from weftgrad.ir.dtype import int32, int64
 from weftgrad.ir.expr import Expr, IndexValue, Op, const, less
@@ -82,19 +87,21 @@ def _sort_tiles(nest: Nest, ranked: Ranked, width: int, out: Pair, target: Targe
         return Lookup(i, keys.size - 1)
 
     elements = []
-    for slot in (turn * size + thread for turn in range(keys.size // size)):
+    for slot in (trip * size + thread for trip in range(keys.size // size)):
         run = task * together + slot // width
         place = dict(zip(axes, unflatten(minimum(run, runs - 1), extents), strict=True))
         at = place[axes[-1]] * width + slot % width
         inside = less(at, axis.extent)
         # Padding has the largest key and comes last, so a stable sort leaves it there.
-        key = inside.where(placed(substitute(ranked.key, place), axis, at, inside), keys.dtype.max)
+        key = inside.where(
+            masked_at(substitute(ranked.key, place), axis, at, inside), keys.dtype.max
+        )
         first = substitute(position(nest.axes), place) * length + place[axes[-1]] * width
         where = b.local(IndexValue.make(slot, int32), hint="place")
         elements.append((b.local(key, hint="key"), where, at, first, inside & less(run, runs)))
 
-    with b.loop(0, width.bit_length() - 1, "round") as turn:
-        merging = const(1, int32).apply(Op.SHL, IndexValue.make(turn, int32))
+    with b.loop(0, width.bit_length() - 1, "round") as trip:
+        merging = const(1, int32).apply(Op.SHL, IndexValue.make(trip, int32))
         for key, where, *_ in elements:
             b.store(keys, in_tile(where), key)
         b.barrier(keys)

@@ -1,4 +1,4 @@
-"""The pieces that GPU templates are made of: threads over axes, wide accesses, and exchanges."""
+"""The building blocks of GPU templates: threads over axes, wide accesses, and warp shuffles."""
 
 from __future__ import annotations
 
@@ -45,10 +45,12 @@ def each_thread(b: Builder, axes: Sequence[Axis]) -> Iterator[Place]:
 
 
 def each_task(b: Builder, axes: Sequence[Axis]) -> Place:
+    """A task for each point."""
     return {axis: b.task(axis.extent) for axis in axes}
 
 
 def those_that_fit(candidates: Iterable[Kernel], target: Target) -> Iterator[Kernel]:
+    """Those within the target's shared memory. It is an error if none is."""
     found = False
     for kernel in candidates:
         if (shared := shared_layout(kernel)[1]) <= threads_of(target).shared_bytes:
@@ -109,8 +111,8 @@ def run_of(axis: Axis, start: Size, lanes: int) -> tuple[Size, Expr]:
     return at, less(start if known_factor(axis.extent) % lanes == 0 else at, axis.extent)
 
 
-def placed(root: T, axis: Axis, at: Size, inside: Expr) -> T:
-    """Puts `at` for the axis, and keeps what is not `inside` away from memory."""
+def masked_at(root: T, axis: Axis, at: Size, inside: Expr) -> T:
+    """Substitutes `at` for the axis, and masks the loads with `inside`."""
 
     def guard(node: Any) -> Any:
         return node.replace(mask=all_of(node.mask, inside)) if isinstance(node, Load) else node
@@ -118,8 +120,9 @@ def placed(root: T, axis: Axis, at: Size, inside: Expr) -> T:
     return substitute(root, {axis: at}, None if inside is TRUE else guard)
 
 
-def placed_store(store: Store, axis: Axis, at: Size, inside: Expr) -> Store:
-    store = placed(store, axis, at, inside)
+def masked_store_at(store: Store, axis: Axis, at: Size, inside: Expr) -> Store:
+    """The same for a store, which is masked too."""
+    store = masked_at(store, axis, at, inside)
     offset = store.offset + at if axis.extent == 1 else store.offset  # Offsets omit such an axis.
     return store.replace(offset=offset, mask=all_of(store.mask, inside))
 
@@ -132,18 +135,18 @@ def lane_of(b: Builder, thread: Size) -> Expr:
 
 
 def across_threads(
-    b: Builder, combiner: Op, value: Expr, thread: Size, width: int, again: bool = False
+    b: Builder, combiner: Op, value: Expr, thread: Size, width: int, in_loop: bool = False
 ) -> Expr:
     """Combines `value` over each run of `width` threads, and gives all of them the result.
 
-    `width` is a power of two. With `again`, it may be in a loop.
+    `width` is a power of two. `in_loop` adds the barrier that running it again needs.
     """
     warp = threads_of(b.target).warp
-    value = _across_lanes(b, combiner, value, thread, min(width, warp))
+    value = _butterfly(b, combiner, value, thread, min(width, warp))
     if width <= warp:
         return value
     warps, partials = width // warp, b.scratch(value.dtype, (high(thread) + 1) // warp, "partials")
-    if again:  # Others may still be reading those of the last trip.
+    if in_loop:  # Others may still be reading those of the last trip.
         b.barrier(partials)
     b.store(partials, thread // warp, value, less(thread % warp, 1))
     b.barrier(partials)
@@ -152,11 +155,11 @@ def across_threads(
     value = Load(partials, mine)
     for more in range(lanes, warps, lanes):
         value = value.apply(combiner, Load(partials, mine + more))
-    return _across_lanes(b, combiner, value, thread, lanes)
+    return _butterfly(b, combiner, value, thread, lanes)
 
 
-def _across_lanes(b: Builder, combiner: Op, value: Expr, thread: Size, width: int) -> Expr:
-    """Lanes pair up, then pairs do, and so on."""
+def _butterfly(b: Builder, combiner: Op, value: Expr, thread: Size, width: int) -> Expr:
+    """An all-reduce within a warp: lanes pair up, then pairs do, and so on."""
     value = b.local(value)
     for bit in range(width.bit_length() - 1):
         b.assign(value, value.apply(combiner, WarpShuffle(value, lane_of(b, thread) ^ (1 << bit))))

@@ -16,7 +16,7 @@ from weftgrad.codegen.templates.gpu.threads import (
     BLOCK,
     is_dense_along,
     lanes_along,
-    placed,
+    masked_at,
     run_of,
 )
 from weftgrad.ir.dtype import DType, widened
@@ -49,13 +49,18 @@ class Operand:
 
 @dataclass(frozen=True)
 class Cell:
+    """One thread's short vector of accumulators, and where they lie in the result."""
+
     sums: Local
     row: Size  # Within the result, for each of the sums.
     column: Size
 
 
-class Team:
-    """The threads of a task, and the shared memory through which all their operands pass."""
+class ThreadBlock:
+    """The threads of a task (a CTA), and the shared memory that stages their operands.
+
+    It has `stages` copies of each operand's tile: two for double buffering, more for a pipeline.
+    """
 
     def __init__(
         self, b: Builder, dtype: DType, rows: int, columns: int, widest: int, stages: int
@@ -66,57 +71,59 @@ class Team:
         self.size = min(BLOCK, rows * columns // 16)
         self.thread = b.thread(self.size)
         self.deep = 32 if dtype.itemsize == 2 else 16  # Of the sum, in one step.
-        self.padding = 16 // dtype.itemsize  # Moves each line to other banks, and keeps it aligned.
+        self.padding = 16 // dtype.itemsize  # Avoids bank conflicts, and keeps lines aligned.
         self.rooms = [n * self.deep + max(n, self.deep) * self.padding for n in (rows, widest)]
         self.buffers = [b.scratch(dtype, stages * room, "stage") for room in self.rooms]
 
 
-class _Stream:
+class _Loader:
     """Moves an operand to shared memory, step by step, along whichever axis is dense in memory."""
 
-    def __init__(self, team: Team, side: int, operand: Operand, size: int, depth: Axis) -> None:
-        self.team, self.operand, self.depth = team, operand, depth
-        self.buffer: Buffer = team.buffers[side]
-        self.room = team.rooms[side]
+    def __init__(
+        self, cta: ThreadBlock, side: int, operand: Operand, size: int, depth: Axis
+    ) -> None:
+        self.cta, self.operand, self.depth = cta, operand, depth
+        self.buffer: Buffer = cta.buffers[side]
+        self.room = cta.rooms[side]
         value, axis = operand.value, operand.axis
-        self.is_turned = is_dense_along(value, axis) and not is_dense_along(value, depth)
-        self.line = size if self.is_turned else team.deep
-        share = size * team.deep // team.size
+        self.is_transposed = is_dense_along(value, axis) and not is_dense_along(value, depth)
+        self.line = size if self.is_transposed else cta.deep
+        share = size * cta.deep // cta.size
         self.lanes = min(
-            share, lanes_along(value, axis if self.is_turned else depth, team.b.target)
+            share, lanes_along(value, axis if self.is_transposed else depth, cta.b.target)
         )
-        firsts = [(i * team.size + team.thread) * self.lanes for i in range(share // self.lanes)]
-        self.spots = [(first // self.line, first % self.line) for first in firsts]
+        firsts = [(i * cta.size + cta.thread) * self.lanes for i in range(share // self.lanes)]
+        self.positions = [(first // self.line, first % self.line) for first in firsts]
 
     def fetch(self, k: Size) -> list[Expr]:
         """This thread's part of the step that starts at `k`, with zeros outside the operand."""
         sides = [(self.operand.axis, self.operand.start), (self.depth, k)]
-        (slow, slow_start), (fast, fast_start) = sides[::-1] if self.is_turned else sides
+        (slow, slow_start), (fast, fast_start) = sides[::-1] if self.is_transposed else sides
         values = []
-        for line, within in self.spots:
+        for line, within in self.positions:
             value, inside = self.operand.value, []
             for axis, start, lanes in (
                 (slow, slow_start + line, 1),
                 (fast, fast_start + within, self.lanes),
             ):
                 at, fits = run_of(axis, start, lanes)
-                value = placed(value, axis, at, fits)
+                value = masked_at(value, axis, at, fits)
                 inside.append(fits)
             values.append(all_of(*inside).where(value, 0))
         return values
 
     def offset(self, stage: Size, line: Size, within: Size) -> Size:
-        return stage * self.room + line * (self.line + self.team.padding) + within
+        return stage * self.room + line * (self.line + self.cta.padding) + within
 
     def commit(self, stage: Size, values: Sequence[Expr]) -> None:
         lanes = Lane(self.lanes) if self.lanes > 1 else 0
-        for (line, within), value in zip(self.spots, values, strict=True):
-            self.team.b.store(self.buffer, self.offset(stage, line, within + lanes), value)
+        for (line, within), value in zip(self.positions, values, strict=True):
+            self.cta.b.store(self.buffer, self.offset(stage, line, within + lanes), value)
 
     def copies(self, stage: Size, k: Size) -> list[AsyncCopy] | None:
         """None unless each of this thread's runs is one aligned load, or all zeros."""
         copies, lanes = [], Lane(self.lanes)
-        for spot, value in zip(self.spots, self.fetch(k), strict=True):
+        for spot, value in zip(self.positions, self.fetch(k), strict=True):
             masks = []
             while isinstance(value, Where) and is_const(value.no, 0):
                 masks.append(value.condition)
@@ -133,28 +140,28 @@ class _Stream:
 
     def matrices(self, stage: Size, i: Size, k: Size, of_rows: bool) -> Expr:
         """For mma.sync: 16 rows and 16 of the sum, or else 8 columns and 32."""
-        number, line = self.team.thread % 32 // 8, self.team.thread % 8
+        number, line = self.cta.thread % 32 // 8, self.cta.thread % 8
         i, k = (i + number % 2 * 8, k + number // 2 * 8) if of_rows else (i, k + number * 8)
-        offset = self.offset(stage, *((k + line, i) if self.is_turned else (i + line, k)))
-        return LoadMatrices(self.buffer, offset, self.is_turned)
+        offset = self.offset(stage, *((k + line, i) if self.is_transposed else (i + line, k)))
+        return LoadMatrices(self.buffer, offset, self.is_transposed)
 
     def element(self, stage: Size) -> Element:
         return lambda i, k: Load(
-            self.buffer, self.offset(stage, *((k, i) if self.is_turned else (i, k)))
+            self.buffer, self.offset(stage, *((k, i) if self.is_transposed else (i, k)))
         )
 
 
-class Sums:
-    """A result of `rows` by `columns`, spread over a team's registers. It starts at zero."""
+class Accumulators:
+    """A result of `rows` by `columns`, spread over a block's registers. It starts at zero."""
 
-    def __init__(self, team: Team, rows: int, columns: int) -> None:
-        self.team, self.rows, self.columns = team, rows, columns
-        instruction = team.instruction
+    def __init__(self, cta: ThreadBlock, rows: int, columns: int) -> None:
+        self.cta, self.rows, self.columns = cta, rows, columns
+        instruction = cta.instruction
         # A unit is a warp with its instruction, or one thread. They lie in a grid, which repeats.
         m, n, lanes = (
             (instruction.m, instruction.n, instruction.lanes) if instruction else (1, 4, 1)
         )
-        units, unit, self.lane = team.size // lanes, team.thread // lanes, team.thread % lanes
+        units, unit, self.lane = cta.size // lanes, cta.thread // lanes, cta.thread % lanes
         options = [1 << bit for bit in range(units.bit_length())]
         across = min(
             (x for x in options if columns % (x * n) == 0 and rows % (units // x * m) == 0),
@@ -165,10 +172,10 @@ class Sums:
         self.lefts = [left + unit % across * n for left in range(0, columns, across * n)]
         fragment = instruction.c if instruction else Fragment(4, lambda _, e: (0, e))
         down, along = self.held(fragment)
-        zero = const(0, widened(team.dtype))
+        zero = const(0, widened(cta.dtype))
         self.bands = [
             [
-                Cell(team.b.local(zero, (fragment.elements,), "sum"), top + down, left + along)
+                Cell(cta.b.local(zero, (fragment.elements,), "sum"), top + down, left + along)
                 for left in self.lefts
             ]
             for top in self.tops
@@ -185,62 +192,62 @@ class Sums:
 
         The next step's operands are on their way to registers while this one is multiplied.
         """
-        team, builder = self.team, self.team.b
-        streams = [_Stream(team, 1, b, self.columns, depth)]
+        cta, builder = self.cta, self.cta.b
+        loaders = [_Loader(cta, 1, b, self.columns, depth)]
         if isinstance(a, Operand):
-            streams.append(_Stream(team, 0, a, self.rows, depth))
-        if team.stages > 2:
-            self.add_pipelined(streams[1], streams[0], start, steps)
+            loaders.append(_Loader(cta, 0, a, self.rows, depth))
+        if cta.stages > 2:
+            self.add_pipelined(loaders[1], loaders[0], start, steps)
             return
         fetched = [
             [builder.local(x, (s.lanes,) if s.lanes > 1 else (), "fetched") for x in s.fetch(start)]
-            for s in streams
+            for s in loaders
         ]
-        buffers = [stream.buffer for stream in streams]
+        buffers = [loader.buffer for loader in loaders]
         with builder.loop(0, steps, "step") as step:
-            stage = step % team.stages
-            for stream, values in zip(streams, fetched, strict=True):
-                stream.commit(stage, values)
+            stage = step % cta.stages
+            for loader, values in zip(loaders, fetched, strict=True):
+                loader.commit(stage, values)
             builder.barrier(*buffers)
             with builder.if_(less(step + 1, steps)):
-                for stream, values in zip(streams, fetched, strict=True):
+                for loader, values in zip(loaders, fetched, strict=True):
                     for local, x in zip(
-                        values, stream.fetch(start + (step + 1) * team.deep), strict=True
+                        values, loader.fetch(start + (step + 1) * cta.deep), strict=True
                     ):
                         builder.assign(local, x)
             if isinstance(a, Operand):
-                self.multiply(streams[1].element(stage), streams[0].element(stage))
+                self.multiply(loaders[1].element(stage), loaders[0].element(stage))
             else:
-                self.multiply(lambda i, k: a(i, step * team.deep + k), streams[0].element(stage))
-            if team.stages == 1:  # With two, the next step's barrier comes soon enough.
+                self.multiply(lambda i, k: a(i, step * cta.deep + k), loaders[0].element(stage))
+            if cta.stages == 1:  # With two, the next step's barrier comes soon enough.
                 builder.barrier(*buffers)
-        if team.stages > 1:
+        if cta.stages > 1:
             builder.barrier(*buffers)
 
-    def add_pipelined(self, a: _Stream, b: _Stream, start: Size, steps: Size) -> None:
-        """Fetches all but one of the stages ahead. The first trips only fetch."""
-        team, builder, buffers = self.team, self.team.b, (a.buffer, b.buffer)
-        ahead = team.stages - 1
+    def add_pipelined(self, a: _Loader, b: _Loader, start: Size, steps: Size) -> None:
+        """Software pipelining: fetches all but one stage ahead, so the first trips only fetch."""
+        cta, builder, buffers = self.cta, self.cta.b, (a.buffer, b.buffer)
+        ahead = cta.stages - 1
         with builder.loop(0, steps + ahead, "step") as step:
             builder.add(AwaitCopies(ahead - 1, buffers))
             builder.barrier(*buffers)
-            stage, k, goes_on = step % team.stages, start + step * team.deep, less(step, steps)
+            stage, k, goes_on = step % cta.stages, start + step * cta.deep, less(step, steps)
             fetched = {}
-            for stream in (a, b):
-                if copies := stream.copies(stage, k):
+            for loader in (a, b):
+                if copies := loader.copies(stage, k):
                     with builder.if_(goes_on):
                         for copy in copies:
                             builder.add(copy)
                 else:  # Past the end these are zeros, for a stage that nobody reads.
-                    shape = (stream.lanes,) if stream.lanes > 1 else ()
-                    fetched[stream] = [builder.local(x, shape, "fetched") for x in stream.fetch(k)]
+                    shape = (loader.lanes,) if loader.lanes > 1 else ()
+                    fetched[loader] = [builder.local(x, shape, "fetched") for x in loader.fetch(k)]
             with builder.if_(less(ahead - 1, step)):
-                self.multiply_matrices(a, b, (step + 1) % team.stages)
-            for stream, values in fetched.items():
-                stream.commit(stage, values)
+                self.multiply_matrices(a, b, (step + 1) % cta.stages)
+            for loader, values in fetched.items():
+                loader.commit(stage, values)
 
-    def multiply_matrices(self, a: _Stream, b: _Stream, stage: Size) -> None:
-        builder = self.team.b
+    def multiply_matrices(self, a: _Loader, b: _Loader, stage: Size) -> None:
+        builder = self.cta.b
         of_b = [builder.local(b.matrices(stage, left, 0, False)) for left in self.lefts]
         for half in range(2):
             for top, band in zip(self.tops, self.bands, strict=True):
@@ -250,9 +257,9 @@ class Sums:
                     builder.assign(cell.sums, MatrixMultiply(x, y, cell.sums, 16, 8, 16, 32))
 
     def multiply(self, a: Element, b: Element) -> None:
-        builder, instruction = self.team.b, self.team.instruction
+        builder, instruction = self.cta.b, self.cta.instruction
         stride = instruction.k if instruction else 1
-        with builder.loop(0, self.team.deep // stride, "k") as k:
+        with builder.loop(0, self.cta.deep // stride, "k") as k:
             row, a_depth = self.held(instruction.a) if instruction else (0, 0)
             b_depth, column = self.held(instruction.b) if instruction else (0, Lane(4))
             of_b = [b(left + column, k * stride + b_depth) for left in self.lefts]

@@ -1,4 +1,4 @@
-"""What each instruction does. A module has a family, and importing it fills the table."""
+"""Each instruction's semantics. A module has a family, and importing it fills the table."""
 
 from weftgrad.backends.amd.lifter.meanings import (  # noqa: F401
     buffers,

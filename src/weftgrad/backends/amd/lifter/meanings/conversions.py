@@ -147,7 +147,7 @@ def to_two_fp8s(x: Step) -> None:
 
 
 @means("v_cvt_sr_{fp8,bf8}_f32")
-def to_fp8_by_chance(x: Step) -> None:
+def to_fp8_stochastically(x: Step) -> None:
     """The top bits of the second source are added below the last place, and the sum is cut."""
     (value, chance), dtype = x.read("f32", "u32"), fp8_of(x.name[-7:-4], x.is_cdna)
     dropped = float32.mantissa - dtype.mantissa

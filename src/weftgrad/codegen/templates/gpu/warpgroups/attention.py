@@ -1,6 +1,16 @@
-"""Attention's forward pass, in one sweep over the keys, with a running row_max and row_sum.
+"""FlashAttention's forward pass for Hopper: one sweep over the keys, with an online softmax.
 
-While the tensor cores weigh the values of one block, the threads take the softmax of the next.
+    # before
+    out = softmax(q @ k.T * scale) @ v
+    # after, in the consumers, for each block of queries. The producer loads q, k and v.
+    weights = softmax_step(q @ k[0].T)
+    for block in range(1, blocks):
+        start scores = q @ k[block].T; start output += weights @ v[block - 1]
+        wait for scores; new = softmax_step(scores)  # Updates row_max, row_sum and rescale.
+        wait for output; output *= rescale; weights = new
+    out[queries] = (output + weights @ v[blocks - 1]) / row_sum
+
+So the tensor cores multiply one block's values while the threads take the next block's softmax.
 """
 
 from __future__ import annotations
@@ -10,7 +20,7 @@ from collections.abc import Callable
 
 from weftgrad.codegen.loops import Place, finite_max
 from weftgrad.codegen.nest import Attend
-from weftgrad.codegen.templates.gpu.threads import placed_store
+from weftgrad.codegen.templates.gpu.threads import masked_store_at
 from weftgrad.codegen.templates.gpu.warpgroups.blocks import (
     LOG2_E,
     OWN,
@@ -39,7 +49,7 @@ def forward(p: Problem) -> Kernel:
 
 
 def _larger(x: Expr, y: Expr) -> Expr:
-    """A NaN is passed over here. It reaches the row_sum and the output by its own weight."""
+    """The maximum skips a NaN, which still reaches the sum and the output as a NaN weight."""
     return Intrinsic(Special.LARGER, (x, y))
 
 
@@ -52,15 +62,15 @@ def _of_rows(combine: Combiner, x: Expr) -> Expr:
 
 class _Forward(Blocks):
     def kernel(self) -> Kernel:
-        b, p, crew = self.b, self.p, self.crew
+        b, p, cta = self.b, self.p, self.cta
         rings = self.ring(1, OWN, "q"), self.ring(2, KEYS, "k"), self.ring(2, KEYS, "v")
-        with crew.roles(*rings):
-            with crew.consumers():
-                cursors, epilogue = [Cursor(ring) for ring in rings], Epilogue(crew)
+        with cta.roles(*rings):
+            with cta.consumers():
+                cursors, epilogue = [Cursor(ring) for ring in rings], Epilogue(cta)
                 with self.each_block() as place:
                     self.finish(*self.sweep(place, *cursors), place, epilogue)
                 epilogue.finish()
-            with crew.producer():
+            with cta.producer():
                 queries, keys, values = map(Cursor, rings)
                 with self.each_block() as place:
                     queries.fill(place)
@@ -71,7 +81,7 @@ class _Forward(Blocks):
 
     def across_quad(self, combine: Combiner, pair: Expr) -> Expr:
         """Four threads share each row."""
-        b, lane = self.b, IndexValue.make(self.crew.lane, int32)
+        b, lane = self.b, IndexValue.make(self.cta.lane, int32)
         pair, rows = b.local(pair), []
         for row in (b.local(picked(pair, [i])) for i in range(2)):
             for distance in (1, 2):
@@ -86,41 +96,41 @@ class _Forward(Blocks):
         b, p, (_, blocks) = self.b, self.p, self.others(place)
         scores, output = self.sums(KEYS, "scores"), self.sums(padded(p.e), "output")
         row_max = b.local(const(-math.inf, float32), (2,), "row_max")
-        row_sum, fading = self.sums(4, "row_sum"), self.sums(4, "fading")
+        row_sum, rescale = self.sums(4, "row_sum"), self.sums(4, "rescale")
 
-        def weigh(block: Size) -> None:
+        def softmax_step(block: Size) -> None:
             keys.pop()
             self.mask(scores, place, block)
             top = b.local(self.across_quad(_larger, _larger(row_max, _of_rows(_larger, scores))))
             base, rate = finite_max(top), p.attend.scale * LOG2_E
-            b.assign(fading, exp2((row_max - base) * rate))
+            b.assign(rescale, exp2((row_max - base) * rate))
             b.assign(row_max, top)
-            # Not one multiply-add: with huge scores, its rounding would not leave the row_max at 0.
+            # Not one multiply-add: with huge scores, the largest would then not come to exactly 0.
             b.assign(scores, exp2((scores - by_row(base, scores)) * rate))
-            b.assign(row_sum, row_sum.fma(fading, _of_rows(Expr.__add__, scores)))
+            b.assign(row_sum, row_sum.fma(rescale, _of_rows(Expr.__add__, scores)))
             # This ends a basic block. Otherwise ptxas would move the next wait above the softmax.
             with b.if_(less(block + 1, blocks)):
                 keys.wait()
 
         queries.wait()
         keys.wait()
-        self.start_pairs(scores, queries, keys, 0)
+        self.start_dots(scores, queries, keys, 0)
         b.add(AwaitProducts(0, (scores,)))
-        weigh(0)
+        softmax_step(0)
         weights = b.local(scores.cast(p.dtype), hint="weights")
         with b.loop(1, blocks, "block") as block:
-            self.start_pairs(scores, queries, keys, 0)
+            self.start_dots(scores, queries, keys, 0)
             values.wait()
-            self.start_mixing(output, weights, values, 0)
+            self.start_weighted_sum(output, weights, values, 0)
             b.add(AwaitProducts(1, (scores,)))
-            weigh(block)
+            softmax_step(block)
             b.add(AwaitProducts(0, (output,)))
             values.pop()
-            b.assign(output, output * by_row(fading, output))
+            b.assign(output, output * by_row(rescale, output))
             b.assign(weights, scores.cast(p.dtype))
         queries.pop()
         values.wait()
-        self.start_mixing(output, weights, values, 0)
+        self.start_weighted_sum(output, weights, values, 0)
         b.add(AwaitProducts(0, (output,)))
         values.pop()
         return output, row_max, row_sum
@@ -128,14 +138,14 @@ class _Forward(Blocks):
     def finish(
         self, output: Local, row_max: Local, row_sum: Local, place: Place, epilogue: Epilogue
     ) -> None:
-        b, p, lane = self.b, self.p, self.crew.lane
+        b, p, lane = self.b, self.p, self.cta.lane
         whole = self.across_quad(Expr.__add__, row_sum)
         b.assign(row_sum, p.attend.divisor(whole))
         b.assign(output, output * by_row(1 / row_sum, output))
         store = p.stores[Part.OUTPUT]
         epilogue.store([store], find(Attend, store)[0], output, p.i, p.e, place)
 
-        rows = place[p.i] + self.crew.rows()
+        rows = place[p.i] + self.cta.rows()
         heads = {axis: place[axis] for axis in self.heads}
         for part, value in (
             (Part.ROW_MAX, finite_max(row_max) * p.attend.scale),
@@ -144,4 +154,4 @@ class _Forward(Blocks):
             if wanted := p.stores.get(part):
                 wanted = substitute(substitute(wanted, {find(Attend, wanted)[0]: value}), heads)
                 with b.if_(less(lane % 4, 1)):
-                    b.add(placed_store(wanted, p.i, rows, less(rows, p.i.extent)))
+                    b.add(masked_store_at(wanted, p.i, rows, less(rows, p.i.extent)))

@@ -15,8 +15,8 @@ from weftgrad.codegen.templates.gpu.warpgroups.epilogue import picked
 from weftgrad.codegen.templates.gpu.warpgroups.matrices import Matrix, as_matrix
 from weftgrad.codegen.templates.gpu.warpgroups.pipeline import (
     ROWS,
-    Crew,
     Cursor,
+    PersistentBlock,
     Ring,
     Tile,
     is_static,
@@ -59,7 +59,7 @@ class Problem:
             and min(points([self.i]), points([self.j])) > 1
             and isinstance(bias, Const)
             and bias.value == 0
-            and 2**-64 < self.attend.scale < 2**64  # The row_max is found before scaling.
+            and 2**-64 < self.attend.scale < 2**64  # The maximum is taken before scaling.
             and not self.stores.keys() <= {Part.ROW_MAX, Part.ROW_SUM}
         )
 
@@ -93,7 +93,7 @@ def by_row(pair: Expr, sums: Expr) -> Expr:
 
 
 class Blocks:
-    """One kernel. A unit owns a block of queries or of keys, and meets `size` others at a time."""
+    """Writes one kernel. A unit owns a block of queries or keys, and takes `size` others a step."""
 
     def __init__(self, p: Problem, name: str, owns_keys: bool, size: int) -> None:
         self.p, self.owns_keys, self.size = p, owns_keys, size
@@ -104,7 +104,7 @@ class Blocks:
         # Under a causal mask, a long block goes with a short one, so that all units cost the same.
         self.is_paired = p.attend.causal and points(self.heads) * self.blocks > p.target.cores
         self.each_head = -(-self.blocks // 2) if self.is_paired else self.blocks
-        self.crew = Crew(self.b, GROUPS, points(self.heads) * self.each_head)
+        self.cta = PersistentBlock(self.b, GROUPS, points(self.heads) * self.each_head)
 
     def ring(self, slots: int, lines: int, *names: str) -> Ring:
         matrices = [self.p.matrices[name] for name in names]
@@ -113,7 +113,7 @@ class Blocks:
 
     @contextmanager
     def each_block(self) -> Iterator[Place]:
-        with self.crew.each_unit() as unit:
+        with self.cta.each_unit() as unit:
             extents = [axis.extent for axis in self.heads]
             heads = unflatten(unit // self.each_head % points(self.heads), extents)
             place = dict(zip(self.heads, heads, strict=True)) | {self.p.d: 0, self.p.e: 0}
@@ -136,20 +136,20 @@ class Blocks:
     def sums(self, columns: int, hint: str) -> Local:
         return self.b.local(const(0, float32), (columns // 2,), hint)
 
-    def start_pairs(self, sums: Local, own: Cursor, other: Cursor, number: int) -> None:
-        """The dot product of each line of one's own tile with each of the other's."""
+    def start_dots(self, sums: Local, own: Cursor, other: Cursor, number: int) -> None:
+        """Starts the dot products of each line of the owned tile with each of the other's."""
         depth = own.ring.tiles[number].matrix.fast
-        operands = own.operand(number, depth, self.crew.group), other.operand(number, depth)
+        operands = own.operand(number, depth, self.cta.group), other.operand(number, depth)
         self.b.add(GroupMultiply(sums, *operands, padded(depth, 16), FALSE))
 
-    def start_mixing(self, sums: Local, factors: Local, other: Cursor, number: int) -> None:
-        """Adds up the other's lines. Sums, once rounded, are laid out as a left operand is."""
+    def start_weighted_sum(self, sums: Local, factors: Local, other: Cursor, number: int) -> None:
+        """Starts `factors @ other`. Rounded accumulators already have a left operand's layout."""
         self.b.add(GroupMultiply(sums, factors, other.operand(number, self.other), self.size, TRUE))
 
     def mask(self, scores: Local, place: Place, block: Size) -> None:
         """Only a warp that is on the diagonal or at the last keys has anything to do."""
-        p, (row, column) = self.p, self.crew.held(self.size)
-        top, left = place[self.own] + 16 * self.crew.warp, block * self.size
+        p, (row, column) = self.p, self.cta.held(self.size)
+        top, left = place[self.own] + 16 * self.cta.warp, block * self.size
         at = {self.own: place[self.own] + row, self.other: left + column}
         last_key, first_query = (top + 15, left) if self.owns_keys else (left + self.size - 1, top)
         counts, all_count = [], []

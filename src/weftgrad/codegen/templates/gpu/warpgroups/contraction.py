@@ -1,4 +1,15 @@
-"""A product of 16-bit floats: a ring of tiles, and 64 rows of the result for each warpgroup."""
+"""A persistent, warp-specialised GEMM of 16-bit floats. Each warpgroup has 64 rows of the result.
+
+# before
+out[i, j] = epilogue(sum(a[i, k] * b[k, j] for k))
+# after, for each of this task's tiles of the result
+producer: for each step of 64 along k:
+              wait(empty[slot]); bulk_load(tiles of a and b, to ring[slot], signals full[slot])
+consumers: for each step:
+               wait(full[slot]); sums += wgmma(ring[slot])
+               wait for the previous wgmma; arrive(empty[its slot])
+           out[tile] = epilogue(sums)
+"""
 
 from __future__ import annotations
 
@@ -15,8 +26,8 @@ from weftgrad.codegen.templates.gpu.warpgroups.epilogue import Epilogue
 from weftgrad.codegen.templates.gpu.warpgroups.matrices import Matrix
 from weftgrad.codegen.templates.gpu.warpgroups.pipeline import (
     ROWS,
-    Crew,
     Cursor,
+    PersistentBlock,
     Ring,
     Tile,
     room_for_tiles,
@@ -37,6 +48,8 @@ SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 
 @dataclass(frozen=True)
 class Schedule:
+    """The tile of the result that is one unit of work, and how the sum is split (split-K)."""
+
     rows: int
     columns: int
     steps: int  # Of the sum, in one unit of work. A longer sum is split.
@@ -85,6 +98,7 @@ def _kernels(nest: Nest, a: Matrix, b: Matrix, schedule: Schedule, target: Targe
 
 
 def _in_bands(number: Size, down: int, across: int) -> tuple[Size, Size]:
+    """Tile rasterisation: the row and column of a tile, going down a band and then across."""
     first, within = number // (BAND * across) * BAND, number % (BAND * across)
     height = BAND if down % BAND == 0 else minimum(BAND, down - first)
     return minimum(first + within % height, down - 1), minimum(within // height, across - 1)
@@ -95,7 +109,7 @@ def _product(
 ) -> Kernel:
     b, (*batch, row, column), (fold,) = Builder(nest.name, target), nest.axes, find(Fold, nest)
     (depth,), (*outer, down, across) = fold.axes, schedule.counts(nest)
-    crew = Crew(b, schedule.rows // ROWS, math.prod(outer) * down * across)
+    cta = PersistentBlock(b, schedule.rows // ROWS, math.prod(outer) * down * across)
     tiles = [
         Tile(matrix, LINE, side) if matrix.slow is depth else Tile(matrix, side, LINE)
         for matrix, side in ((left, schedule.rows), (right, schedule.columns))
@@ -111,17 +125,17 @@ def _product(
         remaining = -(-points([depth]) // LINE) - place[part] * schedule.steps
         return place, minimum(schedule.steps, remaining)
 
-    with crew.roles(ring):
-        with crew.consumers():
-            cursor, epilogue = Cursor(ring), Epilogue(crew)
+    with cta.roles(ring):
+        with cta.consumers():
+            cursor, epilogue = Cursor(ring), Epilogue(cta)
             sums = b.local(const(0, float32), (schedule.columns // 2,), "sums")
-            with crew.each_unit() as unit:
+            with cta.each_unit() as unit:
                 place, steps = locate(unit)
                 with b.loop(0, steps, "step") as step:
                     cursor.wait()
-                    operands = cursor.operand(0, depth, crew.group), cursor.operand(1, depth)
+                    operands = cursor.operand(0, depth, cta.group), cursor.operand(1, depth)
                     b.add(GroupMultiply(sums, *operands, LINE, less(0, step)))
-                    b.add(AwaitProducts(1, ()))  # This step's goes on, so the cores never idle.
+                    b.add(AwaitProducts(1, ()))  # One stays in flight, so the cores never idle.
                     with b.if_(less(0, step)):
                         cursor.release(back=1)
                     cursor.advance()
@@ -129,9 +143,9 @@ def _product(
                 cursor.release(back=1)
                 epilogue.store(nest.stores, fold, sums, row, column, place)
             epilogue.finish()
-        with crew.producer():
+        with cta.producer():
             cursor = Cursor(ring)
-            with crew.each_unit() as unit:
+            with cta.each_unit() as unit:
                 place, steps = locate(unit)
                 with b.loop(0, steps, "step") as step:
                     cursor.fill(place | {depth: (place[part] * schedule.steps + step) * LINE})

@@ -1,4 +1,4 @@
-"""Takes a warpgroup's sums through whatever was fused after them, and stores the results."""
+"""The epilogue: takes a warpgroup's sums through the fused consumers, and stores the results."""
 
 from __future__ import annotations
 
@@ -6,9 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from weftgrad.codegen.nest import work_of
-from weftgrad.codegen.templates.gpu.threads import placed_store
+from weftgrad.codegen.templates.gpu.threads import masked_store_at
 from weftgrad.codegen.templates.gpu.warpgroups.matrices import Matrix, as_matrix
-from weftgrad.codegen.templates.gpu.warpgroups.pipeline import CONSUMER_REGISTERS, OUTBOX, Crew
+from weftgrad.codegen.templates.gpu.warpgroups.pipeline import (
+    CONSUMER_REGISTERS,
+    STAGING,
+    PersistentBlock,
+)
 from weftgrad.ir.dtype import DType, float32, int32
 from weftgrad.ir.expr import Expr, IndexValue, const, less, within
 from weftgrad.ir.index import Axis, Lookup, Size, high
@@ -41,9 +45,11 @@ def _width(stores: Sequence[Store], sums: Local) -> int:
 
 
 class Epilogue:
-    def __init__(self, crew: Crew) -> None:
-        self.crew, self.b = crew, crew.b
-        self.outboxes: dict[DType, Buffer] = {}
+    """Writes the stores. Results of 16 bits are staged in shared memory and leave by TMA."""
+
+    def __init__(self, cta: PersistentBlock) -> None:
+        self.cta, self.b = cta, cta.b
+        self.staging: dict[DType, Buffer] = {}
 
     def store(
         self,
@@ -54,7 +60,7 @@ class Epilogue:
         column: Axis,
         place: Mapping[Axis, Size],
     ) -> None:
-        """Puts `sums` for `total`. The task's corner is at `place`."""
+        """Does `stores`, with `sums` in place of `total`. The task's corner is at `place`."""
         b, count = self.b, LINE // 2
         boxed = [(i, m) for i, x in enumerate(stores) if (m := self.as_boxes(x, row, column))][:2]
         self.finish()
@@ -67,27 +73,27 @@ class Epilogue:
                 self.store_panel(panel, part, place, number)
             return
         chosen = b.local(const(0, sums.dtype), (count,), "part")
-        with b.loop(0, len(parts), "panel") as turn:
+        with b.loop(0, len(parts), "panel") as trip:
             for number, part in enumerate(parts):
-                with b.if_(within(turn, number, number + 1)):
+                with b.if_(within(trip, number, number + 1)):
                     b.assign(chosen, part)
-            self.store_panel(panel, chosen, place, turn)
+            self.store_panel(panel, chosen, place, trip)
 
     def store_panel(
         self, panel: _Panel, sums: Expr, place: Mapping[Axis, Size], number: Size
     ) -> None:
-        """A warp fills one half of its outbox while the other is on its way."""
+        """A warp fills one half of its staging buffer while the other is being copied out."""
         b, (stores, matrices, row, column, width) = self.b, panel
         corner = {**place, column: place[column] + number * LINE}
         boxes = {
-            i: self.crew.warp * OUTBOX + (number * len(matrices) + n) % 2 * (OUTBOX // 2)
+            i: self.cta.warp * STAGING + (number * len(matrices) + n) % 2 * (STAGING // 2)
             for n, i in enumerate(matrices)
         }
-        down, along = self.crew.held(width)
+        down, along = self.cta.held(width)
         for left in range(0, LINE, width):
             here = substitute(stores, {_TOTAL: picked(sums, range(left // 2, (left + width) // 2))})
             for axis, at in ((row, corner[row] + down), (column, corner[column] + left + along)):
-                here = tuple(placed_store(x, axis, at, less(at, axis.extent)) for x in here)
+                here = tuple(masked_store_at(x, axis, at, less(at, axis.extent)) for x in here)
             # All are read before any is written, since an output may take an input's place.
             values = [b.local(store.value, (width // 2,), "result") for store in here]
             if matrices and not left:
@@ -97,26 +103,26 @@ class Epilogue:
                     self.stage(value, boxes[i], left)
                 else:
                     b.add(store.replace(value=value))
-        corner[row] += 16 * self.crew.warp
+        corner[row] += 16 * self.cta.warp
         for i, matrix in matrices.items():
-            outbox = self.outboxes[stores[i].buffer.dtype]
-            b.add(BulkStore(outbox, boxes[i], matrix.boxes(16), matrix.corner(corner)))
+            staged = self.staging[stores[i].buffer.dtype]
+            b.add(BulkStore(staged, boxes[i], matrix.boxes(16), matrix.corner(corner)))
 
     def as_boxes(self, store: Store, row: Axis, column: Axis) -> Matrix | None:
         """Wider results are stored directly: four threads fill a sector of memory as it is."""
         dtype, matrix = store.buffer.dtype, as_matrix(store, row, column)
-        if matrix and dtype.is_float and not self.outboxes:
-            self.outboxes[dtype] = self.b.scratch(dtype, 4 * self.crew.groups * OUTBOX, "outbox")
-        return matrix if dtype in self.outboxes else None
+        if matrix and dtype.is_float and not self.staging:
+            self.staging[dtype] = self.b.scratch(dtype, 4 * self.cta.groups * STAGING, "staged")
+        return matrix if dtype in self.staging else None
 
     def stage(self, value: Local, box: Size, left: int) -> None:
-        lane, outbox = self.crew.lane, self.outboxes[value.dtype]
+        lane, staged = self.cta.lane, self.staging[value.dtype]
         for first in range(0, high(value.shape[0]), 8):
             chunk = IndexValue.make((left + 2 * first) // CHUNK + lane // 16, int32)
             swizzled = Lookup(chunk ^ IndexValue.make(lane % 8, int32), 7)
             offset = box + lane % 16 * LINE + swizzled * CHUNK
-            self.b.add(StoreMatrices(outbox, offset, picked(value, range(first, first + 8))))
+            self.b.add(StoreMatrices(staged, offset, picked(value, range(first, first + 8))))
 
     def finish(self) -> None:
-        if self.outboxes:
+        if self.staging:
             self.b.add(AwaitStores(0))

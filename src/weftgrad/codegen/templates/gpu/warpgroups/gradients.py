@@ -1,6 +1,14 @@
-"""Attention's backward pass: one kernel for the queries' gradient, and one for keys and values.
+"""FlashAttention's backward pass for Hopper: one kernel for dq, and one for dk and dv.
 
-Both make the weights again. In return no two tasks add to one place, so results repeat exactly.
+    # before: the gradients of softmax(q @ k.T * scale) @ v, given `upstream`
+    # after, for each block of queries. The kernel for dk and dv swaps the two sides.
+    for each block of keys:
+        weights = exp(q @ k[block].T * scale - row_max) / row_sum
+        ds = weights * (upstream @ v[block].T - delta)
+        sums += ds @ k[block]
+    dq[queries] = sums * scale
+
+Both recompute the weights. In return no two tasks add to one place, so results are deterministic.
 """
 
 from __future__ import annotations
@@ -35,7 +43,7 @@ MOST_SUMS = 192  # In a thread's registers, which must also hold the rounded fac
 
 
 def backward(p: Problem) -> list[Kernel]:
-    table = _Table(p)
+    table = _Statistics(p)
     kernels = [table.kernel]
     for parts in ([Part.Q_GRADIENT], [Part.K_GRADIENT, Part.V_GRADIENT]):
         if wanted := [part for part in parts if part in p.stores]:
@@ -43,8 +51,8 @@ def backward(p: Problem) -> list[Kernel]:
     return kernels
 
 
-class _Table:
-    """Each query's row_max, log2 of its row_sum, and delta. A query past the end gets no weight."""
+class _Statistics:
+    """Each query's maximum, log2 of its sum, and delta. A query past the end gets no weight."""
 
     def __init__(self, p: Problem) -> None:
         self.query = Axis("query", padded(p.i, OWN))
@@ -70,14 +78,14 @@ class _Table:
 class _Backward(Blocks):
     """Each ring has two tiles: one for the scores, and one for the gradient of the weights."""
 
-    def __init__(self, p: Problem, parts: list[Part], table: _Table) -> None:
+    def __init__(self, p: Problem, parts: list[Part], table: _Statistics) -> None:
         self.features = {part: p.e if part is Part.V_GRADIENT else p.d for part in parts}
         self.kept, self.table = sum(map(padded, self.features.values())) // 2, table
         size = 128 if self.kept + 128 < MOST_SUMS else 64
         super().__init__(p, parts[0], parts != [Part.Q_GRADIENT], size)
 
     def kernel(self) -> Kernel:
-        b, p, crew, width = self.b, self.p, self.crew, padded(self.p.d) + padded(self.p.e)
+        b, p, cta, width = self.b, self.p, self.cta, padded(self.p.d) + padded(self.p.e)
         sides = [("q", "upstream"), ("k", "v")][:: -1 if self.owns_keys else 1]
         slots = (room_for_tiles(p.target, GROUPS) - OWN * width) // (self.size * width)
         rings = (
@@ -85,15 +93,15 @@ class _Backward(Blocks):
             self.ring(min(slots, MOST_SLOTS), self.size, *sides[1]),
         )
         shared = [p.g] * self.owns_keys  # A key's gradient sums over the heads that share it.
-        with crew.roles(*rings):
-            with crew.consumers():
-                (own, other), epilogue = map(Cursor, rings), Epilogue(crew)
+        with cta.roles(*rings):
+            with cta.consumers():
+                (own, other), epilogue = map(Cursor, rings), Epilogue(cta)
                 with self.each_block() as place:
                     results = {k: self.sums(padded(axis), k) for k, axis in self.features.items()}
-                    facts = [] if self.owns_keys else self.facts_of_rows(place)
+                    statistics = [] if self.owns_keys else self.statistics_of_rows(place)
                     own.wait()
                     with loops(b, shared, place) as here, b.loop(*self.others(place), "block") as n:
-                        self.meet(results, own, other, here, n, facts)
+                        self.accumulate(results, own, other, here, n, statistics)
                     own.pop()
                     for part, sums in results.items():
                         if part is not Part.V_GRADIENT:
@@ -101,7 +109,7 @@ class _Backward(Blocks):
                         store, axes = p.stores[part], (self.own, self.features[part])
                         epilogue.store([store], find(Attend, store)[0], sums, *axes, place)
                 epilogue.finish()
-            with crew.producer():
+            with cta.producer():
                 own, other = map(Cursor, rings)
                 with self.each_block() as place:
                     own.fill(place)
@@ -109,26 +117,29 @@ class _Backward(Blocks):
                         other.fill(here | {self.other: n * self.size})
         return b.finish()
 
-    def facts_of_rows(self, place: Place) -> list[Local]:
-        rows = place[self.own] + self.crew.rows()
+    def statistics_of_rows(self, place: Place) -> list[Local]:
+        rows = place[self.own] + self.cta.rows()
         return [self.b.local(x) for x in self.table.at(place, rows)]
 
-    def meet(
+    def accumulate(
         self,
         results: dict[Part, Local],
         own: Cursor,
         other: Cursor,
         place: Place,
         block: Size,
-        facts: list[Local],
+        statistics: list[Local],
     ) -> None:
         b, p = self.b, self.p
-        scores, pulls = self.sums(self.size, "scores"), self.sums(self.size, "pulls")
+        scores, weight_gradients = (
+            self.sums(self.size, "scores"),
+            self.sums(self.size, "weight_gradients"),
+        )
         other.wait()
-        self.start_pairs(scores, own, other, 0)
-        self.start_pairs(pulls, own, other, 1)
-        queries = block * self.size + self.crew.held(self.size)[1]
-        known = [by_row(x, scores) for x in facts] or self.table.at(place, queries)
+        self.start_dots(scores, own, other, 0)
+        self.start_dots(weight_gradients, own, other, 1)
+        queries = block * self.size + self.cta.held(self.size)[1]
+        known = [by_row(x, scores) for x in statistics] or self.table.at(place, queries)
         # With registers to spare, they are on their way during the products.
         row_max, log, delta = (
             map(b.local, known) if self.kept + 2 * self.size <= MOST_SUMS else known
@@ -136,14 +147,16 @@ class _Backward(Blocks):
         b.add(AwaitProducts(1, (scores,)))
         self.mask(scores, place, block)
         b.assign(scores, exp2((scores * p.attend.scale - row_max).fma(LOG2_E, -log)))
-        b.add(AwaitProducts(0, (pulls,)))
+        b.add(AwaitProducts(0, (weight_gradients,)))
         factors = {
             part: b.local(
-                (scores if part is Part.V_GRADIENT else scores * (pulls - delta)).cast(p.dtype)
+                (scores if part is Part.V_GRADIENT else scores * (weight_gradients - delta)).cast(
+                    p.dtype
+                )
             )
             for part in results
         }
         for part, sums in results.items():
-            self.start_mixing(sums, factors[part], other, int(part is Part.V_GRADIENT))
+            self.start_weighted_sum(sums, factors[part], other, int(part is Part.V_GRADIENT))
         b.add(AwaitProducts(0, tuple(results.values())))
         other.pop()

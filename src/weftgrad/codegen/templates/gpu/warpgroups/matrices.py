@@ -1,4 +1,4 @@
-"""Reads a tensor map off the index algebra of a load or a store."""
+"""Takes a load or a store, and derives a TMA tensor map from its offset."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A task of one producer and some consumers, and the rings of tiles between them."""
+"""Warp specialisation: one producer, some consumers, and ring buffers of tiles between them."""
 
 from __future__ import annotations
 
@@ -26,19 +26,20 @@ from weftgrad.ir.kernel.asynchronous import (
 from weftgrad.ir.target import Target
 
 ROWS = 64  # Of a product, in each warpgroup.
-OUTBOX = 2 * 16 * LINE  # Elements through which each warp stores its results.
+STAGING = 2 * 16 * LINE  # Elements through which each warp stores its results.
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = 24, 240
 
 
 def room_for_tiles(target: Target, groups: int) -> int:
-    """Elements of shared memory, after alignment, barriers and the outboxes."""
-    return (threads_of(target).shared_bytes - TILE_ALIGNMENT - 512) // 2 - 4 * groups * OUTBOX
+    """Elements of shared memory, after alignment, barriers and the results' staging."""
+    return (threads_of(target).shared_bytes - TILE_ALIGNMENT - 512) // 2 - 4 * groups * STAGING
 
 
-class Crew:
-    """There are only as many tasks as cores, and each does several units of work in turn.
+class PersistentBlock:
+    """The threads of a task (a CTA) in a persistent kernel: a producer, and `groups` consumers.
 
-    That lets the producer start on the next unit while the consumers store the last one.
+    There are only as many tasks as cores, and each does several units of work in turn. That lets
+    the producer start on the next unit while the consumers store the last one.
     """
 
     def __init__(self, b: Builder, groups: int, units: int) -> None:
@@ -61,11 +62,11 @@ class Crew:
 
     @contextmanager
     def each_unit(self) -> Iterator[Size]:
-        with self.b.loop(0, ceil_div(self.units - self.task, self.tasks), "turn") as turn:
-            yield turn * self.tasks + self.task
+        with self.b.loop(0, ceil_div(self.units - self.task, self.tasks), "trip") as trip:
+            yield trip * self.tasks + self.task
 
     def rows(self) -> Size:
-        """The two that a thread has sums in."""
+        """The two rows in which a thread has sums."""
         rows: Size = held_by(self.warp, self.lane, 2 * Lane(2))[0]
         return rows
 
@@ -88,7 +89,7 @@ class Tile:
 
 
 class Ring:
-    """Slots that each hold one of each of `tiles`. A barrier says full, and another empty."""
+    """A ring buffer. Each slot holds one of each of `tiles`, with a full and an empty barrier."""
 
     def __init__(self, b: Builder, dtype: DType, slots: int, *tiles: Tile) -> None:
         self.b, self.slots, self.tiles = b, slots, tiles
@@ -139,9 +140,9 @@ class Cursor:
     def operand(self, number: int, depth: Axis, group: Size = 0) -> Descriptor:
         """A tile, for a sum over `depth`. With `group`, that warpgroup's rows of it."""
         tile = self.ring.tiles[number]
-        is_turned, panel = tile.matrix.slow is depth, tile.lines * LINE
-        skipped = group * (panel if is_turned else ROWS * LINE)
-        return Descriptor(self.ring.memory, self.start_of(number) + skipped, is_turned, panel)
+        is_transposed, panel = tile.matrix.slow is depth, tile.lines * LINE
+        skipped = group * (panel if is_transposed else ROWS * LINE)
+        return Descriptor(self.ring.memory, self.start_of(number) + skipped, is_transposed, panel)
 
 
 def is_static(axes: Sequence[Axis]) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import reduce
 
 import pytest
+from graph_support import ONE_CORE, assert_pass, assert_unchanged, inputs, module_of
 from kernel_support import generated_kernels
 from support import close, normal, stored
 
@@ -82,3 +83,32 @@ def test_results_do_not_change(monkeypatch):
     monkeypatch.setattr(type(cpu), "target", limited, raising=False)
     for got, want in zip(results(), wanted, strict=True):
         close(got, want)
+
+
+def test_an_expression_with_too_many_inputs_is_split():
+    a, b, c, d = inputs(*[(4,)] * 4)
+    module = module_of(a * b + c + d, target=replace(ONE_CORE, most_buffers=4))
+    before = """
+        %0: float32[4] = input(0)  # in n0: it is an input
+        %1: float32[4] = input(1)  # in n1: it is an input
+        %2: float32[4] = mul(%0, %1)
+        %3: float32[4] = input(2)  # in n2: it is an input
+        %4: float32[4] = add(%2, %3)
+        %5: float32[4] = input(3)  # in n3: it is an input
+        %6: float32[4] = add(%4, %5)  # in n4: it is a result, or a tensor of the program still holds it
+        return %6"""
+    after = """
+        %0: float32[4] = input(0)  # in n0: it is an input
+        %1: float32[4] = input(1)  # in n1: it is an input
+        %2: float32[4] = mul(%0, %1)
+        %3: float32[4] = input(2)  # in n2: it is an input
+        %4: float32[4] = add(%2, %3)  # in n4: its reader would have more buffers than the device allows
+        %5: float32[4] = input(3)  # in n3: it is an input
+        %6: float32[4] = add(%4, %5)  # in n5: it is a result, or a tensor of the program still holds it
+        return %6"""
+    assert_pass("limit_buffers", module, before, after)
+
+
+def test_a_target_without_a_limit_splits_nothing():
+    module = module_of(sum(inputs(*[(4,)] * 40)))
+    assert_unchanged("limit_buffers", module)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from graph_support import assert_pass, inputs, module_of
 from support import close, kernels_for, normal, stored
 
 from weftgrad import Context, GlobalCounters, Tensor, nn
@@ -90,3 +91,38 @@ def test_long_rows_are_split_only_if_they_are_few(rows, is_one_kernel):
     y = stored(array).softmax()
     assert (kernels_for(y) == 1) == is_one_kernel
     close(y * 1e4, 1e4 * np.exp(array) / np.exp(array).sum(1, keepdims=True))
+
+
+def test_row_reductions_share_a_nest_and_store_only_what_is_needed():
+    (x,) = inputs((8, 64))
+    module = module_of((x - x.max(1, keepdim=True)).exp().sum(1))
+    before = """
+        %0: float32[8, 64] = input(0)  # in n0: it is an input
+        %1: float32[8, 1] = reduce(%0, combiner=max, axes=[1])  # in n1: it needs loops of its own
+        %2: float32[8, 64] = expand(%1)
+        %3: float32[8, 64] = sub(%0, %2)
+        %4: float32[8, 64] = exp(%3)
+        %5: float32[8, 1] = reduce(%4, combiner=add, axes=[1])  # in n2: it is a result, or a tensor of the program still holds it
+        return %5"""
+    after = """
+        row(i0 < 8, k0 < 64):
+            n2[i0] = fold(add, exp(sub(n0[64*i0 + k0], fold(max, n0[64*i0 + k0] for k0 < 64))) for k0 < 64)"""
+    assert_pass("fuse_kernels", module, before, after)
+
+
+def test_a_product_takes_an_epilogue_but_no_second_product():
+    x, w = inputs((4, 8), (8, 8))
+    module = module_of((x @ w).relu() @ w)
+    before = """
+        %0: float32[4, 8] = input(0)  # in n0: it is an input
+        %1: float32[8, 8] = input(1)  # in n1: it is an input
+        %2: float32[4, 8] = contract(%0, %1, "ab,bc->ac")  # in n2: it needs loops of its own
+        %3: float32[4, 8] = relu(%2)  # in n3: a product reads it, and it is best computed once, by the kernel before
+        %4: float32[4, 8] = contract(%3, %1, "ab,bc->ac")  # in n4: it is a result, or a tensor of the program still holds it
+        return %4"""
+    after = """
+        contract(i0 < 4, i1 < 8):
+            n3[8*i0 + i1] = relu(fold(add, mul(n0[8*i0 + k0], n1[8*k0 + i1]) for k0 < 8))
+        contract(i0 < 4, i1 < 8):
+            n4[8*i0 + i1] = fold(add, mul(n3[8*i0 + k0], n1[8*k0 + i1]) for k0 < 8)"""
+    assert_pass("fuse_kernels", module, before, after)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from graph_support import assert_pass, assert_unchanged, inputs, module_of
 from support import check, normal, stored
 
 from weftgrad import Context, GlobalCounters, TinyJit, Variable
@@ -80,3 +81,33 @@ def test_an_earlier_expression_keeps_the_old_values():
     check(doubled, before * 2)
     check(row, before[5] + 1)
     check(x[5], before[5] + before[7])
+
+
+def test_the_row_that_a_write_still_needs_is_saved_first():
+    (x,) = inputs((10, 4))
+    x[5] += x[7]
+    module = module_of(x, overwrites=((0, 0),))
+    before = """
+        map(i0 < 4):
+            n1 starts as n0
+            n1[i0 + 20] = add(n0[i0 + 20], n0[i0 + 28])
+        map(i0 < 4):
+            n2 starts as n1
+            n2[i0 + 20] = n1[i0 + 20]"""
+    after = """
+        map(i0 < 4):
+            saved0[i0] = n0[i0 + 28]
+        map(i0 < 4):
+            n1 starts as n0
+            n1[i0 + 20] = add(n0[i0 + 20], saved0[i0])
+        map(i0 < 4):
+            n2 starts as n1
+            n2[i0 + 20] = n1[i0 + 20]"""
+    assert_pass("save_overwritten_reads", module, before, after)
+
+
+def test_nothing_is_saved_for_an_input_that_keeps_its_values():
+    (x,) = inputs((10, 4))
+    x[5] += x[7]
+    module = module_of(x)
+    assert_unchanged("save_overwritten_reads", module)

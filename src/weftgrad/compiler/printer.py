@@ -32,7 +32,7 @@ def _ranges(axes: Axes) -> str:
 
 
 def _fused(op: FusedOp, with_devices: bool) -> str:
-    """A value that is used twice gets a name, so that the text stays linear in the nest's size."""
+    """Folds and shared values get names, which keeps the text linear in the nest's size."""
     nest, where = op.nest, f" on {', '.join(op.devices)}" * with_devices
     if op.communication:
         transfer = call_of(op.communication, lambda x: op.reads[0].name)
@@ -63,7 +63,8 @@ def _fused(op: FusedOp, with_devices: bool) -> str:
                 texts[node] = f"{code.kernel.name}({', '.join(b.name for b in arguments)})"
             case _:
                 texts[node] = call_of(node, texts.__getitem__)
-        if uses[node] > 1 and not isinstance(node, Const | Load):
+        is_inner_fold = isinstance(node, Fold) and node not in roots
+        if is_inner_fold or (uses[node] > 1 and not isinstance(node, Const | Load)):
             lines.append(f"t{named} = {texts[node]}")
             texts[node], named = f"t{named}", named + 1
     lines += [f"{element(store)} = {texts[store.value]}" for store in nest.stores]

@@ -106,7 +106,8 @@ def test_row_reductions_share_a_nest_and_store_only_what_is_needed():
         return %5"""
     after = """
         row(i0 < 8, k0 < 64):
-            n2[i0] = fold(add, exp(sub(n0[64*i0 + k0], fold(max, n0[64*i0 + k0] for k0 < 64))) for k0 < 64)"""
+            t0 = fold(max, n0[64*i0 + k0] for k0 < 64)
+            n2[i0] = fold(add, exp(sub(n0[64*i0 + k0], t0)) for k0 < 64)"""
     assert_pass("fuse_kernels", module, before, after)
 
 
@@ -122,7 +123,8 @@ def test_a_product_takes_an_epilogue_but_no_second_product():
         return %4"""
     after = """
         contract(i0 < 4, i1 < 8):
-            n3[8*i0 + i1] = relu(fold(add, mul(n0[8*i0 + k0], n1[8*k0 + i1]) for k0 < 8))
+            t0 = fold(add, mul(n0[8*i0 + k0], n1[8*k0 + i1]) for k0 < 8)
+            n3[8*i0 + i1] = relu(t0)
         contract(i0 < 4, i1 < 8):
             n4[8*i0 + i1] = fold(add, mul(n3[8*i0 + k0], n1[8*k0 + i1]) for k0 < 8)"""
     assert_pass("fuse_kernels", module, before, after)

@@ -12,6 +12,7 @@ nothing else reads the scores or the weights, which a backward pass does.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,7 +23,6 @@ from weftgrad.ir.attention import FEWEST_FUSED_QUERIES, Argument, ScoreModifier
 from weftgrad.ir.dtype import widened
 from weftgrad.ir.expr import Binary, Cast, Const, Elementwise, Expr, Op, Unary
 from weftgrad.ir.graph.attention import AttentionForward
-from weftgrad.ir.graph.graph import Graph
 from weftgrad.ir.graph.primitives import Contract, Reduce
 from weftgrad.ir.graph.views import Expand, Permute, Reshape
 from weftgrad.ir.index import Shape, Size, high, low
@@ -32,6 +32,8 @@ FEWEST_KEYS = 8
 MOST_FEATURES = 256  # Wider rows overflow a tile's cache, and two plain products are then faster.
 MOST_EXTRAS = 3  # With q, k, v and the result, that many fit any device's limit on buffers.
 LARGEST_MODIFIER = 16  # In operations.
+CPU_BLOCK = 16  # The fewest queries, and keys, that a CPU's kernel takes at a time.
+MOST_WASTED = 1 << 20  # Multiply-adds on padding that take about as long as the kernels saved.
 
 
 class _Operand(NamedTuple):
@@ -51,7 +53,7 @@ class _Operand(NamedTuple):
 def fuse_attention(module: Module) -> Module:
     graph = module.graph
     products = (node for node in graph.users if isinstance(node, Contract))
-    fused: dict[Expr, Expr] = {x: new for x in products if (new := _as_attention(x, graph))}
+    fused: dict[Expr, Expr] = {x: new for x in products if (new := _as_attention(x, module))}
     if not fused:
         return module
     became: dict[Expr, Expr] = {}
@@ -70,7 +72,7 @@ def _both_orders(node: Contract) -> list[tuple[_Operand, _Operand]]:
     return [(left, right), (right, left)]
 
 
-def _as_attention(node: Contract, graph: Graph) -> Expr | None:
+def _as_attention(node: Contract, module: Module) -> Expr | None:
     """If `node` is the second product of an attention: the same values, fused."""
     for weights, v in _both_orders(node):
         features = set(v.labels) - set(weights.labels)
@@ -80,7 +82,7 @@ def _as_attention(node: Contract, graph: Graph) -> Expr | None:
         if i in v.labels or (scores := _softmax_input(weights.node)) is None:
             continue
         values = v.arranged((*batch, j, e), node.sizes)
-        if output := _fused(scores, weights.node, values, graph):
+        if output := _fused(scores, weights.node, values, module):
             labels = (*batch, i, e)
             output = Reshape(output, tuple(node.sizes[label] for label in labels))
             return Permute(output, tuple(map(labels.index, node.labels)))
@@ -107,7 +109,7 @@ def _softmax_input(weights: Expr) -> Expr | None:
     return None
 
 
-def _fused(scores: Expr, weights: Expr, values: Expr, graph: Graph) -> Expr | None:
+def _fused(scores: Expr, weights: Expr, values: Expr, module: Module) -> Expr | None:
     """`weights` @ `values`, if the `scores` that give those weights come from a product."""
 
     def elementwise_inputs(node: Expr) -> list[Expr]:
@@ -125,14 +127,14 @@ def _fused(scores: Expr, weights: Expr, values: Expr, graph: Graph) -> Expr | No
     else:
         return None
     (d,), sizes, heads = product.summed, product.sizes, product.shape[:-2]
-    if not _is_worth_fusing(sizes[i], sizes[j], sizes[d], values.shape[-1]):
+    if not _is_worth_fusing(product.shape, (sizes[d], values.shape[-1]), module):
         return None
 
     formulas, extras = _scalar_forms(product, between)
     softmax = postorder([weights], lambda x: () if x is scores else x.inputs)
     inside = {*formulas, *softmax} - {x for x in softmax if isinstance(x, Const)}
-    readers = [user for x in inside for user in graph.users[x] if user not in inside]
-    if len(readers) > 1 or not inside.isdisjoint(graph.outputs):
+    readers = [user for x in inside for user in module.graph.users[x] if user not in inside]
+    if len(readers) > 1 or not inside.isdisjoint(module.graph.outputs):
         return None
     if len(extras) > MOST_EXTRAS or len(formulas) > LARGEST_MODIFIER:
         return None
@@ -152,11 +154,19 @@ def _fused(scores: Expr, weights: Expr, values: Expr, graph: Graph) -> Expr | No
     return attention.results()[0]
 
 
-def _is_worth_fusing(queries: Size, keys: Size, *features: Size) -> bool:
+def _is_worth_fusing(scores: Shape, features: tuple[Size, Size], module: Module) -> bool:
     """With no keys at all the plain products give zeros, and the kernel would not."""
-    are_narrow = all(isinstance(n, int) and n <= MOST_FEATURES for n in features)
-    are_many = high(queries) >= FEWEST_FUSED_QUERIES and high(keys) >= FEWEST_KEYS
-    return are_narrow and are_many and low(keys) > 0
+    *batch, queries, keys = map(high, scores)
+    if not all(isinstance(n, int) and n <= MOST_FEATURES for n in features):
+        return False
+    if queries < FEWEST_FUSED_QUERIES or keys < FEWEST_KEYS or low(scores[-1]) < 1:
+        return False
+    if all(target.threads for target in module.targets.values()):
+        return True
+    # A CPU's kernel pads short sequences to whole blocks. Their scores are cheap to store instead.
+    padding = (queries + -queries % CPU_BLOCK) * (keys + -keys % CPU_BLOCK) - queries * keys
+    wasted = math.prod(batch) * padding * sum(map(high, features))
+    return 4 * padding <= queries * keys or wasted <= MOST_WASTED
 
 
 def _scalar_forms(

@@ -28,10 +28,11 @@ from weftgrad.codegen.loops import Place, Strip, finite_max, parallel, task_coun
 from weftgrad.codegen.nest import Attend, Nest, points
 from weftgrad.codegen.templates.cpu.tiles import Tile
 from weftgrad.ir.attention import OPERANDS, Part
+from weftgrad.ir.dtype import bool_, widened
 from weftgrad.ir.expr import Expr, Op, less
-from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, minimum
-from weftgrad.ir.kernel.statements import Kernel, Store
-from weftgrad.ir.node import N, find, substitute
+from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, minimum, stride_of
+from weftgrad.ir.kernel.statements import Kernel, Load, Store
+from weftgrad.ir.node import N, find, postorder, substitute
 from weftgrad.ir.target import Target
 
 BLOCK_SIZES = (48, 64, 32, 16)  # Best first: 48 divides into the tallest register tiles.
@@ -79,6 +80,27 @@ class _Attention:
         )
         self.k, self.v = self.tile(self.keys, self.depth), self.tile(self.keys, self.width)
         self.scores = self.tile(self.keys, self.queries)
+        self.masks = {load: self.tile(self.keys, self.queries) for load in self.row_major_masks()}
+
+    def row_major_masks(self) -> list[Load]:
+        """The bias's loads that run along the keys. With a query to a lane, each would gather."""
+        nodes = postorder(self.attend.operands[3:4], lambda x: () if type(x) is Load else x.inputs)
+        return [
+            x
+            for x in nodes
+            if isinstance(x, Load)
+            and (x.dtype is bool_ or widened(x.dtype) is self.attend.dtype)
+            and stride_of(x.offset, self.j) == 1
+            and stride_of(x.offset, self.i) not in (0, 1)
+        ]
+
+    def transpose_mask(self, load: Load, place: Place, first: Size, start: Size) -> None:
+        def row(query: Size, keys: Size) -> Expr:
+            at = place | {self.i: minimum(first + query, self.i.extent - 1)}
+            strip = Strip.ragged(self.j, start + keys - Lane(self.lanes), self.lanes)
+            return strip.vectorize(substitute(load, at)).cast(self.attend.dtype)
+
+        self.masks[load].transpose(row)
 
     def tile(self, rows: int, columns: int) -> Tile:
         return Tile.new(self.b, self.attend.dtype, rows, columns, "tile")
@@ -106,11 +128,14 @@ class _Attention:
             start = block * self.keys
             self.k.read(self.operand("k", place), self.j, start, self.d)
             self.scores.multiply(self.k.at, self.q_transposed, self.d.extent)
+            for load in self.masks:
+                self.transpose_mask(load, place, first, start)
             yield start, minimum(self.keys, seen - start)
 
     def score(self, place: Place, first: Size, start: Size, key: Size, lanes: Size) -> Expr:
         """One key's scores, biased and masked."""
-        bias = self.operand("bias", place | {self.j: start + key})
+        masks = {load: tile.at(key, lanes).cast(load.dtype) for load, tile in self.masks.items()}
+        bias = substitute(substitute(self.attend.operands[3], masks), place | {self.j: start + key})
         score = self.attend.biased(self.scores.at(key, lanes), self.per_query(bias, first, lanes))
         return (
             less(first + lanes, start + key).where(-math.inf, score)

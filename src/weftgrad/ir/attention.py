@@ -33,6 +33,8 @@ OPERANDS = {
 
 
 class Part(StrEnum):
+    """One of the results of the forward or the backward pass."""
+
     OUTPUT = auto()
     # A weight is exp(score - row_max) / row_sum. Joined into one logarithm, the two would round to
     # row_max alone for a query whose keys are all masked with a huge number.

@@ -168,6 +168,8 @@ class Lookup(Index):
 
 @ir_node
 class Sum(Index):
+    """An affine combination of terms: the normal form of addition."""
+
     terms: tuple[tuple[Index, int], ...]  # Largest coefficient first. No term is a Sum.
     constant: int
 

@@ -1,7 +1,8 @@
-"""Interned, immutable nodes, and the walks over them.
+"""Hash-consed, immutable nodes, and the walks over them.
 
-Equal structure is one object, so `is` compares whole graphs and a node is its own cache key.
-Every walk here is iterative and visits a shared node once.
+Equal structure is one object, so `is` compares whole graphs, a node is its own cache key, and
+common subexpressions are eliminated as they are built. Every walk is iterative, and visits a shared
+node once.
 """
 
 from __future__ import annotations
@@ -23,20 +24,20 @@ N = TypeVar("N", bound="Node")
 T = TypeVar("T")
 
 
-class _Entry(weakref.ref["Node"]):
+class _Interned(weakref.ref["Node"]):
     __slots__ = ("key",)
     key: tuple[Any, ...]
 
 
-_table: dict[tuple[Any, ...], _Entry] = {}
-_dead: list[_Entry] = []
+_table: dict[tuple[Any, ...], _Interned] = {}
+_dead: list[_Interned] = []
 _note_death = _dead.append
 _table_lock = lock_that_forks_reset()
 _NO_SYMBOLS: frozenset[Node] = frozenset()
 _children_of = operator.attrgetter("children")
 
 
-def _forget_the_dead() -> None:
+def _drop_dead_entries() -> None:
     """Not done as they die: Python discards a Ctrl-C that lands in a weak reference's callback."""
     with suppress(IndexError):
         while True:  # Atomic, so an equal node that another thread has just made keeps its entry.
@@ -82,10 +83,10 @@ class Node:
         with _table_lock:
             if (entry := _table.get(key)) is not None and (known := entry()) is not None:
                 return known  # type: ignore[return-value]
-            entry = _Entry(node, _note_death)
+            entry = _Interned(node, _note_death)
             entry.key, _table[key] = key, entry
         if _dead:
-            _forget_the_dead()
+            _drop_dead_entries()
         return node
 
     def infer(self) -> None:

@@ -37,6 +37,8 @@ class Access(NamedTuple):
 
 
 class Execute(NamedTuple):
+    """A kernel launch."""
+
     device: str
     accesses: tuple[Access, ...]
     kernel: int  # A position in `Plan.kernels`.
@@ -65,6 +67,8 @@ Step = Execute | Copy | Collective
 
 @dataclass(frozen=True)
 class Memory:
+    """A plan's regions."""
+
     devices: tuple[str, ...]  # Of each region.
     fresh: tuple[int, ...] = ()  # Bytes of each region that the runtime allocates for a result.
     arenas: tuple[int, ...] = ()  # Bytes of each.
@@ -86,6 +90,8 @@ class Prepack(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """Kernels, the steps that run them in order, and the memory that those need."""
+
     kernels: tuple[Kernel, ...]  # Each once, however many steps run it.
     steps: tuple[Step, ...]
     memory: Memory

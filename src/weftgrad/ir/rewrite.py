@@ -24,6 +24,8 @@ _fired: ContextVar[Counter[str] | None] = ContextVar("fired", default=None)
 
 @dataclass(frozen=True)
 class Rule:
+    """A named function from a node of one of `kinds` to its replacement, or to None."""
+
     name: str
     kinds: tuple[type[Node], ...]
     apply: Callable[[Any], Any]

@@ -25,6 +25,8 @@ class Threads:
 
 @dataclass(frozen=True)
 class Target:
+    """A device as plain data. Equal targets get the same kernels."""
+
     vector_bytes: int  # Of a register, or with threads, of one thread's widest access.
     vector_registers: int
     cores: int  # Tasks that run at the same time.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from weftgrad.errors import ShapeError, TransformError
-from weftgrad.ir.graph.exchanges import Across
+from weftgrad.ir.graph.exchanges import ProcessCollective
 from weftgrad.ir.graph.primitives import Detach
 from weftgrad.lazy.realize import compute
 from weftgrad.lazy.record import Record, apply
@@ -24,7 +24,7 @@ def across_processes(value: Record, root: int | None, device: str) -> Record:
         return value.new_variable()
     trace = current.trace
     earlier = [apply(Detach, [trace.collective])] if trace and trace.collective else []
-    op = Across(value.placeholder, tuple(x.placeholder for x in earlier), root, device)
+    op = ProcessCollective(value.placeholder, tuple(x.placeholder for x in earlier), root, device)
     result = Record(op, (value, *earlier))
     if trace:
         trace.collective = result

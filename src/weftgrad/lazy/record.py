@@ -1,8 +1,10 @@
-"""Records: what a Tensor operation leaves behind, and what autograd walks.
+"""Records: what a Tensor operation leaves behind. They are both the lazy graph and autograd's tape.
 
-A record has an identity of its own, so two `ones(3)` are two variables. Its `op` is a graph node
-over Placeholders, which checks shapes at the user's call and is shared by every record like it. A
-record stands for one value for ever; once computed, it also holds the buffer.
+    y = x.exp()   ->   Record(op=Unary(EXP, Placeholder(float32, (8,))), inputs=(x's record,))
+
+Unlike a node, a record has an identity of its own, so two `ones(3)` are two variables. Its `op` is
+a graph node over Placeholders, which checks shapes at the user's call and is shared by every record
+like it. A record stands for one value for ever. Once computed, it also holds the buffer.
 """
 
 from __future__ import annotations

@@ -1,6 +1,8 @@
 """`vmap`: runs a function on one stand-in example, then gives every record a batch axis.
 
-That axis comes first. A rule takes a record and its inputs, of which some have the axis, and gives
+    y = w @ x, for x: [4]   ->   y = einsum("ij,bj->bi", w, xs), for xs: [B, 4]
+
+That axis comes first. A batching rule takes a record and its inputs, of which some have the axis, and gives
 the record with the axis. So a loop of matrix-vector products becomes one matrix product.
 """
 

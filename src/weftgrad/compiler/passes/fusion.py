@@ -24,7 +24,7 @@ from weftgrad.ir.expr import TRUE, Expr, effort
 from weftgrad.ir.graph.analysis import Sweep, bytes_of, elements, is_anchor
 from weftgrad.ir.graph.attention import Attention
 from weftgrad.ir.graph.custom import CustomKernel
-from weftgrad.ir.graph.exchanges import Across, Communication, Exchange
+from weftgrad.ir.graph.exchanges import Communication, Exchange, ProcessCollective
 from weftgrad.ir.graph.graph import Graph
 from weftgrad.ir.graph.primitives import (
     Argsort,
@@ -87,7 +87,10 @@ def fuse_kernels(module: Module) -> Module:
                 fuser.add_alone(node)
     groups = sorted(dict.fromkeys(fuser.writer.values()), key=lambda group: group.position)
     # Other processes wait for a collective, even if this one has no use for the result.
-    live = {*module.outputs, *(b for node, b in buffers.items() if isinstance(node, Across))}
+    live = {
+        *module.outputs,
+        *(b for node, b in buffers.items() if isinstance(node, ProcessCollective)),
+    }
     ops = []
     for group in reversed(groups):
         if not live.isdisjoint([store.buffer for store in group.members.values()]):

@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from weftgrad.compiler.module import FusedOp, Module
-from weftgrad.ir.graph.exchanges import Across
+from weftgrad.ir.graph.exchanges import ProcessCollective
 from weftgrad.ir.kernel.statements import Buffer
 
 
@@ -28,7 +28,7 @@ def order_kernels(module: Module) -> Module:
     # An op needs its producers. It also prefers to follow the readers of what it overwrites.
     needs = [{writer[b] for b in op.reads if b in writer} for op in ops]
     # Every process must make its collectives in the order of the program.
-    collectives = [i for i, op in enumerate(ops) if isinstance(op.communication, Across)]
+    collectives = [i for i, op in enumerate(ops) if isinstance(op.communication, ProcessCollective)]
     for earlier, later in itertools.pairwise(collectives):
         needs[later].add(earlier)
     early = [_is_early(op, ops, writer, readers, outputs) for op in ops]

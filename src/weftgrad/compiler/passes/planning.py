@@ -24,7 +24,7 @@ from weftgrad.compiler.prepacking import Prepacking, layout_digest
 from weftgrad.compiler.sharding.rings import Add, Move, Round, Span, rounds
 from weftgrad.ir import watching
 from weftgrad.ir.dtype import DType
-from weftgrad.ir.graph.exchanges import Across, Exchange
+from weftgrad.ir.graph.exchanges import Exchange, ProcessCollective
 from weftgrad.ir.index import Axis, high, low
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import substitute
@@ -136,7 +136,7 @@ class _Planner:
                 exchange = _InFlight(reads[0], writes[0], rounds(node, op.reads[0], op.writes[0]))
                 self._in_flight.append(exchange)
                 self._advance(exchange)
-            case Across(_, _, root, device):
+            case ProcessCollective(_, _, root, device):
                 spans = [Span(device, buffer, 0, buffer.size) for buffer in (*op.reads, *op.writes)]
                 step = Collective(device, (), spans[0].buffer.dtype.name, root)
                 self._drafts.append(Draft(step, spans, (False, True), op))

@@ -1,4 +1,7 @@
-"""Takes an Exchange, and gives the copies and additions that make it, in rounds.
+"""Ring collectives: takes an Exchange, and gives the copies and additions that make it, in rounds.
+
+    all_reduce over n devices   ->   n - 1 rounds of copy and add (a reduce-scatter),
+                                     then n - 1 rounds of copy (an all-gather)
 
 Within a round nothing depends on anything else. In a ring, each device only ever reads from the one
 before it, so every link carries the same bytes, and their total does not grow with the ring.

@@ -1,4 +1,4 @@
-"""The ways to split each primitive over devices, so that none needs another's data.
+"""Sharding rules: the ways to split each primitive so that no device needs another's data.
 
 Gradients need no rules of their own: they are made of the same primitives.
 """
@@ -48,6 +48,8 @@ Sharding = int | Op | None
 
 
 class Split(NamedTuple):
+    """If the operands are sharded like this, the result is sharded like that."""
+
     inputs: tuple[Sharding, ...]  # For each of `operands`.
     result: Sharding
 

@@ -32,7 +32,7 @@ from weftgrad.compiler.sharding.splits import (
 from weftgrad.ir import watching
 from weftgrad.ir.expr import Expr, Op
 from weftgrad.ir.graph.analysis import elements
-from weftgrad.ir.graph.exchanges import Across
+from weftgrad.ir.graph.exchanges import ProcessCollective
 from weftgrad.ir.graph.graph import Graph
 from weftgrad.ir.graph.primitives import Contiguous, Marker, Slot, Transfer
 from weftgrad.ir.graph.views import After, Expand, Permute, Reshape, sliced
@@ -104,7 +104,7 @@ class _Choices:
         """Where a node has to be, if it cannot be computed just anywhere."""
         if isinstance(node, Slot):
             return self._graph.placements[node.number]
-        if isinstance(node, Across):
+        if isinstance(node, ProcessCollective):
             return Placement((node.device,))
         return node.placement if isinstance(node, Transfer) else None
 
@@ -199,7 +199,7 @@ class _Partitioner:
             return self._computing(item, own)
         if isinstance(node, Slot):
             return [], lambda: self.own_slot(node, home)
-        if isinstance(node, Across):
+        if isinstance(node, ProcessCollective):
             return [(x, None) for x in below], lambda *inputs: node.with_inputs(inputs)
         return self._moving(below[0], devices, home.axis)
 

@@ -23,12 +23,14 @@ class Pattern(StrEnum):
 
 
 class Communication(Expr):
+    """A copy or a collective."""
+
     source: Expr
 
 
 @ir_node
 class Exchange(Communication):
-    """Made by the sharding pass, after which a shape is that of one device's part."""
+    """A copy or a collective among devices. Sharding makes these, and shapes are of one shard."""
 
     source: Expr
     pattern: Pattern
@@ -45,7 +47,7 @@ class Exchange(Communication):
 
 
 @ir_node
-class Across(Communication):
+class ProcessCollective(Communication):
     """The sum of `source` over all processes, or with a `root`, that process's.
 
     All processes must make these in the same order, so each has the one before it as `earlier`.

@@ -55,6 +55,8 @@ class Iota(Expr):
 
 
 class Marker(Expr):
+    """Has the values of `source`, and tells autograd or the compiler something about them."""
+
     source: Expr
 
     def infer(self) -> None:
@@ -168,7 +170,7 @@ class Contract(Expr):
 
 @ir_node
 class Overlap(Expr):
-    """Adds windows back to where Unfold took them from. Each is the other's gradient."""
+    """Overlap-add (col2im): the transpose of Unfold, so each is the other's gradient."""
 
     source: Expr
     axis: int

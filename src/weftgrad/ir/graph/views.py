@@ -19,6 +19,8 @@ def with_axis(values: Shape, axis: int, value: Size) -> Shape:
 
 
 class View(Expr):
+    """Computes nothing and has no buffer: lowering folds it into its reader's addresses."""
+
     source: Expr
 
     def typed(self, shape: Shape) -> None:

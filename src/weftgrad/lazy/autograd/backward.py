@@ -1,4 +1,8 @@
-"""Reverse-mode differentiation over records. Gradients are records too, so this can be nested."""
+"""Reverse-mode differentiation: walks the tape backwards, and applies each record's VJP.
+
+Gradients are records too, so they are lazy, and can be differentiated again. `pull_back` is the
+plain algorithm. `Backward` adds what tensors need: they can be written to, and can lose their tape.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ from weftgrad.lazy.record import CustomVJP, Record, Unavailable, next_serial
 from weftgrad.lazy.storage import Cell, forget_history
 from weftgrad.lazy.tracing import current
 
-Totals = dict[Record, Record]
+Cotangents = dict[Record, Record]  # For each record, the sum of its gradients so far.
 
 _KEEP_OR_DETACH = (
     "To keep it, set requires_grad=True on the source beforehand and differentiate inside any "
@@ -36,15 +40,15 @@ def _differentiable_inputs(record: Record) -> list[Record]:
     return [] if type(record.op) is Detach else [x for x in record.inputs if x.dtype.is_float]
 
 
-def _add(totals: Totals, x: Record, part: Record) -> None:
+def _accumulate(cotangents: Cotangents, x: Record, part: Record) -> None:
     if part.shape != x.shape:  # A scalar operand goes with every element.
         part = part.reduce(Op.ADD, tuple(range(len(part.shape)))).reshape(())
-    totals[x] = totals[x] + part if x in totals else part
+    cotangents[x] = cotangents[x] + part if x in cotangents else part
 
 
 def _propagate(
     order: Sequence[Record], seeds: Mapping[Record, Record], ends: Iterable[Record]
-) -> Totals:
+) -> Cotangents:
     """Goes backwards through `order`, but only where that leads to one of `ends`."""
     wanted, on_the_way = set(ends), []
     for record in order:
@@ -52,22 +56,22 @@ def _propagate(
             wanted.add(record)
             on_the_way.append(record)
 
-    totals = dict(seeds)
+    cotangents = dict(seeds)
     results: defaultdict[Record, dict[int, Record]] = defaultdict(dict)  # Those with gradients.
     for record in watching.watcher.backwards(on_the_way):
         if record in results:
-            parts = _multi_result_gradients(record, results[record], totals)
-        elif record not in totals:
+            parts = _multi_result_gradients(record, results[record], cotangents)
+        elif record not in cotangents:
             continue
         elif isinstance(record.op, Result):
             results[record.inputs[0]][record.op.number] = record
             continue
         else:
-            parts = gradients_of(record, totals[record])
+            parts = gradients_of(record, cotangents[record])
         for x, part in zip(record.inputs, parts, strict=True):
             if part is not None and x in wanted:
-                _add(totals, x, part)
-    return totals
+                _accumulate(cotangents, x, part)
+    return cotangents
 
 
 def pull_back(
@@ -76,27 +80,27 @@ def pull_back(
     stop: Collection[Record] = (),
 ) -> Gradients:
     """Given some records' gradients: that of each of `ends`. It looks no further than them."""
-    totals: Totals = {}
+    cotangents: Cotangents = {}
     for root, seed in seeds:
         if seed is not None:
-            _add(totals, root, seed)
+            _accumulate(cotangents, root, seed)
     leaves = {*ends, *stop}
-    order = postorder(totals, lambda x: () if x in leaves else _differentiable_inputs(x))
-    totals = _propagate([record for record in order if record not in leaves], totals, ends)
-    return [totals.get(end) for end in ends]
+    order = postorder(cotangents, lambda x: () if x in leaves else _differentiable_inputs(x))
+    cotangents = _propagate([record for record in order if record not in leaves], cotangents, ends)
+    return [cotangents.get(end) for end in ends]
 
 
 def _multi_result_gradients(
-    record: Record, results: Mapping[int, Record], totals: Totals
+    record: Record, results: Mapping[int, Record], cotangents: Cotangents
 ) -> Gradients:
     """One VJP for the whole operation, once the gradients of all its results are known."""
     op = record.op
     assert isinstance(op, MultiResult)
-    seeds = [totals[results[i]] if i in results else None for i in range(len(op.types))]
+    seeds = [cotangents[results[i]] if i in results else None for i in range(len(op.types))]
     if isinstance(record, CustomVJP):
         return *(None for _ in seeds), *record.pullback(seeds)
     if isinstance(op, AttentionForward) and results.keys() == {0}:
-        return attention_gradient(op, results[0], totals[results[0]])
+        return attention_gradient(op, results[0], cotangents[results[0]])
     assert isinstance(op, Attention)  # A higher derivative: it goes through the definition.
     operands = [x.new_variable() for x in record.inputs]
     return pull_back(zip(define(op, operands), seeds, strict=True), operands)
@@ -106,9 +110,9 @@ class Backward:
     """One backward pass to tensors, from some records whose own gradients are given."""
 
     def __init__(self, *seeds: tuple[Record, Record]) -> None:
-        self.seeds: Totals = {}
+        self.seeds: Cotangents = {}
         for root, seed in seeds:
-            _add(self.seeds, root, seed)
+            _accumulate(self.seeds, root, seed)
         self.order = postorder(self.seeds, _differentiable_inputs)
         self.latest: dict[Cell, Record] = {}
         self.cut_off: dict[Cell, Provenance] = {}  # Those behind a history that was dropped.
@@ -180,9 +184,11 @@ class Backward:
         # Where one value leads to another, only a pass that stops at each counts no use twice.
         apart = {cell for cell in self._earlier if cell in values and _are_linked(values[cell])}
         ends = [x for cell, own in values.items() if cell not in apart for x in own]
-        totals, found = _propagate(self.order, self.seeds, ends), dict[Cell, Record]()
+        cotangents, found = _propagate(self.order, self.seeds, ends), dict[Cell, Record]()
         for cell, own in values.items():
-            parts = pull_back(self.seeds.items(), own) if cell in apart else map(totals.get, own)
+            parts = (
+                pull_back(self.seeds.items(), own) if cell in apart else map(cotangents.get, own)
+            )
             for part in filter(None, parts):
                 found[cell] = found[cell] + part if cell in found else part
         now = next_serial()

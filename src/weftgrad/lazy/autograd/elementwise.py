@@ -1,4 +1,4 @@
-"""The derivative of each elementwise operation, in the form that `gradient_rules.py` describes."""
+"""The VJP of each elementwise operation, in the form that `rules.py` describes."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from typing import Any
 from weftgrad.ir.dtype import bool_, int64, widened
 from weftgrad.ir.expr import Binary, Cast, Op, Unary, Where
 from weftgrad.ir.graph.attention import AttentionForward
-from weftgrad.ir.graph.exchanges import Across
+from weftgrad.ir.graph.exchanges import ProcessCollective
 from weftgrad.ir.graph.primitives import (
     Concat,
     Contiguous,
@@ -89,8 +89,8 @@ def transfer_gradient(op: Transfer, y: Record, g: Record) -> Gradients:
     return [apply(Transfer, [g], op.destination, op.origin, known_axis(y.inputs[0], op.origin))]
 
 
-@gradient(Across)
-def across_gradient(op: Across, y: Record, g: Record) -> Gradients:
+@gradient(ProcessCollective)
+def process_collective_gradient(op: ProcessCollective, y: Record, g: Record) -> Gradients:
     """Of a sum: every process's value reaches every process's loss. A broadcast is detached."""
     return [across_processes(g, None, op.device), *(None for _ in op.earlier)]
 

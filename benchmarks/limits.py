@@ -13,13 +13,15 @@ from pathlib import Path
 
 import numpy as np
 
-from weftgrad import Device, Tensor, TinyJit, dtypes
+from weftgrad import Device, Tensor, TinyJit, dtypes, nn
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.passes import Options
 from weftgrad.ir.expr import IndexValue
 from weftgrad.ir.index import Lane
 from weftgrad.ir.kernel.statements import Buffer, Load
 from weftgrad.ir.plan import Access, Execute, Memory
+from weftgrad.lazy.plans import Request, find_plan
+from weftgrad.lazy.realize import pending_graph
 from weftgrad.runtime.executable import Executable
 from weftgrad.runtime.programs import compile_program
 from weftgrad.runtime.run import run
@@ -94,11 +96,34 @@ def decoding():
         print(f"decoding {dtype.name:8}: {ours:.1f} GB/s of weights, where a sum reads {plain:.1f}")
 
 
-def jitted_call():
-    call = warm(lambda x: x + 1, normal(8))
+def print_overhead(what, call):
     times = [seconds(call, 500) * 1e6 for _ in range(101)]
-    usual, best = statistics.median(times), min(times)
-    print(f"a jitted call of one tiny kernel: {usual:.1f} us, at best {best:.1f}")
+    print(f"{what}: {statistics.median(times):.1f} us, at best {min(times):.1f}")
+
+
+def compiled_call():
+    x = normal(8)._value
+    order, leaves = pending_graph([y := x + 1])
+    function, inputs = find_plan(Request(order, leaves, [y], ["CPU"], None)).function, [x.buffer]
+    print_overhead("a CompiledFunction of one tiny kernel", lambda: function(inputs))
+
+
+def jitted_call():
+    print_overhead("a jitted call of one tiny kernel", warm(lambda x: x + 1, normal(8)))
+
+
+def jitted_step():
+    layers = [nn.Linear(4, 4) for _ in range(4)]
+    optimizer = nn.optim.Adam(nn.state.get_parameters(layers))
+
+    @Tensor.train()
+    def step(x):
+        optimizer.zero_grad()
+        loss = x.sequential(layers).square().mean().backward()
+        optimizer.step()
+        return loss
+
+    print_overhead("a jitted Adam step of four tiny layers", warm(step, normal(4, 4)))
 
 
 FIRST_RESULT = """
@@ -125,5 +150,5 @@ def starting():
 
 if __name__ == "__main__":
     print(Device["CPU"].describe())
-    for measure in (share_of_peak, decoding, jitted_call, starting):
+    for measure in (share_of_peak, decoding, compiled_call, jitted_call, jitted_step, starting):
         measure()

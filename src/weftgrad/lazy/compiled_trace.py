@@ -141,29 +141,35 @@ class CompiledTrace:
 
     def bind(self, cells: Sequence[Cell], rebound: Rebound) -> tuple[list[Record], Run | None]:
         """New records, and the run that is to fill them. It changes no tensor, but may fail."""
-        placeholders = self._placeholders
-        if rebound:
-            placeholders = [substitute(x, rebound) if x.free else x for x in placeholders]
-        outputs = [*map(Record, placeholders)]
+        outputs = []
+        for placeholder in self._placeholders:
+            outputs.append(
+                Record(substitute(placeholder, rebound) if placeholder.free else placeholder)
+            )
         if (plan := self.plan) is None:
             if self._draws:
                 self._draws.next([])
             return outputs, None
-        buffers = self._buffers(cells)
+        buffers: list[Any] = []
+        for cell in cells:
+            buffers.append(cell.value.buffer)
+        for record in self._constants:
+            buffers.append(record.buffer)
+        if None in buffers or Device.several_are_open:
+            buffers = self._computed_in_place(cells)
         if self._draws:
             buffers += self._draws.next(self._drawn)
-        sizes = tuple([rebound.get(b, b).value for b in plan.bound]) if plan.bound else ()
-        return outputs, plan.function.bind(buffers, sizes)
+        return outputs, plan.function.bind(
+            buffers, _sizes(plan.bound, rebound) if plan.bound else ()
+        )
 
-    def _buffers(self, cells: Sequence[Cell]) -> list[Any]:
+    def _computed_in_place(self, cells: Sequence[Cell]) -> list[Any]:
+        """The inputs' buffers, if one may be lazy or on another device than the plan expects."""
         records = [cell.value for cell in cells] + self._constants
-        if None in (buffers := [record.buffer for record in records]):
-            pairs = zip(records, self._placements, strict=False)
+        pairs = list(zip(records, self._placements, strict=False))
+        if any(record.buffer is None for record in records):
             compute({x: place_of(placement) for x, placement in pairs}, realize=False)
-            buffers = [record.buffer for record in records]
-        if Device.several_are_open:  # A constant, or a tensor that was lazy, may be elsewhere.
-            buffers = [record.buffer for record in map(in_place, records, self._placements)]
-        return buffers
+        return [in_place(x, placement).buffer for x, placement in pairs]
 
     def note_history(
         self, cells: Sequence[Cell], outputs: Sequence[Record], others: Sequence[Any] = ()
@@ -171,11 +177,17 @@ class CompiledTrace:
         """Notes the outputs' sources, and `others`, so that a gradient through them raises."""
         if not (self._differentiable or others):
             return None
-        sources = [cells[i].value for i in self._sources]
+        sources = []
+        for i in self._sources:
+            sources.append(cells[i].value)
         provenance = history.Provenance.after(sources, others, history.users_line(depth=5))
         for i in self._differentiable:
             outputs[i].provenance = provenance
         return provenance
+
+
+def _sizes(bound: Sequence[Bound], rebound: Rebound) -> tuple[int, ...]:
+    return tuple([rebound.get(b, b).value for b in bound])
 
 
 def _gradient_paths(

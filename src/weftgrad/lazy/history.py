@@ -86,7 +86,7 @@ class Provenance:
         cls, inputs: Sequence[Record], others: Iterable[Record | Provenance], line: Line
     ) -> Provenance:
         """The provenance of a jitted call's results, given the records that the call reads."""
-        items = dict.fromkeys(others)
+        items = dict.fromkeys(others) if others else {}
         for record in inputs:
             if (provenance := record.provenance) is None:
                 items[record] = None

@@ -58,26 +58,30 @@ class Allocator:
 
     def allocate(self, nbytes: int) -> DeviceBuffer:
         # Eight sizes to an octave, so that blocks are reused even if no shape comes twice.
-        size = nbytes + -nbytes % max(64, 1 << nbytes.bit_length() >> 4) or 64
+        size = (nbytes + -nbytes % (64 if nbytes < 1024 else 1 << nbytes.bit_length() - 4)) or 64
         with _lock:
             if self._returned:
                 self._take_back()
-            block = None
             if blocks := self._free.get(size):
                 block = blocks[-1]
                 del blocks[-1]  # No call comes between these lines, so no signal's handler does.
                 self._free_bytes -= size
                 if not blocks:
                     del self._free[size]
-        allocation = _Allocation(self, block := block or self.allocate_fresh(size), nbytes)
+                return self._lend(block, size, nbytes)
+        block = self.allocate_fresh(size)
+        with _lock:
+            return self._lend(block, size, nbytes)
+
+    def _lend(self, block: Block, size: int, nbytes: int) -> DeviceBuffer:
+        allocation = _Allocation(self, block, nbytes)
         GlobalCounters._count_memory(allocation, self.device, nbytes)
         if size <= self.kept_bytes:
-            with _lock:
-                while self._lent_bytes > self.kept_bytes and self._lent:
-                    oldest, _ = self._lent.popitem(last=False)[1]
-                    self._lent_bytes -= oldest
-                self._lent[weakref.ref(allocation, self._returned.append)] = size, block
-                self._lent_bytes += size
+            while self._lent_bytes > self.kept_bytes and self._lent:
+                oldest, _ = self._lent.popitem(last=False)[1]
+                self._lent_bytes -= oldest
+            self._lent[weakref.ref(allocation, self._returned.append)] = size, block
+            self._lent_bytes += size
         return DeviceBuffer(allocation)
 
     def allocate_fresh(self, size: int, what: str = "bytes") -> Block:
@@ -228,9 +232,9 @@ def donate_or_copy(buffers: list[Any], position: int) -> None:
     """
     allocation, others = buffers[position]._allocation, weakref.ref(buffers[position])
     buffers[position] = None
-    is_ours = others() is None and not allocation.is_shared  # Two shared inputs may overlap.
-    buffers[position] = others() or DeviceBuffer(allocation)  # What stays, should the copy fail.
-    if not is_ours:
+    held = others()
+    buffers[position] = held or DeviceBuffer(allocation)  # What stays, should the copy fail.
+    if held or allocation.is_shared:  # Two shared inputs may overlap.
         buffers[position] = allocation.copy()
 
 

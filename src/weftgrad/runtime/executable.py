@@ -41,6 +41,15 @@ class Part:
     timed: list[tuple[str, Step]]  # The steps that it has timestamps for, each after its queue.
 
 
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    """What an input must be for the kernels to stay within it."""
+
+    number: int
+    allocator: Allocator  # That of its device.
+    nbytes: int  # At least.
+
+
 class Packer(NamedTuple):
     """A compiled `Prepack`."""
 
@@ -71,6 +80,7 @@ class Executable:
             for x in self._backends.values()
         )
         self._table = Table(programs, memory.devices, len(variables))
+        self.parameters = self._parameters()
 
         # Fresh regions and arenas, each with its allocator and its bytes.
         allocators = [Device[name].allocator for name in memory.devices[memory.inputs :]]
@@ -93,22 +103,19 @@ class Executable:
             return self.programs[step.kernel].cost
         return Cost(0, moved := 2 * step.accesses[0].nbytes, moved)
 
-    @cached_property
-    def parameters(self) -> list[tuple[Allocator, int]]:
-        """For each input but the prepacked ones: its device's allocator, and the bytes it needs."""
-        needed = self._bytes_accessed()
-        for _, weights, packing in self.packers:
-            for region, nbytes in zip(weights, packing._bytes_accessed(), strict=False):
-                needed[region] = max(needed[region], nbytes)
-        count = self.memory.inputs - sum(len(p.executable.memory.results) for p in self.packers)
-        return [(Device[self.memory.devices[i]].allocator, needed[i]) for i in range(count)]
-
-    def _bytes_accessed(self) -> list[int]:
-        ends = [0] * len(self.memory.devices)
+    def _parameters(self) -> list[Parameter]:
+        """The inputs that a caller passes, which are all but the prepacked ones."""
+        needed = [0] * len(self.memory.devices)
         for step in self.steps:
             for region, offset, nbytes, _ in step.accesses:
-                ends[region] = max(ends[region], offset + nbytes)
-        return ends
+                needed[region] = max(needed[region], offset + nbytes)
+        for _, weights, packing in self.packers:
+            for region, weight in zip(weights, packing.parameters, strict=True):
+                needed[region] = max(needed[region], weight.nbytes)
+        count = self.memory.inputs - sum(len(p.executable.memory.results) for p in self.packers)
+        return [
+            Parameter(i, Device[self.memory.devices[i]].allocator, needed[i]) for i in range(count)
+        ]
 
     # ---- Linking ----
 
@@ -142,7 +149,10 @@ class Executable:
     def allocate(self) -> list[DeviceBuffer]:
         """The regions for results. Apart from the run, so that failing here changes nothing."""
         self.reserve()
-        return [allocator.allocate(nbytes) for allocator, nbytes in self._fresh]
+        buffers = []
+        for allocator, nbytes in self._fresh:
+            buffers.append(allocator.allocate(nbytes))
+        return buffers
 
     def reserve(self) -> None:
         self.parts = self._parts.get(_timing()) or self._link_all()
@@ -154,7 +164,9 @@ class Executable:
     def begin(self, regions: Sequence[DeviceBuffer], values: tuple[int, ...]) -> list[int]:
         """Counts a run, and gives its table."""
         numbers, ops, touched = self._launches.get(values) or self._bind(values)
-        counters, entries = GlobalCounters, [0, *[buffer.address for buffer in regions]]
+        counters, entries = GlobalCounters, [0]
+        for buffer in regions:
+            entries.append(buffer.address)
         for allocator, nbytes in self.arenas:
             entries.append(allocator.arena.address)
             used = counters.mem_used_per_device[device := allocator.device] + nbytes

@@ -13,7 +13,7 @@ from weftgrad.errors import DeviceError, ShapeError
 from weftgrad.runtime.buffer import DeviceBuffer, Stored
 from weftgrad.runtime.checks import Check, raise_failed_check, unread
 from weftgrad.runtime.device import LOCK
-from weftgrad.runtime.executable import Executable
+from weftgrad.runtime.executable import Executable, Parameter
 from weftgrad.runtime.interrupts import deferred_if_needed
 from weftgrad.runtime.prepacked import prepacked
 from weftgrad.runtime.run import Run
@@ -69,7 +69,15 @@ class CompiledFunction:
             else:
                 regions += buffer.parts
         regions += self._scalars
-        self._check_buffers(regions)
+        if len(regions) != len(executable.parameters):
+            wanted, own = len(executable.parameters), len(self._scalars)
+            raise ShapeError(
+                f"this function takes {wanted - own} buffers, not {len(regions) - own}"
+            )
+        for parameter in executable.parameters:
+            region = regions[parameter.number]
+            if region.allocator is not parameter.allocator or region.nbytes < parameter.nbytes:
+                raise _mismatch(parameter, region)
         if sizes or executable.variables:
             self._check_sizes(sizes)
         if executable.packers:
@@ -78,20 +86,6 @@ class CompiledFunction:
         regions += executable.allocate()
         return Run(executable, regions, sizes, self._checks)
 
-    def _check_buffers(self, buffers: Sequence[DeviceBuffer]) -> None:
-        parameters, own = self.executable.parameters, len(self._scalars)
-        if len(buffers) != len(parameters):
-            raise ShapeError(
-                f"this function takes {len(parameters) - own} buffers, not {len(buffers) - own}"
-            )
-        for i, (allocator, nbytes) in enumerate(parameters):
-            if (buffer := buffers[i]).allocator is not allocator:
-                raise DeviceError(
-                    f"buffer {i} must be on {allocator.device}, not on {buffer.allocator.device}"
-                )
-            if buffer.nbytes < nbytes:
-                raise ShapeError(f"buffer {i} must have {nbytes:,} bytes, not {buffer.nbytes:,}")
-
     def _check_sizes(self, sizes: tuple[int, ...]) -> None:
         variables = self.executable.variables
         if len(sizes) != len(variables):
@@ -99,3 +93,10 @@ class CompiledFunction:
         for i, var in enumerate(variables):
             if not var.low <= sizes[i] <= var.high:
                 raise ShapeError(f"size {i} must be from {var.low} to {var.high}, not {sizes[i]}")
+
+
+def _mismatch(parameter: Parameter, buffer: DeviceBuffer) -> Exception:
+    name, wanted, given = f"buffer {parameter.number}", parameter.allocator, buffer.allocator
+    if given is not wanted:
+        return DeviceError(f"{name} must be on {wanted.device}, not on {given.device}")
+    return ShapeError(f"{name} must have {parameter.nbytes:,} bytes, not {buffer.nbytes:,}")

@@ -21,12 +21,11 @@ from _signal import (  # type: ignore[import-not-found]
     valid_signals,
 )
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from threading import get_ident
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
-_NOTHING = nullcontext()
 _SIGNALS = sorted(valid_signals())
 _sigaction, _Action = ctypes.PyDLL(None).sigaction, ctypes.c_char * 256  # Larger than any struct.
 
@@ -175,6 +174,15 @@ class Interruptible(Deferred):
 
     def __init__(self, around_handlers: Callable[[], AbstractContextManager[None]]) -> None:
         self.around_handlers = around_handlers
+
+
+class _Nothing:
+    """A `nullcontext` that runs no Python. `"".format` takes any arguments and gives a false ""."""
+
+    __enter__ = __exit__ = "".format
+
+
+_NOTHING = cast(AbstractContextManager[None], _Nothing())
 
 
 def deferred_if_needed() -> AbstractContextManager[Any]:

@@ -49,9 +49,11 @@ class Arguments:
         self.objects: list[Any] = []  # The guard looks into these.
         self.numbers: dict[int, int] = {}  # Of each tensor, by its id.
         self._variables: dict[Node, Var] = {}
-        described = map(self._describe, (*args, kwargs) if kwargs else args)
-        self.key = trace_settings(), len(args), *described
-        self.bounds: list[Bound] = list(self._variables)  # type: ignore[arg-type]
+        key = [trace_settings(), len(args)]
+        for item in (*args, kwargs) if kwargs else args:
+            key.append(self._describe(item))
+        self.key = tuple(key)
+        self.bounds: list[Bound] = [*self._variables]  # type: ignore[list-item]
 
     def _describe(self, item: Any) -> Any:
         cls = type(item)  # `isinstance` would ask the object itself for its class.

@@ -166,6 +166,7 @@ class Capture:
         self.writes = tuple(
             (output, position[s]) for output, s in enumerate(new_values, first_write)
         )
+        self._other_storages = set(self.others)
         self._written_arguments = [w for w in self.writes if w[1] < len(self.arguments)]
         self._has_effects = bool(self.writes or self.flags or self.grads_set or trace.collective)
 
@@ -187,44 +188,50 @@ class Capture:
     # ---- Replaying ----
 
     def applies(self, arguments: Sequence[Tensor], bounds: Sequence[Bound]) -> bool:
+        """Whether the gradients that the trace read, and the branches it took, are the same."""
         for owner, kind in self.grads_read:
             if _grad_kind(_cell_of(owner, arguments).grad) is not kind:
                 return False
-        if not self.assumed:
-            return True
+        return not self.assumed or self._takes_the_same_branches(bounds)
+
+    def _takes_the_same_branches(self, bounds: Sequence[Bound]) -> bool:
         rebound = dict(zip(self.bounds, bounds, strict=True))
         return all(value_of(substitute(gap, rebound)) >= 0 for gap in self.assumed)
 
     def cells(self, arguments: Sequence[Tensor]) -> list[Cell]:
-        cells = [arguments[i]._cell for i in self.arguments]
+        """The compiled function's inputs in a call with these arguments."""
+        cells = []
+        for i in self.arguments:
+            cells.append(arguments[i]._cell)
         for owner in self.grad_owners:
             cells.append(_cell_of(owner, arguments).grad._cell)
         return cells + self.others
 
     def fits(self, arguments: Sequence[Tensor], cells: Sequence[Cell]) -> bool:
-        """Whether its inputs are separate leaves, as its plan takes them to be."""
-        if self.writes:
-            storages = [cell.storage for cell in cells]
-            if len(set(storages)) < len(storages) and any(
-                storages.count(storages[position]) > 1 for _, position in self.writes
-            ):
-                return False
-        if not self.reached:
-            return True
+        """Whether its inputs are separate leaves, as the compiled function takes them to be."""
+        if self.writes and self._writes_an_alias(cells):
+            return False
+        return not (self.reached and self._leaks_gradient(arguments))
 
+    def _writes_an_alias(self, cells: Sequence[Cell]) -> bool:
+        # `others` are distinct Storages, so it takes an argument or a gradient to alias anything.
+        passed = [cell.storage for cell in cells[: len(cells) - len(self.others)]]
+        if len(set(passed)) == len(passed) and self._other_storages.isdisjoint(passed):
+            return False
+        storages = [*passed, *self.others]
+        return any(storages.count(storages[position]) > 1 for _, position in self.writes)
+
+    def _leaks_gradient(self, arguments: Sequence[Tensor]) -> bool:
         def value_of_owner(owner: Owner) -> Record:
             return arguments[owner]._value if isinstance(owner, int) else owner.storage.value
 
         cell_of = partial(_cell_of, arguments=arguments)
-        return not leaks_gradient(self.reached, self.targets, cell_of, value_of_owner)
+        return leaks_gradient(self.reached, self.targets, cell_of, value_of_owner)
 
     def replay(
-        self,
-        arguments: Sequence[Tensor],
-        bounds: Sequence[Bound],
-        cells: Sequence[Cell] | None = None,
+        self, arguments: Sequence[Tensor], bounds: Sequence[Bound], cells: Sequence[Cell]
     ) -> Any:
-        cells = self.cells(arguments) if cells is None else cells
+        """Gives what the function would return. `cells` are those of these arguments."""
         rebound = dict(zip(self.bounds, bounds, strict=True)) if bounds else {}
         if self._has_effects:
             outputs, run = self.compiled.bind(cells, rebound)
@@ -245,7 +252,9 @@ class Capture:
         self, arguments: Sequence[Tensor], cells: Sequence[Cell], outputs: Sequence[Record]
     ) -> None:
         # What written arguments were computed from. They are no leaves afterwards.
-        behind = [x for _, i in self._written_arguments for x in history.sources_of(cells[i].value)]
+        behind = []
+        for _, position in self._written_arguments:
+            behind += history.sources_of(cells[position].value)
         for output, position in self.writes:
             cell = cells[position]
             if isinstance(cell, Storage):

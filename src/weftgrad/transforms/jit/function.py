@@ -61,8 +61,7 @@ class _Variant:
     pinned: list[tuple[int, int]]
 
     def applies(self, call: Arguments) -> bool:
-        may_be_pinned = self.pinned or not self.guard.tensors.keys().isdisjoint(call.numbers)
-        if may_be_pinned and _pinned(call, self.guard) != self.pinned:
+        if self.guard.tensors and _pinned(call, self.guard) != self.pinned:
             return False
         return self.guard.holds() and self.capture.applies(call.tensors, call.bounds)
 
@@ -186,7 +185,7 @@ class TinyJit(Generic[R]):
                 f"{self._name} now does something else than when it was captured, though nothing "
                 "that the JIT watches has changed. Pass what differs as an argument."
             )
-        return capture.replay(call.tensors, call.bounds)  # type: ignore[no-any-return]
+        return capture.replay(call.tensors, call.bounds, capture.cells(call.tensors))  # type: ignore[no-any-return]
 
     # ---- Tracing ----
 
@@ -289,7 +288,7 @@ class TinyJit(Generic[R]):
     def _first_replay(
         self, capture: Capture, call: Arguments, signature: _Signature, kept: list[Tensor]
     ) -> Any:
-        result = capture.replay(call.tensors, call.bounds)
+        result = capture.replay(call.tensors, call.bounds, capture.cells(call.tensors))
         if kept:  # Left lazy, they would hold on to this call's weights.
             signature.is_uncapturable = True
             Tensor.realize(*kept)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 import re
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, starmap
+from operator import call, is_
 from typing import Any
 
 import numpy as np
@@ -55,25 +55,23 @@ class Guard:
         objects, equal = by_kind[Kind.OBJECT], by_kind[Kind.EQUAL]
         items = [x for reading in by_kind[Kind.ITEMS] for x in (reading, mark)]
         self._objects, self._items, self._equal = (
-            ([x.read for x in readings], [x.argument for x in readings])
-            for readings in (objects, items, equal)
+            [(x.read, x.argument) for x in readings] for readings in (objects, items, equal)
         )
         self._seen = [*(x.value for x in objects), *chain.from_iterable(x.value for x in items)]
         self._seen_equal = [x.value for x in equal]
 
     def holds(self) -> bool:
-        call, seen = operator.call, self._seen
         try:
-            now = [*map(call, *self._objects)]
-            if self._items[0]:
-                now += chain.from_iterable(map(call, *self._items))
-            if len(now) != len(seen) or [*map(call, *self._equal)] != self._seen_equal:
+            now = [*starmap(call, self._objects)]
+            if self._items:
+                now += chain.from_iterable(starmap(call, self._items))
+            if len(now) != len(self._seen) or [*starmap(call, self._equal)] != self._seen_equal:
                 return False
         except _UNREADABLE:
             return False
-        if all(map(operator.is_, now, seen)):
+        if all(map(is_, now, self._seen)):
             return True
-        if is_same := all(map(same_value, now, seen)):
+        if is_same := all(map(same_value, now, self._seen)):
             self._seen = now  # Equal numbers in new objects: next time, the quick test will do.
         return is_same
 

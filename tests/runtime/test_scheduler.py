@@ -14,10 +14,10 @@ from weftgrad.runtime.commands import (
     COMPUTE,
     COPY,
     TIMELINE,
-    Barrier,
     Batch,
     Counter,
     Queue,
+    QueueBarrier,
     Signal,
     Timestamp,
     Wait,
@@ -183,7 +183,7 @@ def is_caught(batches, devices):
     return False
 
 
-@pytest.mark.parametrize("kind", [Wait, Barrier, Signal])
+@pytest.mark.parametrize("kind", [Wait, QueueBarrier, Signal])
 def test_deleting_any_wait_barrier_or_signal_breaks_a_promise(kind):
     """So the executor can fail, and nothing in a batch is redundant."""
     deleted = 0
@@ -204,7 +204,7 @@ def is_safe_anyway(batch, position, queue):
     """On hardware like this executor, whose signals also hold up what follows on their queue."""
     before, after = batch.commands[:position], batch.commands[position + 1 :]
     match batch.commands[position][1]:
-        case Barrier():
+        case QueueBarrier():
             return any(its == queue and isinstance(command, Signal) for its, command in before)
         case Signal(counter):  # Without it, a wait only ends later.
             return any(isinstance(c, Signal) and c.counter == counter for _, c in after)

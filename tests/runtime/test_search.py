@@ -13,8 +13,8 @@ from weftgrad.runtime import search
 
 @pytest.fixture
 def races(monkeypatch):
-    races, race = [], search._race
-    monkeypatch.setattr(search, "_race", lambda *x: races.append(race(*x)) or races[-1])
+    races, race = [], search._time_candidates
+    monkeypatch.setattr(search, "_time_candidates", lambda *x: races.append(race(*x)) or races[-1])
     return races
 
 
@@ -37,8 +37,10 @@ def test_other_dtypes_weights_and_symbolic_sizes(dtype, races):
 
 
 def test_the_fastest_is_used_and_remembered(monkeypatch):
-    races, race = [], search._race
-    monkeypatch.setattr(search, "_race", lambda *x: races.append(race(*x)) or [3, 2, 1, 2, 2])
+    races, race = [], search._time_candidates
+    monkeypatch.setattr(
+        search, "_time_candidates", lambda *x: races.append(race(*x)) or [3, 2, 1, 2, 2]
+    )
     a, b = stored(normal(61, 59)), stored(normal(59, 57))
     GlobalCounters.reset()
     with Context(BEAM=1):

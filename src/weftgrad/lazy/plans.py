@@ -1,4 +1,4 @@
-"""Takes records and gives the executable that computes them, compiling only if it must.
+"""The plan cache: takes records, and gives the CompiledFunction that computes them.
 
 This is the eager hot path. One pass over the records makes a key from their shared `op` nodes, and
 the graph itself is built only on a miss. Scalars are left out of that key: they are compiled in as
@@ -51,6 +51,8 @@ _NO_VALUES = (
 
 @dataclass
 class _Entry:
+    """A cached plan, with the scalars that are compiled into it."""
+
     constants: list[Const | None]  # None for a scalar that has become an input.
     scalar_devices: list[str]  # Of each of those.
     executable: Executable
@@ -68,13 +70,15 @@ class BoundPlan(NamedTuple):
 
 
 class Request(NamedTuple):
+    """A graph of records to find a plan for."""
+
     order: Sequence[Record]  # The records to compute, inputs first,
     leaves: Sequence[Record]  # and not those that they read.
     outputs: Sequence[Record]
     places: Sequence[Place]  # Of each output.
     placements: Sequence[Placement] | None  # Of each leaf. None if all is on one device.
-    overwrites: tuple[tuple[int, int], ...] = ()
-    constant_inputs: tuple[int, ...] = ()  # The leaves that seldom change. See `Prepack`.
+    overwrites: tuple[tuple[int, int], ...] = ()  # An output, and the leaf it may overwrite.
+    constant_inputs: tuple[int, ...] = ()  # The leaves that are weights. See `Prepack`.
 
 
 def find_plan(request: Request) -> BoundPlan:
@@ -131,7 +135,7 @@ def find_plan(request: Request) -> BoundPlan:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Compiling makes many nodes and no cycles. Searching for some takes a third of its time."""
+    """Compiling makes many nodes and no cycles, so the GC would waste a third of its time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -142,7 +146,7 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _worth_compiling_in(order: Sequence[Record]) -> list[Const | None]:
-    """The graph's scalars, but None for those that make one operation come in many variants.
+    """The graph's scalars, but None where one operation is used with many different ones.
 
     Each would need a kernel of its own, as in a stack of x * 1, x * 2, x * 3 and so on.
     """
@@ -170,7 +174,7 @@ def graph_of(
     constants: Sequence[Const | None] | None = None,
     variables: dict[Node, Var] | None = None,
 ) -> Graph:
-    """`constants` has None for each scalar that is to be an input."""
+    """The compiler's graph. `constants` has None for each scalar that is to be an input."""
     order, leaves, outputs, places, given, overwrites, constant_inputs = request
     variables = {} if variables is None else variables
     destinations = tuple(map(devices_of, places))

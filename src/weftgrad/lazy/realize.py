@@ -1,4 +1,4 @@
-"""Computes records: finds what is pending, runs its plan, and gives each result its buffer."""
+"""Eager evaluation: takes records, runs one plan for all that is pending, and gives buffers."""
 
 from __future__ import annotations
 
@@ -31,15 +31,13 @@ from weftgrad.runtime.device import LOCK, Device
 from weftgrad.runtime.interrupts import Uninterrupted, deferred_if_needed
 from weftgrad.runtime.run import Run
 
-MATERIALIZE_COST = (
-    64  # The effort per element from which a value is kept rather than computed again.
-)
-MOST_KEPT_WRITES = 8
-MOST_INLINED = 2  # Times that a dear value which no tensor holds is computed and thrown away.
+MATERIALIZE_COST = 64  # The effort per element from which a value is stored, and not recomputed.
+MOST_KEPT_WRITES = 8  # To one Storage, before its value is realized and loses its history.
+MOST_INLINED = 2  # Times that an expensive value which no tensor references may be recomputed.
 
 
 def compute(roots: Mapping[Record, Place], realize: bool) -> None:
-    """Gives the roots their buffers, in one plan. `realize` also lets go of history."""
+    """Gives the roots their buffers, in one plan. `realize` also drops their history."""
     with deferred_if_needed(), LOCK:
         pending = {}
         for record, place in roots.items():
@@ -74,7 +72,7 @@ def run_into(outputs: Sequence[Record], run: Run) -> None:
 
 
 def placement_of(record: Record, place: Place) -> Placement:
-    """Where it is, or would be if it were computed now. It computes nothing."""
+    """The placement that it has, or would have if it were computed now. It computes nothing."""
     if isinstance(place, str):
         return Placement((place,))
     if (known := known_placement(record)) and known.devices == place:
@@ -90,7 +88,7 @@ def _placements(records: Sequence[Any]) -> list[Placement]:
 
 
 def in_place(record: Record, placement: Placement) -> Record:
-    """A computed record itself, or if it lies otherwise, a computed copy."""
+    """A computed record itself if it has this placement, or else a computed copy."""
     assert record.buffer is not None
     if record.buffer.placement == placement:
         return record
@@ -150,8 +148,8 @@ def _prepare(
 ) -> tuple[Run | None, list[Record], Callable[[], None]]:
     """Plans and allocates, which may take long or fail, and leaves every record's value as it is.
 
-    Gives the run, the records that it computes, and `commit`. That cuts history and
-    hands out the buffers that need no kernel, so it must be called only just before the run.
+    Gives the run, the records that it computes, and `commit`. That cuts history and hands out
+    the buffers that need no kernel, so it must be called only just before the run.
     """
     outputs, distinct = dict.fromkeys(places, realize), dict.fromkeys(places.values())
     for place in distinct:
@@ -193,7 +191,7 @@ def _prepare(
 
 
 def _same_bytes(record: Record, place: Place) -> Stored | None:
-    """A reshaped or renamed buffer needs no kernel. Sharing is safe, as a write claims it first."""
+    """The buffer that a reshape or an alias can share. That is safe, by copy-on-write."""
     if not isinstance(place, str):
         known = known_placement(record)
         while record.buffer is None and isinstance(record.op, Identity | Detach | Transfer):
@@ -224,8 +222,9 @@ def _replaced_by(record: Record) -> Record | None:
 
 
 def _worth_keeping(order: Sequence[Record], roots: Collection[Record]) -> list[Record]:
-    """Values on the way that will be wanted again: a written Storage's, and dear ones in use.
+    """The intermediates to materialise as extra outputs, since they will be needed again.
 
+    Those are the values of written Storages, and expensive ones that a live tensor references.
     Without this, a weight that was never realized would be drawn again for every step, and a
     loop's state would be recomputed from its beginning.
     """
@@ -242,14 +241,14 @@ def _worth_keeping(order: Sequence[Record], roots: Collection[Record]) -> list[R
         return []
 
     costs: dict[Record, tuple[int, int]] = {}  # Effort, and the size of the largest source.
-    frontier: set[Record] = set()  # Of the much-inlined records, those that newer ones read.
+    frontier: set[Record] = set()  # Of the often recomputed records, those that newer ones read.
     for record in order:
         parts = [costs.get(x) or (0, elements(x.placeholder)) for x in dict.fromkeys(record.inputs)]
         cost = min(MATERIALIZE_COST, effort(record.op) + sum(part for part, _ in parts))
         largest = max((size for _, size in parts), default=0)
-        is_dear = is_anchor(record.op) or isinstance(record.op, Transfer)
-        if is_dear or isinstance(record.op, Iota):
-            cost, largest = MATERIALIZE_COST * is_dear, elements(record.placeholder)
+        is_expensive = is_anchor(record.op) or isinstance(record.op, Transfer)
+        if is_expensive or isinstance(record.op, Iota):
+            cost, largest = MATERIALIZE_COST * is_expensive, elements(record.placeholder)
         costs[record] = cost, largest
     for record in reversed(order):
         if record.times_inlined <= MOST_INLINED or (

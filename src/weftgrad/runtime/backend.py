@@ -1,4 +1,4 @@
-"""What a back end must provide. It sees kernels, bytes and commands, never tensors."""
+"""The interface of a back end. It sees kernels, bytes and commands, never tensors."""
 
 from __future__ import annotations
 
@@ -14,20 +14,20 @@ from weftgrad.runtime.program import Code, Program
 
 
 class Link(Protocol):
-    """A batch, encoded for its devices."""
+    """A batch, encoded once for its devices and submitted many times, like a CUDA graph."""
 
     def reserve(self) -> None:
         """Does what may fail without harm, such as making room for the run that follows."""
 
     def submit(self, entries: list[int]) -> float | None:
-        """Starts a run on this table. Gives its seconds, if the host's clock cannot tell them."""
+        """Starts a run with these relocations. Gives its seconds, if the host cannot time it."""
 
     def timestamps(self) -> list[float]:
         """Waits for the last run, and gives its times as `time.monotonic` would have."""
 
 
 class Queues(Protocol):
-    """Those of a family of devices, which can reach each other's memory and counters."""
+    """The command queues of a family of devices, which reach each other's memory and counters."""
 
     has_copy_queue: bool  # Without one, a copy is a kernel.
     holds_the_host: bool  # `submit` returns only when the work is done, so batches are kept short.
@@ -55,7 +55,7 @@ class Backend(Protocol):
     def describe(self) -> str: ...
 
     def compile(self, kernel: Kernel) -> Callable[[], Code]:
-        """Does Python's share of the work. What it gives does the rest, maybe in another thread."""
+        """Renders the kernel. What it gives runs the native compiler, maybe in another thread."""
 
     def synchronize(self) -> None: ...
 
@@ -68,7 +68,7 @@ class Immediate(Protocol):
         """The arguments are the buffers' addresses, then the variables."""
 
     def recycle(self, address: int, nbytes: int) -> None:
-        """Tells it that a plan is about to use these bytes, and that what they hold is void."""
+        """Tells it that a plan is about to use these bytes, which are undefined until then."""
 
 
 @runtime_checkable
@@ -82,7 +82,7 @@ class Accelerator(Protocol):
 
 
 class Channel(Protocol):
-    """Joins one device in each process of a job."""
+    """A communicator, which joins one device in each process of a job."""
 
     def all_reduce(self, source: int, to: int, count: int, dtype: str) -> None: ...
 
@@ -94,6 +94,6 @@ class Networked(Protocol):
     """What a back end adds if its memory can reach other processes without passing the host."""
 
     def invitation(self) -> bytes:
-        """Made by one process, for all of them to `join`."""
+        """A unique id, as in NCCL, that one process makes for all of them to `join`."""
 
     def join(self, invitation: bytes, rank: int, size: int) -> Channel: ...

@@ -1,4 +1,4 @@
-"""Device memory: an allocator that keeps freed blocks for reuse, and the buffers that hold them."""
+"""Device memory: a caching allocator, the buffers that it gives, and their donation."""
 
 from __future__ import annotations
 
@@ -38,13 +38,15 @@ class Mapped(Protocol):
 
 
 class Allocator:
-    """Fresh pages cost a fault each, which takes longer than most kernels take to fill them.
+    """One device's caching allocator, with a free list for each size class.
 
-    A device runs its work in order, so a block may be reused while its last use is still queued.
+    Fresh pages cost a fault each, which takes longer than most kernels take to fill them. A device
+    runs its work in order, so a block may be reused while its last use is still queued.
 
-    Freeing runs no Python code, since Python discards what a signal's handler raises in a
-    finalizer. So the most recent blocks are held from the start, and taken back at the next
-    allocation. An older one goes to the system as soon as its buffer dies.
+    Freeing runs no Python code, since Python discards what a signal handler raises in a finalizer.
+    So the allocator keeps a reference to the blocks that it lent most recently, and the next
+    allocation takes back those whose buffers have died. An older block goes to the system as soon
+    as its buffer dies.
     """
 
     def __init__(self, device: str, raw: RawMemory, kept_bytes: int = KEPT_BYTES) -> None:
@@ -57,14 +59,14 @@ class Allocator:
         self.placement = Placement((device,))
 
     def allocate(self, nbytes: int) -> DeviceBuffer:
-        # Eight sizes to an octave, so that blocks are reused even if no shape comes twice.
+        # Eight size classes to a power of two, so that blocks are reused even if no shape recurs.
         size = (nbytes + -nbytes % (64 if nbytes < 1024 else 1 << nbytes.bit_length() - 4)) or 64
         with _lock:
             if self._returned:
                 self._take_back()
             if blocks := self._free.get(size):
                 block = blocks[-1]
-                del blocks[-1]  # No call comes between these lines, so no signal's handler does.
+                del blocks[-1]  # No call between these lines, so no signal handler can run there.
                 self._free_bytes -= size
                 if not blocks:
                     del self._free[size]
@@ -85,7 +87,7 @@ class Allocator:
         return DeviceBuffer(allocation)
 
     def allocate_fresh(self, size: int, what: str = "bytes") -> Block:
-        """A block that is neither counted nor kept. If memory is full, those kept make room.
+        """A block that is neither counted nor cached. If memory is full, the cache is freed.
 
         The lock must not be held: a device may wait here for a run, which allocates too.
         """
@@ -109,7 +111,7 @@ class Allocator:
                     self._trim(self.kept_bytes)
 
     def free_cache(self) -> None:
-        """Lets go of the blocks that are kept. A GPU frees them when it is next waited for."""
+        """Releases the cached blocks. A GPU frees them when it is next synchronised."""
         with _lock:
             self._take_back()
             self._trim(0)
@@ -136,7 +138,7 @@ class Allocator:
 
 
 class Arena:
-    """A device's temporaries. Plans run one at a time, so they all share it."""
+    """One block for a device's temporaries. Plans run one at a time, so they all share it."""
 
     PATIENCE = 100  # Runs in a row that leave most of a large arena idle, before it shrinks.
 
@@ -160,6 +162,8 @@ class Arena:
 
 
 class _Allocation:
+    """A block in use. Donation passes it from one DeviceBuffer to the next."""
+
     __slots__ = ("__weakref__", "allocator", "block", "is_shared", "nbytes")
 
     def __init__(self, allocator: Allocator, block: Block, nbytes: int) -> None:
@@ -172,14 +176,14 @@ class _Allocation:
 
 
 class DeviceBuffer:
-    """Bytes on a device. Unless shared, they do not change while anyone holds this object."""
+    """An immutable value's bytes on a device. Only shared memory changes while this is held."""
 
     __slots__ = ("__weakref__", "_allocation", "address", "allocator", "nbytes", "pending")
 
     def __init__(self, allocation: _Allocation) -> None:
         self._allocation, self.address = allocation, allocation.block[0]
         self.allocator, self.nbytes = allocation.allocator, allocation.nbytes
-        # Set if the run that computes it has stopped. Call it, by `wait`, before using the bytes.
+        # Set if the run that computes it was interrupted. `wait` calls it, to resume that run.
         self.pending: Callable[[], None] | None = None
 
     def wait(self) -> None:
@@ -225,10 +229,10 @@ Stored = DeviceBuffer | Sharded
 
 
 def donate_or_copy(buffers: list[Any], position: int) -> None:
-    """Swaps `buffers[position]` for a buffer with the same bytes that may be overwritten.
+    """Copy-on-write: swaps `buffers[position]` for an equal buffer that may be overwritten.
 
-    If the list held the last reference, that is the same memory. Otherwise it is a copy, and
-    whoever else holds the old buffer, such as an expression not yet computed, keeps its values.
+    If the list held the last reference, the memory is donated. Otherwise it is copied, and whoever
+    else holds the old buffer, such as an expression not yet computed, keeps its values.
     """
     allocation, others = buffers[position]._allocation, weakref.ref(buffers[position])
     buffers[position] = None
@@ -239,19 +243,24 @@ def donate_or_copy(buffers: list[Any], position: int) -> None:
 
 
 class ExportedMemory:
-    """Memory at a fixed address that another library sees, and that each new value is moved to."""
+    """An allocation that DLPack has exported. Its address is fixed, so new values move into it."""
 
     def __init__(self, buffer: DeviceBuffer) -> None:
         self._allocation, self._resident = buffer._allocation, weakref.ref(buffer)
         self._allocation.is_shared = True
 
     def copy_in(self, new: DeviceBuffer) -> DeviceBuffer:
-        """Gives the same bytes at home. Whoever still holds the old ones gets a copy of them."""
-        home, old = self._allocation, self._resident()
+        """Copies a new value into the exported allocation, and gives the buffer that is there now.
+
+        Whoever still holds the old value is moved to a copy of it.
+        """
+        exported, old = self._allocation, self._resident()
         if old is new:
             return new
         if old is not None:
-            old.become(home.copy())
-        home.allocator.raw.copy(source=new.address, to=home.block[0], nbytes=home.nbytes)
-        self._resident = weakref.ref(resident := DeviceBuffer(home))
+            old.become(exported.copy())
+        exported.allocator.raw.copy(
+            source=new.address, to=exported.block[0], nbytes=exported.nbytes
+        )
+        self._resident = weakref.ref(resident := DeviceBuffer(exported))
         return resident

@@ -27,7 +27,7 @@ _saves = itertools.count(int.from_bytes(os.urandom(2)))
 
 
 class Recent(Generic[K, V]):
-    """Keeps the entries that were used last."""
+    """An LRU cache."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity, self._entries = capacity, OrderedDict[K, V]()
@@ -89,7 +89,7 @@ def load(key: str) -> Any:
 
 
 def save(key: str, value: Any) -> None:
-    """Appears whole or not at all. An unwritable cache only makes the next start slow."""
+    """An atomic write. An unwritable cache only makes the next start slow."""
     if not settings.CACHELEVEL:
         return
     payload, folder = zlib.compress(json.dumps(value).encode(), 1), settings.cache_folder()

@@ -1,8 +1,8 @@
-"""Turns what kernels found out about their indices into errors.
+"""Takes the results of a run's bounds checks, and raises for an index that was out of range.
 
 No kernel stops at a bad index: it reads 0 or writes nothing. For each check, the plan has one more
 result, the largest distance of an index from the lowest allowed. That is read once the run is over,
-so an error never costs a tensor. Reading it would stall a GPU, so there it waits for another read.
+so an error never costs a tensor. Reading it would stall a GPU, so there the next read does it.
 """
 
 from __future__ import annotations
@@ -26,6 +26,8 @@ _WORDS: dict[int, type[ctypes.c_uint32 | ctypes.c_uint64]] = {
 
 
 class Check(NamedTuple):
+    """One bounds check: the range that is allowed, and the error for an index outside it."""
+
     low: Size
     size: Size  # One past the highest allowed.
     is_signed: bool
@@ -38,7 +40,7 @@ os.register_at_fork(after_in_child=unread.clear)  # A child cannot read its pare
 
 
 def all_passed(checks: Sequence[Check], results: Iterable[DeviceBuffer]) -> bool:
-    """A quick test, for fixed sizes and results that are ready in the host's memory.
+    """A fast path, for fixed sizes and results that are ready in the host's memory.
 
     After a large kernel the caches are cold, and each further Python call takes microseconds.
     """
@@ -50,7 +52,7 @@ def all_passed(checks: Sequence[Check], results: Iterable[DeviceBuffer]) -> bool
 
 
 def raise_failed_check(wait: bool = False) -> None:
-    """Unless it may `wait`, it looks only if the host has run the last plan to its end."""
+    """Without `wait`, it reads the checks only if that needs no synchronisation."""
     if not unread:
         return
     queues = Device[unread[-1][2].allocator.device].queues

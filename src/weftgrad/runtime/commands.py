@@ -1,8 +1,9 @@
 """What devices are told to do: batches of commands on queues, as hardware takes them.
 
 Each device has a compute queue, and perhaps a copy queue. A queue starts its commands in order,
-but they may overlap, except across a barrier. Queues order themselves through counters that only
-rise: one for each queue, and each device's timeline, which counts its finished batches.
+but they may overlap, except across a barrier. Queues synchronise through counters that only rise
+(timeline semaphores): one for each queue, and each device's timeline, which counts its finished
+batches.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ Queue = Counter
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    """Holds up the queue until the counter has reached the value.
+    """Blocks the queue until the counter has reached the value.
 
     Values count from the start of the batch, so that one encoding serves every run. A timeline is
     at 0 once the device's previous batch is done.
@@ -49,22 +50,24 @@ class Signal:
 
 
 @dataclass(frozen=True, slots=True)
-class Barrier:
+class QueueBarrier:
     """What follows on the queue starts only when all that is before it is done."""
 
 
 @dataclass(frozen=True, slots=True)
 class Timestamp:
-    """Notes the device's time, like a barrier. Each step of a timed batch lies between two."""
+    """Records the device's time, and is a barrier. Each step of a timed batch lies between two."""
 
 
-Command = Wait | Signal | Barrier | Timestamp | Execute | Copy
+Command = Wait | Signal | QueueBarrier | Timestamp | Execute | Copy
 
 
 @dataclass(frozen=True)
 class Batch:
+    """The commands that are submitted together, each with its queue."""
+
     devices: tuple[str, ...]  # All that it runs on, or whose memory it touches.
-    # Only the order within each queue binds. But every signal here comes before the waits for it,
+    # Only the order within each queue counts. But every signal here comes before the waits for it,
     # so one thread can service all queues by going down the list.
     commands: list[tuple[Queue, Command]]
 

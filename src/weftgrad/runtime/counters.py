@@ -8,7 +8,7 @@ from typing import Any
 
 
 class _Counters:
-    """The figures for work are estimates from kernel IR, summed over every kernel that ran."""
+    """Totals of work and memory. Work is estimated from the IR of every kernel that ran."""
 
     def __init__(self) -> None:
         self._used: defaultdict[str, int] = defaultdict(int)

@@ -1,4 +1,4 @@
-"""Takes the byte ranges that each step touches, and tells which earlier steps it must wait for."""
+"""Hazard tracking: takes the bytes that each step touches, and gives the steps it must wait for."""
 
 from __future__ import annotations
 
@@ -21,17 +21,17 @@ class _History:
 
 
 class _Region:
-    """Cut into runs of bytes that share a history. The last run has no end."""
+    """A region, cut into intervals of bytes that share a history. The last one has no end."""
 
     def __init__(self) -> None:
         self.starts, self.histories = [0], [_History()]
 
-    def runs(self, access: Access) -> slice:
+    def intervals(self, access: Access) -> slice:
         first = self._cut(access.offset)
         return slice(first, self._cut(access.offset + access.nbytes))
 
     def _cut(self, at: int) -> int:
-        """The number of the run that starts here. Both sides of a new cut keep the history."""
+        """The number of the interval that starts here. Both sides of a new cut keep the history."""
         i = bisect_right(self.starts, at)
         if self.starts[i - 1] == at:
             return i - 1
@@ -48,24 +48,24 @@ class Tracker:
         self._regions: defaultdict[int, _Region] = defaultdict(_Region)
 
     def add(self, queue: Queue, number: int, accesses: Sequence[Access]) -> Latest:
-        """Notes a step, whose number is the highest so far, and gives what it waits for."""
+        """Records a step, whose number is the highest so far, and gives what it waits for."""
         accesses = [access for access in accesses if access.nbytes]
         needs: Latest = {}
-        # All is looked up before anything is noted, so a step whose arguments alias skips itself.
+        # All is looked up before anything changes, so a step whose arguments alias skips itself.
         for access in accesses:
             region = self._regions[access.region]
-            for history in region.histories[region.runs(access)]:
+            for history in region.histories[region.intervals(access)]:
                 _keep_latest(needs, history.writer)
                 if access.written:
                     _keep_latest(needs, history.readers)
         for access in accesses:
             region = self._regions[access.region]
-            runs = region.runs(access)
+            intervals = region.intervals(access)
             if access.written:
-                region.starts[runs] = [access.offset]
-                region.histories[runs] = [_History({queue: number})]
+                region.starts[intervals] = [access.offset]
+                region.histories[intervals] = [_History({queue: number})]
             else:
-                for history in region.histories[runs]:
+                for history in region.histories[intervals]:
                     history.readers[queue] = number
         return needs
 

@@ -27,18 +27,18 @@ from weftgrad.runtime.program import Program
 from weftgrad.runtime.scheduler import schedule
 from weftgrad.support import settings
 
-# What one core does in about a tenth of a second. Ctrl-C is heeded between batches.
+# What one core does in about a tenth of a second. Ctrl-C takes effect between batches.
 BATCH_OPS, BATCH_BYTES = 1e10, 1e9
 
 _timing = settings.reader(settings.PROFILE, settings.DEBUG)
 
 
 @dataclass(frozen=True)
-class Part:
-    """One submission: a linked batch, or a step that the host does itself."""
+class Segment:
+    """What is submitted at once: a linked batch, or a step that the host does itself."""
 
     link: Link
-    timed: list[tuple[str, Step]]  # The steps that it has timestamps for, each after its queue.
+    timed: Sequence[tuple[str, Step]]  # The steps that it has timestamps for, with their queues.
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,16 +86,17 @@ class Executable:
         allocators = [Device[name].allocator for name in memory.devices[memory.inputs :]]
         own = list(zip(allocators, memory.fresh + memory.arenas, strict=True))
         self._fresh, self.arenas = own[: len(memory.fresh)], own[len(memory.fresh) :]
-        self._recycled = [
+        self._recycled = [  # The emulator is told that these regions start out undefined.
             (region, backend, nbytes)
             for region, (allocator, nbytes) in enumerate(own, memory.inputs)
             if nbytes and isinstance(backend := Device[allocator.device], Immediate)
         ]
         costs = Counter(map(self._cost_of, steps))
         self.cost = sum((cost * count for cost, count in costs.items()), Cost())
-        self._launches: cache.Recent[tuple[int, ...], tuple[Any, ...]] = cache.Recent(4096)
-        self._parts: dict[tuple[Any, ...], list[Part]] = {}
-        self.parts: list[Part] = []  # For the run that has been reserved.
+        # For each set of sizes: the table's last entries, and the run's operations and bytes.
+        self._by_sizes: cache.Recent[tuple[int, ...], tuple[Any, ...]] = cache.Recent(4096)
+        self._segments: dict[tuple[Any, ...], list[Segment]] = {}  # By the timing settings.
+        self.segments: list[Segment] = []  # For the run that has been reserved.
         self._shown: set[str] = set()
 
     def _cost_of(self, step: Step) -> Cost:
@@ -119,35 +120,36 @@ class Executable:
 
     # ---- Linking ----
 
-    def _link_all(self) -> list[Part]:
+    def _link_all(self) -> list[Segment]:
         one_by_one = settings.DEBUG >= 2  # So that a fault shows at the kernel that has it.
         timed = one_by_one or bool(settings.PROFILE) or watching.watcher.is_on
         queues = {name: backend.queues for name, backend in self._backends.items()}
         load = (lambda step: 1) if one_by_one else self._load
         with watching.watcher.stage("schedule and link"):
             work = schedule(self.steps, self.memory.devices, queues, timed, load)
-            parts = self._parts[_timing()] = [self._link(item, timed) for item in work]
-        return parts
+            segments = self._segments[_timing()] = [self._link(item, timed) for item in work]
+        return segments
 
     def _load(self, step: Step) -> float:
+        """Its share of a batch. Only batches that block the host need to be short."""
         backend = self._backends[step.device]
         if not (backend.queues and backend.queues.holds_the_host):
             return 0
         cost = self._cost_of(step)
         return high(cost.ops) / BATCH_OPS + high(cost.touched) / BATCH_BYTES
 
-    def _link(self, work: Batch | Step, timed: bool) -> Part:
+    def _link(self, work: Batch | Step, timed: bool) -> Segment:
         if not isinstance(work, Batch):
-            return Part(HostStep(work, self._table, timed), [("host", work)] if timed else [])
+            return Segment(HostStep(work, self._table, timed), [("host", work)] if timed else [])
         queues = self._backends[work.devices[0]].queues
         assert queues is not None
-        steps = work.steps if timed else []
-        return Part(queues.link(work, self._table), [(queue.kind, step) for queue, step in steps])
+        steps = [(queue.kind, step) for queue, step in work.steps] if timed else []
+        return Segment(queues.link(work, self._table), steps)
 
     # ---- Running: these are called in this order ----
 
     def allocate(self) -> list[DeviceBuffer]:
-        """The regions for results. Apart from the run, so that failing here changes nothing."""
+        """The regions for results. It comes before the run, so that failing changes nothing."""
         self.reserve()
         buffers = []
         for allocator, nbytes in self._fresh:
@@ -155,15 +157,16 @@ class Executable:
         return buffers
 
     def reserve(self) -> None:
-        self.parts = self._parts.get(_timing()) or self._link_all()
-        for part in self.parts:
-            part.link.reserve()
+        """Links if need be, and makes room for temporaries."""
+        self.segments = self._segments.get(_timing()) or self._link_all()
+        for segment in self.segments:
+            segment.link.reserve()
         for allocator, nbytes in self.arenas:
             allocator.arena.reserve(nbytes)
 
     def begin(self, regions: Sequence[DeviceBuffer], values: tuple[int, ...]) -> list[int]:
-        """Counts a run, and gives its table."""
-        numbers, ops, touched = self._launches.get(values) or self._bind(values)
+        """Counts a run, and gives the entries of its relocation table: see `linking.py`."""
+        numbers, ops, touched = self._by_sizes.get(values) or self._evaluate(values)
         counters, entries = GlobalCounters, [0]
         for buffer in regions:
             entries.append(buffer.address)
@@ -180,11 +183,11 @@ class Executable:
         entries += numbers
         return entries
 
-    def _bind(self, values: tuple[int, ...]) -> tuple[Any, ...]:
+    def _evaluate(self, values: tuple[int, ...]) -> tuple[Any, ...]:
         bound = dict(zip(self.variables, values, strict=True))
         tasks = [evaluate(p.tasks, bound) for p in self.programs if isinstance(p.tasks, Index)]
         cost = self._at(self.cost, values)
-        return self._launches.put(values, ((*values, *tasks), cost.ops, cost.touched))
+        return self._by_sizes.put(values, ((*values, *tasks), cost.ops, cost.touched))
 
     def _at(self, cost: Cost, values: Iterable[int]) -> Cost:
         shards = {var: 0 for size in vars(cost).values() for var in symbols_of(size)}
@@ -193,22 +196,22 @@ class Executable:
     def cost_of(self, step: Step, values: Iterable[int]) -> Cost:
         return self._at(self._cost_of(step), values)
 
-    def submit(self, part: Part, entries: list[int], values: tuple[int, ...]) -> None:
+    def submit(self, segment: Segment, entries: list[int], values: tuple[int, ...]) -> None:
         start = time.perf_counter()
-        seconds = part.link.submit(entries)
-        if part.timed:
-            seconds = self._report(part, values)
+        seconds = segment.link.submit(entries)
+        if segment.timed:
+            seconds = self._report(segment, values)
         GlobalCounters.time_sum_s += time.perf_counter() - start if seconds is None else seconds
 
-    def _report(self, part: Part, values: tuple[int, ...]) -> float:
-        watching.watcher.ran(self, part, times := part.link.timestamps(), values)
+    def _report(self, segment: Segment, values: tuple[int, ...]) -> float:
+        watching.watcher.ran(self, segment, times := segment.link.timestamps(), values)
         starts, ends = times[::2], times[1::2]
         if settings.PROFILE:
-            for (queue, step), start, end in zip(part.timed, starts, ends, strict=True):
+            for (queue, step), start, end in zip(segment.timed, starts, ends, strict=True):
                 event = profile.ProfileEvent(self.name_of(step), step.device, queue, start, end)
                 profile.events.append(event)
         if settings.DEBUG >= 2:
-            for (_, step), start, end in zip(part.timed, starts, ends, strict=True):
+            for (_, step), start, end in zip(segment.timed, starts, ends, strict=True):
                 self._print(step, max(end - start, 1e-9), self.cost_of(step, values))
         return math.fsum(map(operator.sub, ends, starts))
 

@@ -1,4 +1,7 @@
-"""A fork copies a driver's locks and queues, but not its threads or its mappings of the device."""
+"""Refuses a GPU in a forked child.
+
+A fork copies a driver's locks and queues, but not its threads or its mappings of the device.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Frees a driver's memory and handles some time after their owners are dropped.
+"""Deferred release of a driver's memory and handles, after their owners are dropped.
 
 An owner may die in any thread, in a forked child, at exit, or while queued work still needs what it
-owned. So its death only leaves a note, and the back end collects when that is safe.
+owned. So its death is only queued, and the back end collects when that is safe.
 """
 
 from __future__ import annotations
@@ -12,6 +12,8 @@ from typing import Any
 
 
 class Garbage:
+    """One back end's resources that await release. It is true if there are any."""
+
     def __init__(self) -> None:
         # By the reference's id, since references to one owner are equal while it lives.
         self._watched: dict[int, tuple[weakref.ref[Any], Callable[[], object], object]] = {}

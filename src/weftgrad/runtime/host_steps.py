@@ -1,4 +1,7 @@
-"""The steps that no queue can take, and that the host does between batches."""
+"""Runs the steps that no queue can take, on the host between batches.
+
+Those are collectives, copies between families of devices, and the kernels of an `Immediate` device.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ PIECE_BYTES = 16 << 20  # Of a copy between two devices that the host can addres
 
 
 class HostStep:
-    """It has the methods of a Link, so that a plan is one list of those."""
+    """One such step, as a Link, so that an executable is a uniform list of links."""
 
     def __init__(self, step: Step, table: Table, timed: bool) -> None:
         self._step, self._table, self._timed = step, table, timed

@@ -1,7 +1,7 @@
-"""Decides when Python's signal handlers run, so that each one finds whole tensors.
+"""Critical sections that defer Python's signal handlers, so that none sees a half-done write.
 
 Python runs a handler in the main thread between any two bytecodes, where it may raise, exit, or
-compute and return. So the `with` blocks here put a relay in each handler's place while they last. A
+compute and return. So while a `with` block from here is open, a relay replaces each handler. A
 signal mask would not do: the signal would go to another thread, and Python would still act on it.
 
 This uses `_signal`, since the wrappers in `signal` would take longer than a small plan does.
@@ -31,7 +31,7 @@ _sigaction, _Action = ctypes.PyDLL(None).sigaction, ctypes.c_char * 256  # Large
 
 
 class _MainThread:
-    """No other thread runs handlers, so the blocks do nothing there."""
+    """The open blocks and waiting signals. Other threads run no handlers, and need no blocks."""
 
     def __init__(self) -> None:
         self.ident = threading.main_thread().ident
@@ -71,7 +71,7 @@ os.register_at_fork(after_in_child=_main.after_fork)
 
 
 class _Relay:
-    """Takes a handler's place. If an exception leaves it there, it passes each signal on."""
+    """Replaces a handler, and holds or delivers its signals. Outside any block it delivers."""
 
     def __init__(self, number: int, handler: Callable[[int, FrameType | None], object]) -> None:
         self.number, self.handler = number, handler
@@ -106,7 +106,7 @@ class _Relay:
 
 
 def _cannot_raise_in(frame: FrameType | None) -> bool:
-    """At the edge of a block an exception would leave that open, and a finalizer discards one."""
+    """An exception in `__enter__` or `__exit__` would leave a block open. Finalizers drop one."""
     edges = Deferred.__enter__.__code__, Deferred.__exit__.__code__
     # Under the JIT's profile hook, even finalizing a generator runs Python code.
     is_hooked = type(_main.blocks[-1]) is Interruptible and sys.getprofile() is not None
@@ -120,7 +120,7 @@ def _cannot_raise_in(frame: FrameType | None) -> bool:
 
 
 class Deferred:
-    """For work that may be abandoned but not entered again, such as compiling.
+    """For work that may be abandoned but is not reentrant, such as compiling.
 
     Python's own Ctrl-C handler raises at once. Any other runs when the block ends.
     """
@@ -200,7 +200,7 @@ def is_signal_waiting() -> bool:
 
 
 def give_way_to_a_second_ctrl_c() -> None:
-    """For a wait that may never end. What the interrupted run was to write is lost."""
+    """Lets a second Ctrl-C end a wait that seems hung. The run's writes are then lost."""
     held = [relay for relay in _main.held if relay.number == SIGINT]
     if len(held) > 1 and get_ident() == _main.ident:
         _main.held = [relay for relay in _main.held if relay.number != SIGINT]

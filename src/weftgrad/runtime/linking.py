@@ -1,7 +1,8 @@
-"""What every back end needs to encode a batch once, and run it on any inputs.
+"""Relocations, with which a back end encodes a batch once and runs it on any buffers and sizes.
 
 Each number in an encoding that may change between runs is a Word: an entry of a table, plus a
-constant. A run makes the table, and one loop patches all words from it. So a link holds no buffer.
+constant. A run fills in the table, and one loop patches all words from it. So a link holds no
+buffer.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ BATCH_SHIFT = 32
 
 
 class Table:
-    """The entries are 0, the regions' addresses, the variables, and symbolic counts of tasks."""
+    """The relocation table's layout: 0, the regions' addresses, variables, symbolic task counts."""
 
     def __init__(self, programs: Sequence[Program], devices: Sequence[str], variables: int) -> None:
         self.programs, self.devices = programs, devices  # The device of each region.
@@ -35,7 +36,7 @@ class Table:
         return 1 + access.region, access.offset
 
     def launch(self, step: Execute) -> list[Word]:
-        """Its count of tasks, then its arguments."""
+        """A kernel launch: its number of tasks, then its arguments."""
         first = self._first_variable
         numbers = [(0, step.shard) if i == SHARD else (first + i, 0) for i in step.variables]
         return [self._tasks[step.kernel], *map(self.address, step.accesses), *numbers]

@@ -1,4 +1,4 @@
-"""The processes of an MPI job, and the collectives that they make together.
+"""The processes of an MPI job, and their collectives: all-reduce and broadcast.
 
 Before each collective, every process tells the others what it is about to do, and before it exits,
 that it is leaving. So one that has ended or gone another way is an error that names it. Otherwise
@@ -45,6 +45,8 @@ def _check_launcher(joined: int) -> None:
 
 
 class World:
+    """This process's part in the job: its rank, and its communicators."""
+
     def __init__(self) -> None:
         try:
             from mpi4py import MPI

@@ -1,4 +1,4 @@
-"""The times that devices note under PROFILE=1."""
+"""The timestamps that devices record under PROFILE=1."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ events: deque[ProfileEvent] = deque(maxlen=MOST_EVENTS)
 
 
 def profile_events() -> list[ProfileEvent]:
-    """Those since the last call, or the last half million of them."""
+    """The events since the last call, or the last half million of them."""
     with LOCK:
         taken = list(events)
         events.clear()

@@ -11,6 +11,8 @@ from weftgrad.ir.kernel.cost import Cost
 
 @dataclass(frozen=True)
 class Code:
+    """What a back end's compiler gives: the source, the binary, and how to launch it."""
+
     source: str
     image: bytes
     scratch_bytes: int  # Memory that each running task needs.

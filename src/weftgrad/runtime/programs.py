@@ -68,7 +68,7 @@ def _finish(job: Callable[[], Code]) -> Code:
 
 
 def _overlapped(jobs: Iterable[Callable[[], Code]], threads: int) -> list[Code]:
-    """A native compiler lets go of the GIL, so it can work while Python makes the next job."""
+    """A native compiler releases the GIL, so it can work while Python renders the next kernel."""
     if threads < 1 or not threading.main_thread().is_alive():  # An ending Python starts no threads.
         return [job() for job in jobs]
     from concurrent.futures import ThreadPoolExecutor  # Slow to import, and seldom needed.

@@ -16,7 +16,7 @@ from weftgrad.errors import DeviceError
 from weftgrad.runtime.buffer import DeviceBuffer, Sharded, Stored, donate_or_copy
 from weftgrad.runtime.checks import Check, all_passed, unread
 from weftgrad.runtime.device import LOCK
-from weftgrad.runtime.executable import Executable, Part
+from weftgrad.runtime.executable import Executable, Segment
 from weftgrad.runtime.interrupts import Uninterrupted, is_signal_waiting
 
 
@@ -26,7 +26,7 @@ def run(executable: Executable, regions: list[DeviceBuffer], sizes: tuple[int, .
 
 
 class Run:
-    """Call `advance`, and then `results`, even if that has raised.
+    """An executable bound to its buffers. Call `advance`, then `results` even if that raised.
 
     `regions` has the inputs, then what `executable.allocate` gave. An input is overwritten in place
     only if that list holds the last reference to it.
@@ -41,7 +41,7 @@ class Run:
     ) -> None:
         self._executable, self._regions = executable, regions
         self._sizes, self._checks = sizes, checks
-        self._left: list[Part] | None = None  # The last first. None until the run has begun.
+        self._left: list[Segment] | None = None  # In reverse order. None until the run has begun.
         self._failure: str | None = None
         self._is_done = False
 
@@ -52,7 +52,7 @@ class Run:
             for region in executable.overwritten:
                 donate_or_copy(self._regions, region)
             self._entries = executable.begin(self._regions, self._sizes)
-            self._left = left = executable.parts[::-1]
+            self._left = left = executable.segments[::-1]
         try:
             while left:
                 executable.submit(left.pop(), self._entries, self._sizes)
@@ -98,15 +98,15 @@ class Run:
 
     def _suspend(self, results: list[DeviceBuffer]) -> list[DeviceBuffer]:
         """Pending buffers in place of these. Only they hold this run, so it ends when they do."""
-        promised = [buffer.allocator.borrow(0, buffer.nbytes, None) for buffer in results]
-        for buffer in promised:
+        pending = [buffer.allocator.borrow(0, buffer.nbytes, None) for buffer in results]
+        for buffer in pending:
             buffer.pending = self._resume
-        self._promised = list(map(weakref.ref, promised))
+        self._pending = list(map(weakref.ref, pending))
         if self._failure:
             self._regions = []
         elif self._left:
             self._temporaries = [a.arena.give_up() for a, _ in self._executable.arenas]
-        return promised
+        return pending
 
     def _resume(self) -> None:
         with LOCK:
@@ -118,22 +118,22 @@ class Run:
                 with Uninterrupted():
                     if not self._is_done:  # A signal's handler may just have finished it.
                         self._prepare_to_resume()
-                        self._go_on()
+                        self._continue()
 
     def _prepare_to_resume(self) -> None:
         if self._left is None:
             self._executable.reserve()
             return
-        for part in self._left:
-            part.link.reserve()
-        # An input that another library sees may have been moved out of the way of a new value.
+        for segment in self._left:
+            segment.link.reserve()
+        # An input in exported memory may since have been moved, to make way for a new value.
         self._entries[1 : 1 + len(self._regions)] = [buffer.address for buffer in self._regions]
 
-    def _go_on(self) -> None:
+    def _continue(self) -> None:
         had_begun = self._left is not None
         self.advance()
         if self._is_done:
-            for reference, i in zip(self._promised, self._executable.memory.results, strict=True):
+            for reference, i in zip(self._pending, self._executable.memory.results, strict=True):
                 if buffer := reference():
                     buffer.become(self._regions[i])
             self._regions = []  # A later run may want them donated.

@@ -1,12 +1,12 @@
 """Takes a plan's steps, and gives batches of commands, with the host's own work between them.
 
-Every batch promises:
+Every batch guarantees:
 
 - No deadlock, in whatever order its queues are serviced: a wait is only ever for an earlier step.
 - Nothing touches a device before its previous batch is done.
 - Each device's timeline rises once, after all work on the device and on its memory.
 - A queue waits for another only where their steps touch the same bytes, and one of them writes.
-- No wait follows from the other waits.
+- No wait is redundant, given the other waits.
 """
 
 from __future__ import annotations
@@ -20,25 +20,25 @@ from weftgrad.runtime.commands import (
     COMPUTE,
     COPY,
     TIMELINE,
-    Barrier,
     Batch,
     Command,
     Counter,
     Queue,
+    QueueBarrier,
     Signal,
     Timestamp,
     Wait,
 )
 from weftgrad.runtime.dependencies import Tracker
 
-# For each device, what its queues belong to, or None if it has none. Devices with the same one
+# For each device, its family's Queues object, or None if it has no queues. Devices of one family
 # can reach each other's memory and counters.
 Families = Mapping[str, object]
 Values = dict[Counter, int]
 
 
 def family_of(step: Step, devices: Sequence[str], families: Families) -> object:
-    """Whose queues can take the step, if any's can. `devices` has each region's."""
+    """The family whose queues can take the step, or None. `devices` has each region's device."""
     family = families[step.device]
     is_local = all(families[devices[access.region]] == family for access in step.accesses)
     return family if is_local and not isinstance(step, Collective) else None
@@ -70,7 +70,7 @@ def schedule(
 
 
 class _Builder:
-    """Steps are numbered from 1, and a queue's counter is the last one that it has finished."""
+    """Builds one batch. Steps count from 1, and a queue's counter is the last it has finished."""
 
     def __init__(self, devices: Sequence[str], timed: bool) -> None:
         self._devices, self._timed = devices, timed
@@ -96,7 +96,7 @@ class _Builder:
         if self._timed:
             commands += (Timestamp(), step, Timestamp())
         elif follows_own:
-            commands += (Barrier(), step)
+            commands += (QueueBarrier(), step)
             self._last_barrier[queue] = number
         else:
             commands.append(step)
@@ -104,7 +104,7 @@ class _Builder:
         self._known_at.append(self._known[queue])
 
     def _waits(self, queue: Queue, needs: Values) -> list[Command]:
-        """The fewest that give what is needed."""
+        """The fewest waits that imply all of `needs`."""
         known = self._known[queue]
         waits: list[Command] = []
         # The latest first, since waiting for a step also brings all that it has waited for.

@@ -1,4 +1,7 @@
-"""BEAM: times other ways to compute a nest, checks their results, and remembers the fastest."""
+"""Autotuning (BEAM): takes a nest, times its candidate schedules, and gives the fastest one.
+
+A candidate counts only if its results agree with the default's. The choice is cached on disk.
+"""
 
 from __future__ import annotations
 
@@ -26,24 +29,24 @@ from weftgrad.runtime.programs import compile_programs
 from weftgrad.runtime.run import run
 from weftgrad.support import settings
 
-WAYS_PER_BEAM = 4
-TURNS, TURN_SECONDS = 5, 0.002
+CANDIDATES_PER_BEAM = 4
+ROUNDS, ROUND_SECONDS = 5, 0.002
 WORTHWHILE = 0.97  # Of the default's time. Less of a gain than this is probably noise.
-TOLERANCE = 1e-3  # Of the largest result. Ways differ in the order of their sums.
+TOLERANCE = 1e-3  # Of the largest result. Candidates differ in the order of their sums.
 
 
 def fastest(nest: Nest, target: Target, device: str, options: Options) -> list[Kernel]:
-    ways, count = alternatives(nest, target), 1 + WAYS_PER_BEAM * settings.BEAM.value
+    schedules, count = alternatives(nest, target), 1 + CANDIDATES_PER_BEAM * settings.BEAM.value
     key = cache.make_key("search", digest(nest), Device[device].identity, target, options, count)
     if not settings.IGNORE_BEAM_CACHE and (winner := cache.load(key)) is not None:
-        return next(itertools.islice(ways, winner, None))
-    candidates = list(itertools.islice(ways, count))
+        return next(itertools.islice(schedules, winner, None))
+    candidates = list(itertools.islice(schedules, count))
     if len(candidates) == 1:
         return candidates[0]
     before = vars(GlobalCounters).copy()  # The trials are not the program's work.
     try:
         with settings.Context(DEBUG=0, PROFILE=0):
-            seconds = _race(nest, candidates, device, options)
+            seconds = _time_candidates(nest, candidates, device, options)
     except MemoryError:
         return candidates[0]
     finally:
@@ -55,14 +58,17 @@ def fastest(nest: Nest, target: Target, device: str, options: Options) -> list[K
     return candidates[winner]
 
 
-def _race(nest: Nest, ways: Sequence[list[Kernel]], device: str, options: Options) -> list[float]:
+def _time_candidates(
+    nest: Nest, candidates: Sequence[list[Kernel]], device: str, options: Options
+) -> list[float]:
     allocator, rng = Device[device].allocator, np.random.default_rng(0)
     outputs = [store.buffer for store in nest.stores]
     own = {b: _sample(b, rng) for b in sorted(nest.symbols, key=repr) if isinstance(b, Buffer)}
     inputs = {b: allocator.from_host(data.view(np.uint8).data) for b, data in own.items()}
-    compile_programs([k for kernels in ways for k in kernels], Device[device], options)  # At once.
+    every_kernel = [kernel for kernels in candidates for kernel in kernels]
+    compile_programs(every_kernel, Device[device], options)  # Together, to overlap the compiles.
     trials, agrees, expected = list[_Trial](), list[bool](), None
-    for kernels in ways:
+    for kernels in candidates:
         buffers = dict(inputs)
         for buffer in outputs:  # So that none can pass by leaving an earlier one's results there.
             allocator.raw.upload(source=own[buffer].view(np.uint8).data, to=inputs[buffer].address)
@@ -77,9 +83,9 @@ def _race(nest: Nest, ways: Sequence[list[Kernel]], device: str, options: Option
             k for k in kernels if not {*k.arguments} - k.writes <= {*nest.constant_inputs}
         ]
         trials.append(_Trial(every_call or kernels, buffers, device, options))
-    # In turns, since a machine's speed drifts.
-    turns = [[trial.seconds(TURN_SECONDS) for trial in trials] for _ in range(TURNS)]
-    return [min(times) if ok else math.inf for ok, *times in zip(agrees, *turns, strict=True)]
+    # Interleaved, since a machine's speed drifts.
+    rounds = [[trial.seconds(ROUND_SECONDS) for trial in trials] for _ in range(ROUNDS)]
+    return [min(times) if ok else math.inf for ok, *times in zip(agrees, *rounds, strict=True)]
 
 
 def _sample(buffer: Buffer, rng: np.random.Generator) -> np.ndarray[Any, Any]:
@@ -104,6 +110,8 @@ def _is_close(got: np.ndarray[Any, Any], want: np.ndarray[Any, Any], dtype: DTyp
 
 
 class _Trial:
+    """One candidate's kernels, linked over sample buffers."""
+
     def __init__(
         self, kernels: Sequence[Kernel], buffers: dict[Buffer, Any], device: str, options: Options
     ) -> None:
@@ -127,7 +135,7 @@ class _Trial:
         self._backend = Device[device]
 
     def seconds(self, at_least: float) -> float:
-        """Of one run, with every size at its largest."""
+        """The time of one run, with every size at its largest."""
         self._executable.allocate()
         start, values = time.perf_counter(), tuple(var.high for var in self._variables)
         runs = 0

@@ -1,4 +1,4 @@
-"""Waits that end: by a time-out that says what was awaited, and by Ctrl-C."""
+"""Polls for a device or a process, with a time-out that says what was awaited."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from weftgrad.runtime.interrupts import give_way_to_a_second_ctrl_c
 from weftgrad.support import settings
 
 SPIN_SECONDS = 0.05  # A sleep would add too much to a wait this short.
-HUNG_SECONDS = 3  # Until then an impatient user is better off with the tensors than with a prompt.
+HUNG_SECONDS = 3  # Before this, a second Ctrl-C is ignored, since it would lose the run's writes.
 
 
 def wait_until(is_done: Callable[[], object], describe: Callable[[], str]) -> None:

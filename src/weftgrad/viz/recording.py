@@ -23,7 +23,7 @@ from weftgrad.ir.rewrite import tracing_rules
 from weftgrad.lazy import record
 from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.runtime.device import LOCK
-from weftgrad.runtime.executable import Executable, Part
+from weftgrad.runtime.executable import Executable, Segment
 from weftgrad.runtime.program import Program
 from weftgrad.viz.lines import Line, Lines
 
@@ -207,7 +207,9 @@ class Recording(watching.Watcher):
 
     # ---- Running ----
 
-    def ran(self, executable: Executable, part: Part, times: Sequence[float], values: Any) -> None:
+    def ran(
+        self, executable: Executable, part: Segment, times: Sequence[float], values: Any
+    ) -> None:
         """Only notes it, since time spent here would slow the very loop that is being measured."""
         held = dict(GlobalCounters.mem_used_per_device)
         self._unsorted.append((executable, part, array("d", times), values, held))
@@ -225,7 +227,7 @@ class Recording(watching.Watcher):
     def _add(
         self,
         executable: Executable,
-        part: Part,
+        part: Segment,
         times: Sequence[float],
         values: tuple[int, ...],
         held: Mapping[str, int],

@@ -23,11 +23,11 @@ from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.commands import (
     COMPUTE,
     TIMELINE,
-    Barrier,
     Batch,
     Command,
     Counter,
     Queue,
+    QueueBarrier,
     Signal,
     Timestamp,
     Wait,
@@ -76,7 +76,7 @@ class DriverCalls:
             if isinstance(command, Execute):
                 function = queues.function(context, table.programs[command.kernel])
                 kernels[queue].append((command, function))
-            elif not isinstance(command, Barrier):
+            elif not isinstance(command, QueueBarrier):
                 if gathered := kernels.pop(queue, None):
                     self._actions.append((context, Launches(context, gathered, table)))
                 with context:

@@ -24,7 +24,7 @@ from weftgrad.errors import DeviceError
 from weftgrad.ir.plan import Execute
 from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.cache import Recent
-from weftgrad.runtime.commands import Barrier, Batch, Signal, Timestamp, Wait
+from weftgrad.runtime.commands import Batch, QueueBarrier, Signal, Timestamp, Wait
 from weftgrad.runtime.linking import Table, Word
 from weftgrad.runtime.program import Program
 
@@ -147,7 +147,7 @@ class LinkedBatch:
                     if stream.nbytes > queues.ring.nbytes // 4:
                         streams.append(stream := self._begin())
                     self._launch(stream, command)
-                case Barrier():
+                case QueueBarrier():
                     stream.barrier()
                 case Wait(value=value):
                     stream.wait(queues.timeline, (self._timeline, value))

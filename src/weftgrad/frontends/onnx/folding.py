@@ -1,7 +1,7 @@
-"""Shape arithmetic, done on the host so that every tensor's shape is known as it is recorded.
+"""Constant folding on the host, so that every tensor's shape is known as it is recorded.
 
 A rule applies only where all inputs are shapes or small constants, and the result is small too. It
-gives None to leave a node to the compiler. Whatever is a tensor never comes here.
+gives None to leave a node to the compiler. A node with a tensor input never comes here.
 """
 
 from __future__ import annotations
@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from weftgrad.frontends.onnx.graph import Node
+from weftgrad.frontends.onnx.graph import OnnxNode
 from weftgrad.frontends.onnx.values import DTYPES, MOST_ON_HOST, Array, Value
 
 
-def fold(node: Node, inputs: Sequence[Value]) -> Array | None:
+def fold(node: OnnxNode, inputs: Sequence[Value]) -> Array | None:
     rule = _RULES.get(node.operator)
     if rule is None or not all(x is None or isinstance(x, np.ndarray) for x in inputs):
         return None

@@ -27,8 +27,10 @@ class ValueSpec:
 
 
 @dataclass(eq=False)
-class Node:
-    operator: str  # After its domain, if that is not ONNX's own.
+class OnnxNode:
+    """One operator applied to named values."""
+
+    operator: str  # Prefixed with its domain, if that is not ONNX's own.
     inputs: list[str]  # One that is left out has an empty name, and so has an unwanted output.
     outputs: list[str]
     attributes: dict[str, Any] = field(default_factory=dict)
@@ -36,11 +38,11 @@ class Node:
     version: int = 0  # The opset in which this form of the operator first came.
     same_types: Sequence[Sequence[int]] = ()  # Groups of inputs that must have one dtype.
     # Its definition in other operators, which may depend on the inputs' types.
-    expand: Callable[[Sequence[Value]], Graph] | None = None
+    expand: Callable[[Sequence[Value]], OnnxGraph] | None = None
 
     @property
     def reads(self) -> list[str]:
-        graphs = (x for x in self.attributes.values() if isinstance(x, Graph))
+        graphs = (x for x in self.attributes.values() if isinstance(x, OnnxGraph))
         return [*filter(None, self.inputs), *(name for x in graphs for name in x.captured)]
 
     def __str__(self) -> str:
@@ -48,21 +50,23 @@ class Node:
 
 
 @dataclass(eq=False)
-class Graph:
+class OnnxGraph:
+    """A model's graph, a subgraph of If, Loop or Scan, or a function's body."""
+
     inputs: list[str]
     outputs: list[str]
-    nodes: list[Node]  # Each comes after those that it reads.
+    nodes: list[OnnxNode]  # In topological order.
     constants: dict[str, Value] = field(default_factory=dict)
     specs: dict[str, ValueSpec] = field(default_factory=dict)
 
     @cached_property
-    def last_reader(self) -> dict[str, Node | None]:
-        """An output has None: it outlives all nodes."""
+    def last_reader(self) -> dict[str, OnnxNode | None]:
+        """Liveness: each value's last use. An output has None, as it outlives all nodes."""
         readers = {name: node for node in self.nodes for name in node.reads}
         return readers | dict.fromkeys(filter(None, self.outputs))
 
     @cached_property
     def captured(self) -> list[str]:
-        """What it reads from the graphs around it."""
+        """Its free variables: what it reads from the graphs around it."""
         own = {*self.inputs, *self.constants, *(x for node in self.nodes for x in node.outputs)}
         return [name for name in self.last_reader if name not in own]

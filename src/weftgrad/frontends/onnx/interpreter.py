@@ -1,4 +1,4 @@
-"""Walks a graph once. Each node is folded on the host, or records lazy tensor operations."""
+"""Takes a graph and its inputs, and gives lazy outputs. Shape arithmetic is folded on the host."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from weftgrad.errors import DTypeError, FormatError, ShapeError, WeftgradError
 from weftgrad.frontends.onnx.folding import fold
-from weftgrad.frontends.onnx.graph import Graph, Node
+from weftgrad.frontends.onnx.graph import OnnxGraph, OnnxNode
 from weftgrad.frontends.onnx.operators import OPERATORS
 from weftgrad.frontends.onnx.operators.table import Operator, Takes
 from weftgrad.frontends.onnx.values import Array, Value, dense, describe, dtype_of, tensors_in
@@ -35,8 +35,8 @@ class Interpreter:
         self.device, self.debug, self._is_tracing = device, debug, is_tracing
         # Whether any inputs of the same shapes would make it record the same operations.
         self.is_replayable = True
-        self.where: list[Node] = []  # The nodes that are running. An error leaves them here.
-        self._turns_left = MOST_UNROLLED if unrolls else 0
+        self.where: list[OnnxNode] = []  # The nodes that are running. An error leaves them here.
+        self._iterations_left = MOST_UNROLLED if unrolls else 0
         self._scope: Mapping[str, Value] = {}
 
     def tensor(self, value: Value) -> Tensor:
@@ -60,25 +60,25 @@ class Interpreter:
             raise NotReplayableError
         self.is_replayable = False
 
-    def can_unroll(self, turns: int) -> bool:
+    def can_unroll(self, iterations: int) -> bool:
         """Whether a trace of the whole model has room for so many more iterations of a loop."""
-        if turns > self._turns_left:
+        if iterations > self._iterations_left:
             self._rule_out_replay()
         return self.is_replayable
 
-    def end_turn(self, *state: Value) -> None:
+    def end_iteration(self, *state: Value) -> None:
         """Computes the loop-carried values, so that all iterations share one small plan."""
         self.can_unroll(1)
-        self._turns_left -= 1
+        self._iterations_left -= 1
         if tensors := tensors_in(list(state)):
             Tensor.realize(*tensors)
 
-    def call(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+    def call(self, graph: OnnxGraph, inputs: Sequence[Value]) -> list[Value]:
         if len(inputs) != len(graph.inputs):
             raise FormatError(f"its graph takes {len(graph.inputs)} inputs, not {len(inputs)}")
         return self.evaluate(graph, dict(zip(graph.inputs, inputs, strict=True)))
 
-    def evaluate(self, graph: Graph, inputs: Mapping[str, Value]) -> list[Value]:
+    def evaluate(self, graph: OnnxGraph, inputs: Mapping[str, Value]) -> list[Value]:
         outer = self._scope
         scope = {name: outer[name] for name in graph.captured}
         self._scope = scope = {**scope, **graph.constants, **inputs, "": None}
@@ -110,7 +110,7 @@ class Interpreter:
     def _path(self) -> str:
         return " > ".join(map(str, self.where))
 
-    def _apply(self, node: Node, inputs: list[Value]) -> Sequence[Value]:
+    def _apply(self, node: OnnxNode, inputs: list[Value]) -> Sequence[Value]:
         for group in node.same_types:
             given = [x for i in group if isinstance(x := inputs[i], Tensor | np.ndarray)]
             if len(set(map(dtype_of, given))) > 1:
@@ -125,7 +125,7 @@ class Interpreter:
         body = node.expand(inputs)
         return self.call(body, inputs + [None] * (len(body.inputs) - len(inputs)))
 
-    def _invoke(self, operator: Operator, node: Node, inputs: list[Value]) -> Any:
+    def _invoke(self, operator: Operator, node: OnnxNode, inputs: list[Value]) -> Any:
         offered = {**node.attributes, "run": self, "node": node}
         arguments = {name: x for name, x in offered.items() if name in operator.parameters}
         positional = []

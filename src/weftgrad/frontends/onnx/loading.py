@@ -1,4 +1,4 @@
-"""Takes a file, and gives a checked `Graph`, or one error that says all that is unsupported."""
+"""Takes a file, and gives a checked graph, or one error that lists all that is unsupported."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from weftgrad.errors import FormatError
 from weftgrad.formats.input import InputFile
-from weftgrad.frontends.onnx.graph import Graph, Node, ValueSpec
+from weftgrad.frontends.onnx.graph import OnnxGraph, OnnxNode, ValueSpec
 from weftgrad.frontends.onnx.operators import OPERATORS
 from weftgrad.frontends.onnx.values import (
     CODES,
@@ -44,7 +44,7 @@ class _Context:
     arguments: Mapping[str, Any] = field(default_factory=dict)  # The calling node's attributes.
 
 
-def load(file: InputFile, weights: Weights) -> Graph:
+def load(file: InputFile, weights: Weights) -> OnnxGraph:
     data = without_weights(file)
     onnx = optional("onnx")  # Most bad files are refused without waiting for it.
     try:
@@ -70,6 +70,8 @@ def _opsets(proto: Any) -> dict[str, int]:
 
 
 class _Loader:
+    """Converts and validates protobuf graphs, and collects all that is unsupported."""
+
     def __init__(self, weights: Weights, functions: Sequence[Any]) -> None:
         self.onnx, self.weights, self.fault = (
             optional("onnx"),
@@ -78,7 +80,7 @@ class _Loader:
         )
         # As bytes, since any part of a parsed model keeps all of it in memory.
         self.functions = {(f.domain, f.name, f.overload): f.SerializeToString() for f in functions}
-        self.calls: dict[Any, tuple[Graph, int]] = {}
+        self.calls: dict[Any, tuple[OnnxGraph, int]] = {}
         self.unsupported: set[str] = set()
         self.count = 0
 
@@ -95,8 +97,8 @@ class _Loader:
 
     # ---- Graphs ----
 
-    def graph(self, proto: Any, context: _Context, outer: Set[str]) -> Graph:
-        graph = Graph([x.name for x in proto.input], [x.name for x in proto.output], [])
+    def graph(self, proto: Any, context: _Context, outer: Set[str]) -> OnnxGraph:
+        graph = OnnxGraph([x.name for x in proto.input], [x.name for x in proto.output], [])
         graph.specs = {x.name: self.spec(x.type) for x in (*proto.output, *proto.input)}
         if not all(isinstance(name, str) and name for name in graph.specs):
             raise self.fault("it is inconsistent: an input or output of a graph has no valid name")
@@ -109,7 +111,9 @@ class _Loader:
             graph.constants[tensor.values.name] = None
         return self.fill(graph, proto.node, context, outer)
 
-    def fill(self, graph: Graph, nodes: Sequence[Any], context: _Context, outer: Set[str]) -> Graph:
+    def fill(
+        self, graph: OnnxGraph, nodes: Sequence[Any], context: _Context, outer: Set[str]
+    ) -> OnnxGraph:
         if context.depth > MOST_DEPTH:
             raise self.fault(f"its subgraphs or functions are nested more than {MOST_DEPTH} deep")
         own = {*graph.inputs, *graph.constants}
@@ -152,7 +156,7 @@ class _Loader:
     def tensor(self, proto: Any) -> Value:
         return self.weights.read(proto) if self.supports(proto.data_type) else None
 
-    def constant(self, node: Node) -> Value:
+    def constant(self, node: OnnxNode) -> Value:
         if len(node.attributes) != 1:
             raise self.fault(f"{node} has {len(node.attributes)} values, and not one")
         ((name, value),) = node.attributes.items()
@@ -167,14 +171,14 @@ class _Loader:
 
     # ---- Nodes ----
 
-    def node(self, proto: Any, context: _Context, known: Set[str]) -> Node:
+    def node(self, proto: Any, context: _Context, known: Set[str]) -> OnnxNode:
         self.add_to_count(1)
         domain, given = _domain(proto.domain), _bound_attributes(proto, context)
         names = domain, proto.op_type, *given, *proto.input, *proto.output
         if not all(isinstance(name, str) for name in names):
             raise self.fault("it is damaged: a name in a node is not UTF-8")
         operator = f"{domain}.{proto.op_type}" if domain else proto.op_type
-        node = Node(operator, list(proto.input), list(proto.output), name=proto.name)
+        node = OnnxNode(operator, list(proto.input), list(proto.output), name=proto.name)
         inner = replace(context, depth=context.depth + 1)
         node.attributes = {name: self.attribute(x, inner, known) for name, x in given.items()}
 
@@ -200,7 +204,7 @@ class _Loader:
             self.lacking(node, operator)
         return node
 
-    def lacking(self, node: Node, what: str) -> Node:
+    def lacking(self, node: OnnxNode, what: str) -> OnnxNode:
         """Loading goes on, so that the error can list everything."""
         self.unsupported.add(what)
         return node
@@ -221,7 +225,7 @@ class _Loader:
         except defs.SchemaError:
             return None
 
-    def check(self, node: Node, given: Mapping[str, Any], schema: Any) -> None:
+    def check(self, node: OnnxNode, given: Mapping[str, Any], schema: Any) -> None:
         for names, least, most, kind in (
             (node.inputs, schema.min_input, schema.max_input, "inputs"),
             (node.outputs, schema.min_output, schema.max_output, "outputs"),
@@ -254,7 +258,7 @@ class _Loader:
 
     # ---- Functions ----
 
-    def call(self, node: Node, function: bytes, context: _Context) -> Graph:
+    def call(self, node: OnnxNode, function: bytes, context: _Context) -> OnnxGraph:
         """The body of one of the model's own functions. Equal calls share it."""
         arguments = tuple(x.SerializeToString() for x in context.arguments.values())
         wanted = tuple(map(bool, node.outputs))
@@ -266,7 +270,7 @@ class _Loader:
             self.calls[key] = body, self.count - before
         return self.calls[key][0]
 
-    def body(self, node: Node, function: bytes, context: _Context) -> Graph:
+    def body(self, node: OnnxNode, function: bytes, context: _Context) -> OnnxGraph:
         proto = self.onnx.FunctionProto.FromString(function)
         if len(node.inputs) > len(proto.input) or len(node.outputs) > len(proto.output):
             raise self.fault(f"{node} has more inputs or outputs than its function")
@@ -274,11 +278,11 @@ class _Loader:
         opsets = {**context.opsets, **_opsets(proto)}
         context = _Context(opsets, context.depth, {**defaults, **context.arguments})
         outputs = [ours and name for ours, name in zip(node.outputs, proto.output, strict=False)]
-        return self.fill(Graph(list(proto.input), outputs, []), proto.node, context, set())
+        return self.fill(OnnxGraph(list(proto.input), outputs, []), proto.node, context, set())
 
     def definition(
-        self, node: Node, schema: Any, context: _Context
-    ) -> Callable[[Sequence[Value]], Graph]:
+        self, node: OnnxNode, schema: Any, context: _Context
+    ) -> Callable[[Sequence[Value]], OnnxGraph]:
         """ONNX's own definition of an operator. It is made once the inputs' types are known."""
         helper, opsets = self.onnx.helper, context.opsets
         call = helper.make_node(schema.name, node.inputs, node.outputs, domain=schema.domain)
@@ -287,7 +291,7 @@ class _Loader:
             call.attribute[-1].name = name
 
         @functools.lru_cache(maxsize=16)
-        def build(*types: bytes) -> Graph:
+        def build(*types: bytes) -> OnnxGraph:
             fixed = schema.function_opset_versions
             versions = fixed or schema.context_dependent_function_opset_versions
             version = max(
@@ -340,7 +344,7 @@ def _bound_attributes(proto: Any, context: _Context) -> dict[str, Any]:
     return {name: x for name, x in found.items() if x is not None}
 
 
-def _same_types(node: Node, schema: Any) -> list[list[int]]:
+def _same_types(node: OnnxNode, schema: Any) -> list[list[int]]:
     groups: dict[str, list[int]] = {}
     formals = schema.inputs
     for i in range(len(node.inputs)):

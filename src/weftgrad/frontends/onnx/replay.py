@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from weftgrad.errors import WeftgradError
-from weftgrad.frontends.onnx.graph import Graph
+from weftgrad.frontends.onnx.graph import OnnxGraph
 from weftgrad.frontends.onnx.interpreter import Interpreter, NotReplayableError
 from weftgrad.frontends.onnx.values import Value, tensors_in
 from weftgrad.lazy import history
@@ -37,7 +37,7 @@ Outputs = dict[str, Any]
 class Replayer:
     """Decides whether a call is compiled or interpreted, and keeps the compiled functions."""
 
-    def __init__(self, graph: Graph, name: str, device: str) -> None:
+    def __init__(self, graph: OnnxGraph, name: str, device: str) -> None:
         self._graph, self._name, self._device = graph, name, device
         # An input that picks a branch is read at the call, so that each branch can be compiled.
         self._switches = {node.inputs[0] for node in graph.nodes if node.operator == "If"}
@@ -63,12 +63,12 @@ class Replayer:
             may_compile = settings.JIT and not debug and not _need_gradients(tensors)
             if may_compile and (model := self._compiled.get(key) or self._compile(key, inputs)):
                 return model(tensors)
-        outputs = self._record(interpreter := Interpreter(self._device, debug), inputs)
-        if results := tensors_in(list(outputs.values())):
-            Tensor.realize(*results)
-        with LOCK:
+        with LOCK:  # Signals are not deferred here, as a Loop may never end.
+            outputs = self._record(interpreter := Interpreter(self._device, debug), inputs)
+            if results := tensors_in(list(outputs.values())):
+                Tensor.realize(*results)
             self._is_replayable.put(key, interpreter.is_replayable)
-        return outputs
+            return outputs
 
     def _compile(self, key: Hashable, inputs: Inputs) -> _CompiledModel | None:
         """Unrolling is slow, so a model with loops waits until its shapes come a second time."""
@@ -145,10 +145,9 @@ def _need_gradients(inputs: list[Tensor]) -> bool:
         return False
     if any(record.buffer is None for record in floats):
         compute(floats, realize=False)
-    sources = (
-        x for record in floats for x in (history.inherited(record) if record.inputs else [record])
-    )
-    return any(isinstance(x, Record) and getattr(x.cell(), "requires_grad", None) for x in sources)
+    behind = [x for record in floats if record.inputs for x in history.inherited(record)]
+    cells = [x.cell() for x in (*floats, *behind) if isinstance(x, Record)]
+    return any(cell and cell.requires_grad for cell in cells)
 
 
 def _signature(value: Value) -> Hashable:

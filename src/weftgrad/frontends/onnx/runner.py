@@ -1,4 +1,4 @@
-"""OnnxRunner: the user's side of a model, which checks each call's inputs."""
+"""OnnxRunner: takes a model file, checks each call's inputs, and gives the model's outputs."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ from weftgrad.tensor.promotion import concrete
 class OnnxRunner:
     """An ONNX model as a function from named inputs to named outputs.
 
-    Dynamic dimensions may change between calls. The JIT is applied wherever that is right.
+    Dynamic dimensions may change between calls. Each set of shapes is compiled once, unless the
+    values of tensors decide a shape or a branch.
     """
 
     def __init__(self, model_path: Source, *, mmap: bool = False) -> None:
@@ -35,9 +36,9 @@ class OnnxRunner:
         # An input that has an initializer may be given, and need not be.
         self.graph_inputs = {k: v for k, v in self._inputs.items() if k not in graph.constants}
         self.graph_outputs = tuple(graph.outputs)
-        self._start_afresh()
+        self._reset_compiled()
 
-    def _start_afresh(self) -> None:
+    def _reset_compiled(self) -> None:
         self._replayer = Replayer(self._graph, self._weights.name, self._weights.device)
 
     def _external_files(self) -> list[str]:
@@ -47,7 +48,7 @@ class OnnxRunner:
         """Moves the weights. Inputs are then copied to that device, and outputs lie on it."""
         with LOCK:
             self._weights.to(Device.canonicalize(device))
-            self._start_afresh()
+            self._reset_compiled()
         return self
 
     def __call__(self, inputs: Mapping[str, Any], debug: int = 0) -> dict[str, Any]:
@@ -56,11 +57,11 @@ class OnnxRunner:
         try:
             return self._replayer(values, debug)
         except ShapeError as error:
-            if clash := self._clash(values):
+            if clash := self._conflicting_dimension(values):
                 raise ShapeError(f"{clash}, so: {error}") from None
             raise
 
-    def _clash(self, values: Mapping[str, Value]) -> str | None:
+    def _conflicting_dimension(self, values: Mapping[str, Value]) -> str | None:
         """Only a hint: many models give one name to dimensions that may differ."""
         seen: dict[str, tuple[int, str]] = {}
         for name, value in values.items():
@@ -73,14 +74,14 @@ class OnnxRunner:
     def _checked(self, inputs: Mapping[str, Any]) -> dict[str, Value]:
         if not isinstance(inputs, Mapping):
             raise DTypeError(
-                f"inputs are a dict by name, not {type(inputs).__name__}: {self._takes}"
+                f"inputs are a dict by name, not {type(inputs).__name__}: {self._signature}"
             )
         required = [name for name, spec in self.graph_inputs.items() if not spec.is_optional]
         problems = [f"no input is named {name!r}" for name in inputs if name not in self._inputs]
         if missing := [repr(name) for name in required if inputs.get(name) is None]:
             problems.append(f"{', '.join(missing)} {'are' if missing[1:] else 'is'} missing")
         if problems:
-            raise ShapeError(f"{', and '.join(problems)}: {self._takes}")
+            raise ShapeError(f"{', and '.join(problems)}: {self._signature}")
         values: dict[str, Value] = {}
         for name, spec in self._inputs.items():
             if (given := inputs.get(name)) is None:
@@ -94,7 +95,7 @@ class OnnxRunner:
         return values
 
     @property
-    def _takes(self) -> str:
+    def _signature(self) -> str:
         listed = ", ".join(f"{name}: {spec}" for name, spec in self.graph_inputs.items())
         return f"{self._weights.name} takes {listed or 'no inputs'}"
 

@@ -1,4 +1,4 @@
-"""Turns a model's stored tensors into values, wherever their bytes lie."""
+"""Takes a model's TensorProtos and gives tensors or arrays, from inline or external data."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ _EXTERNAL = 1  # TensorProto.DataLocation.
 
 
 class Weights:
+    """Reads a model's initializers, and tracks the tensors made so that they can be moved."""
+
     def __init__(self, file: InputFile, path: str | os.PathLike[str] | None) -> None:
         self.name, self._file = file.name, file
         self._path = None if path is None else Path(path).absolute()

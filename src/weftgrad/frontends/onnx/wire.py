@@ -14,7 +14,7 @@ from weftgrad.formats.input import InputFile
 
 PLACE_KEY = "place in the model's file"  # Of a cut tensor's `external_data`: "offset length".
 
-# The ways from a model to its tensors: for each kind of message, the kinds in its numbered fields.
+# The paths from a model to its tensors: for each kind of message, the kinds in its numbered fields.
 _GRAPH = 7
 _PARTS = {
     "model": {_GRAPH: "graph", 25: "function"},

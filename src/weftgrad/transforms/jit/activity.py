@@ -1,4 +1,4 @@
-"""What one or more calls ran, and which attributes of which objects they may have looked up."""
+"""What `watch.py` gives and `walk.py` takes: the code that ran, and the attributes it looked up."""
 
 from __future__ import annotations
 
@@ -18,13 +18,15 @@ EVERY = "*"  # In place of an attribute's name.
 class Obstacle(NamedTuple):
     """Why a call cannot be replayed."""
 
-    deed: str  # What the function does, as in "changes self.steps".
+    action: str  # What the function does, as in "changes self.steps".
     line: Line | None = None
     is_lasting: bool = True  # If not, a call with other arguments may well be free of it.
 
 
 @dataclass
 class Activity:
+    """What one or more traced calls did in Python."""
+
     # Each code object with its globals, by the ids of both.
     code: dict[tuple[int, int], tuple[CodeType, dict[str, Any]]] = field(default_factory=dict)
     # By their owner's id. An id that is used again can only make the guard read too much.
@@ -35,7 +37,7 @@ class Activity:
     obstacle: Obstacle | None = None
 
     def merged(self, later: Activity, owners: Container[int]) -> Activity:
-        """With what `later` did to these owners. Its others did not outlast the call."""
+        """The union of both. Of `later`'s objects, only `owners` outlived the call and count."""
         both = Activity(self.code | later.code)
         both.loose, both.computed = self.loose | later.loose, self.computed | later.computed
         both.asks_for_its_thread = self.asks_for_its_thread or later.asks_for_its_thread
@@ -45,7 +47,11 @@ class Activity:
         return both
 
     def names_for_any_object(self) -> set[str]:
-        """A path is resolved as its function starts. Past a link that is assigned, it is void."""
+        """The attributes to guard on every object, because their owners are not known.
+
+        A path such as `self.a.b` is resolved as its function starts. If the code assigns to one of
+        its links, the owners after that link are not known either.
+        """
         found = [names_in(code) for code, _ in self.code.values()]
         loose = self.loose.union(*(names.loose for names in found))
         variables = set[str]().union(*(names.stored_variables for names in found))

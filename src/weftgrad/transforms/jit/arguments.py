@@ -1,4 +1,4 @@
-"""Sorts a call's arguments into what a capture is specific to, and what it takes as input."""
+"""Takes a call's arguments, and gives the JIT's cache key and the inputs of a capture."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ _PRIVATE = {"_cell", *(name for name in dir(Tensor) if name.startswith("_"))}
 
 
 def own_attributes(tensor: Tensor) -> dict[str, Any]:
-    """Those that the program has set."""
+    """The attributes that the user's program has set on it."""
     return {name: x for name, x in tensor.__dict__.items() if name not in _PRIVATE}
 
 
 class _Same:
-    """In a key, stands for this very object."""
+    """Compares an object by identity in a key."""
 
     __slots__ = ("thing",)
 
@@ -39,7 +39,10 @@ class _Same:
 
 
 class Arguments:
-    """Calls with equal keys differ only in their tensors' and their Variables' values."""
+    """One call's arguments, flattened.
+
+    Calls with equal keys differ only in the values of their tensors and Variables.
+    """
 
     __slots__ = ("_variables", "args", "bounds", "key", "kwargs", "numbers", "objects", "tensors")
 

@@ -1,4 +1,4 @@
-"""Reads off a function's bytecode which names it can look up."""
+"""Takes a code object, and gives the globals and attributes that its bytecode can look up."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ class Path(NamedTuple):
 
 
 class Names(NamedTuple):
+    """What one code object may look up or assign."""
+
     globals: tuple[str, ...]
     imports: tuple[str, ...]
     paths: tuple[Path, ...]  # From variables that have their values when the function starts.
@@ -39,7 +41,7 @@ class Names(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
-    """Not those of nested functions, which count only if they run."""
+    """It leaves out nested functions, which count only if they run."""
     instructions = _instructions(code)
 
     def arguments_of(*opnames: str) -> list[Any]:

@@ -39,7 +39,7 @@ def _cell_of(owner: Owner, arguments: Sequence[Tensor]) -> Cell:
 
 
 class _Result:
-    """Stands for a tensor among what the function returned."""
+    """Stands for a tensor that the function returned, or set as a `grad`: one of the outputs."""
 
     def __init__(
         self, output: int, device: Place | None, is_weak: bool, grad: Tensor | None
@@ -140,7 +140,10 @@ class Capture:
         self.returned = map_results(add, returned)
         self.grads_set = [(numbers.get(c, c), grad) for c, grad in _gradients_set(trace, add)]
         with Uninterrupted():
-            for storage in (*behind, *new_values):  # A stand-in last, so that it is not overtaken.
+            for storage in (
+                *behind,
+                *new_values,
+            ):  # A stand-in last, so that it follows the others.
                 storage.set(trace.written[storage], provisional=True)
             for cell, grad in trace.grads_set.items():
                 cell.grad = grad
@@ -182,7 +185,7 @@ class Capture:
         return self.compiled.fingerprint(self.bounds), inputs, self.writes, repr(returned)
 
     def assume_value(self, bound: Bound) -> None:
-        """Makes it apply only while this argument has the value that it has now."""
+        """Specialises it to the value that this Variable has now."""
         self.assumed += [bound - bound.value, bound.value - bound]
 
     # ---- Replaying ----
@@ -251,6 +254,7 @@ class Capture:
     def _apply_effects(
         self, arguments: Sequence[Tensor], cells: Sequence[Cell], outputs: Sequence[Record]
     ) -> None:
+        """Makes the call's writes, before the run, so that the old buffers can be donated."""
         # What written arguments were computed from. They are no leaves afterwards.
         behind = []
         for _, position in self._written_arguments:

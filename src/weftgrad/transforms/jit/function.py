@@ -3,8 +3,8 @@
 A replay skips the function's Python, so it is right only if that would have done nothing else:
 
 1. `watch.py` sees which code a traced call runs, and `walk.py` finds the state that this can read.
-2. The state is read before and after a trace. If nothing has changed, and nothing out of sight was
-   used, the call is pure, and its capture is kept with a guard on that state.
+2. The state is read before and after a trace. If nothing has changed, and no opaque native code
+   was used, the call is pure, and its capture is kept with a guard on that state.
 3. Any other call is traced anew. That runs its Python, and finds the same compiled plan.
 """
 
@@ -40,28 +40,30 @@ from weftgrad.transforms.jit.watch import Watch
 
 R = TypeVar("R")
 MOST_SIGNATURES = 64
-MOST_VARIANTS = 4  # Captures with the same arguments, and other surroundings.
-PATIENCE = 10  # Traces in a row before a warning, and before most of them go unwatched.
+MOST_VARIANTS = 4  # Captures for one signature, which differ in the Python state they read.
+PATIENCE = 10  # Retraces in a row before a warning, and before most of them go unwatched.
 WATCH_EVERY = 32  # Watching makes a trace several times as slow.
 MOST_OBSTACLES = 3  # The first calls may well fill a cache, so they get no warning.
 
 _own_settings = settings.reader(settings.JIT, settings.JIT_CHECK)
 
 
-def _pinned(call: Arguments, guard: Guard) -> list[tuple[int, int]]:
-    """The id and the number of each argument that the function also reaches in another way."""
+def _aliases(call: Arguments, guard: Guard) -> list[tuple[int, int]]:
+    """The id and number of each argument that the function also reaches, as through a closure."""
     return [pair for pair in call.numbers.items() if pair[0] in guard.tensors]
 
 
 @dataclass
 class _Variant:
+    """A capture, and the conditions under which it may be replayed."""
+
     capture: Capture
     fingerprint: tuple[Any, ...]
     guard: Guard
-    pinned: list[tuple[int, int]]
+    aliases: list[tuple[int, int]]
 
     def applies(self, call: Arguments) -> bool:
-        if self.guard.tensors and _pinned(call, self.guard) != self.pinned:
+        if self.guard.tensors and _aliases(call, self.guard) != self.aliases:
             return False
         return self.guard.holds() and self.capture.applies(call.tensors, call.bounds)
 
@@ -69,7 +71,7 @@ class _Variant:
         if not self.guard.holds():
             return f"{self.guard.what_changed()} changed"
         if not self.capture.applies(call.tensors, call.bounds):
-            return "a `grad` that it adds to, or the side of a Variable that it took, changed"
+            return "a `grad` that it adds to, or a branch that it took on a Variable, changed"
         return "an argument that it also reaches in another way changed"
 
 
@@ -82,7 +84,7 @@ class _Signature:
     obstacles: int = 0  # Watched traces in a row that had one.
     is_uncapturable: bool = False  # Even for one call: it keeps tensors, or returns older objects.
     guard: Guard | None = None  # Of the last watched trace.
-    # The fingerprints of recent ones, each with the Variables that all like it had one value for.
+    # Recent traces' fingerprints, each with the Variables that had one value in all such traces.
     seen: list[tuple[Any, list[Bound | None]]] = field(default_factory=list)
 
 
@@ -113,7 +115,7 @@ class TinyJit(Generic[R]):
         self.replays = 0  # and those of them that skipped Python.
         self._signatures: Recent[Any, _Signature] = Recent(MOST_SIGNATURES)
         self._activity = Activity()  # Of all watched traces: what the next is expected to run.
-        # Of the last traces. They keep their prepacked weights alive for the next ones.
+        # Those of the last traces, which keep the prepacked weights alive for the next trace.
         self._functions = deque[CompiledFunction](maxlen=MOST_VARIANTS)
         self._first_values: dict[weakref.ref[Cell], int] = {}
         self._is_repeatable = self._has_warned = self._waits_for_others = False
@@ -175,9 +177,10 @@ class TinyJit(Generic[R]):
         return first[reference] == serial and self._packs_weights
 
     def _check(self, call: Arguments, variant: _Variant) -> R:
+        """For JIT_CHECK: traces a call that would be replayed, and raises if the two differ."""
         traced = TracedCall(self._function, call, None)
         traced.look_at_result()
-        if traced.entanglement:
+        if traced.why_uncapturable:
             return traced.finish()  # type: ignore[no-any-return]
         capture = self._capture(traced, variant.capture.weights.__contains__)
         if capture.fingerprint() != variant.fingerprint:
@@ -218,7 +221,7 @@ class TinyJit(Generic[R]):
         if obstacle and (complaint or is_sure):
             where = " ({}:{})".format(*obstacle.line) if obstacle.line else ""
             complaint = (
-                f"runs its Python on every call, because it {obstacle.deed}{where}. Its results "
+                f"runs its Python on every call, because it {obstacle.action}{where}. Its results "
                 "are right. To have it replayed, do that outside the function and pass in what it "
                 "gives, or keep the state in a tensor and assign to it."
             )
@@ -227,7 +230,7 @@ class TinyJit(Generic[R]):
     def _trace_unwatched(self, call: Arguments, signature: _Signature) -> Any:
         traced = TracedCall(self._function, call, None)
         traced.look_at_result()
-        if traced.entanglement or signature.is_uncapturable:
+        if traced.why_uncapturable or signature.is_uncapturable:
             return traced.finish()
         capture = self._capture(traced, self._is_constant)
         kept = traced.kept()
@@ -251,17 +254,17 @@ class TinyJit(Generic[R]):
             obstacle = after.blame(f"keeps a new tensor in {kept[0]}", kept[0])
         elif traced.changes_settings:
             obstacle = Obstacle("changes a setting")
-        elif traced.entanglement and not obstacle:
-            obstacle = Obstacle(traced.entanglement, is_lasting=False)
+        elif traced.why_uncapturable and not obstacle:
+            obstacle = Obstacle(traced.why_uncapturable, is_lasting=False)
         is_pure = obstacle is None and after.is_covered_by(before)
         del before  # It holds tensors that the call may have dropped, and so their old values.
         signature.guard = None if obstacle else after
-        signature.is_uncapturable = bool(kept or traced.entanglement)
+        signature.is_uncapturable = bool(kept or traced.why_uncapturable)
         if signature.is_uncapturable:
             return traced.finish(), obstacle
 
         capture = self._capture(traced, self._is_constant)
-        out_of_sight = traced.kept() if obstacle else []
+        escaped = traced.kept() if obstacle else []
         del traced
         # The guard should leave nothing out. To be sure, a second trace must come out the same.
         fingerprint = capture.fingerprint()
@@ -274,10 +277,10 @@ class TinyJit(Generic[R]):
             for bound in unchanged:
                 if bound is not None:
                     capture.assume_value(bound)
-            variant = _Variant(capture, fingerprint, after, _pinned(call, after))
+            variant = _Variant(capture, fingerprint, after, _aliases(call, after))
             signature.variants = [variant, *signature.variants[: MOST_VARIANTS - 1]]
             self._is_repeatable = True
-        return self._first_replay(capture, call, signature, out_of_sight), obstacle
+        return self._first_replay(capture, call, signature, escaped), obstacle
 
     def _capture(self, traced: TracedCall, is_constant: Callable[[Cell], bool]) -> Capture:
         capture = traced.capture(is_constant)

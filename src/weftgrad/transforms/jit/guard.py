@@ -1,4 +1,4 @@
-"""Remembers the Python state that a call read, and tells whether any of it has changed."""
+"""Takes what a traced call ran, and gives a guard: a check that the state it read is unchanged."""
 
 from __future__ import annotations
 
@@ -39,7 +39,10 @@ def _agree(kind: Kind, a: Any, b: Any) -> bool:
 
 
 class Guard:
-    """It is checked on every call, so each kind of reading is repeated by a loop that runs in C."""
+    """A snapshot of the Python state that a call may read. A replay needs it to still hold.
+
+    It is checked on every call, so each kind of reading is repeated by a loop that runs in C.
+    """
 
     def __init__(
         self, roots: Iterable[tuple[str, Any]], activity: Activity, tensors_made: int
@@ -50,7 +53,7 @@ class Guard:
         by_kind: dict[Kind, list[Reading]] = {kind: [] for kind in Kind}
         for reading in self._walk.readings.values():
             by_kind[reading.kind].append(reading)
-        # With a mark after each, lest an item that moves to the next container go unnoticed.
+        # A separator after each container, so that an item that moves to the next is noticed.
         mark = Reading("", Kind.ITEMS, iter, (ABSENT,), [ABSENT])
         objects, equal = by_kind[Kind.OBJECT], by_kind[Kind.EQUAL]
         items = [x for reading in by_kind[Kind.ITEMS] for x in (reading, mark)]
@@ -85,7 +88,7 @@ class Guard:
         return "nothing"
 
     def obstacle(self, before: Guard) -> Obstacle | None:
-        """What the call did that a replay would leave out. `before` was made just before it."""
+        """A side effect that a replay would leave out. `before` was made just before it."""
         if self._activity.obstacle:
             return self._activity.obstacle
         if self._walk.opaque:
@@ -95,14 +98,14 @@ class Guard:
             old = before._walk.readings.get(key)
             if old is not None and not _agree(kind, value, old.value):
                 is_draw = kind is Kind.RANDOM
-                deed = "draws random numbers in Python" if is_draw else f"changes {label}"
-                return self.blame(deed, label)
+                action = "draws random numbers in Python" if is_draw else f"changes {label}"
+                return self.blame(action, label)
         return None
 
     def is_covered_by(self, before: Guard) -> bool:
         """If not, the call ran code that was not expected, and may have changed what that read."""
         return self._walk.readings.keys() <= before._walk.readings.keys()
 
-    def blame(self, deed: str, label: str) -> Obstacle:
+    def blame(self, action: str, label: str) -> Obstacle:
         names = re.findall(r"\w+", re.sub(r"^.* of |\[.*?\]", "", label))
-        return Obstacle(deed, self._activity.line_using(names[::-1]))
+        return Obstacle(action, self._activity.line_using(names[::-1]))

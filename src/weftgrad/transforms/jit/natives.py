@@ -1,4 +1,4 @@
-"""What the JIT knows about functions and types written in C, whose insides it cannot watch.
+"""What the JIT knows about functions and types written in C, which a profile hook cannot see into.
 
 Whatever is not listed here is taken to have hidden state or effects. Nothing here runs a method of
 the object that it is asked about, or of its metaclass.

@@ -1,4 +1,4 @@
-"""Tells whose a piece of code is: weftgrad's, the standard library's, a package's or the user's."""
+"""Tells where a piece of code is from: weftgrad, the standard library, a package or the user."""
 
 from __future__ import annotations
 
@@ -50,6 +50,6 @@ def is_the_users(code: CodeType, namespace: dict[str, Any]) -> bool:
 
 
 def is_library(namespace: dict[str, Any]) -> bool:
-    """Of a module."""
+    """Takes a module's namespace."""
     name, path = module_name(namespace), str(namespace.get("__file__"))
     return is_own(name) or name.partition(".")[0] in sys.stdlib_module_names or _is_installed(path)

@@ -17,7 +17,10 @@ _CONSTANTS = int, float, complex, str, bytes, type(None), np.generic, Index, DTy
 
 
 def unrepeatable_part(result: Any, start: int, older: Container[int]) -> str | None:
-    """What it is, if there is one. The call began at serial `start`, and `older` has ids."""
+    """Describes a part of the result that a replay could not build, if there is one.
+
+    The call began at serial `start`. `older` has the ids of objects that it did not make.
+    """
     if isinstance(result, _CONSTANTS):
         return None
     if isinstance(result, Tensor):

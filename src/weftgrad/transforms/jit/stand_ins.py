@@ -21,9 +21,16 @@ Owner = Cell | int
 
 
 class StandIn(Storage):
-    """Its writes go through to the argument's own cell, and it follows those made there."""
+    """A proxy for an argument's cell. A write to either is seen by both."""
 
-    __slots__ = ("_first", "_value", "_version", "original", "was_overtaken", "written_through")
+    __slots__ = (
+        "_first",
+        "_value",
+        "_version",
+        "original",
+        "was_written_elsewhere",
+        "written_through",
+    )
 
     def __init__(self, tensor: Tensor) -> None:
         self.original = original = tensor._cell
@@ -35,7 +42,7 @@ class StandIn(Storage):
             original.grad,
         )
         self.is_trained, self.is_shared = original.storage.is_trained, original.storage.is_shared
-        self.was_overtaken = False  # Whether the original was written to in another way.
+        self.was_written_elsewhere = False  # Whether the original was, under another name.
         self.written_through: list[Record] = []  # The values that its Storage has had from here.
 
     @property
@@ -49,7 +56,7 @@ class StandIn(Storage):
     @property
     def value(self) -> Record:
         if self._version != self.version:
-            self.value, self.was_overtaken = self.original.value.new_variable(), True
+            self.value, self.was_written_elsewhere = self.original.value.new_variable(), True
             self._value.owner = weakref.ref(self)
         return self._value
 

@@ -1,4 +1,4 @@
-"""Runs a function with nothing computed, so that the whole call becomes one graph."""
+"""Takes a function and its arguments, and traces one call: nothing is computed until it ends."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ from weftgrad.transforms.trees import leaves_of, map_results
 
 
 class TracedCall:
-    """Once made, it is ended by either `capture` or `finish`."""
+    """One traced call. The constructor runs the function, and `capture` or `finish` ends it."""
 
     def __init__(
         self, function: Callable[..., Any], arguments: Arguments, watch: Watch | None
     ) -> None:
         self._arguments, self._watch = arguments, watch
-        self.entanglement: str | None = None  # What it did that no capture can do.
+        self.why_uncapturable: str | None = None  # What it did that no capture can do.
         self.waits_for_others, self._is_result_plain = False, True
         with Uninterrupted():
             # A tensor that requires a gradient is part of the key, and is used as it is.
@@ -48,7 +48,7 @@ class TracedCall:
                 with watch or nullcontext(), Interruptible(self._suspended):
                     self._returned = function(*arguments.args, **arguments.kwargs)
             except BaseException:
-                self._connect("raises")
+                self._abandon_capture("raises")
                 raise
             finally:
                 current.trace = self._trace.prepare_gradient = None
@@ -58,7 +58,7 @@ class TracedCall:
             self._leave_arguments()
 
         if any(checksum(x) != first for x, first in (self._trace.checksums or {}).items()):
-            self._connect("raises")
+            self._abandon_capture("raises")
             raise JitError(
                 "memory that is shared by DLPack changed after a jitted function had used it, and "
                 "before its kernels ran. Write to it outside the function, or use Tensor(array)."
@@ -68,21 +68,21 @@ class TracedCall:
         if now.key[1:] != arguments.key[1:] or [*map(id, now.tensors)] != [
             *map(id, arguments.tensors)
         ]:
-            self._connect("changes its arguments, other than by assigning to them")
+            self._abandon_capture("changes its arguments, other than by assigning to them")
         elif self._is_aliased():
-            self._connect("writes to a tensor that it also gets under another name")
+            self._abandon_capture("writes to a tensor that it also gets under another name")
 
     # ---- While it runs ----
 
     def _let_others_compute(self) -> None:
         """The function may wait for a thread that needs the lock, as a data loader's does."""
         if not self.waits_for_others:
-            self.waits_for_others, self.entanglement = True, "works with another thread"
+            self.waits_for_others, self.why_uncapturable = True, "works with another thread"
             LOCK.release()
 
     @contextmanager
     def _suspended(self) -> Iterator[None]:
-        """For a signal's handler, which finds tensors as the plain function leaves them."""
+        """Suspends the trace for a signal handler, which must see what the plain function wrote."""
         trace, scopes = current.trace, current.scopes
         marks = next_serial() + 1, Computations.count
         with self._watch.paused() if self._watch else nullcontext():
@@ -96,7 +96,7 @@ class TracedCall:
                     LOCK.acquire()
                 current.trace, current.scopes = trace, scopes
                 if (next_serial(), Computations.count) != marks:
-                    self.entanglement = "was interrupted by a signal's handler that uses tensors"
+                    self.why_uncapturable = "was interrupted by a signal handler that uses tensors"
 
     def _prepare_gradient(self, reached: Iterable[Cell], targets: Iterable[Cell]) -> bool:
         trace = self._trace
@@ -115,17 +115,17 @@ class TracedCall:
 
         if not leaks_gradient(owners(reached), owners(targets), cell_of, value_at_the_call):
             return False
-        self._connect("takes a gradient through the expression behind one of its inputs")
+        self._abandon_capture("takes a gradient through the expression behind one of its inputs")
         return True
 
     def _leave_arguments(self) -> None:
         standing, self._standing = self._standing, {}
         if [stand_in for stand_in in standing.values() if not stand_in.leave()]:
-            self._connect("replaces an argument, instead of assigning to it")
+            self._abandon_capture("replaces an argument, instead of assigning to it")
 
-    def _connect(self, reason: str) -> None:
-        """Gives up on a capture, and does to the arguments what was done to their stand-ins."""
-        self.entanglement = self.entanglement or reason
+    def _abandon_capture(self, reason: str) -> None:
+        """Applies to the arguments what was done to their stand-ins, since no replay will."""
+        self.why_uncapturable = self.why_uncapturable or reason
         stand_ins, self._stand_ins = self._stand_ins, {}
         self._leave_arguments()
         for stand_in in stand_ins.values():
@@ -134,8 +134,9 @@ class TracedCall:
                 stand_in.original.grad = stand_in.grad
 
     def _is_aliased(self) -> bool:
+        """Whether it wrote to an argument's Storage under one name, and used it under another."""
         trace, stand_ins = self._trace, self._stand_ins.values()
-        if any(x.value and x.was_overtaken for x in stand_ins):
+        if any(x.value and x.was_written_elsewhere for x in stand_ins):
             return True
         if not (written := {value for x in stand_ins for value in x.written_through}):
             return False
@@ -155,7 +156,7 @@ class TracedCall:
     def look_at_result(self, older: Container[int] = ()) -> None:
         """Call it before `capture`. `older` has the ids of objects that the call did not make."""
         if part := unrepeatable_part(self._returned, self._trace.start, older):
-            self._is_result_plain, self.entanglement = False, f"returns {part}"
+            self._is_result_plain, self.why_uncapturable = False, f"returns {part}"
 
     def has_made(self, tensor: Tensor) -> bool:
         return tensor._cell.serial > self._trace.start
@@ -175,7 +176,7 @@ class TracedCall:
 
     def finish(self) -> Any:
         """Computes in one plan what it wrote, returned and kept, as the plain function would."""
-        self._connect("is not captured")
+        self._abandon_capture("is not captured")
         trace, roots = self._trace, {t._to_realize(): t.device for t in self.kept()}
 
         def result(item: Any) -> Any:

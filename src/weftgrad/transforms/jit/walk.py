@@ -64,6 +64,8 @@ _setting_value = operator.attrgetter("value")
 
 
 class Kind(enum.Enum):
+    """How a reading is compared with its earlier value."""
+
     OBJECT = enum.auto()  # It must stay the same object, or an equal number or string.
     ITEMS = enum.auto()  # An iterable of those.
     EQUAL = enum.auto()  # Made anew by each reading, and compared with ==.
@@ -124,6 +126,8 @@ def _is_special(name: Any) -> bool:
 
 
 class Walk:
+    """One breadth-first search of the reachable state. `readings` is what a guard must check."""
+
     def __init__(
         self, roots: Iterable[tuple[str, Any]], activity: Activity, tensors_made: int
     ) -> None:
@@ -206,7 +210,7 @@ class Walk:
                     self._note_object(meaning, sys.modules, meaning, sys.modules.get, meaning)
 
     def _visit_patches(self) -> None:
-        """Programs add and replace Tensor's methods. An operator's name is in no code."""
+        """Programs monkey-patch Tensor's methods. An operator's name is in no code."""
         namespace, self.visited[id(Tensor)] = namespace_of(Tensor), Tensor
         self._note("the methods of Tensor", (id(Tensor), len), Kind.EQUAL, len, namespace)
         wanted = self._wanted(Tensor, namespace)
@@ -216,7 +220,7 @@ class Walk:
                 self._note_object(f"Tensor.{name}", Tensor, name, namespace.get, name)
 
     def _visit_stray_closures(self) -> None:
-        """Those that ran, and that only weftgrad holds, such as an older custom gradient."""
+        """Closures that ran and that only weftgrad holds, such as an older custom gradient."""
         ran = self._activity.code.values()
         known = {id(x.__code__) for x in self.visited.values() if type(x) is FunctionType}
         known |= {id(inner) for code, _ in ran for inner in code.co_consts}  # Made by the call.
@@ -333,7 +337,7 @@ class Walk:
                 self._note_object(f"{label}.{name}", owner, name, get, name)
 
     def _visit_namespace(self, label: str, owner: Any, namespace: Any, also: list[str]) -> None:
-        """A class's or a module's. It may be large, so only its length tells of new names."""
+        """Of a class or module. It may be large, so new names are noticed only by its length."""
         self._note(f"the attributes of {label}", (id(owner), len), Kind.EQUAL, len, namespace)
         for name in dict.fromkeys([*self._wanted(owner, namespace), *also]):
             if name in namespace:
@@ -382,7 +386,7 @@ class Walk:
             self._note_object(label, thing, name, base.get, thing)
 
     def _visit_cache(self, label: str, cache: Any) -> None:
-        """It may grow, but what it has must stay. The standard library's hold only constants."""
+        """An `lru_cache` may grow but lose nothing. The standard library's hold only constants."""
         function = vars(cache).get("__wrapped__")
         if type(function) is not FunctionType or not is_standard(function.__code__):
             held = _cached_objects(cache)

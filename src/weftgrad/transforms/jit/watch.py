@@ -1,4 +1,4 @@
-"""Notes which code a traced call runs, what that looks up, and which functions in C it calls.
+"""Records which code a traced call runs, what that looks up, and which C functions it calls.
 
 It listens through `sys.setprofile`. weftgrad's own tensor code is left out, with what that calls
 in the standard library and NumPy: all that it does is in the trace already.
@@ -32,7 +32,7 @@ _UNKNOWN = object()
 
 
 class Watch:
-    """A `with` block that fills `activity`. Another profiler goes on afterwards."""
+    """A `with` block whose profile hook fills `activity`. It restores any earlier profiler."""
 
     before_waiting: Callable[[], None]  # For another thread or process. Set it before each use.
 
@@ -139,8 +139,8 @@ class Watch:
         self._stop("works with another thread or process", frame)
         self.before_waiting()
 
-    def _stop(self, deed: str, frame: FrameType) -> None:
-        self.activity.obstacle = self.activity.obstacle or Obstacle(deed, _users_line(frame))
+    def _stop(self, action: str, frame: FrameType) -> None:
+        self.activity.obstacle = self.activity.obstacle or Obstacle(action, _users_line(frame))
 
 
 def _is_no_part_of_the_call(frame: FrameType) -> bool:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from weftgrad.frontends.onnx.graph import Node
+from weftgrad.frontends.onnx.graph import OnnxNode
 from weftgrad.frontends.onnx.operators.resampling import linear_taps, sampled
 from weftgrad.frontends.onnx.operators.table import (
-    Run,
+    Evaluation,
     counting,
     one_of,
     operator,
@@ -27,10 +27,10 @@ def non_max_suppression(
     most_overlap: Tensor | float = 0.0,
     least_score: Tensor | float = -math.inf,
     *,
-    run: Run,
+    run: Evaluation,
     center_point_box: int = 0,
 ) -> Tensor:
-    """Each turn takes the best box left in every image and class, and drops those it overlaps."""
+    """Each round keeps the best box left in every image and class, and drops those it overlaps."""
     batch, classes, count = scores.shape
     a, b = (x.unsqueeze(1).expand(batch, classes, count, 2) for x in boxes.split(2, 2))
     low, high = (a - b / 2, a + b / 2) if center_point_box else (a.minimum(b), a.maximum(b))
@@ -43,7 +43,7 @@ def non_max_suppression(
         shared = (high.minimum(its_high) - low.maximum(its_low)).relu().prod(3)
         union = (high - low).prod(3) + (its_high - its_low).prod(3) - shared
         left = left & counting(count).ne(best) & ~(shared / union > most_overlap)
-        run.end_turn(left, chosen[-1])
+        run.end_iteration(left, chosen[-1])
     if not chosen:
         return Tensor.zeros(0, 3, dtype=int64)
     table = Tensor.cat(*chosen, dim=2).flatten()
@@ -58,8 +58,8 @@ def roi_align(
     regions: Tensor,
     images: Tensor,
     *,
-    run: Run,
-    node: Node,
+    run: Evaluation,
+    node: OnnxNode,
     coordinate_transformation_mode: str = "",
     mode: str = "avg",
     output_height: int = 1,
@@ -85,7 +85,7 @@ def roi_align(
         counts = (place >= -1) & (place <= length)
         if not sampling_ratio:  # An empty or inverted box then has no samples, and gives zeros.
             counts = counts & (size > 0)
-        # A region with fewer samples than the most repeats its first, which no maximum minds.
+        # A region with fewer samples than the most repeats its first, which changes no maximum.
         counts = counts & (sample < samples) if mode == "avg" else counts
         place = (sample < samples).where(place, place[..., :1]).clip(0, length - 1)
         pairs = linear_taps(place)
@@ -118,7 +118,7 @@ def deformable_conv(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
     *,
-    node: Node,
+    node: OnnxNode,
     group: int = 1,
     offset_group: int = 1,
 ) -> Tensor:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from weftgrad.frontends.onnx.graph import Node
-from weftgrad.frontends.onnx.operators.table import Run, along, choose, operator, wide
+from weftgrad.frontends.onnx.graph import OnnxNode
+from weftgrad.frontends.onnx.operators.table import Evaluation, along, choose, operator, wide
 from weftgrad.frontends.onnx.values import Value, dtype_of, from_code
 from weftgrad.ir.dtype import FP8S, DType, float32, float64, fp8e4m3
 from weftgrad.tensor import Tensor
@@ -72,13 +72,13 @@ _VARIADIC = {"Max": Tensor.maximum, "Min": Tensor.minimum, "Sum": Tensor.add}
 
 
 @operator(*_UNARY)
-def unary(x: Tensor, *, node: Node) -> Tensor:
+def unary(x: Tensor, *, node: OnnxNode) -> Tensor:
     return _UNARY[node.operator](x)
 
 
 @operator(*_BINARY)
 def binary(
-    a: Tensor, b: Tensor, *, node: Node, axis: int | None = None, broadcast: int = 0
+    a: Tensor, b: Tensor, *, node: OnnxNode, axis: int | None = None, broadcast: int = 0
 ) -> Tensor:
     return _BINARY[node.operator](a, _lined_up(b, a, axis if broadcast else None))
 
@@ -89,7 +89,7 @@ def _lined_up(b: Tensor, a: Tensor, axis: int | None) -> Tensor:
 
 
 @operator(*_VARIADIC)
-def variadic(*inputs: Tensor, node: Node) -> Tensor:
+def variadic(*inputs: Tensor, node: OnnxNode) -> Tensor:
     return functools.reduce(_VARIADIC[node.operator], inputs)
 
 
@@ -99,7 +99,9 @@ def mean(*inputs: Tensor) -> Tensor:
 
 
 @operator("Pow")
-def power(x: Tensor, y: Value, *, run: Run, axis: int | None = None, broadcast: int = 0) -> Tensor:
+def power(
+    x: Tensor, y: Value, *, run: Evaluation, axis: int | None = None, broadcast: int = 0
+) -> Tensor:
     if x.dtype.is_float and isinstance(y, np.ndarray) and y.size == 1 and y.ndim <= x.ndim:
         return x.pow(y.item())  # A known exponent, such as 2, needs no logarithm.
     exponent = _lined_up(run.tensor(y), x, axis if broadcast else None)
@@ -171,7 +173,7 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
 
 
 @operator("PRelu")
-def parametric_relu(x: Tensor, slope: Tensor, *, node: Node) -> Tensor:
+def parametric_relu(x: Tensor, slope: Tensor, *, node: OnnxNode) -> Tensor:
     if node.version < 7 and slope.ndim == 1 and x.ndim > 1:  # Then it had one for each channel.
         slope = along(slope, 1, x.ndim)
     return (x < 0).where(x * slope, x)
@@ -200,7 +202,7 @@ def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Te
 
 @operator("CastLike")
 def cast_like(
-    x: Value, like: Value, *, run: Run, saturate: int = 1, round_mode: str = "up"
+    x: Value, like: Value, *, run: Evaluation, saturate: int = 1, round_mode: str = "up"
 ) -> Value:
     if isinstance(x, np.ndarray) and dtype_of(like).fmt:
         with np.errstate(all="ignore"):
@@ -220,8 +222,8 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
 def random(
     like: Tensor | None = None,
     *,
-    run: Run,
-    node: Node,
+    run: Evaluation,
+    node: OnnxNode,
     shape: Sequence[int] = (),
     dtype: int = 0,
     mean: float = 0.0,

@@ -1,4 +1,4 @@
-"""Operators that read or write at places which a tensor names, and those that find such places."""
+"""Gathers and scatters, and the operators that find indices."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from weftgrad.errors import ShapeError
 from weftgrad.frontends.onnx.operators.table import (
-    Run,
+    Evaluation,
     along,
     axis_of,
     choose,
@@ -45,7 +45,7 @@ def _scatter(x: Tensor, axis: int, places: Tensor, updates: Tensor, reduction: s
 
 
 @operator("Gather")
-def gather(x: Tensor, indices: Value, *, run: Run, axis: int = 0) -> Tensor:
+def gather(x: Tensor, indices: Value, *, run: Evaluation, axis: int = 0) -> Tensor:
     length = x.shape[axis_of(axis, x.ndim)]
     if isinstance(indices, np.ndarray):
         for index in indices[(indices < -length) | (indices >= length)][:1]:
@@ -144,13 +144,13 @@ def top_k(
 
 
 @operator("Compress")
-def compress(x: Tensor, condition: Tensor, *, run: Run, axis: int | None = None) -> Tensor:
+def compress(x: Tensor, condition: Tensor, *, run: Evaluation, axis: int | None = None) -> Tensor:
     x, axis = (x.flatten(), 0) if axis is None else (x, axis)
     return take(x, axis, true_positions(condition, run))
 
 
 @operator("NonZero")
-def non_zero(x: Tensor, *, run: Run) -> Tensor:
+def non_zero(x: Tensor, *, run: Evaluation) -> Tensor:
     flat = true_positions(x.ne(0).flatten(), run)
     if not x.ndim or not flat.numel():
         return Tensor.zeros(x.ndim, flat.numel(), dtype=int64)
@@ -159,14 +159,16 @@ def non_zero(x: Tensor, *, run: Run) -> Tensor:
 
 
 @operator("Unique")
-def unique(x: Tensor, *, run: Run, axis: int | None = None, sorted: int = 1) -> tuple[Tensor, ...]:
+def unique(
+    x: Tensor, *, run: Evaluation, axis: int | None = None, sorted: int = 1
+) -> tuple[Tensor, ...]:
     x, axis = (x.flatten(), 0) if axis is None else (x, axis)
     if not (count := x.shape[axis]):
         return x, *[counting(0)] * 3
     rows, order = moved(x, axis, 0).reshape(count, -1), counting(count)
     for column in reversed(range(rows.shape[1])):  # Stable sorts, the least significant first.
         order = order[rows[:, column][order].argsort()]
-        run.end_turn(order)
+        run.end_iteration(order)
     rows = rows[order]
     is_new = rows[1:].ne(rows[:-1]).any(1).pad((1, 0), value=True)
     starts = true_positions(is_new, run)

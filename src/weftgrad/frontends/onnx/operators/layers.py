@@ -6,8 +6,15 @@ import math
 from typing import Any
 
 from weftgrad.errors import FormatError
-from weftgrad.frontends.onnx.graph import Node
-from weftgrad.frontends.onnx.operators.table import Run, along, axis_of, counting, operator, wide
+from weftgrad.frontends.onnx.graph import OnnxNode
+from weftgrad.frontends.onnx.operators.table import (
+    Evaluation,
+    along,
+    axis_of,
+    counting,
+    operator,
+    wide,
+)
 from weftgrad.frontends.onnx.values import from_code
 from weftgrad.tensor import Tensor
 
@@ -42,7 +49,7 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
 
 
 @operator("Det")
-def determinant(x: Tensor, *, run: Run) -> Tensor:
+def determinant(x: Tensor, *, run: Evaluation) -> Tensor:
     """Gaussian elimination, with the largest pivot of each column."""
     rest, size = wide(x), x.shape[-1]
     rows, result = counting(size, 0, 2), Tensor.ones(x.shape[:-2], dtype=rest.dtype)
@@ -54,7 +61,7 @@ def determinant(x: Tensor, *, run: Run) -> Tensor:
         pivot = row[..., k : k + 1]
         result = result * best.eq(k).where(pivot, -pivot).reshape(result.shape)
         rest = rest - ((rows > k) & pivot.ne(0)).where(rest[..., k : k + 1] / pivot * row, 0)
-        run.end_turn(rest, result)
+        run.end_iteration(rest, result)
     return result.cast(x.dtype)
 
 
@@ -69,7 +76,7 @@ def batch_normalization(
     mean: Tensor,
     variance: Tensor,
     *,
-    node: Node,
+    node: OnnxNode,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: int = 0,
@@ -104,7 +111,7 @@ def group_normalization(
     scale: Tensor,
     bias: Tensor,
     *,
-    node: Node,
+    node: OnnxNode,
     num_groups: int,
     epsilon: float = 1e-5,
     stash_type: int = 1,
@@ -120,7 +127,7 @@ def layer_normalization(
     scale: Tensor,
     bias: Tensor | None = None,
     *,
-    node: Node,
+    node: OnnxNode,
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
@@ -156,7 +163,7 @@ def attention(
     past_value: Tensor | None = None,
     lengths: Tensor | None = None,
     *,
-    node: Node,
+    node: OnnxNode,
     is_causal: int = 0,
     q_num_heads: int = 0,
     kv_num_heads: int = 0,

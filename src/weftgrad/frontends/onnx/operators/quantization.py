@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from weftgrad.frontends.onnx.graph import Node
+from weftgrad.frontends.onnx.graph import OnnxNode
 from weftgrad.frontends.onnx.operators.elementwise import converted
 from weftgrad.frontends.onnx.operators.table import along, operator, take, wide
 from weftgrad.frontends.onnx.operators.windows import WINDOW_ATTRIBUTES, conv
@@ -104,7 +104,7 @@ def conv_integer(
     x_zero: Tensor | None = None,
     w_zero: Tensor | None = None,
     *,
-    node: Node,
+    node: OnnxNode,
     group: int = 1,
 ) -> Tensor:
     return conv(_centred(x, x_zero, 1), _centred(w, w_zero, 0), node=node, group=group)
@@ -122,7 +122,7 @@ def quantized_conv(
     zero: Tensor,
     bias: Tensor | None = None,
     *,
-    node: Node,
+    node: OnnxNode,
     group: int = 1,
 ) -> Tensor:
     y = conv(_centred(x, x_zero, 1), _centred(w, w_zero, 0), bias, node=node, group=group)

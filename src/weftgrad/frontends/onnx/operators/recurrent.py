@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from weftgrad.errors import ShapeError
-from weftgrad.frontends.onnx.graph import Node
+from weftgrad.frontends.onnx.graph import OnnxNode
 from weftgrad.frontends.onnx.operators.indexing import reverse_sequence
-from weftgrad.frontends.onnx.operators.table import Run, choose, operator
+from weftgrad.frontends.onnx.operators.table import Evaluation, choose, operator
 from weftgrad.ir.index import Size
 from weftgrad.tensor import Tensor
 from weftgrad.tensor.arguments import Variable
@@ -34,7 +34,7 @@ _USUAL = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
-def _activations(node: Node, directions: int) -> list[Activation]:
+def _activations(node: OnnxNode, directions: int) -> list[Activation]:
     get = node.attributes.get
     supplies = iter(get("activation_alpha", ())), iter(get("activation_beta", ()))
 
@@ -47,11 +47,11 @@ def _activations(node: Node, directions: int) -> list[Activation]:
 
 
 class _Cell:
-    """One direction's recurrent weights. A step takes the input's share of the gates."""
+    """One direction's recurrent weights. A step takes the input's projection to the gates."""
 
     def __init__(
         self,
-        node: Node,
+        node: OnnxNode,
         weight: Tensor,
         bias: Tensor,
         peepholes: Tensor | None,
@@ -93,30 +93,30 @@ class _Cell:
 
 def _through_time(
     step: Callable[..., list[Tensor]],
-    shares: Tensor,
+    projected: Tensor,
     state: list[Tensor],
     lengths: Tensor | None,
-    run: Run,
+    run: Evaluation,
 ) -> tuple[Tensor, list[Tensor]]:
     """The output at each time, and the last state. An example that has ended gives zeros."""
-    steps = shares.shape[0]
-    outputs = Tensor.zeros(steps, *state[0].shape, dtype=shares.dtype, device=shares.device)
+    steps = projected.shape[0]
+    outputs = Tensor.zeros(steps, *state[0].shape, dtype=projected.dtype, device=projected.device)
 
     def advance(time: Size, state: list[Tensor]) -> list[Tensor]:
-        new = step(shares[time], *state)
+        new = step(projected[time], *state)
         if lengths is None:
             outputs[time] = new[0]
             return new
-        goes_on = lengths.unsqueeze(1) > Tensor(time)
-        outputs[time] = goes_on.where(new[0], 0)
-        return [goes_on.where(a, b) for a, b in zip(new, state, strict=True)]
+        is_active = lengths.unsqueeze(1) > Tensor(time)
+        outputs[time] = is_active.where(new[0], 0)
+        return [is_active.where(a, b) for a, b in zip(new, state, strict=True)]
 
-    run.end_turn(shares, outputs, *state)
+    run.end_iteration(projected, outputs, *state)
     if run.can_unroll(steps):
         for time in range(steps):
             state = advance(time, state)
-            run.end_turn(outputs, *state)
-    else:  # The model as a whole is then not captured, but one step can be.
+            run.end_iteration(outputs, *state)
+    else:  # The model as a whole is then not compiled, but one step can be.
         jitted, clock = TinyJit(advance), Variable("time", 0, steps - 1)
         for time in range(steps):
             state = jitted(clock.bind(time), state)
@@ -140,8 +140,8 @@ def recurrent(
     initial_c: Tensor | None = None,
     peepholes: Tensor | None = None,
     *,
-    run: Run,
-    node: Node,
+    run: Evaluation,
+    node: OnnxNode,
     direction: str = "forward",
     hidden_size: int | None = None,
     layout: int = 0,
@@ -167,8 +167,8 @@ def recurrent(
         own_peepholes = None if peepholes is None else peepholes[d]
         cell = _Cell(node, r[d], own_bias, own_peepholes, activations[d * each :])
         step: Any = {"RNN": cell.rnn, "GRU": cell.gru, "LSTM": cell.lstm}[node.operator]
-        shares = (backwards(x) if is_reversed else x).linear(w[d].T, input_bias)
-        y, state = _through_time(step, shares, [y[d].clone() for y in initial], lengths, run)
+        projected = (backwards(x) if is_reversed else x).linear(w[d].T, input_bias)
+        y, state = _through_time(step, projected, [y[d].clone() for y in initial], lengths, run)
         results.append([backwards(y) if is_reversed else y, *state])
     y, *last = (Tensor.stack(*parts) for parts in zip(*results, strict=True))
     return y.permute(2, 1, 0, 3) if layout else y.transpose(0, 1), *map(swapped, last)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from weftgrad.frontends.onnx.graph import Node
+from weftgrad.frontends.onnx.graph import OnnxNode
 from weftgrad.frontends.onnx.operators.table import axis_of, choose, counting, operator, take, wide
 from weftgrad.ir.dtype import float64, int64
 from weftgrad.tensor import Tensor
@@ -37,7 +37,7 @@ def reduce(
     x: Tensor,
     axes: Sequence[int] = (),
     *,
-    node: Node,
+    node: OnnxNode,
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
 ) -> Tensor:
@@ -55,7 +55,7 @@ def reduce(
 
 @operator("ArgMax", "ArgMin")
 def position_of_extreme(
-    x: Tensor, *, node: Node, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    x: Tensor, *, node: OnnxNode, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Tensor:
     find = Tensor.argmax if node.operator == "ArgMax" else Tensor.argmin
     place = find(x.flip(axis) if select_last_index else x, axis, bool(keepdims)).cast(int64)
@@ -63,7 +63,9 @@ def position_of_extreme(
 
 
 @operator("CumSum", "CumProd")
-def running(x: Tensor, axis: int, *, node: Node, exclusive: int = 0, reverse: int = 0) -> Tensor:
+def running(
+    x: Tensor, axis: int, *, node: OnnxNode, exclusive: int = 0, reverse: int = 0
+) -> Tensor:
     scan, neutral = (Tensor.cumsum, 0) if node.operator == "CumSum" else (Tensor.cumprod, 1)
     axis = axis_of(axis, x.ndim)
     y = x.flip(axis) if reverse else x
@@ -80,10 +82,10 @@ def log_cum_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
-    """The peak's own 1 is kept out of the sum. ONNX wants a result near 0 to all its digits."""
+    """The maximum's own 1 stays out of the sum, so that a result near 0 keeps all its digits."""
     shifted = wide(x) - x.max(axis, True).detach()
-    is_peak = shifted.eq(0)
-    others = is_peak.where(shifted, shifted.exp()).sum(axis, True) + (is_peak.sum(axis, True) - 1)
+    is_max = shifted.eq(0)
+    others = is_max.where(shifted, shifted.exp()).sum(axis, True) + (is_max.sum(axis, True) - 1)
     return (shifted - others.log1p()).cast(x.dtype)
 
 
@@ -99,7 +101,7 @@ _SOFTMAXES: dict[str, Callable[[Tensor, int], Tensor]] = {
 
 
 @operator(*_SOFTMAXES)
-def softmax(x: Tensor, *, node: Node, axis: int | None = None) -> Tensor:
+def softmax(x: Tensor, *, node: OnnxNode, axis: int | None = None) -> Tensor:
     function = _SOFTMAXES[node.operator]
     if not x.numel():
         return x
@@ -111,7 +113,7 @@ def softmax(x: Tensor, *, node: Node, axis: int | None = None) -> Tensor:
 
 
 @operator("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
-def global_pool(x: Tensor, *, node: Node, p: float = 2) -> Tensor:
+def global_pool(x: Tensor, *, node: OnnxNode, p: float = 2) -> Tensor:
     image = x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
     if node.operator == "GlobalLpPool":
         pooled = image.norm(p, 2)

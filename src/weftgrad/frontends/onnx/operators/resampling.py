@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from weftgrad.errors import ShapeError
-from weftgrad.frontends.onnx.graph import Node
+from weftgrad.frontends.onnx.graph import OnnxNode
 from weftgrad.frontends.onnx.operators.table import (
     along,
     axis_of,
@@ -85,7 +85,7 @@ def resize(
     scales: Sequence[float] = (),
     sizes: Sequence[int] = (),
     *,
-    node: Node,
+    node: OnnxNode,
     mode: str = "nearest",
     axes: Sequence[int] = (),
     antialias: int = 0,

@@ -8,7 +8,7 @@ import numpy as np
 
 from weftgrad.errors import DTypeError, ShapeError
 from weftgrad.frontends.onnx.operators.shapes import pieces
-from weftgrad.frontends.onnx.operators.table import Run, operator
+from weftgrad.frontends.onnx.operators.table import Evaluation, operator
 from weftgrad.frontends.onnx.values import Array, Value, describe
 from weftgrad.tensor import Tensor
 
@@ -51,14 +51,14 @@ def erase(sequence: Value, position: int = -1) -> list[Value]:
 
 
 @operator("ConcatFromSequence")
-def join(sequence: Value, *, run: Run, axis: int, new_axis: int = 0) -> Tensor:
+def join(sequence: Value, *, run: Evaluation, axis: int, new_axis: int = 0) -> Tensor:
     first, *rest = map(run.tensor, _items(sequence))
     return first.stack(*rest, dim=axis) if new_axis else first.cat(*rest, dim=axis)
 
 
 @operator("SplitToSequence")
 def split(
-    x: Tensor, sizes: Value = None, *, run: Run, axis: int = 0, keepdims: int = 1
+    x: Tensor, sizes: Value = None, *, run: Evaluation, axis: int = 0, keepdims: int = 1
 ) -> list[Tensor]:
     given, total = 1 if sizes is None else run.read(sizes).tolist(), x.shape[axis]
     if isinstance(given, int):

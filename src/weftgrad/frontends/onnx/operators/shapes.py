@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from weftgrad.errors import ShapeError
-from weftgrad.frontends.onnx.graph import Node
+from weftgrad.frontends.onnx.graph import OnnxNode
 from weftgrad.frontends.onnx.operators.table import (
     Dense,
-    Run,
+    Evaluation,
     axis_of,
     choose,
     counting,
@@ -41,13 +41,15 @@ def size_of(x: Value) -> Array:
 
 
 @operator("ConstantOfShape")
-def constant_of_shape(shape: Sequence[int], *, run: Run, value: Value = None) -> Tensor:
+def constant_of_shape(shape: Sequence[int], *, run: Evaluation, value: Value = None) -> Tensor:
     fill = run.tensor(np.zeros((), np.float32) if value is None else value)
     return fill.reshape([1] * len(shape)).expand(_sizes(shape))
 
 
 @operator("Range")
-def range_(start: Value, limit: float, delta: float, *, run: Run, stash_type: int = 1) -> Tensor:
+def range_(
+    start: Value, limit: float, delta: float, *, run: Evaluation, stash_type: int = 1
+) -> Tensor:
     dtype, first = dtype_of(start), run.read(start).item()
     if delta == 0:
         raise ShapeError("its step is 0")
@@ -153,7 +155,7 @@ def pieces(x: Dense, sizes: Sequence[int], axis: int) -> list[Dense]:
 
 @operator("Split")
 def split(
-    x: Dense, split: Sequence[int] = (), *, node: Node, axis: int = 0, num_outputs: int = 0
+    x: Dense, split: Sequence[int] = (), *, node: OnnxNode, axis: int = 0, num_outputs: int = 0
 ) -> tuple[Dense, ...]:
     if not split:
         length, count = x.shape[axis_of(axis, x.ndim)], len(node.outputs)
@@ -213,7 +215,7 @@ _DEPTH_ORDERS = {"DCR": "(y x c)", "CRD": "(c y x)"}
 
 
 @operator("DepthToSpace", "SpaceToDepth")
-def move_blocks(x: Tensor, *, node: Node, blocksize: int, mode: str = "DCR") -> Tensor:
+def move_blocks(x: Tensor, *, node: OnnxNode, blocksize: int, mode: str = "DCR") -> Tensor:
     sides = [f"n {choose('mode', mode, _DEPTH_ORDERS)} h w", "n c (h y) (w x)"]
     formula = " -> ".join(sides if node.operator == "DepthToSpace" else sides[::-1])
     return x.rearrange(formula, y=blocksize, x=blocksize)

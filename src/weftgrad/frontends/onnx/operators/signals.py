@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from weftgrad.errors import ShapeError
-from weftgrad.frontends.onnx.graph import Node
+from weftgrad.frontends.onnx.graph import OnnxNode
 from weftgrad.frontends.onnx.operators.table import axis_of, counting, moved, operator, wide
 from weftgrad.ir.dtype import float64
 from weftgrad.tensor import Tensor
@@ -32,7 +32,7 @@ def dft(
     length: int | None = None,
     axis: int | None = None,
     *,
-    node: Node,
+    node: OnnxNode,
     inverse: int = 0,
     onesided: int = 0,
 ) -> Tensor:

@@ -17,7 +17,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from weftgrad.errors import FormatError, ShapeError
-from weftgrad.frontends.onnx.graph import Graph
+from weftgrad.frontends.onnx.graph import OnnxGraph
 from weftgrad.frontends.onnx.values import Array, Value
 from weftgrad.ir.dtype import int64, widened
 from weftgrad.tensor import Tensor
@@ -28,27 +28,31 @@ Dense = TypeVar("Dense", Tensor, Array)
 
 
 class Takes(enum.Enum):
+    """The form in which an operator wants an input, by that parameter's annotation."""
+
     TENSOR = "Tensor"
     DENSE = "Dense"  # A tensor or an array, whichever it is.
     VALUE = "Value"  # Anything, as it is.
-    LIST = "Sequence"  # Python numbers. Reading them from a tensor rules out the JIT.
+    LIST = "Sequence"  # Python numbers. Reading them from a tensor rules out a compiled call.
     NUMBER = "int, float or bool"  # Likewise.
 
 
-class Run(Protocol):
-    """What an operator may ask of the interpreter."""
+class Evaluation(Protocol):
+    """The interpreter, as an operator sees it."""
 
     device: str
 
     def tensor(self, value: Value) -> Tensor: ...
     def read(self, value: Value) -> Array: ...
-    def can_unroll(self, turns: int) -> bool: ...
-    def end_turn(self, *state: Value) -> None: ...
-    def call(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]: ...
+    def can_unroll(self, iterations: int) -> bool: ...
+    def end_iteration(self, *state: Value) -> None: ...
+    def call(self, graph: OnnxGraph, inputs: Sequence[Value]) -> list[Value]: ...
 
 
 @dataclass(frozen=True)
 class Operator:
+    """An operator's function, and how to call it."""
+
     function: Callable[..., Any]
     parameters: frozenset[str]
     reads: frozenset[str]
@@ -116,7 +120,7 @@ def moved(x: Tensor, source: int, to: int) -> Tensor:
     return x._move_axis(axis_of(source, x.ndim), axis_of(to, x.ndim))
 
 
-def true_positions(mask: Tensor, run: Run) -> Tensor:
+def true_positions(mask: Tensor, run: Evaluation) -> Tensor:
     """Where a vector is true. How many there are is a shape, so that is read."""
     count = int(run.read(mask.cast(int64).sum()))
     return mask.nonzero(size=count).reshape(count).cast(int64)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from weftgrad.errors import ShapeError
-from weftgrad.frontends.onnx.graph import Node
+from weftgrad.frontends.onnx.graph import OnnxNode
 from weftgrad.frontends.onnx.operators.table import counting, one_of, operator, wide
 from weftgrad.ir.dtype import int64
 from weftgrad.tensor import Tensor
@@ -26,7 +26,7 @@ class Window:
     auto_pad: str
 
     @classmethod
-    def of(cls, node: Node, taps: Sequence[int] | None = None) -> Window:
+    def of(cls, node: OnnxNode, taps: Sequence[int] | None = None) -> Window:
         get = node.attributes.get
         taps = list(get("kernel_shape", ()) if taps is None else taps)
         if get("kernel_shape", taps) != taps:
@@ -64,7 +64,9 @@ class Window:
 
 
 @operator("Conv", reads=WINDOW_ATTRIBUTES)
-def conv(x: Tensor, w: Tensor, bias: Tensor | None = None, *, node: Node, group: int = 1) -> Tensor:
+def conv(
+    x: Tensor, w: Tensor, bias: Tensor | None = None, *, node: OnnxNode, group: int = 1
+) -> Tensor:
     return x.conv2d(w, bias, group, **Window.of(node, w.shape[2:]).over(x.shape[2:]).options)
 
 
@@ -74,7 +76,7 @@ def conv_transpose(
     w: Tensor,
     bias: Tensor | None = None,
     *,
-    node: Node,
+    node: OnnxNode,
     group: int = 1,
     output_padding: Sequence[int] = (),
     output_shape: Sequence[int] = (),
@@ -92,19 +94,19 @@ def conv_transpose(
     return x.conv_transpose2d(w, bias, group, output_padding=extras, **window.options)
 
 
-def _pooling(x: Tensor, node: Node) -> tuple[Window, dict[str, Any]]:
+def _pooling(x: Tensor, node: OnnxNode) -> tuple[Window, dict[str, Any]]:
     window = Window.of(node).over(x.shape[2:])
     rounds_up = bool(node.attributes.get("ceil_mode")) and window.auto_pad == "NOTSET"
     return window, {"kernel_size": window.taps, "ceil_mode": rounds_up, **window.options}
 
 
 @operator("AveragePool", reads=(*WINDOW_ATTRIBUTES, "ceil_mode"))
-def average_pool(x: Tensor, *, node: Node, count_include_pad: int = 0) -> Tensor:
+def average_pool(x: Tensor, *, node: OnnxNode, count_include_pad: int = 0) -> Tensor:
     return x.avg_pool2d(count_include_pad=bool(count_include_pad), **_pooling(x, node)[1])
 
 
 @operator("MaxPool", reads=(*WINDOW_ATTRIBUTES, "ceil_mode"))
-def max_pool(x: Tensor, *, node: Node, storage_order: int = 0) -> tuple[Tensor, ...]:
+def max_pool(x: Tensor, *, node: OnnxNode, storage_order: int = 0) -> tuple[Tensor, ...]:
     options, image = _pooling(x, node)[1], x.shape[2:]
     if not any(node.outputs[1:]):
         return (x.max_pool2d(**options),)
@@ -120,7 +122,7 @@ def max_pool(x: Tensor, *, node: Node, storage_order: int = 0) -> tuple[Tensor, 
 
 
 @operator("LpPool", reads=(*WINDOW_ATTRIBUTES, "ceil_mode"))
-def lp_pool(x: Tensor, *, node: Node, p: float = 2) -> Tensor:
+def lp_pool(x: Tensor, *, node: OnnxNode, p: float = 2) -> Tensor:
     window, options = _pooling(x, node)
     counts = x.max_pool2d(**options).shape[2:]
     # With zeros as far as the last window reaches, every mean is over as many elements.
@@ -132,7 +134,7 @@ def lp_pool(x: Tensor, *, node: Node, p: float = 2) -> Tensor:
 
 
 @operator("MaxUnpool", reads=WINDOW_ATTRIBUTES)
-def max_unpool(x: Tensor, places: Tensor, shape: Sequence[int] = (), *, node: Node) -> Tensor:
+def max_unpool(x: Tensor, places: Tensor, shape: Sequence[int] = (), *, node: OnnxNode) -> Tensor:
     window = Window.of(node)
     axes = zip(x.shape[2:], window.strides, window.spans, window.pads, strict=True)
     shape = shape or [*x.shape[:2], *((n - 1) * s + span - sum(p) for n, s, span, p in axes)]
@@ -142,7 +144,7 @@ def max_unpool(x: Tensor, places: Tensor, shape: Sequence[int] = (), *, node: No
 
 @operator("Col2Im", reads=WINDOW_ATTRIBUTES)
 def columns_to_image(
-    columns: Tensor, image: Sequence[int], block: Sequence[int], *, node: Node
+    columns: Tensor, image: Sequence[int], block: Sequence[int], *, node: OnnxNode
 ) -> Tensor:
     """A transposed convolution whose filters each put one tap in its place."""
     window, taps = Window.of(node, block), math.prod(block)

@@ -2,8 +2,8 @@
 
     y = w @ x, for x: [4]   ->   y = einsum("ij,bj->bi", w, xs), for xs: [B, 4]
 
-That axis comes first. A batching rule takes a record and its inputs, of which some have the axis, and gives
-the record with the axis. So a loop of matrix-vector products becomes one matrix product.
+That axis comes first. A batching rule takes a record and its inputs, of which some have the axis,
+and gives the record with the axis. So a loop of matrix-vector products becomes one matrix product.
 """
 
 from __future__ import annotations

@@ -66,6 +66,14 @@ def test_memory_that_another_library_can_write_is_packed_every_time():
         assert packs(step, array)
 
 
+def test_a_weight_that_is_exported_later_is_packed_every_time():
+    step = settled(weight := stored(W), W)
+    array = np.from_dlpack(weight)
+    for _ in range(3):
+        array += 1
+        assert packs(step, array)
+
+
 def test_two_models_share_a_plan_but_not_their_packed_weights():
     first, second = settled(stored(W), W), settled(stored(-W), -W)
     assert not packs(first, W) and not packs(second, -W)

@@ -157,6 +157,12 @@ def test_only_the_weight_that_changed_is_packed_again(packs):
     assert len(packs) == 1 + 3
 
 
+def test_a_new_weight_at_a_dead_ones_address_is_packed_again():
+    function, x = product(), buffer(X)
+    for factor in range(1, 9):
+        close(values(*function([x, buffer(W * factor)])).reshape(40, 80), X @ W.T * factor)
+
+
 def test_a_weight_that_only_packing_reads_is_checked_too():
     with pytest.raises(ShapeError, match="buffer 1 must have 30,720 bytes"):
         product()([buffer(X), buffer(W[:-1])])

@@ -15,7 +15,7 @@ from weftgrad.runtime.checks import Check, raise_failed_check, unread
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.executable import Executable, Parameter
 from weftgrad.runtime.interrupts import deferred_if_needed
-from weftgrad.runtime.prepacked import prepacked
+from weftgrad.runtime.prepacked import PrepackedWeights
 from weftgrad.runtime.run import Run
 
 
@@ -33,7 +33,7 @@ class CompiledFunction:
     copy, unless the input is donated: `bind` it, drop every other reference, then advance the run.
     """
 
-    __slots__ = ("_checks", "_leases", "_scalars", "executable")
+    __slots__ = ("_checks", "_prepacked", "_scalars", "executable")
 
     def __init__(
         self,
@@ -43,6 +43,7 @@ class CompiledFunction:
     ) -> None:
         """`scalars` follow the caller's inputs. The plan's last results belong to `checks`."""
         self.executable, self._scalars, self._checks = executable, scalars, checks
+        self._prepacked = PrepackedWeights(executable.packers) if executable.packers else None
 
     def __call__(self, inputs: Sequence[Stored], sizes: tuple[int, ...] = ()) -> list[Stored]:
         """Safe in any thread. If a signal stops the run early, the outputs are `pending`."""
@@ -80,9 +81,8 @@ class CompiledFunction:
                 raise _mismatch(parameter, region)
         if sizes or executable.variables:
             self._check_sizes(sizes)
-        if executable.packers:
-            packed, self._leases = prepacked(executable.packers, regions)
-            regions += packed
+        if self._prepacked:
+            regions += self._prepacked.made_from(regions)
         regions += executable.allocate()
         return Run(executable, regions, sizes, self._checks)
 

@@ -12,9 +12,10 @@ import weakref
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from weftgrad.runtime.buffer import DeviceBuffer
-from weftgrad.runtime.executable import Executable, Packer
+from weftgrad.runtime.executable import Packer
 from weftgrad.runtime.run import run
 
 # Of one weight. A product's tile width depends on its rows, so other shapes may need another.
@@ -24,15 +25,17 @@ Key = tuple[str, tuple[int, ...]]  # A layout, and the ids of the weights.
 _next_use = itertools.count().__next__
 
 
-class Lease:
+class _Lease:
     """Held by each function that uses a copy, in place of the copy, so that it can be evicted."""
 
     __slots__ = ("__weakref__",)
 
 
 class _Copy:
+    """The results of one packer, for one version of its weights."""
+
     def __init__(self, key: Key, buffers: list[DeviceBuffer], owners: Sequence[object]) -> None:
-        """It is dropped with the first of `owners` to die. The last of them is its Lease."""
+        """It is dropped with the first of `owners` to die. The last of them is its lease."""
         self.buffers, self.last_use = buffers, 0
         drop = partial(_copies.pop, key)  # It runs no Python code, which could swallow a Ctrl-C.
         self.owners = [weakref.ref(owner, drop) for owner in owners]
@@ -41,32 +44,46 @@ class _Copy:
 _copies: dict[Key, _Copy] = {}  # Added to under the devices' lock. An entry may go at any time.
 
 
-def prepacked(
-    packers: Sequence[Packer], inputs: Sequence[DeviceBuffer]
-) -> tuple[list[DeviceBuffer], list[object]]:
-    """The results of the packers, and the leases to hold. Only what is missing is packed."""
-    sources = [[inputs[region] for region in packer.weights] for packer in packers]
-    keys = [(p.layout, tuple(map(id, x))) for p, x in zip(packers, sources, strict=True)]
-    if not all(map(_copies.__contains__, keys)):
-        _evict_for(set(keys))
-    buffers, leases, now = list[DeviceBuffer](), list[object](), _next_use()
-    for packer, weights, key in zip(packers, sources, keys, strict=True):
-        if True in [weight.is_shared for weight in weights]:  # Another library may have written.
-            _copies.pop(key, None)
-            buffers += _pack(packer.executable, weights)
-            continue
-        if (copy := _copies.get(key)) is None or (lease := copy.owners[-1]()) is None:
-            lease = Lease()
-            copy = _copies[key] = _Copy(key, _pack(packer.executable, weights), [*weights, lease])
-        copy.last_use = now
-        buffers += copy.buffers
-        leases.append(lease)
-    return buffers, leases
+class PrepackedWeights:
+    """One function's view of the shared copies. It remembers which it used last."""
 
+    def __init__(self, packers: Sequence[Packer]) -> None:
+        self._packers = packers
+        self._regions = [region for packer in packers for region in packer.weights]
+        self._ids: list[int] = []
+        self._keys: list[Key] = []
+        self._leases: list[object] = []
 
-def _pack(executable: Executable, weights: list[DeviceBuffer]) -> list[DeviceBuffer]:
-    run(executable, regions := weights + executable.allocate())
-    return regions[len(weights) :]
+    def made_from(self, inputs: Sequence[DeviceBuffer]) -> list[DeviceBuffer]:
+        """The results of the packers, in order. Only what is missing is packed."""
+        ids = [id(inputs[region]) for region in self._regions]
+        copies: list[Any] = [*map(_copies.get, self._keys)]
+        if ids != self._ids or None in copies:
+            copies, keys = self._find_or_pack(inputs)
+            self._ids, self._keys = ids, keys
+        buffers, now = list[DeviceBuffer](), _next_use()
+        for copy in copies:
+            copy.last_use = now
+            buffers += copy.buffers
+        return buffers
+
+    def _find_or_pack(self, inputs: Sequence[DeviceBuffer]) -> tuple[list[_Copy], list[Key]]:
+        sources = [[inputs[region] for region in packer.weights] for packer in self._packers]
+        keys = [(p.layout, tuple(map(id, x))) for p, x in zip(self._packers, sources, strict=True)]
+        if not all(map(_copies.__contains__, keys)):
+            _evict_for(set(keys))
+        copies, leases = list[_Copy](), list[object]()
+        for packer, weights, key in zip(self._packers, sources, keys, strict=True):
+            if (copy := _copies.get(key)) is None or (lease := copy.owners[-1]()) is None:
+                run(packer.executable, regions := weights + packer.executable.allocate())
+                copy = _Copy(key, regions[len(weights) :], [*weights, lease := _Lease()])
+                # Another library may write to shared memory. A buffer is shared from its start.
+                if not any(weight.is_shared for weight in weights):
+                    _copies[key] = copy
+            copies.append(copy)
+            leases.append(lease)
+        self._leases = leases
+        return copies, keys
 
 
 def _evict_for(needed: set[Key]) -> None:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.register_assert_rewrite("graph_support", "kernel_support", "support")
+
 # Set before weftgrad is imported, which reads the environment once. Subprocesses inherit them.
 os.environ["VERIFY"] = "1"
 os.environ.setdefault("DEV", "CPU")  # Also where there is a GPU: tests/devices is for that.

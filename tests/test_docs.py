@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import write_api_reference
 
+from weftgrad.compiler.pipeline import PASSES
 from weftgrad.support import settings
 
 ROOT = Path(__file__).parent.parent
@@ -48,3 +49,8 @@ def test_the_api_reference_is_current():
 def test_every_setting_is_listed():
     text = (ROOT / "docs" / "settings.md").read_text()
     assert [name for name in settings.SETTINGS if f"`{name}`" not in text] == []
+
+
+def test_every_graph_pass_is_listed():
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    assert [step.name for step in PASSES if f"`{step.name}`" not in text] == []

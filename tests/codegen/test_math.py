@@ -48,6 +48,10 @@ def isa(request):
         yield
 
 
+def test_every_function_has_a_reference():
+    assert TRANSCENDENTAL - REFERENCES.keys() == {Op.SIGMOID}  # Which has a test of its own.
+
+
 def assert_accurate(got, exact, *inputs):
     error = ulps(got.numpy(), exact)
     worst = error.argmax()

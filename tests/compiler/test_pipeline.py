@@ -37,7 +37,9 @@ def test_debug_6_prints_the_graph_after_each_pass(capsys):
 
 
 def test_without_optimisation_the_optional_passes_are_skipped():
-    assert run_passes(example()).keys() - run_passes(example(optimize=False)) == {"fuse_attention"}
+    skipped = run_passes(example()).keys() - run_passes(example(optimize=False))
+    assert "fuse_attention" in skipped
+    assert skipped == {step.name for step in PASSES if step.optional}
 
 
 def output(change):

@@ -40,7 +40,9 @@ def around(name, module):
 
 
 def assert_pass(name, module, before, after):
-    assert around(name, module) == tuple(textwrap.dedent(x).strip() for x in (before, after))
+    given, made = around(name, module)
+    assert given == textwrap.dedent(before).strip()
+    assert made == textwrap.dedent(after).strip()
 
 
 def assert_unchanged(name, module):

@@ -333,7 +333,7 @@ def threefry(counter: Expr, key: Expr) -> Expr:
     return a.cast(double) | (b.cast(double) << 32)
 
 
-_ANY_WIDTH: dict[Op, Callable[..., Expr]] = {
+_ANY_FLOAT: dict[Op, Callable[..., Expr]] = {
     Op.EXP: exp,
     Op.EXP2: exp2,
     Op.EXPM1: expm1,
@@ -352,7 +352,7 @@ _ANY_WIDTH: dict[Op, Callable[..., Expr]] = {
     Op.ACOS: lambda x: _other_leg(x).apply(Op.ATAN2, x),
     Op.ATAN: lambda x: x.apply(Op.ATAN2, 1),
 }
-_FLOAT32: dict[Op, Callable[..., Expr]] = _ANY_WIDTH | {
+_FLOAT32: dict[Op, Callable[..., Expr]] = _ANY_FLOAT | {
     Op.SIN: lambda x: _sine(x, Op.SIN),
     Op.COS: lambda x: _sine(x, Op.COS),
     Op.TANH: tanh,
@@ -364,7 +364,7 @@ _FLOAT32: dict[Op, Callable[..., Expr]] = _ANY_WIDTH | {
 
 @rule(Unary, Binary)
 def expand_function(node: Unary | Binary) -> Expr | None:
-    function = {float32: _FLOAT32, float64: _ANY_WIDTH}.get(node.dtype, {}).get(node.op)
+    function = {float32: _FLOAT32, float64: _ANY_FLOAT}.get(node.dtype, {}).get(node.op)
     return function(*node.inputs) if function else None
 
 

@@ -13,7 +13,7 @@ from enum import StrEnum, auto
 from functools import cached_property
 from typing import Any, Self
 
-from weftgrad.errors import DTypeError, ShapeError
+from weftgrad.errors import CompilerError, DTypeError, ShapeError
 from weftgrad.ir.dtype import DType, Number, bool_
 from weftgrad.ir.index import Shape, Size, high, low
 from weftgrad.ir.node import Node, ir_node, map_nested
@@ -376,3 +376,8 @@ def effort(node: Node) -> int:
         case Unary(Op.SQRT) | Binary(Op.DIV | Op.REM):
             return 6
     return int(isinstance(node, Elementwise))
+
+
+def not_expanded(op: Op, dtype: object) -> CompilerError:
+    """For a back end that meets an operation which it has no instruction for."""
+    return CompilerError(f"{op} of {dtype} should have been expanded by a rule in codegen/math.py")

@@ -23,7 +23,7 @@ from weftgrad.ir.dtype import (
     uint64,
     widened,
 )
-from weftgrad.ir.expr import Op
+from weftgrad.ir.expr import Op, not_expanded
 from weftgrad.ir.kernel.statements import Special
 
 Operation = Callable[..., Array]
@@ -130,7 +130,7 @@ SPECIAL: dict[Special, Operation] = {
 def operation(op: Op, dtype: DType) -> Operation:
     table = _FLOATS.get(dtype, {}) if dtype.is_float else _INTEGER
     if op not in table:
-        raise CompilerError(f"{op} of {dtype} should have been expanded by a pass")
+        raise not_expanded(op, dtype)
     return table[op]
 
 

@@ -8,7 +8,7 @@ shortest that writes its own loops.
     def copy(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
         if len(nest.axes) != 1 or find(Fold, nest):
             return  # Declines.
-        b = Builder(nest.name, target)
+        b = Builder(f"copy_{nest.name}", target)
         for strip in strips(b, nest.axes[0], lanes_for(target, nest, nest.axes[0].extent)):
             store_all(b, strip.vectorize(nest.stores))
         yield [b.finish()]
@@ -27,9 +27,10 @@ What it gives
 How it declines
     It yields nothing. Between them, an anchor's templates must accept every nest.
 How it is tested
-    In tests/codegen/templates. `generated_kernels(tensor, target)` gives the kernels of an
-    expression for any target, to see which template was chosen, and `against_torch` checks values
-    and gradients. `DEBUG=5` prints the IR, and `make fuzz` reaches every template in the tables.
+    In tests/codegen/templates. `generated_kernels(tensor, target)`, from `kernel_support.py` in
+    tests/helpers, gives an expression's kernels for any target. Their names tell which template was
+    chosen, so give yours a prefix. `against_torch` checks values and gradients, `DEBUG=5` prints
+    the IR, and `make fuzz` reaches every template in the tables.
 """
 
 from __future__ import annotations

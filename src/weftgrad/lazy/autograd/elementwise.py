@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from weftgrad.errors import CompilerError
 from weftgrad.ir.expr import Binary, Op, Unary, Where
 from weftgrad.ir.graph.primitives import Detach
 from weftgrad.lazy.record import Record, apply, full
@@ -42,6 +43,8 @@ _UNARY: dict[Op, Callable[[Record, Record, Record], Record]] = {
 
 
 def unary_gradient(op: Unary, y: Record, g: Record) -> Sequence[Record | None]:
+    if op.op not in _UNARY:
+        raise _no_rule(op.op)
     return [_UNARY[op.op](y.inputs[0], y, g)]
 
 
@@ -69,9 +72,15 @@ def binary_gradient(op: Binary, y: Record, g: Record) -> Sequence[Record | None]
         case Op.LOGADDEXP:  # Equal infinities share the gradient, as equal numbers do.
             gap = (a.eq(b) & y.unary(Op.ABS).eq(math.inf)).where(0, a - b)
             return g * gap.unary(Op.SIGMOID), g * (-gap).unary(Op.SIGMOID)
-    shared = a.eq(b).where(g * 0.5, g)
-    a_loses, b_loses = (a < b, b < a) if op.op is Op.MAX else (b < a, a < b)
-    return a_loses.where(0, shared), b_loses.where(0, shared)
+        case Op.MAX | Op.MIN:
+            shared = a.eq(b).where(g * 0.5, g)
+            a_loses, b_loses = (a < b, b < a) if op.op is Op.MAX else (b < a, a < b)
+            return a_loses.where(0, shared), b_loses.where(0, shared)
+    raise _no_rule(op.op)
+
+
+def _no_rule(op: Op) -> CompilerError:
+    return CompilerError(f"{op} has no gradient: add its VJP to lazy/autograd/elementwise.py")
 
 
 def _atan2_gradient(rise: Record, run: Record, g: Record) -> Sequence[Record]:

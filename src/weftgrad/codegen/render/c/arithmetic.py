@@ -23,7 +23,7 @@ from weftgrad.ir.dtype import (
     uint32,
     uint64,
 )
-from weftgrad.ir.expr import Op
+from weftgrad.ir.expr import Op, not_expanded
 
 _COMPARISONS = {Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
 _ARITHMETIC = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*"}
@@ -76,7 +76,7 @@ def operation(op: Op, dtype: DType, x: str, y: str = "") -> str:
         return f"{is_nan}{x} {'>' if op is Op.MAX else '<'} {y} ? {x} : {y}"
     text = _float_operation(op, dtype, x, y) if dtype.is_float else _integer(op, dtype, x, y)
     if text is None:
-        raise CompilerError(f"{op} of {dtype} should have been expanded by a pass")
+        raise not_expanded(op, dtype)
     return text
 
 

@@ -14,7 +14,17 @@ from weftgrad.codegen.render.llvm.expressions import fits_32_bits, lanes_of, sto
 from weftgrad.codegen.render.llvm.text import Function, Value, element_of
 from weftgrad.errors import CompilerError
 from weftgrad.ir.dtype import bfloat16, float16, float32
-from weftgrad.ir.expr import TRANSCENDENTAL, Binary, Cast, Fma, Negative, Op, Unary, Where
+from weftgrad.ir.expr import (
+    TRANSCENDENTAL,
+    Binary,
+    Cast,
+    Fma,
+    Negative,
+    Op,
+    Unary,
+    Where,
+    not_expanded,
+)
 from weftgrad.ir.index import high, prod
 from weftgrad.ir.kernel.asynchronous import shared_layout
 from weftgrad.ir.kernel.statements import (
@@ -169,7 +179,7 @@ class _Renderer(Accesses):
         f, value = self.f, self.value
         match node:
             case Unary(op) | Binary(op) if op in _IN_A_LIBRARY:  # LLVM would end the process.
-                raise CompilerError(f"{op} of {node.dtype} should have been expanded by a pass")
+                raise not_expanded(op, node.dtype)
             case Fma():
                 return f.intrinsic("fma", *map(value, node.inputs))
             case Cast(x, dtype) if x.dtype is float16:

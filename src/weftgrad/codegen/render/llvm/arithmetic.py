@@ -6,9 +6,8 @@ LLVM leaves some results undefined, and integer division can trap. Here every in
 from __future__ import annotations
 
 from weftgrad.codegen.render.llvm.text import Function, Value, element_of, integer, literal
-from weftgrad.errors import CompilerError
 from weftgrad.ir.dtype import DType, bool_, float16, float32, truncated_in, uint64
-from weftgrad.ir.expr import Op
+from weftgrad.ir.expr import Op, not_expanded
 
 _FLOAT_BINARY = {
     Op.ADD: "fadd",
@@ -50,7 +49,7 @@ def float_op(f: Function, op: Op, *operands: Value) -> Value:
         return f.select(f.binary("fcmp uno", a, a), a, picked)
     if op is Op.ERF and x.element == "double":
         return _call_per_lane(f, "erf", x)
-    raise CompilerError(f"{op} of {x.element} should have been expanded by a pass")
+    raise not_expanded(op, x.element)
 
 
 def _call_per_lane(f: Function, name: str, x: Value) -> Value:
@@ -82,7 +81,7 @@ def integer_op(f: Function, op: Op, dtype: DType, x: Value, y: Value | None = No
             return _divide(f, op, sign, x, y)
         case Op.SHL | Op.SHR:
             return _shift(f, "shl" if op is Op.SHL else "ashr" if sign == "s" else "lshr", x, y)
-    raise CompilerError(f"{op} of {dtype} should have been expanded by a pass")
+    raise not_expanded(op, dtype)
 
 
 def _known(x: Value) -> int | None:

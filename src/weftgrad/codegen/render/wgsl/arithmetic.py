@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from weftgrad.errors import CompilerError
 from weftgrad.ir.dtype import DType, Number, bool_, float32, float64, int32, truncated_in, uint64
-from weftgrad.ir.expr import COMPARISONS, Op
+from weftgrad.ir.expr import COMPARISONS, Op, not_expanded
 
 _SIGNS = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.REM: "%"}
 _BITWISE = {Op.AND: "&", Op.OR: "|", Op.XOR: "^"}
@@ -55,7 +55,7 @@ def operation(op: Op, dtype: DType, x: str, y: str = "") -> str:
     elif dtype.is_int:
         text = _wide(op, dtype, x, y) if dtype.bitsize == 64 else _word(op, dtype, x, y)
     if text is None:
-        raise CompilerError(f"{op} of {dtype} should have been expanded by a pass")
+        raise not_expanded(op, dtype)
     return text
 
 

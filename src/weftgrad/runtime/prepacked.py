@@ -18,7 +18,7 @@ from weftgrad.runtime.buffer import DeviceBuffer
 from weftgrad.runtime.executable import Packer
 from weftgrad.runtime.run import run
 
-# Of one weight. A product's tile width depends on its rows, so other shapes may need another.
+# Of one weight. A convolution's tiles depend on its image's size, so each may need another.
 MOST_LAYOUTS = 3
 
 Key = tuple[str, tuple[int, ...]]  # A layout, and the ids of the weights.

@@ -1,7 +1,6 @@
 """Calls of a model: inputs, dynamic shapes, control flow, functions, and the JIT."""
 
 import gc
-import platform
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from onnx_support import assert_matches, model_of, normal, reference, runner_of
+from support import supported_isas
 
 from weftgrad import Context, GlobalCounters, Tensor, TinyJit, dtypes, grad
 from weftgrad.errors import DTypeError, GradientError, ShapeError
 from weftgrad.frontends.onnx.interpreter import Interpreter
 from weftgrad.lazy import plans
-from weftgrad.runtime import prepacked
 from weftgrad.runtime.executable import Executable
 
 LINEAR = "(float[n, 32] x) => (float[n, 16] y) { y = MatMul(x, w) }"
@@ -167,22 +166,16 @@ def test_the_second_call_neither_walks_nor_compiles(walks, monkeypatch):
     assert len(walks) == 1
 
 
-@pytest.mark.parametrize(
-    "rows, limit, copies",
-    [(range(60, 204, 12), 9, 1), (range(16, 28), 1, 1), (range(16, 28), 3, 3)],
-    ids=["one layout", "ragged, one kept", "ragged"],
-)
-@Context(CPU_ISA="sse2" if platform.machine() == "x86_64" else "native")
-def test_memory_does_not_grow_with_the_number_of_shapes(rows, limit, copies, monkeypatch):
-    """With few registers, ragged numbers of rows get tiles of several widths."""
-    monkeypatch.setattr(prepacked, "MOST_LAYOUTS", limit)
+@pytest.mark.parametrize("isa", supported_isas())
+def test_many_shapes_give_no_warning_and_share_one_packed_copy(isa):
     runner = runner_of(model_of(WIDE, w=(weights := normal(512, 512))))
     gc.collect()
     before = GlobalCounters.mem_used
-    for n in (*rows, *rows):
-        y = runner({"x": normal(n, 512)})["y"].numpy()
+    for n in [*range(16, 28)] * 2:
+        with Context(CPU_ISA=isa):
+            y = runner({"x": normal(n, 512)})["y"].numpy()
         np.testing.assert_allclose(y, normal(n, 512) @ weights, atol=1e-3)
-    assert 0.9 < (GlobalCounters.mem_used - before) / weights.nbytes < copies + 0.5
+    assert 0.9 < (GlobalCounters.mem_used - before) / weights.nbytes < 1.5
     del runner
     assert GlobalCounters.mem_used < before
 

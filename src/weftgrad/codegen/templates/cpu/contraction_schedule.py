@@ -37,6 +37,10 @@ class Schedule:
 def ranked_schedules(p: Product, target: Target, prepacked: bool) -> Iterator[Schedule]:
     """The best first, then variations on it. With `prepacked`, packing `b` costs nothing."""
     tiles = _ranked_tiles(p, target)
+    if prepacked and len(p.depth) == 1:
+        # The packed form then does not depend on the rows, and all batch sizes share one copy.
+        width = _ranked_tiles(p, target, any_rows=True)[0][1].width
+        tiles.sort(key=lambda tile: tile[1].width != width)
     yield (best := _schedule(p, target, prepacked, tiles[0], DEEPEST_BLOCK))
     seen = {best}
     for i, tile in enumerate(tiles[:8]):
@@ -96,7 +100,7 @@ def _schedule(p: Product, target: Target, prepacked: bool, tile: _Tiling, deepes
     return Schedule(row_axis, micro, steps, panels, strips, shared)
 
 
-def _ranked_tiles(p: Product, target: Target) -> list[_Tiling]:
+def _ranked_tiles(p: Product, target: Target, any_rows: bool = False) -> list[_Tiling]:
     """Those that fit the registers, by how little they waste on ragged edges and on loads."""
     columns = points([p.column])
 
@@ -104,7 +108,7 @@ def _ranked_tiles(p: Product, target: Target) -> list[_Tiling]:
         axis, micro = option
         height, vectors = micro.height, micro.vectors
         rows, sums = points([axis]), height * vectors
-        used = rows / (ceil_div(rows, height) * height)
+        used = 1 if any_rows else rows / (ceil_div(rows, height) * height)
         used *= columns / (ceil_div(columns, micro.width) * micro.width)
         busy = min(1, sums / 8)  # Two units of latency four need eight independent sums.
         # Rows a multiple of 1 KiB apart compete for a few sets of an eight-way cache.
@@ -119,6 +123,6 @@ def _ranked_tiles(p: Product, target: Target) -> list[_Tiling]:
         (axis, micro)
         for axis in reversed(p.rows)
         for micro in register_tiles(target, p.a.dtype)
-        if micro.height <= points([axis])
+        if any_rows or micro.height <= points([axis])
     ]
     return sorted(options, key=speed, reverse=True)

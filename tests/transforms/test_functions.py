@@ -386,3 +386,15 @@ def test_vmap_maps_numpy_arrays_unless_their_axis_is_none():
     check(vmap(lambda a, b: a * b)(Tensor(A), A), A * A)
     check(vmap(lambda a, b: a * b, in_axes=(0, None))(Tensor(A), A), np.outer(A, A))
     check(vmap(lambda a: A)(Tensor(A)), np.stack([A] * 3))
+
+
+def test_a_jitted_backward_pass_may_read_a_result_that_the_mapped_forward_pass_left_unused():
+    @custom_gradient
+    def sine(x):
+        y, slope = checkpoint(lambda x: (x.sin(), x.cos()))(x)
+        return y, lambda upstream: upstream * slope
+
+    y = vmap(sine)(x := stored(normal(3, 4)))
+    backward = TinyJit(lambda upstream: (y * upstream).sum().gradient(x)[0])
+    for upstream in (normal(3, 4, seed=seed) for seed in range(1, 4)):
+        close(backward(stored(upstream)), upstream * np.cos(normal(3, 4)))

@@ -18,11 +18,12 @@ from weftgrad.ir.expr import Elementwise, Op
 from weftgrad.ir.graph.attention import Attention
 from weftgrad.ir.graph.custom import CustomKernel
 from weftgrad.ir.graph.primitives import Contract, Gather, Placeholder, Reduce, Update
+from weftgrad.ir.graph.results import MultiResult, Result
 from weftgrad.ir.graph.views import After, Expand, Pad, Permute, Reshape, Slice, with_axis
 from weftgrad.ir.index import Size
 from weftgrad.ir.node import postorder
 from weftgrad.lazy.autograd.rules import Gradients
-from weftgrad.lazy.record import CustomVJP, Example, Record, apply
+from weftgrad.lazy.record import CustomVJP, Example, Record, apply, results_of
 from weftgrad.lazy.tracing import Scope
 from weftgrad.tensor.arguments import to_axis
 from weftgrad.tensor.tensor import Tensor
@@ -36,6 +37,9 @@ class _Batcher:
     def __init__(self, size: Size, start: int, batched: dict[Record, Record]) -> None:
         self.size, self.start, self.batched = size, start, batched
         self.same: dict[Record, Record] = {}  # What is the same for all examples.
+        # Of each new tuple, all made with it. A pullback may ask for one later, inside a JIT's
+        # trace, where the older tuple would then be a leaf.
+        self.results: dict[Record, list[Record]] = {}
 
     def visit(self, root: Record) -> bool:
         """Whether `root` differs from one example to the next."""
@@ -48,7 +52,10 @@ class _Batcher:
             if record in self.batched or record in self.same:
                 continue
             inputs = record.inputs if record.serial > self.start else ()
-            if any(
+            if inputs and isinstance(record.op, Result) and inputs[0] in self.results:
+                side = self.batched if inputs[0] in self.batched else self.same
+                side[record] = self.results[inputs[0]][record.op.number]
+            elif any(
                 x in self.batched for x in inputs[: 1 if isinstance(record.op, After) else None]
             ):
                 self.batched[record] = self.rule(record)
@@ -56,6 +63,8 @@ class _Batcher:
                 self.same[record] = record.with_inputs([*map(self.either, inputs)])
             else:
                 self.same[record] = record
+            if isinstance(record.op, MultiResult) and (new := self.either(record)) is not record:
+                self.results[record] = results_of(new)
         return root in self.batched
 
     def either(self, x: Record) -> Record:

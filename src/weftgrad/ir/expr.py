@@ -20,6 +20,8 @@ from weftgrad.ir.node import Node, ir_node, map_nested
 
 
 class Op(StrEnum):
+    """The elementwise operations."""
+
     NEG = auto()
     ABS = auto()
     NOT = auto()

@@ -43,7 +43,7 @@ def save_training(
 
     `progress` is for what the loop itself counts, such as its step: anything that JSON can hold.
     """
-    run = _Run(model, optimizer, schedules)
+    run = _TrainingRun(model, optimizer, schedules)
     metadata = {_VERSION_KEY: VERSION, _PROGRESS_KEY: json.dumps(dict(progress or {}))}
     if (rank := launched_rank()) is not None:
         metadata[_RANK_KEY] = str(rank)
@@ -61,7 +61,7 @@ def load_training(
         start, header = read_header(file)
         progress, trained = _read_metadata(file, metadata := header.get(METADATA) or {})
         saved = read_tensors(file, start, header)
-    run = _Run(model, optimizer, schedules)
+    run = _TrainingRun(model, optimizer, schedules)
     if trained is None:
         saved = _from_version_1(saved)
     with undone_on(BaseException, *run.members, *run.schedules):
@@ -119,7 +119,7 @@ def _mismatch(saved: dict[str, Tensor], state: dict[str, Tensor]) -> str | None:
     return next((f"nothing here takes {name!r}" for name in saved if name not in state), None)
 
 
-class _Run:
+class _TrainingRun:
     """A model, its optimisers and its schedules, with their tensors' names in a file."""
 
     def __init__(self, model: Any, optimizer: Optimizer, schedules: Schedule | Sequence[Schedule]):

@@ -31,7 +31,7 @@ class _Lease:
     __slots__ = ("__weakref__",)
 
 
-class _Copy:
+class _PackedWeights:
     """The results of one packer, for one version of its weights."""
 
     def __init__(self, key: Key, buffers: list[DeviceBuffer], owners: Sequence[object]) -> None:
@@ -41,7 +41,9 @@ class _Copy:
         self.owners = [weakref.ref(owner, drop) for owner in owners]
 
 
-_copies: dict[Key, _Copy] = {}  # Added to under the devices' lock. An entry may go at any time.
+_copies: dict[
+    Key, _PackedWeights
+] = {}  # Added to under the devices' lock. An entry may go at any time.
 
 
 class PrepackedWeights:
@@ -67,16 +69,18 @@ class PrepackedWeights:
             buffers += copy.buffers
         return buffers
 
-    def _find_or_pack(self, inputs: Sequence[DeviceBuffer]) -> tuple[list[_Copy], list[Key]]:
+    def _find_or_pack(
+        self, inputs: Sequence[DeviceBuffer]
+    ) -> tuple[list[_PackedWeights], list[Key]]:
         sources = [[inputs[region] for region in packer.weights] for packer in self._packers]
         keys = [(p.layout, tuple(map(id, x))) for p, x in zip(self._packers, sources, strict=True)]
         if not all(map(_copies.__contains__, keys)):
             _evict_for(set(keys))
-        copies, leases = list[_Copy](), list[object]()
+        copies, leases = list[_PackedWeights](), list[object]()
         for packer, weights, key in zip(self._packers, sources, keys, strict=True):
             if (copy := _copies.get(key)) is None or (lease := copy.owners[-1]()) is None:
                 run(packer.executable, regions := weights + packer.executable.allocate())
-                copy = _Copy(key, regions[len(weights) :], [*weights, lease := _Lease()])
+                copy = _PackedWeights(key, regions[len(weights) :], [*weights, lease := _Lease()])
                 # Another library may write to shared memory. A buffer is shared from its start.
                 if not any(weight.is_shared for weight in weights):
                     _copies[key] = copy

@@ -62,14 +62,14 @@ def schedule(
             yield step
             continue
         if builder is None:
-            builder, current, total = _Builder(devices, timed), family, 0
+            builder, current, total = _BatchBuilder(devices, timed), family, 0
         builder.add(step)
         total += load(step)
     if builder:
         yield builder.finish()
 
 
-class _Builder:
+class _BatchBuilder:
     """Builds one batch. Steps count from 1, and a queue's counter is the last it has finished."""
 
     def __init__(self, devices: Sequence[str], timed: bool) -> None:

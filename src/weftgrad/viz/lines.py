@@ -31,6 +31,8 @@ class Line(NamedTuple):
 
 
 class Lines:
+    """Notes a line for each record as it is made, and carries it through the graph passes."""
+
     def __init__(self) -> None:
         self._recent: dict[int, Line] = {}  # By serial.
         self._older: dict[int, Line] = {}

@@ -38,7 +38,7 @@ def _cell_of(owner: Owner, arguments: Sequence[Tensor]) -> Cell:
     return arguments[owner]._cell if isinstance(owner, int) else owner
 
 
-class _Result:
+class _ReturnedTensor:
     """Stands for a tensor that the function returned, or set as a `grad`: one of the outputs."""
 
     def __init__(
@@ -58,7 +58,7 @@ class _Result:
 
 
 def _restore(outputs: Sequence[Record], rebound: Rebound, item: Any) -> Any:
-    if type(item) is _Result:
+    if type(item) is _ReturnedTensor:
         return item.tensor(outputs)
     return substitute(item, rebound) if isinstance(item, Index) else item
 
@@ -76,7 +76,7 @@ def _grad_kind(grad: Tensor | None) -> Any:
 
 def _gradients_set(
     trace: Trace, add_result: Callable[[Tensor], Any]
-) -> list[tuple[Cell, _Result | Tensor | None]]:
+) -> list[tuple[Cell, _ReturnedTensor | Tensor | None]]:
     """What each `grad` is to be after a call. One that nobody asked for is not computed."""
     any_tracked = any(cell.requires_grad for cell in trace.grads_set)
     grads = []
@@ -102,7 +102,7 @@ def _add_result(
     outputs.append((value, cell.device))
     has_grad = cell.grad is not None and cell.serial > trace.start
     grad = _not_kept(cell.value) if has_grad else None
-    return _Result(len(outputs) - 1, cell.device, item._weak, grad)
+    return _ReturnedTensor(len(outputs) - 1, cell.device, item._weak, grad)
 
 
 class Capture:
@@ -247,7 +247,7 @@ class Capture:
             outputs = self.compiled.call(cells, rebound)
         if unread:
             raise_failed_check()
-        if type(self.returned) is _Result:
+        if type(self.returned) is _ReturnedTensor:
             return self.returned.tensor(outputs)
         return map_results(partial(_restore, outputs, rebound), self.returned, fresh=True)
 
@@ -273,5 +273,5 @@ class Capture:
             arguments[i].requires_grad = requires_grad
         for owner, grad in self.grads_set:
             _cell_of(owner, arguments).grad = (
-                grad.tensor(outputs) if type(grad) is _Result else grad
+                grad.tensor(outputs) if type(grad) is _ReturnedTensor else grad
             )

@@ -14,7 +14,7 @@ from weftgrad.frontends.onnx.operators.table import (
     true_positions,
     wide,
 )
-from weftgrad.frontends.onnx.operators.windows import WINDOW_ATTRIBUTES, Window
+from weftgrad.frontends.onnx.operators.windows import WINDOW_ATTRIBUTES, SlidingWindow
 from weftgrad.ir.dtype import int64
 from weftgrad.tensor import Tensor
 
@@ -123,7 +123,7 @@ def deformable_conv(
     offset_group: int = 1,
 ) -> Tensor:
     """Samples what each tap sees. That leaves a convolution with a single tap."""
-    window, batch, places = Window.of(node, w.shape[2:]), x.shape[0], offsets.shape[2:]
+    window, batch, places = SlidingWindow.of(node, w.shape[2:]), x.shape[0], offsets.shape[2:]
     rank, rows = len(places), batch * offset_group
     shifts = wide(offsets).reshape(rows, *window.taps, rank, *places)
     taps = []

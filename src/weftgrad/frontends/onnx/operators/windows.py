@@ -18,7 +18,7 @@ WINDOW_ATTRIBUTES = "auto_pad", "dilations", "kernel_shape", "pads", "strides"
 
 
 @dataclass
-class Window:
+class SlidingWindow:
     taps: Sequence[int]
     strides: Sequence[int]
     dilations: Sequence[int]
@@ -26,7 +26,7 @@ class Window:
     auto_pad: str
 
     @classmethod
-    def of(cls, node: OnnxNode, taps: Sequence[int] | None = None) -> Window:
+    def of(cls, node: OnnxNode, taps: Sequence[int] | None = None) -> SlidingWindow:
         get = node.attributes.get
         taps = list(get("kernel_shape", ()) if taps is None else taps)
         if get("kernel_shape", taps) != taps:
@@ -48,7 +48,7 @@ class Window:
         halves = [(n // 2, n - n // 2) for n in totals]
         self.pads = halves if self.auto_pad == "SAME_UPPER" else [(b, a) for a, b in halves]
 
-    def over(self, image: Sequence[int]) -> Window:
+    def over(self, image: Sequence[int]) -> SlidingWindow:
         if len(image) != len(self.taps):
             raise ShapeError(f"a window of {self.taps} does not fit an image of {list(image)}")
         if self.auto_pad.startswith("SAME"):
@@ -67,7 +67,7 @@ class Window:
 def conv(
     x: Tensor, w: Tensor, bias: Tensor | None = None, *, node: OnnxNode, group: int = 1
 ) -> Tensor:
-    return x.conv2d(w, bias, group, **Window.of(node, w.shape[2:]).over(x.shape[2:]).options)
+    return x.conv2d(w, bias, group, **SlidingWindow.of(node, w.shape[2:]).over(x.shape[2:]).options)
 
 
 @operator("ConvTranspose", reads=WINDOW_ATTRIBUTES)
@@ -81,7 +81,7 @@ def conv_transpose(
     output_padding: Sequence[int] = (),
     output_shape: Sequence[int] = (),
 ) -> Tensor:
-    window, image = Window.of(node, w.shape[2:]), x.shape[2:]
+    window, image = SlidingWindow.of(node, w.shape[2:]), x.shape[2:]
     extras = output_padding or [0] * len(image)
     if not output_shape and window.auto_pad.startswith("SAME"):
         output_shape = [n * step for n, step in zip(image, window.strides, strict=True)]
@@ -94,8 +94,8 @@ def conv_transpose(
     return x.conv_transpose2d(w, bias, group, output_padding=extras, **window.options)
 
 
-def _pooling(x: Tensor, node: OnnxNode) -> tuple[Window, dict[str, Any]]:
-    window = Window.of(node).over(x.shape[2:])
+def _pooling(x: Tensor, node: OnnxNode) -> tuple[SlidingWindow, dict[str, Any]]:
+    window = SlidingWindow.of(node).over(x.shape[2:])
     rounds_up = bool(node.attributes.get("ceil_mode")) and window.auto_pad == "NOTSET"
     return window, {"kernel_size": window.taps, "ceil_mode": rounds_up, **window.options}
 
@@ -135,7 +135,7 @@ def lp_pool(x: Tensor, *, node: OnnxNode, p: float = 2) -> Tensor:
 
 @operator("MaxUnpool", reads=WINDOW_ATTRIBUTES)
 def max_unpool(x: Tensor, places: Tensor, shape: Sequence[int] = (), *, node: OnnxNode) -> Tensor:
-    window = Window.of(node)
+    window = SlidingWindow.of(node)
     axes = zip(x.shape[2:], window.strides, window.spans, window.pads, strict=True)
     shape = shape or [*x.shape[:2], *((n - 1) * s + span - sum(p) for n, s, span, p in axes)]
     zeros = Tensor.zeros(math.prod(shape), dtype=x.dtype)
@@ -147,7 +147,7 @@ def columns_to_image(
     columns: Tensor, image: Sequence[int], block: Sequence[int], *, node: OnnxNode
 ) -> Tensor:
     """A transposed convolution whose filters each put one tap in its place."""
-    window, taps = Window.of(node, block), math.prod(block)
+    window, taps = SlidingWindow.of(node, block), math.prod(block)
     axes = zip(image, window.pads, window.spans, window.strides, strict=True)
     fits = [divmod(n + sum(pads) - span, step) for n, pads, span, step in axes]
     planes = columns.reshape(-1, taps, *(count + 1 for count, _ in fits))

@@ -186,3 +186,9 @@ def test_a_cpu_leaves_many_short_sequences_that_it_would_have_to_pad():
     q, k, v = inputs(*[(96, 17, 64)] * 3)
     y = softmax(scores(q, k)) @ v
     assert not is_fused(y) and is_fused(y, target=TARGETS["sm_80"])
+
+
+def test_wide_heads_are_fused_once_their_scores_would_take_much_memory():
+    for length, expected in (256, False), (2048, True):
+        q, k, v = inputs(*[(length, 512)] * 3)
+        assert is_fused(softmax(scores(q, k)) @ v) == expected

@@ -29,7 +29,10 @@ from weftgrad.ir.index import Shape, Size, high, low
 from weftgrad.ir.node import postorder
 
 FEWEST_KEYS = 8
-MOST_FEATURES = 256  # Wider rows overflow a tile's cache, and two plain products are then faster.
+# Wider rows overflow a tile's cache, and two plain products are then faster. But with very many
+# scores, the memory that those would take matters more.
+MOST_FEATURES = 256
+MANY_SCORES, MOST_FEATURES_OF_MANY = 1 << 22, 1024
 MOST_EXTRAS = 3  # With q, k, v and the result, that many fit any device's limit on buffers.
 LARGEST_MODIFIER = 16  # In operations.
 CPU_BLOCK = 16  # The fewest queries, and keys, that a CPU's kernel takes at a time.
@@ -157,7 +160,9 @@ def _fused(scores: Expr, weights: Expr, values: Expr, module: Module) -> Expr | 
 def _is_worth_fusing(scores: Shape, features: tuple[Size, Size], module: Module) -> bool:
     """With no keys at all the plain products give zeros, and the kernel would not."""
     *batch, queries, keys = map(high, scores)
-    if not all(isinstance(n, int) and n <= MOST_FEATURES for n in features):
+    are_many = math.prod(batch) * queries * keys >= MANY_SCORES
+    widest = MOST_FEATURES_OF_MANY if are_many else MOST_FEATURES
+    if not all(isinstance(n, int) and n <= widest for n in features):
         return False
     if queries < FEWEST_FUSED_QUERIES or keys < FEWEST_KEYS or low(scores[-1]) < 1:
         return False

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-models test-amd test-opencl test-webgpu lint fuzz bench gpu-check clean
+.PHONY: demo test test-all test-models test-amd test-opencl test-webgpu lint fuzz bench gpu-check clean
 
 demo: $(VENV)/has-weftgrad
 	$(BIN)/weftgrad demo
@@ -10,13 +10,16 @@ demo: $(VENV)/has-weftgrad
 # Many tests start a process, which would compile the source each time if Python may not cache it.
 test: $(VENV)/has-test
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n auto --maxprocesses 4 -q
+	$(BIN)/pytest -n auto --maxprocesses 4 -q --tier quick
+
+test-all: test
+	$(BIN)/pytest -n auto --maxprocesses 4 -q --tier slow
 
 # It downloads about 1 GB of models from Hugging Face.
 test-models: $(VENV)/has-test-models
 	$(BIN)/pytest -q tests/real_models/*.py
 
-# All that `make test` only samples: every kernel of the corpus, and the device suite on the lifter.
+# All that `make test-all` only samples: every kernel of the corpus, and the device suite on the lifter.
 test-amd: $(VENV)/has-test
 	AMD_CORPUS=all FUZZ_PROGRAMS=100 $(BIN)/pytest -n auto -q tests/backends/amd
 	for architecture in gfx1100 gfx1201 gfx942; do \

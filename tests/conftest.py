@@ -4,6 +4,8 @@ import importlib.util
 import os
 import shutil
 import tempfile
+import zlib
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -31,6 +33,24 @@ def pytest_configure():
                 torch.library.define(
                     f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor"
                 )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tier", choices=("quick", "slow"), help="run one of the two tiers only")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test marked `slow(keep=n)` has n cases in the quick tier. A hash picks which."""
+    if (tier := config.getoption("tier")) is None:
+        return
+    cases, slow = defaultdict(list), set()
+    for item in items:
+        if marker := item.get_closest_marker("slow"):
+            cases[item.path, item.originalname, marker.kwargs.get("keep", 0)].append(item)
+    for (_, _, keep), own in cases.items():
+        slow.update(sorted(own, key=lambda item: zlib.crc32(item.name.encode()))[keep:])
+    config.hook.pytest_deselected(items=[x for x in items if (x in slow) != (tier == "slow")])
+    items[:] = [x for x in items if (x in slow) == (tier == "slow")]
 
 
 def pytest_unconfigure(config):

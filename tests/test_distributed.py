@@ -39,6 +39,7 @@ def succeeds(source, ranks=2, **options):
     assert (done.returncode, done.stdout) == (0, "ok" * ranks), done.stderr[-3000:]
 
 
+@pytest.mark.slow
 def test_the_example_has_the_losses_of_one_process():
     alone = run_python(EXAMPLE.read_text())
     together = launch(EXAMPLE)
@@ -68,6 +69,7 @@ def test_sums_and_broadcasts_of_every_dtype(device, ranks):
     succeeds(VALUES, ranks, DEV=device)
 
 
+@pytest.mark.slow
 def test_gpus_use_nccl():
     pytest.importorskip("cuda.bindings._internal.driver", reason="the fake needs later bindings")
     start = """
@@ -85,6 +87,7 @@ def test_gpus_use_nccl():
     succeeds(start)
 
 
+@pytest.mark.slow
 def test_training_in_buckets_matches_the_whole_batch():
     succeeds("""
     def losses(is_split, wrap, bucket_bytes=0, devices=None):
@@ -150,6 +153,7 @@ WORKER = """
     print("finished")"""
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

@@ -21,6 +21,7 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")
 TEXT = "größe is a word.\nso is 模型.\n" * 40
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not FASHION.is_dir(), reason="needs Debian's dataset-fashion-mnist")
 def test_fashion_mnist_is_learnt(capsys, monkeypatch):
     *training, images, labels = nn.datasets.mnist(fashion=True, folder=FASHION)
@@ -48,6 +49,7 @@ def text(tmp_path):
     return tmp_path / "my tèxt.txt"
 
 
+@pytest.mark.slow
 def test_the_gpt_learns_and_a_stopped_run_ends_the_same(text, capsys, monkeypatch):
     script, checkpoint = example("train_gpt"), text.with_name("run")
     script.CONTEXT, script.WIDTH, script.LAYERS, script.BATCH, script.SAVE_EVERY = 16, 64, 1, 8, 100

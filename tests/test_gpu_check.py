@@ -18,6 +18,7 @@ def table(*arguments):
     return done.returncode, done.stdout
 
 
+@pytest.mark.slow
 def test_a_benchmark_gives_a_row(tmp_path):
     status, printed = table("--device=CPU", "--tiny", "--logs", tmp_path, "pointwise")
     assert status == 0 and re.search(r"\nCPU +ok .*LLVM", printed)
@@ -43,6 +44,7 @@ def test_a_crash_or_a_hang_costs_one_row(source, seconds, verdict, tmp_path):
     assert gpu_check.run(job, time.monotonic() + seconds, os.environ, tmp_path).verdict == verdict
 
 
+@pytest.mark.slow
 def test_shares_divide_the_tests_and_name_a_failure(tmp_path):
     (path := tmp_path / "test_three.py").write_text(
         "def test_a(): pass\ndef test_b(): assert 0\ndef test_c(): pass\n"

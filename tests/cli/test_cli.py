@@ -49,6 +49,7 @@ def test_usage(arguments, status, capsys):
     assert "usage: weftgrad" in "".join(capsys.readouterr())
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("unbuffered", ["", "1"])
 @pytest.mark.parametrize("arguments", [["devices"], ["profile", "-o", "t.json", "empty.py"]])
 def test_a_reader_that_has_gone_is_no_error(arguments, unbuffered, tmp_path):

@@ -58,6 +58,7 @@ def assert_accurate(got, exact, *inputs):
     assert error[worst] <= MOST_ULPS, f"{error[worst]} ulp at {[x[worst] for x in inputs]}"
 
 
+@pytest.mark.slow(keep=44)
 @pytest.mark.parametrize("dtype", WIDER)
 @pytest.mark.parametrize("name", REFERENCES)
 def test_function_of_one_argument(name, dtype):
@@ -72,6 +73,7 @@ def test_sigmoid_down_to_the_smallest_normal_result(dtype):
     assert_accurate(stored(x).sigmoid(), 1 / (1 + np.exp(-x.astype(WIDER[dtype]))), x)
 
 
+@pytest.mark.slow(keep=4)
 @pytest.mark.parametrize("dtype", WIDER)
 @pytest.mark.parametrize(("name", "reference"), [("atan2", np.arctan2), ("pow", np.power)])
 def test_function_of_two_arguments(name, reference, dtype):

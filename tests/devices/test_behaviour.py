@@ -107,6 +107,7 @@ def test_a_ragged_update_in_place(name):
     close(x, UPDATES[name](torch.tensor(a), torch.tensor(b)))
 
 
+@pytest.mark.slow(keep=2)
 def test_memory_that_the_garbage_collector_gives_back_is_still_there():
     cycle = [stored(normal(777))]
     cycle.append(cycle)
@@ -124,6 +125,7 @@ def test_random_numbers_are_those_of_the_cpu():
         check(got, want)
 
 
+@pytest.mark.slow(keep=3)
 def test_a_jitted_training_step():
     def losses():
         Tensor.manual_seed(0)

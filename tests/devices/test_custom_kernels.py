@@ -63,6 +63,7 @@ def softmax(x):
     return Tensor.empty(x.shape).custom_kernel(x, fxn=softmax_rows, grad_fxn=gradient)[0]
 
 
+@pytest.mark.slow(keep=3)
 def test_a_kernel_with_a_gradient_under_the_jit():
     @TinyJit
     def step(x, w):
@@ -76,6 +77,7 @@ def test_a_kernel_with_a_gradient_under_the_jit():
         close(step(stored(a), stored(weights)), w.grad)
 
 
+@pytest.mark.slow(keep=3)
 def test_sizes_that_depend_on_a_variable():
     a = normal(2, 300)
     x, length = stored(a), Variable("length", 1, 300)

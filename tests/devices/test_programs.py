@@ -9,6 +9,7 @@ SLOW_WITHOUT_THREADS = (
 )
 
 
+@pytest.mark.slow(keep=100)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_program(name, device):
     is_amx = device == "EMU" and Device[device].target.threads is None
@@ -17,6 +18,7 @@ def test_program(name, device):
     PROGRAMS[name].check()
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("name", FOR_WARPGROUPS | FOR_ASYNC_COPIES)
 def test_asynchronous_program(name, capsys, device):
     threads = Device[device].target.threads

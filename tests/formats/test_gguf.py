@@ -41,6 +41,7 @@ def write(path, kind, shape=(24, 512), alignment=None):
     return gguf.dequantize(raw, kind)
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize(
     "kind", [Kind.F32, Kind.F16, Kind.BF16, *map(Kind, SCHEMES)], ids=lambda k: k.name
 )

@@ -71,6 +71,7 @@ def test_each_device_and_source(path, device):
         check(tensor * 2, NUMBERS[-3:] * 2)
 
 
+@pytest.mark.slow
 def test_a_mapped_file_is_held_for_as_long_as_its_tensors(path):
     gc.collect()
     before = len(os.listdir("/proc/self/fd"))
@@ -174,6 +175,7 @@ each_loader = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow(keep=2)
 @each_loader
 def test_what_was_loaded_does_not_depend_on_its_file(save, tmp_path):
     load = save(path := tmp_path / "file", want := NUMBERS.astype(np.float32))

@@ -162,6 +162,7 @@ def run(seed, program, **options):
     return got, want, TOLERANCES[ours.dtype]
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_spellings(seed):
     (fused,), (want,), tolerance = run(seed, Spelling.spelled_out)

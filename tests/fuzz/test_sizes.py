@@ -60,6 +60,7 @@ def _along_an_axis(rng):
     return lambda x: getattr(x, name)(axis), None, [shape]
 
 
+@pytest.mark.slow(keep=6)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_sizes(seed, monkeypatch):
     rng = random.Random(seed)
@@ -138,6 +139,7 @@ def _large_matrix(rng):
     return rng.choice(functions), None, [shape]
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("seed", SEEDS[::2])
 def test_sizes_that_cross_tiles_and_threads(seed):
     """The bits must also be the same for any number of threads."""

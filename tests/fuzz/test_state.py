@@ -149,6 +149,7 @@ def expected(source, calls):
     return list(outcomes(source, calls, torch.tensor, names, lambda f: f))
 
 
+@pytest.mark.slow(keep=4)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_step(seed, monkeypatch):
     monkeypatch.setenv("FUZZ_GAIN", "1")

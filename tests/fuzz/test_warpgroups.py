@@ -48,6 +48,7 @@ ENDINGS = [
 ]
 
 
+@pytest.mark.slow(keep=6)
 @pytest.mark.parametrize("seed", range(CASES))
 def test_product(seed):
     rng = random.Random(seed)
@@ -58,6 +59,7 @@ def test_product(seed):
     Program(lambda a, b, c: end(left(a) @ right(b), c), None, shapes, False, "float16").check()
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("seed", range(CASES // 2))
 def test_attention(seed):
     rng = random.Random(seed)
@@ -74,6 +76,7 @@ def test_attention(seed):
     Program(attend, None, shapes, True, "float16").check()
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("cores", [1, 3, 132])
 def test_other_numbers_of_cores(cores, monkeypatch):
     monkeypatch.setitem(

@@ -73,6 +73,7 @@ def cast_of_a_row(source, result, width, start=0, size=PITCH):
     return along, Store(out, start + along, Load(x, start + along).cast(result))
 
 
+@pytest.mark.slow(keep=20)
 @pytest.mark.parametrize(("isa", "source", "result"), list(casts(supported_isas())))
 def test_a_cast_writes_its_row_and_nothing_else(isa, source, result):
     widths = widths_for(isa, source, result)
@@ -90,6 +91,7 @@ def test_a_cast_writes_its_row_and_nothing_else(isa, source, result):
         assert_same(out[row, :width], want[row, :width], f"width {width}")
 
 
+@pytest.mark.slow(keep=15)
 @pytest.mark.parametrize("dtype", dtypes.all, ids=str)
 @pytest.mark.parametrize("isa", supported_isas())
 def test_a_masked_load_gives_zeros_in_its_other_lanes(isa, dtype):
@@ -152,6 +154,7 @@ def sizes_of_unmasked_stores(code, isa):
     return [x86_store_size(*store) for store in X86_STORE.findall(code)]
 
 
+@pytest.mark.slow(keep=16)
 @pytest.mark.parametrize(("isa", "source", "result"), list(casts(["avx512", "neon"])))
 def test_the_stores_of_a_ragged_end_are_no_wider_than_it(isa, source, result):
     processor = BASELINES[isa]
@@ -215,6 +218,7 @@ def endings():
                 yield pytest.param(isa, name, source, result, id=label)
 
 
+@pytest.mark.slow(keep=9)
 @pytest.mark.parametrize(("isa", "name", "source", "result"), list(endings()))
 def test_an_epilogue_writes_its_result_and_nothing_else(isa, name, source, result):
     """The operands are -1, 0 and 1, so every sum is exact in any dtype and order."""

@@ -32,6 +32,7 @@ def growth_of(step):
     return max((step(i), GlobalCounters.mem_used - before)[1] for i in range(STEPS)) / (4 * SIZE)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("name", AVERAGES)
 @pytest.mark.parametrize("wrap", [lambda step: step, TinyJit], ids=["eager", "jit"])
 def test_a_moving_average(name, wrap):
@@ -46,6 +47,7 @@ def test_a_moving_average(name, wrap):
     close(averages[0], np.full(SIZE, STEPS - 9 * (1 - 0.9**STEPS)))
 
 
+@pytest.mark.slow
 def test_totals_over_batches():
     totals = {"sum": Tensor(0.0), "count": 0, "largest": Tensor(0.0)}
 
@@ -59,6 +61,7 @@ def test_totals_over_batches():
     assert [t.item() for t in totals.values()] == [sum(range(STEPS)), (STEPS - 10) * SIZE, 119]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_list", [False, True])
 @Tensor.train()
 def test_a_running_metric_of_the_weights(is_list):
@@ -77,6 +80,7 @@ def test_a_running_metric_of_the_weights(is_list):
     assert sum(map(float, metrics)) == STEPS * (STEPS + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tracked", [None, True])
 def test_a_sum_of_losses_keeps_its_gradient(tracked):
     w, total = Tensor(normal(SIZE), requires_grad=tracked), 0

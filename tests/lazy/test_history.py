@@ -110,6 +110,7 @@ def _writing(x, weight, optimizer):
     return x
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("step", [_inference, _reading, _untracked_evaluation, _training, _writing])
 def test_loops_hold_no_more_memory_as_they_go(step):
     x, weight, optimizer = (

@@ -40,6 +40,7 @@ def agrees(ours, theirs, lengths=(9, 10, 11, 12, 290, 291, 3), atol=2e-4):
         check(ours.logits(TOKENS[:length]), want[length - 1], atol=atol)
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_folder(name, tmp_path):
     (folder := tmp_path / "my modèle").mkdir()
@@ -58,6 +59,7 @@ def test_an_older_folder(tmp_path):
     agrees(llm.load(tmp_path), theirs, (9, 10))
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("name", ["gpt2", "llama", "qwen2", "qwen3", "linear", "llama3", "yarn"])
 def test_a_gguf_file(name, tmp_path):
     theirs = tiny_models.save(tmp_path, **MODELS[name])
@@ -76,6 +78,7 @@ def test_a_gguf_file(name, tmp_path):
     agrees(llm.load(path), theirs, (90, 91))
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0"])
 def test_narrow_weights_stay_narrow(kind, tmp_path):
     theirs, stored = tiny_models.save(tmp_path), gguf.GGMLQuantizationType[kind]
@@ -92,6 +95,7 @@ def test_narrow_weights_stay_narrow(kind, tmp_path):
     )  # The least of its matrices has 2,048 in float32.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "atol"), [("bfloat16", 0.25), ("float16", 0.03)])
 def test_narrow_arithmetic(dtype, atol, tmp_path):
     theirs = tiny_models.save(tmp_path)
@@ -99,6 +103,7 @@ def test_narrow_arithmetic(dtype, atol, tmp_path):
     assert np.abs(ours.logits(TOKENS[:9]).numpy() - logits_of(theirs, TOKENS[:9])[-1]).max() > 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["F32", "Q8_0"])
 def test_on_a_gpu(kind, tmp_path):
     tiny_models.save(tmp_path)

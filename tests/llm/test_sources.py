@@ -196,6 +196,7 @@ class Hub(SimpleHTTPRequestHandler):
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_mirror", [False, True])
 def test_a_name_is_downloaded_once(is_mirror, original, tmp_path):
     source = """

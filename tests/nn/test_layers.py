@@ -58,6 +58,7 @@ SAME_ARGUMENTS = [
 ]
 
 
+@pytest.mark.slow(keep=5)
 @pytest.mark.parametrize(("name", "args", "options", "shape"), SAME_ARGUMENTS)
 def test_layers_with_torchs_arguments(name, args, options, shape):
     layers = pair(*(getattr(library, name)(*args, **options) for library in (nn, torch.nn)))

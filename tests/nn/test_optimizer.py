@@ -49,6 +49,7 @@ def test_a_weight_that_is_unfrozen_later_trains():
     assert (body.item(), optimizer.buffers) == (0.75, []) and optimizer.params[0] is body
 
 
+@pytest.mark.slow(keep=2)
 @WRAPS
 @pytest.mark.parametrize("grouped", [False, True])
 @pytest.mark.parametrize(("name", "options"), [("AdamW", {}), ("SGD", {"momentum": 0.9})])

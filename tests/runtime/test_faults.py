@@ -123,6 +123,7 @@ def test_threads_share_several_devices_and_one_cache():
         list(pool.map(work, range(4)))
 
 
+@pytest.mark.slow
 def test_forking_while_other_threads_compile_allocate_and_draw():
     source = """
         import itertools, os, signal, sys, threading, warnings
@@ -160,6 +161,7 @@ print([Tensor.ones(2 * n).shard(two, 0).contiguous().sum().item() for n in range
 """
 
 
+@pytest.mark.slow
 def test_processes_fill_and_prune_one_cache_at_once(tmp_path):
     small = "from weftgrad.runtime import cache; cache.SAVES_BETWEEN_PRUNINGS = 3; "
     sources = [SUMS, SUMS, small + "cache.MOST_BYTES = 9000" + SUMS]
@@ -206,6 +208,7 @@ def test_a_link_serves_any_inputs_and_keeps_none_alive(monkeypatch):
         links.clear()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("wrap", "steps"), [(TinyJit, 10_000), (lambda step: step, 300)])
 def test_nothing_piles_up_over_many_steps(wrap, steps):
     layer = nn.Linear(4, 4)

@@ -81,6 +81,7 @@ PROGRAM = """
 """
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("handler", ["ctrl-c", "exits", "reads"])
 @pytest.mark.parametrize("mode", ["eager", "replayed", "traced"])
 def test_no_signal_is_lost_and_each_finds_whole_steps(mode, handler):
@@ -248,6 +249,7 @@ def test_a_handler_that_does_not_raise_sees_whole_tensors(ctrl_c):
     close(*seen, powers(array, array))
 
 
+@pytest.mark.slow
 def test_a_retry_after_ctrl_c_anywhere_in_the_compiler_is_right(tmp_path):
     source = """
     import itertools, signal, sys

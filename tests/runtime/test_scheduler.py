@@ -157,6 +157,7 @@ def batch_of(steps, devices, **options):
     return batch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("timed", [False, True])
 def test_batches_keep_their_promises_under_any_order(timed):
     for seed in range(120):

@@ -18,6 +18,7 @@ def races(monkeypatch):
     return races
 
 
+@pytest.mark.slow
 def test_every_way_is_checked_and_the_result_is_right(races):
     with Context(BEAM=2):
         against_torch(lambda x, w: (x @ w.T).relu(), None, normal(37, 300), normal(45, 300))
@@ -73,6 +74,7 @@ def test_an_epilogue_may_magnify_the_rounding_of_a_sum():
     assert abs(got + 0.5 - a @ (b * 0.1)).max() < 0.501
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 def test_a_gpu_has_ways_to_choose_from(target, races):
     a, b = ((normal(*shape) > 1).astype("float16") for shape in ((130, 136), (136, 72)))

@@ -65,6 +65,7 @@ def cast_of(values, dtype):
     return np.array([x % 2**64 for x in whole], np.uint64).astype(NUMPY[dtype])
 
 
+@pytest.mark.slow(keep=5)
 @each_dtype
 def test_every_cast_and_fused_round_trip(dtype):
     values = edges(dtype)
@@ -138,6 +139,7 @@ def some_pairs(dtype, count):
     return a, b
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("name", ["bool", "int8", "uint64", "int64", "fp8e4m3", "half", "float"])
 def test_folded_constants_give_what_stored_data_gives(name):
     dtype = getattr(dtypes, name)

@@ -27,6 +27,7 @@ def described(call):
     return ops, result.dtype, result._cell.device
 
 
+@pytest.mark.slow(keep=15)
 @pytest.mark.parametrize("name", METHODS)
 def test_in_every_mode_and_for_every_kind_of_operand(name):
     square = np.ones((2, 2))

@@ -48,6 +48,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.slow(keep=7)
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_variable_acts_as_its_value(name, monkeypatch):
     x, function, compiled, compile_ = stored(normal(70, 24)), FUNCTIONS[name], [], plans._compile

@@ -108,6 +108,7 @@ def test_jvp(name):
     all_close(jvp(ours, xs, ts), torch.func.jvp(theirs, leaves, tangents))
 
 
+@pytest.mark.slow(keep=16)
 @every_function
 @pytest.mark.parametrize("axes", [(0, 0), (2, None), (None, 1)])
 def test_vmap_and_its_gradient(name, axes):
@@ -129,6 +130,7 @@ def test_vmap_and_its_gradient(name, axes):
     all_close((mapped(*xs), *grad(loss_of(mapped), (0, 1))(*xs)), want)
 
 
+@pytest.mark.slow(keep=5)
 @every_function
 def test_gradients_per_example_through_a_checkpoint_under_the_jit(name):
     ours, theirs = both(name)
@@ -142,6 +144,7 @@ def test_gradients_per_example_through_a_checkpoint_under_the_jit(name):
     assert f.captured
 
 
+@pytest.mark.slow(keep=5)
 @every_function
 def test_hessian_vector_product(name):
     (ours, theirs), (xs, leaves), (ts, tangents) = both(name), inputs(), inputs(seed=5)

@@ -80,6 +80,7 @@ def test_a_boundary_has_its_reason(page):
     find(page, "#node", "not fused, as it needs loops of its own")
 
 
+@pytest.mark.slow
 def test_a_node_that_several_kernels_compute_leads_to_the_first(page):
     choose_plan(page, 3)
     find(page, ".node", "add").click()

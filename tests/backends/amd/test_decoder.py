@@ -191,6 +191,7 @@ def test_tables_are_what_the_script_derives(architecture):
     assert derived.keys() >= {key for key in opcodes(architecture) if key[1] % step == 0}
 
 
+@pytest.mark.slow(keep=1)
 @needs_llvm
 @corpus.needs_clang
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

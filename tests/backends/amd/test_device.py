@@ -15,6 +15,7 @@ SAMPLE = {
 }
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize(
     ("architecture", "name"), [(key, name) for key, names in SAMPLE.items() for name in names]
 )

@@ -293,6 +293,7 @@ def batches():
                 yield pytest.param(machine, groups[group][at : at + size], group, mode, id=label)
 
 
+@pytest.mark.slow(keep=7)
 @pytest.mark.parametrize(("machine", "cases", "group", "mode"), list(batches()))
 def test_opcodes(machine, cases, group, mode, request):
     rounds = 30 if group == "scalar" else 2

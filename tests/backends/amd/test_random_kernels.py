@@ -23,6 +23,7 @@ def runs():
         yield pytest.param(seed, architecture, level, id=f"{seed}-{architecture}-O{level}")
 
 
+@pytest.mark.slow(keep=1)
 @needs_clang
 @pytest.mark.parametrize(("seed", "architecture", "level"), list(runs()))
 def test_random_kernel(seed, architecture, level, tmp_path):

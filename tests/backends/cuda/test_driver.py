@@ -238,6 +238,7 @@ def test_a_wait_that_is_given_up_loses_no_memory():
         assert gpu.allocator.allocate(40 << 20).nbytes == 40 << 20
 
 
+@pytest.mark.slow
 def test_a_forked_child_and_the_exit_make_no_calls(driver):
     source = """
         import atexit, gc, os, sys

@@ -43,6 +43,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("name", CASES)
 def test_no_spills_and_no_notes(name):
     make, count = CASES[name]

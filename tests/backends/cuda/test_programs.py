@@ -16,12 +16,14 @@ from weftgrad.backends.cuda.compiler import Compiler
 from weftgrad.runtime import programs
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_program_on_sm_90(name):
     with fake_driver(Card(90, most_shared_bytes=227 << 10)):
         PROGRAMS[name].check()
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("name", FOR_WARPGROUPS | FOR_ASYNC_COPIES)
 def test_hopper_program(name):
     with fake_driver(Card(90, most_shared_bytes=227 << 10)) as driver, Context(HOPPER=1):
@@ -48,6 +50,7 @@ def test_a_graph_gets_new_tensor_maps_with_new_inputs():
         )
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("part", range(4))
 @pytest.mark.parametrize(("capability", "shared_kib"), [(75, 64), (80, 163)])
 def test_nvrtc_compiles_every_kernel(capability, shared_kib, part, monkeypatch):

@@ -202,6 +202,7 @@ def test_planted_faults_stop_a_generated_kernel(program, target):
     generated.must_stop({s: s.replace(offset=s.offset // 64) for s in results}, "value differs")
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("kind", [Await, Arrive, AwaitProducts, AwaitStores])
 @pytest.mark.parametrize("program", ["long matmul", "attention"])
 def test_the_waits_of_a_generated_hopper_kernel_are_needed(program, kind):

@@ -57,6 +57,7 @@ def random_block(rng, depth, counters, in_loop):
     return "\n".join(statement() for _ in range(rng.randint(1, 3)))
 
 
+@pytest.mark.slow(keep=12)
 @pytest.mark.parametrize("seed", range(40))
 def test_threads_that_diverge_do_what_each_would_do_alone(seed):
     """On the CPU, the axis of threads is one more axis of the grid."""

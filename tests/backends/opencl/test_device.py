@@ -49,6 +49,7 @@ def doubled(x):
 # ---- Kernels ----
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     "name", ["half softmax", "ragged bfloat16 matmul", "integer map", "convolution"]
 )
@@ -58,6 +59,7 @@ def test_program(name, threads):
         check_forward(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["matmul", "half strided convolution"])
 def test_program_with_images(name, capsys):
     with Context(IMAGE=1, DEBUG=4):
@@ -169,6 +171,7 @@ def whole(*shape):
     return np.rint(3 * normal(*shape))
 
 
+@pytest.mark.slow
 def test_textures_are_bounded_and_freed_with_the_cache(monkeypatch):
     workspace = Device["CL"].allocator
     monkeypatch.setattr(workspace, "kept_bytes", 600)

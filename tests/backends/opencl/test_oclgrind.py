@@ -58,6 +58,7 @@ Tensor([1.0] * 2000).sum().item()
 """
 
 
+@pytest.mark.slow
 def test_a_sample_of_kernels_is_right_and_clean(findings):
     assert findings(SAMPLE) == ""
 

@@ -66,6 +66,7 @@ def normal_pairs(dtype):
     return pairs(*[flushed(values)] * 2)
 
 
+@pytest.mark.slow(keep=5)
 @pytest.mark.parametrize("dtype", BY_NAME.values(), ids=BY_NAME)
 def test_every_exact_operation(dtype):
     skip_without(dtype)
@@ -73,6 +74,7 @@ def test_every_exact_operation(dtype):
         assert_same(flushed(got), flushed(want), label)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [float32, float64], ids=str)
 def test_functions_keep_nan_and_infinity(dtype):
     skip_without(dtype)
@@ -128,6 +130,7 @@ def hard_to_cast(dtype):
     return values
 
 
+@pytest.mark.slow(keep=5)
 @pytest.mark.parametrize("dtype", BY_NAME.values(), ids=BY_NAME)
 def test_every_cast(dtype):
     skip_without(float64)

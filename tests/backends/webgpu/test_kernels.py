@@ -70,6 +70,7 @@ ACCESSES = [
 ]
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "int64"])
 def test_wide_masked_and_gathered_accesses(dtype):
     count = len(ACCESSES)

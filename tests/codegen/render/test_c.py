@@ -39,6 +39,7 @@ def on_both(gpu, dtype, formulas):
     return [(label, got[f"out{i}"], want[f"out{i}"]) for i, label in enumerate(results)]
 
 
+@pytest.mark.slow(keep=5)
 @every_dtype
 def test_every_operation_cast_and_literal_is_as_on_the_cpu(gpu, dtype):
     def formulas(a, b):
@@ -101,6 +102,7 @@ ACCESSES = [
 ]
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("dtype", ["bool", "int8", "int16", "float16", "float32", "float64"])
 def test_wide_masked_and_gathered_accesses(gpu, dtype):
     count = len(ACCESSES)

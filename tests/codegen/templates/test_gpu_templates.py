@@ -39,6 +39,7 @@ def instructions_in(tensor, target):
     return {(x.m, x.n, x.k, x.a.dtype) for x in found}
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("name", [name for name in TARGETS if name != "sm_90"])  # It has wgmma.
 def test_products_use_the_targets_matrix_instruction(name):
     target = TARGETS[name]
@@ -95,6 +96,7 @@ def test_an_embeddings_gradient_is_atomic():
     assert find(Atomic, *generated_kernels(table[ids].square().sum().gradient(table)[0], SM_80))
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("name", [name for name, target in TARGETS.items() if target.threads])
 def test_large_kernels_fit_the_targets_limits(name):
     target = replace(TARGETS[name], cores=108)

@@ -31,6 +31,7 @@ def layer(convolve, groups, padding):
     return lambda x, w, b: (convolve(x, w, b, groups=groups, padding=padding) + 1).tanh()
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("seed", range(12))
 def test_any_size_with_its_epilogue_and_gradients(seed, monkeypatch):
     monkeypatch.setattr(winograd, "WORTHWHILE", 10)
@@ -102,6 +103,7 @@ def test_an_infinity_stays_one_at_the_default_settings():
     assert (y[0, :, 19:22, 19:22] == np.inf).all() and np.isfinite(y).sum() == y.size - 64 * 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", POINTS)
 def test_the_emulator_finds_no_stray_access(side, monkeypatch):
     monkeypatch.setattr(winograd, "WORTHWHILE", 10)

@@ -101,6 +101,7 @@ def fused_and_torchs(spelling, arrays, device="CPU"):
     return y, spelling(*map(torch.tensor, arrays))
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_each_spelling_is_fused_and_gives_what_torch_does(name):
     close(*fused_and_torchs(SPELLINGS[name], operands()))

@@ -62,6 +62,7 @@ def results(program, x, y):
     return found
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("name", PROGRAMS)
 @Context(CHECK=0)
 def test_every_primitive_and_its_gradient_along_every_axis(name, monkeypatch):

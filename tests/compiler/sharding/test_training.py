@@ -22,6 +22,7 @@ def on_one_device():
     return losses, {name: weight.numpy() for name, weight in get_state_dict(model).items()}
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("wrap", [TinyJit, lambda step: step], ids=["jit", "eager"])
 @pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.parametrize("way", WAYS)
@@ -49,11 +50,13 @@ def test_a_replay_updates_weights_in_place():
     assert [part.address for part in model.up.weight._value.buffer.parts] == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [("EMU", "EMU:1"), ("CPU", "EMU")])
 def test_devices_without_queues(devices):
     check(train(devices, "data parallel", steps=2)[0], on_one_device()[0][:2], rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["data parallel", "fully sharded"])
 def test_two_gpus(way):
     pytest.importorskip("cuda.bindings._internal.driver", reason="the fake needs later bindings")

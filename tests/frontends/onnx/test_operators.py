@@ -125,6 +125,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow(keep=18)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[1][:40]}-{case[0]}")
 def test_against_onnxruntime(case):
     opset, call, *inputs = case

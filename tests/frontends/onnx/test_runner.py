@@ -166,6 +166,7 @@ def test_the_second_call_neither_walks_nor_compiles(walks, monkeypatch):
     assert len(walks) == 1
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("isa", supported_isas())
 def test_many_shapes_give_no_warning_and_share_one_packed_copy(isa):
     runner = runner_of(model_of(WIDE, w=(weights := normal(512, 512))))

@@ -32,6 +32,7 @@ def compare(arrays, **options):
     against_torch(lambda *x: ours(*x, **options), lambda *x: theirs(*x, **options), *arrays)
 
 
+@pytest.mark.slow(keep=4)
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize(
     "sizes",
@@ -49,6 +50,7 @@ def test_shapes(sizes, is_causal):
     compare(operands(*sizes), is_causal=is_causal)
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("isa", supported_isas())
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_every_instruction_set(isa, dtype):
@@ -58,6 +60,7 @@ def test_every_instruction_set(isa, dtype):
         )
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("queries", [2, 40])
 @pytest.mark.parametrize("heads", [1, 2, 6])
 def test_grouped_queries(queries, heads):
@@ -68,6 +71,7 @@ def test_keys_are_broadcast_over_the_batch():
     compare([normal(2, 3, 20, 8), normal(3, 11, 8), normal(1, 1, 11, 4)])
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("queries", [3, 21])
 @pytest.mark.parametrize("shape", [(2, 4, None, 70), (None, 70), (2, 1, 1, 70)])
 def test_masks_and_their_gradient(queries, shape):

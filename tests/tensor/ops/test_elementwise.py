@@ -125,6 +125,7 @@ def agrees(got, want, tolerance):
 KINKS = {"elu": 0, "celu": 0, "elu(0.1)": 0, "celu(3)": 0, "selu": 0}
 
 
+@pytest.mark.slow(keep=31)
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_values_and_two_derivatives_at_every_extreme(name):
     """Each result is torch's in float32, or where that has lost it, torch's in float64."""
@@ -152,6 +153,7 @@ def test_values_and_two_derivatives_at_every_extreme(name):
         check(np.signbit(got[0][zero]), np.signbit(narrow[0][zero]))
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("name", ["float64", "float16", "bfloat16", "fp8e4m3", "int16"])
 def test_every_operation_in_other_dtypes(name):
     """Other floats round the wide result once. Integers become float32 if the result needs it."""

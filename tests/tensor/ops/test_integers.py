@@ -55,6 +55,7 @@ def wrapped(numbers, dtype):
     return np.array([x % 2**64 for x in numbers], np.uint64).astype(NUMPY[dtype])
 
 
+@pytest.mark.slow(keep=8)
 @pytest.mark.parametrize("isa", supported_isas())
 @each_dtype
 def test_every_pair_of_edges(dtype, isa):

@@ -55,6 +55,7 @@ def test_qr(a):
     check(q @ (r / scale), a / scale, atol=tolerance)
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("a", MATRICES, ids=lambda a: str(a.shape))
 def test_svd(a):
     factors = Tensor(a).svd()
@@ -109,6 +110,7 @@ def test_a_gradient_through_the_vectors_of_a_repeated_value_is_nan(transform):
     assert np.isnan(repeated.numpy()).any()
 
 
+@pytest.mark.slow
 def test_clustered_singular_values_converge_without_being_watched():
     values = np.stack([1 + np.logspace(0, -14, 30), 2 - np.arange(30) // 15] * 4)
     left, right = (np.linalg.qr(normal(8, 30, 30, seed=i, dtype=np.float64))[0] for i in (0, 1))

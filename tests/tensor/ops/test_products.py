@@ -31,6 +31,7 @@ def test_matmul_of_every_rank(left, right):
     against_torch(lambda a, b: a @ b, None, normal(*left), normal(*right, seed=1))
 
 
+@pytest.mark.slow(keep=8)
 @pytest.mark.parametrize("seed", range(24))
 def test_matmul_of_random_sizes_and_layouts(seed):
     rng = random.Random(seed)
@@ -178,6 +179,7 @@ def random_convolution(seed):
     return rank, rng.choice([1, 3]), inputs, outputs, taps, image, options
 
 
+@pytest.mark.slow(keep=6)
 @pytest.mark.parametrize("seed", range(20))
 def test_convolution(seed):
     rank, batch, inputs, outputs, taps, image, options = random_convolution(seed)
@@ -191,6 +193,7 @@ def test_convolution(seed):
     )
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("seed", range(100, 107))
 def test_transposed_convolution(seed):
     rank, batch, inputs, outputs, taps, image, options = random_convolution(seed)

@@ -75,6 +75,7 @@ def test_several_axes(name):
     close(FOLDS[name][0](x, None, False), FOLDS[name][1](torch.tensor(normal(3, 5)), (0, 1), False))
 
 
+@pytest.mark.slow(keep=17)
 @pytest.mark.parametrize("name", ALONG)
 @pytest.mark.parametrize(("shape", "axis"), [((5, 37), -1), ((6, 19), 0), ((), 0), ((0, 3), 1)])
 def test_one_axis(name, shape, axis):
@@ -111,6 +112,7 @@ def test_special_values_at_every_position(name):
     compare(ALONG[name], rows.T.copy(), 0, gradients=False)
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("name", ["sum", "max", "min", "argmax", "std", "logsumexp", "softmax"])
 def test_special_values_in_a_row_that_is_split_between_threads(name):
     length = 300_007

@@ -84,6 +84,7 @@ def test_a_scan_takes_in_its_neighbours_and_can_run_in_place():
     close(x.assign(x.flip(0).cumsum(0)).realize(), a.cumsum(1)[::-1].cumsum(0))
 
 
+@pytest.mark.slow(keep=9)
 @pytest.mark.parametrize(("shape", "axis"), [*ALONG, ((64,), 0), ((65,), 0), ((2, 70_001), 1)])
 @pytest.mark.parametrize("descending", [False, True])
 def test_sort_is_stable(shape, axis, descending):

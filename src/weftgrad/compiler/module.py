@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
@@ -102,6 +103,22 @@ class Module:
         """For an output that is an input's next value: that input, which donates its memory."""
         inputs, outputs = self.inputs, self.outputs
         return {outputs[output]: inputs[slot] for output, slot in self.graph.overwrites}
+
+    def writers(self) -> dict[Buffer, int]:
+        """For each buffer that is written: the position in `ops` of its last writer."""
+        return {buffer: i for i, op in enumerate(self.ops) for buffer in op.writes}
+
+    def readers(self) -> defaultdict[Buffer, list[int]]:
+        """For each buffer: the positions in `ops` of its readers, in order."""
+        readers: defaultdict[Buffer, list[int]] = defaultdict(list)
+        for i, op in enumerate(self.ops):
+            for buffer in op.reads:
+                readers[buffer].append(i)
+        return readers
+
+    @property
+    def is_for_gpus(self) -> bool:
+        return all(target.threads for target in self.targets.values())
 
     @property
     def most_buffers(self) -> int | None:

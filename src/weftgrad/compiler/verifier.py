@@ -134,7 +134,7 @@ def _check_order(module: Module) -> None:
 def _check_plan(plan: Plan | None) -> None:
     if plan is None:
         raise _InvalidError("there is no plan", None)
-    for steps, memory in [(plan.steps, plan.memory), *((x.steps, x.memory) for x in plan.prepacks)]:
+    for steps, memory in plan.parts:
         sizes = dict(enumerate((*memory.fresh, *memory.arenas), memory.inputs))
         for number, step in enumerate(steps):
             for region, offset, nbytes, written in step.accesses:

@@ -98,3 +98,8 @@ class Plan:
     variables: tuple[Var, ...]
     placements: tuple[Placement, ...]  # Of each output.
     prepacks: tuple[Prepack, ...] = ()  # Their results, in order, are this plan's last inputs.
+
+    @property
+    def parts(self) -> list[tuple[tuple[Step, ...], Memory]]:
+        """Its own steps and memory, and then those of each prepack."""
+        return [(self.steps, self.memory), *((x.steps, x.memory) for x in self.prepacks)]

@@ -80,14 +80,13 @@ def _restore(stored: dict[str, Any]) -> Executable | None:
 
 def _compile(plan: Plan, options: Options) -> list[Compiled]:
     """The plan, then its prepacks. A kernel is compiled once for each kind of device it runs on."""
-    parts = [(plan.steps, plan.memory), *((p.steps, p.memory) for p in plan.prepacks)]
     first_of_kind: dict[tuple[str, Target], str] = {}
     model = {
         name: first_of_kind.setdefault((Device[name].identity, Device[name].target), name)
         for name in dict.fromkeys(plan.memory.devices)
     }
     wanted: defaultdict[str, dict[int, None]] = defaultdict(dict)
-    for step in (step for steps, _ in parts for step in steps):
+    for step in (step for steps, _ in plan.parts for step in steps):
         if isinstance(step, Execute):
             wanted[model[step.device]][step.kernel] = None
     programs: dict[tuple[str, int], Program] = {}
@@ -105,4 +104,4 @@ def _compile(plan: Plan, options: Options) -> list[Compiled]:
         ]
         return [programs[key] for key in numbers], renumbered, memory
 
-    return [with_own_programs(*part) for part in parts]
+    return [with_own_programs(*part) for part in plan.parts]

@@ -41,9 +41,8 @@ class _PackedWeights:
         self.owners = [weakref.ref(owner, drop) for owner in owners]
 
 
-_copies: dict[
-    Key, _PackedWeights
-] = {}  # Added to under the devices' lock. An entry may go at any time.
+# Added to under the devices' lock. An entry may go at any time.
+_copies: dict[Key, _PackedWeights] = {}
 
 
 class PrepackedWeights:

@@ -16,6 +16,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from weftgrad.codegen.templates.cpu.attention import BLOCK_SIZES
 from weftgrad.compiler.module import Module
 from weftgrad.compiler.passes.canonicalize import CANONICAL_RULES
 from weftgrad.ir import watching
@@ -35,7 +36,7 @@ MOST_FEATURES = 256
 MANY_SCORES, MOST_FEATURES_OF_MANY = 1 << 22, 1024
 MOST_EXTRAS = 3  # With q, k, v and the result, that many fit any device's limit on buffers.
 LARGEST_MODIFIER = 16  # In operations.
-CPU_BLOCK = 16  # The fewest queries, and keys, that a CPU's kernel takes at a time.
+CPU_BLOCK = min(BLOCK_SIZES)  # The fewest queries, and keys, that a CPU's kernel takes at a time.
 MOST_WASTED = 1 << 20  # Multiply-adds on padding that take about as long as the kernels saved.
 
 
@@ -166,7 +167,7 @@ def _is_worth_fusing(scores: Shape, features: tuple[Size, Size], module: Module)
         return False
     if queries < FEWEST_FUSED_QUERIES or keys < FEWEST_KEYS or low(scores[-1]) < 1:
         return False
-    if all(target.threads for target in module.targets.values()):
+    if module.is_for_gpus:
         return True
     # A CPU's kernel pads short sequences to whole blocks. Their scores are cheap to store instead.
     padding = (queries + -queries % CPU_BLOCK) * (keys + -keys % CPU_BLOCK) - queries * keys

@@ -185,5 +185,4 @@ _CPU_RULES = RuleSet(widen_convolution) + _RULES
 def lower_convolutions(module: Module) -> Module:
     if not any(isinstance(node, Contract) and node.windows for node in module.graph.users):
         return module
-    is_gpu = all(target.threads for target in module.targets.values())
-    return module.rewritten(_RULES if is_gpu else _CPU_RULES)
+    return module.rewritten(_RULES if module.is_for_gpus else _CPU_RULES)

@@ -26,13 +26,12 @@ def _copy(source: Buffer, to: Buffer, where: FusedOp) -> FusedOp:
 
 def write_in_place(module: Module) -> Module:
     ops, inputs, outputs = module.ops, set(module.inputs), set(module.outputs)
-    writer = {buffer: i for i, op in enumerate(ops) for buffer in op.writes}
-    last_read = {buffer: i for i, op in enumerate(ops) for buffer in op.reads}
+    writer, readers = module.writers(), module.readers()
 
     def may_replace(new: Buffer, old: Buffer) -> bool:
         """Whether nothing reads an element of `old` once `new` has been stored over it."""
         op = ops[writer[new]]
-        if old in outputs or last_read.get(old, -1) > writer[new]:
+        if old in outputs or max(readers[old], default=-1) > writer[new]:
             return False
         offsets = {load.offset for load in op.loads if load.buffer is old}
         if any(base is old and other is not new for other, base in op.bases.items()):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -19,11 +18,7 @@ from weftgrad.ir.kernel.statements import Buffer
 
 def order_kernels(module: Module) -> Module:
     ops, outputs = module.ops, set(module.outputs)
-    writer = {buffer: i for i, op in enumerate(ops) for buffer in op.writes}
-    readers: defaultdict[Buffer, list[int]] = defaultdict(list)
-    for i, op in enumerate(ops):
-        for buffer in op.reads:
-            readers[buffer].append(i)
+    writer, readers = module.writers(), module.readers()
 
     # An op needs its producers. It also prefers to follow the readers of what it overwrites.
     needs = [{writer[b] for b in op.reads if b in writer} for op in ops]

@@ -10,7 +10,6 @@ keep the old values. Here the loads that stand in the way are done first, into s
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
 from dataclasses import replace
 
 from weftgrad.codegen.nest import Anchor, Axes, Nest, is_contiguous, points, position
@@ -24,11 +23,7 @@ def save_overwritten_reads(module: Module) -> Module:
     # These must keep their values, so no write can be done in them anyway.
     kept = {*module.inputs, *module.outputs} - {*module.overwrites.values()}
     ops, result, numbers = list(module.ops), list[FusedOp](), itertools.count()
-    writer = {buffer: i for i, op in enumerate(ops) for buffer in op.writes}
-    readers: defaultdict[Buffer, list[int]] = defaultdict(list)
-    for i, op in enumerate(ops):
-        for buffer in op.reads:
-            readers[buffer].append(i)
+    writer, readers = module.writers(), module.readers()
 
     for i in range(len(ops)):
         for new, old in ops[i].bases.items():

@@ -48,8 +48,9 @@ def run_in_place(backend, kernel, options, arguments):
     executable = Executable([program], [step], Memory((device,) * len(arrays)), kernel.variables)
     views = [array.reshape(-1).view("uint8").data for array in arrays]
     buffers = [backend.allocator.from_host(view) for view in views]
-    executable.allocate()
-    run(executable, buffers, tuple(arguments[var.name] for var in kernel.variables))
+    sizes = tuple(arguments[var.name] for var in kernel.variables)
+    executable.allocate(executable.footprint(sizes))
+    run(executable, buffers, sizes)
     for buffer, view in zip(buffers, views, strict=True):
         buffer.read_into(view)
 

@@ -81,7 +81,7 @@ class Builder:
         self._block.append((counter(self._fresh("thread"), 0, count), count))
         return self._block[-1][0]
 
-    def scratch(self, dtype: DType, size: int, hint: str, space: Space = Space.SHARED) -> Buffer:
+    def scratch(self, dtype: DType, size: Size, hint: str, space: Space = Space.SHARED) -> Buffer:
         """A buffer of each task, by default. One in global memory is placed by the planner."""
         return Buffer(self._fresh(hint), dtype, size, space)
 

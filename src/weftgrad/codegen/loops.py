@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from weftgrad.codegen.builder import Builder
-from weftgrad.codegen.nest import Axes, Fold, points
+from weftgrad.codegen.nest import Axes, Fold, points, typical
 from weftgrad.ir.coordinates import unflatten
 from weftgrad.ir.dtype import float32
 from weftgrad.ir.expr import TRUE, Binary, Const, Expr, Op, all_of, common_shape, identity_of, less
-from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, minimum, prod
+from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, maximum, minimum, prod
 from weftgrad.ir.kernel.statements import Load, Local, Shuffle, Store
 from weftgrad.ir.node import Node, postorder, substitute, walk
 from weftgrad.ir.target import Target
@@ -27,12 +27,14 @@ TASKS_PER_CORE = 8  # More tasks than cores, so that a slow core is given fewer.
 LARGEST_UNROLLED_FOLD = 9
 
 
-def task_count(target: Target, work: int) -> int:
+def task_count(target: Target, work: Size) -> Size:
     """How many tasks to cut this much work into: one, or a multiple of the cores in use."""
-    tasks = min(work // WORK_PER_TASK, target.cores * TASKS_PER_CORE)
-    if target.cores == 1 or tasks < 2:
+    if target.cores == 1:
         return 1
-    return tasks - tasks % target.cores if tasks > target.cores else tasks
+    tasks = maximum(minimum(work // WORK_PER_TASK, target.cores * TASKS_PER_CORE), 1)
+    return (
+        tasks - tasks % target.cores if isinstance(tasks, int) and tasks > target.cores else tasks
+    )
 
 
 @contextmanager
@@ -48,19 +50,29 @@ def loops(
 
 
 @contextmanager
-def parallel(b: Builder, axes: Sequence[Axis], tasks: int) -> Iterator[Place]:
+def parallel(b: Builder, axes: Sequence[Axis], tasks: Size) -> Iterator[Place]:
     """Like `loops`, with the leading axes shared out among about `tasks` tasks."""
     shared = 0
-    while tasks > 1 and shared < len(axes) and points(axes[:shared]) < 8 * tasks:
+    while high(tasks) > 1 and shared < len(axes) and typical(axes[:shared]) < 8 * high(tasks):
         shared += 1
     extents = [axis.extent for axis in axes[:shared]]
     count = prod(extents)
-    share = max(1, high(ceil_div(high(count), tasks)))
-    first = b.task(ceil_div(count, share)) * share
+    if isinstance(count, int) and isinstance(tasks, int):
+        share: Size = max(1, ceil_div(count, tasks))
+        first = b.task(ceil_div(count, share)) * share
+    else:
+        share = ceil_div(count, tasks)
+        first = b.task(minimum(tasks, count)) * share
     with b.loop(first, first + 1 if share == 1 else minimum(first + share, count), "unit") as unit:
         place = dict(zip(axes[:shared], unflatten(unit, extents), strict=True))
         with loops(b, axes[shared:], place) as place:
             yield place
+
+
+def task_for_each(b: Builder, axes: Sequence[Axis]) -> Place:
+    """Gives each point a task, and gives the running task's point."""
+    extents = [axis.extent for axis in axes]
+    return dict(zip(axes, unflatten(b.task(prod(extents)), extents), strict=True))
 
 
 def lanes_for(target: Target, root: Node, extent: Size, registers: int = 1) -> int:

@@ -10,6 +10,7 @@ Fold's body or a load (the prologue), and consumers surround the Fold (the epilo
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import StrEnum, auto
 from typing import Any, TypeVar
@@ -25,6 +26,7 @@ from weftgrad.ir.index import (
     Mod,
     Size,
     high,
+    hint,
     prod,
     stride_of,
     symbols_of,
@@ -157,20 +159,30 @@ class Nest(Node):
         folded = [axis for fold in find(Fold, self)[:1] for axis in fold.axes]
         kind = "column" if folded and self.anchor is Anchor.MAP else self.anchor
         axes = (*self.axes, *(self.inner or folded))
-        return "_".join([kind, *(str(high(axis.extent)) for axis in axes)])
+        return "_".join([kind, *(str(a.extent) if type(a.extent) is int else "n" for a in axes)])
 
 
 Template = Callable[[Nest, Target], Iterator[list[Kernel]]]  # `templates/` has the contract.
 
 
+def volume(axes: Sequence[Axis]) -> Size:
+    """How many points the axes have."""
+    return prod([axis.extent for axis in axes])
+
+
 def points(axes: Sequence[Axis]) -> int:
-    """How many points the axes have, at their largest extents."""
-    return high(prod(high(axis.extent) for axis in axes))
+    """The most that `volume` can be, for what must be right at every size."""
+    return math.prod([high(axis.extent) for axis in axes])
+
+
+def typical(axes: Sequence[Axis]) -> int:
+    """What `volume` is in a typical run, for what only makes a kernel faster."""
+    return math.prod([max(hint(axis.extent), 1) for axis in axes])
 
 
 def position(axes: Sequence[Axis]) -> Size:
-    """The offset of a point in a dense buffer that has room for the largest extents."""
-    return flatten(axes, [high(axis.extent) for axis in axes])
+    """The offset of a point in a dense buffer."""
+    return flatten(axes, [axis.extent for axis in axes])
 
 
 def work_of(*roots: Node) -> int:
@@ -179,7 +191,7 @@ def work_of(*roots: Node) -> int:
     for node in walk(*roots):
         total += effort(node) + 2 * isinstance(node, Load | Store)
         if isinstance(node, Fold):
-            total += points(node.axes) * (1 + work_of_body(node))
+            total += typical(node.axes) * (1 + work_of_body(node))
     return total
 
 
@@ -192,11 +204,11 @@ def work_of_body(fold: Fold) -> int:
 def main_load(*roots: Node) -> Load | None:
     """The load from the largest buffer, whose order in memory a loop nest had best follow."""
     loads = find(Load, *roots)
-    largest = max((load.buffer for load in loads), key=lambda buffer: buffer.size, default=None)
+    largest = max((load.buffer for load in loads), key=lambda b: hint(b.size), default=None)
     # Of a quantised block, the values count and not their scale.
     ours = (load for load in loads if load.buffer is largest)
     return max(
-        ours, key=lambda x: prod(high(t) + 1 for t, _ in terms_of(x.offset)[0]), default=None
+        ours, key=lambda x: prod(hint(t) + 1 for t, _ in terms_of(x.offset)[0]), default=None
     )
 
 

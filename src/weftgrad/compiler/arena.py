@@ -8,10 +8,13 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
+from functools import reduce
 from typing import TypeVar
 
+from weftgrad.ir.index import Size, hint, maximum
+from weftgrad.ir.plan import ALIGNMENT
+
 T = TypeVar("T", bound=Hashable)
-ALIGNMENT = 64  # A cache line, so that two cores never write to the same one.
 WORTH_REPACKING, MOST_REPACKED = 8 << 20, 2000  # Wasted bytes, and temporaries.
 
 
@@ -35,6 +38,31 @@ def pack(uses: Sequence[Sequence[T]], sizes: Mapping[T, int]) -> tuple[dict[T, i
     )
     others = (_lowest_fit(order, rooms, first_use, last_use) for order in (largest, stacked))
     return min(packing, *others, key=lambda pair: pair[1])
+
+
+def share_regions(
+    uses: Sequence[Sequence[T]], sizes: Mapping[T, Size]
+) -> tuple[dict[T, int], list[Size]]:
+    """As `pack`, for symbolic sizes: each temporary's region, and the size of each region.
+
+    Which of them share memory decides which steps wait for each other, so that must not change with
+    the sizes. Those never live together take turns in a region, which fits the largest.
+    """
+    first_use = {item: step for step, items in reversed([*enumerate(uses)]) for item in items}
+    last_use = {item: step for step, items in enumerate(uses) for item in items}
+    numbers, busy, members = dict[T, int](), list[int](), list[dict[Size, None]]()
+    for item in sorted(last_use, key=lambda item: -hint(sizes[item])):
+        live = (2 << last_use[item]) - (1 << first_use[item])  # A bit for each step.
+        number = next((i for i, steps in enumerate(busy) if not steps & live), len(busy))
+        if number == len(busy):
+            busy.append(0)
+            members.append({})
+        numbers[item], busy[number], members[number][sizes[item]] = (
+            number,
+            busy[number] | live,
+            None,
+        )
+    return numbers, [reduce(maximum, each) for each in members]
 
 
 def _lowest_fit(

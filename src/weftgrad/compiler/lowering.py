@@ -45,7 +45,7 @@ from weftgrad.ir.graph.primitives import (
 )
 from weftgrad.ir.graph.results import Result
 from weftgrad.ir.graph.views import Pad, Slice, View, with_axis
-from weftgrad.ir.index import Axis, Lookup, Shape, Size, ceil_div, high, low, minimum
+from weftgrad.ir.index import Axis, Lookup, Shape, Size, ceil_div, clamped, high, low, minimum
 from weftgrad.ir.kernel.statements import Buffer, Load, Store
 
 
@@ -78,7 +78,7 @@ class Lowering:
                 self._known[key] = node.like(0)
             elif buffer := self.buffers.get(node):
                 offset = self.layout.offset(node, key[1])
-                is_safe = low(offset) >= 0 and high(offset) < buffer.size
+                is_safe = low(offset) >= 0 and high(offset) < low(buffer.size)
                 self._known[key] = Load(buffer, offset, TRUE if is_safe else valid)
             else:
                 self._known[key] = self.compute(*key)
@@ -104,6 +104,7 @@ class Lowering:
                 return self.read(node.source, self.locate(node, at), valid)
             case Gather(source, index, axis):
                 place, found = self.look_up(index, at, source.shape[axis], valid)
+                valid = all_of(valid, less(0, source.shape[axis]))  # Or no place is in range.
                 return found.where(self.read(source, with_axis(at, axis, place), valid), 0)
             case Reduce(source, combiner, folded):
                 order = [axis for axis in self.layout.order(source) if axis in folded]
@@ -138,7 +139,7 @@ class Lowering:
         """A coordinate that is always in range, and whether the index really was."""
         wanted = self.read(index, at, valid).cast(int64)
         found = (wanted >= 0) & (wanted < IndexValue.make(size, int64))
-        return Lookup(wanted, high(size) - 1), found
+        return clamped(wanted, size), found
 
     def contract(self, node: Contract, at: Shape) -> Expr:
         summed = [label for label in node.summed if node.sizes[label] != 1]

@@ -34,7 +34,7 @@ class Prepacking:
         if not self._constant or op.nest.anchor is not Anchor.CONTRACT:
             return []
         weights = [buffer for buffer in op.reads if buffer in self._constant]
-        return weights if PACKED_BYTES * sum(b.size for b in weights) <= self._room else []
+        return weights if PACKED_BYTES * sum(b.max_size for b in weights) <= self._room else []
 
     def takes(self, op: FusedOp, kernel: Kernel, buffers: Sequence[Buffer]) -> bool:
         """Given what each of the kernel's arguments is part of."""
@@ -44,7 +44,7 @@ class Prepacking:
         reads = {buffer for argument, buffer in pairs if argument not in kernel.writes}
         writes = {buffer for argument, buffer in pairs if argument in kernel.writes}
         is_packing = op.nest.anchor is Anchor.CONTRACT and writes.isdisjoint(op.writes)
-        nbytes = sum(buffer.nbytes for buffer in writes)
+        nbytes = sum(buffer.max_nbytes for buffer in writes)
         if not (is_packing or op.nest.anchor is Anchor.MAP) or nbytes > self._room:
             return False
         if not reads or not reads <= self._constant or any(b in self._excluded for b in writes):

@@ -35,7 +35,7 @@ from weftgrad.ir.graph.primitives import (
 from weftgrad.ir.graph.printer import call_of, names_of
 from weftgrad.ir.graph.results import MultiResult, Result
 from weftgrad.ir.graph.views import View
-from weftgrad.ir.index import prod
+from weftgrad.ir.index import hint, prod
 from weftgrad.ir.plan import Plan
 
 
@@ -139,6 +139,6 @@ def _check_plan(plan: Plan | None) -> None:
         for number, step in enumerate(steps):
             for region, offset, nbytes, written in step.accesses:
                 end = sizes.get(region, offset + nbytes)
-                _require(0 <= offset <= end - nbytes, f"step {number} leaves region {region}")
+                _require(0 <= offset <= hint(end - nbytes), f"step {number} leaves region {region}")
                 is_ours = region in sizes or region in memory.results
                 _require(is_ours or not written, f"step {number} writes to input {region}")

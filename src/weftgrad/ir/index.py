@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from typing import Any, overload
 
 from weftgrad.errors import ShapeError
@@ -88,6 +89,15 @@ class Index(Node):
         """As a Python expression, with `part` writing each operand."""
         raise NotImplementedError
 
+    def compute(self, part: Callable[[Size], int]) -> int:
+        """Its value, with `part` giving that of each operand."""
+        raise ShapeError(f"{self} has no value: bind its variables with Variable.bind")
+
+    @cached_property
+    def typical(self) -> int:
+        """See `hint`."""
+        return self.compute(hint) if isinstance(self, _ARITHMETIC) else self.high
+
 
 Size = int | Index
 Shape = tuple[Size, ...]
@@ -101,9 +111,12 @@ class Var(Index, Symbol):
     name: str
     low: int
     high: int
+    hint: int | None = None  # The value to optimise for. By default, the highest.
 
     def infer(self) -> None:
         self.bounded(self.low, self.high)
+        rank = zlib.crc32(repr(self.fields[:3]).encode())  # The hint does not reorder any sum.
+        self.derive(typical=self.high if self.hint is None else self.hint, rank=rank)
 
     def show(self, part: Any) -> str:
         return self.name
@@ -118,7 +131,10 @@ class Bound(Index, Symbol):
 
     def infer(self) -> None:
         self.bounded(self.var.low, self.var.high)
-        self.derive(name=self.var.name, free=frozenset())
+        self.derive(name=self.var.name, free=frozenset(), typical=self.value)
+
+    def compute(self, part: Callable[[Size], int]) -> int:
+        return self.value
 
     def show(self, part: Any) -> str:
         return f"{self.var.name}={self.value}"
@@ -133,6 +149,7 @@ class Axis(Index, Symbol):
 
     def infer(self) -> None:
         self.bounded(0, max(high(self.extent) - 1, 0))
+        self.derive(typical=max(hint(self.extent) - 1, 0))
 
     def show(self, part: Any) -> str:
         return self.name
@@ -182,6 +199,9 @@ class Sum(Index):
     def make(cls, terms: tuple[tuple[Size, int], ...], constant: int) -> Size:
         return weighted_sum(terms, constant)
 
+    def compute(self, part: Callable[[Size], int]) -> int:
+        return sum([c * part(t) for t, c in self.terms], self.constant)
+
     def show(self, part: Any) -> str:
         def term(t: Index, c: int) -> str:
             return part(t) if c == 1 else f"{c}*{_bracket(t, part)}"
@@ -205,6 +225,9 @@ class Product(Index):
     @classmethod
     def make(cls, factors: tuple[Size, ...]) -> Size:
         return prod(factors)
+
+    def compute(self, part: Callable[[Size], int]) -> int:
+        return math.prod(map(part, self.factors))
 
     def show(self, part: Any) -> str:
         return "*".join(_bracket(factor, part) for factor in self.factors)
@@ -230,6 +253,9 @@ class FloorDiv(Index):
             return x // max(by, 1)
         return x if by == 1 or by == 0 else _simplified(cls(x, by))
 
+    def compute(self, part: Callable[[Size], int]) -> int:
+        return part(self.x) // max(part(self.by), 1)
+
     def show(self, part: Any) -> str:
         return f"{_bracket(self.x, part)}//{_bracket(self.by, part)}"
 
@@ -253,6 +279,9 @@ class Mod(Index):
             return x % max(by, 1)
         return 0 if by == 1 or by == 0 else _simplified(cls(x, by))
 
+    def compute(self, part: Callable[[Size], int]) -> int:
+        return part(self.x) % max(part(self.by), 1)
+
     def show(self, part: Any) -> str:
         return f"{_bracket(self.x, part)}%{_bracket(self.by, part)}"
 
@@ -269,8 +298,14 @@ class Min(Index):
     def make(cls, a: Size, b: Size) -> Size:
         return minimum(a, b)
 
+    def compute(self, part: Callable[[Size], int]) -> int:
+        return min(part(self.a), part(self.b))
+
     def show(self, part: Any) -> str:
         return f"min({part(self.a)}, {part(self.b)})"
+
+
+_ARITHMETIC = Sum, Product, FloorDiv, Mod, Min
 
 
 def _bracket(x: Size, part: Any) -> str:
@@ -300,6 +335,11 @@ def high(x: Size) -> int:
     return x if isinstance(x, int) else x.high
 
 
+def hint(x: Size) -> int:
+    """Its value in a typical run. It may decide how fast code is, but never what is safe."""
+    return x if isinstance(x, int) else x.typical
+
+
 def counter(name: str, start: Size, stop: Size) -> Var:
     """The variable of a loop over [start, stop)."""
     return Var(name, low(start), max(high(stop) - 1, low(start)))
@@ -327,7 +367,7 @@ def stride_of(x: Size, var: Index) -> Size | None:
     stride: Size = 0
     for term, coefficient in terms_of(x)[0]:
         if var in term.symbols:
-            others = list(_factors(term))
+            others = list(factors_of(term))
             if var not in others:
                 return None
             others.remove(var)
@@ -338,10 +378,21 @@ def stride_of(x: Size, var: Index) -> Size | None:
 
 
 def evaluate(x: Size, values: Mapping[Any, int]) -> int:
-    result = x if isinstance(x, int) else substitute(x, values)
-    if not isinstance(result, int):
-        raise ShapeError(f"{result} has no value: bind its variables with Variable.bind")
-    return result
+    return x if isinstance(x, int) else evaluator(values)(x)
+
+
+def evaluator(values: Mapping[Any, int]) -> Callable[[Size], int]:
+    """Evaluates many sizes, and what they share only once. A Bound has its own value by default."""
+    return _Evaluated(values).of
+
+
+class _Evaluated(dict[Any, int]):
+    def of(self, x: Size) -> int:
+        return x if isinstance(x, int) else self[x]
+
+    def __missing__(self, x: Index) -> int:
+        self[x] = value = x.compute(self.of)
+        return value
 
 
 # ---- Arithmetic ----
@@ -376,7 +427,7 @@ def multiply(a: Size, b: Size) -> Size:
     for s, c in left:
         pairs.append((s, c * right_constant))
         for t, d in right:
-            factors = sorted(_factors(s) + _factors(t), key=lambda factor: factor.rank)
+            factors = sorted(factors_of(s) + factors_of(t), key=lambda factor: factor.rank)
             pairs.append((Product(tuple(factors)), c * d))
     return weighted_sum(pairs)
 
@@ -416,7 +467,13 @@ def divide_exactly(x: Size, by: Size) -> Size | None:
     return whole if rest == 0 else None
 
 
-def _factors(term: Index) -> tuple[Index, ...]:
+def clamped(value: Any, size: Size) -> Size:
+    """An integer read from data, as a coordinate on an axis of this size."""
+    place = Lookup(value, high(size) - 1)
+    return place if isinstance(size, int) else minimum(place, maximum(size - 1, 0))
+
+
+def factors_of(term: Index) -> tuple[Index, ...]:
     return term.factors if isinstance(term, Product) else (term,)
 
 
@@ -430,8 +487,8 @@ def _split_multiples(x: Size, by: Size) -> tuple[Size, Size]:
     lead, weight = terms_of(by)[0][0]
     whole = 0
     for term, coefficient in terms:
-        left = list(_factors(term))
-        for factor in _factors(lead):
+        left = list(factors_of(term))
+        for factor in factors_of(lead):
             if factor not in left:
                 break
             left.remove(factor)
@@ -444,11 +501,11 @@ def _split_multiples(x: Size, by: Size) -> tuple[Size, Size]:
 def _is_below(x: Size, limit: Size) -> bool:
     """Whether 0 <= x < limit, knowing that an axis stays below its extent."""
     terms = terms_of(x)[0]
-    if low(x) < 0 or not all(c > 0 and all(f.low >= 0 for f in _factors(t)) for t, c in terms):
+    if low(x) < 0 or not all(c > 0 and all(f.low >= 0 for f in factors_of(t)) for t, c in terms):
         return False
     largest: Size = terms_of(x)[1]
     for term, c in terms:
-        largest += c * prod(f.extent - 1 if isinstance(f, Axis) else f for f in _factors(term))
+        largest += c * prod(f.extent - 1 if isinstance(f, Axis) else f for f in factors_of(term))
     return low(limit - largest) > 0
 
 
@@ -530,10 +587,10 @@ def rejoin_digits(node: Sum) -> Size | None:
     """
     present = dict(node.terms)
     for term, weight in node.terms:
-        digit = next((f for f in _factors(term) if isinstance(f, Mod)), None)
+        digit = next((f for f in factors_of(term) if isinstance(f, Mod)), None)
         if digit is None or len(present) == 1:
             continue
-        others = list(_factors(term))
+        others = list(factors_of(term))
         others.remove(digit)
         scale, x, n = weight * prod(others), digit.x, digit.by
         options = [(x // n, x)]

@@ -1,7 +1,8 @@
 """A Plan: the compiler's result, and all that the runtime needs to know.
 
 It names memory by region, and each region is on one device. The regions are the inputs, then the
-outputs that need memory of their own, then an arena for each device, which holds its temporaries.
+outputs that need memory of their own, then the arenas, which hold the temporaries. A device has one
+arena for those of fixed size, and more for those whose size is symbolic.
 A tensor on several devices has a region on each.
 """
 
@@ -10,9 +11,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from weftgrad.ir.index import Var
+from weftgrad.ir.index import Size, Var, high, low
 from weftgrad.ir.kernel.statements import Kernel
 
+ALIGNMENT = 64  # Of each temporary. A cache line, so that two cores never write to the same one.
 SHARD = -1  # Among a step's variables, it stands for the step's `shard`.
 
 
@@ -28,11 +30,16 @@ class Access(NamedTuple):
 
     region: int
     offset: int
-    nbytes: int
+    nbytes: Size
     written: bool
 
+    @property
+    def max_nbytes(self) -> int:
+        """Exact for a copy or a collective, whose sizes are never symbolic."""
+        return high(self.nbytes)
+
     def part(self, offset: int, nbytes: int) -> Access:
-        assert 0 <= offset <= offset + nbytes <= self.nbytes
+        assert 0 <= offset <= offset + nbytes <= low(self.nbytes)
         return Access(self.region, self.offset + offset, nbytes, self.written)
 
 
@@ -70,8 +77,8 @@ class Memory:
     """A plan's regions."""
 
     devices: tuple[str, ...]  # Of each region.
-    fresh: tuple[int, ...] = ()  # Bytes of each region that the runtime allocates for a result.
-    arenas: tuple[int, ...] = ()  # Bytes of each.
+    fresh: tuple[Size, ...] = ()  # Bytes of each region that the runtime allocates for a result.
+    arenas: tuple[Size, ...] = ()  # Bytes of each.
     results: tuple[int, ...] = ()  # Each output's regions: fresh ones, or inputs it overwrites.
 
     @property

@@ -268,7 +268,7 @@ def _with_full_barriers(kernel: Kernel) -> Kernel:
 
 
 def _check_memory(kernel: Kernel, target: Target) -> None:
-    private = sum(buffer.nbytes for buffer in kernel.buffers if buffer.space is Space.REGISTER)
+    private = sum(buffer.max_nbytes for buffer in kernel.buffers if buffer.space is Space.REGISTER)
     shared = target.threads.shared_bytes if target.threads else MOST_CPU_SHARED_BYTES
     for what, wanted, most in (
         ("bytes of shared memory", shared_layout(kernel)[1], shared),

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from weftgrad.ir.index import high
 from weftgrad.ir.plan import Access
 from weftgrad.runtime.commands import Queue
 
@@ -28,7 +29,7 @@ class _Region:
 
     def intervals(self, access: Access) -> slice:
         first = self._cut(access.offset)
-        return slice(first, self._cut(access.offset + access.nbytes))
+        return slice(first, self._cut(access.offset + high(access.nbytes)))
 
     def _cut(self, at: int) -> int:
         """The number of the interval that starts here. Both sides of a new cut keep the history."""
@@ -49,7 +50,7 @@ class Tracker:
 
     def add(self, queue: Queue, number: int, accesses: Sequence[Access]) -> Latest:
         """Records a step, whose number is the highest so far, and gives what it waits for."""
-        accesses = [access for access in accesses if access.nbytes]
+        accesses = [access for access in accesses if access.nbytes != 0]
         needs: Latest = {}
         # All is looked up before anything changes, so a step whose arguments alias skips itself.
         for access in accesses:

@@ -11,16 +11,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from weftgrad.errors import ShapeError
 from weftgrad.ir import watching
-from weftgrad.ir.index import Index, Var, evaluate, high, symbols_of
+from weftgrad.ir.index import Size, Var, high, hint, symbols_of
 from weftgrad.ir.kernel.cost import Cost
+from weftgrad.ir.node import substitute
 from weftgrad.ir.plan import Copy, Execute, Memory, Placement, Step
 from weftgrad.runtime import cache, profile
 from weftgrad.runtime.backend import Immediate, Link
-from weftgrad.runtime.buffer import Allocator, DeviceBuffer, Mapped
+from weftgrad.runtime.buffer import DeviceBuffer, Mapped
 from weftgrad.runtime.commands import Batch
 from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.runtime.device import Device
+from weftgrad.runtime.footprint import Footprint, footprint_of
 from weftgrad.runtime.host_steps import HostStep
 from weftgrad.runtime.linking import Table
 from weftgrad.runtime.program import Program
@@ -29,6 +32,8 @@ from weftgrad.support import settings
 
 # What one core does in about a tenth of a second. Ctrl-C takes effect between batches.
 BATCH_OPS, BATCH_BYTES = 1e10, 1e9
+GROWTH = 16  # Symbolic work is reckoned at so many times its hint.
+MOST_FOOTPRINTS = 256
 
 _timing = settings.reader(settings.PROFILE, settings.DEBUG)
 
@@ -39,15 +44,6 @@ class Segment:
 
     link: Link
     timed: Sequence[tuple[str, Step]]  # The steps that it has timestamps for, with their queues.
-
-
-@dataclass(frozen=True, slots=True)
-class Parameter:
-    """What an input must be for the kernels to stay within it."""
-
-    number: int
-    allocator: Allocator  # That of its device.
-    nbytes: int  # At least.
 
 
 class Packer(NamedTuple):
@@ -79,22 +75,15 @@ class Executable:
             x.queues and x.queues.holds_the_host and isinstance(x.allocator.raw, Mapped)
             for x in self._backends.values()
         )
-        self._table = Table(programs, memory.devices, len(variables))
-        self.parameters = self._parameters()
+        touched = {access.nbytes: None for step in steps for access in step.accesses}
+        self._table = Table(programs, memory.devices, len(variables), touched)
+        self._needed = self._input_ends()
+        self._is_immediate = any(isinstance(x, Immediate) for x in self._backends.values())
 
-        # Fresh regions and arenas, each with its allocator and its bytes.
-        allocators = [Device[name].allocator for name in memory.devices[memory.inputs :]]
-        own = list(zip(allocators, memory.fresh + memory.arenas, strict=True))
-        self._fresh, self.arenas = own[: len(memory.fresh)], own[len(memory.fresh) :]
-        self._recycled = [  # The emulator is told that these regions start out undefined.
-            (region, backend, nbytes)
-            for region, (allocator, nbytes) in enumerate(own, memory.inputs)
-            if nbytes and isinstance(backend := Device[allocator.device], Immediate)
-        ]
         costs = Counter(map(self._cost_of, steps))
         self.cost = sum((cost * count for cost, count in costs.items()), Cost())
-        # For each set of sizes: the table's last entries, and the run's operations and bytes.
-        self._by_sizes: cache.Recent[tuple[int, ...], tuple[Any, ...]] = cache.Recent(4096)
+        self._footprints: cache.Recent[tuple[int, ...], Footprint] = cache.Recent(MOST_FOOTPRINTS)
+        self.fixed = None if variables else self.footprint(())  # Saves a lookup in each run.
         self._segments: dict[tuple[Any, ...], list[Segment]] = {}  # By the timing settings.
         self.segments: list[Segment] = []  # For the run that has been reserved.
         self._shown: set[str] = set()
@@ -104,19 +93,31 @@ class Executable:
             return self.programs[step.kernel].cost
         return Cost(0, moved := 2 * step.accesses[0].nbytes, moved)
 
-    def _parameters(self) -> list[Parameter]:
-        """The inputs that a caller passes, which are all but the prepacked ones."""
-        needed = [0] * len(self.memory.devices)
+    def _input_ends(self) -> list[set[Size]]:
+        """For each input but the prepacked ones: the offsets up to which the steps access it."""
+        ends: list[set[Size]] = [set() for _ in self.memory.devices]
         for step in self.steps:
             for region, offset, nbytes, _ in step.accesses:
-                needed[region] = max(needed[region], offset + nbytes)
+                ends[region].add(offset + nbytes if offset else nbytes)
         for _, weights, packing in self.packers:
-            for region, weight in zip(weights, packing.parameters, strict=True):
-                needed[region] = max(needed[region], weight.nbytes)
-        count = self.memory.inputs - sum(len(p.executable.memory.results) for p in self.packers)
-        return [
-            Parameter(i, Device[self.memory.devices[i]].allocator, needed[i]) for i in range(count)
-        ]
+            for region, theirs in zip(weights, packing._needed, strict=True):
+                ends[region] |= theirs
+        packed = sum(len(p.executable.memory.results) for p in self.packers)
+        return ends[: self.memory.inputs - packed]
+
+    def footprint(self, sizes: tuple[int, ...]) -> Footprint:
+        """Refuses sizes that the kernels were not compiled for."""
+        if known := self._footprints.get(sizes):
+            return known
+        variables = self.variables
+        if len(sizes) != len(variables):
+            raise ShapeError(f"this function takes {len(variables)} sizes, not {len(sizes)}")
+        for i, var in enumerate(variables):
+            if not var.low <= sizes[i] <= var.high:
+                raise ShapeError(f"size {i} must be from {var.low} to {var.high}, not {sizes[i]}")
+        entries, cost = (*variables, *self._table.sizes), self._of_one_shard(self.cost)
+        new = footprint_of(self.memory, variables, sizes, self._needed, entries, cost)
+        return self._footprints.put(sizes, new)
 
     # ---- Linking ----
 
@@ -136,7 +137,8 @@ class Executable:
         if not (backend.queues and backend.queues.holds_the_host):
             return 0
         cost = self._cost_of(step)
-        return high(cost.ops) / BATCH_OPS + high(cost.touched) / BATCH_BYTES
+        ops, touched = (min(high(x), GROWTH * hint(x)) for x in (cost.ops, cost.touched))
+        return ops / BATCH_OPS + touched / BATCH_BYTES
 
     def _link(self, work: Batch | Step, timed: bool) -> Segment:
         if not isinstance(work, Batch):
@@ -148,53 +150,58 @@ class Executable:
 
     # ---- Running: these are called in this order ----
 
-    def allocate(self) -> list[DeviceBuffer]:
+    def allocate(self, footprint: Footprint | None = None) -> list[DeviceBuffer]:
         """The regions for results. It comes before the run, so that failing changes nothing."""
-        self.reserve()
+        self.reserve(footprint := footprint or self.footprint(()))
         buffers = []
-        for allocator, nbytes in self._fresh:
+        for allocator, nbytes in footprint.fresh:
             buffers.append(allocator.allocate(nbytes))
         return buffers
 
-    def reserve(self) -> None:
+    def reserve(self, footprint: Footprint) -> None:
         """Links if need be, and makes room for temporaries."""
         self.segments = self._segments.get(_timing()) or self._link_all()
         for segment in self.segments:
             segment.link.reserve()
-        for allocator, nbytes in self.arenas:
+        for allocator, nbytes in footprint.arenas:
             allocator.arena.reserve(nbytes)
 
-    def begin(self, regions: Sequence[DeviceBuffer], values: tuple[int, ...]) -> list[int]:
+    def begin(self, regions: Sequence[DeviceBuffer], footprint: Footprint) -> list[int]:
         """Counts a run, and gives the entries of its relocation table: see `linking.py`."""
-        numbers, ops, touched = self._by_sizes.get(values) or self._evaluate(values)
         counters, entries = GlobalCounters, [0]
         for buffer in regions:
             entries.append(buffer.address)
-        for allocator, nbytes in self.arenas:
-            entries.append(allocator.arena.address)
+        for allocator, offset, _ in footprint.temporaries:
+            entries.append(allocator.arena.address + offset)
+        for allocator, nbytes in footprint.arenas:
             used = counters.mem_used_per_device[device := allocator.device] + nbytes
             if used > counters.mem_peak_per_device[device]:
                 counters.mem_peak_per_device[device] = used
-        for region, backend, nbytes in self._recycled:
-            backend.recycle(entries[1 + region], nbytes)
+        if self._is_immediate:
+            self._recycle(entries[1 + self.memory.inputs :], footprint)
+
         counters.kernel_count += len(self.steps)
-        counters.global_ops += ops
-        counters.global_mem += touched
-        entries += numbers
+        counters.global_ops += footprint.ops
+        counters.global_mem += footprint.touched
+        entries += footprint.entries
         return entries
 
-    def _evaluate(self, values: tuple[int, ...]) -> tuple[Any, ...]:
-        bound = dict(zip(self.variables, values, strict=True))
-        tasks = [evaluate(p.tasks, bound) for p in self.programs if isinstance(p.tasks, Index)]
-        cost = self._at(self.cost, values)
-        return self._by_sizes.put(values, ((*values, *tasks), cost.ops, cost.touched))
+    def _recycle(self, addresses: Sequence[int], footprint: Footprint) -> None:
+        """Tells the emulator that the plan's own regions start out undefined."""
+        own = [*footprint.fresh, *((a, nbytes) for a, _, nbytes in footprint.temporaries)]
+        for address, (allocator, nbytes) in zip(addresses, own, strict=True):
+            if nbytes and isinstance(backend := Device[allocator.device], Immediate):
+                backend.recycle(address, nbytes)
 
-    def _at(self, cost: Cost, values: Iterable[int]) -> Cost:
-        shards = {var: 0 for size in vars(cost).values() for var in symbols_of(size)}
-        return cost.at(shards | dict(zip(self.variables, values, strict=True)))
+    def _of_one_shard(self, cost: Cost) -> Cost:
+        """A kernel may also take its shard's number, which is none of the plan's variables."""
+        sizes = tuple(vars(cost).values())
+        others = {var for size in sizes for var in symbols_of(size)} - {*self.variables}
+        return Cost(*substitute(sizes, dict.fromkeys(others, 0))) if others else cost
 
     def cost_of(self, step: Step, values: Iterable[int]) -> Cost:
-        return self._at(self._cost_of(step), values)
+        bound = dict(zip(self.variables, values, strict=True))
+        return self._of_one_shard(self._cost_of(step)).at(bound)
 
     def submit(self, segment: Segment, entries: list[int], values: tuple[int, ...]) -> None:
         start = time.perf_counter()

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from weftgrad.errors import DeviceError, ShapeError
-from weftgrad.runtime.buffer import DeviceBuffer, Stored
+from weftgrad.runtime.buffer import Allocator, DeviceBuffer, Stored
 from weftgrad.runtime.checks import Check, raise_failed_check, unread
 from weftgrad.runtime.device import LOCK
-from weftgrad.runtime.executable import Executable, Parameter
+from weftgrad.runtime.executable import Executable
 from weftgrad.runtime.interrupts import deferred_if_needed
 from weftgrad.runtime.prepacked import PrepackedWeights
 from weftgrad.runtime.run import Run
@@ -70,33 +70,26 @@ class CompiledFunction:
             else:
                 regions += buffer.parts
         regions += self._scalars
-        if len(regions) != len(executable.parameters):
-            wanted, own = len(executable.parameters), len(self._scalars)
+        footprint = (
+            executable.footprint(sizes) if sizes or not (fixed := executable.fixed) else fixed
+        )
+        if len(regions) != len(footprint.inputs):
+            wanted, own = len(footprint.inputs), len(self._scalars)
             raise ShapeError(
                 f"this function takes {wanted - own} buffers, not {len(regions) - own}"
             )
-        for parameter in executable.parameters:
-            region = regions[parameter.number]
-            if region.allocator is not parameter.allocator or region.nbytes < parameter.nbytes:
-                raise _mismatch(parameter, region)
-        if sizes or executable.variables:
-            self._check_sizes(sizes)
+        for number, allocator, nbytes in footprint.inputs:
+            region = regions[number]
+            if region.allocator is not allocator or region.nbytes < nbytes:
+                raise _mismatch(number, allocator, nbytes, region)
         if self._prepacked:
             regions += self._prepacked.made_from(regions)
-        regions += executable.allocate()
-        return Run(executable, regions, sizes, self._checks)
-
-    def _check_sizes(self, sizes: tuple[int, ...]) -> None:
-        variables = self.executable.variables
-        if len(sizes) != len(variables):
-            raise ShapeError(f"this function takes {len(variables)} sizes, not {len(sizes)}")
-        for i, var in enumerate(variables):
-            if not var.low <= sizes[i] <= var.high:
-                raise ShapeError(f"size {i} must be from {var.low} to {var.high}, not {sizes[i]}")
+        regions += executable.allocate(footprint)
+        return Run(executable, regions, footprint, self._checks)
 
 
-def _mismatch(parameter: Parameter, buffer: DeviceBuffer) -> Exception:
-    name, wanted, given = f"buffer {parameter.number}", parameter.allocator, buffer.allocator
+def _mismatch(number: int, wanted: Allocator, nbytes: int, buffer: DeviceBuffer) -> Exception:
+    name, given = f"buffer {number}", buffer.allocator
     if given is not wanted:
         return DeviceError(f"{name} must be on {wanted.device}, not on {given.device}")
-    return ShapeError(f"{name} must have {parameter.nbytes:,} bytes, not {buffer.nbytes:,}")
+    return ShapeError(f"{name} must have {nbytes:,} bytes, not {buffer.nbytes:,}")

@@ -7,9 +7,9 @@ buffer.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from weftgrad.ir.index import Index
+from weftgrad.ir.index import Index, Size
 from weftgrad.ir.plan import SHARD, Access, Execute
 from weftgrad.runtime.commands import TIMELINE, Counter
 from weftgrad.runtime.program import Program
@@ -20,17 +20,25 @@ BATCH_SHIFT = 32
 
 
 class Table:
-    """The relocation table's layout: 0, the regions' addresses, variables, symbolic task counts."""
+    """The relocation table's layout: 0, the regions' addresses, variables, and symbolic sizes."""
 
-    def __init__(self, programs: Sequence[Program], devices: Sequence[str], variables: int) -> None:
-        self.programs, self.devices = programs, devices  # The device of each region.
+    def __init__(
+        self,
+        programs: Sequence[Program],
+        devices: Sequence[str],
+        variables: int,
+        sizes: Iterable[Size] = (),
+    ) -> None:
+        """`devices` has each region's. `sizes` are those to have words for, besides task counts."""
+        self.programs, self.devices = programs, devices
         self._first_variable = 1 + len(devices)
-        self.size = self._first_variable + variables
-        self._tasks: list[Word] = []
-        for program in programs:
-            tasks = program.tasks
-            self._tasks.append((self.size, 0) if isinstance(tasks, Index) else (0, tasks))
-            self.size += isinstance(tasks, Index)
+        wanted = dict.fromkeys([*(program.tasks for program in programs), *sizes])
+        symbolic = [size for size in wanted if isinstance(size, Index)]
+        self.sizes = {x: i for i, x in enumerate(symbolic, self._first_variable + variables)}
+        self.size = self._first_variable + variables + len(symbolic)
+
+    def word(self, size: Size) -> Word:
+        return (0, size) if isinstance(size, int) else (self.sizes[size], 0)
 
     def address(self, access: Access) -> Word:
         return 1 + access.region, access.offset
@@ -39,7 +47,11 @@ class Table:
         """A kernel launch: its number of tasks, then its arguments."""
         first = self._first_variable
         numbers = [(0, step.shard) if i == SHARD else (first + i, 0) for i in step.variables]
-        return [self._tasks[step.kernel], *map(self.address, step.accesses), *numbers]
+        return [
+            self.word(self.programs[step.kernel].tasks),
+            *map(self.address, step.accesses),
+            *numbers,
+        ]
 
     def value(self, counter: Counter, value: int, devices: Sequence[str]) -> Word:
         """For a back end that adds two entries for each device: its timeline, and that shifted."""

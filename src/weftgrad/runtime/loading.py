@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple
+from functools import lru_cache
 from typing import Any
 
 from weftgrad.codegen.passes import Options
 from weftgrad.ir import watching
-from weftgrad.ir.index import Var
+from weftgrad.ir.index import Index, Size, Var
+from weftgrad.ir.kernel.parser import parse_size
 from weftgrad.ir.plan import Access, Collective, Copy, Execute, Memory, Placement, Plan, Step
 from weftgrad.ir.target import Target
 from weftgrad.runtime import cache
@@ -38,7 +40,11 @@ def load_or_build(
     compiled, layouts = _compile(plan, options), [(p.layout, p.weights) for p in plan.prepacks]
     stored = {
         "parts": [
-            ([p.key for p in programs], [(type(s).__name__, *s) for s in steps], astuple(memory))
+            (
+                [p.key for p in programs],
+                [(type(s).__name__, *_written(s)) for s in steps],
+                _written(astuple(memory)),
+            )
             for programs, steps, memory in compiled
         ],
         "layouts": layouts,
@@ -48,6 +54,13 @@ def load_or_build(
     cache.save(key, stored)
     watcher.linked(executable := _link(compiled, layouts, plan.variables, plan.placements))
     return executable
+
+
+def _written(item: Any) -> Any:
+    """For JSON, with a symbolic size as its text."""
+    if isinstance(item, tuple):
+        return [*map(_written, item)]
+    return str(item) if isinstance(item, Index) else item
 
 
 def _link(
@@ -63,18 +76,28 @@ def _link(
 
 
 def _restore(stored: dict[str, Any]) -> Executable | None:
+    variables = [Var(*fields) for fields in stored["variables"]]
+
+    @lru_cache(None)
+    def size(text: int | str) -> Size:
+        return text if isinstance(text, int) else parse_size(text, variables)
+
     parts: list[Compiled] = []
-    for keys, steps, memory in stored["parts"]:
+    for keys, steps, (devices, fresh, arenas, results) in stored["parts"]:
         programs = [program for key in keys if (program := find_program(key))]
         if len(programs) < len(keys):
             return None
         steps = [
-            _KINDS[kind](device, tuple([Access(*access) for access in accesses]), *rest)
+            _KINDS[kind](
+                device, tuple([Access(r, at, size(n), w) for r, at, n, w in accesses]), *rest
+            )
             for kind, device, accesses, *rest in steps
         ]
-        parts.append((programs, steps, Memory(*map(tuple, memory))))
+        sizes = (tuple(map(size, texts)) for texts in (fresh, arenas))
+        parts.append(
+            (programs, steps, Memory(tuple(devices), next(sizes), next(sizes), tuple(results)))
+        )
     placements = [Placement(tuple(devices), axis) for devices, axis in stored["placements"]]
-    variables = [Var(*fields) for fields in stored["variables"]]
     return _link(parts, stored["layouts"], variables, placements)
 
 

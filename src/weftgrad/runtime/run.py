@@ -17,12 +17,13 @@ from weftgrad.runtime.buffer import DeviceBuffer, Sharded, Stored, donate_or_cop
 from weftgrad.runtime.checks import Check, all_passed, unread
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.executable import Executable, Segment
+from weftgrad.runtime.footprint import Footprint
 from weftgrad.runtime.interrupts import Uninterrupted, is_signal_waiting
 
 
 def run(executable: Executable, regions: list[DeviceBuffer], sizes: tuple[int, ...] = ()) -> None:
     """Runs to the end and checks nothing: for the runtime's own work, such as a BEAM trial."""
-    Run(executable, regions, sizes, ()).advance(may_stop=False)
+    Run(executable, regions, executable.footprint(sizes), ()).advance(may_stop=False)
 
 
 class Run:
@@ -36,11 +37,11 @@ class Run:
         self,
         executable: Executable,
         regions: list[DeviceBuffer],
-        sizes: tuple[int, ...],
+        footprint: Footprint,
         checks: Sequence[Check],
     ) -> None:
         self._executable, self._regions = executable, regions
-        self._sizes, self._checks = sizes, checks
+        self._footprint, self._sizes, self._checks = footprint, footprint.sizes, checks
         self._left: list[Segment] | None = None  # In reverse order. None until the run has begun.
         self._failure: str | None = None
         self._is_done = False
@@ -51,7 +52,7 @@ class Run:
         if left is None:
             for region in executable.overwritten:
                 donate_or_copy(self._regions, region)
-            self._entries = executable.begin(self._regions, self._sizes)
+            self._entries = executable.begin(self._regions, self._footprint)
             self._left = left = executable.segments[::-1]
         try:
             while left:
@@ -105,7 +106,7 @@ class Run:
         if self._failure:
             self._regions = []
         elif self._left:
-            self._temporaries = [a.arena.give_up() for a, _ in self._executable.arenas]
+            self._temporaries = [a.arena.give_up() for a, _ in self._footprint.arenas]
         return pending
 
     def _resume(self) -> None:
@@ -122,7 +123,7 @@ class Run:
 
     def _prepare_to_resume(self) -> None:
         if self._left is None:
-            self._executable.reserve()
+            self._executable.reserve(self._footprint)
             return
         for segment in self._left:
             segment.link.reserve()
@@ -138,4 +139,4 @@ class Run:
                     buffer.become(self._regions[i])
             self._regions = []  # A later run may want them donated.
         elif not had_begun:
-            self._temporaries = [a.arena.give_up() for a, _ in self._executable.arenas]
+            self._temporaries = [a.arena.give_up() for a, _ in self._footprint.arenas]

@@ -17,6 +17,7 @@ from weftgrad.codegen.nest import Nest
 from weftgrad.codegen.passes import Options
 from weftgrad.codegen.templates import alternatives
 from weftgrad.ir.dtype import DType
+from weftgrad.ir.index import hint
 from weftgrad.ir.kernel.statements import Buffer, Kernel
 from weftgrad.ir.node import digest
 from weftgrad.ir.plan import Access, Execute, Memory
@@ -73,7 +74,7 @@ def _time_candidates(
         for buffer in outputs:  # So that none can pass by leaving an earlier one's results there.
             allocator.raw.upload(source=own[buffer].view(np.uint8).data, to=inputs[buffer].address)
         for buffer in (b for kernel in kernels for b in kernel.arguments if b not in inputs):
-            buffers[buffer] = allocator.allocate(buffer.nbytes)
+            buffers[buffer] = allocator.allocate(hint(buffer.nbytes))
         _Trial(kernels, buffers, device, options).seconds(0)
         results = [_values(buffers[buffer], buffer.dtype) for buffer in outputs]
         expected = expected or results
@@ -90,7 +91,7 @@ def _time_candidates(
 
 def _sample(buffer: Buffer, rng: np.random.Generator) -> np.ndarray[Any, Any]:
     """Small whole numbers, whose sums are exact in any order. Other floats get ordinary bits."""
-    dtype, numbers = buffer.dtype, rng.integers(0, 3, buffer.size, np.uint8)
+    dtype, numbers = buffer.dtype, rng.integers(0, 3, hint(buffer.size), np.uint8)
     if dtype.fmt:
         return numbers.astype(dtype.name)
     return np.asarray((numbers.astype(f"u{dtype.itemsize}") + dtype.bias) << dtype.mantissa)
@@ -135,9 +136,10 @@ class _Trial:
         self._backend = Device[device]
 
     def seconds(self, at_least: float) -> float:
-        """The time of one run, with every size at its largest."""
-        self._executable.allocate()
-        start, values = time.perf_counter(), tuple(var.high for var in self._variables)
+        """The time of one run, with every size at its hint."""
+        values = tuple(map(hint, self._variables))
+        self._executable.allocate(self._executable.footprint(values))
+        start = time.perf_counter()
         runs = 0
         while not runs or time.perf_counter() - start < at_least:
             run(self._executable, self._regions, values)

@@ -24,8 +24,8 @@ class Variable(Var):
     """
 
     name: str
-    min_val: int
-    max_val: int
+    min_val: int  # type: ignore[misc]
+    max_val: int  # type: ignore[misc]
 
     if TYPE_CHECKING:  # A checker would add the fields of Var to these.
 
@@ -36,6 +36,7 @@ class Variable(Var):
         if not (isinstance(least, int) and isinstance(most, int) and least <= most):
             raise ShapeError(f"{self.name} needs integer bounds in order, not {least}, {most}")
         self.bounded(least, most)
+        self.derive(typical=most)
 
     def bind(self, value: int) -> Bound:
         """Gives it a value, within its bounds."""

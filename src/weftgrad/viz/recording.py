@@ -241,7 +241,9 @@ class Recording(watching.Watcher):
             if has_room:
                 self.events.append(Event(site, queue, start, end))
         self.events_left_out += len(part.timed) * (not has_room)
-        arenas = {allocator.device: nbytes for allocator, nbytes in executable.arenas}
+        arenas = {
+            allocator.device: nbytes for allocator, nbytes in executable.footprint(values).arenas
+        }
         for device, nbytes in arenas.items() if has_room and times else ():
             tensors = held.get(device, 0)
             self.memory[device] += (min(times), tensors + nbytes), (max(times), tensors)

@@ -101,11 +101,11 @@ def test_what_an_earlier_run_left_is_undefined(through, debug):
     steps = [Execute("EMU", (middle,), 0, (0,)), Execute("EMU", (middle, out), 1)]
     plan = Executable(programs, steps, Memory(("EMU", "EMU"), (16,), (64,), (0,)), [Var("n", 0, 4)])
     with Context(DEBUG=debug):
-        run(plan, regions := plan.allocate(), (4,))
+        run(plan, regions := plan.allocate(plan.footprint((4,))), (4,))
         regions.pop().read_into((result := np.zeros(4, np.int32)).view(np.uint8).data)
         assert result.tolist() == [-5] * 4
         with pytest.raises(EmulationError, match="negate, task 0, thread 3: an uninitialised"):
-            run(plan, plan.allocate(), (3,))
+            run(plan, plan.allocate(plan.footprint((3,))), (3,))
 
 
 def test_programs_run_from_the_disk_cache(tmp_path):

@@ -51,7 +51,7 @@ class LiftedBackend:
 
     def compile(self, kernel: Kernel) -> Callable[[], Code]:
         finish = compile_kernel(kernel, self._architecture)
-        sizes = [buffer.nbytes for buffer in kernel.arguments]
+        sizes = [buffer.max_nbytes for buffer in kernel.arguments]
         return lambda: replace(finish(), sizes=sizes)
 
     def launch(self, program: Program, tasks: int, arguments: Sequence[int]) -> None:

@@ -27,7 +27,7 @@ def open_arguments(
         names[region.data.ctypes.data, buffer.dtype.itemsize].append(buffer)
     arguments: dict[Buffer, Elements] = {}
     for buffers in names.values():
-        size, history = max(buffer.size for buffer in buffers), {}
+        size, history = max(regions[b].data.size // b.dtype.itemsize for b in buffers), {}
         if not kernel.writes.isdisjoint(buffers):
             history = {k: Accesses(size, threads_per_task) for k in ("read", "store", "atomic")}
         for buffer in buffers:

@@ -9,6 +9,7 @@ from weftgrad.backends.emulator.launch import run_kernel
 from weftgrad.backends.emulator.memory import DeviceMemory
 from weftgrad.backends.emulator.targets import ASYNC_SUFFIX, IMAGE_SUFFIX, TF32_SUFFIX, VARIANTS
 from weftgrad.errors import EmulationError
+from weftgrad.ir.index import evaluate
 from weftgrad.ir.kernel.parser import parse_kernel
 from weftgrad.ir.kernel.printer import print_kernel
 from weftgrad.ir.kernel.statements import Kernel
@@ -63,7 +64,8 @@ class EmulatorBackend:
         kernel, target = _kernel_of(program.code), VARIANTS[program.code.image.decode()]
         try:
             pairs = zip(arguments, kernel.arguments, strict=False)
-            regions = [self.memory.region(address, buffer.nbytes) for address, buffer in pairs]
+            values = dict(zip(kernel.variables, arguments[len(kernel.arguments) :], strict=False))
+            regions = [self.memory.region(at, evaluate(b.nbytes, values)) for at, b in pairs]
         except EmulationError as error:
             raise EmulationError(f"cannot launch {kernel.name}: {error}") from None
         run_kernel(kernel, target, regions, arguments[len(regions) :])

@@ -24,7 +24,7 @@ from weftgrad.backends.emulator.values import (
     unless_defined,
 )
 from weftgrad.ir.dtype import bool_
-from weftgrad.ir.kernel.statements import Buffer
+from weftgrad.ir.kernel.statements import Buffer, Space
 
 _UNWRITTEN = -2  # In place of a mark, which the read that finds it will supply.
 _NO_THREAD = np.iinfo(np.int32).max
@@ -67,12 +67,13 @@ class Elements(ABC):
     def __init__(self, buffer: Buffer, data: Array) -> None:
         self.buffer = buffer
         self.data = data.view(np.uint8 if buffer.dtype is bool_ else held_as(buffer.dtype))
+        self.size = self.data.size if buffer.space is Space.GLOBAL else buffer.max_size
 
     def locate(self, offsets: Array, on: Array, threads: Array, verb: str) -> Array:
         """Places in `data`. A lane that is off gets a harmless one."""
         if on is not EVERYONE:
             offsets = offsets * on
-        name, size = self.buffer.name, self.buffer.size
+        name, size = self.buffer.name, self.size
         if some(offsets.view(np.uint64) >= size):  # Unsigned, a negative offset is huge.
             thread, offset = first(on & ((offsets < 0) | (offsets >= size)), threads, offsets)
             raise Fault(f"out of bounds: it {verb} {name}[{offset}], of {size} elements", thread)
@@ -131,8 +132,8 @@ class Scratch(Elements):
 
     def __init__(self, buffer: Buffer, owners: tuple[int, int]) -> None:
         count = owners[0] * owners[1]
-        super().__init__(buffer, np.full(count * buffer.nbytes, POISON, np.uint8))
-        self.starts = np.arange(count).reshape(1, *owners) * buffer.size
+        super().__init__(buffer, np.full(count * buffer.max_nbytes, POISON, np.uint8))
+        self.starts = np.arange(count).reshape(1, *owners) * buffer.max_size
         self.marks = np.full(self.data.size, _UNWRITTEN, Mark)
 
     def locate(self, offsets: Array, on: Array, threads: Array, verb: str) -> Array:
@@ -161,7 +162,7 @@ class Shared(Scratch):
     def record_access(self, kind: str, places: Array, threads: Array) -> None:
         if self.copies and some(early := self.copies["thread"].take(places) >= 0):
             thread, other, place = first(early, threads, self.copies["thread"].take(places), places)
-            element = f"{self.buffer.name}[{place % self.buffer.size}]"
+            element = f"{self.buffer.name}[{place % self.buffer.max_size}]"
             what = f"a missing wait: its {kind} of {element} comes before the end of a copy by"
             raise Fault(what, thread, other=other)
         self.accessors[kind].add(places, threads)
@@ -171,7 +172,7 @@ class Shared(Scratch):
             others = accessors.other_than(places, threads)
             if some(others >= 0):
                 thread, other, place = first(others >= 0, threads, others, places)
-                element = f"{self.buffer.name}[{place % self.buffer.size}]"
+                element = f"{self.buffer.name}[{place % self.buffer.max_size}]"
                 what = f"a race on {element}: no barrier parts its {kind} from the {earlier} of"
                 raise Fault(what, thread, other=other)
 
@@ -207,4 +208,4 @@ class Shared(Scratch):
 
     def barrier(self, arrived: Array, tasks: Array) -> None:
         for accessors in self.accessors.values():
-            accessors.forget(np.repeat(arrived, self.buffer.size))
+            accessors.forget(np.repeat(arrived, self.buffer.max_size))

@@ -67,7 +67,7 @@ def _prepare(kernel: Kernel) -> tuple[Steps, int]:
     if roles_of(kernel):  # They wait for each other in their own time.
         return steps, 1
     copies = {Space.GLOBAL: 0, Space.SHARED: 1, Space.REGISTER: threads}
-    elements = sum(buffer.size * copies[buffer.space] for buffer in kernel.buffers)
+    elements = sum(buffer.max_size * copies[buffer.space] for buffer in kernel.buffers)
     elements += threads * sum(map(lanes_of, steps.nodes))
     return steps, max(1, min(BATCH_THREADS // threads, BATCH_ELEMENTS // max(elements, 1)))
 
@@ -107,9 +107,10 @@ class _Grid:
         alignment = max(self.target.alignment, buffer.dtype.itemsize)
         place = f"{region.address:#x} is not a multiple of {alignment}"
         self.require(region.address % alignment == 0, f"{buffer.name} is misaligned: {place}")
-        short = f"{buffer.name} has {region.data.size} bytes, and needs {buffer.nbytes}"
-        self.require(region.data.size >= buffer.nbytes, short)
-        return region.part(0, buffer.nbytes)
+        nbytes = evaluate(buffer.nbytes, self.variables)
+        short = f"{buffer.name} has {region.data.size} bytes, and needs {nbytes}"
+        self.require(region.data.size >= nbytes, short)
+        return region.part(0, nbytes)
 
     def run(self, steps: Steps, arguments: dict[Buffer, Elements], tasks: Array) -> None:
         buffers = dict(arguments)

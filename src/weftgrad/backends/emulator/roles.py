@@ -52,7 +52,9 @@ def take_turns(whole: Group, step: Step) -> Iterator[Group]:
     assert isinstance(roles, Roles)
     if limits is None or not limits.has_warpgroups:
         raise whole.refuse("the target has no warpgroups")
-    barriers = {b: [Phases(f"{b.name}[{i}]", n) for i in range(b.size)] for b, n in roles.barriers}
+    barriers = {
+        b: [Phases(f"{b.name}[{i}]", n) for i in range(b.max_size)] for b, n in roles.barriers
+    }
     task = _Task(barriers, Turn())
     for buffer, elements in whole.buffers.items():
         if isinstance(elements, Shared):

@@ -13,8 +13,9 @@ from functools import partial
 from weftgrad.backends.webgpu.gpu import library
 from weftgrad.backends.webgpu.memory import Memory
 from weftgrad.backends.webgpu.shaders import Shader, load
-from weftgrad.backends.webgpu.submission import Span, Submission, Supplies, needs_of
+from weftgrad.backends.webgpu.submission import Submission, Supplies, needs_of
 from weftgrad.errors import DeviceError
+from weftgrad.ir.index import hint
 from weftgrad.ir.plan import Execute
 from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.commands import Batch, Timestamp
@@ -54,10 +55,9 @@ class Commands:
                 case Execute():
                     shader = queue.shader(table.programs[command.kernel])
                     sizes = [access.nbytes for access in command.accesses]
-                    launches.append((shader, sizes, len(command.variables)))
-                    self._calls.append(
-                        (partial(self._launch, shader, sizes), table.launch(command))
-                    )
+                    launches.append((shader, [*map(hint, sizes)], len(command.variables)))
+                    words = [*map(table.word, sizes), *table.launch(command)]
+                    self._calls.append((partial(self._launch, shader), words))
                 case Timestamp():
                     self._calls.append((self._stamp, [(0, self._stamps)]))
                     self._stamps += 1
@@ -72,11 +72,12 @@ class Commands:
                 for first in range(0, self._stamps, QUERIES_PER_SET)
             ]
 
-    def _launch(
-        self, shader: Shader, sizes: list[int], submission: Submission, tasks: int, *words: int
-    ) -> None:
-        spans: list[Span] = list(map(self._memory.span, words, sizes))
-        submission.launch(shader, tasks, spans, words[len(sizes) :])
+    def _launch(self, shader: Shader, submission: Submission, *words: int) -> None:
+        count = len(shader.bindings)
+        sizes, (tasks, *arguments) = words[:count], words[count:]
+        # An empty binding is an error, and every allocation has room for a word.
+        spans = [self._memory.span(at, n or 4) for at, n in zip(arguments, sizes, strict=False)]
+        submission.launch(shader, tasks, spans, arguments[count:])
 
     def _stamp(self, submission: Submission, number: int) -> None:
         queries, place = self._queries[number // QUERIES_PER_SET], number % QUERIES_PER_SET

@@ -9,6 +9,7 @@ from weftgrad.backends.webgpu.gpu import Gpu
 from weftgrad.codegen.render.entry import block_size
 from weftgrad.codegen.render.wgsl import Dialect, render
 from weftgrad.errors import DeviceError
+from weftgrad.ir.index import hint, low
 from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.target import Target, Threads
 from weftgrad.runtime.program import Code
@@ -51,7 +52,7 @@ def bindings_of(kernel: Kernel, most: int) -> list[int]:
     Then the smallest inputs share the last binding, and a launch first copies them side by side.
     """
     arguments = kernel.arguments
-    inputs = sorted((b for b in arguments if b not in kernel.writes), key=lambda b: b.nbytes)
+    inputs = sorted((b for b in arguments if b not in kernel.writes), key=lambda b: hint(b.nbytes))
     sharing = inputs[: len(arguments) - most + 1] if len(arguments) > most else []
     own = [buffer for buffer in arguments if buffer not in sharing]
     if len(own) + bool(sharing) > most:
@@ -64,7 +65,7 @@ def compile_kernel(kernel: Kernel, gpu: Gpu) -> Code:
     target, largest = target_of(gpu), gpu.limits["max-storage-buffer-binding-size"]
     assert target.threads and target.most_buffers
     bindings = bindings_of(kernel, min(target.most_buffers, 256))
-    if (nbytes := max((buffer.nbytes for buffer in kernel.arguments), default=0)) > largest:
+    if (nbytes := max((low(buffer.nbytes) for buffer in kernel.arguments), default=0)) > largest:
         raise too_large(kernel.name, nbytes, gpu)
     has_int64, has_float64 = "shader-int64" in gpu.features, target.threads.has_float64
     source = render(kernel, bindings, Dialect(WARP, has_int64, has_float64, gpu.caps_loops))

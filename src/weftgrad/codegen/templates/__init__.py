@@ -41,8 +41,9 @@ from collections.abc import Callable, Iterator
 from weftgrad.codegen.nest import Invoke, Nest, coalesce
 from weftgrad.codegen.templates import cpu, gpu
 from weftgrad.errors import CompilerError
+from weftgrad.ir.index import Var
 from weftgrad.ir.kernel.statements import Kernel
-from weftgrad.ir.node import substitute
+from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
 
 Generate = Callable[[Nest, Target], list[Kernel]]  # `generate`, or a stand-in such as the search.
@@ -75,4 +76,5 @@ def _custom_kernel(invoke: Invoke) -> Kernel:
         (*own.arguments, *own.variables), (*invoke.arguments, *invoke.variables), strict=True
     )
     kernel = substitute(own, dict(pairs))
-    return kernel.replace(buffers=tuple(dict.fromkeys(kernel.buffers)))  # A tensor may come twice.
+    buffers = tuple(dict.fromkeys(kernel.buffers))  # A tensor may come twice.
+    return kernel.replace(buffers=buffers, variables=tuple(find(Var, invoke)))

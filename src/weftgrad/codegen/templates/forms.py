@@ -21,9 +21,11 @@ from weftgrad.codegen.nest import (
     points,
     position,
     rebind,
+    typical,
+    volume,
 )
 from weftgrad.ir.expr import Binary, Expr
-from weftgrad.ir.index import Axis, FloorDiv, Mod, Size, ceil_div, high, minimum, stride_of
+from weftgrad.ir.index import Axis, FloorDiv, Mod, Size, ceil_div, high, hint, minimum, stride_of
 from weftgrad.ir.kernel.statements import Buffer, Load, Store
 from weftgrad.ir.node import find, substitute, walk
 from weftgrad.ir.target import Target
@@ -53,7 +55,7 @@ def as_transposing(nest: Nest, target: Target) -> Nest | None:
         return None
     down = _dense_run(load, nest.axes[:-1])
     along = _dense_run(nest.stores[0], [axis for axis in nest.axes if axis is not down[-1]])
-    while len(along) > 1 and points(along[1:]) >= 4 * target.lanes(load.dtype):
+    while len(along) > 1 and typical(along[1:]) >= 4 * target.lanes(load.dtype):
         del along[0]
     down = _dense_run(load, [axis for axis in nest.axes if axis not in along])
     if min(points(down), points(along)) < 4:
@@ -85,11 +87,16 @@ def one_pass_folds(nest: Nest) -> list[Fold]:
     return folds if are_alike and not row_stores(nest) else []
 
 
+def _fits(axes: Axes, most: int) -> bool:
+    """Whether they typically have at most so many points, and never very many more."""
+    return typical(axes) <= most and points(axes) <= 64 * most
+
+
 def in_chunks(fold: Fold, most: int, name: str) -> tuple[Axes, Fold]:
-    """Axes that count chunks of at most `most` elements, and the fold over one such chunk."""
-    cut = next(i for i in range(len(fold.axes)) if points(fold.axes[i + 1 :]) <= most)
+    """Axes that count chunks of about `most` elements, and the fold over one such chunk."""
+    cut = next(i for i in range(len(fold.axes)) if _fits(fold.axes[i + 1 :], most))
     outer, axis, inner = fold.axes[:cut], fold.axes[cut], fold.axes[cut + 1 :]
-    size = min(1 << (most // points(inner)).bit_length() - 1, high(axis.extent))
+    size = min(1 << (most // typical(inner)).bit_length() - 1, high(axis.extent))
     chunk = Axis(f"{name}_chunk", ceil_div(axis.extent, size))
     within = Axis(axis.name, minimum(size, axis.extent - chunk * size))
     body = substitute(fold.body, {axis: chunk * size + within})
@@ -102,7 +109,7 @@ def split_folds(nest: Nest, folds: Sequence[Fold], most: int, name: str) -> tupl
     for i, fold in enumerate(folds):
         chunks, part = in_chunks(fold, most, name)  # The same axes for each.
         axes = (*nest.axes, *chunks) if is_row else (*chunks, *nest.axes)
-        partial = Buffer(f"{name}_{i}", fold.dtype, points(axes))
+        partial = Buffer(f"{name}_{i}", fold.dtype, volume(axes))
         firsts.append(Store(partial, position(axes), part))
         seconds[fold] = Fold(fold.combiner, chunks, Load(partial, position(axes)))
     return (
@@ -148,7 +155,7 @@ def stride_in(operand: Expr, axis: Axis) -> int:
     """In elements. An irregular step counts as a huge one."""
     load = main_load(operand)
     stride: Size | None = stride_of(load.offset, axis) if load else 0
-    return 1 << 40 if stride is None else abs(high(stride))
+    return 1 << 40 if stride is None else abs(hint(stride))
 
 
 def _in_blocks(nest: Nest, fold: Fold) -> Nest:

@@ -15,7 +15,7 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from weftgrad.codegen.nest import Anchor, Axes, Fold, Invoke, Nest, points
+from weftgrad.codegen.nest import Anchor, Axes, Fold, Invoke, Nest, points, typical, volume
 from weftgrad.codegen.templates.forms import LONGEST_ROW
 from weftgrad.compiler.lowering import Lowering, fold_axes
 from weftgrad.compiler.module import Devices, FusedOp, Module
@@ -38,7 +38,7 @@ from weftgrad.ir.graph.primitives import (
 )
 from weftgrad.ir.graph.results import MultiResult, Result
 from weftgrad.ir.graph.views import After
-from weftgrad.ir.index import Axis, Shape, Size, high, prod, stride_of, symbols_of
+from weftgrad.ir.index import Axis, Shape, high, hint, prod, stride_of, symbols_of
 from weftgrad.ir.kernel.statements import Buffer, Load, Store
 from weftgrad.ir.node import Node, find, postorder, substitute, walk
 
@@ -48,6 +48,7 @@ LARGEST_EPILOGUE = 150
 SHORTEST_ROW = 4
 # Rows that fill every core need no splitting, and a vocabulary's logits still fit in an L2 cache.
 MANY_ROWS, LONGEST_OF_MANY_ROWS = 256, 1 << 18
+LONGEST_UNSPLIT = 1 << 22
 _OWN_LOOPS = "it needs loops of its own"
 
 
@@ -137,10 +138,6 @@ def _axes(extents: Shape) -> Axes:
     return tuple(Axis(f"i{i}", extent) for i, extent in enumerate(extents))
 
 
-def _volume(axes: Axes) -> Size:
-    return prod([axis.extent for axis in axes])
-
-
 def _are_column_reductions(*groups: Group) -> bool:
     """Of one length, so that a single pass can do them all, as for a batch norm's statistics."""
     anchors = [pair for group in groups for pair in group.members.items() if is_anchor(pair[0])]
@@ -174,7 +171,7 @@ class _Fuser:
         alone.effort = sum(effort(n) + isinstance(n, Load) for n in nodes)
 
         # Besides producers: a group that reads the same large input, as an optimiser's moments do.
-        large = [b for b in reads if b.size >= elements(node) and b in self.last_reader]
+        large = [b for b in reads if hint(b.size) >= elements(node) and b in self.last_reader]
         siblings = [self.last_reader[b] for b in large]
         siblings = [group for group in siblings if group.domain.anchor is not Anchor.CONTRACT]
         candidates = [*sorted(producers, key=lambda group: -group.position), *siblings[:2]]
@@ -254,7 +251,7 @@ class _Fuser:
         known, results = self.lowering.buffers, dict(zip(node.written, node.results(), strict=True))
         name = next(known[x].name for x in results.values() if x in known)
         written = {  # A dead result still needs memory, since the kernel writes it.
-            i: known.get(x) or Buffer(f"{name}_{i}", x.dtype, elements(x))
+            i: known.get(x) or Buffer(f"{name}_{i}", x.dtype, prod(x.shape))
             for i, x in results.items()
         }
         arguments = tuple(written.get(i) or known[bytes_of(x)] for i, x in enumerate(node.operands))
@@ -304,15 +301,15 @@ class _Fuser:
         for axes in (
             (domain.elements,) if is_sweep else (domain.axes, domain.elements or domain.axes)
         ):
-            if _volume(axes) == prod(node.shape):
+            if volume(axes) == prod(node.shape):
                 at = self.layout.coordinates(node, axes)
                 return self.lowering.store(node, at, self.lowering.compute(node, at))
         return None
 
     def lower_row_reduction(self, node: Reduce, domain: Domain) -> Store | None:
         if (prod(node.source.shape), prod(node.shape)) != (
-            _volume(domain.elements),
-            _volume(domain.axes),
+            volume(domain.elements),
+            volume(domain.axes),
         ):
             return None
         at = self.layout.coordinates(node.source, domain.elements)
@@ -364,8 +361,11 @@ class _Fuser:
         if store is None:
             return "its shape does not fit that kernel's loops"
         # A row is passed over again only if it fits in cache; a longer one is split instead.
-        longest = LONGEST_OF_MANY_ROWS if points(domain.axes) >= MANY_ROWS else LONGEST_ROW
-        is_long = domain.anchor is Anchor.ROW and points(domain.inner) > longest
+        longest = LONGEST_OF_MANY_ROWS if typical(domain.axes) >= MANY_ROWS else LONGEST_ROW
+        # One that may turn out very long must be split too, or its sum would lose accuracy.
+        is_long = domain.anchor is Anchor.ROW and (
+            typical(domain.inner) > longest or points(domain.inner) > LONGEST_UNSPLIT
+        )
         written = {member.buffer: member.offset for member in members.values()}
         is_second_pass = is_anchor(node) and not store.symbols.isdisjoint(written)
         if is_long and (is_second_pass or store.symbols & {*domain.inner}):

@@ -28,6 +28,7 @@ from weftgrad.ir.graph.primitives import (
 )
 from weftgrad.ir.graph.results import MultiResult
 from weftgrad.ir.graph.views import Expand, Unfold, View
+from weftgrad.ir.index import prod
 from weftgrad.ir.kernel.statements import Buffer
 
 LOAD_EFFORT = 2
@@ -51,7 +52,7 @@ def materialize(module: Module) -> Module:
 def with_buffers(module: Module, reasons: Mapping[Expr, str]) -> Module:
     """Gives each input a buffer, and then each of these nodes."""
     reasons = dict.fromkeys(module.graph.slots, INPUT) | dict(reasons)
-    buffers = {x: Buffer(f"n{i}", x.dtype, elements(x)) for i, x in enumerate(reasons)}
+    buffers = {x: Buffer(f"n{i}", x.dtype, prod(x.shape)) for i, x in enumerate(reasons)}
     return replace(module, buffers=buffers, reasons=reasons)
 
 

@@ -18,14 +18,14 @@ from typing import Any, NamedTuple
 
 from weftgrad.codegen.nest import Anchor, Nest
 from weftgrad.codegen.templates import generate
-from weftgrad.compiler.arena import pack
+from weftgrad.compiler.arena import pack, share_regions
 from weftgrad.compiler.module import FusedOp, Module
 from weftgrad.compiler.prepacking import Prepacking, layout_digest
 from weftgrad.compiler.sharding.rings import Add, Move, Round, Span, rounds
 from weftgrad.ir import watching
 from weftgrad.ir.dtype import DType
 from weftgrad.ir.graph.exchanges import Exchange, ProcessCollective
-from weftgrad.ir.index import Axis, high, low
+from weftgrad.ir.index import Axis, Size, high, low
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import substitute
 from weftgrad.ir.plan import SHARD, Access, Collective, Copy, Execute, Memory, Plan, Prepack, Step
@@ -82,9 +82,12 @@ def _generalize(op: FusedOp, alignment: int) -> tuple[Nest, dict[Buffer, tuple[B
         ends.setdefault(access.buffer, []).extend((low(access.offset), high(access.offset)))
     parts: dict[Buffer, tuple[Buffer, int]] = {}
     for old, offsets in ends.items():
-        start, last = (min(max(end, 0), old.size - 1) for end in (min(offsets), max(offsets)))
-        start -= start % max(1, alignment // old.dtype.itemsize)
-        parts[Buffer(f"b{len(parts)}", old.dtype, last + 1 - start)] = old, start
+        start, size = 0, old.size
+        if isinstance(size, int):
+            start, last = (min(max(end, 0), size - 1) for end in (min(offsets), max(offsets)))
+            start -= start % max(1, alignment // old.dtype.itemsize)
+            size = last + 1 - start
+        parts[Buffer(f"b{len(parts)}", old.dtype, size)] = old, start
 
     def shift(node: Any) -> Any:
         start = parts[node.buffer][1] if isinstance(node, Load | Store) else 0
@@ -94,7 +97,7 @@ def _generalize(op: FusedOp, alignment: int) -> tuple[Nest, dict[Buffer, tuple[B
 
 
 @lru_cache(maxsize=64)
-def _addition(dtype: DType, size: int, target: Target) -> Kernel:
+def _addition(dtype: DType, size: Size, target: Target) -> Kernel:
     i, (left, right, to) = Axis("i0", size), (Buffer(f"b{n}", dtype, size) for n in range(3))
     nest = Nest(Anchor.MAP, (i,), (), (Store(to, i, Load(left, i) + Load(right, i)),))
     (kernel,) = generate(nest, target)
@@ -246,11 +249,18 @@ class _Planner:
             for device, buffers in used.items():
                 uses[device].append(buffers)
 
-        places, arenas = {instance: (region, 0) for instance, region in regions.items()}, []
-        for region, (device, temporaries) in enumerate(uses.items(), len(regions)):
-            offsets, nbytes = pack(temporaries, {b: b.nbytes for bs in temporaries for b in bs})
-            places |= {(device, buffer): (region, offset) for buffer, offset in offsets.items()}
-            arenas.append(nbytes)
+        places = {instance: (region, 0) for instance, region in regions.items()}
+        arenas: list[tuple[str, Size]] = []
+        for device, temporaries in uses.items():
+            first = len(regions) + len(arenas)
+            sizes = {b: b.nbytes for buffers in temporaries for b in buffers}
+            fixed = {b: nbytes for b, nbytes in sizes.items() if isinstance(nbytes, int)}
+            offsets, nbytes = pack([[b for b in bs if b in fixed] for bs in temporaries], fixed)
+            varying = [[b for b in bs if b not in fixed] for bs in temporaries]
+            numbers, more = share_regions(varying, sizes)
+            places |= {(device, b): (first, offset) for b, offset in offsets.items()}
+            places |= {(device, b): (first + 1 + number, 0) for b, number in numbers.items()}
+            arenas += [(device, size) for size in (nbytes, *more)]
 
         def access(span: Span, written: bool) -> Access:
             region, offset = places[span.device, self._memory_of(span.buffer)]
@@ -264,8 +274,8 @@ class _Planner:
         )
         watching.watcher.placed([draft.op for draft in drafts if draft.step is not None])
         return steps, Memory(
-            devices=(*(device for device, _ in regions), *uses),
+            devices=tuple(device for device, _ in (*regions, *arenas)),
             fresh=tuple(buffer.nbytes for _, buffer in list(regions)[len(inputs) :]),
-            arenas=tuple(arenas),
+            arenas=tuple(size for _, size in arenas),
             results=tuple(regions[instance] for instance in results),
         )

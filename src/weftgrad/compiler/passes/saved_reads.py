@@ -12,9 +12,17 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
-from weftgrad.codegen.nest import Anchor, Axes, Nest, is_contiguous, points, position
+from weftgrad.codegen.nest import (
+    Anchor,
+    Axes,
+    Nest,
+    is_contiguous,
+    position,
+    typical,
+    volume,
+)
 from weftgrad.compiler.module import FusedOp, Module
-from weftgrad.ir.index import Axis
+from weftgrad.ir.index import Axis, hint
 from weftgrad.ir.kernel.statements import Buffer, Load, Store
 from weftgrad.ir.node import Node, find, substitute
 
@@ -32,13 +40,13 @@ def save_overwritten_reads(module: Module) -> Module:
                 continue
             loads = [load for own in late.values() for load in own]
             is_ready = all(writer.get(buffer, -1) < i for buffer in find(Buffer, *loads))
-            if not is_ready or sum(points(_axes_of(load)) for load in loads) >= old.size:
+            if not is_ready or sum(typical(_axes_of(x)) for x in loads) >= hint(old.size):
                 continue
             for j, own in late.items():
                 saved: dict[Node, Load] = {}
                 for load in own:
                     axes = _axes_of(load)
-                    buffer = Buffer(f"saved{next(numbers)}", load.dtype, points(axes))
+                    buffer = Buffer(f"saved{next(numbers)}", load.dtype, volume(axes))
                     nest = Nest(Anchor.MAP, axes, (), (Store(buffer, position(axes), load),))
                     result.append(FusedOp(nest, ops[j].devices))
                     saved[load], writer[buffer] = Load(buffer, position(axes)), i - 1

@@ -20,7 +20,7 @@ SMALLEST_RING = 1 << 16  # In bytes.
 
 
 def _flat(x: Expr, lead: Shape, multiple: int = 1) -> Expr:
-    """With all axes after those of `lead` as one, of a fixed length."""
+    """With all axes after those of `lead` as one, of the fixed length that a copy needs."""
     rest = x.shape[len(lead) :]
     length, bound = prod(rest), high(prod(map(high, rest)))
     widths = (*((0, 0) for _ in lead), (0, bound + -bound % multiple - length))
@@ -50,7 +50,9 @@ def _stacked(x: Expr, origin: Devices, destination: Devices) -> Expr:
 
 
 def copy(x: Expr, origin: Devices, destination: Devices) -> Expr:
-    return Exchange(x, Pattern.COPY, origin, destination)
+    if isinstance(prod(x.shape), int):
+        return Exchange(x, Pattern.COPY, origin, destination)
+    return _shaped(Exchange(_flat(x, ()), Pattern.COPY, origin, destination), x.shape)
 
 
 def scatter(x: Expr, axis: int, origin: Devices, destination: Devices) -> Expr:

@@ -12,9 +12,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from weftgrad.compiler.arena import ALIGNMENT
 from weftgrad.ir.graph.exchanges import Exchange, Pattern
+from weftgrad.ir.index import Size, high
 from weftgrad.ir.kernel.statements import Buffer
+from weftgrad.ir.plan import ALIGNMENT
 
 
 class Span(NamedTuple):
@@ -23,15 +24,15 @@ class Span(NamedTuple):
     device: str
     buffer: Buffer
     start: int
-    size: int
+    size: Size  # Symbolic only for a kernel's argument.
 
     def part(self, start: int, size: int) -> Span:
         """Cut short where it would run past the end."""
-        start = min(start, self.size)
-        return Span(self.device, self.buffer, self.start + start, min(size, self.size - start))
+        start = min(start, whole := high(self.size))
+        return Span(self.device, self.buffer, self.start + start, min(size, whole - start))
 
     def row(self, i: int, rows: int) -> Span:
-        return self.part(i * (self.size // rows), self.size // rows)
+        return self.part(i * (size := high(self.size) // rows), size)
 
 
 class Move(NamedTuple):
@@ -51,8 +52,8 @@ Round = list[Move] | list[Add]
 
 
 def rounds(exchange: Exchange, source: Buffer, result: Buffer) -> Iterator[Round]:
-    sources = [Span(device, source, 0, source.size) for device in exchange.origin]
-    results = [Span(device, result, 0, result.size) for device in exchange.destination]
+    sources = [Span(device, source, 0, source.max_size) for device in exchange.origin]
+    results = [Span(device, result, 0, result.max_size) for device in exchange.destination]
     count, numbers = len(sources), range(len(sources))
 
     def nearest(i: int) -> Span:
@@ -78,7 +79,7 @@ def rounds(exchange: Exchange, source: Buffer, result: Buffer) -> Iterator[Round
             rows = [[span.row(i, count) for i in numbers] for span in sources]
             yield from _add_around(rows, results, f"{result.name}_received")
         case Pattern.ALL_REDUCE:
-            size = -(-source.size // count // ALIGNMENT) * ALIGNMENT
+            size = -(-source.max_size // count // ALIGNMENT) * ALIGNMENT
             rows, sums = (
                 [[span.part(i * size, size) for i in numbers] for span in spans]
                 for spans in (sources, results)

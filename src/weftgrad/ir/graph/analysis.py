@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import math
+
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.graph.custom import CustomGradient
 from weftgrad.ir.graph.exchanges import Communication
 from weftgrad.ir.graph.primitives import Argsort, Contract, Overlap, Recurrence, Reduce, Scan, Write
 from weftgrad.ir.graph.results import Result
 from weftgrad.ir.graph.views import After, Reshape
-from weftgrad.ir.index import high, prod
+from weftgrad.ir.index import hint
 
 Sweep = Scan | Recurrence | Argsort  # These work along one axis, and keep it.
 
 
 def elements(node: Expr) -> int:
-    """How many it has, at most."""
-    return high(prod(map(high, node.shape)))
+    """How many it has in a typical run. It is 0 only if it never has any."""
+    return math.prod([n if isinstance(n, int) else max(hint(n), 1) for n in node.shape])
 
 
 def is_anchor(node: Expr) -> bool:

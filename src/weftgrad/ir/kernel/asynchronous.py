@@ -167,7 +167,7 @@ class TensorMap(Node):
         if any(outer < n * s for outer, n, s in zip(strides, shape[1:], strides[1:], strict=False)):
             return "its axes overlap"
         last = self.start + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
-        return None if self.start >= 0 and last < self.buffer.size else "it exceeds its buffer"
+        return None if self.start >= 0 and last < self.buffer.max_size else "it exceeds its buffer"
 
 
 @ir_node
@@ -315,5 +315,5 @@ def shared_layout(kernel: Kernel) -> tuple[dict[Buffer, int], int]:
     for buffer in sorted(kernel.buffers, key=lambda buffer: buffer not in tiles):
         if buffer.space is Space.SHARED:
             offsets[buffer] = size + -size % (TILE_ALIGNMENT if buffer in tiles else 16)
-            size = offsets[buffer] + buffer.nbytes
+            size = offsets[buffer] + buffer.max_nbytes
     return offsets, size + TILE_ALIGNMENT * bool(roles)

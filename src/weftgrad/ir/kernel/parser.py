@@ -23,7 +23,7 @@ from weftgrad.ir.expr import (
     const,
     less,
 )
-from weftgrad.ir.index import Lane, Lookup, Size, Var, counter, minimum
+from weftgrad.ir.index import Index, Lane, Lookup, Size, Var, counter, minimum
 from weftgrad.ir.kernel.images import Image
 from weftgrad.ir.kernel.printer import NAMES
 from weftgrad.ir.kernel.statements import (
@@ -110,15 +110,21 @@ class _Parser:
         self.axes: dict[str, list[tuple[Var, Any]]] = {"grid": [], "block": []}
 
     def kernel(self, source: ast.FunctionDef) -> Kernel:
-        variables = []
-        for parameter in source.args.args:
+        variables, buffers = [], []
+        for parameter in source.args.args:  # The variables first, since sizes use them.
             match parameter.annotation:
-                case ast.Subscript(ast.Name("int"), ast.Tuple([low, high])):
-                    variables.append(Var(parameter.arg, self.value(low), self.value(high)))
+                case ast.Subscript(ast.Name("int"), ast.Tuple([_, _] | [_, _, _]) as bounds):
+                    variables.append(Var(parameter.arg, *self.value(bounds)))
                     self.names[parameter.arg] = variables[-1]
+                case _:
+                    buffers.append(parameter)
+        for parameter in buffers:
+            match parameter.annotation:
                 case ast.Subscript(ast.Name("image"), ast.Tuple([_, _, _, _]) as facts):
                     self.declare(Image(parameter.arg, *self.value(facts)))
-                case ast.Subscript(dtype, ast.Constant(int(size))):
+                case ast.Subscript(dtype, length) if isinstance(
+                    size := self.value(length), int | Index
+                ):
                     self.declare(Buffer(parameter.arg, self.read(dtype, DType), size))
                 case _:
                     raise _unreadable(parameter)

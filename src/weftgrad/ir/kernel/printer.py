@@ -68,7 +68,7 @@ def _name_of(op: str) -> str:
 
 
 def _range_of(var: Var) -> str:
-    return f"{var.low}, {var.high}"
+    return f"{var.low}, {var.high}" + ("" if var.hint is None else f", {var.hint}")
 
 
 def _type_of(argument: Buffer) -> str:

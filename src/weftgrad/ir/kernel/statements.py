@@ -15,7 +15,7 @@ from functools import cached_property
 from weftgrad.errors import CompilerError, DTypeError, ShapeError
 from weftgrad.ir.dtype import DType, float32, int32, uint32
 from weftgrad.ir.expr import TRUE, Elementwise, Expr, Op, common_dtype, common_shape
-from weftgrad.ir.index import Shape, Size, Var
+from weftgrad.ir.index import Shape, Size, Var, high
 from weftgrad.ir.kernel.matrix import MatrixInstruction
 from weftgrad.ir.node import Node, Symbol, digest, ir_node
 
@@ -37,12 +37,20 @@ class Buffer(Symbol):
 
     name: str
     dtype: DType
-    size: int  # In elements. For symbolic shapes, the most that can be needed.
+    size: Size  # In elements. Only that of a global buffer may be symbolic.
     space: Space = Space.GLOBAL
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> Size:
         return self.size * self.dtype.itemsize
+
+    @property
+    def max_size(self) -> int:
+        return high(self.size)
+
+    @property
+    def max_nbytes(self) -> int:
+        return high(self.size) * self.dtype.itemsize
 
 
 # ---- Expressions that only kernels have ----

@@ -189,7 +189,7 @@ class _Checker:
 def _check_access(buffer: Buffer, offset: Size, mask: Expr) -> None:
     _require(mask.dtype is bool_, "a mask must be bool")
     _require(not isinstance(buffer, Image), f"{buffer.name} is an image, and so has only texels")
-    outside = high(offset) < 0 or low(offset) >= buffer.size
+    outside = high(offset) < 0 or low(offset) >= buffer.max_size
     _require(mask is not TRUE or not outside, f"{offset} is outside {buffer.name}[{buffer.size}]")
 
 

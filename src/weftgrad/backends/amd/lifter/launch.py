@@ -89,7 +89,7 @@ class _Group:
     def __init__(self, program: Program, native: Native, start: Start, block: Extents) -> None:
         self.threads, self.wave = math.prod(block), program.wave
         self.waves = -(-self.threads // self.wave)
-        self.wave_bytes = HEADER.nbytes + SCALARS.nbytes + 4 * self.wave * native.registers
+        self.wave_bytes = HEADER.max_nbytes + SCALARS.max_nbytes + 4 * self.wave * native.registers
         lds = self.waves * self.wave_bytes
         self.template = aligned_zeros(work := lds + start.lds_bytes + -start.lds_bytes % LINE)
         self.template[lds:] = 0xFF  # What is read before it is written shows as NaN or -1.
@@ -97,7 +97,7 @@ class _Group:
         self.nbytes += -self.nbytes % LINE
 
         waves = self.template[:lds].reshape(self.waves, -1)
-        self.headers = waves[:, : HEADER.nbytes].view(np.uint64)
+        self.headers = waves[:, : HEADER.max_nbytes].view(np.uint64)
         first_threads = np.arange(self.waves) * self.wave
         fields: dict[Header, int | np.ndarray] = {
             Header.IMAGE: start.image,
@@ -110,7 +110,7 @@ class _Group:
         }
         for field, value in fields.items():
             self.headers[:, field] = value
-        registers = waves[:, HEADER.nbytes :].view(np.uint32)
+        registers = waves[:, HEADER.max_nbytes :].view(np.uint32)
         self.id_registers = self._set_scalars(registers, start)
         registers[:, SCALARS.size :][:, : self.wave] = self._thread_ids(start.rsrc2, block)
 

@@ -91,7 +91,7 @@ class Asynchronous(Expressions):
         """ptxas moves registers only between the branches of one if and else."""
         with self.braces("if (thread_index() == 0)"):
             for barriers, count in roles.barriers:
-                for index in range(barriers.size):
+                for index in range(barriers.max_size):
                     self.call("init_barrier", self.address(barriers, index), count)
         self.call("fence_for_engines")
         self.call("barrier")

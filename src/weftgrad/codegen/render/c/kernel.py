@@ -115,7 +115,7 @@ class Renderer(Asynchronous):
         for buffer in kernel.buffers:
             if buffer.space is Space.REGISTER:
                 self.symbols[buffer] = [name := self.fresh(buffer.name)]
-                self.write(f"{stored_as(buffer.dtype)} {name}[{max(buffer.size, 1)}] = {{0}};")
+                self.write(f"{stored_as(buffer.dtype)} {name}[{max(buffer.max_size, 1)}] = {{0}};")
 
     def bind_axes(self, kind: str, axes: Sequence[tuple[Var, Size]]) -> None:
         extents = [extent for _, extent in axes]

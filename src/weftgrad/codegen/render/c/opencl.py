@@ -153,7 +153,7 @@ class OpenCL(Renderer):
             self.write(f"__local u32 slots[{block_size(kernel)}];")
         for buffer in shared_layout(kernel)[0]:
             self.symbols[buffer] = [name := self.fresh(buffer.name)]
-            array = f"{stored_as(buffer.dtype)} {name}[{max(buffer.size, 1)}]"
+            array = f"{stored_as(buffer.dtype)} {name}[{max(buffer.max_size, 1)}]"
             self.write(f"__local {array} __attribute__((aligned(64)));")
 
     def wide(self, kind: str, words: Sequence[str]) -> str:

@@ -92,7 +92,7 @@ def render(kernel: Kernel, target: Target) -> str:
 def _check_limits(kernel: Kernel, target: Target) -> None:
     """LLVM checks some of them too, but by ending the process."""
     assert target.threads is not None
-    private = sum(buffer.nbytes for buffer in kernel.buffers if buffer.space is Space.REGISTER)
+    private = sum(buffer.max_nbytes for buffer in kernel.buffers if buffer.space is Space.REGISTER)
     for needed, most, what in (
         (block_size(kernel), target.threads.most_per_task, "threads"),
         (shared_layout(kernel)[1], target.threads.shared_bytes, "bytes of shared memory"),
@@ -130,7 +130,10 @@ class _Renderer(Accesses):
         """Gives the lines for the shared buffers, which are the module's variables."""
         lines = []
         for buffer in kernel.buffers:
-            array, pointer = f"[{buffer.size} x {stored_as(buffer.dtype)}]", POINTERS[buffer.space]
+            array, pointer = (
+                f"[{buffer.max_size} x {stored_as(buffer.dtype)}]",
+                POINTERS[buffer.space],
+            )
             if buffer.space is Space.REGISTER:
                 self.symbols[buffer] = self.f.define(pointer, 0, f"alloca {array}, addrspace(5)")
             elif buffer.space is Space.SHARED:

@@ -55,7 +55,7 @@ class Accesses(Renderer):
         constant = terms_of(offset)[1]  # It can be part of the instruction.
         if mask is not TRUE or constant < 0 or low(offset) < constant:
             constant = 0
-        element = "i32" if buffer.nbytes < 2**31 else "i64"
+        element = "i32" if buffer.max_nbytes < 2**31 else "i64"
         step = f.binary("mul", f.resize(self.value(offset - constant), element), size)
         if mask is not TRUE:
             step = f.select(self.value(mask), step, integer(0, element))
@@ -77,7 +77,7 @@ class Accesses(Renderer):
         scalars: list[Value] = []
         for run, offset, mask in self.runs(node, lanes_of(node)):
             part = zero = Value(element, len(run) if len(run) > 1 else 0, "zeroinitializer")
-            if len(run) <= buffer.size:  # Otherwise the mask is never true.
+            if len(run) <= buffer.max_size:  # Otherwise the mask is never true.
                 pointer, width = self.place(buffer, offset, mask), len(run) * node.dtype.itemsize
                 part = f.define(element, zero.lanes, f"load {zero.type}, {pointer}, align {width}")
                 part = part if mask is TRUE else f.select(self.value(mask), part, zero)

@@ -59,7 +59,7 @@ def scratch_layout(kernel: Kernel) -> tuple[dict[Buffer, int], int]:
     for buffer in kernel.buffers:
         if buffer.space is not Space.GLOBAL:
             offsets[buffer] = size
-            size += -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT
+            size += -(-buffer.max_nbytes // _ALIGNMENT) * _ALIGNMENT
     return offsets, size
 
 

@@ -117,8 +117,8 @@ class _Renderer(Expressions):
                 self.define(both if index_dtype(var) is int64 else f"launch.{below}")
             ]
         for buffer in (b for b in kernel.buffers if b.space is not Space.GLOBAL):
-            words = -(-buffer.nbytes // 4) if self.is_packed(buffer) else buffer.size
-            words = max(words, buffer.nbytes // 4, 1)
+            words = -(-buffer.max_nbytes // 4) if self.is_packed(buffer) else buffer.max_size
+            words = max(words, buffer.max_nbytes // 4, 1)
             array = f"{(name := self.fresh())}: array<{self.word_of(buffer)}, {words}>;"
             self.arrays[buffer] = f"{name}[{{}}]"
             if buffer.space is Space.SHARED:

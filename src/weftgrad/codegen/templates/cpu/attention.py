@@ -25,13 +25,13 @@ from contextlib import contextmanager
 
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import Place, Strip, finite_max, parallel, task_count
-from weftgrad.codegen.nest import Attend, Nest, points
+from weftgrad.codegen.nest import Attend, Nest, position, volume
 from weftgrad.codegen.templates.cpu.tiles import Tile
 from weftgrad.ir.attention import OPERANDS, Part
 from weftgrad.ir.dtype import bool_, widened
 from weftgrad.ir.expr import Expr, Op, less
-from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, minimum, stride_of
-from weftgrad.ir.kernel.statements import Kernel, Load, Store
+from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, hint, minimum, stride_of
+from weftgrad.ir.kernel.statements import Kernel, Load, Space, Store
 from weftgrad.ir.node import N, find, postorder, substitute
 from weftgrad.ir.target import Target
 
@@ -53,6 +53,8 @@ def _padded(axis: Axis, multiple: int) -> int:
 
 def _block_size(axis: Axis) -> int:
     """The best size that pads the axis by less than a tenth."""
+    if not isinstance(axis.extent, int):
+        return 48 if hint(axis.extent) > 256 else 32 if hint(axis.extent) > 16 else 16
     fitting = (n for n in BLOCK_SIZES if _padded(axis, n) < 1.1 * high(axis.extent))
     return next(fitting, BLOCK_SIZES[-1])
 
@@ -71,7 +73,7 @@ class _Attention:
         self.queries, self.keys = _block_size(self.i), _block_size(self.j)
         self.lanes = target.lanes(self.attend.dtype)
         self.depth, self.width = (_padded(axis, max(self.lanes, 4)) for axis in (self.d, self.e))
-        pairs = points((*nest.axes, self.g, self.i, self.j))
+        pairs = volume((*nest.axes, self.g, self.i, self.j))
         self.tasks = task_count(target, pairs * (self.depth + self.width))
 
         self.q, self.q_transposed = (
@@ -201,10 +203,9 @@ class _Attention:
 
     def backward(self) -> None:
         """A task has all the queries of one key head, so it alone adds to that head's gradients."""
-        b, all_keys = self.b, _padded(self.j, self.keys)
-        dk, dv = self.tile(all_keys, self.depth), self.tile(all_keys, self.width)
-        blocks = ceil_div(self.i.extent, self.queries)
+        b, blocks = self.b, ceil_div(self.i.extent, self.queries)
         with parallel(b, self.nest.axes, self.tasks) as place:
+            dk, dv = (self.for_all_keys(place, columns) for columns in (self.depth, self.width))
             dk.fill(0)
             dv.fill(0)
             with b.loop(0, self.g.extent, "head") as head, b.loop(0, blocks, "queries") as block:
@@ -212,6 +213,14 @@ class _Attention:
             for part, tile, columns in (Part.K_GRADIENT, dk, self.d), (Part.V_GRADIENT, dv, self.e):
                 if part in self.stores:
                     tile.write(*self.store(part, place), self.j, 0, columns)
+
+    def for_all_keys(self, place: Place, columns: int) -> Tile:
+        """A task's scratch has a fixed size, so a symbolic length takes part of a temporary."""
+        if isinstance(rows := ceil_div(self.j.extent, self.keys) * self.keys, int):
+            return self.tile(rows, columns)
+        size, head = volume(self.nest.axes) * rows * columns, position(self.nest.axes)
+        buffer = self.b.scratch(self.attend.dtype, size, "gradient", Space.GLOBAL)
+        return Tile(self.b, buffer, rows, columns, substitute(head, place) * rows)
 
     def backward_block(self, place: Place, first: Size, dk: Tile, dv: Tile) -> None:
         """The scores' gradient is ds = weights * (upstream . v - delta)."""

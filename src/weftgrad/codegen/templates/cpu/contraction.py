@@ -26,9 +26,9 @@ from weftgrad.codegen.loops import (
     Place,
     Strip,
     hoist,
-    parallel,
     store_all,
     strips,
+    task_for_each,
     transposed,
 )
 from weftgrad.codegen.nest import (
@@ -40,6 +40,8 @@ from weftgrad.codegen.nest import (
     main_load,
     points,
     position,
+    typical,
+    volume,
 )
 from weftgrad.codegen.templates.cpu.contraction_schedule import Schedule, ranked_schedules
 from weftgrad.codegen.templates.cpu.map import elementwise, packed_copy
@@ -53,6 +55,8 @@ from weftgrad.ir.index import (
     Var,
     ceil_div,
     high,
+    hint,
+    low,
     maximum,
     minimum,
     prod,
@@ -97,7 +101,7 @@ class _Tiled:
 
     def first_row(self, strip: Size) -> Size:
         rows, height = self.s.row_axis.extent, self.micro.height
-        return minimum(strip * height, rows - height) if isinstance(rows, int) else strip * height
+        return minimum(strip * height, rows - height) if low(rows) >= height else strip * height
 
     def copy(self, name: str, axes: Axes, value: Expr) -> Load:
         kernel, load = packed_copy(name, axes, value, self.target)
@@ -139,7 +143,7 @@ class _Tiled:
         *others, strip = self.strip_axes
         lead = tuple(axis for axis in (*p.batch, *others) if axis in p.a.symbols)
         layout = (*lead, strip, *outer, run, step, row)
-        packed = Buffer("pack_a", p.a.dtype, points(layout))
+        packed = Buffer("pack_a", p.a.dtype, volume(layout))
         store = Store(packed, position(layout), substitute(p.a, at))
         nest = Nest(Anchor.MAP, (*lead, *outer, run, strip, step, row), (), (store,))
         self.kernels.append(elementwise(nest, self.target).replace(name=f"pack_a_{self.nest.name}"))
@@ -164,7 +168,7 @@ class _Tiled:
             return None
         axes = (*p.batch, self.panel, *p.depth, self.column)
         # Windows overlap, so a copy of them all can be hundreds of times as large as the image.
-        if isinstance(b, Load) and points(axes) > MOST_GROWTH * b.buffer.size + SMALL_COPY:
+        if isinstance(b, Load) and typical(axes) > MOST_GROWTH * hint(b.buffer.size) + SMALL_COPY:
             return b
         return self.copy("pack_b", axes, b)
 
@@ -175,21 +179,23 @@ class _Tiled:
         strip_extents = [axis.extent for axis in self.strip_axes]
         bands = Axis("band", ceil_div(prod(strip_extents), s.strips))
         groups = Axis("group", ceil_div(self.panel.extent, s.panels))
-        blocks = ceil_div(p.depth[0].extent, s.steps)
-        if not isinstance(blocks, int):
-            blocks = high(blocks)  # The epilogue must run even if there is nothing to add.
-        kept = s.strips if blocks > 1 else 1  # Strips with partial sums between blocks.
+        # The epilogue must run even if there is nothing to add.
+        blocks = maximum(ceil_div(p.depth[0].extent, s.steps), 1)
+        kept = s.strips if blocks != 1 else 1  # Strips with partial sums between blocks.
         pitch = s.panels * micro.width
         sums = builder.scratch(self.fold.dtype, kept * micro.height * pitch, "sums")
 
-        task_axes = (*p.batch, groups, bands)
-        with (
-            parallel(builder, task_axes, points(task_axes)) as task,
-            builder.loop(0, blocks, "block") as block,
-        ):
+        task = task_for_each(builder, (*p.batch, groups, bands))
+        # However many strips there turn out to be, the bands are of one height.
+        band = (
+            s.strips
+            if isinstance(bands.extent, int)
+            else ceil_div(prod(strip_extents), bands.extent)
+        )
+        with builder.loop(0, blocks, "block") as block:
             panels = self.share(task[groups], s.panels, self.panel.extent)
             steps = self.share(block, s.steps, p.depth[0].extent)
-            my_strips = self.share(task[bands], s.strips, prod(strip_extents))
+            my_strips = self.share(task[bands], band, prod(strip_extents))
             if b is None:
                 b = self.pack_block(substitute(p.b, task), panels, steps)
             with builder.loop(*my_strips, "strip") as strip:
@@ -206,7 +212,7 @@ class _Tiled:
                     tile = micro.multiply(builder, a, b, p.depth, steps, here)
                     for (row, columns), total in tile.items():
                         offset = sum_at(row, panel * micro.width + columns)
-                        if blocks > 1:
+                        if blocks != 1:
                             total = total + Load(sums, offset, less(0, block))
                         builder.store(sums, offset, total)
                 with builder.if_(less(blocks - 2, block)):
@@ -214,7 +220,7 @@ class _Tiled:
         return [*self.kernels, builder.finish()]
 
     @staticmethod
-    def share(number: Size, size: int, total: Size) -> tuple[Size, Size]:
+    def share(number: Size, size: Size, total: Size) -> tuple[Size, Size]:
         return number * size, minimum(number * size + size, total)
 
     def pack_block(self, b: Expr, panels: tuple[Size, Size], steps: tuple[Size, Size]) -> Expr:

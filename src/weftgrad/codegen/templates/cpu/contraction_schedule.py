@@ -5,17 +5,20 @@ Everything here follows from the shapes and the Target by rule. Nothing is timed
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from weftgrad.codegen.loops import task_count
-from weftgrad.codegen.nest import points
+from weftgrad.codegen.nest import points, typical, volume
 from weftgrad.codegen.templates.cpu.microkernel import Microkernel, register_tiles
 from weftgrad.codegen.templates.forms import Product, stride_in
-from weftgrad.ir.index import Axis, ceil_div
+from weftgrad.ir.index import Axis, ceil_div, high
 from weftgrad.ir.target import Target
 
 DEEPEST_BLOCK = 1024  # Of the sum. A strip of `a` this deep stays in or near the L1 cache.
+SCALES = 0.25, 1, 1.5, 4, 16  # Of the hint, for symbolic rows.
+MOST_CLAMPED = 8  # Symbolic rows in a tile. Each may be past the end, so needs an address register.
 _Tiling = tuple[Axis, Microkernel]  # The first two fields of a Schedule.
 
 
@@ -62,31 +65,40 @@ def _schedule(p: Product, target: Target, prepacked: bool, tile: _Tiling, deepes
         row_axis, micro = longest, Microkernel.of_instruction(instruction)
     height, vectors, lanes, width = micro.height, micro.vectors, micro.lanes, micro.width
 
-    outer, inner = points(p.depth[:1]), points(p.depth[1:])
+    outer, inner = typical(p.depth[:1]), typical(p.depth[1:])
+    if not isinstance(p.depth[0].extent, int):  # Blocks are of full depth, however few they are.
+        outer = min(points(p.depth[:1]), 2 * ceil_div(deepest, inner))
     blocks = 1 if outer * inner <= deepest * 3 // 2 else ceil_div(outer * inner, deepest)
     steps = max(1, ceil_div(outer, blocks))
     steps += -steps % lanes * (blocks > 1 and inner == 1)  # Packing then starts at whole vectors.
-    deep = max(1, steps * inner)
+    deep, depth, batch = max(1, steps * inner), typical(p.depth), typical(p.batch)
 
-    all_panels = ceil_div(points([p.column]), width)
-    all_strips = points(p.rows) // points([row_axis]) * ceil_div(points([row_axis]), height)
-    tile_work = height * vectors * points(p.depth)
-    wanted = task_count(target, 16 * tile_work * all_panels * all_strips * points(p.batch))
-    cores = min(target.cores, wanted)
+    all_panels = ceil_div(typical([p.column]), width)
+    usual = typical(p.rows) // typical([row_axis]) * ceil_div(typical([row_axis]), height)
+    # One schedule serves a symbolic number of rows, so it must be good far from the hint too.
+    scales = (1,) if isinstance(volume(p.rows), int) else SCALES
+    counts = [math.ceil(usual * scale) for scale in scales]
+    tile_work = height * vectors * depth
+    wanted = [high(task_count(target, 16 * tile_work * all_panels * n * batch)) for n in counts]
 
-    def cost(option: tuple[int, int]) -> float:
+    def cost(panels: int, strips: int, all_strips: int, cores: int) -> float:
         """In multiply-adds of one vector, until the last core is done."""
-        panels, strips = option
-        tasks = points(p.batch) * ceil_div(all_panels, panels) * ceil_div(all_strips, strips)
-        fetch_b = (3 if prepacked else 6) * panels * vectors * points(p.depth)
+        bands = ceil_div(all_strips, strips)
+        strips = ceil_div(all_strips, bands)
+        tasks = batch * ceil_div(all_panels, panels) * bands
+        fetch_b = (3 if prepacked else 6) * panels * vectors * depth
         # Each row of a task is fetched anew, and its results start a run of cache lines.
-        fetch_a = strips * height * (points(p.depth) // 8 + 32)
+        fetch_a = strips * height * (depth // 8 + 32)
         task = panels * strips * tile_work + fetch_b + fetch_a + 1000
         # Cores never run evenly, so a long task leaves the others waiting at the end.
         return task * (ceil_div(tasks, cores) + 0.25 * (cores > 1))
 
+    def overall(option: tuple[int, int]) -> float:
+        pairs = zip(counts, wanted, strict=True)
+        return math.prod([cost(*option, n, min(target.cores, tasks)) for n, tasks in pairs])
+
     # Half of L2 holds the packed block of `b`, and a quarter the partial sums between blocks.
-    options = []
+    options, all_strips = [], max(counts)
     for panels in range(
         1, max(1, min(all_panels, target.l2_bytes // 2 // (deep * width * itemsize))) + 1
     ):
@@ -94,22 +106,32 @@ def _schedule(p: Product, target: Target, prepacked: bool, tile: _Tiling, deepes
         if blocks > 1:
             tallest = max(1, target.l2_bytes // 4 // (panels * width * height * itemsize))
         fewest = ceil_div(all_strips, tallest)
-        options += [(panels, ceil_div(all_strips, n)) for n in range(fewest, fewest + 2 * wanted)]
-    panels, strips = min(options, key=cost)
+        parts = (
+            range(fewest, fewest + 2 * max(wanted))
+            if len(scales) == 1
+            else [fewest << n for n in range(8)]
+        )
+        options += [(panels, ceil_div(all_strips, n)) for n in parts]
+    panels, strips = min(dict.fromkeys(options), key=overall)
     shared = prepacked or len(p.depth) > 1 or (strips < all_strips and strips * height < 128)
     return Schedule(row_axis, micro, steps, panels, strips, shared)
 
 
+def _filled(axis: Axis, tile: int) -> float:
+    """The part of its tiles that an axis fills. A symbolic one leaves half of the last empty."""
+    length = typical([axis])
+    spare = -length % tile if isinstance(axis.extent, int) else (tile - 1) / 2
+    return length / (length + spare)
+
+
 def _ranked_tiles(p: Product, target: Target, any_rows: bool = False) -> list[_Tiling]:
     """Those that fit the registers, by how little they waste on ragged edges and on loads."""
-    columns = points([p.column])
 
     def speed(option: _Tiling) -> float:
         axis, micro = option
         height, vectors = micro.height, micro.vectors
-        rows, sums = points([axis]), height * vectors
-        used = 1 if any_rows else rows / (ceil_div(rows, height) * height)
-        used *= columns / (ceil_div(columns, micro.width) * micro.width)
+        sums = height * vectors
+        used = (1 if any_rows else _filled(axis, height)) * _filled(p.column, micro.width)
         busy = min(1, sums / 8)  # Two units of latency four need eight independent sums.
         # Rows a multiple of 1 KiB apart compete for a few sets of an eight-way cache.
         row_bytes = stride_in(p.a, axis) * p.a.dtype.itemsize
@@ -123,6 +145,6 @@ def _ranked_tiles(p: Product, target: Target, any_rows: bool = False) -> list[_T
         (axis, micro)
         for axis in reversed(p.rows)
         for micro in register_tiles(target, p.a.dtype)
-        if any_rows or micro.height <= points([axis])
+        if any_rows or micro.height <= (axis.extent if type(axis.extent) is int else MOST_CLAMPED)
     ]
     return sorted(options, key=speed, reverse=True)

@@ -17,6 +17,7 @@ from __future__ import annotations
 
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import (
+    WORK_PER_TASK,
     Strip,
     hoist,
     lanes_for,
@@ -27,10 +28,20 @@ from weftgrad.codegen.loops import (
     task_count,
     transposed,
 )
-from weftgrad.codegen.nest import Anchor, Axes, Fold, Nest, coalesce, points, position, work_of
+from weftgrad.codegen.nest import (
+    Anchor,
+    Axes,
+    Fold,
+    Nest,
+    coalesce,
+    position,
+    typical,
+    volume,
+    work_of,
+)
 from weftgrad.codegen.templates.forms import as_transposing, crosses
 from weftgrad.ir.expr import Expr
-from weftgrad.ir.index import Axis, Lane, ceil_div, high, minimum
+from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, minimum
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import Node, find, substitute
 from weftgrad.ir.target import Target
@@ -42,7 +53,7 @@ def elementwise(nest: Nest, target: Target) -> Kernel:
         store_all(b, run_folds(b, nest.stores))
         return b.finish()
     work = work_of(*nest.stores)
-    tasks = task_count(target, points(nest.axes) * work)
+    tasks = task_count(target, volume(nest.axes) * work)
     if transposing := as_transposing(nest, target):
         _transposing_map(b, transposing, tasks)
         return b.finish()
@@ -51,7 +62,10 @@ def elementwise(nest: Nest, target: Target) -> Kernel:
     # Several registers at a time hide latency, until a long body does that by itself.
     lanes = lanes_for(target, nest, last.extent, 4 if find(Fold, nest) else 2 if work < 100 else 1)
     vectors = ceil_div(last.extent, lanes)
-    share = max(1, high(ceil_div(high(vectors), ceil_div(tasks, max(1, points(outer))))))
+    if isinstance(tasks, int) and isinstance(vectors, int):
+        share = max(1, ceil_div(vectors, ceil_div(tasks, typical(outer))))
+    else:  # Short enough to be shared out evenly, whatever the sizes.
+        share = max(1, WORK_PER_TASK // (4 * work * lanes))
     part = Axis("part", ceil_div(vectors, share))  # Few rows are cut into parts, to fill the cores.
     with parallel(b, [*outer, part], tasks) as place:
         stores = hoist(b, substitute(nest.stores, place))
@@ -64,12 +78,12 @@ def elementwise(nest: Nest, target: Target) -> Kernel:
 def packed_copy(name: str, axes: Axes, value: Expr, target: Target) -> tuple[Kernel, Load]:
     """A kernel that lays `value` out densely over `axes`, and a load of what it wrote."""
     axes = tuple(axis for axis in axes if axis in value.symbols)
-    store = Store(Buffer(name, value.dtype, points(axes)), position(axes), value)
+    store = Store(Buffer(name, value.dtype, volume(axes)), position(axes), value)
     kernel = elementwise(coalesce(Nest(Anchor.MAP, axes, (), (store,))), target)
     return kernel, Load(store.buffer, store.offset)
 
 
-def _transposing_map(b: Builder, nest: Nest, tasks: int) -> None:
+def _transposing_map(b: Builder, nest: Nest, tasks: Size) -> None:
     """Works in square tiles, and transposes those of the crossing loads in registers.
 
     Gathering them instead would fetch a cache line for every element.

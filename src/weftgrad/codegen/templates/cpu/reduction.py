@@ -33,7 +33,17 @@ from weftgrad.codegen.loops import (
     strips,
     task_count,
 )
-from weftgrad.codegen.nest import Anchor, Axes, Fold, Nest, points, position, work_of
+from weftgrad.codegen.nest import (
+    Anchor,
+    Axes,
+    Fold,
+    Nest,
+    points,
+    position,
+    typical,
+    volume,
+    work_of,
+)
 from weftgrad.codegen.templates.cpu.map import elementwise
 from weftgrad.codegen.templates.forms import (
     LONGEST_ROW,
@@ -64,7 +74,10 @@ def reduction(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
 def _stages(nest: Nest, target: Target, stage: int = 0) -> list[Kernel]:
     folds, is_row = one_pass_folds(nest), nest.anchor is Anchor.ROW
     length = points(folds[0].axes) if folds else 0
-    if length > (LONGEST_ROW if is_row else LONGEST_COLUMN):
+    # A symbolic length gets a second stage if it may need one, and a third only if that is typical.
+    if (typical(folds[0].axes) if folds and stage else length) > (
+        LONGEST_ROW if is_row else LONGEST_COLUMN
+    ):
         stages = split_folds(nest, folds, ROW_CHUNK if is_row else COLUMN_CHUNK, f"partial{stage}")
         return [kernel for part in stages for kernel in _stages(part, target, stage + 1)]
     if is_row:
@@ -83,9 +96,9 @@ def _rows(nest: Nest, target: Target) -> Kernel:
     Softmax takes three: the maximum, the exponentials and their sum, and the division.
     """
     b = Builder(nest.name, target)
-    work = work_of(*nest.stores) + points(nest.inner) * 3 * len(row_stores(nest))
+    work = work_of(*nest.stores) + typical(nest.inner) * 3 * len(row_stores(nest))
     lanes = lanes_for(target, nest, nest.inner[-1].extent, 4)
-    with parallel(b, nest.axes, task_count(target, points(nest.axes) * work)) as place:
+    with parallel(b, nest.axes, task_count(target, volume(nest.axes) * work)) as place:
         stores, inner = substitute((nest.stores, nest.inner), place)
         while True:
             stores = hoist(b, stores)
@@ -176,7 +189,7 @@ def _with_subtotals(nest: Nest, folds: Sequence[Fold]) -> Nest:
 def _is_wide(columns: Axis, fold: Fold, target: Target) -> bool:
     """Whether totals in registers would cover so little of each row that prefetching fails."""
     tall = len(fold.axes) == 1 and points(fold.axes) >= 32 and columns in fold.symbols
-    return tall and points([columns]) > 8 * target.lanes(fold.dtype)
+    return tall and typical([columns]) > 8 * target.lanes(fold.dtype)
 
 
 def _wide_columns(nest: Nest, folds: Sequence[Fold], target: Target) -> Kernel:
@@ -184,10 +197,10 @@ def _wide_columns(nest: Nest, folds: Sequence[Fold], target: Target) -> Kernel:
     b = Builder(nest.name, target)
     *outer, columns = nest.axes
     lanes = lanes_for(target, nest, columns.extent)
-    tasks = task_count(target, points(nest.axes) * work_of(*folds))
-    vectors = high(ceil_div(columns.extent, lanes))
+    tasks = task_count(target, volume(nest.axes) * work_of(*folds))
+    vectors = ceil_div(typical([columns]), lanes)
     fit = target.l1_bytes // 4 // target.vector_bytes // len(folds)
-    parts = max(-(-vectors // fit), -(-min(tasks, target.cores) // max(1, points(outer))))
+    parts = max(-(-vectors // fit), -(-min(high(tasks), target.cores) // typical(outer)))
     share = -(-vectors // parts)
     part = Axis("part", ceil_div(columns.extent, share * lanes))
     scratch = [b.scratch(fold.dtype, share * lanes, "totals") for fold in folds]

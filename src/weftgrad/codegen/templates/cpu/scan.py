@@ -20,10 +20,10 @@ from collections.abc import Iterator
 
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import Strip, lanes_for, parallel, store_all, strips, task_count
-from weftgrad.codegen.nest import Nest, Running, is_contiguous, points, work_of
+from weftgrad.codegen.nest import Nest, Running, is_contiguous, volume, work_of
 from weftgrad.ir.dtype import DType, float64
 from weftgrad.ir.expr import Expr, Op, identity_of
-from weftgrad.ir.index import Axis, ceil_div, high, minimum
+from weftgrad.ir.index import Axis, Size, ceil_div, high, minimum
 from weftgrad.ir.kernel.statements import Kernel, Load, Local, Store
 from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
@@ -34,7 +34,7 @@ BLOCK = 1024  # Elements of a row that pass through the cache together.
 def scan(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     b = Builder(nest.name, target)
     (running,) = find(Running, nest)
-    tasks = task_count(target, points(nest.axes + nest.inner) * (4 + work_of(*nest.stores)))
+    tasks = task_count(target, volume(nest.axes + nest.inner) * (4 + work_of(*nest.stores)))
     if nest.axes and is_contiguous(nest.stores[0], nest.axes[-1]):
         _down_columns(b, nest, running, tasks)
     else:
@@ -54,7 +54,7 @@ def _advance(b: Builder, total: Local, running: Running) -> Expr:
     return total.cast(running.dtype)
 
 
-def _down_columns(b: Builder, nest: Nest, running: Running, tasks: int) -> None:
+def _down_columns(b: Builder, nest: Nest, running: Running, tasks: Size) -> None:
     """Each lane has a column and a total of its own."""
     (*outer, last), (axis,) = nest.axes, nest.inner
     lanes = lanes_for(b.target, nest, last.extent, 2)
@@ -67,7 +67,7 @@ def _down_columns(b: Builder, nest: Nest, running: Running, tasks: int) -> None:
             store_all(b, substitute(stores, {here: _advance(b, total, here)}))
 
 
-def _along_rows(b: Builder, nest: Nest, running: Running, tasks: int) -> None:
+def _along_rows(b: Builder, nest: Nest, running: Running, tasks: Size) -> None:
     """Only the scan itself is scalar. What is fused before and after it runs on vectors."""
     (axis,) = nest.inner
     lanes = lanes_for(b.target, nest, axis.extent)

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import lanes_for, loops, parallel, store_all, strips, task_count
-from weftgrad.codegen.nest import Nest, is_contiguous, points, work_of
+from weftgrad.codegen.nest import Nest, is_contiguous, typical, volume, work_of
 from weftgrad.ir.index import Axis, ceil_div, high
 from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.node import substitute
@@ -28,11 +28,13 @@ VECTORS_PER_PART = 8  # Tasks that share a row should not share its cache lines.
 
 def scatter(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     b = Builder(nest.name, target)
-    tasks = task_count(target, points(nest.axes + nest.inner) * work_of(*nest.stores))
+    tasks = task_count(target, volume(nest.axes + nest.inner) * work_of(*nest.stores))
     if nest.axes and is_contiguous(nest.stores[0], nest.axes[-1]):
         *outer, last = nest.axes
         lanes = lanes_for(target, nest, last.extent)
-        share = max(VECTORS_PER_PART, high(ceil_div(last.extent, lanes * min(tasks, target.cores))))
+        share = max(
+            VECTORS_PER_PART, ceil_div(typical([last]), lanes * min(high(tasks), target.cores))
+        )
         part = Axis("part", ceil_div(last.extent, lanes * share))
         with parallel(b, [*outer, part], tasks) as place, loops(b, nest.inner, place) as place:
             first = place[part] * share

@@ -21,10 +21,10 @@ from dataclasses import dataclass
 
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import lanes_for, parallel, store_all, strips, task_count
-from weftgrad.codegen.nest import Nest, Ranked, points, position
+from weftgrad.codegen.nest import Nest, Ranked, position, volume
 from weftgrad.ir.dtype import DType, int64
 from weftgrad.ir.expr import Expr, IndexValue, const
-from weftgrad.ir.index import Lookup, Size, high
+from weftgrad.ir.index import Size, clamped, high
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Space, Store
 from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
@@ -42,10 +42,10 @@ class _Array:
     b: Builder
     buffer: Buffer
     start: Size
-    length: int
+    length: Size
 
     def offset(self, i: Size | Expr) -> Size:
-        return self.start + (Lookup(i, self.length - 1) if isinstance(i, Expr) else i)
+        return self.start + (clamped(i, self.length) if isinstance(i, Expr) else i)
 
     def __getitem__(self, i: Size | Expr) -> Expr:
         return Load(self.buffer, self.offset(i))
@@ -61,12 +61,12 @@ def _scratch(b: Builder, dtype: DType, length: int, hint: str) -> _Array:
 def sort(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     b = Builder(nest.name, target)
     (ranked,), (rank,) = find(Ranked, nest), nest.inner
-    length, rows = points([ranked.axis]), points(nest.axes)
+    length, rows = ranked.axis.extent, volume(nest.axes)
     with parallel(b, nest.axes, task_count(target, rows * length * 100)) as place:
 
         def row_of(dtype: DType, hint: str) -> _Array:
-            if length <= LONGEST_IN_SCRATCH:
-                return _scratch(b, dtype, length, hint)
+            if high(length) <= LONGEST_IN_SCRATCH:
+                return _scratch(b, dtype, high(length), hint)
             whole = b.scratch(dtype, rows * length, hint, Space.GLOBAL)
             return _Array(b, whole, substitute(position(nest.axes), place) * length, length)
 

@@ -24,7 +24,7 @@ class Tile:
 
     b: Builder
     buffer: Buffer
-    rows: int
+    rows: Size
     columns: int
     first_row: Size = 0
 
@@ -38,7 +38,7 @@ class Tile:
 
     def band(self, first_row: Size, rows: int) -> Tile:
         """A view of some of its rows."""
-        return Tile(self.b, self.buffer, rows, self.columns, first_row)
+        return Tile(self.b, self.buffer, rows, self.columns, self.first_row + first_row)
 
     def at(self, row: Size, column: Size) -> Load:
         return Load(self.buffer, (self.first_row + row) * self.columns + column)

@@ -41,15 +41,16 @@ from weftgrad.codegen.loops import (
     store_all,
     strips,
     task_count,
+    task_for_each,
 )
-from weftgrad.codegen.nest import Axes, Fold, Nest, is_contiguous, points
+from weftgrad.codegen.nest import Axes, Fold, Nest, is_contiguous, points, typical, volume
 from weftgrad.codegen.templates.cpu.map import packed_copy
 from weftgrad.codegen.templates.cpu.tiles import Tile
 from weftgrad.codegen.templates.forms import Product, as_product
 from weftgrad.ir.coordinates import flatten, unflatten
 from weftgrad.ir.dtype import float32
 from weftgrad.ir.expr import FALSE, TRUE, Expr, Op, const
-from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, minimum, stride_of
+from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, hint, low, minimum, prod, stride_of
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Local
 from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
@@ -125,10 +126,9 @@ def as_windows(p: Product) -> Windows | None:
     a = p.a
     if not isinstance(a, Load) or a.mask is not TRUE or a.dtype is not float32 or len(p.depth) != 3:
         return None
-    axes = (*p.batch, *p.rows, *p.depth, p.column)
-    if not all(
-        isinstance(axis.extent, int) and isinstance(stride_of(a.offset, axis), int) for axis in axes
-    ):
+    if not isinstance(volume((*p.batch, *p.depth, p.column)), int):
+        return None
+    if any(stride_of(a.offset, axis) is None for axis in (*p.batch, *p.rows, *p.depth, p.column)):
         return None
     pairs = [
         (row, tap)
@@ -154,11 +154,8 @@ class Schedule:
     width: int  # The output channels in a panel.
 
 
-def _tile_counts(w: Windows, side: int) -> list[int]:
-    return [
-        *(points([axis]) for axis in w.images),
-        *(ceil_div(points([a]), side) for a in (w.y, w.x)),
-    ]
+def _tile_counts(w: Windows, side: int) -> list[Size]:
+    return [*(axis.extent for axis in w.images), *(ceil_div(a.extent, side) for a in (w.y, w.x))]
 
 
 def ranked_schedules(p: Product, w: Windows, target: Target, prepacked: bool) -> list[Schedule]:
@@ -167,11 +164,11 @@ def ranked_schedules(p: Product, w: Windows, target: Target, prepacked: bool) ->
     fills_four = target.vector_registers > 16 and points([p.column]) % (4 * lanes) == 0
     width = lanes * (4 if fills_four else 2)
     all_panels, vectors = ceil_div(points([p.column]), width), width // lanes
-    direct = batch * points(p.rows) * points(p.depth) * ceil_div(points([p.column]), lanes)
+    direct = batch * typical(p.rows) * points(p.depth) * ceil_div(points([p.column]), lanes)
 
     def cost(s: Schedule, cores: int) -> float:
         """In multiply-adds of one vector, until the last core is done."""
-        values, count = (s.side + 2) ** 2, math.prod(_tile_counts(w, s.side))
+        values, count = (s.side + 2) ** 2, math.prod(map(hint, _tile_counts(w, s.side)))
         tasks = batch * ceil_div(count, s.tiles) * ceil_div(all_panels, s.panels)
         is_cached = values * s.tiles * channels * 4 <= target.l2_bytes // 2
         image = s.tiles * ceil_div(channels, lanes) * values * (6 + s.side)
@@ -254,7 +251,7 @@ class _Winograd:
         return image, rows, columns
 
     def build(self) -> list[Kernel]:
-        p, s, count = self.p, self.s, math.prod(self.counts)
+        p, s, count = self.p, self.s, prod(self.counts)
         weights, image = self.transform_weights(), self.image()
         self.b = b = Builder(self.nest.name.replace("contract", "winograd"), self.target)
         # A little wider than needed, so that rows do not compete for a few sets of the cache.
@@ -265,24 +262,22 @@ class _Winograd:
         bands = Axis("band", ceil_div(count, s.tiles))
         groups = Axis("group", ceil_div(high(self.panel.extent), s.panels))
         task_axes = (*p.batch, groups, bands)
-        with parallel(b, task_axes, points(task_axes)) as task:
-            first = task[bands] * s.tiles
-            with b.loop(0, s.tiles, "tile") as tile:  # Past the end, the last one is repeated.
-                self.transform_image(*image, task, minimum(first + tile, count - 1), inputs, tile)
-            start = task[groups] * s.panels
-            with b.loop(start, minimum(start + s.panels, self.panel.extent), "panel") as panel:
-                with b.loop(0, self.values, "value") as value:
-                    by = Tile(
-                        b, weights, self.channels, s.width, self.weights_row(task, panel, value)
-                    )
-                    own = inputs.band(value * s.tiles, s.tiles)
-                    sums.band(value * s.tiles, s.tiles).multiply(own.at, by, self.channels)
-                has_taps = b.local(FALSE, hint="has_taps")
-                with b.loop(0, minimum(s.tiles, count - first), "tile") as tile:
-                    total = self.transform_results(sums, tile, results)
-                    with b.if_(~_is_finite(total)):
-                        self.redo_directly(*image, task, first + tile, panel, results, has_taps)
-                    self.finish_tile(task, first + tile, panel, results)
+        task = task_for_each(b, task_axes)
+        first = task[bands] * s.tiles
+        with b.loop(0, s.tiles, "tile") as tile:  # Past the end, the last one is repeated.
+            self.transform_image(*image, task, minimum(first + tile, count - 1), inputs, tile)
+        start = task[groups] * s.panels
+        with b.loop(start, minimum(start + s.panels, self.panel.extent), "panel") as panel:
+            with b.loop(0, self.values, "value") as value:
+                by = Tile(b, weights, self.channels, s.width, self.weights_row(task, panel, value))
+                own = inputs.band(value * s.tiles, s.tiles)
+                sums.band(value * s.tiles, s.tiles).multiply(own.at, by, self.channels)
+            has_taps = b.local(FALSE, hint="has_taps")
+            with b.loop(0, minimum(s.tiles, count - first), "tile") as tile:
+                total = self.transform_results(sums, tile, results)
+                with b.if_(~_is_finite(total)):
+                    self.redo_directly(*image, task, first + tile, panel, results, has_taps)
+                self.finish_tile(task, first + tile, panel, results)
         return [*self.kernels, b.finish()]
 
     def locate(self, task: Place, number: Size) -> tuple[Place, Size, Size]:
@@ -309,7 +304,7 @@ class _Winograd:
 
         def clamped(axis: Axis, start: Size, i: int) -> Size:
             """What lies beyond the image only goes into results that are not stored."""
-            is_safe = i < TAPS + (points([axis]) - TAPS) % side
+            is_safe = i < TAPS + low((axis.extent - TAPS) % side)
             return start + i if is_safe else minimum(start + i, axis.extent - 1)
 
         corners = [

@@ -26,7 +26,7 @@ from contextlib import contextmanager
 
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import Place, finite_max, loops
-from weftgrad.codegen.nest import Attend, Nest, points, position
+from weftgrad.codegen.nest import Attend, Nest, points, position, volume
 from weftgrad.codegen.templates.gpu.threads import each_task, first_that_fits, masked_store_at
 from weftgrad.codegen.templates.gpu.tiles import Accumulators, Cell, Operand, ThreadBlock, narrowed
 from weftgrad.codegen.templates.gpu.warpgroups.attention import forward
@@ -66,7 +66,7 @@ def attention(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     if "row_max" not in operands:
         axes, dtype = (*nest.axes, *nest.inner[:2]), operands["bias"].dtype
         operands |= {
-            part: Load(Buffer(f"{part}s", dtype, points(axes)), position(axes))
+            part: Load(Buffer(f"{part}s", dtype, volume(axes)), position(axes))
             for part in _STATISTICS
         }
         options = (

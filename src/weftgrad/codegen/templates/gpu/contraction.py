@@ -26,7 +26,7 @@ from dataclasses import replace
 
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import store_all
-from weftgrad.codegen.nest import Anchor, Fold, Nest, merged, points, rebind
+from weftgrad.codegen.nest import Anchor, Fold, Nest, merged, points, rebind, typical
 from weftgrad.codegen.templates.forms import Product, as_product, as_reduction, split_folds
 from weftgrad.codegen.templates.gpu.images import image_product
 from weftgrad.codegen.templates.gpu.packing import is_worth_packing, packed
@@ -46,7 +46,7 @@ from weftgrad.codegen.templates.gpu.warpgroups.matrices import Matrix, as_matrix
 from weftgrad.codegen.templates.gpu.warpgroups.pipeline import is_static
 from weftgrad.ir.dtype import bfloat16, float16
 from weftgrad.ir.expr import Expr, less, within
-from weftgrad.ir.index import Axis, ceil_div, high
+from weftgrad.ir.index import Axis, ceil_div, hint
 from weftgrad.ir.kernel.statements import Kernel, Load
 from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
@@ -123,7 +123,7 @@ def _with_dense_operands(nest: Nest, target: Target) -> tuple[list[Kernel], Nest
     (depth,), operands, copies = fold.axes, _operands(nest, target), []
     for number, (side, other) in enumerate(((row, column), (column, row))):
         x = operands[number]
-        is_used_enough = is_worth_packing(x, (*batch, side, depth), points([other]))
+        is_used_enough = is_worth_packing(x, (*batch, side, depth), typical([other]))
         if is_used_enough and is_static((side, depth)) and not _as_matrix(x, side, depth):
             is_transposed = is_dense_along(x, side) and not is_dense_along(x, depth)
             slow, fast = (depth, side) if is_transposed else (side, depth)
@@ -137,10 +137,10 @@ def _with_dense_operands(nest: Nest, target: Target) -> tuple[list[Kernel], Nest
 def _tiled_candidates(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     (fold,), rest = find(Fold, nest), []
     parts = min(
-        2 * target.cores // _tile_count(nest, 128, 128), points(fold.axes) // SHORTEST_SPLIT
+        2 * target.cores // _tile_count(nest, 128, 128), typical(fold.axes) // SHORTEST_SPLIT
     )
     if parts >= 4:
-        nest, second = split_folds(nest, [fold], points(fold.axes) // parts, "sums")
+        nest, second = split_folds(nest, [fold], typical(fold.axes) // parts, "sums")
         rest = reduction_stages(second.replace(anchor=Anchor.MAP), target)
     return ([kernel, *rest] for kernel in _tilings(nest, target))
 
@@ -148,7 +148,8 @@ def _tiled_candidates(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
 def _tile_count(nest: Nest, rows: int, columns: int) -> int:
     *batch, row, column = nest.axes
     return max(
-        1, points(batch) * high(ceil_div(row.extent, rows)) * high(ceil_div(column.extent, columns))
+        1,
+        typical(batch) * hint(ceil_div(row.extent, rows)) * hint(ceil_div(column.extent, columns)),
     )
 
 

@@ -104,7 +104,7 @@ class _Texture:
         width, height = self.per_row * self.texels, -(-pixels // self.per_row)
         pitch = limits.pitch(width, height, value.dtype.itemsize)
         self.image = Image(name, value.dtype, width, height, pitch)
-        origin = sum(load.buffer.size for load in find(Load, value))
+        origin = sum(low(load.buffer.size) for load in find(Load, value))
         self.fits = width <= limits.most_side and pixels * points([channel]) <= MOST_GROWTH * origin
 
     def _place(self, pixel: Size, texel: Size) -> tuple[Size, Size]:

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import run_folds, store_all
-from weftgrad.codegen.nest import Fold, Nest, points
+from weftgrad.codegen.nest import Fold, Nest, points, typical
 from weftgrad.codegen.templates.forms import as_transposing, crosses
 from weftgrad.codegen.templates.gpu.threads import (
     BLOCK,
@@ -48,7 +48,7 @@ def elementwise(nest: Nest, target: Target) -> Kernel:
 
     (*outer, last), folds = nest.axes, find(Fold, nest)
     lanes = lanes_along(nest, last, target)
-    while folds and lanes > 1 and points(nest.axes) < lanes * target.cores * BLOCK:
+    while folds and lanes > 1 and typical(nest.axes) < lanes * target.cores * BLOCK:
         lanes //= 2  # Each thread has a loop to do, so use more threads to fill the device.
     if any(last in axis.symbols for fold in folds for axis in fold.axes):
         lanes = 1  # Their loops differ.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from weftgrad.codegen.nest import Anchor, Nest, coalesce, points
+from weftgrad.codegen.nest import Anchor, Nest, coalesce, typical
 from weftgrad.codegen.templates.gpu.map import elementwise
 from weftgrad.ir.coordinates import flatten
 from weftgrad.ir.expr import Expr
-from weftgrad.ir.index import Axis, high
+from weftgrad.ir.index import Axis, high, hint, prod
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import find
 from weftgrad.ir.target import Target
@@ -19,8 +19,10 @@ FEWEST_USES = 384  # Of each element. With fewer, the copy takes longer than it 
 
 def is_worth_packing(value: Expr, axes: Sequence[Axis], uses: int) -> bool:
     """Not the windows of a convolution, which would be many times the size of their source."""
-    size = points([axis for axis in axes if axis in value.symbols])
-    return uses >= FEWEST_USES and size <= 2 * sum(load.buffer.size for load in find(Load, value))
+    size = typical([axis for axis in axes if axis in value.symbols])
+    return uses >= FEWEST_USES and size <= 2 * sum(
+        hint(load.buffer.size) for load in find(Load, value)
+    )
 
 
 def packed(
@@ -28,9 +30,9 @@ def packed(
 ) -> tuple[Kernel, Load]:
     """The kernel that makes the copy, and the same value as a load from that."""
     axes = (*(axis for axis in batch if axis in value.symbols), slow, fast)
-    shape = [high(axis.extent) for axis in axes]
+    shape = [*(axis.extent for axis in axes[:-2]), high(slow.extent), high(fast.extent)]
     shape[-1] += -shape[-1] % (LINE_BYTES // value.dtype.itemsize)
-    buffer = Buffer(name, value.dtype, points(axes[:-1]) * shape[-1])
+    buffer = Buffer(name, value.dtype, prod(shape))
     store = Store(buffer, flatten(axes, shape), value)
     kernel = elementwise(coalesce(Nest(Anchor.MAP, axes, (), (store,))), target)
     return kernel.replace(name=f"pack_{kernel.name}"), Load(buffer, store.offset)

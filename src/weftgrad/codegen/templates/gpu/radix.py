@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from functools import reduce
 
 from weftgrad.codegen.builder import Builder
-from weftgrad.codegen.nest import Anchor, Nest, Ranked, Running, points, position
+from weftgrad.codegen.nest import Anchor, Nest, Ranked, Running, points, position, volume
 from weftgrad.codegen.templates.gpu.scan import scan_stages
 from weftgrad.codegen.templates.gpu.threads import each_task, lane_of, masked_at, threads_of
 from weftgrad.ir.dtype import int32, uint32
@@ -59,7 +59,10 @@ def radix_sort(
     for byte in range(key.dtype.itemsize):
         step, out = _DigitPass(nest, ranked.axis, key, byte, target), pairs[byte % 2]
         kernels += [step.count(), *step.scan(), step.move(origin, out)]
-        key, origin = (Load(buffer, position((*nest.axes, ranked.axis))) for buffer in out)
+        key, origin = (
+            Load(buffer, position(nest.axes) * points([ranked.axis]) + ranked.axis)
+            for buffer in out
+        )
     return kernels, out[1]
 
 
@@ -76,7 +79,7 @@ class _DigitPass:
         self.cell = Axis("cell", DIGITS * self.tile.extent)  # By digit, and then by tile.
         axes = (*nest.axes, self.cell)
         self.counts, self.ends = (
-            Load(Buffer(name, int32, points(axes)), position(axes)) for name in ("counts", "ends")
+            Load(Buffer(name, int32, volume(axes)), position(axes)) for name in ("counts", "ends")
         )
 
     def begin(self, verb: str) -> Builder:

@@ -20,7 +20,7 @@ from collections.abc import Iterator
 
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import combine, hoist, horizontal_reduce, store_all
-from weftgrad.codegen.nest import Anchor, Fold, Nest, merged, points, rebind
+from weftgrad.codegen.nest import Anchor, Fold, Nest, merged, points, rebind, typical
 from weftgrad.codegen.templates.forms import LONGEST_ROW, one_pass_folds, row_stores, split_folds
 from weftgrad.codegen.templates.gpu.map import elementwise
 from weftgrad.codegen.templates.gpu.threads import (
@@ -51,8 +51,10 @@ def reduction(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
 
 def reduction_stages(nest: Nest, target: Target, stage: int = 0) -> list[Kernel]:
     if folds := one_pass_folds(nest):
-        length = points(folds[0].axes)
-        if length > 2 * (chunk := _chunk_length(nest, length, target)):
+        length = typical(folds[0].axes)
+        chunk = _chunk_length(nest, length, target)
+        # A symbolic length gets a second stage if it may need one, and a third if that is typical.
+        if (length if stage else points(folds[0].axes)) > 2 * chunk:
             stages = split_folds(nest, folds, chunk, f"partial{stage}")
             return [
                 kernel for part in stages for kernel in reduction_stages(part, target, stage + 1)
@@ -62,7 +64,7 @@ def reduction_stages(nest: Nest, target: Target, stage: int = 0) -> list[Kernel]
 
 def _chunk_length(nest: Nest, length: int, target: Target) -> int:
     """Short enough to give every thread work, and to keep rounding errors from piling up."""
-    per_thread = points(nest.axes) * length // (target.cores * THREADS_PER_CORE)
+    per_thread = typical(nest.axes) * length // (target.cores * THREADS_PER_CORE)
     if nest.anchor is Anchor.ROW:
         return min(max(per_thread * BLOCK, 16 * BLOCK), LONGEST_ROW // 2)
     return min(max(per_thread // 4, 32), 512)  # A thread takes several columns at once.

@@ -23,7 +23,7 @@ from collections.abc import Iterator
 
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import store_all
-from weftgrad.codegen.nest import Nest, Running, is_contiguous, points, position
+from weftgrad.codegen.nest import Nest, Running, is_contiguous, points, position, typical, volume
 from weftgrad.codegen.templates.gpu.threads import (
     BLOCK,
     each_task,
@@ -54,7 +54,7 @@ def scan(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
 
 
 def scan_stages(nest: Nest, target: Target, stage: int = 0) -> list[Kernel]:
-    template, (axis,), rows = _Scan(nest, target), nest.inner, points(nest.axes)
+    template, (axis,), rows = _Scan(nest, target), nest.inner, typical(nest.axes)
     has_columns = bool(nest.axes) and is_contiguous(nest.stores[0], nest.axes[-1])
     if points([axis]) <= LONGEST_FOR_A_THREAD or (has_columns and rows >= target.cores * BLOCK):
         return [template.by_threads()]
@@ -62,7 +62,7 @@ def scan_stages(nest: Nest, target: Target, stage: int = 0) -> list[Kernel]:
         return [template.by_tasks(Axis("chunk", 1), points([axis]))]
 
     chunks = Axis(f"chunk{stage}", ceil_div(axis.extent, CHUNK))
-    size, offset = rows * points([chunks]), position((*nest.axes, chunks))
+    size, offset = volume((*nest.axes, chunks)), position((*nest.axes, chunks))
     carried, *totals = (
         Load(Buffer(f"{name}{stage}", template.dtype, size), offset)
         for name in ("carried", "totals", "decays")[: 1 + len(template.neutral)]

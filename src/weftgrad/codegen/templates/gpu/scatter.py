@@ -19,13 +19,13 @@ from collections.abc import Iterator
 
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import loops
-from weftgrad.codegen.nest import Axes, Nest, is_contiguous, points, position
+from weftgrad.codegen.nest import Axes, Nest, is_contiguous, points, position, volume
 from weftgrad.codegen.templates.gpu.threads import each_thread, threads_of
 from weftgrad.ir.dtype import int32, int64
 from weftgrad.ir.expr import Binary, IndexValue, Op, const
-from weftgrad.ir.index import Axis, Lookup, high, symbols_of, terms_of
+from weftgrad.ir.index import Axis, Lookup, Min, Size, factors_of, high, symbols_of, terms_of
 from weftgrad.ir.kernel.statements import Atomic, Buffer, Kernel, Load, Statement, Store
-from weftgrad.ir.node import substitute
+from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
 
 LONGEST_IN_ORDER = 8  # So few writes are simply done one after another.
@@ -77,12 +77,18 @@ def _election(store: Store, scattered: Axis, axes: Axes) -> tuple[Store, Atomic,
 
     Whole rows that go to one place, as in `table[ids] = rows`, vote once.
     """
-    place = next((t for t, _ in terms_of(store.offset)[0] if isinstance(t, Lookup)), 0)
+    factors = (x for term, _ in terms_of(store.offset)[0] for x in factors_of(term))
+    place = next((x for x in factors if find(Lookup, x)), 0)
     deciding = symbols_of(place) | store.mask.symbols
     others = tuple(axis for axis in axes if axis in deciding and axis is not scattered)
-    dtype, places = int32 if points([scattered]) < 2**31 else int64, high(place) + 1
-    last = Load(Buffer("last", dtype, points(others) * places), position(others) * places + place)
+    dtype, places = int32 if points([scattered]) < 2**31 else int64, _count_of(place)
+    last = Load(Buffer("last", dtype, volume(others) * places), position(others) * places + place)
     mine = IndexValue.make(scattered, dtype)
     voters = tuple(axis for axis in axes if axis in (*others, scattered))
     clear = Store(last.buffer, last.offset, const(0, dtype))
     return clear, Atomic(Op.MAX, last.buffer, last.offset, mine), voters, Binary(Op.EQ, last, mine)
+
+
+def _count_of(place: Size) -> Size:
+    """The size of the axis that `clamped` made it for."""
+    return (place.b if isinstance(place, Min) else high(place)) + 1

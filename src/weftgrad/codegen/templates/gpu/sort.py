@@ -16,7 +16,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from weftgrad.codegen.builder import Builder
-from weftgrad.codegen.nest import Anchor, Nest, Ranked, coalesce, points, position
+from weftgrad.codegen.nest import Anchor, Nest, Ranked, coalesce, points, position, volume
 from weftgrad.codegen.templates.gpu.map import elementwise
 from weftgrad.codegen.templates.gpu.radix import Pair, is_quicker, radix_sort
 from weftgrad.codegen.templates.gpu.threads import BLOCK, each_thread, masked_at, power_of_two
@@ -36,7 +36,7 @@ def sort(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     length = points([ranked.axis])
     pairs = [
         (Buffer(f"keys{i}", ranked.key.dtype, size), Buffer(f"order{i}", ranked.dtype, size))
-        for i, size in enumerate([points(nest.axes) * length] * 2)
+        for i, size in enumerate([volume(nest.axes) * length] * 2)
     ]
     if is_quicker(ranked, (power_of_two(length) // TILE).bit_length() - 1, target):
         kernels, order = radix_sort(nest, ranked, pairs, target)
@@ -84,10 +84,10 @@ def _sort_tiles(nest: Nest, ranked: Ranked, width: int, out: Pair, target: Targe
     keys = b.scratch(ranked.key.dtype, together * width, "keys")
 
     def in_tile(i: Expr) -> Size:
-        return Lookup(i, keys.size - 1)
+        return Lookup(i, keys.max_size - 1)
 
     elements = []
-    for slot in (trip * size + thread for trip in range(keys.size // size)):
+    for slot in (trip * size + thread for trip in range(keys.max_size // size)):
         run = task * together + slot // width
         place = dict(zip(axes, unflatten(minimum(run, runs - 1), extents), strict=True))
         at = place[axes[-1]] * width + slot % width
@@ -107,7 +107,12 @@ def _sort_tiles(nest: Nest, ranked: Ranked, width: int, out: Pair, target: Targe
         b.barrier(keys)
         for key, where, *_ in elements:
             new = _merged_place(
-                b, lambda i, _: Load(keys, in_tile(i)), key, where, merging, where.like(keys.size)
+                b,
+                lambda i, _: Load(keys, in_tile(i)),
+                key,
+                where,
+                merging,
+                where.like(keys.max_size),
             )
             b.assign(where, new)
         b.barrier(keys)

@@ -12,7 +12,7 @@ from weftgrad.errors import CompilerError
 from weftgrad.ir.coordinates import unflatten
 from weftgrad.ir.dtype import int32
 from weftgrad.ir.expr import TRUE, Expr, IndexValue, Op, all_of, common_shape, less
-from weftgrad.ir.index import Axis, Lane, Size, Var, ceil_div, high, known_factor, prod
+from weftgrad.ir.index import Axis, Lane, Size, Var, ceil_div, high, hint, known_factor, prod
 from weftgrad.ir.kernel.asynchronous import shared_layout
 from weftgrad.ir.kernel.statements import Kernel, Load, Store, WarpShuffle
 from weftgrad.ir.node import Node, substitute, walk
@@ -75,7 +75,7 @@ def main_access(root: Node, axis: Axis) -> Load | Store | None:
     moving = [
         n for n in reversed(accesses) if isinstance(n.offset, Node) and axis in n.offset.symbols
     ]
-    return max(moving, key=lambda access: access.buffer.size, default=None)
+    return max(moving, key=lambda access: hint(access.buffer.size), default=None)
 
 
 def is_dense_along(root: Node, axis: Axis) -> bool:

@@ -52,7 +52,7 @@ def _start(b: Builder, task: Expr) -> None:
         for field in _RELATIVE:
             b.add(Poke(wave + 8 * field, Peek(wave + 8 * field, uint64) + AddressOf(_ROOM)))
         b.add(Poke(wave + 8 * Header.GROUP, task))
-        scalars = wave + HEADER.nbytes
+        scalars = wave + HEADER.max_nbytes
         for register, place in zip(ID_REGISTERS, (x, y, z), strict=True):
             b.add(Poke(scalars + value_of(register) * 4, place))
         b.add(Poke(scalars + 4 * (TTMP + 9), x))  # RDNA4 has them only here.
@@ -69,10 +69,10 @@ def _write(b: Builder) -> None:
     with b.while_(goes_on & is_sound):
         b.assign(goes_on, FALSE)
         with b.loop(0, WAVES) as index, b.if_(Peek(wave := _wave(index), uint64).eq(running)):
-            scalars = wave + HEADER.nbytes
+            scalars = wave + HEADER.max_nbytes
             b.add(
                 CallKernel(
-                    "wave", value_of(CODE), (wave, scalars, scalars + SCALARS.nbytes, ROUTINES)
+                    "wave", value_of(CODE), (wave, scalars, scalars + SCALARS.max_nbytes, ROUTINES)
                 )
             )
             b.assign(goes_on, goes_on | Peek(wave, uint64).eq(running))

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import Place
-from weftgrad.codegen.nest import Anchor, Fold, Nest, coalesce, points, position
+from weftgrad.codegen.nest import Anchor, Fold, Nest, coalesce, points, position, volume
 from weftgrad.codegen.templates.gpu.reduction import reduction_stages
 from weftgrad.codegen.templates.gpu.warpgroups.epilogue import Epilogue
 from weftgrad.codegen.templates.gpu.warpgroups.matrices import Matrix
@@ -90,7 +90,7 @@ def _kernels(nest: Nest, a: Matrix, b: Matrix, schedule: Schedule, target: Targe
     if part.extent == 1:
         return [_product(nest, part, a, b, schedule, target)]
     axes = (part, *nest.axes)
-    partial = Load(Buffer("sums", float32, points(axes)), position(axes))
+    partial = Load(Buffer("sums", float32, volume(axes)), position(axes))
     first = nest.replace(stores=(Store(partial.buffer, partial.offset, fold),))
     joined = substitute(nest.stores, {fold: Fold(Op.ADD, (part,), partial)})
     second = coalesce(Nest(Anchor.MAP, nest.axes, (), joined))

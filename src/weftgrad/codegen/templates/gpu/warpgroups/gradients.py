@@ -16,7 +16,7 @@ from __future__ import annotations
 import math
 
 from weftgrad.codegen.loops import Place, loops
-from weftgrad.codegen.nest import Anchor, Attend, Nest, points, position
+from weftgrad.codegen.nest import Anchor, Attend, Nest, position, volume
 from weftgrad.codegen.templates.gpu.map import elementwise
 from weftgrad.codegen.templates.gpu.warpgroups.blocks import (
     GROUPS,
@@ -66,7 +66,7 @@ class _Statistics:
             "logs": is_real.where(row_sum.apply(Op.LOG2), 0),
             "deltas": is_real.where(delta, 0),
         }
-        self.columns = [Load(Buffer(n, float32, points(axes)), position(axes)) for n in values]
+        self.columns = [Load(Buffer(n, float32, volume(axes)), position(axes)) for n in values]
         pairs = zip(self.columns, values.values(), strict=True)
         stores = tuple(Store(column.buffer, column.offset, value) for column, value in pairs)
         self.kernel = elementwise(Nest(Anchor.MAP, axes, (), stores), p.target)

@@ -17,6 +17,7 @@ from weftgrad.tensor import Tensor, dtypes
 from weftgrad.tensor.arguments import Variable
 from weftgrad.tensor.modes import autocast, no_grad
 from weftgrad.transforms.batching import vmap
+from weftgrad.transforms.control import cond, scan, while_loop
 from weftgrad.transforms.custom import checkpoint, custom_gradient, function
 from weftgrad.transforms.differentiate import grad, jvp, value_and_grad
 from weftgrad.transforms.jit import TinyJit
@@ -47,6 +48,7 @@ __all__ = [
     "Variable",
     "autocast",
     "checkpoint",
+    "cond",
     "custom_gradient",
     "distributed",
     "dtypes",
@@ -58,6 +60,8 @@ __all__ = [
     "jvp",
     "nn",
     "no_grad",
+    "scan",
     "value_and_grad",
     "vmap",
+    "while_loop",
 ]

@@ -130,7 +130,7 @@ class Anchor(StrEnum):
     SCAN = auto()  # One Running.
     SORT = auto()  # One Ranked, whose rank is `inner`.
     ATTENTION = auto()  # Each store is of an Attend.
-    CUSTOM = auto()  # Each store is of an Invoke, and covers its buffer.
+    CUSTOM = auto()  # No template: a custom kernel or control flow. Stores cover their buffers.
 
 
 @ir_node

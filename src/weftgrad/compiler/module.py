@@ -7,15 +7,19 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 from functools import cached_property
+from typing import NamedTuple
 
 from weftgrad.codegen.nest import Nest
 from weftgrad.compiler.layout import Layout
 from weftgrad.ir import watching
+from weftgrad.ir.dtype import DType
 from weftgrad.ir.expr import Expr
+from weftgrad.ir.graph.control import ControlFlow
 from weftgrad.ir.graph.exchanges import Communication
 from weftgrad.ir.graph.graph import Graph
+from weftgrad.ir.index import Size, Var
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load
-from weftgrad.ir.node import Node, find
+from weftgrad.ir.node import Node, find, ir_node, postorder
 from weftgrad.ir.plan import Placement, Plan
 from weftgrad.ir.rewrite import RuleSet, rewrite
 from weftgrad.ir.target import Target
@@ -31,12 +35,34 @@ class Stage(IntEnum):
     LOWERED = auto()
     MATERIALIZED = auto()
     FUSED = auto()
+    NESTED = auto()
     PLANNED = auto()
+
+
+@ir_node
+class Opaque(Expr):
+    """What a loop or a branch leaves in the buffer that this is stored to."""
+
+    reads: tuple[Load, ...]  # All of each buffer that it only reads.
+    dtype: DType
+
+    def infer(self) -> None:
+        self.derive(shape=())
+
+
+class Block(NamedTuple):
+    """A compiled body. It runs while `counter` is below `trips`, and `flag` is as `wanted`."""
+
+    ops: Sequence[FusedOp]
+    counter: Var
+    trips: Size | None
+    flag: Buffer | None
+    wanted: bool
 
 
 @dataclass(eq=False)
 class FusedOp:
-    """Nodes that are computed together: a loop nest for a template, or one transfer."""
+    """Nodes that are computed together: a loop nest for a template, a transfer, or control flow."""
 
     nest: Nest
     devices: Devices
@@ -44,10 +70,16 @@ class FusedOp:
     bases: Mapping[Buffer, Buffer] = field(default_factory=dict)
     communication: Communication | None = None  # Then the nest only says what is read and written.
     members: tuple[Expr, ...] = ()  # The materialised nodes that it computes.
+    control: ControlFlow | None = None  # Then, too, the nest only says what is read and written.
+    blocks: tuple[Block, ...] = ()  # Its bodies, once they are compiled.
 
     @cached_property
     def loads(self) -> list[Load]:
         return find(Load, self.nest)
+
+    @cached_property
+    def loaded(self) -> list[Buffer]:
+        return list(dict.fromkeys(load.buffer for load in self.loads))
 
     @cached_property
     def writes(self) -> list[Buffer]:
@@ -55,7 +87,7 @@ class FusedOp:
 
     @cached_property
     def reads(self) -> list[Buffer]:
-        read = [load.buffer for load in self.loads] + list(self.bases.values())
+        read = [*self.loaded, *self.bases.values()]
         return [buffer for buffer in dict.fromkeys(read) if buffer not in self.writes]
 
 
@@ -68,6 +100,7 @@ class Module:
     generate: Callable[[Nest, Target], list[Kernel]]  # Picks a template and runs it.
     optimize: bool = True
     stage: Stage = Stage.RECORDED
+    verify: bool = False  # Whether each pass's result is checked.
 
     placements: tuple[Placement, ...] = ()  # Of each output, as sharding decides.
     layout: Layout = field(default_factory=Layout)
@@ -115,6 +148,11 @@ class Module:
             for buffer in op.reads:
                 readers[buffer].append(i)
         return readers
+
+    @property
+    def all_ops(self) -> list[FusedOp]:
+        """With those in bodies, at any depth."""
+        return postorder(self.ops, lambda op: [x for block in op.blocks for x in block.ops])
 
     @property
     def is_for_gpus(self) -> bool:

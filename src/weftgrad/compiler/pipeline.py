@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -11,8 +11,10 @@ from weftgrad.codegen.passes import Options
 from weftgrad.codegen.templates import Generate, generate
 from weftgrad.compiler.module import Module, Stage
 from weftgrad.compiler.passes.attention import fuse_attention
+from weftgrad.compiler.passes.bodies import with_bodies
 from weftgrad.compiler.passes.buffer_limit import limit_buffers
 from weftgrad.compiler.passes.canonicalize import canonicalize
+from weftgrad.compiler.passes.control_flow import simplify_control_flow
 from weftgrad.compiler.passes.convolution import lower_convolutions
 from weftgrad.compiler.passes.fusion import fuse_kernels
 from weftgrad.compiler.passes.in_place import write_in_place
@@ -45,9 +47,18 @@ class GraphPass:
         return self.run.__name__
 
 
+def compile_bodies(module: Module) -> Module:
+    """The bodies of loops and branches go through the table too, from `canonicalize` up to here."""
+    rows = PASSES[1 : [step.run for step in PASSES].index(compile_bodies)]
+    return with_bodies(
+        module, lambda body: [*run_passes(body, module.verify, rows=rows).values()][-1]
+    )
+
+
 PASSES = (
     GraphPass(shard, Stage.RECORDED),  # First, since canonicalising drops the Transfers.
     GraphPass(canonicalize, Stage.CANONICAL),
+    GraphPass(simplify_control_flow, Stage.CANONICAL),
     GraphPass(fuse_attention, Stage.CANONICAL, optional=True),
     GraphPass(lower_convolutions, Stage.LOWERED),
     GraphPass(assign_layouts, Stage.LOWERED),  # The last that may change the graph.
@@ -56,7 +67,8 @@ PASSES = (
     GraphPass(fuse_kernels, Stage.FUSED),
     GraphPass(order_kernels, Stage.FUSED),
     GraphPass(save_overwritten_reads, Stage.FUSED),
-    GraphPass(write_in_place, Stage.FUSED),  # Last: aliasing is safe only in this very order.
+    GraphPass(write_in_place, Stage.FUSED),  # Aliasing is safe only in this very order of kernels.
+    GraphPass(compile_bodies, Stage.NESTED),
     GraphPass(generate_plan, Stage.PLANNED),
 )
 
@@ -76,12 +88,16 @@ def compile_graph(
 
 
 def run_passes(
-    module: Module, verify: bool = True, dump: Callable[[str], None] | None = None
+    module: Module,
+    verify: bool = True,
+    dump: Callable[[str], None] | None = None,
+    rows: Sequence[GraphPass] | None = None,
 ) -> dict[str, Module]:
     """Gives the module after each pass, by that pass's name, and first the input itself."""
     modules: dict[str, Module] = {}
     optimize, watcher, shown = module.optimize, watching.watcher, ""
-    for step in (GraphPass(recorded, Stage.RECORDED), *PASSES):
+    module = replace(module, verify=verify)
+    for step in (GraphPass(recorded, Stage.RECORDED), *(rows or PASSES)):
         assert step.produces >= module.stage, f"{step.name} comes too late in the table"
         if step.optional and not optimize:
             continue
@@ -91,7 +107,8 @@ def run_passes(
         milliseconds = 1e3 * (time.perf_counter() - start)
         if module.stage is not step.produces:
             module = replace(module, stage=step.produces)
-        watcher.after_graph_pass(step.name, module)
+        if rows is None:  # A body is shown as a part of the graph that holds it.
+            watcher.after_graph_pass(step.name, module)
         if dump:  # Before verifying, so that a broken graph can be seen.
             previous, shown = shown, print_module(module)
             body = ": no change" if shown == previous else f"\n{shown}"

@@ -12,6 +12,7 @@ from functools import lru_cache
 
 from weftgrad.codegen.nest import Anchor
 from weftgrad.compiler.module import FusedOp
+from weftgrad.ir.index import hint
 from weftgrad.ir.kernel.statements import Buffer, Kernel
 from weftgrad.ir.node import Symbol, digest, substitute, walk
 from weftgrad.ir.plan import Execute, Memory, Step
@@ -29,12 +30,31 @@ class Prepacking:
         self._constant, self._excluded, self._room = set(constant_inputs), excluded, MOST_BYTES
         self.made: set[Buffer] = set()
 
-    def worth_packing(self, op: FusedOp) -> list[Buffer]:
-        """What a contraction's template may count on being packed ahead of time."""
-        if not self._constant or op.nest.anchor is not Anchor.CONTRACT:
+    def worth_packing(self, op: FusedOp, invariant: Collection[Buffer] = ()) -> list[Buffer]:
+        """What a contraction's template may count on being packed ahead of time.
+
+        Those that are `invariant` in a loop are packed before it, on each run.
+        """
+        if op.nest.anchor is not Anchor.CONTRACT:
             return []
-        weights = [buffer for buffer in op.reads if buffer in self._constant]
+        invariant = [buffer for buffer in invariant if isinstance(buffer.size, int)]
+        weights = [b for b in op.reads if b in self._constant or b in invariant]
         return weights if PACKED_BYTES * sum(b.max_size for b in weights) <= self._room else []
+
+    @staticmethod
+    def packs(op: FusedOp, kernel: Kernel, buffers: Sequence[Buffer]) -> list[Buffer]:
+        """What the kernel reads, if it only prepares an operand for the op's product."""
+        pairs = list(zip(kernel.arguments, buffers, strict=True))
+        is_final = any(buffer in op.writes for _, buffer in pairs)
+        if op.nest.anchor is not Anchor.CONTRACT or is_final:
+            return []
+        return [buffer for argument, buffer in pairs if argument not in kernel.writes]
+
+    def has_room_for(self, buffers: Collection[Buffer]) -> bool:
+        """If so, they take that room."""
+        nbytes = sum(hint(buffer.nbytes) for buffer in buffers)
+        self._room -= nbytes * (fits := nbytes <= self._room)
+        return fits
 
     def takes(self, op: FusedOp, kernel: Kernel, buffers: Sequence[Buffer]) -> bool:
         """Given what each of the kernel's arguments is part of."""
@@ -43,13 +63,12 @@ class Prepacking:
         pairs = list(zip(kernel.arguments, buffers, strict=True))
         reads = {buffer for argument, buffer in pairs if argument not in kernel.writes}
         writes = {buffer for argument, buffer in pairs if argument in kernel.writes}
-        is_packing = op.nest.anchor is Anchor.CONTRACT and writes.isdisjoint(op.writes)
-        nbytes = sum(buffer.max_nbytes for buffer in writes)
-        if not (is_packing or op.nest.anchor is Anchor.MAP) or nbytes > self._room:
+        if not (op.nest.anchor is Anchor.MAP or self.packs(op, kernel, buffers)):
             return False
         if not reads or not reads <= self._constant or any(b in self._excluded for b in writes):
             return False
-        self._room -= nbytes
+        if not self.has_room_for(writes):
+            return False
         self._constant |= writes
         self.made |= writes
         return True

@@ -8,10 +8,12 @@ from weftgrad.codegen.nest import Axes, Fold, Invoke
 from weftgrad.compiler.module import FusedOp, Module, Stage
 from weftgrad.ir.attention import Argument
 from weftgrad.ir.expr import TRUE, Cast, Const, Expr
-from weftgrad.ir.graph.printer import call_of, print_graph, text_of
+from weftgrad.ir.graph.control import ControlFlow
+from weftgrad.ir.graph.printer import call_of, operation_of, print_graph, text_of
+from weftgrad.ir.index import Size
 from weftgrad.ir.kernel.statements import Load, Store
 from weftgrad.ir.node import postorder
-from weftgrad.ir.plan import Execute, Memory, Plan, Step
+from weftgrad.ir.plan import End, Execute, Memory, Plan, Repeat, Step
 
 
 def print_module(module: Module) -> str:
@@ -37,6 +39,8 @@ def _fused(op: FusedOp, with_devices: bool) -> str:
     if op.communication:
         transfer = call_of(op.communication, lambda x: op.reads[0].name)
         return f"{op.writes[0].name} = {transfer}"
+    if op.control:
+        return _control(op, op.control, with_devices)
     lines = [f"{nest.anchor}({_ranges((*nest.axes, *nest.inner))}){where}:"]
     lines += [f"{new.name} starts as {old.name}" for new, old in op.bases.items()]
     roots = [x for store in nest.stores for x in (store.value, store.mask)]
@@ -71,6 +75,21 @@ def _fused(op: FusedOp, with_devices: bool) -> str:
     return "\n    ".join(lines)
 
 
+def _control(op: FusedOp, node: ControlFlow, with_devices: bool) -> str:
+    results, operands = (", ".join(b.name for b in x) for x in (op.writes, op.reads))
+    lines = [f"{results} = {operation_of(node)}({operands})"]
+    for ops, counter, trips, flag, wanted in op.blocks:
+        lines.append(f"{_header(counter.name, trips, flag.name if flag else None, wanted)}:")
+        lines += [f"    {line}" for x in ops for line in _fused(x, with_devices).split("\n")]
+    return "\n    ".join(lines)
+
+
+def _header(counter: str, trips: Size | None, flag: str | None, wanted: bool) -> str:
+    if not flag:
+        return f"for {counter} < {trips}"
+    return f"{'while' if trips is None else 'if'} {'not ' * (not wanted)}{flag}"
+
+
 def _plan(plan: Plan) -> str:
     lines = _steps(plan, plan.steps, plan.memory)
     for prepack in plan.prepacks:
@@ -82,12 +101,17 @@ def _plan(plan: Plan) -> str:
 def _steps(plan: Plan, steps: tuple[Step, ...], memory: Memory) -> list[str]:
     counts = {"input": memory.inputs, "output": len(memory.fresh), "arena": len(memory.arenas)}
     regions = [f"{kind}{i}" for kind, count in counts.items() for i in range(count)]
-    lines = []
+    lines, depth = [], 0
     for step in steps:
         name = plan.kernels[step.kernel].name if isinstance(step, Execute) else type(step).__name__
         spans = [
             f"{'writes ' * written}{regions[region]}[{offset}:{offset + nbytes}]"
             for region, offset, nbytes, written in step.accesses
         ]
-        lines.append(f"{step.device}: {name}({', '.join(spans)})")
+        if isinstance(step, Repeat):
+            header = _header(f"loop{depth}", step.trips, "".join(spans), step.wanted)
+            lines.append(f"{'    ' * depth}{header}:")
+        elif not isinstance(step, End):
+            lines.append(f"{'    ' * depth}{step.device}: {name}({', '.join(spans)})")
+        depth += isinstance(step, Repeat) - isinstance(step, End)
     return lines

@@ -3,7 +3,8 @@
 At every stage:
 1. Each input that is read is declared, and so is each variable.
 2. The outputs are as many as before, with the same dtypes, and the same sizes unless sharded.
-3. Only a Result reads a tuple, and only an Update's region has a Placeholder.
+3. Only a Result reads a tuple, and only an Update's region has a Placeholder. A subgraph reads
+   only its Parameters, which have the types of the operands, and nothing else has any.
 
 And from these stages on:
 4. CANONICAL: there is no Concat, and no marker but Contiguous.
@@ -11,7 +12,9 @@ And from these stages on:
 6. MATERIALIZED: each anchor has a buffer, and each output has a row-major one of its own.
 7. FUSED: a buffer is written once, and before it is read, and every output is written.
 8. PLANNED: a step stays within the regions that the plan sizes, and writes to an input only if an
-   output overwrites that.
+   output overwrites that. Each Repeat has its End.
+
+The bodies of loops and branches are checked as graphs of their own, while they are compiled.
 """
 
 from __future__ import annotations
@@ -20,6 +23,7 @@ from weftgrad.compiler.module import Module, Stage
 from weftgrad.errors import CompilerError
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.graph.analysis import elements, is_anchor
+from weftgrad.ir.graph.control import ControlFlow, ForLoop, Parameter, Position
 from weftgrad.ir.graph.custom import CustomGradient
 from weftgrad.ir.graph.graph import Graph
 from weftgrad.ir.graph.primitives import (
@@ -36,7 +40,7 @@ from weftgrad.ir.graph.printer import call_of, names_of
 from weftgrad.ir.graph.results import MultiResult, Result
 from weftgrad.ir.graph.views import View
 from weftgrad.ir.index import hint, prod
-from weftgrad.ir.plan import Plan
+from weftgrad.ir.plan import End, Plan, Repeat
 
 
 class _InvalidError(Exception):
@@ -93,6 +97,9 @@ def _check_nodes(module: Module) -> None:
             _require(not isinstance(node, CustomGradient), "only autograd may see this", node)
             for user in users:
                 _require(isinstance(user, Result), "only a Result may read a tuple", user)
+        _require(not isinstance(node, Parameter | Position), "only a subgraph has this", node)
+        if isinstance(node, ControlFlow):
+            _check_subgraphs(node, node)
         if isinstance(node, Placeholder) or (isinstance(node, View) and node.source in regions):
             regions.add(node)
             for user in users:
@@ -103,6 +110,18 @@ def _check_nodes(module: Module) -> None:
             _require(not is_left_over, "a canonical graph has no such operation", node)
         if module.stage >= Stage.LOWERED and isinstance(node, Contract):
             _require(not node.windows, "a convolution is left", node)
+
+
+def _check_subgraphs(node: ControlFlow, outermost: Expr) -> None:
+    parameters = {Parameter(i, x.dtype, x.shape) for i, x in enumerate(node.operands)}
+    for x in (x for body in node.bodies for x in body.nodes):
+        _require(not isinstance(x, Slot), "a subgraph reads an input of the graph", outermost)
+        fits = x in parameters or not isinstance(x, Parameter)
+        _require(fits, f"a subgraph's {x} is not like that operand", outermost)
+        has_loop = isinstance(node, ForLoop) or not isinstance(x, Position)
+        _require(has_loop, "only a ForLoop has a Position", outermost)
+        if isinstance(x, ControlFlow):
+            _check_subgraphs(x, outermost)
 
 
 def _check_buffers(module: Module) -> None:
@@ -136,9 +155,16 @@ def _check_plan(plan: Plan | None) -> None:
         raise _InvalidError("there is no plan", None)
     for steps, memory in plan.parts:
         sizes = dict(enumerate((*memory.fresh, *memory.arenas), memory.inputs))
+        open_counters: list[int] = []
         for number, step in enumerate(steps):
+            if isinstance(step, Repeat):
+                open_counters.append(step.counter)
+            elif isinstance(step, End):
+                _require(open_counters[-1:] == [step.counter], f"step {number} ends no Repeat")
+                open_counters.pop()
             for region, offset, nbytes, written in step.accesses:
                 end = sizes.get(region, offset + nbytes)
                 _require(0 <= offset <= hint(end - nbytes), f"step {number} leaves region {region}")
                 is_ours = region in sizes or region in memory.results
                 _require(is_ours or not written, f"step {number} writes to input {region}")
+        _require(not open_counters, "a Repeat has no End")

@@ -69,7 +69,28 @@ class Collective(NamedTuple):
     root: int | None  # The process whose values all get. With None they get the sum.
 
 
-Step = Execute | Copy | Collective
+class Repeat(NamedTuple):
+    """The steps from here to the matching End run again and again, while both tests pass.
+
+    A loop has one test, and a branch is two of these that run at most once, for opposite flags.
+    """
+
+    device: str
+    accesses: tuple[Access, ...]  # Of a flag, if any: one byte, which must be as `wanted`.
+    counter: int  # Starts at 0. To a kernel, counters are variables that follow the plan's own.
+    trips: Size | None  # The counter must be below this.
+    wanted: bool = True
+
+
+class End(NamedTuple):
+    """Adds one to the counter, and goes back to the tests of its Repeat."""
+
+    device: str
+    accesses: tuple[Access, ...]  # It has none.
+    counter: int
+
+
+Step = Execute | Copy | Collective | Repeat | End
 
 
 @dataclass(frozen=True)

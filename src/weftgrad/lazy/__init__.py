@@ -9,6 +9,7 @@ Read in this order:
 - `realize.py` and `plans.py`: computing records, and the cache of compiled plans.
 - `autograd/`: the backward pass. `writes.py` says how an in-place write looks to it, and
   `history.py` how long the tape is kept.
+- `control/`: loops and branches, whose bodies are records too.
 - `tracing.py`: what the JIT and `vmap` collect while a function runs.
 - `journal.py` (rollback), `snapshots.py` (shared memory) and `backlog.py` (memory bounds).
 

@@ -44,9 +44,15 @@ def checked(
     if not CHECK.value or always_fits or 0 in index.shape:
         return index
     ignored = ignored if ignored is not None and dtype.min <= ignored <= dtype.max else None
-    record = _Located(Checked(index.placeholder, first, size, ignored, message), (index,))
     place = current.describe_place() if current.describe_place else "{}:{}".format(*users_line())
-    record.origin = f", at {place}"
+    return located(
+        Checked(index.placeholder, first, size, ignored, message), index, f", at {place}"
+    )
+
+
+def located(op: Checked, index: Record, origin: str) -> Record:
+    record = _Located(op, (index,))
+    record.origin = origin
     return record
 
 

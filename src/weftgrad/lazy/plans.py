@@ -44,8 +44,8 @@ _compile_settings = settings.reader(*(s for s in settings.SETTINGS.values() if s
 MOST_VARIANTS = 32
 
 _NO_VALUES = (
-    "this tensor was made under vmap and stands for every example at once, so it has no values to "
-    "read. Return it from the mapped function."
+    "this tensor was made under vmap, scan or while_loop, and stands for every example or "
+    "iteration at once, so it has no values to read. Return it from the function."
 )
 
 

@@ -89,7 +89,20 @@ class Draws:
 
 
 def random_bits(shape: Shape, device: str) -> Record:
-    """64 fresh bits for each element."""
+    """64 fresh bits for each element.
+
+    A loop cannot reserve counters for all its iterations, so each derives a key from one draw.
+    """
+    iterations = [scope.iteration for scope in current.scopes if scope.iteration]
+    if not iterations:
+        return _drawn(shape, device)
+    key = _drawn((), device)
+    for iteration in iterations:
+        key = iteration.binary(Op.THREEFRY, key)
+    return Record(Iota(prod(shape), uint64)).reshape(shape).binary(Op.THREEFRY, key)
+
+
+def _drawn(shape: Shape, device: str) -> Record:
     batches = [(scope, scope.examples) for scope in current.scopes if scope.examples is not None]
     shape = (*(examples for _, examples in batches), *shape)
     count = prod(shape)

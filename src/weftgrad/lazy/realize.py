@@ -13,10 +13,11 @@ from weftgrad.ir.graph.results import MultiResult
 from weftgrad.ir.graph.views import Reshape, View
 from weftgrad.ir.plan import Placement
 from weftgrad.lazy import history
+from weftgrad.lazy.control import body as control
 from weftgrad.lazy.plans import Request, find_plan, graph_of
 from weftgrad.lazy.record import Record, forwarded_value, stored
 from weftgrad.lazy.storage import Storage, publish_writes
-from weftgrad.lazy.tracing import Computations, current
+from weftgrad.lazy.tracing import Computations, current, has_values
 from weftgrad.lazy.transfers import (
     Place,
     devices_of,
@@ -104,7 +105,7 @@ def compute_soon(storage: Storage) -> None:
     would hold on to that step's inputs and weights, and repeat its work when it is read.
     """
     # A jitted function computes all that it writes or returns, and under vmap there are no values.
-    if not current.trace and all(scope.examples is None for scope in current.scopes):
+    if not current.trace and has_values():
         current.due.add(storage)
 
 
@@ -158,6 +159,11 @@ def _prepare(
         outputs.setdefault(record, False)
         places.setdefault(record, place)
     order, leaves = pending_graph(outputs)
+    if control.alive and (others := control.other_results(order)):
+        wanted = wanted_devices(order, places)
+        for record, loop in others.items():
+            outputs[record], places[record] = False, place_of(Placement(wanted[loop]))
+        order, leaves = pending_graph(outputs)
     kept = _worth_keeping(order, outputs)
     wanted = wanted_devices(order, places) if kept else {}
     for record in kept:

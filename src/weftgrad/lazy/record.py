@@ -40,7 +40,7 @@ class Unavailable(Expr):
 
 @ir_node
 class Example(Expr):
-    """Any one example of a batch, while `vmap` runs its function. It has no values."""
+    """Any one example under `vmap`, or a parameter of a loop's body. It has no values."""
 
     dtype: DType
     shape: Shape

@@ -6,8 +6,9 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
+from weftgrad.errors import TransformError
 from weftgrad.ir.index import Size
 from weftgrad.lazy.record import Record, next_serial
 from weftgrad.support.weak import WeakSet
@@ -46,8 +47,10 @@ class Scope:
     written: dict[Any, Record] = field(default_factory=dict)  # As in Trace.
     examples: Size | None = None  # The batch size, for `vmap`.
     batched: dict[Record, Record] = field(default_factory=dict)  # Per-example record: its batch.
+    is_body: bool = False  # Of a loop or a branch: it may run any number of times.
+    iteration: Record | None = None  # Of a loop. It gives each its own random numbers.
 
-    def __enter__(self) -> Scope:
+    def __enter__(self) -> Self:
         current.scopes += (self,)
         return self
 
@@ -74,3 +77,17 @@ class _Current(threading.local):
 
 
 current = _Current()
+
+
+def has_values() -> bool:
+    """Whether tensors can be computed now. Under `vmap` and in a body they stand for many."""
+    return all(scope.examples is None and not scope.is_body for scope in current.scopes)
+
+
+def refuse_in_body(action: str, serial: int = -1) -> None:
+    """Raises in the body of a loop or a branch, unless that made the thing with this serial."""
+    if any(scope.is_body and serial < scope.start for scope in current.scopes):
+        raise TransformError(
+            f"a function under scan, while_loop or cond cannot {action}, since its Python runs "
+            "only once, to record it. Return the tensor, and do that with the result."
+        )

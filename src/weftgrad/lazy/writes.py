@@ -19,7 +19,7 @@ from weftgrad.lazy import history
 from weftgrad.lazy.realize import compute
 from weftgrad.lazy.record import Example, Record, apply, next_serial, straight_through
 from weftgrad.lazy.storage import Cell, Storage, ViewCell, journals, updated
-from weftgrad.lazy.tracing import current
+from weftgrad.lazy.tracing import current, has_values, refuse_in_body
 from weftgrad.lazy.transfers import Place
 from weftgrad.runtime.device import Device
 from weftgrad.support.settings import NO_GRAD
@@ -31,6 +31,7 @@ def write(cell: Cell, new: Record) -> None:
     """Implements `assign`. `new` has the cell's shape and dtype."""
     storage, chain = cell.storage, cell.chain() if isinstance(cell, ViewCell) else []
     detached = [i for i, view in enumerate(chain) if type(view.op) is Detach]
+    refuse_in_body("write to a tensor from outside", storage.serial)
     _remember_old_value(storage)
     if not new.dtype.is_float:
         cell.write(new)
@@ -60,6 +61,7 @@ def write(cell: Cell, new: Record) -> None:
 
 def replacement(old: Cell, new: Record, device: Place | None) -> Storage:
     """Implements `replace`: a new Storage that holds `new`. Views stay with the old cell."""
+    refuse_in_body("replace a tensor from outside", old.serial)
     value, same_device = old.value, (device or Device.DEFAULT) == (old.device or Device.DEFAULT)
     same_type = (
         same_device and value.placeholder is new.placeholder and not isinstance(device, tuple)
@@ -142,5 +144,4 @@ def _has_history(value: Record, own: Cell) -> bool:
 
 def _can_compute() -> bool:
     """A traced call and an optimiser's step compute all their writes together, when they end."""
-    is_batched = any(scope.examples is not None for scope in current.scopes)
-    return not (current.trace or journals.open or is_batched)
+    return not (current.trace or journals.open) and has_values()

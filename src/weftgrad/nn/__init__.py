@@ -21,9 +21,13 @@ from weftgrad.nn.norms import (
     LayerNorm2d,
     RMSNorm,
 )
+from weftgrad.nn.recurrent import GRU, LSTM, RNN
 from weftgrad.nn.resuming import load_training, save_training
 
 __all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
     "BatchNorm",
     "BatchNorm2d",
     "BatchNorm3d",

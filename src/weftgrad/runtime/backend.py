@@ -35,6 +35,13 @@ class Queues(Protocol):
     def link(self, batch: Batch, table: Table) -> Link: ...
 
 
+@runtime_checkable
+class Looping(Protocol):
+    """What Queues add if a batch may hold a Repeat and its End. Otherwise the host drives those."""
+
+    pause_seconds: float  # A loop returns to Python this often, for signals: see `Table.resume`.
+
+
 class Backend(Protocol):
     """One device."""
 

@@ -16,7 +16,7 @@ from weftgrad.ir import watching
 from weftgrad.ir.index import Size, Var, high, hint, symbols_of
 from weftgrad.ir.kernel.cost import Cost
 from weftgrad.ir.node import substitute
-from weftgrad.ir.plan import Copy, Execute, Memory, Placement, Step
+from weftgrad.ir.plan import Copy, End, Execute, Memory, Placement, Repeat, Step
 from weftgrad.runtime import cache, profile
 from weftgrad.runtime.backend import Immediate, Link
 from weftgrad.runtime.buffer import DeviceBuffer, Mapped
@@ -24,8 +24,9 @@ from weftgrad.runtime.commands import Batch
 from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.runtime.device import Device
 from weftgrad.runtime.footprint import Footprint, footprint_of
+from weftgrad.runtime.host_control import host_tests
 from weftgrad.runtime.host_steps import HostStep
-from weftgrad.runtime.linking import Table
+from weftgrad.runtime.linking import Table, patched
 from weftgrad.runtime.program import Program
 from weftgrad.runtime.scheduler import schedule
 from weftgrad.support import settings
@@ -75,13 +76,16 @@ class Executable:
             x.queues and x.queues.holds_the_host and isinstance(x.allocator.raw, Mapped)
             for x in self._backends.values()
         )
-        touched = {access.nbytes: None for step in steps for access in step.accesses}
-        self._table = Table(programs, memory.devices, len(variables), touched)
+        repeats = [step for step in steps if isinstance(step, Repeat)]
+        self.may_not_end = any(repeat.trips is None for repeat in repeats)
+        (self._launches, self.cost), *self._bodies = self._work_by_block()
+        sizes = [access.nbytes for step in steps for access in step.accesses]
+        sizes += [repeat.trips for repeat in repeats if repeat.trips is not None]
+        sizes += [size for _, cost in self._bodies for size in (cost.ops, cost.touched)]
+        self.table = Table(programs, memory.devices, len(variables), sizes, len(repeats))
         self._needed = self._input_ends()
         self._is_immediate = any(isinstance(x, Immediate) for x in self._backends.values())
 
-        costs = Counter(map(self._cost_of, steps))
-        self.cost = sum((cost * count for cost, count in costs.items()), Cost())
         self._footprints: cache.Recent[tuple[int, ...], Footprint] = cache.Recent(MOST_FOOTPRINTS)
         self.fixed = None if variables else self.footprint(())  # Saves a lookup in each run.
         self._segments: dict[tuple[Any, ...], list[Segment]] = {}  # By the timing settings.
@@ -91,7 +95,24 @@ class Executable:
     def _cost_of(self, step: Step) -> Cost:
         if isinstance(step, Execute):
             return self.programs[step.kernel].cost
+        if isinstance(step, Repeat | End):
+            return Cost()
         return Cost(0, moved := 2 * step.accesses[0].nbytes, moved)
+
+    def _work_by_block(self) -> list[tuple[int, Cost]]:
+        """The launches and cost of the steps that run once, then of each Repeat's own steps."""
+        blocks = [Counter[Cost]()]
+        open_blocks = blocks[:]
+        for step in self.steps:
+            if isinstance(step, Repeat):
+                blocks.append(Counter())
+                open_blocks.append(blocks[-1])
+            elif isinstance(step, End):
+                open_blocks.pop()
+            else:
+                open_blocks[-1][self._cost_of(step)] += 1
+        totals = (sum((cost * count for cost, count in x.items()), Cost()) for x in blocks)
+        return [(x.total(), self._of_one_shard(c)) for x, c in zip(blocks, totals, strict=True)]
 
     def _input_ends(self) -> list[set[Size]]:
         """For each input but the prepacked ones: the offsets up to which the steps access it."""
@@ -115,8 +136,8 @@ class Executable:
         for i, var in enumerate(variables):
             if not var.low <= sizes[i] <= var.high:
                 raise ShapeError(f"size {i} must be from {var.low} to {var.high}, not {sizes[i]}")
-        entries, cost = (*variables, *self._table.sizes), self._of_one_shard(self.cost)
-        new = footprint_of(self.memory, variables, sizes, self._needed, entries, cost)
+        entries: list[Size] = [*variables, *(0 for _ in self.table.state), *self.table.sizes]
+        new = footprint_of(self.memory, variables, sizes, self._needed, entries, self.cost)
         return self._footprints.put(sizes, new)
 
     # ---- Linking ----
@@ -127,8 +148,12 @@ class Executable:
         queues = {name: backend.queues for name, backend in self._backends.items()}
         load = (lambda step: 1) if one_by_one else self._load
         with watching.watcher.stage("schedule and link"):
-            work = schedule(self.steps, self.memory.devices, queues, timed, load)
-            segments = self._segments[_timing()] = [self._link(item, timed) for item in work]
+            work = list(schedule(self.steps, self.memory.devices, queues, timed, load))
+            tests = host_tests(work, self.table)
+            segments = self._segments[_timing()] = [
+                Segment(tests[i], []) if i in tests else self._link(item, timed)
+                for i, item in enumerate(work)
+            ]
         return segments
 
     def _load(self, step: Step) -> float:
@@ -142,11 +167,11 @@ class Executable:
 
     def _link(self, work: Batch | Step, timed: bool) -> Segment:
         if not isinstance(work, Batch):
-            return Segment(HostStep(work, self._table, timed), [("host", work)] if timed else [])
+            return Segment(HostStep(work, self.table, timed), [("host", work)] if timed else [])
         queues = self._backends[work.devices[0]].queues
         assert queues is not None
         steps = [(queue.kind, step) for queue, step in work.steps] if timed else []
-        return Segment(queues.link(work, self._table), steps)
+        return Segment(queues.link(work, self.table), steps)
 
     # ---- Running: these are called in this order ----
 
@@ -180,11 +205,21 @@ class Executable:
         if self._is_immediate:
             self._recycle(entries[1 + self.memory.inputs :], footprint)
 
-        counters.kernel_count += len(self.steps)
+        counters.kernel_count += self._launches
         counters.global_ops += footprint.ops
         counters.global_mem += footprint.touched
         entries += footprint.entries
         return entries
+
+    def end(self, entries: list[int]) -> None:
+        """Counts what loops and branches have done, which is known only now."""
+        table, counters = self.table, GlobalCounters
+        for number, (launches, cost) in enumerate(self._bodies):
+            times = entries[table.tally(number)]
+            ops, touched = patched([table.word(cost.ops), table.word(cost.touched)], entries)
+            counters.kernel_count += times * launches
+            counters.global_ops += times * max(ops, 0)
+            counters.global_mem += times * max(touched, 0)
 
     def _recycle(self, addresses: Sequence[int], footprint: Footprint) -> None:
         """Tells the emulator that the plan's own regions start out undefined."""
@@ -194,7 +229,7 @@ class Executable:
                 backend.recycle(address, nbytes)
 
     def _of_one_shard(self, cost: Cost) -> Cost:
-        """A kernel may also take its shard's number, which is none of the plan's variables."""
+        """A kernel may also take its shard's number or a loop's counter. Those count as 0."""
         sizes = tuple(vars(cost).values())
         others = {var for size in sizes for var in symbols_of(size)} - {*self.variables}
         return Cost(*substitute(sizes, dict.fromkeys(others, 0))) if others else cost
@@ -236,10 +271,11 @@ class Executable:
                 self._shown.add(program.key)
                 print(program.code.source)
         ops, touched = high(cost.ops) / seconds / 1e9, high(cost.touched) / seconds / 1e9
-        number = GlobalCounters.kernel_count - len(self.steps) + self._numbers[id(step)]
+        number = GlobalCounters.kernel_count - self._launches + self._numbers[id(step)]
         label = f"{step.device} {number:5} {self.name_of(step):44}"
         print(f"{label} {seconds * 1e6:10.1f} us {ops:8.1f} GFLOP/s {touched:7.1f} GB/s")
 
     @cached_property
     def _numbers(self) -> dict[int, int]:
-        return {id(step): number for number, step in enumerate(self.steps, 1)}
+        launches = (step for step in self.steps if not isinstance(step, Repeat | End))
+        return {id(step): number for number, step in enumerate(launches, 1)}

@@ -85,7 +85,10 @@ class CompiledFunction:
         if self._prepacked:
             regions += self._prepacked.made_from(regions)
         regions += executable.allocate(footprint)
-        return Run(executable, regions, footprint, self._checks)
+        run = Run(executable, regions, footprint, self._checks)
+        if executable.may_not_end:
+            run.complete()
+        return run
 
 
 def _mismatch(number: int, wanted: Allocator, nbytes: int, buffer: DeviceBuffer) -> Exception:

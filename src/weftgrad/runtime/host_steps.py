@@ -52,6 +52,7 @@ class HostStep:
             origin = Device[table.devices[step.accesses[0].region]].allocator.raw
             _copy(origin, source, backend.allocator.raw, to, step.accesses[0].max_nbytes)
         else:
+            assert isinstance(step, Collective)
             processes.world().run(step, backend, source, to)
 
 

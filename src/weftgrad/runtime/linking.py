@@ -20,7 +20,10 @@ BATCH_SHIFT = 32
 
 
 class Table:
-    """The relocation table's layout: 0, the regions' addresses, variables, and symbolic sizes."""
+    """The relocation table's layout: 0, regions' addresses, variables, `state`, symbolic sizes.
+
+    A plan with loops or branches keeps in `state` all that a run needs to go on after a pause.
+    """
 
     def __init__(
         self,
@@ -28,14 +31,27 @@ class Table:
         devices: Sequence[str],
         variables: int,
         sizes: Iterable[Size] = (),
+        counters: int = 0,
     ) -> None:
         """`devices` has each region's. `sizes` are those to have words for, besides task counts."""
         self.programs, self.devices = programs, devices
         self._first_variable = 1 + len(devices)
         wanted = dict.fromkeys([*(program.tasks for program in programs), *sizes])
         symbolic = [size for size in wanted if isinstance(size, Index)]
-        self.sizes = {x: i for i, x in enumerate(symbolic, self._first_variable + variables)}
-        self.size = self._first_variable + variables + len(symbolic)
+        first, self._counters = self._first_variable + variables, counters
+        self.state = range(first, first + (2 * counters + 2 if counters else 0))
+        # How many segments to skip after this one, and where in this one to go on. Usually 0.
+        self.jump, self.resume = self.state[-2:] or (0, 0)
+        self.sizes = {x: i for i, x in enumerate(symbolic, self.state.stop)}
+        self.size = self.state.stop + len(symbolic)
+
+    def counter(self, number: int) -> int:
+        """The entry of a Repeat's counter."""
+        return self.state[number]
+
+    def tally(self, number: int) -> int:
+        """The entry that says how often a Repeat's steps have run in all."""
+        return self.state[self._counters + number]
 
     def word(self, size: Size) -> Word:
         return (0, size) if isinstance(size, int) else (self.sizes[size], 0)

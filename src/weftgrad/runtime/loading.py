@@ -10,9 +10,20 @@ from typing import Any
 
 from weftgrad.codegen.passes import Options
 from weftgrad.ir import watching
-from weftgrad.ir.index import Index, Size, Var
+from weftgrad.ir.index import Index, Var
 from weftgrad.ir.kernel.parser import parse_size
-from weftgrad.ir.plan import Access, Collective, Copy, Execute, Memory, Placement, Plan, Step
+from weftgrad.ir.plan import (
+    Access,
+    Collective,
+    Copy,
+    End,
+    Execute,
+    Memory,
+    Placement,
+    Plan,
+    Repeat,
+    Step,
+)
 from weftgrad.ir.target import Target
 from weftgrad.runtime import cache
 from weftgrad.runtime.copy_kernels import with_copy_kernels
@@ -22,7 +33,7 @@ from weftgrad.runtime.program import Program
 from weftgrad.runtime.programs import compile_programs, find_program
 from weftgrad.support import settings
 
-_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Execute, Copy, Collective)}
+_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Execute, Copy, Collective, Repeat, End)}
 Compiled = tuple[list[Program], list[Step], Memory]
 
 
@@ -79,8 +90,8 @@ def _restore(stored: dict[str, Any]) -> Executable | None:
     variables = [Var(*fields) for fields in stored["variables"]]
 
     @lru_cache(None)
-    def size(text: int | str) -> Size:
-        return text if isinstance(text, int) else parse_size(text, variables)
+    def size(text: Any) -> Any:
+        return parse_size(text, variables) if isinstance(text, str) else text
 
     parts: list[Compiled] = []
     for keys, steps, (devices, fresh, arenas, results) in stored["parts"]:
@@ -93,6 +104,7 @@ def _restore(stored: dict[str, Any]) -> Executable | None:
             )
             for kind, device, accesses, *rest in steps
         ]
+        steps = [s._replace(trips=size(s.trips)) if type(s) is Repeat else s for s in steps]
         sizes = (tuple(map(size, texts)) for texts in (fresh, arenas))
         parts.append(
             (programs, steps, Memory(tuple(devices), next(sizes), next(sizes), tuple(results)))

@@ -4,12 +4,16 @@ By the time that a run starts, tensors stand for its results, and their old valu
 overwritten. So a run that stops, for a signal or for want of memory, is not undone. It hands out
 pending buffers, and resumes when one of them is first needed. If a step itself fails, those buffers
 raise instead: they never give bytes that were not computed.
+
+A run with a while loop may never end, so no tensor may wait for it. It is made before any tensor
+stands for its results, on copies of what it overwrites, and an interrupt simply abandons it.
 """
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from weftgrad.errors import DeviceError
@@ -18,7 +22,7 @@ from weftgrad.runtime.checks import Check, all_passed, unread
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.executable import Executable, Segment
 from weftgrad.runtime.footprint import Footprint
-from weftgrad.runtime.interrupts import Uninterrupted, is_signal_waiting
+from weftgrad.runtime.interrupts import Interruptible, Uninterrupted, is_signal_waiting
 
 
 def run(executable: Executable, regions: list[DeviceBuffer], sizes: tuple[int, ...] = ()) -> None:
@@ -42,29 +46,49 @@ class Run:
     ) -> None:
         self._executable, self._regions = executable, regions
         self._footprint, self._sizes, self._checks = footprint, footprint.sizes, checks
-        self._left: list[Segment] | None = None  # In reverse order. None until the run has begun.
+        self._segments: list[Segment] | None = None  # None until the run has begun.
+        self._next = 0
+        self._temporaries: list[Any] | None = (
+            None  # Their memory, once the run has stopped halfway.
+        )
         self._failure: str | None = None
         self._is_done = False
 
     def advance(self, may_stop: bool = True) -> None:
         """Submits the batches that are left. It may stop between two if a signal is waiting."""
-        executable, left = self._executable, self._left
-        if left is None:
+        if self._is_done:
+            return
+        executable, segments = self._executable, self._segments
+        if segments is None:
             for region in executable.overwritten:
                 donate_or_copy(self._regions, region)
             self._entries = executable.begin(self._regions, self._footprint)
-            self._left = left = executable.segments[::-1]
+            self._segments = segments = executable.segments
+        entries, jump, count = self._entries, executable.table.jump, len(segments)
         try:
-            while left:
-                executable.submit(left.pop(), self._entries, self._sizes)
-                if left and may_stop and is_signal_waiting():
+            while self._next < count:
+                executable.submit(segments[self._next], entries, self._sizes)
+                self._next, entries[jump] = self._next + 1 + entries[jump], 0
+                if self._next < count and may_stop and is_signal_waiting():
                     return
         except BaseException as error:
             self._failure = f"{type(error).__name__}: {error}"
             raise
         self._is_done = True
+        if jump:
+            executable.end(entries)
         if self._checks:
             self._queue_checks()
+
+    def complete(self) -> None:
+        """Runs to the end while nothing stands for its results, so any signal may be handled."""
+        while not self._is_done:
+            with Uninterrupted():
+                self._prepare_to_resume()
+                self.advance()
+                self._keep_temporaries()
+            with Interruptible(nullcontext):
+                pass
 
     def results(self) -> list[Stored]:
         """One for each output. They are pending if the run has not ended."""
@@ -105,9 +129,14 @@ class Run:
         self._pending = list(map(weakref.ref, pending))
         if self._failure:
             self._regions = []
-        elif self._left:
-            self._temporaries = [a.arena.give_up() for a, _ in self._footprint.arenas]
+        else:
+            self._keep_temporaries()
         return pending
+
+    def _keep_temporaries(self) -> None:
+        """If it has stopped halfway, since other runs may come before it goes on."""
+        if self._segments and not self._is_done and self._temporaries is None:
+            self._temporaries = [a.arena.give_up() for a, _ in self._footprint.arenas]
 
     def _resume(self) -> None:
         with LOCK:
@@ -122,21 +151,19 @@ class Run:
                         self._continue()
 
     def _prepare_to_resume(self) -> None:
-        if self._left is None:
+        if self._segments is None:
             self._executable.reserve(self._footprint)
             return
-        for segment in self._left:
+        for segment in self._segments:
             segment.link.reserve()
         # An input in exported memory may since have been moved, to make way for a new value.
         self._entries[1 : 1 + len(self._regions)] = [buffer.address for buffer in self._regions]
 
     def _continue(self) -> None:
-        had_begun = self._left is not None
         self.advance()
+        self._keep_temporaries()
         if self._is_done:
             for reference, i in zip(self._pending, self._executable.memory.results, strict=True):
                 if buffer := reference():
                     buffer.become(self._regions[i])
             self._regions = []  # A later run may want them donated.
-        elif not had_begun:
-            self._temporaries = [a.arena.give_up() for a, _ in self._footprint.arenas]

@@ -15,7 +15,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from weftgrad.ir.plan import Collective, Copy, Execute, Step
+from weftgrad.ir.plan import Collective, Copy, End, Execute, Repeat, Step
+from weftgrad.runtime.backend import Looping
 from weftgrad.runtime.commands import (
     COMPUTE,
     COPY,
@@ -51,22 +52,42 @@ def schedule(
     timed: bool = False,
     load: Callable[[Step], float] = lambda step: 0,
 ) -> Iterator[Batch | Step]:
-    """A step that no queue can take splits the batch. So does a total `load` of 1."""
-    builder, current, total = None, None, math.inf
-    for step in steps:
-        family = family_of(step, devices, families)
-        if builder and (family != current or total >= 1):
+    """A step that no queue can take splits the batch. So does a total `load` of 1.
+
+    A loop that its queue runs by itself is never split. It may pause, and by then other batches may
+    have moved the counters on, so it shares no batch with another device's work.
+    """
+    builder, current, total, at = None, None, math.inf, 0
+    is_shared = len(set(devices)) > 1
+    while at < len(steps):
+        unit = [steps[at]] if timed else _native_loop(steps, at, families) or [steps[at]]
+        step, is_loop, at = unit[0], len(unit) > 1, at + len(unit)
+        is_queued = is_loop or isinstance(step, Execute | Copy)
+        family = family_of(step, devices, families) if is_queued else None
+        if builder and (family != current or total >= 1 or (is_loop and is_shared)):
             yield builder.finish()
             builder = None
-        if family is None or isinstance(step, Collective):
+        if family is None:
             yield step
             continue
         if builder is None:
             builder, current, total = _BatchBuilder(devices, timed), family, 0
-        builder.add(step)
-        total += load(step)
+        for step in unit:
+            assert not isinstance(step, Collective)
+            builder.add(step)
+            total += load(step) + (is_loop and is_shared)
     if builder:
         yield builder.finish()
+
+
+def _native_loop(steps: Sequence[Step], at: int, families: Families) -> Sequence[Step] | None:
+    """From a Repeat to its End, if all that is on one device, whose queue can run it."""
+    if not isinstance(repeat := steps[at], Repeat) or not isinstance(
+        families[repeat.device], Looping
+    ):
+        return None
+    unit = steps[at : steps.index(End(repeat.device, (), repeat.counter), at) + 1]
+    return unit if all(step.device == repeat.device for step in unit) else None
 
 
 class _BatchBuilder:
@@ -84,7 +105,7 @@ class _BatchBuilder:
         self._known: defaultdict[Queue, Values] = defaultdict(dict)
         self._known_at: list[Values] = [{}]
 
-    def add(self, step: Execute | Copy) -> None:
+    def add(self, step: Execute | Copy | Repeat | End) -> None:
         queue = Queue(step.device, COPY if isinstance(step, Copy) else COMPUTE)
         number = len(self._steps) + 1
         needs = self._tracker.add(queue, number, step.accesses)

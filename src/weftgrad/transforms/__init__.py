@@ -1,1 +1,1 @@
-"""Internal. Functions of whole programs: gradients, batching and the JIT."""
+"""Internal. Functions of whole programs: gradients, batching, control flow and the JIT."""

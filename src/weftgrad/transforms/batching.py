@@ -23,10 +23,12 @@ from weftgrad.ir.graph.views import After, Expand, Pad, Permute, Reshape, Slice,
 from weftgrad.ir.index import Size
 from weftgrad.ir.node import postorder
 from weftgrad.lazy.autograd.rules import Gradients
+from weftgrad.lazy.control.body import Control
 from weftgrad.lazy.record import CustomVJP, Example, Record, apply, results_of
 from weftgrad.lazy.tracing import Scope
 from weftgrad.tensor.arguments import to_axis
 from weftgrad.tensor.tensor import Tensor
+from weftgrad.transforms.batched_control import batch_control
 from weftgrad.transforms.trees import map_results
 from weftgrad.transforms.wrapping import Transformed
 
@@ -39,7 +41,7 @@ class _Batcher:
         self.same: dict[Record, Record] = {}  # What is the same for all examples.
         # Of each new tuple, all made with it. A pullback may ask for one later, inside a JIT's
         # trace, where the older tuple would then be a leaf.
-        self.results: dict[Record, list[Record]] = {}
+        self.results: dict[Record, list[tuple[Record, bool]]] = {}  # With whether each differs.
 
     def visit(self, root: Record) -> bool:
         """Whether `root` differs from one example to the next."""
@@ -53,8 +55,10 @@ class _Batcher:
                 continue
             inputs = record.inputs if record.serial > self.start else ()
             if inputs and isinstance(record.op, Result) and inputs[0] in self.results:
-                side = self.batched if inputs[0] in self.batched else self.same
-                side[record] = self.results[inputs[0]][record.op.number]
+                new, differs = self.results[inputs[0]][record.op.number]
+                (self.batched if differs else self.same)[record] = new
+            elif isinstance(record, Control) and not self.batched.keys().isdisjoint(inputs):
+                self.results[record], self.same[record] = batch_control(self, record), record
             elif any(
                 x in self.batched for x in inputs[: 1 if isinstance(record.op, After) else None]
             ):
@@ -64,7 +68,7 @@ class _Batcher:
             else:
                 self.same[record] = record
             if isinstance(record.op, MultiResult) and (new := self.either(record)) is not record:
-                self.results[record] = results_of(new)
+                self.results[record] = [(x, record in self.batched) for x in results_of(new)]
         return root in self.batched
 
     def either(self, x: Record) -> Record:

@@ -15,6 +15,7 @@ from weftgrad.ir.graph.views import After
 from weftgrad.ir.node import postorder
 from weftgrad.lazy.autograd.backward import pull_back
 from weftgrad.lazy.autograd.rules import Gradients
+from weftgrad.lazy.control.body import Control
 from weftgrad.lazy.record import CustomVJP, Example, Pullback, Record, apply, full, with_custom_vjp
 from weftgrad.lazy.tracing import Scope
 from weftgrad.tensor.ops.custom_kernels import FunctionCall, gradients_given
@@ -80,6 +81,8 @@ def _checkpointed(function: Function, /, *args: Any, **kwargs: Any) -> Any:
             new = tuple(recomputed[x] for x in inputs)
             if isinstance(record, CustomVJP):
                 recomputed[record] = CustomVJP(op, new, record.pullback)
+            elif isinstance(record, Control):
+                recomputed[record] = record.with_inputs(new)
             else:
                 recomputed[record] = Record(op, new)
         seeds = zip((recomputed[value] for value in values), gradients, strict=True)

@@ -62,3 +62,17 @@ def leaves_of(tree: Any) -> list[Any]:
 def with_leaves(tree: Any, leaves: Iterable[Any]) -> Any:
     remaining = iter(leaves)
     return map_results(lambda leaf: None if leaf is None else next(remaining), tree)
+
+
+def leaves_by_path(tree: Any, path: str = "") -> dict[str, Any]:
+    """As `leaves_of`, each under the text that would reach it, such as `[0]['h']`."""
+    if isinstance(tree, tuple | list | dict):
+        items = tree.items() if isinstance(tree, dict) else enumerate(tree)
+        parts = [(f"[{key!r}]", item) for key, item in items]
+    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        parts = [
+            (f".{field.name}", getattr(tree, field.name)) for field in dataclasses.fields(tree)
+        ]
+    else:
+        return {} if tree is None else {path: tree}
+    return {k: v for step, item in parts for k, v in leaves_by_path(item, path + step).items()}

@@ -296,12 +296,13 @@ def test_a_branch_that_an_input_picks_is_replayed(walks):
     assert not walks
 
 
-def test_a_branch_that_data_picks_is_taken_on_every_call():
+def test_a_branch_that_data_picks_is_replayed(walks):
     text = f"""(float[3] x) => (float[3] y) <float zero = {{0}}> {{
         total = ReduceSum<keepdims = 0>(x) c = Greater(total, zero) {BRANCHES} }}"""
     runner = runner_of(model := model_of(text))
     for sign in 1, 1, 1, 1, -1, 1:
         assert_matches(runner, model, {"x": np.float32([1, 2, 3]) * sign})
+    assert len(walks) == 1
 
 
 def test_a_loop_runs_until_its_data_says_stop():
@@ -315,8 +316,8 @@ def test_a_loop_runs_until_its_data_says_stop():
         assert_matches(runner, model, {"x": np.array(x, np.float32)})
 
 
-@pytest.mark.parametrize("rows, is_replayed", [(0, True), (5, True), (300, False)])
-def test_a_loop_over_a_shape_is_replayed_if_it_is_short(rows, is_replayed, walks):
+@pytest.mark.parametrize("rows", [0, 5, 300])
+def test_a_loop_over_a_shape_is_replayed(rows, walks):
     text = """(float[n, 3] x, float[3] start) => (float[3] y, float[n, 3] sums) {
         n = Shape<end = 1>(x)
         trips = Squeeze(n)
@@ -326,17 +327,67 @@ def test_a_loop_over_a_shape_is_replayed_if_it_is_short(rows, is_replayed, walks
     }"""
     runner = runner_of(model := model_of(text))
     for seed in range(4):
-        walks.clear()
         assert_matches(runner, model, {"x": normal(rows, 3, seed=seed), "start": normal(3)})
-    assert bool(walks) != is_replayed
+    assert len(walks) == 1
 
 
-def test_a_long_recurrence_replays_one_step():
+def test_a_loop_that_stops_by_itself_is_replayed(walks):
+    text = """(int64 trips, float x) => (float y) <float most = {100}, bool yes = {1}> {
+        y = Loop(trips, yes, x) <body = b (int64 i, bool c, float a) => (bool again, float next) {
+            next = Add(a, a) again = Less(next, most) }>
+    }"""
+    runner = runner_of(model := model_of(text))
+    for trips, x in (9, 30), (3, 1), (0, 1), (2**62, 1e-9):
+        assert_matches(runner, model, {"trips": np.array(trips), "x": np.array(x, np.float32)})
+    assert len(walks) == 1
+    slope = grad(lambda x: runner({"trips": np.array(9), "x": x})["y"])
+    assert slope(Tensor(np.float32(30))).item() == 4
+
+
+def test_a_loop_stacks_more_than_one_chunk():
+    text = """(float most) => (float y, float[n] trail) <float one = {1}, bool yes = {1}> {
+        y, trail = Loop("", yes, one) <
+            body = b (int64 i, bool c, float a) => (bool again, float next, float seen) {
+                next = Add(a, one) again = Less(a, most) seen = Identity(a) }>
+    }"""
+    runner = runner_of(model := model_of(text))
+    for most in 1024, 2500:
+        assert_matches(runner, model, {"most": np.array(most, np.float32)})
+
+
+def test_carries_and_branches_may_change_their_shapes():
+    text = """(float[2] x, int64 trips) => (float[n] y, float[m] z) <float zero = {0}> {
+        y = Loop(trips, "", x) <body = b (int64 i, bool c, float[k] a) => (bool d, float[l] next) {
+            next = Concat<axis = 0>(a, x) d = Identity(c) }>
+        total = ReduceSum<keepdims = 0>(x)
+        is_positive = Greater(total, zero)
+        z = If(is_positive) <
+            then_branch = a () => (float[n] t) { t = Neg(y) },
+            else_branch = b () => (float[2] e) { e = Exp(x) }>
+    }"""
+    runner = runner_of(model := model_of(text))
+    for trips, sign in (3, 1), (3, -1), (0, 1), (2, 1):
+        assert_matches(runner, model, {"x": np.float32([sign, sign]), "trips": np.array(trips)})
+
+
+def test_a_scan_whose_body_reads_values():
+    text = """(float[3] start, int64[4, 1] counts) => (float[3] y, float[4, 1] sums)
+        <int64[1] first = {0}> {
+        y, sums = Scan(start, counts) <num_scan_inputs = 1,
+            body = b (float[3] a, int64[1] n) => (float[3] next, float[1] sum) {
+                part = Slice(a, first, n) sum = ReduceSum(part) next = Add(a, sum) }>
+    }"""
+    inputs = {"start": normal(3), "counts": np.int64([[2], [1], [3], [2]])}
+    assert_matches(runner_of(model := model_of(text)), model, inputs, calls=2)
+
+
+def test_a_long_recurrence_is_traced_once(walks):
     text = """(float[t, 2, 3] x, int32[2] n) => (float[t, 2, 2, 4] y, float[2, 2, 4] h) {
         y, h = LSTM<hidden_size = 4, direction = "bidirectional">(x, w, r, "", n) }"""
     model = model_of(text, w=normal(2, 16, 3), r=normal(2, 16, 4) / 2)
     inputs = {"x": normal(300, 2, 3), "n": np.int32([300, 170])}
     assert_matches(runner_of(model), model, inputs, calls=2, tolerance=1e-4)
+    assert len(walks) == 1
 
 
 def test_scan_follows_its_axes_and_directions():

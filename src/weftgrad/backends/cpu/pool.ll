@@ -153,9 +153,69 @@ define void @timestamp(ptr %arguments, i64 %task, ptr %scratch) nounwind {
   ret void
 }
 
+; Sets a loop's counter, and gives the step to go on with: the body if the counter is below the trips
+; and the flag is as wanted, and else what follows the loop. Those two are given in bytes from %step.
+%Test = type {
+  i64,          ; 0 the counter's entry in the table
+  i64,          ; 1 its new value
+  i64,          ; 2 the trips
+  ptr,          ; 3 the flag
+  i64,          ; 4 what that must be
+  i64,          ; 5 the entry that counts how often the body has run
+  i64,          ; 6 the body
+  i64,          ; 7 what follows
+  i64           ; 8 the time to pause at, in nanoseconds. It is 0 except at the end of a loop.
+}
+
+define internal ptr @test(%Test %test, ptr %step, ptr %table) nounwind {
+  %counter = extractvalue %Test %test, 0
+  %count = extractvalue %Test %test, 1
+  %trips = extractvalue %Test %test, 2
+  %flag.at = extractvalue %Test %test, 3
+  %wanted = extractvalue %Test %test, 4
+  %tally = extractvalue %Test %test, 5
+  %body = extractvalue %Test %test, 6
+  %after = extractvalue %Test %test, 7
+  %counter.at = getelementptr i64, ptr %table, i64 %counter
+  store i64 %count, ptr %counter.at
+  %byte = load i8, ptr %flag.at
+  %is.set = icmp ne i8 %byte, 0
+  %flag = zext i1 %is.set to i64
+  %agrees = icmp eq i64 %flag, %wanted
+  %is.below = icmp slt i64 %count, %trips
+  %passes = and i1 %agrees, %is.below
+  %one = zext i1 %passes to i64
+  %tally.at = getelementptr i64, ptr %table, i64 %tally
+  %before = load i64, ptr %tally.at
+  %total = add i64 %before, %one
+  store i64 %total, ptr %tally.at
+  %distance = select i1 %passes, i64 %body, i64 %after
+  %target = getelementptr i8, ptr %step, i64 %distance
+  ret ptr %target
+}
+
+define internal i1 @has.come(i64 %deadline) nounwind {
+entry:
+  %time = alloca [2 x i64]
+  %never = icmp eq i64 %deadline, 0
+  br i1 %never, label %no, label %look
+look:
+  call i32 @clock_gettime(i32 $clock, ptr %time)
+  %fraction.at = getelementptr i64, ptr %time, i64 1
+  %seconds = load i64, ptr %time
+  %fraction = load i64, ptr %fraction.at
+  %whole = mul i64 %seconds, 1000000000
+  %now = add i64 %whole, %fraction
+  %is.late = icmp sge i64 %now, %deadline
+  ret i1 %is.late
+no:
+  ret i1 false
+}
+
 ; A step is: kernel, n, then n pairs (entry of %table, number to add), then n words to hold those
 ; sums. The first sum is the number of tasks, and the rest are the arguments. Kernel 0 ends the list.
 ; Kernel 1 waits for a counter to reach a value: if it has not, that step is returned.
+; Kernel 2 is the test of a loop or a branch: see @test. If that pauses, the next step is returned.
 ; Before the table come the address of the scratch memory, and its bytes per thread.
 define ptr @replay(ptr %pool, ptr %steps, ptr %header) nounwind {
 entry:
@@ -169,7 +229,7 @@ entry:
   store i64 %stride, ptr %stride.at
   br label %next
 next:
-  %step = phi ptr [%steps, %entry], [%following, %wait], [%following, %alone], [%following, %together]
+  %step = phi ptr [%steps, %entry], [%following, %wait], [%following, %alone], [%following, %together], [%target, %jump]
   %kernel = load ptr, ptr %step
   %ended = icmp eq ptr %kernel, null
   br i1 %ended, label %exit, label %read
@@ -197,8 +257,16 @@ patch:
   br i1 %more, label %patch, label %patched
 patched:
   %kind = ptrtoint ptr %kernel to i64
-  %is.wait = icmp eq i64 %kind, 1
-  br i1 %is.wait, label %wait, label %choose
+  switch i64 %kind, label %choose [i64 1, label %wait
+                                   i64 2, label %jump]
+jump:
+  %test = load %Test, ptr %arguments
+  %target = call ptr @test(%Test %test, ptr %step, ptr %table)
+  %deadline = extractvalue %Test %test, 8
+  %must.pause = call i1 @has.come(i64 %deadline)
+  br i1 %must.pause, label %paused, label %next
+paused:
+  ret ptr %target
 wait:
   %counter = load ptr, ptr %arguments
   %wanted.at = getelementptr i64, ptr %arguments, i64 1

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
+import time
 from array import array
 from collections import defaultdict
 
@@ -16,7 +17,7 @@ from weftgrad.backends.cpu.memory import HostMemory
 from weftgrad.backends.cpu.pool import entry_points, pool_of
 from weftgrad.backends.cpu.processor import host, thread_count
 from weftgrad.codegen.render.llvm.cpu import ENTRY
-from weftgrad.ir.plan import Execute
+from weftgrad.ir.plan import End, Execute, Repeat
 from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.commands import TIMELINE, Batch, Counter, Queue, Signal, Timestamp, Wait
@@ -24,7 +25,9 @@ from weftgrad.runtime.linking import BATCH_SHIFT, Table, Word
 from weftgrad.runtime.program import Program
 from weftgrad.runtime.waiting import wait_until
 
-_END, _WAIT = 0, 1  # In the place of a kernel's address.
+_END, _WAIT, _TEST = 0, 1, 2  # In the place of a kernel's address.
+_TEST_WORDS = 2 + 3 * 10
+_TRUE, _FOR_EVER = ctypes.c_bool(True), 2**63 - 1  # For a Repeat with no flag, or with no trips.
 _ONE_TASK = 0, 1
 
 
@@ -32,6 +35,7 @@ class CpuQueues:
     """The `Queues` of all CPU devices: their counters, scratch memory and loaded code."""
 
     has_copy_queue, holds_the_host = False, True
+    pause_seconds = 0.02
 
     def __init__(self) -> None:
         self.counters: defaultdict[Counter, ctypes.c_int64] = defaultdict(ctypes.c_int64)
@@ -49,6 +53,10 @@ class CpuQueues:
         return CommandList(self, batch, table)
 
 
+def _encoded(function: int, words: list[Word]) -> list[int]:
+    return [function, len(words), *(number for word in words for number in word), *[0] * len(words)]
+
+
 class CommandList:
     """The `Link` of a batch: a flat list of words that `replay` interprets, with no Python."""
 
@@ -58,13 +66,17 @@ class CommandList:
         self._scratch, self._threads = queues.scratch, thread_count()
         self._stride = max((table.programs[k].code.scratch_bytes for k in used), default=0)
         self._timelines = [queues.counters[Counter(name, TIMELINE)] for name in batch.devices]
-        self._pack = struct.Struct(f"{2 + table.size + 2 * len(batch.devices)}q").pack
+        # After the table come two entries for each device, and the time at which a loop pauses.
+        self._table, self._deadline = table, table.size + 2 * len(batch.devices)
+        self._pack = struct.Struct(f"{2 + self._deadline + 1}q").pack
+        self._pause_seconds, self._has_tests = queues.pause_seconds, False
         stamps = sum(isinstance(command, Timestamp) for _, command in batch.commands)
         self._times = array("q", bytes(16 * stamps))  # Seconds and nanoseconds of each.
 
         self._words = array("q")
         self._waits: dict[int, tuple[Queue, Wait]] = {}  # By their offset in bytes.
         next_time = self._times.buffer_info()[0]
+        opened: list[tuple[Repeat, int]] = []
         for queue, command in batch.commands:
             match command:
                 case Execute(kernel=kernel):
@@ -82,12 +94,29 @@ class CommandList:
                 case Timestamp():
                     self._add(entry_points()["timestamp"], [_ONE_TASK, (0, next_time)])
                     next_time += 16
+                case Repeat():  # It is encoded along with its End.
+                    opened.append((command, len(self._words)))
+                    self._words.extend([0] * _TEST_WORDS)
+                case End():
+                    self._add_tests(*opened.pop())
         self._words.append(_END)
         self._start = self._words.buffer_info()[0]
 
     def _add(self, function: int, words: list[Word]) -> None:
-        self._words.extend((function, len(words)))
-        self._words.extend([number for word in words for number in word] + [0] * len(words))
+        self._words.extend(_encoded(function, words))
+
+    def _add_tests(self, repeat: Repeat, start: int) -> None:
+        """The test before a body, whose place is at `start`, and that after it. See `%Test`."""
+        table, end, self._has_tests = self._table, len(self._words), True
+        counter, tally = table.counter(repeat.counter), table.tally(repeat.counter)
+        trips = table.word(_FOR_EVER if repeat.trips is None else repeat.trips)
+        flag = table.address(*repeat.accesses) if repeat.accesses else (0, ctypes.addressof(_TRUE))
+        pause = (0, 0) if repeat.trips == 1 else (self._deadline, 0)
+        for at, count, deadline in ((start, (0, 0), (0, 0)), (end, (counter, 1), pause)):
+            targets = [(0, 8 * (to + _TEST_WORDS - at)) for to in (start, end)]
+            tests = count, trips, flag, (0, repeat.wanted)
+            words = [_ONE_TASK, (0, counter), *tests, (0, tally), *targets, deadline]
+            self._words[at : at + _TEST_WORDS] = array("q", _encoded(_TEST, words))
 
     def reserve(self) -> None:
         if self._stride * self._threads > self._scratch.nbytes:
@@ -98,24 +127,42 @@ class CommandList:
         timelines: list[int] = []
         for timeline in self._timelines:
             timelines += (value := timeline.value, value << BATCH_SHIFT)
-        table = self._pack(self._scratch.address, self._stride, *entries, *timelines)
+        if self._has_tests:
+            self._submit_loops(entries, timelines)
+            return
+        table = self._pack(self._scratch.address, self._stride, *entries, *timelines, 0)
         if stopped := pool.replay(pool.state, self._start, table):
             self._resume(stopped, table)
 
-    def _resume(self, at: int, table: bytes) -> None:
-        """Polls a replay that stopped at an unsatisfied wait, until it has run to the end."""
+    def _submit_loops(self, entries: list[int], timelines: list[int]) -> None:
+        """Their counters go back into `entries`. After a pause, the run submits this again."""
+        pool, own = pool_of(self._threads), self._table
+        deadline = time.clock_gettime_ns(time.CLOCK_MONOTONIC) + int(1e9 * self._pause_seconds)
+        header = self._scratch.address, self._stride
+        words = array("q", (*header, *entries, *timelines, deadline))
+        table = ctypes.c_char_p(words.buffer_info()[0])
+        stopped = pool.replay(pool.state, entries[own.resume] or self._start, table)
+        if stopped and stopped - self._start in self._waits:
+            stopped = self._resume(stopped, table)
+        first, stop = own.state.start, own.state.stop
+        entries[first:stop] = words[len(header) + first : len(header) + stop]
+        entries[own.jump], entries[own.resume] = (-1, stopped) if stopped else (0, 0)
+
+    def _resume(self, at: int, table: bytes | ctypes.c_char_p) -> int:
+        """Polls a replay that stopped at an unsatisfied wait, until it has ended or paused."""
         pool = pool_of(self._threads)
 
         def has_ended() -> bool:
             nonlocal at
             at = pool.replay(pool.state, at, table)
-            return not at
+            return not at or at - self._start not in self._waits
 
         def describe() -> str:
             queue, wait = self._waits[at - self._start]
             return f"{queue} waits for signal {wait.value} of {wait.counter}"
 
         wait_until(has_ended, describe)
+        return at
 
     def timestamps(self) -> list[float]:
         return [s + ns / 1e9 for s, ns in zip(self._times[::2], self._times[1::2], strict=True)]

@@ -12,6 +12,7 @@ from __future__ import annotations
 from weftgrad.compiler.module import Module
 from weftgrad.ir.expr import Binary, Const, Expr, Op, identity_of
 from weftgrad.ir.graph.analysis import bytes_of
+from weftgrad.ir.graph.control import ControlFlow
 from weftgrad.ir.graph.custom import CustomKernel
 from weftgrad.ir.graph.exchanges import Communication
 from weftgrad.ir.graph.primitives import (
@@ -45,11 +46,11 @@ def filled(scalar: Expr, shape: Shape) -> Expr:
 
 def _is_stored(node: Expr) -> bool:
     """Whether it will have a buffer, and one that can be row-major."""
-    is_custom = is_result_of(node, CustomKernel)
+    is_custom = is_result_of(node, CustomKernel) or is_result_of(node, ControlFlow)
     return is_custom or isinstance(node, Slot | Contiguous | Write | Communication)
 
 
-def _in_memory(node: Expr) -> Expr:
+def in_memory(node: Expr) -> Expr:
     is_there = _is_stored(bytes_of(node)) or isinstance(bytes_of(node), Empty)
     return node if is_there else Contiguous(node)
 
@@ -174,7 +175,7 @@ def scatter_through_view(node: Update) -> Expr | None:
 def store_what_is_written_to(node: Write) -> Expr | None:
     if isinstance(node, Update) and isinstance(node.region, Placeholder):
         return node.new
-    return node.replace(old=_in_memory(node.old))
+    return node.replace(old=in_memory(node.old))
 
 
 @rule(Communication)
@@ -185,7 +186,7 @@ def store_what_is_sent(node: Communication) -> Expr | None:
 
 @rule(CustomKernel)
 def store_arguments(node: CustomKernel) -> Expr | None:
-    return node.replace(operands=tuple(map(_in_memory, node.operands)))
+    return node.replace(operands=tuple(map(in_memory, node.operands)))
 
 
 _GRAPH_RULES = RuleSet(

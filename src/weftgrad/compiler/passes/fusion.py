@@ -18,11 +18,12 @@ from dataclasses import dataclass, field, replace
 from weftgrad.codegen.nest import Anchor, Axes, Fold, Invoke, Nest, points, typical, volume
 from weftgrad.codegen.templates.forms import LONGEST_ROW
 from weftgrad.compiler.lowering import Lowering, fold_axes
-from weftgrad.compiler.module import Devices, FusedOp, Module
+from weftgrad.compiler.module import Devices, FusedOp, Module, Opaque
 from weftgrad.ir import watching
 from weftgrad.ir.expr import TRUE, Expr, effort
 from weftgrad.ir.graph.analysis import Sweep, bytes_of, elements, is_anchor
 from weftgrad.ir.graph.attention import Attention
+from weftgrad.ir.graph.control import ControlFlow
 from weftgrad.ir.graph.custom import CustomKernel
 from weftgrad.ir.graph.exchanges import Communication, Exchange, ProcessCollective
 from weftgrad.ir.graph.graph import Graph
@@ -99,7 +100,9 @@ def fuse_kernels(module: Module) -> Module:
             where = devices[first.operation if isinstance(first, Result) else first]
             communication = first if isinstance(first, Communication) else None
             nest, members = _nest(group, live), tuple(group.members)
-            ops.append(FusedOp(nest, where, group.bases, communication, members))
+            operation = first.operation if isinstance(first, Result) else None
+            control = operation if isinstance(operation, ControlFlow) else None
+            ops.append(FusedOp(nest, where, group.bases, communication, members, control))
             live.update(ops[-1].reads)
     return replace(module, ops=ops[::-1])
 
@@ -202,6 +205,8 @@ class _Fuser:
         """All its results come from one kernel, which nothing else can join."""
         if isinstance(node, Attention):
             group = self.start_attention(node)
+        elif isinstance(node, ControlFlow):
+            group = self.start_control(node)
         else:
             assert isinstance(node, CustomKernel)
             group = self.start_custom(node)
@@ -261,6 +266,22 @@ class _Fuser:
             value = Invoke(node.code, arguments, node.variables, reads, buffer.dtype)
             members[results[i]] = Store(buffer, Axis("all", buffer.size), value)
         bases = self.bases({buffer: node.operands[i] for i, buffer in written.items()})
+        return Group(Domain(Anchor.CUSTOM, ()), members, bases=bases)
+
+    def start_control(self, node: ControlFlow) -> Group:
+        """A carry lives in its result's buffer, so even one that nobody takes needs that."""
+        known, results = self.lowering.buffers, node.results()
+        name = next(known[x].name for x in results if x in known)
+        written = [
+            known.get(x) or Buffer(f"{name}_{x.number}", x.dtype, prod(x.shape)) for x in results
+        ]
+        captured = (known[bytes_of(x)] for x in node.operands[node.carried :])
+        reads = tuple(Load(buffer, Axis("all", buffer.size)) for buffer in captured)
+        members: dict[Expr, Store] = {
+            x: Store(buffer, Axis("all", buffer.size), Opaque(reads, x.dtype))
+            for x, buffer in zip(results, written, strict=True)
+        }
+        bases = self.bases(dict(zip(written, node.operands[: node.carried], strict=False)))
         return Group(Domain(Anchor.CUSTOM, ()), members, bases=bases)
 
     def start_sweep(self, node: Sweep) -> Group:
@@ -329,7 +350,7 @@ class _Fuser:
         limit = LARGEST_EPILOGUE if group.domain.anchor is Anchor.CONTRACT else LARGEST_KERNEL
         is_row = alone.domain.anchor is Anchor.ROW
         if group.domain.anchor is Anchor.CUSTOM:
-            return "that kernel is the user's own"
+            return "that is a loop, a branch, or a kernel of the user's own"
         if isinstance(first, Write | Result | Communication):
             return "nothing can follow a write, an attention or a transfer within its kernel"
         if self.devices[first] != self.devices[node]:

@@ -19,7 +19,7 @@ from weftgrad.ir.kernel.statements import Buffer, Load, Store
 _READS_ANYWHERE = Anchor.SCATTER, Anchor.ATTENTION, Anchor.CUSTOM
 
 
-def _copy(source: Buffer, to: Buffer, where: FusedOp) -> FusedOp:
+def copy_op(source: Buffer, to: Buffer, where: FusedOp) -> FusedOp:
     i = Axis("i0", to.size)
     return FusedOp(Nest(Anchor.MAP, (i,), (), (Store(to, i, Load(source, i)),)), where.devices)
 
@@ -56,11 +56,11 @@ def write_in_place(module: Module) -> Module:
         if ops[writer[first]].bases.get(first, old) is old and may_replace(first, old):
             replaces[first] = old
         else:
-            final_copies.append(_copy(output, old, ops[writer[first]]))
+            final_copies.append(copy_op(output, old, ops[writer[first]]))
 
     result, aliases = [], dict[Buffer, Buffer]()
     for op in ops:
-        result += [_copy(base, to, op) for to, base in op.bases.items() if to not in replaces]
+        result += [copy_op(base, to, op) for to, base in op.bases.items() if to not in replaces]
         result.append(op)
         for buffer in op.writes:
             if old_buffer := replaces.get(buffer):

@@ -20,6 +20,7 @@ from weftgrad.ir.coordinates import matching_runs
 from weftgrad.ir.expr import Const, Elementwise, Expr
 from weftgrad.ir.graph.analysis import bytes_of
 from weftgrad.ir.graph.attention import Attention
+from weftgrad.ir.graph.control import ControlFlow
 from weftgrad.ir.graph.custom import CustomKernel
 from weftgrad.ir.graph.exchanges import Communication
 from weftgrad.ir.graph.graph import Users
@@ -48,7 +49,7 @@ def assign_layouts(module: Module) -> Module:
     for node in users:  # These address memory directly.
         if isinstance(node, Write | Communication):
             row_major.add(bytes_of(node.old if isinstance(node, Write) else node.source))
-        elif isinstance(node, CustomKernel):
+        elif isinstance(node, CustomKernel | ControlFlow):
             row_major.update(map(bytes_of, node.operands))
     layout = _Propagation(users, row_major).layout
     outputs = _distinct_row_major(module.graph.outputs, layout)

@@ -9,17 +9,17 @@ spread between the kernels that follow and do not need them, so that copying ove
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import chain
 from typing import Any, NamedTuple
 
 from weftgrad.codegen.nest import Anchor, Nest
 from weftgrad.codegen.templates import generate
 from weftgrad.compiler.arena import pack, share_regions
-from weftgrad.compiler.module import FusedOp, Module
+from weftgrad.compiler.module import Block, FusedOp, Module
 from weftgrad.compiler.prepacking import Prepacking, layout_digest
 from weftgrad.compiler.sharding.rings import Add, Move, Round, Span, rounds
 from weftgrad.ir import watching
@@ -28,7 +28,19 @@ from weftgrad.ir.graph.exchanges import Exchange, ProcessCollective
 from weftgrad.ir.index import Axis, Size, high, low
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import substitute
-from weftgrad.ir.plan import SHARD, Access, Collective, Copy, Execute, Memory, Plan, Prepack, Step
+from weftgrad.ir.plan import (
+    SHARD,
+    Access,
+    Collective,
+    Copy,
+    End,
+    Execute,
+    Memory,
+    Plan,
+    Prepack,
+    Repeat,
+    Step,
+)
 from weftgrad.ir.target import Target
 
 Instance = tuple[str, Buffer]  # A buffer on one device.
@@ -55,6 +67,7 @@ def generate_plan(module: Module) -> Module:
     constant = graph.constant_inputs if module.optimize and len(module.targets) == 1 else ()
     # A buffer that is written in parts, or in another's memory, is not any one kernel's result.
     excluded = {*outputs, *aliases, *aliases.values()}
+    excluded.update(buffer for op in module.all_ops if op.control for buffer in op.writes)
     planner = _Planner(module, Prepacking([inputs[slot] for slot in constant], excluded))
     with watching.watcher.stage("templates"):
         for op in module.ops:
@@ -114,6 +127,16 @@ class _InFlight:
     last: Sequence[Move] = ()
 
 
+@dataclass(eq=False)
+class _OpenBlock:
+    """A body whose ops are being drafted."""
+
+    op: FusedOp
+    block: Block
+    first: int  # The position of its Repeat among the drafts.
+    hoisted: list[Draft] = field(default_factory=list)  # They go before that.
+
+
 class _Planner:
     """Drafts the steps of one op after another. `place` comes last, as it needs live ranges."""
 
@@ -125,6 +148,9 @@ class _Planner:
         self._drafts: list[Draft] = []
         self._prepacked: list[Draft] = []
         self._in_flight: list[_InFlight] = []
+        self._open: list[_OpenBlock] = []  # The innermost last.
+        self._launches, self._blocks = itertools.count(), itertools.count()
+        self._first_counter = len(self._variables)
 
     def _memory_of(self, buffer: Buffer) -> Buffer:
         return self._aliases.get(buffer, buffer)
@@ -143,19 +169,59 @@ class _Planner:
                 spans = [Span(device, buffer, 0, buffer.size) for buffer in (*op.reads, *op.writes)]
                 step = Collective(device, (), spans[0].buffer.dtype.name, root)
                 self._drafts.append(Draft(step, spans, (False, True), op))
+            case _ if op.control:
+                for exchange in list(self._in_flight):  # Or its copies would end up in the body.
+                    self._finish(exchange)
+                for block in op.blocks:
+                    self._add_block(op, block)
             case _:
                 self._launch(op)
                 for exchange in list(self._in_flight):
                     self._advance(exchange)
 
+    def _add_block(self, op: FusedOp, block: Block) -> None:
+        """All devices have the same flag, so the first one's is read."""
+        device, number = op.devices[0], next(self._blocks)
+        self._variables[block.counter] = self._first_counter + number
+        flag = [Span(device, block.flag, 0, 1)] if block.flag else []
+        self._open.append(opened := _OpenBlock(op, block, len(self._drafts)))
+        repeat = Repeat(device, (), number, block.trips, block.wanted)
+        self._drafts.append(Draft(repeat, flag, [False] * len(flag), op))
+        for inner in block.ops:
+            self.add(inner)
+        self._open.pop()
+        # What is older than an iteration, or outlasts it, keeps its memory throughout the loop.
+        lasting = [Span(d, b, 0, b.size) for d in op.devices for b in (*op.writes, *op.loaded)]
+        lasting += [span for draft in opened.hoisted for span in draft.spans]
+        self._drafts[opened.first : opened.first] = [*opened.hoisted, Draft(None, lasting, ())]
+        self._drafts += Draft(End(device, (), number), (), (), op), Draft(None, lasting, ())
+
+    def _invariant_in(
+        self, buffers: Collection[Buffer], symbols: Collection[Any]
+    ) -> _OpenBlock | None:
+        """The outermost of the open loops, up to any branch, in which none of these changes."""
+        found = None
+        for opened in reversed(self._open):
+            op, block = opened.op, opened.block
+            fixed = {*map(self._memory_of, op.loaded)} | self._prepacking.made
+            if (
+                block.trips == 1
+                or block.counter in symbols
+                or not fixed.issuperset(map(self._memory_of, buffers))
+            ):
+                break
+            found = opened
+        return found
+
     def _launch(self, op: FusedOp) -> None:
-        number = len(self._drafts) + len(self._prepacked)
+        number = next(self._launches)
         by_target: defaultdict[Target, list[tuple[int, str]]] = defaultdict(list)
         for shard, device in enumerate(op.devices):
             by_target[self._targets[device]].append((shard, device))
         for target, devices in by_target.items():
             nest, parts = _generalize(op, target.alignment)
-            if weights := self._prepacking.worth_packing(op):
+            invariant = [x.buffer for x in op.loads if self._invariant_in([x.buffer], x.symbols)]
+            if weights := self._prepacking.worth_packing(op, invariant):
                 constant = tuple(b for b in parts if parts[b][0] in weights)
                 nest = nest.replace(constant_inputs=constant)
             for kernel in self._generate(nest, target):
@@ -167,8 +233,19 @@ class _Planner:
                 for shard, device in devices:
                     spans = [Span(device, *place) for place in places]
                     self._execute(kernel, device, spans, shard, op)
-                if self._prepacking.takes(op, kernel, [buffer for buffer, _, _ in places]):
+                buffers = [buffer for buffer, _, _ in places]
+                if self._prepacking.takes(op, kernel, buffers):
                     self._prepacked.append(self._drafts.pop())
+                elif self._open and (read := self._prepacking.packs(op, kernel, buffers)):
+                    self._hoist(read, kernel, len(devices))
+
+    def _hoist(self, read: Collection[Buffer], kernel: Kernel, count: int) -> None:
+        """Moves the last drafts, which pack an operand, out of the loops that leave that alone."""
+        if loop := self._invariant_in(read, kernel.variables):
+            drafts = self._drafts[-count:]
+            if self._prepacking.has_room_for([b for b in kernel.arguments if b in kernel.writes]):
+                loop.hoisted += drafts
+                del self._drafts[-count:]
 
     def _execute(
         self,
@@ -217,7 +294,7 @@ class _Planner:
         groups, made = self._prepack_groups(), self._prepacking.made
         read = {x for x in _instances(self._drafts) if x[1] in made} if groups else set()
         packed = [[x for x in _instances(group) if x in read] for group in groups]
-        main = self._place(self._drafts, [*inputs, *chain.from_iterable(packed)], results)
+        main = self._place(self._drafts, [*inputs, *itertools.chain.from_iterable(packed)], results)
         regions, kernels, prepacks = {x: i for i, x in enumerate(inputs)}, list(self.kernels), []
         for group, kept in zip(groups, packed, strict=True):
             weights = [x for x in _instances(group) if x in regions]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,30 +13,28 @@ from weftgrad.frontends.onnx.folding import fold
 from weftgrad.frontends.onnx.graph import OnnxGraph, OnnxNode
 from weftgrad.frontends.onnx.operators import OPERATORS
 from weftgrad.frontends.onnx.operators.table import Operator, Takes
-from weftgrad.frontends.onnx.values import Array, Value, dense, describe, dtype_of, tensors_in
-from weftgrad.lazy.tracing import current
+from weftgrad.frontends.onnx.values import Array, Value, dense, describe, dtype_of
+from weftgrad.lazy.tracing import current, refuse_in_body
 from weftgrad.tensor import Tensor
 
-# A trace unrolls loops. Beyond this many iterations in all, compiling would outlast what it saves.
-MOST_UNROLLED = 256
+T = TypeVar("T")
+# What an operator raises for inputs that it cannot take.
+MISTAKES = WeftgradError, ValueError, LookupError, TypeError, ArithmeticError
 
 
 class NotReplayableError(Exception):
-    """Ends a trace that needs a tensor's values, or that would unroll more than it may."""
+    """Ends a trace that needs a tensor's values."""
 
 
 class Interpreter:
     """One evaluation of a model. Operators see it as their `run`."""
 
-    def __init__(
-        self, device: str, debug: int = 0, is_tracing: bool = False, unrolls: bool = True
-    ) -> None:
+    def __init__(self, device: str, debug: int = 0, is_tracing: bool = False) -> None:
         """With `is_tracing`, it raises NotReplayableError where it would clear `is_replayable`."""
         self.device, self.debug, self._is_tracing = device, debug, is_tracing
         # Whether any inputs of the same shapes would make it record the same operations.
         self.is_replayable = True
         self.where: list[OnnxNode] = []  # The nodes that are running. An error leaves them here.
-        self._iterations_left = MOST_UNROLLED if unrolls else 0
         self._scope: Mapping[str, Value] = {}
 
     def tensor(self, value: Value) -> Tensor:
@@ -52,26 +50,23 @@ class Interpreter:
         value = dense(value)
         if isinstance(value, np.ndarray):
             return value
-        self._rule_out_replay()
-        return value.numpy()
-
-    def _rule_out_replay(self) -> None:
+        refuse_in_body("read a tensor's values")  # Which ends the `attempt` that this is in.
         if self._is_tracing:
             raise NotReplayableError
         self.is_replayable = False
+        return value.numpy()
 
-    def can_unroll(self, iterations: int) -> bool:
-        """Whether a trace of the whole model has room for so many more iterations of a loop."""
-        if iterations > self._iterations_left:
-            self._rule_out_replay()
-        return self.is_replayable
+    def attempt(self, function: Callable[..., T], *arguments: Any) -> T | None:
+        """Records a compiled loop or branch, or gives None if its subgraphs do not allow one.
 
-    def end_iteration(self, *state: Value) -> None:
-        """Computes the loop-carried values, so that all iterations share one small plan."""
-        self.can_unroll(1)
-        self._iterations_left -= 1
-        if tensors := tensors_in(list(state)):
-            Tensor.realize(*tensors)
+        The caller then interprets them, which meets a real mistake again if that part runs.
+        """
+        scope, depth = self._scope, len(self.where)
+        try:
+            return function(*arguments)
+        except MISTAKES:
+            self._scope, self.where = scope, self.where[:depth]
+            return None
 
     def call(self, graph: OnnxGraph, inputs: Sequence[Value]) -> list[Value]:
         if len(inputs) != len(graph.inputs):

@@ -11,9 +11,8 @@ from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from weftgrad.errors import WeftgradError
 from weftgrad.frontends.onnx.graph import OnnxGraph
-from weftgrad.frontends.onnx.interpreter import Interpreter, NotReplayableError
+from weftgrad.frontends.onnx.interpreter import MISTAKES, Interpreter, NotReplayableError
 from weftgrad.frontends.onnx.values import Value, tensors_in
 from weftgrad.lazy import history
 from weftgrad.lazy.compiled_trace import CompiledTrace, TracedGraph, trace_settings
@@ -71,10 +70,9 @@ class Replayer:
             return outputs
 
     def _compile(self, key: Hashable, inputs: Inputs) -> _CompiledModel | None:
-        """Unrolling is slow, so a model with loops waits until its shapes come a second time."""
-        if (is_replayable := self._is_replayable.get(key)) is False:
+        if self._is_replayable.get(key) is False:
             return None
-        interpreter = Interpreter(self._device, is_tracing=True, unrolls=bool(is_replayable))
+        interpreter = Interpreter(self._device, is_tracing=True)
         parameters = map_leaves(_parameter_like, inputs)
         with suppress(NotReplayableError):
             try:
@@ -89,7 +87,7 @@ class Replayer:
     def _record(self, run: Interpreter, inputs: Inputs) -> Outputs:
         try:
             results = run.evaluate(self._graph, inputs)
-        except (WeftgradError, ValueError, LookupError, TypeError, ArithmeticError) as error:
+        except MISTAKES as error:
             raise run.explain(error, self._name) from error
 
         def own(value: Value) -> Any:

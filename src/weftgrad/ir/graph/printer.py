@@ -8,12 +8,13 @@ return %2
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from weftgrad.ir.attention import Argument, ScoreModifier
 from weftgrad.ir.dtype import DType
 from weftgrad.ir.expr import Const, Expr, Op
+from weftgrad.ir.graph.control import Subgraph
 from weftgrad.ir.graph.graph import Graph
 from weftgrad.ir.graph.primitives import Contract, Slot
 from weftgrad.ir.graph.results import MultiResult
@@ -25,17 +26,33 @@ _SAID_ELSEWHERE = "op", "dtype", "shape"  # By the operation's name, and by its 
 
 def print_graph(graph: Graph, notes: Mapping[Expr, str] | None = None) -> str:
     """`notes` become comments on their nodes' lines."""
-    names, lines = names_of(graph), []
-    for node, name in names.items():
-        note = f"  # {notes[node]}" if notes and node in notes else ""
-        lines.append(f"{name}: {type_of(node)} = {call_of(node, names.__getitem__)}{note}")
+    lines = _lines(names := names_of(graph), notes or {})
     into = {output: f" into input({slot})" for output, slot in graph.overwrites}
     outputs = [text_of(x, names.__getitem__) + into.get(i, "") for i, x in enumerate(graph.outputs)]
     return "\n".join([*lines, f"return {', '.join(outputs)}"])
 
 
+def _lines(names: Mapping[Expr, str], notes: Mapping[Expr, str]) -> list[str]:
+    """A subgraph is indented under its operation, and has names of its own."""
+    lines = []
+    for node, name in names.items():
+        note = f"  # {notes[node]}" if node in notes else ""
+        lines.append(f"{name}: {type_of(node)} = {call_of(node, names.__getitem__)}{note}")
+        for field, body in zip(node.field_names, node.fields, strict=True):
+            if isinstance(body, Subgraph):
+                own = _numbered(body.nodes)
+                outputs = ", ".join(text_of(x, own.__getitem__) for x in body.outputs)
+                inner = [*_lines(own, {}), f"return {outputs}"]
+                lines += [f"    {field}:", *(f"        {line}" for line in inner)]
+    return lines
+
+
 def names_of(graph: Graph) -> dict[Expr, str]:
-    shown = (node for node in graph.users if not isinstance(node, Const))
+    return _numbered(graph.users)
+
+
+def _numbered(nodes: Iterable[Expr]) -> dict[Expr, str]:
+    shown = (node for node in nodes if not isinstance(node, Const))
     return {node: f"%{number}" for number, node in enumerate(shown)}
 
 
@@ -62,7 +79,7 @@ def call_of(node: Expr, name_of: Callable[[Expr], str]) -> str:
     for name, value in zip(node.field_names, node.fields, strict=True):
         first = value[0] if isinstance(value, tuple) and value else value
         is_default = name in node.defaults and value == node.defaults[name]
-        if not (isinstance(first, Expr) or is_default or name in _SAID_ELSEWHERE):
+        if not (isinstance(first, Expr | Subgraph) or is_default or name in _SAID_ELSEWHERE):
             arguments.append(f"{name}={text_of(value, name_of)}")
     return f"{operation_of(node)}({', '.join(arguments)})"
 

@@ -18,7 +18,9 @@ from weftgrad.ir.graph.results import MultiResult, Result
 from weftgrad.ir.graph.views import View
 from weftgrad.ir.node import postorder
 from weftgrad.lazy.attention import define
+from weftgrad.lazy.autograd.control import control_gradient, unavailable
 from weftgrad.lazy.autograd.rules import Gradients, attention_gradient, gradients_of
+from weftgrad.lazy.control.body import Control
 from weftgrad.lazy.history import Provenance, is_written_weight
 from weftgrad.lazy.record import CustomVJP, Record, Unavailable, next_serial
 from weftgrad.lazy.storage import Cell, forget_history
@@ -41,6 +43,10 @@ def _differentiable_inputs(record: Record) -> list[Record]:
 
 
 def _accumulate(cotangents: Cotangents, x: Record, part: Record) -> None:
+    for either in (cotangents.get(x), part):
+        if either and isinstance(either.op, Unavailable):  # Then so is the sum.
+            cotangents[x] = unavailable(x, either.op.reason)
+            return
     if part.shape != x.shape:  # A scalar operand goes with every element.
         part = part.reduce(Op.ADD, tuple(range(len(part.shape)))).reshape(())
     cotangents[x] = cotangents[x] + part if x in cotangents else part
@@ -60,12 +66,14 @@ def _propagate(
     results: defaultdict[Record, dict[int, Record]] = defaultdict(dict)  # Those with gradients.
     for record in watching.watcher.backwards(on_the_way):
         if record in results:
-            parts = _multi_result_gradients(record, results[record], cotangents)
+            parts = _multi_result_gradients(record, results[record], cotangents, wanted)
         elif record not in cotangents:
             continue
         elif isinstance(record.op, Result):
             results[record.inputs[0]][record.op.number] = record
             continue
+        elif type(cotangents[record].op) is Unavailable:
+            parts = [cotangents[record]] * len(record.inputs)
         else:
             parts = gradients_of(record, cotangents[record])
         for x, part in zip(record.inputs, parts, strict=True):
@@ -91,12 +99,19 @@ def pull_back(
 
 
 def _multi_result_gradients(
-    record: Record, results: Mapping[int, Record], cotangents: Cotangents
+    record: Record,
+    results: Mapping[int, Record],
+    cotangents: Cotangents,
+    wanted: Collection[Record],
 ) -> Gradients:
     """One VJP for the whole operation, once the gradients of all its results are known."""
     op = record.op
     assert isinstance(op, MultiResult)
     seeds = [cotangents[results[i]] if i in results else None for i in range(len(op.types))]
+    if lost := next((seed for seed in seeds if seed and type(seed.op) is Unavailable), None):
+        return [lost] * len(record.inputs)
+    if isinstance(record, Control):
+        return control_gradient(record, seeds, wanted, pull_back)
     if isinstance(record, CustomVJP):
         return *(None for _ in seeds), *record.pullback(seeds)
     if isinstance(op, AttentionForward) and results.keys() == {0}:
@@ -190,7 +205,8 @@ class Backward:
                 pull_back(self.seeds.items(), own) if cell in apart else map(cotangents.get, own)
             )
             for part in filter(None, parts):
-                found[cell] = found[cell] + part if cell in found else part
+                is_lost = type(part.op) is Unavailable
+                found[cell] = found[cell] + part if cell in found and not is_lost else part
         now = next_serial()
         for record in self.order:
             # A view of a weight outlasts a pass, and may well be in uses that have not had one.

@@ -14,7 +14,7 @@ from weftgrad.ir.dtype import SIGNED, DType, float64, uint32, uint64, widened
 from weftgrad.ir.expr import Op
 from weftgrad.lazy.random import generator, random_bits
 from weftgrad.lazy.record import Record, scalar
-from weftgrad.lazy.tracing import current
+from weftgrad.lazy.tracing import current, refuse_in_body
 from weftgrad.lazy.transfers import to_placement
 from weftgrad.tensor.arguments import to_int, to_shape
 from weftgrad.tensor.promotion import DTypeLike, dtypes, to_dtype
@@ -27,6 +27,7 @@ class DistributionMixin:
     @staticmethod
     def manual_seed(seed: int = 0) -> None:
         """Without it, each process gets a seed from the operating system."""
+        refuse_in_body("call manual_seed")
         if current.trace:
             raise JitError("call manual_seed outside a jitted function: later calls do not run it")
         generator.seed(to_int(seed))

@@ -12,7 +12,7 @@ from weftgrad.lazy.autograd.backward import Backward
 from weftgrad.lazy.realize import compute_soon
 from weftgrad.lazy.record import Record, Unavailable, apply, full, with_custom_vjp
 from weftgrad.lazy.storage import Cell, Storage
-from weftgrad.lazy.tracing import current
+from weftgrad.lazy.tracing import current, refuse_in_body
 from weftgrad.lazy.transfers import split_like
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.interrupts import deferred_if_needed
@@ -173,6 +173,8 @@ def read_grad(cell: Cell) -> Any:
 
 def write_grad(cell: Cell, grad: Any) -> None:
     """Sets `cell.grad`. A trace notes the write, since its replays must repeat it."""
+    if current.scopes:
+        refuse_in_body("set the `grad` of a tensor from outside, as `backward` does", cell.serial)
     if (trace := current.trace) and cell.serial < trace.start:
         trace.grads_set.setdefault(cell, cell.grad)
     cell.grad = grad

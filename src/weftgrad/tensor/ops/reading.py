@@ -11,7 +11,7 @@ from weftgrad.ir.dtype import float32
 from weftgrad.ir.index import high, prod
 from weftgrad.lazy.realize import compute
 from weftgrad.lazy.record import Record, forwarded_value
-from weftgrad.lazy.tracing import current
+from weftgrad.lazy.tracing import current, refuse_in_body
 from weftgrad.runtime.checks import raise_failed_check
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.interrupts import deferred_if_needed
@@ -45,6 +45,8 @@ class ReadingMixin:
 
     def numpy(self: Tensor) -> np.ndarray[Any, Any]:
         """A copy of the values. bfloat16 and fp8, which NumPy lacks, come as float32."""
+        if current.scopes:
+            refuse_in_body("read a tensor's values (item, numpy, tolist)")
         if current.trace:
             raise JitError(
                 "a jitted function cannot read a tensor's values (item, numpy, tolist), since "

@@ -28,7 +28,7 @@ from weftgrad.lazy import writes
 from weftgrad.lazy.realize import compute, in_place
 from weftgrad.lazy.record import stored
 from weftgrad.lazy.storage import Cell, Storage, ViewCell
-from weftgrad.lazy.tracing import current
+from weftgrad.lazy.tracing import current, refuse_in_body
 from weftgrad.lazy.transfers import devices_of
 from weftgrad.runtime.backend import Accelerator, Backend
 from weftgrad.runtime.buffer import DeviceBuffer, ExportedMemory, donate_or_copy
@@ -83,6 +83,7 @@ class SharingMixin:
 
         On a GPU, the consumer's `stream` is made to wait for the values.
         """
+        refuse_in_body("share a tensor")
         if current.trace:
             raise JitError(
                 "a jitted function cannot share a tensor: return it, and share it outside"

@@ -43,7 +43,7 @@ def non_max_suppression(
         shared = (high.minimum(its_high) - low.maximum(its_low)).relu().prod(3)
         union = (high - low).prod(3) + (its_high - its_low).prod(3) - shared
         left = left & counting(count).ne(best) & ~(shared / union > most_overlap)
-        run.end_iteration(left, chosen[-1])
+        left.realize(chosen[-1])  # So that all rounds share one plan.
     if not chosen:
         return Tensor.zeros(0, 3, dtype=int64)
     table = Tensor.cat(*chosen, dim=2).flatten()

@@ -23,6 +23,7 @@ from weftgrad.frontends.onnx.values import Value
 from weftgrad.ir.dtype import int64
 from weftgrad.support.settings import Context
 from weftgrad.tensor import Tensor
+from weftgrad.transforms.control import scan
 
 _BAD_LENGTH = "the length {index} is out of bounds: it must be below {size}"
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
@@ -165,10 +166,13 @@ def unique(
     x, axis = (x.flatten(), 0) if axis is None else (x, axis)
     if not (count := x.shape[axis]):
         return x, *[counting(0)] * 3
-    rows, order = moved(x, axis, 0).reshape(count, -1), counting(count)
-    for column in reversed(range(rows.shape[1])):  # Stable sorts, the least significant first.
-        order = order[rows[:, column][order].argsort()]
-        run.end_iteration(order)
+    rows = moved(x, axis, 0).reshape(count, -1)
+    order, _ = scan(  # Stable sorts, by the least significant column first.
+        lambda order, column: (order[column[order].argsort()], None),
+        counting(count),
+        rows.T,
+        reverse=True,
+    )
     rows = rows[order]
     is_new = rows[1:].ne(rows[:-1]).any(1).pad((1, 0), value=True)
     starts = true_positions(is_new, run)

@@ -1,4 +1,7 @@
-"""RNN, GRU and LSTM. They differ only in the cell, which makes one step's state from the last."""
+"""RNN, GRU and LSTM. They differ only in the cell, which makes one step's state from the last.
+
+Each direction is a scan. The input's part of the gates is one large product before it.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,9 @@ from typing import Any
 
 from weftgrad.errors import ShapeError
 from weftgrad.frontends.onnx.graph import OnnxNode
-from weftgrad.frontends.onnx.operators.indexing import reverse_sequence
-from weftgrad.frontends.onnx.operators.table import Evaluation, choose, operator
-from weftgrad.ir.index import Size
+from weftgrad.frontends.onnx.operators.table import choose, operator
 from weftgrad.tensor import Tensor
-from weftgrad.tensor.arguments import Variable
-from weftgrad.transforms.jit import TinyJit
+from weftgrad.transforms.control import scan
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -65,20 +65,21 @@ class _Cell:
         return self.activations[which](x if limit is None else x.clip(-limit, limit))
 
     def rnn(self, x: Tensor, h: Tensor) -> list[Tensor]:
-        return [self.gate(0, x + h.linear(self.weight, self.bias))]
+        return [self.gate(0, x + h @ self.weight)]
 
     def gru(self, x: Tensor, h: Tensor) -> list[Tensor]:
-        n = 2 * h.shape[1]
-        gates = self.gate(0, x[:, :n] + h.linear(self.weight[:, :n], self.bias[:n]))
-        update, reset = gates.chunk(2, 1)
-        if self.option("linear_before_reset"):
-            recalled = reset * h.linear(self.weight[:, n:], self.bias[n:])
+        n, is_one_product = 2 * h.shape[1], self.option("linear_before_reset")
+        first = slice(None if is_one_product else n)
+        own = h.linear(self.weight[:, first], self.bias[first])
+        update, reset = (self.gate(0, part) for part in (x[:, :n] + own[:, :n]).chunk(2, 1))
+        if is_one_product:
+            recalled = reset * own[:, n:]
         else:
             recalled = (reset * h).linear(self.weight[:, n:], self.bias[n:])
         return [(1 - update) * self.gate(1, x[:, n:] + recalled) + update * h]
 
     def lstm(self, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        admit, emit, keep, new = (x + h.linear(self.weight, self.bias)).chunk(4, 1)
+        admit, emit, keep, new = (x + h @ self.weight).chunk(4, 1)
 
         def peeping(gate: Tensor, which: int, memory: Tensor) -> Tensor:
             if self.peepholes is not None:
@@ -92,35 +93,24 @@ class _Cell:
 
 
 def _through_time(
-    step: Callable[..., list[Tensor]],
+    cell: Callable[..., list[Tensor]],
     projected: Tensor,
     state: list[Tensor],
     lengths: Tensor | None,
-    run: Evaluation,
-) -> tuple[Tensor, list[Tensor]]:
-    """The output at each time, and the last state. An example that has ended gives zeros."""
-    steps = projected.shape[0]
-    outputs = Tensor.zeros(steps, *state[0].shape, dtype=projected.dtype, device=projected.device)
+    is_reversed: bool,
+) -> tuple[list[Tensor], Tensor]:
+    """The last state, and the output at each time. Past its length, an example gives zeros."""
 
-    def advance(time: Size, state: list[Tensor]) -> list[Tensor]:
-        new = step(projected[time], *state)
+    def step(state: list[Tensor], item: tuple[Tensor, Tensor]) -> tuple[list[Tensor], Tensor]:
+        new = cell(item[0], *state)
         if lengths is None:
-            outputs[time] = new[0]
-            return new
-        is_active = lengths.unsqueeze(1) > Tensor(time)
-        outputs[time] = is_active.where(new[0], 0)
-        return [is_active.where(a, b) for a, b in zip(new, state, strict=True)]
+            return new, new[0]
+        is_active = lengths.unsqueeze(1) > item[1]
+        kept = [is_active.where(a, b) for a, b in zip(new, state, strict=True)]
+        return kept, is_active.where(new[0], 0)
 
-    run.end_iteration(projected, outputs, *state)
-    if run.can_unroll(steps):
-        for time in range(steps):
-            state = advance(time, state)
-            run.end_iteration(outputs, *state)
-    else:  # The model as a whole is then not compiled, but one step can be.
-        jitted, clock = TinyJit(advance), Variable("time", 0, steps - 1)
-        for time in range(steps):
-            state = jitted(clock.bind(time), state)
-    return outputs, state
+    times = None if lengths is None else Tensor.arange(projected.shape[0], dtype=lengths.dtype)
+    return scan(step, state, (projected, times), reverse=is_reversed)
 
 
 @operator(
@@ -140,7 +130,6 @@ def recurrent(
     initial_c: Tensor | None = None,
     peepholes: Tensor | None = None,
     *,
-    run: Evaluation,
     node: OnnxNode,
     direction: str = "forward",
     hidden_size: int | None = None,
@@ -149,11 +138,8 @@ def recurrent(
     def swapped(y: Tensor) -> Tensor:
         return y.transpose(0, 1) if layout else y
 
-    def backwards(y: Tensor) -> Tensor:
-        return y.flip(0) if lengths is None else reverse_sequence(y, lengths)
-
     x, size, directions = swapped(x), r.shape[2], choose("direction", direction, _DIRECTIONS)
-    if hidden_size not in (None, size) or len(directions) != r.shape[0] or not x.shape[0]:
+    if hidden_size not in (None, size) or len(directions) != r.shape[0]:
         raise ShapeError(f"{direction} weights {r.shape} do not fit {x.shape} and {hidden_size=}")
     zeros = Tensor.zeros(len(directions), x.shape[1], size, dtype=x.dtype)
     given = [initial_h, initial_c] if node.operator == "LSTM" else [initial_h]
@@ -164,11 +150,13 @@ def recurrent(
     results: list[list[Tensor]] = []
     for d, is_reversed in enumerate(directions):
         input_bias, own_bias = bias[d].chunk(2)
+        if node.operator != "GRU":  # The two parts of the gates are only added, so do that once.
+            input_bias = input_bias + own_bias
         own_peepholes = None if peepholes is None else peepholes[d]
         cell = _Cell(node, r[d], own_bias, own_peepholes, activations[d * each :])
         step: Any = {"RNN": cell.rnn, "GRU": cell.gru, "LSTM": cell.lstm}[node.operator]
-        projected = (backwards(x) if is_reversed else x).linear(w[d].T, input_bias)
-        y, state = _through_time(step, projected, [y[d].clone() for y in initial], lengths, run)
-        results.append([backwards(y) if is_reversed else y, *state])
+        projected, first = x.linear(w[d].T, input_bias), [y[d] for y in initial]
+        state, y = _through_time(step, projected, first, lengths, is_reversed)
+        results.append([y, *state])
     y, *last = (Tensor.stack(*parts) for parts in zip(*results, strict=True))
     return y.permute(2, 1, 0, 3) if layout else y.transpose(0, 1), *map(swapped, last)

@@ -1,0 +1,1 @@
+"""Loops and branches over records: closure conversion, the operations, and their index checks."""

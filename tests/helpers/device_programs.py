@@ -4,12 +4,15 @@ Sizes are small enough for the emulator, whose few cores make them take the path
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F  # noqa: N812
+from random_loops import TORCH
 from support import check, normal
 
+import weftgrad
 from weftgrad import Tensor, Variable
 
 
@@ -147,7 +150,37 @@ def _causal_prefix(n, x):
     return attend(x[:, :n], x[:, :n], x[:, :n], is_causal=True)
 
 
+def _recurrence(x, w, scan=weftgrad.scan):
+    """Each product is stored straight into the stack, at an offset that the loop's counter gives."""
+
+    def step(h, item):
+        return ((h := (h @ w * 0.125 + item[0]).tanh()), h)
+
+    last, ys = scan(step, x[0], (x,), reverse=True)
+    return ys + last
+
+
+def _branches(x, scan=weftgrad.scan, cond=weftgrad.cond):
+    def step(total, item):
+        total = cond(
+            item[0].sum() > 0, lambda y: y.softmax(0) + total, lambda y: y * total, item[0]
+        )
+        return total, total.cumsum(0)
+
+    return scan(step, x[0], (x,), reverse=False)[1]
+
+
+def _doubling(x, while_loop=weftgrad.while_loop):
+    return while_loop(lambda y: y.abs().max() < 20, lambda y: y * 2 + y.flip((0,)), x)
+
+
 PROGRAMS = {
+    # ---- Loops and branches ----
+    "scan": _both(_recurrence, partial(_recurrence, scan=TORCH["scan"]), (3, 5, 19), (19, 19)),
+    "branches in a scan": _both(
+        _branches, partial(_branches, scan=TORCH["scan"], cond=TORCH["cond"]), (5, 7)
+    ),
+    "while loop": _forward(_doubling, partial(_doubling, while_loop=TORCH["while_loop"]), (9,)),
     # ---- Maps ----
     "scalar": _both(lambda x, y: (x * y).exp(), None, (), ()),
     "map with a tail": _both(lambda x, y: x.tanh() * y + x.sin(), None, (1031,), (1031,)),
@@ -257,6 +290,13 @@ def _bfloat16(function, *shapes):
 
 # On Hopper each of these must multiply with warpgroups. Elsewhere they would add little but time.
 FOR_WARPGROUPS = {
+    "products in a loop": _forward(
+        _recurrence,
+        partial(_recurrence, scan=TORCH["scan"]),
+        (3, 72, 64),
+        (64, 64),
+        dtype="float16",
+    ),
     "all four layouts": _bfloat16(lambda a, b, c: a @ b + c.T @ b, (136, 72), (72, 200), (72, 136)),
     "wide tiles": _forward(lambda a, b: a @ b.T, None, (256, 136), (1024, 136), dtype="bfloat16"),
     "bands of tiles": _forward(lambda a, b: a @ b, None, (1300, 16), (16, 392), dtype="float16"),

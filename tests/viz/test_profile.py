@@ -38,6 +38,16 @@ def profile(folder, text, *arguments):
     )
 
 
+def test_each_iteration_of_a_loop_counts(tmp_path):
+    script = """\
+from weftgrad import Tensor, scan
+w = Tensor.ones(16, 16).contiguous().realize()
+scan(lambda h, _: (h @ w, h), w, length=7)[1].realize()"""
+    done = profile(tmp_path, script)
+    row = next(line for line in done.stdout.splitlines() if " contract_16_16_16 " in line)
+    assert row.split()[2] == "7" and "script.py:3 " in row
+
+
 def test_the_table_and_the_trace(tmp_path):
     done = profile(tmp_path, SCRIPT, "9")
     assert done.returncode == 0, done.stderr

@@ -205,7 +205,8 @@ class Recording(watching.Watcher):
         """That of the anchor, which does most of the work, or else of the first member."""
         if op is None or not op.members:
             return None
-        return self._current.lines.get(max(op.members, key=is_anchor))
+        lines = (self._current.lines.get(x) for x in sorted(op.members, key=lambda x: not is_anchor(x)))
+        return next(filter(None, lines), None)
 
     # ---- Running ----
 

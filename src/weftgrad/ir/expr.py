@@ -10,13 +10,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from enum import StrEnum, auto
-from functools import cached_property
 from typing import Any, Self
 
 from weftgrad.errors import CompilerError, DTypeError, ShapeError
 from weftgrad.ir.dtype import DType, Number, bool_
 from weftgrad.ir.index import Shape, Size, high, low
-from weftgrad.ir.node import Node, ir_node, map_nested
+from weftgrad.ir.node import Node, ir_node, lazy, map_nested
 
 
 class Op(StrEnum):
@@ -91,7 +90,7 @@ class Expr(Node):
     dtype: DType
     shape: Shape
 
-    @cached_property
+    @lazy
     def inputs(self) -> tuple[Expr, ...]:
         """The children that are values, not sizes or buffers."""
         return tuple([child for child in self.children if isinstance(child, Expr)])

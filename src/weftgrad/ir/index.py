@@ -10,12 +10,11 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
 from typing import Any, overload
 
 from weftgrad.errors import ShapeError
-from weftgrad.ir.node import Node, Symbol, ir_node, map_nested, substitute
-from weftgrad.ir.rewrite import RuleSet, rule
+from weftgrad.ir.node import Node, Symbol, ir_node, lazy, map_nested, substitute
+from weftgrad.ir.rewrite import RuleSet, memoized, rule
 
 
 class Index(Node):
@@ -24,27 +23,33 @@ class Index(Node):
     low: int
     high: int
     shape: tuple[int, ...]  # () or (lanes,)
-    rank: int  # Orders terms the same way in every process.
 
     def bounded(self, low: int, high: int) -> None:
-        shape = max((getattr(child, "shape", ()) for child in self.children), default=())
+        shape: tuple[int, ...] = ()
+        for child in self.children:
+            shape = max(shape, getattr(child, "shape", ()))
+        self.__dict__.update(low=low, high=high, shape=shape)
+
+    @lazy
+    def rank(self) -> int:
+        """Orders terms the same way in every process."""
         text = repr(map_nested(self.fields, lambda child: getattr(child, "rank", 0)))
-        self.derive(low=low, high=high, shape=shape, rank=zlib.crc32(text.encode()))
+        return zlib.crc32(text.encode())
 
     def __add__(self, other: Size) -> Size:
-        return add(self, other) if isinstance(other, int | Index) else NotImplemented
+        return _plus(self, other, 1) if isinstance(other, (int, Index)) else NotImplemented
 
     def __sub__(self, other: Size) -> Size:
-        return add(self, -other) if isinstance(other, int | Index) else NotImplemented
+        return _plus(self, other, -1) if isinstance(other, (int, Index)) else NotImplemented
 
     def __rsub__(self, other: Size) -> Size:
-        return add(other, -self)
+        return _plus(other, self, -1)
 
     def __neg__(self) -> Size:
         return multiply(self, -1)
 
     def __mul__(self, other: Size) -> Size:
-        return multiply(self, other) if isinstance(other, int | Index) else NotImplemented
+        return multiply(self, other) if isinstance(other, (int, Index)) else NotImplemented
 
     def __floordiv__(self, other: Size) -> Size:
         return FloorDiv.make(self, other)
@@ -93,7 +98,7 @@ class Index(Node):
         """Its value, with `part` giving that of each operand."""
         raise ShapeError(f"{self} has no value: bind its variables with Variable.bind")
 
-    @cached_property
+    @lazy
     def typical(self) -> int:
         """See `hint`."""
         return self.compute(hint) if isinstance(self, _ARITHMETIC) else self.high
@@ -191,11 +196,14 @@ class Sum(Index):
     constant: int
 
     def infer(self) -> None:
-        least = sum(c * (t.low if c > 0 else t.high) for t, c in self.terms)
-        most = sum(c * (t.high if c > 0 else t.low) for t, c in self.terms)
-        self.bounded(least + self.constant, most + self.constant)
+        least = most = self.constant
+        for t, c in self.terms:
+            least += c * (t.low if c > 0 else t.high)
+            most += c * (t.high if c > 0 else t.low)
+        self.bounded(least, most)
 
     @classmethod
+    @memoized
     def make(cls, terms: tuple[tuple[Size, int], ...], constant: int) -> Size:
         return weighted_sum(terms, constant)
 
@@ -223,6 +231,7 @@ class Product(Index):
         self.bounded(min(ends), max(ends))
 
     @classmethod
+    @memoized
     def make(cls, factors: tuple[Size, ...]) -> Size:
         return prod(factors)
 
@@ -362,6 +371,7 @@ def known_factor(x: Size) -> int:
     return math.gcd(constant, *(c for _, c in terms))
 
 
+@memoized
 def stride_of(x: Size, var: Index) -> Size | None:
     """How much x grows per step of `var`, or None if that is not the same for every step."""
     stride: Size = 0
@@ -401,22 +411,33 @@ class _Evaluated(dict[Any, int]):
 def weighted_sum(pairs: Iterable[tuple[Size, int]], constant: int = 0) -> Size:
     terms: Terms = {}
     for x, weight in pairs:
-        more, offset = terms_of(x)
-        constant += offset * weight
-        for term, coefficient in more:
-            terms[term] = terms.get(term, 0) + coefficient * weight
-    kept = sorted(((t, c) for t, c in terms.items() if c), key=lambda p: (-abs(p[1]), p[0].rank))
-    if not kept:
+        if isinstance(x, int):
+            constant += x * weight
+        elif type(x) is Sum:
+            constant += x.constant * weight
+            for term, coefficient in x.terms:
+                terms[term] = terms.get(term, 0) + coefficient * weight
+        else:
+            terms[x] = terms.get(x, 0) + weight
+    if not (kept := [pair for pair in terms.items() if pair[1]]):
         return constant
-    if len(kept) == 1 and kept[0][1] == 1 and constant == 0:
-        return kept[0][0]
-    return _simplified(Sum(tuple(kept), constant))
+    if len(kept) == 1:
+        return kept[0][0] if kept[0][1] == 1 and not constant else Sum(tuple(kept), constant)
+    kept.sort(key=lambda pair: (-abs(pair[1]), pair[0].rank))
+    node = Sum(tuple(kept), constant)
+    return _simplified(node) if node.kinds & Mod.bit else node
+
+
+@memoized
+def _plus(a: Size, b: Size, weight: int) -> Size:
+    return weighted_sum(((a, 1), (b, weight)))
 
 
 def add(*parts: Size) -> Size:
     return weighted_sum([(part, 1) for part in parts])
 
 
+@memoized
 def multiply(a: Size, b: Size) -> Size:
     if isinstance(a, int):
         return weighted_sum([(b, a)])
@@ -439,6 +460,7 @@ def prod(sizes: Iterable[Size]) -> Size:
     return result
 
 
+@memoized
 def minimum(a: Size, b: Size) -> Size:
     if high(a) <= low(b) or high(gap := a - b) <= 0:
         return a
@@ -616,6 +638,7 @@ INDEX_RULES = RuleSet(
 )
 
 
+@memoized
 def _simplified(node: Index) -> Size:
     match = INDEX_RULES.first_match(node)
     return match[1] if match else node

@@ -9,16 +9,13 @@ from __future__ import annotations
 
 import hashlib
 import inspect
+import itertools
 import operator
 import weakref
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from collections.abc import Set as AbstractSet
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import field
-from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
-
-from weftgrad.support.locks import lock_that_forks_reset
+from typing import Any, ClassVar, Generic, Self, TypeVar, dataclass_transform, overload
 
 N = TypeVar("N", bound="Node")
 T = TypeVar("T")
@@ -32,16 +29,35 @@ class _Interned(weakref.ref["Node"]):
 _table: dict[tuple[Any, ...], _Interned] = {}
 _dead: list[_Interned] = []
 _note_death = _dead.append
-_table_lock = lock_that_forks_reset()
+_class_numbers = itertools.count(1)
 _NO_SYMBOLS: frozenset[Node] = frozenset()
 _children_of = operator.attrgetter("children")
 
 
 def _drop_dead_entries() -> None:
     """Not done as they die: Python discards a Ctrl-C that lands in a weak reference's callback."""
-    with suppress(IndexError):
-        while True:  # Atomic, so an equal node that another thread has just made keeps its entry.
+    try:
+        while _dead:  # Atomic, so an equal node that another thread has just made keeps its entry.
             _remove_dead_weakref(_table, _dead.pop().key)
+    except IndexError:  # Another thread took the last.
+        pass
+
+
+class lazy(Generic[T]):  # noqa: N801
+    """A fact about a node, derived at its first use: `cached_property` without the lock."""
+
+    def __init__(self, derive: Callable[[Any], T]) -> None:
+        self._derive, self._name = derive, derive.__name__
+
+    @overload
+    def __get__(self, node: None, _: type) -> Self: ...
+    @overload
+    def __get__(self, node: Node, _: type) -> T: ...
+    def __get__(self, node: Node | None, _: type) -> T | Self:
+        if node is None:
+            return self
+        value = node.__dict__[self._name] = self._derive(node)
+        return value
 
 
 class Node:
@@ -50,9 +66,17 @@ class Node:
     field_names: ClassVar[tuple[str, ...]] = ()
     defaults: ClassVar[dict[str, Any]] = {}
 
+    bit: ClassVar[int] = 1  # Each class has its own.
+    own_kinds: ClassVar[int] = 1  # The bits of this class and its bases.
+
     fields: tuple[Any, ...]
     children: tuple[Node, ...]  # The nodes in the fields, at any depth of tuples.
     free: frozenset[Node]  # The symbols that occur below this node and are not bound by it.
+    kinds: int  # The bits of all classes here and below, so that a search can skip the rest.
+
+    def __init_subclass__(cls) -> None:
+        cls.bit = 1 << next(_class_numbers)
+        cls.own_kinds = sum(vars(base).get("bit", 0) for base in cls.__mro__)
 
     def __new__(cls, *fields: Any, **named: Any) -> Self:
         if named or len(fields) != len(cls.field_names):
@@ -73,18 +97,21 @@ class Node:
         node = object.__new__(cls)
         children: list[Node] = []
         _collect(fields, children)
-        free = _NO_SYMBOLS
+        free, kinds = _NO_SYMBOLS, cls.own_kinds
         for child in children:
+            kinds |= child.kinds
             if not (more := child.symbols) <= free:
                 free = free | more if free else more
-        named = zip(cls.field_names, fields, strict=False)
-        node.__dict__.update(named, fields=fields, children=tuple(children), free=free)
+        facts = node.__dict__
+        facts.update(zip(cls.field_names, fields, strict=False))
+        facts.update(fields=fields, children=tuple(children), free=free, kinds=kinds)
         node.infer()
-        with _table_lock:
-            if (entry := _table.get(key)) is not None and (known := entry()) is not None:
+        entry = _Interned(node, _note_death)
+        entry.key = key
+        while (first := _table.setdefault(key, entry)) is not entry:  # Atomic, so it needs no lock.
+            if (known := first()) is not None:
                 return known  # type: ignore[return-value]
-            entry = _Interned(node, _note_death)
-            entry.key, _table[key] = key, entry
+            _remove_dead_weakref(_table, key)
         if _dead:
             _drop_dead_entries()
         return node
@@ -95,7 +122,7 @@ class Node:
     def derive(self, **facts: Any) -> None:
         self.__dict__.update(facts)
 
-    @property
+    @lazy
     def symbols(self) -> frozenset[Node]:
         """The variables and buffers that this node's value depends on."""
         return self.free
@@ -107,6 +134,11 @@ class Node:
 
     def map_children(self, change: Callable[[Node], Any]) -> Any:
         fields = map_nested(self.fields, change)
+        return self if fields == self.fields else self.make(*fields)
+
+    def with_children(self, new: Mapping[Node, Any]) -> Any:
+        """Built again from what `new` has for its children, if that changes any."""
+        fields = replaced(self.fields, new.get)
         return self if fields == self.fields else self.make(*fields)
 
     def replace(self, **changes: Any) -> Self:
@@ -165,6 +197,11 @@ def map_nested(values: tuple[Any, ...], change: Callable[[Node], Any]) -> tuple[
     )
 
 
+def replaced(values: tuple[Any, ...], get: Callable[[Any, Any], Any]) -> tuple[Any, ...]:
+    """`map_nested` for a dict's `get`, which calls no Python for each value."""
+    return tuple([replaced(v, get) if type(v) is tuple else get(v, v) for v in values])
+
+
 def postorder(roots: Iterable[T], below: Callable[[T], Iterable[T]]) -> list[T]:
     """Everything reachable from `roots` through `below`, each item after those below it."""
     order: list[T] = []
@@ -191,7 +228,13 @@ def walk(*roots: Node) -> list[Node]:
 
 
 def find(kind: type[N], *roots: Node) -> list[N]:
-    return [node for node in walk(*roots) if isinstance(node, kind)]
+    """The nodes of a class, in the order of `walk`."""
+    bit = kind.bit
+    nodes = postorder(
+        [root for root in roots if root.kinds & bit],
+        lambda node: [child for child in node.children if child.kinds & bit],
+    )
+    return [node for node in nodes if isinstance(node, kind)]
 
 
 def substitute(root: T, mapping: Mapping[Any, Any], after: Callable[[Any], Any] | None = None) -> T:
@@ -200,34 +243,32 @@ def substitute(root: T, mapping: Mapping[Any, Any], after: Callable[[Any], Any] 
     `after` may change each node that was rebuilt because something below it was replaced.
     """
     done: dict[Node, Any] = dict(mapping)
-    # Where only symbols are replaced, whole subtrees can be passed over.
-    wanted: AbstractSet[Node] | None = None
-    if all(isinstance(key, Symbol) for key in mapping):
-        wanted = frozenset(mapping)
-
-    def affected(nodes: Sequence[Node]) -> list[Node]:
-        if wanted is None:
-            return [n for n in nodes if n not in mapping]
-        return [n for n in nodes if not wanted.isdisjoint(n.free) and n not in mapping]
-
-    def changed(node: Node) -> Any:
-        return done.get(node, node)
-
-    roots: list[Node] = []
-    _collect((root,), roots)
-    for node in postorder(affected(roots), lambda node: affected(node.children)):
-        new = node.map_children(changed)
-        done[node] = after(new) if after and new is not node else new
-    result: T = map_nested((root,), changed)[0]
+    # A subtree is passed over if it has none of their classes, or none of them if all are symbols.
+    kinds = sum({type(key).bit for key in done})
+    symbols = frozenset(done) if all(isinstance(key, Symbol) for key in done) else None
+    waiting: list[Node] = []
+    _collect((root,), waiting)
+    waiting.reverse()
+    stack: list[Any] = waiting
+    while stack:
+        if (node := stack.pop()) is None:  # A mark: the children of the node below it are done.
+            node = stack.pop()
+            new = node.with_children(done)
+            done[node] = after(new) if after and new is not node else new
+        elif node not in done and (
+            node.kinds & kinds if symbols is None else not symbols.isdisjoint(node.free)
+        ):
+            stack += (node, None, *node.children[::-1])
+    result: T = replaced((root,), done.get)[0]
     return result
 
 
 def digest(*roots: Node) -> str:
     """A name for this structure that is the same in every process."""
-    numbers: dict[Node, str] = {}
+    numbers: dict[Any, str] = {}
     lines = []
     for node in walk(*roots):
-        lines.append(f"{type(node).__name__}{map_nested(node.fields, numbers.__getitem__)!r}")
+        lines.append(f"{type(node).__name__}{replaced(node.fields, numbers.get)!r}")
         numbers[node] = f"%{len(numbers)}"
     lines.append(repr([numbers[root] for root in roots]))
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()

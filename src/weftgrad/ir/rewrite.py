@@ -11,15 +11,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import lru_cache
+from typing import Any, TypeVar, cast
 
 from weftgrad.errors import CompilerError
 from weftgrad.ir.node import Node, map_nested
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 MAX_CHAIN = 200  # Rewrites of rewrites of one node, before we call it a loop.
 
 _fired: ContextVar[Counter[str] | None] = ContextVar("fired", default=None)
+_memos: list[Any] = []
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class RuleSet:
 
     def __init__(self, *rules: Rule) -> None:
         self.rules = rules
+        self.kinds = sum({kind.bit for rule in rules for kind in rule.kinds})
         self._by_class: dict[type[Node], list[Rule]] = {}
 
     def __add__(self, other: RuleSet) -> RuleSet:
@@ -61,10 +65,18 @@ class RuleSet:
         return None
 
 
+def memoized(function: F) -> F:
+    """For a pure function that applies rules, and meets the same few operands again and again."""
+    _memos.append(memo := lru_cache(maxsize=4096)(function))
+    return cast(F, memo)
+
+
 @contextmanager
 def tracing_rules() -> Iterator[Counter[str]]:
     """Counts, by name, the rules that fire inside the block."""
     fired: Counter[str] = Counter()
+    for memo in _memos:
+        memo.cache_clear()
     token = _fired.set(fired)
     try:
         yield fired
@@ -75,33 +87,36 @@ def tracing_rules() -> Iterator[Counter[str]]:
 def rewrite(root: T, rules: RuleSet, results: dict[Node, Any] | None = None) -> T:
     """Rewrites a node, or nested tuples of nodes, until no rule matches anywhere.
 
-    `results`, if given empty, is filled with what each node has become.
+    `results`, if given empty, is filled with what each node that a rule could reach has become.
     """
     done = {} if results is None else results
-    pending: dict[Node, Node] = {}  # A rule's result, which itself waits to be rewritten.
+    kinds = rules.kinds
 
     def visit(start: Node) -> Any:
-        stack: list[tuple[Node, tuple[str, ...]]] = [(start, ())]  # With the rules that led here.
+        # A tuple marks a node whose children are done, or one that a rule has turned into another.
+        stack: list[Any] = [start]
+        chain: list[str] = []  # The rules whose results are being rewritten.
         while stack:
-            node, chain = stack[-1]
-            if node in done:
-                stack.pop()
-            elif node in pending and pending[node] in done:
-                done[node] = done[pending[node]]
-            elif waiting := [(child, chain) for child in node.children if child not in done]:
-                stack += reversed(waiting)
-            else:
-                new = node.map_children(done.__getitem__)
-                match = rules.first_match(new) if isinstance(new, Node) else None
-                if match is None or not isinstance(match[1], Node):
-                    done[node] = match[1] if match else new
-                    continue
-                if len(chain) > MAX_CHAIN:
-                    names = ", ".join(sorted(set(chain[MAX_CHAIN // 2 :])))
-                    raise CompilerError(f"rewriting does not end; these rules loop: {names}")
-                pending[node] = match[1]
-                stack.append((match[1], (*chain, match[0])))
-        return done[start]
+            if type(node := stack.pop()) is not tuple:
+                if node.kinds & kinds and node not in done:
+                    stack += ((node, None), *node.children[::-1])
+                continue
+            node, new = node
+            if new is not None:
+                done[node] = done.get(new, new)
+                chain.pop()
+                continue
+            new = node.with_children(done)
+            match = rules.first_match(new) if isinstance(new, Node) else None
+            if match is None or not isinstance(match[1], Node):
+                done[node] = match[1] if match else new
+                continue
+            if len(chain) > MAX_CHAIN:
+                names = ", ".join(sorted(set(chain[MAX_CHAIN // 2 :])))
+                raise CompilerError(f"rewriting does not end; these rules loop: {names}")
+            chain.append(match[0])
+            stack += ((node, match[1]), match[1])
+        return done.get(start, start)
 
     result: T = map_nested((root,), visit)[0]
     return result

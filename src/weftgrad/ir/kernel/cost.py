@@ -8,11 +8,11 @@ trip.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from weftgrad.ir.expr import Binary, Expr, Fma, Negative, Op, Unary, Where, common_shape
+from weftgrad.ir.expr import Binary, Const, Expr, Fma, Negative, Op, Unary, Where, common_shape
 from weftgrad.ir.index import (
     FloorDiv,
     Index,
@@ -42,16 +42,20 @@ from weftgrad.ir.kernel.asynchronous import (
     Roles,
     roles_of,
 )
+from weftgrad.ir.kernel.available import Available
 from weftgrad.ir.kernel.images import CHANNELS, StoreTexel, Texel
 from weftgrad.ir.kernel.statements import (
+    Assign,
     Atomic,
     Block,
     Buffer,
     If,
     Kernel,
     Load,
+    Local,
     Loop,
     MatrixMultiply,
+    Shuffle,
     Space,
     Statement,
     Store,
@@ -79,15 +83,16 @@ class Cost:
 
 
 _Tally = dict[Buffer | None, Size]  # Bytes by buffer, and operations under None.
+_FREE = {Const, Local, Shuffle, Assign, Loop, If}  # The commonest nodes that cost nothing.
 
 
 def estimate(kernel: Kernel, count_indexing: bool = False) -> Cost:
-    tally = _count(kernel.body, set(), count_indexing)
+    tally = _count(kernel.body, Available(), count_indexing)
     for var, threads in reversed(kernel.block):
         tally = _repeat(tally, var, 0, threads)
     for role in roles.body if (roles := roles_of(kernel)) else ():
         first = dict.fromkeys(dict(kernel.block), 0)  # Its threads count as all alike.
-        each = _count(role.body, set(), count_indexing)
+        each = _count(role.body, Available(), count_indexing)
         _add_to(tally, {key: substitute(n, first) * role.threads for key, n in each.items()})
     for var, extent in reversed(kernel.grid):
         tally = _repeat(tally, var, 0, extent)
@@ -116,26 +121,33 @@ def _repeat(tally: _Tally, var: Var, start: Size, stop: Size) -> _Tally:
     return {key: total(n) for key, n in tally.items()}
 
 
-def _count(block: Block, known: set[Node], count_indexing: bool) -> _Tally:
+def _count(block: Block, known: Available[None], count_indexing: bool) -> _Tally:
     """What one thread does. What is `known` has been computed already, and costs nothing."""
+    kinds = Node.bit if count_indexing else Expr.bit
 
-    def operands(node: Node) -> tuple[Node, ...]:
-        if isinstance(node, Where) and node.rare:
-            return node.condition, node.no
-        return () if node in known else node.children
+    def unknown(nodes: Sequence[Node]) -> list[Node]:
+        return [node for node in nodes if node.kinds & kinds and node not in known]
+
+    def operands(node: Node) -> list[Node]:
+        is_rare = type(node) is Where and node.rare
+        return unknown((node.condition, node.no) if is_rare else node.children)  # type: ignore[attr-defined]
 
     tally: _Tally = {}
     active: dict[Size, Size] = {}  # Of vectors with so many lanes, how many a tail mask leaves on.
-    for statement in block:
-        if isinstance(statement, Roles):
-            break
-        nodes = [n for n in postorder(statement.operands(), operands) if n not in known]
-        active |= _tail_masks(nodes)
-        for node in (*nodes, statement):
-            _add_to(tally, _single(node, active, count_indexing))
-        known = {n for n in (*known, *nodes) if statement.writes.isdisjoint(n.symbols)}
-        if arms := [_count(inner, known, count_indexing) for inner in statement.blocks()]:
-            _add_to(tally, _nested(statement, arms))
+    with known.scope():
+        for statement in block:
+            if isinstance(statement, Roles):
+                break
+            nodes = postorder(unknown(statement.operands()), operands)
+            active |= _tail_masks(nodes)
+            for node in (*nodes, statement):
+                if type(node) not in _FREE:
+                    _add_to(tally, _single(node, active, count_indexing))
+            for node in nodes:
+                known[node] = None
+            known.overwrite(statement.writes)
+            if arms := [_count(inner, known, count_indexing) for inner in statement.blocks()]:
+                _add_to(tally, _nested(statement, arms))
     return tally
 
 
@@ -164,8 +176,14 @@ def _single(node: Node, active: dict[Size, Size], count_indexing: bool) -> _Tall
     lanes = prod(shaped.shape) if isinstance(shaped, Expr | Index) else 1
     lanes = active.get(lanes, lanes)
     match node:
-        case Load(buffer) | Store(buffer) if buffer.space is Space.GLOBAL:
-            return {buffer: lanes * buffer.dtype.itemsize}
+        case Fma():
+            return {None: 2 * lanes}
+        case Binary(Op.AND, Negative(), _) | Binary(Op.AND, _, Negative()) | Where(Negative()):
+            return {None: lanes * count_indexing}
+        case Unary() | Binary() | Where():
+            return {None: lanes}
+        case Load(buffer) | Store(buffer):
+            return {buffer: lanes * buffer.dtype.itemsize} if buffer.space is Space.GLOBAL else {}
         case Texel(image) | StoreTexel(image):
             return {image: CHANNELS * image.dtype.itemsize}
         case Atomic(_, buffer):
@@ -180,12 +198,6 @@ def _single(node: Node, active: dict[Size, Size], count_indexing: bool) -> _Tall
             return {node.map.buffer: 2 * node.map.box_size}
         case BulkStore():
             return {node.map.buffer: 2 * node.map.box_size // WARP}
-        case Fma():
-            return {None: 2 * lanes}
-        case Binary(Op.AND, Negative(), _) | Binary(Op.AND, _, Negative()) | Where(Negative()):
-            return {None: lanes * count_indexing}
-        case Unary() | Binary() | Where():
-            return {None: lanes}
         case Sum(terms, constant) if count_indexing:
             return {None: lanes * (len(terms) - (constant == 0) + sum(c != 1 for _, c in terms))}
         case Product() | FloorDiv() | Mod() | Min() | Negative() if count_indexing:

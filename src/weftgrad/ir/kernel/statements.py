@@ -10,14 +10,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum, auto
-from functools import cached_property
 
 from weftgrad.errors import CompilerError, DTypeError, ShapeError
 from weftgrad.ir.dtype import DType, float32, int32, uint32
 from weftgrad.ir.expr import TRUE, Elementwise, Expr, Op, common_dtype, common_shape
 from weftgrad.ir.index import Shape, Size, Var, high
 from weftgrad.ir.kernel.matrix import MatrixInstruction
-from weftgrad.ir.node import Node, Symbol, digest, ir_node
+from weftgrad.ir.node import Node, Symbol, digest, ir_node, lazy
 
 
 class Space(StrEnum):
@@ -184,7 +183,7 @@ class Statement(Node):
         """What this statement evaluates itself, outside its blocks."""
         return [c for c in self.children if not isinstance(c, Statement | Buffer)]
 
-    @cached_property
+    @lazy
     def writes(self) -> frozenset[Node]:
         """The locals and buffers that running this statement may change."""
         return frozenset().union(*(inner.writes for block in self.blocks() for inner in block))
@@ -318,11 +317,11 @@ class Kernel(Node):
     block: tuple[tuple[Var, int], ...]
     body: Block
 
-    @cached_property
+    @lazy
     def arguments(self) -> tuple[Buffer, ...]:
         return tuple(b for b in self.buffers if b.space is Space.GLOBAL)
 
-    @cached_property
+    @lazy
     def writes(self) -> frozenset[Node]:
         return frozenset().union(*(statement.writes for statement in self.body))
 

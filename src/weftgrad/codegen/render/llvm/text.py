@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from weftgrad.ir.dtype import DType, Number
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # Not frozen, which would make each several times as slow to build.
 class Value:
     """An operand. It formats as LLVM writes it, with its type first."""
 
@@ -29,7 +29,9 @@ class Value:
         return f"v{self.lanes}{element}" if self.lanes else element
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        if self.lanes:
+            return f"<{self.lanes} x {self.element}> {self.name}"
+        return f"{self.element} {self.name}"
 
 
 def type_of(element: str, lanes: int) -> str:
@@ -83,9 +85,9 @@ class Function:
         self.lines.append(f"  {instruction}")
 
     def define(self, element: str, lanes: int, instruction: str) -> Value:
-        value = Value(element, lanes, f"%{self.fresh()}")
-        self.do(f"{value.name} = {instruction}")
-        return value
+        name = f"%t.{next(self._numbers)}"
+        self.lines.append(f"  {name} = {instruction}")
+        return Value(element, lanes, name)
 
     def spread(self, x: Value, lanes: int) -> Value:
         """A splat: `x` in every lane, unless it is a vector already."""
@@ -99,11 +101,13 @@ class Function:
         return self.define(x.element, lanes, f"shufflevector {first}, {vector} poison, {picks}")
 
     def alike(self, *operands: Value) -> list[Value]:
-        lanes = max(x.lanes for x in operands)
+        lanes = max([x.lanes for x in operands])
         return [self.spread(x, lanes) for x in operands]
 
     def binary(self, op: str, a: Value, b: Value | int) -> Value:
-        a, b = self.alike(a, integer(b, a.element) if isinstance(b, int) else b)
+        b = integer(b, a.element) if isinstance(b, int) else b
+        if a.lanes != b.lanes:
+            a, b = self.alike(a, b)
         return self.define("i1" if "cmp" in op else a.element, a.lanes, f"{op} {a}, {b.name}")
 
     def select(self, condition: Value, yes: Value, no: Value) -> Value:

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx_support import model_of, normal, runner_of
+from support import run_python
 
 from weftgrad.cli import run
 from weftgrad.errors import FormatError, WeftgradError
@@ -318,3 +319,21 @@ def test_run_says_what_is_wrong_with_its_inputs(command, tmp_path):
             command(*arguments)
     with pytest.raises(SystemExit):
         command("--input", "x")
+
+
+def test_a_plain_model_runs_without_the_slow_import_and_leaves_onnx_whole(tmp_path):
+    text = "m (float[2] x) => (float[2] y) <float[2] w = {1, -5}> { s = Add(x, w) y = Relu(s) }"
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
+    onnx.save(model, path := tmp_path / "m.onnx")
+    source = f"""
+        import sys
+        from weftgrad.nn.onnx import OnnxRunner
+        assert OnnxRunner({str(path)!r})({{"x": [1.0, 2.0]}})["y"].tolist() == [2, 0]
+        assert "onnx" not in sys.modules and "ml_dtypes" not in sys.modules
+        import onnx
+        onnx.checker.check_model(model := onnx.load({str(path)!r}))
+        assert type(model) is onnx.onnx_ml_pb2.ModelProto
+        assert onnx.onnx_cpp2py_export.checker.ValidationError is onnx.checker.ValidationError
+        assert onnx.onnx_ml_pb2.__spec__.origin == onnx.onnx_ml_pb2.__file__
+        assert OnnxRunner({str(path)!r})({{"x": [1.0, 9.0]}})["y"].tolist() == [2, 4]"""
+    run_python(source, PYTHONWARNINGS="error")

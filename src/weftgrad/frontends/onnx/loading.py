@@ -26,11 +26,14 @@ from weftgrad.frontends.onnx.weights import Weights
 from weftgrad.frontends.onnx.wire import without_weights
 from weftgrad.support.extras import optional
 from weftgrad.support.reading import fault
+from weftgrad.support.submodules import submodule_alone
 
 NEWEST_OPSET = 29  # A later one may give an operator a meaning that we do not know.
 MOST_DEPTH = 24  # Of subgraphs and function calls within one another.
 MOST_NODES = 1_000_000  # With each call of a function counted in full.
 
+# Importing all of onnx takes most of a second, and these are all that most models need of it.
+_MESSAGES, _NATIVE = "onnx.onnx_ml_pb2", "onnx.onnx_cpp2py_export"
 _TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype", "output_datatype"}
 _CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
@@ -46,9 +49,8 @@ class _Context:
 
 def load(file: InputFile, weights: Weights) -> OnnxGraph:
     data = without_weights(file)
-    onnx = optional("onnx")  # Most bad files are refused without waiting for it.
     try:
-        model = onnx.ModelProto.FromString(data)
+        model = submodule_alone(_MESSAGES).ModelProto.FromString(data)
     except (optional("google.protobuf.message").DecodeError, UnicodeDecodeError):
         raise file.fault("it is damaged, is nested too deeply, or is not an ONNX model") from None
     if not model.graph.output:
@@ -73,11 +75,8 @@ class _Loader:
     """Converts and validates protobuf graphs, and collects all that is unsupported."""
 
     def __init__(self, weights: Weights, functions: Sequence[Any]) -> None:
-        self.onnx, self.weights, self.fault = (
-            optional("onnx"),
-            weights,
-            functools.partial(fault, weights.name),
-        )
+        self.messages, self.defs = submodule_alone(_MESSAGES), submodule_alone(_NATIVE).defs
+        self.weights, self.fault = weights, functools.partial(fault, weights.name)
         # As bytes, since any part of a parsed model keeps all of it in memory.
         self.functions = {(f.domain, f.name, f.overload): f.SerializeToString() for f in functions}
         self.calls: dict[Any, tuple[OnnxGraph, int]] = {}
@@ -164,7 +163,7 @@ class _Loader:
             array = np.array(value, _CONSTANT_TYPES[name])
             if array.size <= MOST_ON_HOST:
                 return array
-            return self.tensor(self.onnx.numpy_helper.from_array(array))
+            return self.tensor(optional("onnx.numpy_helper").from_array(array))
         if name != "value":
             self.unsupported.add(f"Constant with {name}")
         return value if name == "value" else None
@@ -191,7 +190,7 @@ class _Loader:
         node.version, node.same_types = schema.since_version, _same_types(node, schema)
         for name in _TYPE_ATTRIBUTES & node.attributes.keys():
             if isinstance(code := node.attributes[name], str):  # As the first opsets have it.
-                code = dict(self.onnx.TensorProto.DataType.items()).get(code, -1)
+                code = dict(self.messages.TensorProto.DataType.items()).get(code, -1)
             node.attributes[name] = code if code == 0 or self.supports(code) else None
         if not domain and node.version > NEWEST_OPSET:
             return self.lacking(node, f"{operator} of opset {node.version}")
@@ -215,10 +214,10 @@ class _Loader:
             raise self.fault(f"with its functions expanded, it has over {MOST_NODES:,} nodes")
 
     def schema(self, name: str, domain: str, context: _Context) -> Any:
-        defs = self.onnx.defs
+        defs = self.defs
         if not 0 < (opset := context.opsets.get(domain, 0)) < 2**31:
             raise self.fault(f"it uses {name}, but names no opset for {domain or 'ai.onnx'}")
-        if not domain and opset > (newest := defs.onnx_opset_version()):
+        if not domain and opset > (newest := defs.schema_version_map()[""][1]):
             raise self.fault(f"it has opset {opset}, but the onnx package knows only {newest}")
         try:
             return defs.get_schema(name, opset, domain)
@@ -271,7 +270,7 @@ class _Loader:
         return self.calls[key][0]
 
     def body(self, node: OnnxNode, function: bytes, context: _Context) -> OnnxGraph:
-        proto = self.onnx.FunctionProto.FromString(function)
+        proto = self.messages.FunctionProto.FromString(function)
         if len(node.inputs) > len(proto.input) or len(node.outputs) > len(proto.output):
             raise self.fault(f"{node} has more inputs or outputs than its function")
         defaults = {attribute.name: attribute for attribute in proto.attribute_proto}
@@ -284,14 +283,17 @@ class _Loader:
         self, node: OnnxNode, schema: Any, context: _Context
     ) -> Callable[[Sequence[Value]], OnnxGraph]:
         """ONNX's own definition of an operator. It is made once the inputs' types are known."""
-        helper, opsets = self.onnx.helper, context.opsets
-        call = helper.make_node(schema.name, node.inputs, node.outputs, domain=schema.domain)
+        opsets = context.opsets
+        call = self.messages.NodeProto(
+            op_type=schema.name, input=node.inputs, output=node.outputs, domain=schema.domain
+        )
         for name, attribute in context.arguments.items():
             call.attribute.append(attribute)
             call.attribute[-1].name = name
 
         @functools.lru_cache(maxsize=16)
         def build(*types: bytes) -> OnnxGraph:
+            optional("onnx")  # It adds `default_value` to schemas.
             fixed = schema.function_opset_versions
             versions = fixed or schema.context_dependent_function_opset_versions
             version = max(
@@ -316,6 +318,7 @@ class _Loader:
         def type_of(value: Value) -> bytes:
             if value is None:
                 return b""
+            helper = optional("onnx.helper")
             if isinstance(value, list):
                 item = helper.make_tensor_type_proto(
                     CODES[dtype_of(value[0])] if value else 0, None

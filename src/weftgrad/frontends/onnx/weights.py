@@ -21,6 +21,7 @@ from weftgrad.support.reading import fault
 from weftgrad.tensor import Tensor
 
 _EXTERNAL = 1  # TensorProto.DataLocation.
+_PLAIN_LISTS = {"float32": "float_data", "int32": "int32_data", "int64": "int64_data"}
 
 
 class Weights:
@@ -73,6 +74,9 @@ class Weights:
 
     def _listed(self, proto: Any) -> bytes:
         """The bytes of a tensor whose elements are written as a list of numbers."""
+        field = _PLAIN_LISTS.get(name := DTYPES[proto.data_type].name)
+        if field and len(numbers := getattr(proto, field)) == math.prod(proto.dims):
+            return np.array(numbers, name).tobytes()  # The usual, without the slow import.
         try:
             data: bytes = optional("onnx.numpy_helper").to_array(proto).tobytes()
         except (ValueError, TypeError, OverflowError) as error:

@@ -15,11 +15,10 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 from canaries import canaries
 from edge_values import NUMPY, TORCH, assert_same, cast_by_torch, from_torch
-from kernel_support import run_kernel
+from kernel_support import assembly_of, run_kernel
 from support import check, supported_isas
 
 from weftgrad import Context, Device, Tensor, dtypes
-from weftgrad.backends.cpu.codegen import parse, target_machine
 from weftgrad.backends.cpu.processor import BASELINES
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import Strip, lanes_for, strips
@@ -165,8 +164,7 @@ def test_the_stores_of_a_ragged_end_are_no_wider_than_it(isa, source, result):
     for (left, lanes), width in ends.items():
         b, (along, store) = Builder("end", target), cast_of_a_row(source, result, left)
         b.add(Strip.ragged(along, 0, lanes).vectorize(store))
-        module = parse(render(lower(b.finish(), target, Options())), processor)
-        code = target_machine(processor).emit_assembly(module)
+        code = assembly_of(render(lower(b.finish(), target, Options())), processor)
         sizes, note = sizes_of_unmasked_stores(code, isa), f"width {width}:\n{code}"
         if re.search(r"\) \{%k\d\}$", code, re.M):
             assert sum(sizes) < left * result.itemsize, note

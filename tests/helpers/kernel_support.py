@@ -3,11 +3,13 @@
 import textwrap
 from functools import reduce
 
+import llvmlite.binding as llvm
 import numpy as np
 from edge_values import edges
 from support import check
 
 from weftgrad import Device
+from weftgrad.backends.cpu.codegen import target_machine
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.passes import Options
 from weftgrad.compiler.pipeline import compile_graph
@@ -32,6 +34,13 @@ def generated_kernels(tensor, target):
     order, leaves = pending_graph([tensor._value])
     graph = graph_of(Request(order, leaves, [tensor._value], ["any"], None))
     return compile_graph(graph, {"any": target}, Options(verify=True)).kernels
+
+
+def assembly_of(source, processor):
+    machine, module = target_machine(processor), llvm.parse_assembly(source)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    return machine.emit_assembly(module)
 
 
 def run_kernel(kernel, **arguments):

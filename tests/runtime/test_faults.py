@@ -176,7 +176,7 @@ def test_processes_fill_and_prune_one_cache_at_once(tmp_path):
     assert not list(tmp_path.rglob("*.partial"))
 
 
-@pytest.mark.parametrize(("call", "code"), [("write_bytes", errno.ENOSPC), ("touch", errno.EROFS)])
+@pytest.mark.parametrize(("call", "code"), [("replace", errno.ENOSPC), ("open", errno.EROFS)])
 def test_a_full_or_read_only_cache_still_serves_what_it_has(call, code, tmp_path, monkeypatch):
     def refuse(*arguments, **options):
         raise OSError(code, os.strerror(code))
@@ -184,7 +184,7 @@ def test_a_full_or_read_only_cache_still_serves_what_it_has(call, code, tmp_path
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     cache.save("old", 1)
     with monkeypatch.context() as patch:
-        patch.setattr(f"pathlib.Path.{call}", refuse)
+        patch.setattr(os, call, refuse)
         patch.setattr(os, "utime", lambda path: refuse())
         assert Tensor.ones(7001 + code).contiguous().sum().item() == 7001 + code
         assert cache.load("old") == 1

@@ -30,6 +30,7 @@ from weftgrad.ir import watching
 from weftgrad.ir.graph.graph import Graph
 from weftgrad.ir.plan import Plan
 from weftgrad.ir.target import Target
+from weftgrad.support import progress
 
 _cached_generate = lru_cache(maxsize=512)(generate)
 
@@ -97,7 +98,8 @@ def run_passes(
     modules: dict[str, Module] = {}
     optimize, watcher, shown = module.optimize, watching.watcher, ""
     module = replace(module, verify=verify)
-    for step in (GraphPass(recorded, Stage.RECORDED), *(rows or PASSES)):
+    steps = GraphPass(recorded, Stage.RECORDED), *(rows or PASSES)
+    for step in steps if rows else progress.counted("optimising the graph", steps):
         assert step.produces >= module.stage, f"{step.name} comes too late in the table"
         if step.optional and not optimize:
             continue

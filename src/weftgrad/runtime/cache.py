@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from weftgrad.support import settings
-from weftgrad.support.atomic import PARTIAL_NAME, replacing
+from weftgrad.support.atomic import PARTIAL_NAME, write_for_cache
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -27,7 +27,7 @@ _saves = itertools.count(int.from_bytes(os.urandom(2)))
 
 
 class Recent(Generic[K, V]):
-    """An LRU cache."""
+    """An LRU cache, which threads may share."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity, self._entries = capacity, OrderedDict[K, V]()
@@ -38,15 +38,19 @@ class Recent(Generic[K, V]):
         if (last := self._last) is not None and last[0] == key:
             return last[1]
         if (value := self._entries.get(key)) is not None:
-            self._entries.move_to_end(key)
+            try:
+                self._entries.move_to_end(key)
+            except KeyError:  # Another thread has just evicted it.
+                return value
             self._last = key, value
         return value
 
     def put(self, key: K, value: V) -> V:
         self._last, self._entries[key] = None, value
-        self._entries.move_to_end(key)
-        if len(self._entries) > self._capacity:
-            self._entries.popitem(last=False)
+        with suppress(KeyError):
+            self._entries.move_to_end(key)
+            while len(self._entries) > self._capacity:
+                self._entries.popitem(last=False)
         return value
 
     def clear(self) -> None:
@@ -94,9 +98,12 @@ def save(key: str, value: Any) -> None:
         return
     payload, folder = zlib.compress(json.dumps(value).encode(), 1), settings.cache_folder()
     with suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds code that we will run.
-        with replacing(folder / key, for_cache=True) as partial:
-            partial.write_bytes(_checksum(key, payload) + payload)
+        entry = _checksum(key, payload) + payload
+        try:
+            write_for_cache(str(folder), key, entry)
+        except FileNotFoundError:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds code that we will run.
+            write_for_cache(str(folder), key, entry)
         if next(_saves) % SAVES_BETWEEN_PRUNINGS == 0:
             _prune(folder)
 

@@ -63,11 +63,9 @@ class Table:
         """A kernel launch: its number of tasks, then its arguments."""
         first = self._first_variable
         numbers = [(0, step.shard) if i == SHARD else (first + i, 0) for i in step.variables]
-        return [
-            self.word(self.programs[step.kernel].tasks),
-            *map(self.address, step.accesses),
-            *numbers,
-        ]
+        program = self.programs[step.kernel]
+        numbers += map(self.word, program.numbers)
+        return [self.word(program.tasks), *map(self.address, step.accesses), *numbers]
 
     def value(self, counter: Counter, value: int, devices: Sequence[str]) -> Word:
         """For a back end that adds two entries for each device: its timeline, and that shifted."""

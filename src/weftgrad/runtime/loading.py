@@ -31,7 +31,8 @@ from weftgrad.runtime.device import Device
 from weftgrad.runtime.executable import Executable, Packer
 from weftgrad.runtime.program import Program
 from weftgrad.runtime.programs import compile_programs, find_program
-from weftgrad.support import settings
+from weftgrad.support import progress, settings
+from weftgrad.support.interpreter import tuned_for_long_work
 
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Execute, Copy, Collective, Repeat, End)}
 Compiled = tuple[list[Program], list[Step], Memory]
@@ -46,9 +47,11 @@ def load_or_build(
     is_wanted = not (settings.DEBUG >= 5 or watcher.is_on or settings.IGNORE_BEAM_CACHE)
     if is_wanted and (stored := cache.load(key)) is not None and (executable := _restore(stored)):
         return executable
-    with watcher.stage("compile the graph"):
-        plan = with_copy_kernels(build())
-    compiled, layouts = _compile(plan, options), [(p.layout, p.weights) for p in plan.prepacks]
+    with tuned_for_long_work(), progress.shown_if_slow():
+        with watcher.stage("compile the graph"):
+            plan = with_copy_kernels(build())
+        compiled = _compile(plan, options)
+    layouts = [(p.layout, p.weights) for p in plan.prepacks]
     stored = {
         "parts": [
             (

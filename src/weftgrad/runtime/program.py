@@ -31,3 +31,4 @@ class Program:
     tasks: Size
     cost: Cost
     code: Code
+    numbers: Sequence[int] = ()  # Its last arguments, if it shares code: see `codegen/sharing.py`.

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import base64
-import operator
-import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import astuple
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from weftgrad.codegen.passes import Options, lower
+from weftgrad.codegen.sharing import Family, families
 from weftgrad.ir import watching
-from weftgrad.ir.index import Size, Var, prod
+from weftgrad.ir.index import Var, prod
 from weftgrad.ir.kernel.cost import Cost, estimate
 from weftgrad.ir.kernel.parser import parse_size
 from weftgrad.ir.kernel.printer import print_kernel
 from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.node import digest
 from weftgrad.runtime import cache
-from weftgrad.runtime.backend import Accelerator, Backend
+from weftgrad.runtime.backend import Accelerator, Backend, Immediate
 from weftgrad.runtime.program import Code, Program
-from weftgrad.support import settings
+from weftgrad.support import progress, settings
+from weftgrad.support.jobs import Jobs
+
+MOST_THREADS = 16  # Python renders kernels one by one, so more would idle.
 
 _programs: cache.Recent[str, Program] = cache.Recent(1024)
 
@@ -37,29 +37,42 @@ def compile_programs(
     keys = [cache.make_key("program", digest(k), identity, target, options) for k in kernels]
     watcher = watching.watcher
     programs = {key: p for key in keys if not watcher.needs(key) and (p := find_program(key))}
-    missing = {key: k for key, k in zip(keys, kernels, strict=True) if key not in programs}
+    missing = {k: key for key, k in zip(keys, kernels, strict=True) if key not in programs}
     if settings.DEBUG >= 5:
         for kernel in kernels:
             print(print_kernel(kernel))
-    facts: list[tuple[str, Size, Cost]] = []
-
-    def jobs() -> Iterator[Callable[[], Code]]:
-        for key, kernel in missing.items():
-            watcher.lowering(key, kernel)
-            lowered = lower(kernel, target, options)
-            with watcher.stage("render"):
-                job = backend.compile(lowered)
-            yield partial(_finish, job)
-            # A pass may fold the grid. The cost is from before, when exp was one operation.
-            facts.append((kernel.name, prod(n for _, n in lowered.grid), estimate(kernel)))
-
-    codes = _overlapped(jobs(), min(backend.compilers, len(missing) - 1))
-    for key, fact, code in zip(missing, facts, codes, strict=True):
-        programs[key] = _keep(Program(key, *fact, code), missing[key].variables)
+    if missing:
+        programs |= _compile(missing, backend, options)
     if settings.DEBUG >= 5 and isinstance(backend, Accelerator):
         for key in keys:
             print(backend.assembly(programs[key].code))
     return [programs[key] for key in keys]
+
+
+def _compile(keys: dict[Kernel, str], backend: Backend, options: Options) -> dict[str, Program]:
+    """Python renders one kernel while the device's compiler, without the GIL, works on others."""
+    target, watcher, programs = backend.target, watching.watcher, dict[str, Program]()
+
+    def keep(results: Iterable[tuple[tuple[Family, Kernel], Code]]) -> None:
+        for (family, lowered), code in results:
+            for kernel, numbers in family.members.items():
+                # A pass may fold the grid. The cost is from before, when exp was one operation.
+                tasks = prod(n for _, n in (kernel if numbers else lowered).grid)
+                program = Program(keys[kernel], kernel.name, tasks, estimate(kernel), code, numbers)
+                programs[program.key] = _keep(program, kernel.variables)
+            progress.report("compiling kernels", len(programs), len(keys))
+
+    # A GPU has few registers to spare for sizes, and the viewer and emulator follow each kernel.
+    is_alone = target.threads or watcher.is_on or isinstance(backend, Immediate) or len(keys) == 1
+    with Jobs[tuple[Family, Kernel], Code](min(backend.compilers, MOST_THREADS)) as jobs:
+        for family in map(Family.of_one, keys) if is_alone else families(keys, target):
+            watcher.lowering(keys[next(iter(family.members))], family.kernel)
+            lowered = lower(family.kernel, target, options)
+            with watcher.stage("render"):
+                jobs.add((family, lowered), partial(_finish, backend.compile(lowered)))
+            keep(jobs.so_far())
+        keep(jobs.rest())
+    return programs
 
 
 def _finish(job: Callable[[], Code]) -> Code:
@@ -67,27 +80,12 @@ def _finish(job: Callable[[], Code]) -> Code:
         return job()
 
 
-def _overlapped(jobs: Iterable[Callable[[], Code]], threads: int) -> list[Code]:
-    """A native compiler releases the GIL, so it can work while Python renders the next kernel."""
-    if threads < 1 or not threading.main_thread().is_alive():  # An ending Python starts no threads.
-        return [job() for job in jobs]
-    from concurrent.futures import ThreadPoolExecutor  # Slow to import, and seldom needed.
-
-    pool, interval = ThreadPoolExecutor(threads), sys.getswitchinterval()
-    try:
-        # A job needs the GIL after each of some twenty calls, and would wait 5 ms for it each time.
-        sys.setswitchinterval(min(interval, 1e-4))
-        return list(pool.map(operator.call, jobs))
-    finally:
-        sys.setswitchinterval(interval)
-        pool.shutdown(cancel_futures=True)
-
-
 def _keep(program: Program, variables: Sequence[Var]) -> Program:
     stored = {
         "name": program.name,
         "variables": [var.fields for var in variables],
-        "sizes": [str(size) for size in (program.tasks, *astuple(program.cost))],
+        "sizes": [str(size) for size in (program.tasks, *vars(program.cost).values())],
+        "numbers": program.numbers,
         "code": vars(program.code) | {"image": base64.b64encode(program.code.image).decode()},
     }
     cache.save(program.key, stored)
@@ -102,4 +100,5 @@ def find_program(key: str) -> Program | None:
     variables = [Var(*fields) for fields in stored["variables"]]
     tasks, *cost = (parse_size(text, variables) for text in stored["sizes"])
     code = Code(**stored["code"] | {"image": base64.b64decode(stored["code"]["image"])})
-    return _programs.put(key, Program(key, stored["name"], tasks, Cost(*cost), code))
+    numbers = tuple(stored["numbers"])
+    return _programs.put(key, Program(key, stored["name"], tasks, Cost(*cost), code, numbers))

@@ -5,37 +5,53 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PARTIAL_NAME = ".weftgrad-*.partial"  # Only a killed process leaves one behind.
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str], for_cache: bool = False) -> Iterator[Path]:
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Gives a temporary file to fill. If the block does not raise, that is renamed to `path`.
 
     An existing file keeps its permissions, and a symbolic link keeps pointing to it.
-
-    With `for_cache`, no link is followed, the file is private, and nothing is synced to disk. So a
-    power cut may leave it damaged, which its reader must detect.
     """
-    target = Path(path if for_cache else os.path.realpath(path))
-    if not for_cache and os.path.lexists(target) and not target.is_file():
+    target = Path(os.path.realpath(path))
+    if os.path.lexists(target) and not target.is_file():
         raise OSError(f"cannot write to {path}: it exists, and is not a regular file")
-    partial = target.with_name(PARTIAL_NAME.replace("*", os.urandom(8).hex()))
+    partial = target.with_name(_partial_name())
     try:
-        partial.touch(0o600 if for_cache else 0o666, exist_ok=False)
+        partial.touch(0o666, exist_ok=False)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     try:
-        with nullcontext() if for_cache else _durable(partial, target):
+        with _durable(partial, target):
             yield partial
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
-    if not for_cache:
-        _sync_folder(target.parent)
+    _sync_folder(target.parent)
+
+
+def write_for_cache(folder: str, name: str, data: bytes) -> None:
+    """The quick kind: no link is followed, the file is private, and nothing is synced to disk.
+
+    So a power cut may leave it damaged, which its reader must detect.
+    """
+    partial = os.path.join(folder, _partial_name())
+    try:
+        with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            file.write(data)
+        os.replace(partial, os.path.join(folder, name))
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(partial)
+        raise
+
+
+def _partial_name() -> str:
+    return PARTIAL_NAME.replace("*", os.urandom(8).hex())
 
 
 @contextmanager

@@ -205,7 +205,9 @@ class Recording(watching.Watcher):
         """That of the anchor, which does most of the work, or else of the first member."""
         if op is None or not op.members:
             return None
-        lines = (self._current.lines.get(x) for x in sorted(op.members, key=lambda x: not is_anchor(x)))
+        lines = (
+            self._current.lines.get(x) for x in sorted(op.members, key=lambda x: not is_anchor(x))
+        )
         return next(filter(None, lines), None)
 
     # ---- Running ----

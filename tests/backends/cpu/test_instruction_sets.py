@@ -1,19 +1,21 @@
 """Every target gets vector code. It is cross-compiled, so any machine checks them all."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from kernel_support import generated_kernels
+from kernel_support import assembly_of, generated_kernels
+from llvmlite.binding import ffi
 from support import check, close, normal, supported_isas
 
 from weftgrad import Context, Tensor
-from weftgrad.backends.cpu.codegen import compile_object, parse, target_machine
+from weftgrad.backends.cpu.codegen import compile_object
 from weftgrad.backends.cpu.pool import pool_source
 from weftgrad.backends.cpu.processor import BASELINES, host
 from weftgrad.codegen.passes import Options, lower
 from weftgrad.codegen.render.llvm.cpu import render
-from weftgrad.errors import DeviceError
+from weftgrad.errors import CompilerError, DeviceError
 
 # Instructions on whole registers of float32.
 MULTIPLY_ADD = {
@@ -34,9 +36,9 @@ CALL = r"\s(callq?|blr?)\s"
 
 def assembly(tensor, isa):
     processor = BASELINES[isa]
-    target, machine = processor.target(cores=4), target_machine(processor)
+    target = processor.target(cores=4)
     kernels = [lower(k, target, Options(verify=True)) for k in generated_kernels(tensor, target)]
-    return "\n".join(machine.emit_assembly(parse(render(k), processor)) for k in kernels)
+    return "\n".join(assembly_of(render(k), processor) for k in kernels)
 
 
 @pytest.mark.parametrize("isa", BASELINES)
@@ -98,3 +100,27 @@ def test_merged_bits_chosen_against_their_own_operand(name, dtype):
             chosen = Tensor(holds).where(*(merged, other.bitcast(dtype))[::step]).bitcast(bits)
             assert not re.search(r"vpternlog.*\{%k\d\}$", assembly(chosen, "avx512"), re.MULTILINE)
             check(chosen, np.where(holds, *(want, values)[::step]))
+
+
+def test_threads_compile_the_same_bytes_and_need_no_lock_of_llvmlites():
+    processor = host("native")
+    tensor = Tensor.empty(40, 50).matmul(Tensor.empty(50, 70)).softmax()
+    target = processor.target(cores=4)
+    sources = [render(lower(k, target, Options())) for k in generated_kernels(tensor, target)]
+    want = [compile_object(source, processor) for source in sources]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(compile_object, sources * 4, [processor] * 99)) == want * 4
+        with ffi.lib._lock:
+            assert pool.submit(compile_object, sources[0], processor).result(30) == want[0]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("nonsense", "expected top-level"),
+        ("define void @f() { %x = add i8 %x, 1 ret void }", "own value"),
+    ],
+)
+def test_bad_llvm_ir_is_an_error_and_no_crash(source, message):
+    with pytest.raises(CompilerError, match=message):
+        compile_object(source, host("native"))

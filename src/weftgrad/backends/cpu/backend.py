@@ -30,11 +30,13 @@ def _target_of(processor: Processor, threads: int, winograd: int) -> Target:
 class CpuBackend:
     """The `Backend` of a CPU: renders LLVM IR, compiles it in process, and runs it on the pool."""
 
-    compilers = 1  # llvmlite has one lock for all of LLVM.
-
     def __init__(self, index: int) -> None:
         self.allocator = Allocator(f"CPU:{index}" if index else "CPU", HostMemory())
         self.queues = _shared_queues()
+
+    @property
+    def compilers(self) -> int:
+        return thread_count() - 1
 
     @property
     def processor(self) -> Processor:

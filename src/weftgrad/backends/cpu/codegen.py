@@ -2,39 +2,92 @@
 
 from __future__ import annotations
 
+import ctypes
+from collections import defaultdict
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from weftgrad.backends.cpu.processor import Processor
+from weftgrad.errors import CompilerError
 
 # An ORC instance gets slower with every library that it has ever loaded, and frees only as a whole.
 LIBRARIES_PER_JIT = 250
 
 
-@cache
-def target_machine(processor: Processor) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+def _new_machine(processor: Processor) -> Any:
+    _register_targets()
     return llvm.Target.from_triple(processor.triple).create_target_machine(
         cpu=processor.name, features=processor.feature_string, opt=2, reloc="pic", codemodel="small"
     )
 
 
-def parse(source: str, processor: Processor) -> Any:
-    machine, module = target_machine(processor), llvm.parse_assembly(source)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    return module
+@cache
+def _register_targets() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+target_machine = cache(_new_machine)  # For llvmlite's own functions, which hold its lock.
+_idle_machines: defaultdict[Processor, list[Any]] = defaultdict(list)
+
+
+@cache
+def _unlocked(name: str, is_slow: bool = False) -> Any:
+    """A function of llvmlite's C library, without the one lock that its Python puts around all.
+
+    LLVM needs none while each thread has its own context and target machine. A quick function
+    keeps the GIL, as getting that back could take longer than the call.
+    """
+    declared = getattr(ffi.lib, f"LLVMPY_{name}")
+    library = (ctypes.CDLL if is_slow else ctypes.PyDLL)(ffi.lib._name, handle=ffi.lib._handle)
+    function = library[f"LLVMPY_{name}"]
+    function.argtypes, function.restype = declared.argtypes, declared.restype
+    return function
+
+
+def _checked(name: str, *arguments: Any, is_slow: bool = False) -> Any:
+    """Calls a function whose last argument takes an error's message."""
+    result = _unlocked(name, is_slow)(*arguments, ctypes.byref(message := ctypes.c_char_p()))
+    if (text := message.value) is not None:
+        _unlocked("DisposeString")(message)
+    if text:
+        raise CompilerError(f"LLVM refused a kernel: {text.decode(errors='replace')}")
+    return result
+
+
+@cache
+def _triple_and_layout(processor: Processor) -> tuple[bytes, bytes]:
+    machine = target_machine(processor)
+    return machine.triple.encode(), str(machine.target_data).encode()
 
 
 def compile_object(source: str, processor: Processor) -> bytes:
-    """Runs no IR passes: the renderer's output is already vectorised and in SSA form."""
-    with parse(source, processor) as module:
-        image: bytes = target_machine(processor).emit_object(module)
-    return image
+    """Runs no IR passes: the renderer's output is already vectorised and in SSA form.
+
+    Any number of threads can be in here at once.
+    """
+    (triple, layout), idle = _triple_and_layout(processor), _idle_machines[processor]
+    try:
+        machine = idle.pop()
+    except IndexError:
+        machine = _new_machine(processor)
+    with ExitStack() as afterwards:
+        afterwards.callback(idle.append, machine)
+        context = _unlocked("ContextCreate")()
+        afterwards.callback(_unlocked("ContextDispose", True), context)  # It frees the module too.
+        module = _checked("ParseAssembly", context, source.encode(), is_slow=True)
+        _unlocked("SetTarget")(module, triple)
+        _unlocked("SetDataLayout")(module, layout)
+        _checked("VerifyModule", module)
+        image = _checked("TargetMachineEmitToMemory", machine, module, True, is_slow=True)
+        afterwards.callback(_unlocked("DisposeMemoryBuffer"), image)
+        start, size = _unlocked("GetBufferStart")(image), _unlocked("GetBufferSize")(image)
+        return ctypes.string_at(start, size)
 
 
 @dataclass(frozen=True)

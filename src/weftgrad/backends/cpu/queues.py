@@ -41,12 +41,12 @@ class CpuQueues:
         self.counters: defaultdict[Counter, ctypes.c_int64] = defaultdict(ctypes.c_int64)
         self.scratch = Allocator("CPU", HostMemory()).arena  # For each thread.
         self._loader = Loader(host("native"))
-        self._libraries: Recent[str, Library] = Recent(1024)
+        self._libraries: Recent[bytes, Library] = Recent(1024)
 
     def library(self, program: Program) -> Library:
-        known = self._libraries.get(program.key)
-        return known or self._libraries.put(
-            program.key, self._loader.load(program.code.image, ENTRY)
+        image = program.code.image  # Programs may share it.
+        return self._libraries.get(image) or self._libraries.put(
+            image, self._loader.load(image, ENTRY)
         )
 
     def link(self, batch: Batch, table: Table) -> CommandList:

@@ -9,7 +9,9 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any, Protocol
 
 from weftgrad.errors import CompilerError, DeviceError
+from weftgrad.support.locks import lock_that_forks_reset
 
+_lock = lock_that_forks_reset()
 # The vendor's folders come first, since the loader's path may lead to a library for other GPUs.
 NAMES = ("/vendor/lib64/libOpenCL.so", "/system/vendor/lib64/libOpenCL.so", "libOpenCL.so")
 _ANY_DEVICE, _DEVICE_NAME, _DRIVER_VERSION, _EXTENSIONS = 0xFFFFFFFF, 0x102B, 0x102D, 0x1030
@@ -56,6 +58,10 @@ class VendorCompiler:
         self._context = self._create("clCreateContext", None, 1, byref(self._device), None, None)
 
     def compile(self, source: str) -> bytes:
+        with _lock:  # Nothing says that the phone's compiler is safe in several threads.
+            return self._build(source)
+
+    def _build(self, source: str) -> bytes:
         text, device = c_char_p(source.encode()), self._device
         program = self._create("clCreateProgramWithSource", self._context, 1, byref(text), None)
         try:

@@ -169,10 +169,11 @@ def _is_worth_fusing(nodes: Iterable[Expr]) -> bool:
     than it could save. Unfused, the operations share a few dozen.
     """
     # Each node gets a number for its pattern: its operation, and what is a few steps behind it.
+    # Sizes do not count. Other sizes need other kernels with fusion off too, or else share code.
     patterns: dict[Expr, list[int]] = {}
     small = set()
     for node in nodes:
-        own = hash((type(node), node.dtype, node.shape, getattr(node, "op", None)))
+        own = hash((type(node), node.dtype, len(node.shape), getattr(node, "op", None)))
         behind = [patterns[x] for x in node.inputs]
         patterns[node] = [own] + [
             hash((own, *(p[i] for p in behind))) for i in range(PATTERN_DEPTH)

@@ -42,6 +42,7 @@ from weftgrad.ir.plan import (
     Step,
 )
 from weftgrad.ir.target import Target
+from weftgrad.support import progress
 
 Instance = tuple[str, Buffer]  # A buffer on one device.
 Placed = tuple[tuple[Step, ...], Memory]
@@ -70,7 +71,7 @@ def generate_plan(module: Module) -> Module:
     excluded.update(buffer for op in module.all_ops if op.control for buffer in op.writes)
     planner = _Planner(module, Prepacking([inputs[slot] for slot in constant], excluded))
     with watching.watcher.stage("templates"):
-        for op in module.ops:
+        for op in progress.counted("writing kernels", module.ops):
             planner.add(op)
     given = [(name, b) for b, p in zip(inputs, graph.placements, strict=True) for name in p.devices]
     taken = [

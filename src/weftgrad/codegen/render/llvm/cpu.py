@@ -17,8 +17,8 @@ from weftgrad.codegen.render.llvm.text import CpuFunction, Function, Value, inte
 from weftgrad.errors import CompilerError
 from weftgrad.ir.coordinates import unflatten
 from weftgrad.ir.dtype import DType, bool_
-from weftgrad.ir.expr import TRUE, Op, less
-from weftgrad.ir.index import Lane, Size, Var, counter, prod
+from weftgrad.ir.expr import TRUE, Expr, Op, less
+from weftgrad.ir.index import FloorDiv, Index, Lane, Mod, Size, Var, counter, prod
 from weftgrad.ir.kernel.statements import (
     Assign,
     Atomic,
@@ -36,6 +36,7 @@ from weftgrad.ir.kernel.statements import (
     Switch,
     While,
 )
+from weftgrad.ir.node import find
 
 ENTRY = "kernel"
 _ALIGNMENT = 64
@@ -249,11 +250,20 @@ class Renderer(Expressions):
         """Metadata for the optimiser, on the branch that repeats the loop."""
         return ""
 
+    def divide_early(self, loop: Statement) -> None:
+        """Hoists divisions by variables. LLVM will not, since it cannot see that none traps."""
+        divisions: list[FloorDiv | Mod] = [*find(FloorDiv, loop), *find(Mod, loop)]
+        for node in divisions:
+            is_fixed = not node.kinds & Expr.bit and node.symbols <= self.symbols.keys()
+            if is_fixed and isinstance(node.by, Index):
+                self.value(node)
+
     def loop(self, loop: Loop | While) -> None:
         """A rotated loop: one test before it and one at the bottom, so a trip takes one branch."""
         f, changed = self.f, self.changed_by(loop)
         top, after = f.fresh("loop"), f.fresh("after")
         exits: list[_Edge] = []
+        self.divide_early(loop)
 
         def enter_if(condition: Value, counters: list[Value], hint: str = "") -> _Edge:
             f.do(f"br {condition}, label %{top}, label %{after}{hint}")

@@ -2,10 +2,13 @@
 ;
 ; One thread at a time calls @replay. For each step it publishes a job, takes tasks itself, and
 ; waits for the tasks, never for a worker: one that is asleep or descheduled holds nobody up.
+;
+; Each thread has a share of the tasks, the same in every launch, and steals from others only once
+; that is done. So in a loop, the part of the weights that a core reads stays in its own cache.
 
 %Pool = type {
-  i64,          ; 0 tasks that nobody has claimed; 0 or less when there is no job
-  [7 x i64],    ; 1 padding, so that the two counters have a cache line each
+  i64,          ; 0 threads
+  [7 x i64],    ; 1 padding, so that a counter has a cache line to itself
   i64,          ; 2 tasks that are finished
   [7 x i64],    ; 3
   i64,          ; 4 workers that are asleep
@@ -16,7 +19,8 @@
   i64,          ; 9 scratch bytes per thread
   [10 x i64],   ; 10
   [16 x i64],   ; 11 a pthread_mutex_t, at byte 256
-  [16 x i64]    ; 12 a pthread_cond_t, at byte 384
+  [16 x i64],   ; 12 a pthread_cond_t, at byte 384
+  [0 x [16 x i64]] ; 13 from byte 512, for each thread: how much of its share nobody has claimed
 }
 
 declare i32 @pthread_mutex_lock(ptr)
@@ -26,8 +30,18 @@ declare i32 @pthread_cond_broadcast(ptr)
 declare i32 @sched_yield()
 declare i32 @clock_gettime(i32, ptr)
 
-; Runs tasks until none is left to claim.
-define internal void @drain(ptr %pool, i64 %thread) nounwind {
+; The task after the last of a thread's share, and so the first of the next thread's.
+define internal i64 @end.of(i64 %thread, i64 %threads, i64 %tasks) nounwind {
+  %shares = add i64 %thread, 1
+  %scaled = mul i64 %shares, %tasks
+  %most = sub i64 %threads, 1
+  %rounded = add i64 %scaled, %most
+  %end = udiv i64 %rounded, %threads
+  ret i64 %end
+}
+
+; Runs tasks of the share of %owner until none is left to claim.
+define internal void @take(ptr %pool, i64 %thread, i64 %owner) nounwind {
 entry:
   %finished.at = getelementptr %Pool, ptr %pool, i32 0, i32 2
   %kernel.at = getelementptr %Pool, ptr %pool, i32 0, i32 5
@@ -35,24 +49,50 @@ entry:
   %tasks.at = getelementptr %Pool, ptr %pool, i32 0, i32 7
   %scratch.at = getelementptr %Pool, ptr %pool, i32 0, i32 8
   %stride.at = getelementptr %Pool, ptr %pool, i32 0, i32 9
-  br label %claim
+  %left.at = getelementptr %Pool, ptr %pool, i32 0, i32 13, i64 %owner
+  %threads = load i64, ptr %pool
+  %seen = load atomic i64, ptr %left.at monotonic, align 8
+  %any = icmp sgt i64 %seen, 0
+  br i1 %any, label %claim, label %exit
 claim:
-  %left = atomicrmw sub ptr %pool, i64 1 acq_rel
+  %done = phi i64 [0, %entry], [%more, %run]
+  %left = atomicrmw sub ptr %left.at, i64 1 acq_rel
   %claimed = icmp sgt i64 %left, 0
-  br i1 %claimed, label %run, label %exit
+  br i1 %claimed, label %run, label %report
 run:
-  ; The job is read only after a claim, since it cannot be replaced while a task is unfinished.
+  ; The job is read only after a claim, since it cannot be replaced while a task is unreported.
   %kernel = load ptr, ptr %kernel.at
   %arguments = load ptr, ptr %arguments.at
   %tasks = load i64, ptr %tasks.at
   %scratch = load ptr, ptr %scratch.at
   %stride = load i64, ptr %stride.at
-  %task = sub i64 %tasks, %left
+  %end = call i64 @end.of(i64 %owner, i64 %threads, i64 %tasks)
+  %task = sub i64 %end, %left
   %skip = mul i64 %thread, %stride
   %own = getelementptr i8, ptr %scratch, i64 %skip
   call void %kernel(ptr %arguments, i64 %task, ptr %own)
-  %before = atomicrmw add ptr %finished.at, i64 1 release
+  %more = add i64 %done, 1
   br label %claim
+report:
+  %before = atomicrmw add ptr %finished.at, i64 %done release
+  br label %exit
+exit:
+  ret void
+}
+
+; Runs this thread's share, and then what is left of the others.
+define internal void @drain(ptr %pool, i64 %thread) nounwind {
+entry:
+  %threads = load i64, ptr %pool
+  br label %next
+next:
+  %owner = phi i64 [%thread, %entry], [%wrapped, %next]
+  call void @take(ptr %pool, i64 %thread, i64 %owner)
+  %following = add i64 %owner, 1
+  %is.last = icmp eq i64 %following, %threads
+  %wrapped = select i1 %is.last, i64 0, i64 %following
+  %is.round = icmp eq i64 %wrapped, %thread
+  br i1 %is.round, label %exit, label %next
 exit:
   ret void
 }
@@ -63,10 +103,11 @@ entry:
   %sleepers = getelementptr %Pool, ptr %pool, i32 0, i32 4
   %mutex = getelementptr %Pool, ptr %pool, i32 0, i32 11
   %wakeup = getelementptr %Pool, ptr %pool, i32 0, i32 12
+  %left.at = getelementptr %Pool, ptr %pool, i32 0, i32 13, i64 %thread
   br label %look
 look:
   %spins = phi i64 [0, %entry], [0, %take], [%more, %spin], [0, %awake]
-  %left = load atomic i64, ptr %pool monotonic, align 8
+  %left = load atomic i64, ptr %left.at monotonic, align 8
   %any = icmp sgt i64 %left, 0
   br i1 %any, label %take, label %spin
 take:
@@ -81,7 +122,7 @@ lie.down:
   ; Either we see the new job, or @launch sees a sleeper: both sides write first, then read.
   call i32 @pthread_mutex_lock(ptr %mutex)
   %others = atomicrmw add ptr %sleepers, i64 1 seq_cst
-  %last.look = load atomic i64, ptr %pool seq_cst, align 8
+  %last.look = load atomic i64, ptr %left.at seq_cst, align 8
   %arrived = icmp sgt i64 %last.look, 0
   br i1 %arrived, label %awake, label %sleep
 sleep:
@@ -107,7 +148,20 @@ entry:
   store ptr %arguments, ptr %arguments.at
   store i64 %tasks, ptr %tasks.at
   store atomic i64 0, ptr %finished.at monotonic, align 8
-  store atomic i64 %tasks, ptr %pool seq_cst, align 8
+  %threads = load i64, ptr %pool
+  br label %share
+share:
+  %thread = phi i64 [0, %entry], [%following, %share]
+  %first = phi i64 [0, %entry], [%end, %share]
+  %end = call i64 @end.of(i64 %thread, i64 %threads, i64 %tasks)
+  %count = sub i64 %end, %first
+  %left.at = getelementptr %Pool, ptr %pool, i32 0, i32 13, i64 %thread
+  store atomic i64 %count, ptr %left.at release, align 8
+  %following = add i64 %thread, 1
+  %is.last = icmp eq i64 %following, %threads
+  br i1 %is.last, label %published, label %share
+published:
+  fence seq_cst
   %sleepers = load atomic i64, ptr %sleepers.at seq_cst, align 8
   %all.awake = icmp eq i64 %sleepers, 0
   br i1 %all.awake, label %help, label %wake

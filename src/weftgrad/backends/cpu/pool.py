@@ -19,7 +19,7 @@ from weftgrad.backends.cpu.codegen import Loader, compile_object
 from weftgrad.backends.cpu.processor import host
 from weftgrad.runtime import cache
 
-_STATE_BYTES, _MUTEX_AT, _CONDITION_AT = 512, 256, 384
+_STATE_BYTES, _MUTEX_AT, _CONDITION_AT, _SHARE_BYTES = 512, 256, 384, 128
 _WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 _REPLAY = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)
 
@@ -57,9 +57,10 @@ class Pool:
     """
 
     def __init__(self, threads: int) -> None:
-        memory = ctypes.create_string_buffer(_STATE_BYTES + 64)
+        memory = ctypes.create_string_buffer(_STATE_BYTES + (threads + 1) * _SHARE_BYTES)
         _keep_forever(memory)
-        self.state = ctypes.addressof(memory) + -ctypes.addressof(memory) % 64
+        self.state = ctypes.addressof(memory) + -ctypes.addressof(memory) % _SHARE_BYTES
+        ctypes.c_int64.from_address(self.state).value = threads
         libc = ctypes.CDLL(None)
         libc.pthread_mutex_init(ctypes.c_void_p(self.state + _MUTEX_AT), None)
         libc.pthread_cond_init(ctypes.c_void_p(self.state + _CONDITION_AT), None)

@@ -38,3 +38,20 @@ def test_draws_and_checks_belong_to_their_iterations():
     assert len(np.unique(numbers % 1)) == 12
     with pytest.raises(IndexError, match="index 5 is out of bounds"):
         run([2, 5, 0])
+
+
+@pytest.mark.parametrize("steps", [4, 5])
+def test_a_large_carry_is_double_buffered(steps):
+    def diffuse(x):
+        return (x.roll(1, 0) + x.roll(-1, 0)) / 2
+
+    def twice(x, _):
+        return while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, diffuse(s[1])), (0, x))[1], x[7]
+
+    want, trail = normal(1100), []
+    last, sevens = scan(twice, stored(want), length=steps)
+    for _ in range(2 * steps):
+        trail.append(want[7])
+        want = (np.roll(want, 1) + np.roll(want, -1)) / 2
+    close(last, want)
+    close(sevens, trail[::2])

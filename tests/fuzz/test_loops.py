@@ -9,6 +9,7 @@ from random_loops import MOST_BATCH, MOST_TIME, WEFTGRAD, Program
 from support import check
 
 from weftgrad import Context, Tensor, TinyJit, Variable
+from weftgrad.compiler.passes import bodies
 from weftgrad.support import settings
 
 FIRST = int(os.environ.get("FUZZ_FIRST", 0))
@@ -58,7 +59,9 @@ def run_with_variables(program, sizes):
 
 @pytest.mark.slow(keep=6)
 @pytest.mark.parametrize("seed", SEEDS)
-def test_random_loops(seed):
+def test_random_loops(seed, monkeypatch):
+    if seed % 4 < 2:  # Only a large carry would be double buffered.
+        monkeypatch.setattr(bodies, "LEAST_SWAPPED_BYTES", 2)
     program, sizes = Program(seed), sizes_for(seed)
     print(program.source)
     device, options = os.environ.get("TEST_DEVICE", "CPU"), {"NOOPT": int(seed % 10 == 9)}

@@ -151,7 +151,7 @@ def _causal_prefix(n, x):
 
 
 def _recurrence(x, w, scan=weftgrad.scan):
-    """Each product is stored straight into the stack, at an offset that the loop's counter gives."""
+    """Each product is stored straight into the stack, at an offset from the loop's counter."""
 
     def step(h, item):
         return ((h := (h @ w * 0.125 + item[0]).tanh()), h)

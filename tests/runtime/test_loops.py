@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import check, close, kernels_for, normal, run_python, stored
 
-from weftgrad import Context, GlobalCounters, Tensor, TinyJit, cond, scan, while_loop
+from weftgrad import Context, GlobalCounters, TinyJit, cond, scan, while_loop
 from weftgrad.backends.cpu.queues import CommandList, CpuQueues
 from weftgrad.lazy import plans
 from weftgrad.runtime.cache import Recent
@@ -64,6 +64,8 @@ def test_a_pause_at_every_iteration_changes_nothing(submits, monkeypatch):
     y = scan(lambda _, row: scan(lambda _, x: (None, count_to(x, 0) + 1), None, row), None, rows)[1]
     check(y, [[3, 5], [1, 7]])
     assert len(submits) > 6
+    rolled = scan(lambda x, _: (x.roll(1, 0), None), stored(normal(2000)), length=7)[0]
+    check(rolled, np.roll(normal(2000), 7))
 
 
 def test_a_loop_among_other_devices(submits):

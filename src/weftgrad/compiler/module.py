@@ -57,7 +57,8 @@ class Block(NamedTuple):
     counter: Var
     trips: Size | None
     flag: Buffer | None
-    wanted: bool
+    swaps: Mapping[int, tuple[Buffer, Buffer]]  # For a double-buffered carry: now, and next.
+    wanted: bool = True
 
 
 @dataclass(eq=False)

@@ -78,9 +78,10 @@ def _fused(op: FusedOp, with_devices: bool) -> str:
 def _control(op: FusedOp, node: ControlFlow, with_devices: bool) -> str:
     results, operands = (", ".join(b.name for b in x) for x in (op.writes, op.reads))
     lines = [f"{results} = {operation_of(node)}({operands})"]
-    for ops, counter, trips, flag, wanted in op.blocks:
+    for ops, counter, trips, flag, swaps, wanted in op.blocks:
         lines.append(f"{_header(counter.name, trips, flag.name if flag else None, wanted)}:")
         lines += [f"    {line}" for x in ops for line in _fused(x, with_devices).split("\n")]
+        lines += [f"    swap({now.name}, {then.name})" for now, then in swaps.values()]
     return "\n    ".join(lines)
 
 

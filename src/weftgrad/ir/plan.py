@@ -2,7 +2,7 @@
 
 It names memory by region, and each region is on one device. The regions are the inputs, then the
 outputs that need memory of their own, then the arenas, which hold the temporaries. A device has one
-arena for those of fixed size, and more for those whose size is symbolic.
+arena for those of fixed size, and more for those whose size is symbolic or that are swapped.
 A tensor on several devices has a region on each.
 """
 
@@ -90,7 +90,15 @@ class End(NamedTuple):
     counter: int
 
 
-Step = Execute | Copy | Collective | Repeat | End
+class Swap(NamedTuple):
+    """Double buffering: two arenas of one size change addresses, and no byte moves."""
+
+    device: str
+    accesses: tuple[Access, ...]
+
+
+Control = Repeat | End | Swap  # These change only the runtime's own state.
+Step = Execute | Copy | Collective | Control
 
 
 @dataclass(frozen=True)

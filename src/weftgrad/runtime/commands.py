@@ -11,7 +11,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from weftgrad.ir.plan import Copy, End, Execute, Repeat
+from weftgrad.ir.plan import Control, Copy, Execute
 
 COMPUTE, COPY, TIMELINE = "compute", "copy", "timeline"
 
@@ -59,7 +59,7 @@ class Timestamp:
     """Records the device's time, and is a barrier. Each step of a timed batch lies between two."""
 
 
-Command = Wait | Signal | QueueBarrier | Timestamp | Execute | Copy | Repeat | End
+Command = Wait | Signal | QueueBarrier | Timestamp | Execute | Copy | Control
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from weftgrad.ir import watching
 from weftgrad.ir.index import Size, Var, high, hint, symbols_of
 from weftgrad.ir.kernel.cost import Cost
 from weftgrad.ir.node import substitute
-from weftgrad.ir.plan import Copy, End, Execute, Memory, Placement, Repeat, Step
+from weftgrad.ir.plan import Control, Copy, End, Execute, Memory, Placement, Repeat, Step
 from weftgrad.runtime import cache, profile
 from weftgrad.runtime.backend import Immediate, Link
 from weftgrad.runtime.buffer import DeviceBuffer, Mapped
@@ -24,7 +24,7 @@ from weftgrad.runtime.commands import Batch
 from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.runtime.device import Device
 from weftgrad.runtime.footprint import Footprint, footprint_of
-from weftgrad.runtime.host_control import host_tests
+from weftgrad.runtime.host_control import control_links
 from weftgrad.runtime.host_steps import HostStep
 from weftgrad.runtime.linking import Table, patched
 from weftgrad.runtime.program import Program
@@ -95,7 +95,7 @@ class Executable:
     def _cost_of(self, step: Step) -> Cost:
         if isinstance(step, Execute):
             return self.programs[step.kernel].cost
-        if isinstance(step, Repeat | End):
+        if isinstance(step, Control):
             return Cost()
         return Cost(0, moved := 2 * step.accesses[0].nbytes, moved)
 
@@ -109,7 +109,7 @@ class Executable:
                 open_blocks.append(blocks[-1])
             elif isinstance(step, End):
                 open_blocks.pop()
-            else:
+            elif not isinstance(step, Control):
                 open_blocks[-1][self._cost_of(step)] += 1
         totals = (sum((cost * count for cost, count in x.items()), Cost()) for x in blocks)
         return [(x.total(), self._of_one_shard(c)) for x, c in zip(blocks, totals, strict=True)]
@@ -149,9 +149,9 @@ class Executable:
         load = (lambda step: 1) if one_by_one else self._load
         with watching.watcher.stage("schedule and link"):
             work = list(schedule(self.steps, self.memory.devices, queues, timed, load))
-            tests = host_tests(work, self.table)
+            control = control_links(work, self.table)
             segments = self._segments[_timing()] = [
-                Segment(tests[i], []) if i in tests else self._link(item, timed)
+                Segment(control[i], []) if i in control else self._link(item, timed)
                 for i, item in enumerate(work)
             ]
         return segments
@@ -277,5 +277,5 @@ class Executable:
 
     @cached_property
     def _numbers(self) -> dict[int, int]:
-        launches = (step for step in self.steps if not isinstance(step, Repeat | End))
+        launches = (step for step in self.steps if not isinstance(step, Control))
         return {id(step): number for number, step in enumerate(launches, 1)}

@@ -23,6 +23,7 @@ from weftgrad.ir.plan import (
     Plan,
     Repeat,
     Step,
+    Swap,
 )
 from weftgrad.ir.target import Target
 from weftgrad.runtime import cache
@@ -34,7 +35,9 @@ from weftgrad.runtime.programs import compile_programs, find_program
 from weftgrad.support import progress, settings
 from weftgrad.support.interpreter import tuned_for_long_work
 
-_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Execute, Copy, Collective, Repeat, End)}
+_KINDS: dict[str, Any] = {
+    kind.__name__: kind for kind in (Execute, Copy, Collective, Repeat, End, Swap)
+}
 Compiled = tuple[list[Program], list[Step], Memory]
 
 

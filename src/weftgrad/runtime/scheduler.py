@@ -15,7 +15,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from weftgrad.ir.plan import Collective, Copy, End, Execute, Repeat, Step
+from weftgrad.ir.plan import Collective, Control, Copy, End, Execute, Repeat, Step
 from weftgrad.runtime.backend import Looping
 from weftgrad.runtime.commands import (
     COMPUTE,
@@ -105,7 +105,7 @@ class _BatchBuilder:
         self._known: defaultdict[Queue, Values] = defaultdict(dict)
         self._known_at: list[Values] = [{}]
 
-    def add(self, step: Execute | Copy | Repeat | End) -> None:
+    def add(self, step: Execute | Copy | Control) -> None:
         queue = Queue(step.device, COPY if isinstance(step, Copy) else COMPUTE)
         number = len(self._steps) + 1
         needs = self._tracker.add(queue, number, step.accesses)

@@ -18,7 +18,7 @@ from weftgrad.ir.graph.analysis import is_anchor
 from weftgrad.ir.index import high
 from weftgrad.ir.kernel.cost import Cost
 from weftgrad.ir.kernel.statements import Buffer, Kernel
-from weftgrad.ir.plan import End, Execute, Repeat, Step
+from weftgrad.ir.plan import Control, Execute, Step
 from weftgrad.ir.rewrite import tracing_rules
 from weftgrad.lazy import record
 from weftgrad.runtime.counters import GlobalCounters
@@ -195,7 +195,7 @@ class Recording(watching.Watcher):
         parts = executable, *(packer.executable for packer in executable.packers)
         for part, ops in zip(parts, current.ops, strict=False):
             for step, op in zip(part.steps, ops, strict=True):
-                if isinstance(step, Repeat | End):
+                if isinstance(step, Control):
                     continue
                 self._sites[id(step)] = site = Site(part, step, op, self._line_of(op))
                 current.sites.append(site)

@@ -191,12 +191,24 @@ exit:
   ret void
 }
 
-; These two are called as kernels of one task. The arguments are a counter and its new value,
+; These are called as kernels of one task. The arguments are a counter and its new value,
 define void @signal_counter(ptr %arguments, i64 %task, ptr %scratch) nounwind {
   %counter = load ptr, ptr %arguments
   %value.at = getelementptr i64, ptr %arguments, i64 1
   %value = load i64, ptr %value.at
   store atomic i64 %value, ptr %counter release, align 8
+  ret void
+}
+
+; two words to exchange,
+define void @swap(ptr %arguments, i64 %task, ptr %scratch) nounwind {
+  %second.from = getelementptr i64, ptr %arguments, i64 1
+  %first.at = load ptr, ptr %arguments
+  %second.at = load ptr, ptr %second.from
+  %first = load i64, ptr %first.at
+  %second = load i64, ptr %second.at
+  store i64 %second, ptr %first.at
+  store i64 %first, ptr %second.at
   ret void
 }
 

@@ -44,7 +44,7 @@ def entry_points() -> dict[str, int]:
     key = cache.make_key("pool", source, compiler)
     if (encoded := cache.load(key)) is None:
         cache.save(key, encoded := base64.b64encode(compile_object(source, processor)).decode())
-    names = "work", "replay", "signal_counter", "timestamp"
+    names = "work", "replay", "signal_counter", "swap", "timestamp"
     library = Loader(processor).load(base64.b64decode(encoded), *names)
     _keep_forever(library)
     return library.addresses

@@ -17,7 +17,7 @@ from weftgrad.backends.cpu.memory import HostMemory
 from weftgrad.backends.cpu.pool import entry_points, pool_of
 from weftgrad.backends.cpu.processor import host, thread_count
 from weftgrad.codegen.render.llvm.cpu import ENTRY
-from weftgrad.ir.plan import End, Execute, Repeat
+from weftgrad.ir.plan import End, Execute, Repeat, Swap
 from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.commands import TIMELINE, Batch, Counter, Queue, Signal, Timestamp, Wait
@@ -66,9 +66,9 @@ class CommandList:
         self._scratch, self._threads = queues.scratch, thread_count()
         self._stride = max((table.programs[k].code.scratch_bytes for k in used), default=0)
         self._timelines = [queues.counters[Counter(name, TIMELINE)] for name in batch.devices]
-        # After the table come two entries for each device, and the time at which a loop pauses.
+        # After the table come two entries for each device, when loops pause, and its own address.
         self._table, self._deadline = table, table.size + 2 * len(batch.devices)
-        self._pack = struct.Struct(f"{2 + self._deadline + 1}q").pack
+        self._pack = struct.Struct(f"{2 + self._deadline}q").pack
         self._pause_seconds, self._has_tests = queues.pause_seconds, False
         stamps = sum(isinstance(command, Timestamp) for _, command in batch.commands)
         self._times = array("q", bytes(16 * stamps))  # Seconds and nanoseconds of each.
@@ -99,6 +99,9 @@ class CommandList:
                     self._words.extend([0] * _TEST_WORDS)
                 case End():
                     self._add_tests(*opened.pop())
+                case Swap(accesses=pair):
+                    places = [(self._deadline + 1, 8 * table.address(x)[0]) for x in pair]
+                    self._add(entry_points()["swap"], [_ONE_TASK, *places])
         self._words.append(_END)
         self._start = self._words.buffer_info()[0]
 
@@ -130,22 +133,22 @@ class CommandList:
         if self._has_tests:
             self._submit_loops(entries, timelines)
             return
-        table = self._pack(self._scratch.address, self._stride, *entries, *timelines, 0)
+        table = self._pack(self._scratch.address, self._stride, *entries, *timelines)
         if stopped := pool.replay(pool.state, self._start, table):
             self._resume(stopped, table)
 
     def _submit_loops(self, entries: list[int], timelines: list[int]) -> None:
-        """Their counters go back into `entries`. After a pause, the run submits this again."""
+        """What they change goes back into `entries`. After a pause, the run submits this again."""
         pool, own = pool_of(self._threads), self._table
         deadline = time.clock_gettime_ns(time.CLOCK_MONOTONIC) + int(1e9 * self._pause_seconds)
         header = self._scratch.address, self._stride
-        words = array("q", (*header, *entries, *timelines, deadline))
+        words = array("q", (*header, *entries, *timelines, deadline, 0))
+        words[-1] = words.buffer_info()[0] + 8 * len(header)
         table = ctypes.c_char_p(words.buffer_info()[0])
         stopped = pool.replay(pool.state, entries[own.resume] or self._start, table)
         if stopped and stopped - self._start in self._waits:
             stopped = self._resume(stopped, table)
-        first, stop = own.state.start, own.state.stop
-        entries[first:stop] = words[len(header) + first : len(header) + stop]
+        entries[:] = words[len(header) : len(header) + len(entries)]
         entries[own.jump], entries[own.resume] = (-1, stopped) if stopped else (0, 0)
 
     def _resume(self, at: int, table: bytes | ctypes.c_char_p) -> int:

@@ -6,13 +6,14 @@
                                             h = copy(next)
 
 To the passes, a carry is an input that an output overwrites, so it is updated in place wherever an
-optimiser's weight would be. What is stacked is stored straight to its place in the stack.
+optimiser's weight would be. Where it cannot be, it is copied back, or if it is large, double
+buffered. What is stacked is stored straight to its place in the stack.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +23,14 @@ from weftgrad.compiler.passes.in_place import copy_op
 from weftgrad.ir.dtype import int64
 from weftgrad.ir.expr import Expr, IndexValue
 from weftgrad.ir.graph.analysis import bytes_of
-from weftgrad.ir.graph.control import ControlFlow, ForLoop, Parameter, Position, Subgraph, WhileLoop
+from weftgrad.ir.graph.control import (
+    Conditional,
+    ControlFlow,
+    ForLoop,
+    Parameter,
+    Position,
+    Subgraph,
+)
 from weftgrad.ir.graph.graph import Graph
 from weftgrad.ir.graph.primitives import Slot
 from weftgrad.ir.index import Size, Var, high, hint
@@ -32,14 +40,15 @@ from weftgrad.ir.plan import Placement
 
 Lower = Callable[[Module], Module]  # Runs the passes that come before this one.
 _STORES_ANYWHERE = Anchor.MAP, Anchor.ROW, Anchor.CONTRACT
+# Double buffering costs two copies for the loop, and memory that nothing else can share.
+FEWEST_SWAPS, LEAST_SWAPPED_BYTES = 4, 4096
 
 
 def with_bodies(module: Module, lower: Lower) -> Module:
     if not any(op.control for op in module.ops):
         return module
-    compiler = _Bodies(lower, module)
-    operands = {op: _operands(module, op) for op in module.ops}
-    ops = [compiler.compiled(op, operands[op], module.graph.variables) for op in module.ops]
+    compiler, variables = _Bodies(lower, module), module.graph.variables
+    ops = [x for op in module.ops for x in compiler.compiled(op, _operands(module, op), variables)]
     return replace(module, ops=ops, aliases=compiler.aliases)
 
 
@@ -56,69 +65,86 @@ class _Bodies:
 
     def __init__(self, lower: Lower, module: Module) -> None:
         self._lower, self._module, self.aliases = lower, module, dict(module.aliases)
-        self._numbers: Iterator[int] = itertools.count()
+        self._numbers = itertools.count()
 
     def compiled(
         self, op: FusedOp, operands: Sequence[Buffer], variables: tuple[Var, ...]
-    ) -> FusedOp:
+    ) -> list[FusedOp]:
+        """The op with its blocks, between any copies that those need."""
         if not (node := op.control):
-            return op
-        blocks = []
-        for body, wanted in zip(node.bodies, (True, False), strict=False):
-            trips = (
-                node.length
-                if isinstance(node, ForLoop)
-                else None
-                if isinstance(node, WhileLoop)
-                else 1
-            )
-            last = 0 if trips is None else max(high(trips) - 1, 0)
-            # Named by its depth alone, so that equal loops share their kernels.
-            depth = len(variables) - len(self._module.graph.variables)
-            counter = Var(f"loop{depth}", 0, last, 0 if trips is None else hint(trips) // 2)
-            ops = self._ops(op, node, body, operands, counter, (*variables, counter))
-            flag = None if isinstance(node, ForLoop) else operands[0]
-            blocks.append(Block(ops, counter, trips, flag, wanted))
-        return replace(op, blocks=tuple(blocks))
+            return [op]
+        blocks = [self._block(op, node, body, operands, variables) for body in node.bodies]
+        if isinstance(node, Conditional):
+            blocks[1] = blocks[1]._replace(wanted=False)
+        swapped = [(operands[i], first) for i, (first, _) in blocks[0].swaps.items()]
+        return [
+            *(copy_op(result, first, op) for result, first in swapped),
+            replace(op, blocks=tuple(blocks)),
+            *(copy_op(first, result, op) for result, first in swapped),
+        ]
 
-    def _ops(
+    def _block(
         self,
         op: FusedOp,
         node: ControlFlow,
         body: Subgraph,
         operands: Sequence[Buffer],
-        counter: Var,
         variables: tuple[Var, ...],
-    ) -> list[FusedOp]:
-        position: Size = (
-            node.length - 1 - counter if isinstance(node, ForLoop) and node.reverse else counter
-        )
-        outer = self._module
-        graph = _graph_of(node, body, position, variables, op.devices)
+    ) -> Block:
+        outer, prefix = self._module, f"body{next(self._numbers)}_"
+        trips, counter, position = _counting(node, len(variables) - len(outer.graph.variables))
+        graph = _graph_of(node, body, position, (*variables, counter), op.devices)
         inner = self._lower(Module(graph, outer.targets, outer.generate, outer.optimize))
 
-        names = dict(zip(inner.inputs, operands, strict=True))
+        def own(buffer: Buffer) -> Buffer:
+            return buffer.replace(name=prefix + buffer.name)
+
+        ops, names, swaps = list(inner.ops), dict(zip(inner.inputs, operands, strict=True)), {}
+        for i, copy in _worth_swapping(inner, trips).items():
+            old, new = inner.inputs[i], inner.aliases.get(inner.outputs[i], inner.outputs[i])
+            names[old], swaps[i] = own(old), (own(old), own(new))
+            ops.remove(copy)
         starts: dict[Buffer, Size] = {}  # Of each buffer that becomes a part of a stack.
-        ops, prefix = list(inner.ops), f"body{next(self._numbers)}_"
         for output, result in list(zip(inner.outputs, op.writes, strict=True))[node.carried :]:
-            if not isinstance(node, ForLoop):
+            if isinstance(node, Conditional):
                 names[inner.aliases.get(output, output)] = result
                 continue
-            slot = output
-            if not _can_move(output, inner):
-                ops.append(copy_op(output, slot := output.replace(name=f"{output.name}_copy"), op))
-            names[slot], starts[slot] = result, position * output.size
+            part = (
+                output if _can_move(output, inner) else output.replace(name=f"{output.name}_copy")
+            )
+            ops += [] if part is output else [copy_op(output, part, op)]
+            names[part], starts[part] = result, position * output.size
         for buffer in (*(b for x in ops for b in (*x.reads, *x.writes)), *inner.aliases.values()):
-            names.setdefault(buffer, buffer.replace(name=prefix + buffer.name))
+            names.setdefault(buffer, own(buffer))
         for new, old in inner.aliases.items():
             self.aliases[names[new]] = self.aliases.get(names[old], names[old])
 
-        def compiled(own: FusedOp) -> FusedOp:
-            """The viewer shows a loop as one node, so all its kernels count as that one's."""
-            moved = replace(_moved(own, names, starts), members=op.members)
-            return self.compiled(moved, [names[x] for x in _operands(inner, own)], variables)
+        moved = []
+        for (
+            x
+        ) in ops:  # The viewer shows a loop as one node, so all its kernels count as that one's.
+            renamed = replace(_moved(x, names, starts), members=op.members)
+            moved += self.compiled(
+                renamed, [names[b] for b in _operands(inner, x)], graph.variables
+            )
+        flag = None if isinstance(node, ForLoop) else operands[0]
+        return Block(moved, counter, trips, flag, swaps)
 
-        return list(map(compiled, ops))
+
+def _counting(node: ControlFlow, depth: int) -> tuple[Size | None, Var, Size]:
+    """The trips, the counter, and the Position. Equal loops at one depth share their kernels."""
+    if not isinstance(node, ForLoop):
+        return (1 if isinstance(node, Conditional) else None), Var(f"loop{depth}", 0, 0), 0
+    counter = Var(f"loop{depth}", 0, max(high(node.length) - 1, 0), hint(node.length) // 2)
+    return node.length, counter, node.length - 1 - counter if node.reverse else counter
+
+
+def _worth_swapping(body: Module, trips: Size | None) -> dict[int, FusedOp]:
+    """For some carries, by number: the op that would copy the next value back."""
+    if trips is not None and high(trips) < FEWEST_SWAPS:
+        return {}
+    large = {x: i for i, x in enumerate(body.inputs) if hint(x.nbytes) >= LEAST_SWAPPED_BYTES}
+    return {large[op.writes[0]]: op for op in body.ops if op.writes[0] in large}
 
 
 def _graph_of(

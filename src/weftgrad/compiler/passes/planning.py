@@ -40,6 +40,7 @@ from weftgrad.ir.plan import (
     Prepack,
     Repeat,
     Step,
+    Swap,
 )
 from weftgrad.ir.target import Target
 from weftgrad.support import progress
@@ -69,6 +70,8 @@ def generate_plan(module: Module) -> Module:
     # A buffer that is written in parts, or in another's memory, is not any one kernel's result.
     excluded = {*outputs, *aliases, *aliases.values()}
     excluded.update(buffer for op in module.all_ops if op.control for buffer in op.writes)
+    blocks = (block for op in module.all_ops for block in op.blocks)
+    excluded.update(buffer for block in blocks for pair in block.swaps.values() for buffer in pair)
     planner = _Planner(module, Prepacking([inputs[slot] for slot in constant], excluded))
     with watching.watcher.stage("templates"):
         for op in progress.counted("writing kernels", module.ops):
@@ -191,6 +194,9 @@ class _Planner:
         for inner in block.ops:
             self.add(inner)
         self._open.pop()
+        for pair, name in itertools.product(block.swaps.values(), op.devices):
+            spans = [Span(name, buffer, 0, buffer.size) for buffer in pair]
+            self._drafts.append(Draft(Swap(name, ()), spans, (True, True), op))
         # What is older than an iteration, or outlasts it, keeps its memory throughout the loop.
         lasting = [Span(d, b, 0, b.size) for d in op.devices for b in (*op.writes, *op.loaded)]
         lasting += [span for draft in opened.hoisted for span in draft.spans]
@@ -205,11 +211,8 @@ class _Planner:
         for opened in reversed(self._open):
             op, block = opened.op, opened.block
             fixed = {*map(self._memory_of, op.loaded)} | self._prepacking.made
-            if (
-                block.trips == 1
-                or block.counter in symbols
-                or not fixed.issuperset(map(self._memory_of, buffers))
-            ):
+            changes = block.counter in symbols or not fixed >= {*map(self._memory_of, buffers)}
+            if changes or block.trips == 1:
                 break
             found = opened
         return found
@@ -319,16 +322,18 @@ class _Planner:
     ) -> Placed:
         regions = {instance: i for i, instance in enumerate(dict.fromkeys([*inputs, *results]))}
         uses: dict[str, list[list[Buffer]]] = {device: [] for device in self._targets}
+        swapped = _instances([draft for draft in drafts if isinstance(draft.step, Swap)])
+        own = {instance: i for i, instance in enumerate([*regions, *swapped])}
         for draft in drafts:
             used: defaultdict[str, list[Buffer]] = defaultdict(list)
             for span in draft.spans:
-                if (span.device, buffer := self._memory_of(span.buffer)) not in regions:
+                if (span.device, buffer := self._memory_of(span.buffer)) not in own:
                     used[span.device].append(buffer)
             for device, buffers in used.items():
                 uses[device].append(buffers)
 
-        places = {instance: (region, 0) for instance, region in regions.items()}
-        arenas: list[tuple[str, Size]] = []
+        places = {instance: (region, 0) for instance, region in own.items()}
+        arenas: list[tuple[str, Size]] = [(device, buffer.nbytes) for device, buffer in swapped]
         for device, temporaries in uses.items():
             first = len(regions) + len(arenas)
             sizes = {b: b.nbytes for buffers in temporaries for b in buffers}

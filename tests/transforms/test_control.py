@@ -86,6 +86,14 @@ def test_carries_that_swap_stay_or_come_from_outside():
     check(sames, np.ones((6, 1)))
 
 
+def test_a_write_to_a_carry_that_the_loop_left_alone():
+    ones, total = scan(lambda c, x: ((c[0], c[1] + x), None), (Tensor.ones(3), 0), stored([1, 2]))[
+        0
+    ]
+    ones[1] = total.float()
+    check(ones, [1, 3, 1])
+
+
 def test_a_length_of_zero():
     h, xs = stored(normal(3)), stored(normal(0, 3))
     last, ys = scan(lambda h, x: (h * x, h + x), h, xs)

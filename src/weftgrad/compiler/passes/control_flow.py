@@ -10,11 +10,11 @@ An operand needs a buffer. A view has none, so the body had better read through 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 
 from weftgrad.compiler.module import Module
-from weftgrad.compiler.passes.canonicalize import in_memory
+from weftgrad.compiler.passes.canonicalize import canonicalize, in_memory
 from weftgrad.ir import watching
 from weftgrad.ir.expr import Const, Elementwise, Expr, IndexValue, effort
 from weftgrad.ir.graph.analysis import elements
@@ -38,15 +38,18 @@ DEEPEST_SUNK = 32
 def simplify_control_flow(module: Module) -> Module:
     if not any(isinstance(node, ControlFlow) for node in module.graph.users):
         return module
-    new = _pruned(module.graph.outputs)
-    sunk: dict[Expr, Expr] = {}
-    for node in postorder([new[x] for x in module.graph.outputs], lambda node: node.inputs):
-        rebuilt = node.with_inputs([sunk[x] for x in node.inputs])
-        sunk[node] = (
-            _with_free_work_inside(rebuilt) if isinstance(rebuilt, ControlFlow) else rebuilt
-        )
-    watching.watcher.replaced((old, sunk[x]) for old, x in new.items() if x in sunk)
-    return module.with_outputs([sunk[new[x]] for x in module.graph.outputs])
+    module = _replaced(module, _pruned(module.graph.outputs))
+    module = canonicalize(module)  # A result has a buffer, and what took its place may have none.
+    new: dict[Expr, Expr] = {}
+    for node in module.graph.users:
+        same = node.with_inputs([new[x] for x in node.inputs])
+        new[node] = _with_free_work_inside(same) if isinstance(same, ControlFlow) else same
+    return _replaced(module, new)
+
+
+def _replaced(module: Module, new: Mapping[Expr, Expr]) -> Module:
+    watching.watcher.replaced(new.items())
+    return module.with_outputs([new[x] for x in module.graph.outputs])
 
 
 def _rebuilt(

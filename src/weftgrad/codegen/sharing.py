@@ -23,7 +23,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from weftgrad.ir.dtype import float32, int32, int64, uint32, uint64
-from weftgrad.ir.expr import Binary, Const, Expr, Fma, IndexValue, Negative, Op
+from weftgrad.ir.expr import COMPARISONS, Binary, Const, Expr, Fma, IndexValue, Negative, Op, Where
 from weftgrad.ir.index import (
     FloorDiv,
     Index,
@@ -190,11 +190,12 @@ def _limits(stop: Size) -> tuple[Size, Size]:
 def _is_plain_operand(x: Const, user: Node) -> bool:
     """Whether the user's instruction is the same for an operand in a register."""
     if not isinstance(user, Binary):
-        return isinstance(user, Fma)
+        return isinstance(user, Fma | Where | Store)
     if x.dtype is not float32:
         return user.op in (Op.ADD, Op.SUB)
-    is_power_of_two = abs(math.frexp(x.value)[0]) == 0.5  # Dividing by one is a multiplication.
-    return user.op in (Op.ADD, Op.SUB, Op.MUL) or (user.op is Op.DIV and not is_power_of_two)
+    if user.op is Op.DIV:
+        return abs(math.frexp(x.value)[0]) != 0.5  # By a power of two, it is a multiplication.
+    return user.op in COMPARISONS or user.op in (Op.ADD, Op.SUB, Op.MUL, Op.MAX, Op.MIN)
 
 
 class _Unifier:

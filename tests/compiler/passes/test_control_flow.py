@@ -68,3 +68,11 @@ def test_a_scan_and_its_gradient_are_two_loops():
     assert text.count("for_loop(") == 2
     # One in each loop, and the weight's gradient after them.
     assert [line.startswith(" ") for line in products] == [True, True, False]
+
+
+def test_a_lookup_in_a_loop_does_not_pass_over_its_table():
+    (h, table), ids = inputs((2, 8), (100, 8)), Tensor(np.zeros((5, 2), np.int32))
+    loss = scan(lambda h, i: ((h + table[i]).tanh(), None), h, ids)[0].sum()
+    text = around("compile_bodies", module_of(*loss.gradient(table)))[1]
+    backward = text.split("for loop0")[-1]
+    assert "scatter(" in backward and "< 800" not in backward and "< 100" not in backward

@@ -344,9 +344,30 @@ def test_a_loop_that_stops_by_itself_is_replayed(walks):
     assert slope(Tensor(np.float32(30))).item() == 4
 
 
+@pytest.mark.parametrize("start", ["SequenceEmpty()", "SequenceConstruct(h)"])
+def test_a_sequence_that_only_grows_is_stacked(start, walks):
+    """As torch exports a scripted loop that appends to a list."""
+    text = f"""(float[t, 2, 3] x, float[2, 3] h) => (float[2, n, 3] y, float[2, m] z, float[2, 3] u)
+        <bool yes = {{1}}, int64 last = {{-1}}> {{
+        n = Shape<end = 1>(x) trips = Squeeze(n) empty = {start}
+        items, state = Loop(trips, yes, empty, h) <
+            body = b (int64 i, bool c, seq(float[2, 3]) old, float[2, 3] a)
+                => (bool again, seq(float[2, 3]) new, float[2, 3] next) {{
+                row = Gather(x, i) next = Sub(row, a) again = Identity(yes)
+                new = SequenceInsert(old, next) }}>
+        y = ConcatFromSequence<axis = -2, new_axis = 1>(items)
+        z = ConcatFromSequence<axis = -1>(items)
+        u = SequenceAt(items, last)
+    }}"""
+    model = model_of(text)
+    assert_matches(runner_of(model), model, {"x": normal(9, 2, 3), "h": normal(2, 3)}, calls=3)
+    assert len(walks) == 1
+
+
 def test_a_loop_stacks_more_than_one_chunk():
     text = """(float most) => (float y, float[n] trail) <float one = {1}, bool yes = {1}> {
-        y, trail = Loop("", yes, one) <
+        trips = Constant<value = int64 {9223372036854775807}>()
+        y, trail = Loop(trips, yes, one) <
             body = b (int64 i, bool c, float a) => (bool again, float next, float seen) {
                 next = Add(a, one) again = Less(a, most) seen = Identity(a) }>
     }"""

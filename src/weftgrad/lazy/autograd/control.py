@@ -11,11 +11,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from weftgrad.ir.dtype import widened
-from weftgrad.ir.expr import Binary, Op
+from weftgrad.ir.expr import Binary, Cast, Op, is_const
 from weftgrad.ir.graph.analysis import elements
 from weftgrad.ir.graph.control import Conditional, ForLoop
-from weftgrad.ir.graph.primitives import Contract, Identity
-from weftgrad.ir.graph.views import Reshape
+from weftgrad.ir.graph.primitives import Contract, Identity, Scatter
+from weftgrad.ir.graph.views import Expand, Reshape
 from weftgrad.lazy.autograd.rules import Gradients
 from weftgrad.lazy.control.body import Control
 from weftgrad.lazy.control.operations import Branches, Loop, residuals
@@ -128,25 +128,23 @@ class _Sum:
 
     A weight's is a sum of thin products. Adding each to a carry would pass over the whole weight in
     every iteration. So their factors are stacked, and one product after the loop sums over time.
+    For the same reason, the gradient of a lookup is scattered straight into the carry.
     """
 
     def __init__(self, loop: Loop, part: Record) -> None:
-        self._loop, self._dtype, self._products = loop, part.dtype, list[Record]()
+        self._loop, self._dtype = loop, part.dtype
+        terms, wide = _terms(part), widened(part.dtype)
+        self._products = list(filter(_is_thin_product, terms))
         self._total: Record | None = None
-        if rest := self._without_products(part):
-            self._total = loop.carry(full(part.shape, 0, wide := widened(part.dtype)))
-            loop.update(self._total, self._total + rest.cast(wide))
-
-    def _without_products(self, term: Record, depth: int = 0) -> Record | None:
-        op, inputs = term.op, term.inputs
-        if isinstance(op, Contract) and sum(map(elements, op.inputs)) <= elements(op):
-            self._products.append(term)
-            return None
-        is_sum = isinstance(op, Binary) and op.op is Op.ADD and op.a.shape == op.b.shape
-        if not is_sum or depth > 8:
-            return term
-        first, second = (self._without_products(x, depth + 1) for x in inputs)
-        return first + second if first and second else first or second
+        if len(self._products) < len(terms):
+            total = self._total = loop.carry(full(part.shape, 0, wide))
+            for term in (x for x in terms if not _is_thin_product(x)):
+                source = term.inputs[0] if type(term.op) is Cast else term
+                if _is_sparse(source) and source.dtype is wide:
+                    total = source.with_inputs([total, *source.inputs[1:]])
+                else:
+                    total = total + term.cast(wide)
+            loop.update(self._total, total)
 
     @property
     def factors(self) -> list[Record]:
@@ -171,3 +169,25 @@ class _Sum:
             labels = (time, *op.left_labels), (time, *op.right_labels), op.labels
             terms.append(apply(Contract, stacks, *labels, sizes, op.windows))
         return sum(terms[1:], terms[0])
+
+
+def _terms(total: Record, depth: int = 0) -> list[Record]:
+    op = total.op
+    is_sum = isinstance(op, Binary) and op.op is Op.ADD and op.a.shape == op.b.shape
+    return (
+        [y for x in total.inputs for y in _terms(x, depth + 1)] if is_sum and depth < 8 else [total]
+    )
+
+
+def _is_thin_product(term: Record) -> bool:
+    return isinstance(op := term.op, Contract) and sum(map(elements, op.inputs)) <= elements(op)
+
+
+def _is_sparse(term: Record) -> bool:
+    """Whether it adds some values into zeros."""
+    if not (isinstance(term.op, Scatter) and term.op.combiner is Op.ADD):
+        return False
+    old = term.inputs[0]
+    while isinstance(old.op, Expand | Reshape):
+        old = old.inputs[0]
+    return is_const(old.op, 0)

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ import numpy as np
 
 from weftgrad.errors import FormatError, JitError, ShapeError, TransformError
 from weftgrad.frontends.onnx.graph import OnnxGraph, OnnxNode
+from weftgrad.frontends.onnx.operators.sequences import Unstacked
 from weftgrad.frontends.onnx.operators.table import Evaluation, moved, operator
 from weftgrad.frontends.onnx.values import Value, tensors_in
 from weftgrad.ir.dtype import float32, int64
@@ -51,7 +53,38 @@ def loop(
 ) -> tuple[Value, ...]:
     if trips is None and condition is None:
         raise FormatError("it has neither a trip count nor a condition, so it would never end")
-    return tuple(_Loop(run, body, trips, condition, list(carried)).results())
+    # A sequence that only grows by one item in each iteration is as good as a stacked output.
+    sequences = {i: x for i, x in enumerate(carried) if isinstance(x, list)}
+    appends = {i: node for i in sequences if (node := _appending(body, i))}
+    rest = [x for i, x in enumerate(carried) if i not in appends]
+    results = _Loop(run, _stacking(body, appends), trips, condition, rest).compiled()
+    if results is None:
+        return tuple(_Loop(run, body, trips, condition, list(carried)).interpreted())
+    stacks = [results.pop() for _ in appends][::-1]
+    for i, stack in zip(appends, stacks, strict=True):
+        items = Unstacked(run.tensor(stack))
+        results.insert(i, [*sequences[i], *items] if sequences[i] else items)
+    return tuple(results)
+
+
+def _appending(body: OnnxGraph, number: int) -> OnnxNode | None:
+    """The node that appends to this carry, if nothing else in the body touches it."""
+    old, new = body.inputs[2 + number :][:1], body.outputs[1 + number :][:1]
+    nodes = [node for node in body.nodes if not {*old, *new}.isdisjoint(node.reads)]
+    if len(nodes) != 1 or [name for name in body.outputs if name in old + new] != new:
+        return None
+    (node,) = nodes
+    is_append = node.operator == "SequenceInsert" and not any(node.inputs[2:])
+    return node if is_append and (node.inputs[:1], node.outputs) == (old, new) else None
+
+
+def _stacking(body: OnnxGraph, appends: Mapping[int, OnnxNode]) -> OnnxGraph:
+    """The body without those carries, and with what it appended as its last outputs."""
+    inputs = [name for i, name in enumerate(body.inputs, -2) if i not in appends]
+    outputs = [name for i, name in enumerate(body.outputs, -1) if i not in appends]
+    outputs += [node.inputs[1] for node in appends.values()]
+    nodes = [node for node in body.nodes if node not in appends.values()]
+    return replace(body, inputs=inputs, outputs=outputs, nodes=nodes)
 
 
 class _State(NamedTuple):
@@ -75,17 +108,20 @@ class _Loop:
         self.first: Any = np.array(True) if condition is None else condition
         self.names = body.outputs[1 + len(carried) :]  # Of the outputs that it stacks.
 
-    def results(self) -> Values:
+    def compiled(self) -> Values | None:
         run = self.run
         if self.trips is not None and _is_true(self.first):
             trips = run.read(self.trips) if self.names else self.trips
-            if isinstance(trips, np.ndarray) and (
-                results := run.attempt(self.counted, trips.item())
-            ):
+            is_known = isinstance(trips, np.ndarray)
+            if is_known and (results := run.attempt(self.counted, run.read(trips).item())):
                 return results
         state = run.attempt(self.first_state)
         if state := state and run.attempt(self.until_it_stops, state):
             return self.with_all_chunks(state) if self.names else list(state.carried)
+        return None
+
+    def interpreted(self) -> Values:
+        run = self.run
         most = None if self.trips is None else run.read(self.trips).item()
         last, columns = _interpreted(run, self.step, self.carried, most, self.first)
         return [*last, *(_stacked(run, self.body, x, columns[i]) for i, x in enumerate(self.names))]
@@ -110,11 +146,8 @@ class _Loop:
         return [*carried, *stacks]
 
     def first_state(self) -> _State:
-        zero, (goes_on, *carried) = (
-            Tensor(0, dtype=int64),
-            self.tensors([self.first, *self.carried]),
-        )
-        chunks = []
+        goes_on, *carried = self.tensors([self.first, *self.carried])
+        zero, chunks = Tensor(0, dtype=int64), []
         if self.names:  # A loop of no iterations tells their shapes.
             _, empty = scan(
                 lambda x, _: (x, self.tensors(self.step(*x)[2])), (zero, goes_on, carried), length=0

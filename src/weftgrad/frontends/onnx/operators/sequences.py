@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from weftgrad.errors import DTypeError, ShapeError
 from weftgrad.frontends.onnx.operators.shapes import pieces
-from weftgrad.frontends.onnx.operators.table import Evaluation, operator
+from weftgrad.frontends.onnx.operators.table import Evaluation, axis_of, moved, operator
 from weftgrad.frontends.onnx.values import Array, Value, describe
 from weftgrad.tensor import Tensor
+
+
+class Unstacked(list[Value]):
+    """The slices of a tensor along its first axis. Stacking them again takes no work."""
+
+    def __init__(self, whole: Tensor | Iterable[Value]) -> None:
+        super().__init__(whole)
+        self.whole = whole if isinstance(whole, Tensor) else None
 
 
 def _items(sequence: Value) -> list[Value]:
@@ -52,6 +61,9 @@ def erase(sequence: Value, position: int = -1) -> list[Value]:
 
 @operator("ConcatFromSequence")
 def join(sequence: Value, *, run: Evaluation, axis: int, new_axis: int = 0) -> Tensor:
+    if isinstance(sequence, Unstacked) and sequence.whole is not None:
+        whole = moved(sequence.whole, 0, at := axis_of(axis, sequence.whole.ndim - (not new_axis)))
+        return whole if new_axis else whole.flatten(at, at + 1)
     first, *rest = map(run.tensor, _items(sequence))
     return first.stack(*rest, dim=axis) if new_axis else first.cat(*rest, dim=axis)
 

@@ -82,9 +82,8 @@ def schedule(
 
 def _native_loop(steps: Sequence[Step], at: int, families: Families) -> Sequence[Step] | None:
     """From a Repeat to its End, if all that is on one device, whose queue can run it."""
-    if not isinstance(repeat := steps[at], Repeat) or not isinstance(
-        families[repeat.device], Looping
-    ):
+    repeat = steps[at]
+    if not (isinstance(repeat, Repeat) and isinstance(families[repeat.device], Looping)):
         return None
     unit = steps[at : steps.index(End(repeat.device, (), repeat.counter), at) + 1]
     return unit if all(step.device == repeat.device for step in unit) else None

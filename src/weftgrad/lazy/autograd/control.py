@@ -79,31 +79,19 @@ def _conditional_gradient(
 def _scan_gradient(
     record: Control, op: ForLoop, seeds: Gradients, ends: Sequence[int], pull_back: PullBack
 ) -> dict[int, Record]:
-    body, inputs, carried, invariant = (
-        record.body,
-        record.inputs,
-        op.carried,
-        op.carried + record.scanned,
-    )
-    reached = _reached(record, seeds)
-    ends = [i for i in sorted(reached) if i < carried or i in ends]
-    # In one graph this is the same node as the record's, so the forward loop runs once.
-    forward = results_of(record.with_inputs(inputs))
-    stacks = dict(zip(body.outputs[carried:], forward[carried:], strict=True))
-
+    inputs, carried, invariant = record.inputs, op.carried, op.carried + record.scanned
+    ends = [i for i in sorted(_reached(record, seeds)) if i < carried or i in ends]
     with Loop(op.length, not op.reverse) as loop:
-        saved = {x: loop.item(stacks[x]) for x in residuals(body, carried)}
-        arguments = [saved[x] for x in body.inputs[:carried]]
-        arguments += [*map(loop.item, inputs[carried:invariant]), *inputs[invariant:]]
-        arguments = [x.new_variable() if i in ends else x for i, x in enumerate(arguments)]
+        # The gradient of a carry is carried, and that of what was stacked is scanned.
         zeros = {i: full(inputs[i].shape, 0, inputs[i].dtype) for i in ends if i < carried}
         carries = {i: loop.carry(seeds[i] or zero) for i, zero in zeros.items()}
-        upstream = [
-            *map(carries.get, range(carried)),
-            *(g and loop.item(g) for g in seeds[carried:]),
-        ]
-        pairs = zip(body(arguments, saved), upstream, strict=True)
-        pulled = pull_back(pairs, [arguments[i] for i in ends], arguments)
+        upstream = [carries.get(i) for i in range(carried)]
+        upstream += [seed and loop.item(seed) for seed in seeds[carried:]]
+        arguments, outputs = _iteration_again(record, loop, ends)
+        pulled = pull_back(
+            zip(outputs, upstream, strict=True), [arguments[i] for i in ends], arguments
+        )
+
         parts = {i: part for i, part in zip(ends, pulled, strict=True) if part}
         lost = {i: part.op.reason for i, part in parts.items() if isinstance(part.op, Unavailable)}
         if reason := next((lost[i] for i in carries if i in lost), None):
@@ -121,6 +109,21 @@ def _scan_gradient(
     gradients |= dict(zip(carries, lasts, strict=False))
     gradients |= dict(zip(slices, wholes, strict=False))
     return gradients | {i: total.result(totals, stacks) for i, total in sums.items()}
+
+
+def _iteration_again(
+    record: Control, loop: Loop, variables: Collection[int]
+) -> tuple[list[Record], list[Record]]:
+    """The arguments and outputs of the forward iteration that the backward `loop` has come to."""
+    body, inputs, carried = record.body, record.inputs, record.op.carried
+    # In one graph this is the same node as the record's, so the forward loop runs once.
+    forward = results_of(record.with_inputs(inputs))
+    stacks = dict(zip(body.outputs[carried:], forward[carried:], strict=True))
+    saved = {x: loop.item(stacks[x]) for x in residuals(body, carried)}
+    arguments = [saved[x] for x in body.inputs[:carried]]
+    arguments += [loop.item(x) if i < record.scanned else x for i, x in enumerate(inputs[carried:])]
+    arguments = [x.new_variable() if i in variables else x for i, x in enumerate(arguments)]
+    return arguments, body(arguments, saved)
 
 
 class _Sum:

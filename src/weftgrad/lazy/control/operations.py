@@ -1,9 +1,11 @@
-"""Records loops and branches. The public functions, autograd and `vmap` all build them here.
+"""Records loops and branches.
 
-with Loop(length) as loop:
-    total, x = loop.carry(zero), loop.item(xs)
-    loop.update(total, total + x)
-(last,), (before,) = loop.finish([total])
+    with Loop(length) as loop:
+        total, x = loop.carry(zero), loop.item(xs)
+        loop.update(total, total + x)
+    (last,), (before,) = loop.finish([total])
+
+The public functions, autograd and `vmap` all build them this way.
 """
 
 from __future__ import annotations
@@ -56,12 +58,9 @@ class Loop(Scope):
     def finish(self, stacked: Sequence[Record] = ()) -> tuple[list[Record], list[Record]]:
         """The last value of each carry, and these values of all iterations."""
         count, outputs = len(self.initial), [*self.next.values(), *stacked]
-        if self.iteration in postorder(
-            outputs, lambda x: x.inputs if x.serial > self.start else ()
-        ):
-            assert self.iteration is not None
-            self.initial[self.iteration] = scalar(0, uint64)
-            self.update(self.iteration, self.iteration + 1)
+        made = postorder(outputs, lambda x: x.inputs if x.serial > self.start else ())
+        if (iteration := self.iteration) and iteration in made:  # The body draws random numbers.
+            self.initial[iteration], self.next[iteration] = scalar(0, uint64), iteration + 1
         first_check, inner = len(self.initial), [*map(taken_out, find_checks(self.start, outputs))]
         for check in inner:
             worst = self.carry(check.distance.like(0))
@@ -80,9 +79,8 @@ class Loop(Scope):
         inputs = [*self.initial.values(), *self.scanned.values(), *body.inputs[len(parameters) :]]
         operands, leaves = tuple([x.placeholder for x in inputs]), _parameters(inputs)
         if self._length is None:
-            return Control(
-                WhileLoop(operands, *body.subgraphs(leaves, slice(None))), inputs, body, 0
-            )
+            (graph,) = body.subgraphs(leaves, slice(None))
+            return Control(WhileLoop(operands, graph), inputs, body, 0)
         for i in range(carried, len(parameters)):
             leaves[i] = Reshape(Slice(leaves[i], Position(), 0, 1, 1), parameters[i].shape)
         # What a backward pass would want is among the results, and is dead unless one comes.

@@ -9,7 +9,7 @@ from kernel_support import assembly_of, generated_kernels
 from llvmlite.binding import ffi
 from support import check, close, normal, supported_isas
 
-from weftgrad import Context, Tensor
+from weftgrad import Context, Tensor, Variable
 from weftgrad.backends.cpu.codegen import compile_object
 from weftgrad.backends.cpu.pool import pool_source
 from weftgrad.backends.cpu.processor import BASELINES, host
@@ -124,3 +124,15 @@ def test_threads_compile_the_same_bytes_and_need_no_lock_of_llvmlites():
 def test_bad_llvm_ir_is_an_error_and_no_crash(source, message):
     with pytest.raises(CompilerError, match=message):
         compile_object(source, host("native"))
+
+
+def test_variable_strides_leave_no_index_arithmetic_in_the_innermost_loop():
+    depth = Variable("depth", 1, 900).bind(300)
+    a, b = (Tensor.empty(*shape).realize() for shape in ((2, 50, 900), (2, 900, 128)))
+    scores = a[:, :, :depth].contiguous() @ b[:, :depth]
+    loops = re.findall(
+        r"^(\.LBB\w+):.*\n((?:\t.*\n)*?)\tj\w+\t\1$", assembly(scores, "avx512"), re.M
+    )
+    (body,) = (body for _, body in loops if "vfmadd" in body)
+    scalar = re.findall(r"^\t([^v.]\w+)", body, re.M)
+    assert len(scalar) <= 4, scalar  # Counters, and the test.

@@ -18,7 +18,7 @@ from weftgrad.errors import CompilerError
 from weftgrad.ir.coordinates import unflatten
 from weftgrad.ir.dtype import DType, bool_
 from weftgrad.ir.expr import TRUE, Expr, Op, less
-from weftgrad.ir.index import FloorDiv, Index, Lane, Mod, Size, Var, counter, prod
+from weftgrad.ir.index import Index, Lane, Size, Var, counter, prod, terms_of, weighted_sum
 from weftgrad.ir.kernel.statements import (
     Assign,
     Atomic,
@@ -28,6 +28,7 @@ from weftgrad.ir.kernel.statements import (
     Buffer,
     If,
     Kernel,
+    Load,
     Local,
     Loop,
     Space,
@@ -36,7 +37,7 @@ from weftgrad.ir.kernel.statements import (
     Switch,
     While,
 )
-from weftgrad.ir.node import find
+from weftgrad.ir.node import Node, postorder
 
 ENTRY = "kernel"
 _ALIGNMENT = 64
@@ -67,7 +68,7 @@ def scratch_layout(kernel: Kernel) -> tuple[dict[Buffer, int], int]:
 def render(kernel: Kernel) -> str:
     if kernel.block:
         raise CompilerError(f"{kernel.name} has threads, but a CPU task is a single thread")
-    renderer = Renderer(CpuFunction())
+    renderer = _CpuRenderer(kernel.variables)
     make_room_for_calls(renderer.f, kernel)
     renderer.bind_arguments(kernel)
     renderer.block(kernel.body)
@@ -250,20 +251,11 @@ class Renderer(Expressions):
         """Metadata for the optimiser, on the branch that repeats the loop."""
         return ""
 
-    def divide_early(self, loop: Statement) -> None:
-        """Hoists divisions by variables. LLVM will not, since it cannot see that none traps."""
-        divisions: list[FloorDiv | Mod] = [*find(FloorDiv, loop), *find(Mod, loop)]
-        for node in divisions:
-            is_fixed = not node.kinds & Expr.bit and node.symbols <= self.symbols.keys()
-            if is_fixed and isinstance(node.by, Index):
-                self.value(node)
-
     def loop(self, loop: Loop | While) -> None:
         """A rotated loop: one test before it and one at the bottom, so a trip takes one branch."""
         f, changed = self.f, self.changed_by(loop)
         top, after = f.fresh("loop"), f.fresh("after")
         exits: list[_Edge] = []
-        self.divide_early(loop)
 
         def enter_if(condition: Value, counters: list[Value], hint: str = "") -> _Edge:
             f.do(f"br {condition}, label %{top}, label %{after}{hint}")
@@ -296,6 +288,58 @@ class Renderer(Expressions):
         lines = [f"  {phi.name} = {_phi(i, (entry, again))}" for i, phi in enumerate(phis)]
         f.lines[first_line:first_line] = lines
         self.join(after, changed, exits)
+
+
+class _CpuRenderer(Renderer):
+    """Adds loop-invariant code motion, for arithmetic on a kernel's variables.
+
+    With constant strides, LLVM's back end finds good addresses by itself. With variable ones it
+    leaves their multiplications and divisions in the innermost loop.
+    """
+
+    def __init__(self, variables: Iterable[Var]) -> None:
+        super().__init__(CpuFunction())
+        self._variables = frozenset(variables)
+
+    def loop(self, loop: Loop | While) -> None:
+        outer = self.rebased
+        if not self._variables.isdisjoint(loop.free):
+            nodes = postorder(list[Node](loop.body), self._with_variables)
+            for index in (node for node in nodes if isinstance(node, Index)):
+                if (part := self._invariant_part(index)) != 0:
+                    self.value(part)
+            self.rebased = outer | self._bases(loop)
+        super().loop(loop)
+        self.rebased = outer
+
+    def _with_variables(self, node: Node) -> list[Node]:
+        """Its children that use variables, but for the sizes of buffers."""
+        children = () if isinstance(node, Buffer) else node.children
+        return [child for child in children if not self._variables.isdisjoint(child.free)]
+
+    def _invariant_part(self, index: Size) -> Size:
+        """The scalar terms that have a value here, or 0 if none of those uses a variable."""
+        terms = [
+            (term, coefficient)
+            for term, coefficient in terms_of(index)[0]
+            if not (term.shape or term.kinds & Expr.bit) and self.symbols.keys() >= term.symbols
+        ]
+        is_plain = all(self._variables.isdisjoint(term.symbols) for term, _ in terms)
+        return 0 if is_plain else weighted_sum(terms)
+
+    def _bases(self, loop: Loop | While) -> dict[tuple[Buffer, Size], tuple[Value, Size]]:
+        """A pointer for each access of this very loop. `freeze` keeps LLVM from taking it apart."""
+        pointers, bases = dict[tuple[Buffer, Size], Value](), {}
+        for node in postorder(
+            list[Node](loop.body),
+            lambda x: () if isinstance(x, Loop | While) else self._with_variables(x),
+        ):
+            if isinstance(node, Load | Store) and (part := self._invariant_part(node.offset)) != 0:
+                if (key := (node.buffer, part)) not in pointers:
+                    start = self.advance(self.symbols[node.buffer], node.buffer, self.value(part))
+                    pointers[key] = self.f.define("ptr", 0, f"freeze {start}")
+                bases[node.buffer, node.offset] = pointers[key], node.offset - part
+        return bases
 
 
 def _phi(position: int, edges: Sequence[_Edge]) -> str:

@@ -78,6 +78,8 @@ class Expressions:
         self.known: Available[Value] = Available()
         self.symbols: dict[Node, Value] = {}  # Buffers, variables, and what each local now holds.
         self.depth: dict[Node, int] = {}  # The nesting depth of each loop variable.
+        # For an access in a loop: a pointer that was computed before it, and the offset from that.
+        self.rebased: dict[tuple[Buffer, Size], tuple[Value, Size]] = {}
 
     def value(self, root: Node | int) -> Value:
         if isinstance(root, int):
@@ -171,9 +173,10 @@ class Expressions:
                 # What changes most often is added last, so that the rest can leave the loop.
                 *rest, last = sorted(terms, key=lambda pair: self.innermost(pair[0]))
                 return f.binary("add", operand(weighted_sum(rest)), operand(last[0] * last[1]))
-            case Product((*rest, last)):
-                first = Product.make(tuple(rest))
-                return f.binary("mul", operand(first), operand(last))
+            case Product(factors):
+                *others, inner = sorted(factors, key=self.innermost)
+                first = Product.make(tuple(others))
+                return f.binary("mul", operand(first), operand(inner))
             case Min(a, b):
                 element = element if fits_32_bits(a, b) else "i64"
                 return f.intrinsic("smin", operand(a), operand(b))
@@ -209,8 +212,8 @@ class Expressions:
 
     def address(self, buffer: Buffer, offset: Size) -> tuple[Value, Size]:
         """A pointer for the part of `offset` that all lanes share, and the part that they don't."""
+        pointer, offset = self.rebased.get((buffer, offset)) or (self.symbols[buffer], offset)
         terms, constant = terms_of(offset)
-        pointer = self.symbols[buffer]
         for step in (weighted_sum(pair for pair in terms if not pair[0].shape), constant):
             if step != 0:
                 pointer = self.advance(pointer, buffer, self.value(step))

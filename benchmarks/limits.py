@@ -20,7 +20,8 @@ from weftgrad.ir.expr import IndexValue
 from weftgrad.ir.index import Lane
 from weftgrad.ir.kernel.statements import Buffer, Load
 from weftgrad.ir.plan import Access, Execute, Memory
-from weftgrad.lazy.plans import Request, find_plan
+from weftgrad.lazy.graphs import Request
+from weftgrad.lazy.plans import find_plan
 from weftgrad.lazy.realize import pending_graph
 from weftgrad.runtime.executable import Executable
 from weftgrad.runtime.programs import compile_program

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator
 
 from weftgrad.errors import GradientError
 from weftgrad.ir.dtype import DType, widened
-from weftgrad.ir.index import high
 from weftgrad.lazy.collectives import across_processes
 from weftgrad.lazy.transfers import devices_of
 from weftgrad.runtime.processes import world
@@ -93,7 +92,7 @@ def average_gradients(params: Iterable[Tensor], bucket_bytes: int = BUCKET_BYTES
     for bucket, flat in zip(buckets, joined, strict=True):
         mean, start = all_reduce(flat.cast(widened(flat.dtype))) / world_size(), 0
         for param, grad in bucket:
-            part = mean[start : (start := start + high(grad.numel()))]
+            part = mean[start : (start := start + int(grad.numel()))]
             param.grad = part.reshape(grad.shape).cast(grad.dtype)
 
 
@@ -108,9 +107,9 @@ def _buckets(
         bucket: list[tuple[Tensor, Tensor]] = []
         total = 0
         for param, grad in group:
-            if bucket and total + high(grad.nbytes()) > most_bytes:
+            if bucket and total + int(grad.nbytes()) > most_bytes:
                 yield bucket
                 bucket, total = [], 0
             bucket.append((param, grad))
-            total += high(grad.nbytes())
+            total += int(grad.nbytes())
         yield bucket

@@ -10,7 +10,7 @@ from weftgrad.compiler.module import Module
 from weftgrad.compiler.pipeline import run_passes
 from weftgrad.compiler.printer import print_module
 from weftgrad.ir.target import Target
-from weftgrad.lazy.plans import Request, graph_of
+from weftgrad.lazy.graphs import Request, graph_of
 from weftgrad.lazy.realize import pending_graph
 
 ONE_CORE = Target(16, 16, 1, 32 << 10, 512 << 10, masked_memory=False, converts_float16=False)

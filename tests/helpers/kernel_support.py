@@ -18,7 +18,7 @@ from weftgrad.ir.expr import Op
 from weftgrad.ir.kernel.parser import parse_kernel
 from weftgrad.ir.kernel.statements import Buffer, Load
 from weftgrad.ir.plan import Access, Execute, Memory
-from weftgrad.lazy.plans import Request, graph_of
+from weftgrad.lazy.graphs import Request, graph_of
 from weftgrad.lazy.realize import pending_graph
 from weftgrad.runtime.executable import Executable
 from weftgrad.runtime.programs import compile_program

@@ -230,5 +230,5 @@ def test_an_unknown_value_is_an_error():
 def test_a_divisor_of_either_sign_must_not_be_bound_to_a_negative_value():
     assert evaluate(7 // Bound(s, 2), {Bound(s, 2): 2}) == 3
     for divide in (operator.floordiv, operator.mod):
-        with pytest.raises(ShapeError, match="s=-2"):
+        with pytest.raises(ShapeError, match="divide by -2"):
             divide(7, Bound(s, -2))

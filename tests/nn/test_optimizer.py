@@ -243,7 +243,7 @@ def test_an_exception_leaves_no_half_step(kind, grouped, wrap):
 
 
 def test_a_step_for_which_there_is_no_memory_is_not_taken(monkeypatch):
-    def refuse(_):
+    def refuse(*_):
         raise MemoryError
 
     optimizer = optim.Adam([weight := Tensor([1.0])])

@@ -9,7 +9,8 @@ from support import close, normal, stored
 
 from weftgrad import Device, GlobalCounters, Tensor, Variable
 from weftgrad.errors import DeviceError, ShapeError
-from weftgrad.lazy.plans import Request, find_plan
+from weftgrad.lazy.graphs import Request
+from weftgrad.lazy.plans import find_plan
 from weftgrad.lazy.realize import pending_graph
 from weftgrad.runtime import prepacked
 

@@ -87,8 +87,7 @@ def test_variables_are_checked():
         Variable("n", 3, 2)
 
 
-def test_python_compares_a_variable_only_where_its_bounds_decide():
+def test_python_compares_a_variable_as_its_value():
     n = Variable("n", 1, 8).bind(3)
     assert (n > 0, n >= 1, n < 9, n + 1 <= 1, max(n, 1)) == (True, True, True, False, n)
-    with pytest.raises(ShapeError, match="both answers"):
-        _ = n > 2
+    assert n > 2 and n == 3 and Variable("position", 0, 9).bind(0) == 0

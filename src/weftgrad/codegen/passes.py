@@ -83,7 +83,9 @@ def fold_grid(kernel: Kernel, target: Target) -> Kernel:
     trip = counter("trip", 0, trips := ceil_div(count - task, most))
     places = zip(kernel.grid, unflatten(trip * most + task, extents), strict=True)
     # The minimum changes no value. It gives each the bounds that its variable had.
-    body = substitute(kernel.body, {var: minimum(place, var.high) for (var, _), place in places})
+    body = substitute(
+        kernel.body, {var: minimum(place, min(var.high, 2**62)) for (var, _), place in places}
+    )
     if shared := tuple(buffer for buffer in kernel.buffers if buffer.space is Space.SHARED):
         body += (Barrier(shared),)
     return kernel.replace(grid=((task, minimum(count, most)),), body=(Loop(trip, 0, trips, body),))

@@ -45,7 +45,7 @@ from weftgrad.ir.graph.primitives import (
 )
 from weftgrad.ir.graph.results import Result
 from weftgrad.ir.graph.views import Pad, Slice, View, with_axis
-from weftgrad.ir.index import Axis, Lookup, Shape, Size, ceil_div, clamped, high, low, minimum
+from weftgrad.ir.index import Axis, Shape, Size, ceil_div, clamped, high, low, minimum
 from weftgrad.ir.kernel.statements import Buffer, Load, Store
 
 
@@ -133,7 +133,7 @@ class Lowering:
             case Const(int(start)) | IndexValue(start):
                 return view.locate(at, start)
             case loaded:
-                return view.locate(at, Lookup(loaded, high(view.source.shape[view.axis]) - 1))
+                return view.locate(at, clamped(loaded, high(view.source.shape[view.axis])))
 
     def look_up(self, index: Expr, at: Shape, size: Size, valid: Expr) -> tuple[Size, Expr]:
         """A coordinate that is always in range, and whether the index really was."""
@@ -180,7 +180,10 @@ class Lowering:
         operands, part = tuple(x.cast(widened(x.dtype)) for x in read), node.parts[result.number]
         options = node.scale, node.causal, node.modifier is not None, node.zero_if_masked
         value = Attend(operands, part, *options).cast(result.dtype)
-        return self.store(result, shape_of(part.letters, batch, five), value)
+        store = self.store(result, shape_of(part.letters, batch, five), value)
+        # An offset omits an axis of size 1, but templates store a statistic along the queries.
+        is_single = part.letters[-1] == "i" and node.extents[1][1] == 1
+        return store.replace(offset=store.offset + five[1]) if is_single else store
 
     def write(self, node: Update | Scatter, at: Shape) -> Store:
         """The store for the element at `at` of what is written."""

@@ -88,7 +88,9 @@ class Index(Node):
         return True
 
     def __repr__(self) -> str:
-        return self.show(repr)
+        """A user's message has the numbers of this call."""
+        is_bound = self.symbols and all(type(symbol) is Bound for symbol in self.symbols)
+        return str(self.typical) if is_bound else self.show(repr)
 
     def show(self, part: Any) -> str:
         """As a Python expression, with `part` writing each operand."""
@@ -104,6 +106,8 @@ class Index(Node):
         return self.compute(hint) if isinstance(self, _ARITHMETIC) else self.high
 
 
+UNBOUNDED = 2**31 - 1  # The `high` of a size that nobody has given a bound.
+MOST_DIVISION_STEPS = 4
 Size = int | Index
 Shape = tuple[Size, ...]
 Terms = dict[Index, int]
@@ -491,7 +495,7 @@ def divide_exactly(x: Size, by: Size) -> Size | None:
 
 def clamped(value: Any, size: Size) -> Size:
     """An integer read from data, as a coordinate on an axis of this size."""
-    place = Lookup(value, high(size) - 1)
+    place = Lookup(value, min(high(size), 2**62) - 1)
     return place if isinstance(size, int) else minimum(place, maximum(size - 1, 0))
 
 
@@ -505,19 +509,36 @@ def _split_multiples(x: Size, by: Size) -> tuple[Size, Size]:
     if isinstance(by, int):
         whole = weighted_sum([(t, c // by) for t, c in terms if c % by == 0], constant // by)
         return whole, weighted_sum([(t, c) for t, c in terms if c % by], constant % by)
-    # Only the divisor's leading term is matched, and the remainder takes up the difference.
-    lead, weight = terms_of(by)[0][0]
-    whole = 0
-    for term, coefficient in terms:
-        left = list(factors_of(term))
-        for factor in factors_of(lead):
-            if factor not in left:
-                break
-            left.remove(factor)
-        else:
-            if coefficient % weight == 0:
-                whole += coefficient // weight * prod(left)
-    return whole, x - whole * by
+    # Long division of polynomials, with the terms of highest degree first.
+    lead, weight = max(terms_of(by)[0], key=_degree)
+    whole, rest = 0, x
+    for _ in range(MOST_DIVISION_STEPS):
+        parts = [
+            (term, coefficient // weight * quotient)
+            for term, coefficient in terms_of(rest)[0]
+            if coefficient % weight == 0 and (quotient := _without(term, lead)) is not None
+        ]
+        if not parts:
+            break
+        most = max(len(factors_of(term)) for term, _ in parts)
+        part = add(*(part for term, part in parts if len(factors_of(term)) == most))
+        whole, rest = whole + part, rest - part * by
+    return whole, rest
+
+
+def _degree(pair: tuple[Index, int]) -> tuple[int, list[int]]:
+    """Orders products so that multiplying by a common factor keeps the order, and division ends."""
+    return len(factors := factors_of(pair[0])), sorted([x.rank for x in factors], reverse=True)
+
+
+def _without(term: Index, divisor: Index) -> Size | None:
+    """term / divisor, if it has all the divisor's factors."""
+    left = list(factors_of(term))
+    for factor in factors_of(divisor):
+        if factor not in left:
+            return None
+        left.remove(factor)
+    return prod(left)
 
 
 def _is_below(x: Size, limit: Size) -> bool:

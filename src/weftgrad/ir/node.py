@@ -11,6 +11,7 @@ import hashlib
 import inspect
 import itertools
 import operator
+import re
 import weakref
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Iterable, Mapping
@@ -64,6 +65,7 @@ class Node:
     """Subclasses declare typed fields under `@ir_node`, and derive the rest in `infer`."""
 
     field_names: ClassVar[tuple[str, ...]] = ()
+    size_fields: ClassVar[frozenset[str]] = frozenset()  # Those that hold sizes or shapes.
     defaults: ClassVar[dict[str, Any]] = {}
 
     bit: ClassVar[int] = 1  # Each class has its own.
@@ -168,8 +170,11 @@ class Symbol(Node):
 @dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(field,))
 def ir_node(cls: type[N]) -> type[N]:
     """Makes the annotated names of a Node subclass its fields, in order."""
-    names = tuple(inspect.get_annotations(cls))
-    cls.field_names = names
+    annotations = inspect.get_annotations(cls)
+    cls.field_names = names = tuple(annotations)
+    cls.size_fields = frozenset(
+        n for n in names if re.search(r"\b(Size|Shape)\b", str(annotations[n]))
+    )
     cls.defaults = {name: cls.__dict__[name] for name in names if name in cls.__dict__}
     cls.__match_args__ = names  # type: ignore[attr-defined, misc]
     return cls

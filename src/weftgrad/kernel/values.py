@@ -15,6 +15,7 @@ from weftgrad.ir.dtype import DType, Number, bool_, float32, int32, int64
 from weftgrad.ir.expr import Expr, IndexValue, Op, const, less
 from weftgrad.ir.index import Index, Shape, Size, high, low, maximum, minimum
 from weftgrad.ir.kernel.statements import Local as LocalNode
+from weftgrad.lazy.sizes import pin_unbounded, unwrapped
 
 Raw = Expr | Index | Number
 COMBINERS = {"sum": Op.ADD, "prod": Op.MUL, "max": Op.MAX, "min": Op.MIN}
@@ -50,8 +51,8 @@ class Writer:
         if isinstance(x, Value):
             self.require_alive(x)
             return self.b.local(x._raw) if isinstance(x, Local) else x._raw
-        if isinstance(x, bool | Index):
-            return x
+        if isinstance(x := unwrapped(x), bool | Index):
+            return pin_unbounded(x) if isinstance(x, Index) else x
         if isinstance(x, numbers.Real):
             return int(x) if isinstance(x, numbers.Integral) else float(x)
         raise DTypeError(

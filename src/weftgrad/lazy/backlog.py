@@ -16,7 +16,7 @@ from bisect import bisect
 from collections import deque
 from collections.abc import Container
 
-from weftgrad.ir.index import high, prod
+from weftgrad.ir.index import hint, prod
 from weftgrad.lazy.realize import compute, pending_graph
 from weftgrad.lazy.record import Record, Unavailable, next_serial
 from weftgrad.lazy.storage import Cell, Storage
@@ -102,7 +102,7 @@ def _compute(storage: Storage, order: list[Record], held: list[Record]) -> None:
 
 
 def _size(record: Record) -> int:
-    return high(prod(record.shape)) * record.dtype.itemsize
+    return hint(prod(record.shape)) * record.dtype.itemsize
 
 
 backlog = _Backlog()

@@ -13,6 +13,7 @@ from weftgrad.ir.dtype import UNSIGNED, DType, bool_
 from weftgrad.ir.expr import Bitcast, Op
 from weftgrad.ir.graph.primitives import Detach
 from weftgrad.lazy.record import Record, apply, positions
+from weftgrad.lazy.sizes import equal
 
 
 def reinterpret(x: Record, dtype: DType) -> Record:
@@ -20,7 +21,9 @@ def reinterpret(x: Record, dtype: DType) -> Record:
     if dtype is x.dtype:
         return x
     have, want = UNSIGNED[8 * x.dtype.itemsize], UNSIGNED[8 * dtype.itemsize]
-    if have is not want and (not x.shape or x.shape[-1] * have.itemsize % want.itemsize != 0):
+    if have is not want and (
+        not x.shape or not equal(x.shape[-1] * have.itemsize % want.itemsize, 0)
+    ):
         raise ShapeError(
             f"cannot bitcast {x.dtype} of shape {x.shape} to {dtype}: it needs a last axis whose "
             f"size in bytes is a multiple of {want.itemsize}"

@@ -12,9 +12,10 @@ from weftgrad.ir.dtype import int32, int64, uint32, uint64
 from weftgrad.ir.expr import Op
 from weftgrad.ir.graph.primitives import Checked, Detach, Identity
 from weftgrad.ir.graph.views import Expand, Permute, Reshape
-from weftgrad.ir.index import Size, high, low
+from weftgrad.ir.index import Size, high, low, prod
 from weftgrad.lazy.history import users_line
 from weftgrad.lazy.record import Record
+from weftgrad.lazy.sizes import at_least
 from weftgrad.lazy.tracing import current
 from weftgrad.runtime.checks import Check
 from weftgrad.support.settings import CHECK
@@ -41,7 +42,7 @@ def checked(
     dtype = index.dtype
     first = -size if wraps and dtype.min < 0 else 0
     always_fits = dtype.min >= high(first) and dtype.max < low(size)
-    if not CHECK.value or always_fits or 0 in index.shape:
+    if not CHECK.value or always_fits or not at_least(prod(index.shape), 1):
         return index
     ignored = ignored if ignored is not None and dtype.min <= ignored <= dtype.max else None
     place = current.describe_place() if current.describe_place else "{}:{}".format(*users_line())
@@ -61,14 +62,20 @@ def check_of(record: Record, op: Checked) -> Check:
     return Check(op.low, op.size, op.dtype.min < 0, op.message, getattr(record, "origin", ""))
 
 
-def largest_distance(record: Record, leaves: Collection[Record]) -> Record:
-    """max(index - low) as an unsigned number, so that one comparison tests both bounds."""
-    op, (index,) = record.op, record.inputs
-    assert isinstance(op, Checked)
+def distinct_indices(record: Record, leaves: Collection[Record]) -> Record:
+    """What has the same values as the checked indices, and perhaps far fewer."""
+    (index,) = record.inputs
     while index not in leaves and isinstance(
         index.op, Expand | Reshape | Permute | Identity | Detach
     ):
-        (index,) = index.inputs  # It has the same values, and perhaps far fewer.
+        (index,) = index.inputs
+    return index
+
+
+def largest_distance(record: Record, leaves: Collection[Record]) -> Record:
+    """max(index - low) as an unsigned number, so that one comparison tests both bounds."""
+    op, index = record.op, distinct_indices(record, leaves)
+    assert isinstance(op, Checked)
     is_narrow = index.dtype.bitsize <= 32 and high(op.size) < 1 << 30
     signed, unsigned = (int32, uint32) if is_narrow else (int64, uint64)
     distance = (index.cast(signed) - op.low if op.dtype.min < 0 else index).cast(unsigned)

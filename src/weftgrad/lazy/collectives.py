@@ -7,6 +7,7 @@ from weftgrad.ir.graph.exchanges import ProcessCollective
 from weftgrad.ir.graph.primitives import Detach
 from weftgrad.lazy.realize import compute
 from weftgrad.lazy.record import Record, apply
+from weftgrad.lazy.sizes import pin_unbounded
 from weftgrad.lazy.tracing import current, refuse_in_body
 
 
@@ -19,7 +20,7 @@ def across_processes(value: Record, root: int | None, device: str) -> Record:
     if any(scope.examples is not None for scope in current.scopes):
         raise TransformError("processes cannot communicate under vmap: return the value first")
     refuse_in_body("communicate with other processes")
-    if value.placeholder.free:
+    if (value := value.fitted(tuple(map(pin_unbounded, value.shape)))).placeholder.free:
         raise ShapeError(f"processes can only exchange fixed shapes, not {value.shape}")
     if 0 in value.shape:
         return value.new_variable()

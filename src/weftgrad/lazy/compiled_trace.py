@@ -7,26 +7,28 @@ are inputs, where each call finds their buffers, and what autograd is told about
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from weftgrad.ir.graph.primitives import Detach
-from weftgrad.ir.index import Bound
+from weftgrad.ir.index import Bound, Size, evaluator, hint
 from weftgrad.ir.node import substitute
 from weftgrad.ir.plan import Placement
 from weftgrad.lazy import history
-from weftgrad.lazy.plans import BoundPlan, Request, find_plan
+from weftgrad.lazy.families import Families
+from weftgrad.lazy.graphs import Request
+from weftgrad.lazy.plans import BoundPlan, find_plan
 from weftgrad.lazy.random import Draws
 from weftgrad.lazy.realize import compute, in_place, pending_graph, placement_of, run_into
 from weftgrad.lazy.record import Record
 from weftgrad.lazy.storage import Cell, Storage, ViewCell
-from weftgrad.lazy.tracing import Trace
+from weftgrad.lazy.tracing import SizeGuards, Trace
 from weftgrad.lazy.transfers import Place, devices_of, place_of, wanted_devices
 from weftgrad.runtime.device import Device
 from weftgrad.runtime.run import Run
 from weftgrad.support import settings
 
-Rebound = Mapping[Bound, Bound]  # For each bound variable of the trace, that of this call.
+Rebound = Mapping[Bound, Size]  # For each symbol of the trace, what this call has for it.
 
 _IRRELEVANT = "DEBUG", "CACHELEVEL", "PROFILE", "WAIT_TIMEOUT"  # No result depends on them.
 # Gives the values of the settings that a compiled trace is specific to.
@@ -76,28 +78,36 @@ class CompiledTrace:
         places: Sequence[Place | None],
         writes: tuple[tuple[int, int], ...] = (),
         constant_inputs: tuple[int, ...] = (),
+        families: Families | None = None,
+        guards: SizeGuards | None = None,
     ) -> None:
         """`cells` has the graph's Storages in the order that calls will use. `places` is by output.
 
         Each of `writes` is an output and the cell whose memory it may take. The cells numbered in
-        `constant_inputs` are weights, which may be prepacked.
+        `constant_inputs` are weights, which may be prepacked. `guards` are the trace's so far.
         """
         self._constants, self._drawn = graph.constants, graph.drawn
         self._draws: Draws | None = graph.draws
         self._placeholders = [record.placeholder for record in graph.outputs]
         self.plan: BoundPlan | None = None  # With no outputs, there is nothing to run.
+        self.gaps: list[Size] = list(guards.gaps) if guards else []
+        # With one size pinned, Python runs for each new shape anyway. The plan cache then does
+        # better with numbers, among which it finds those that vary.
+        pinned = list(guards.symbols) if guards and guards.is_pinned else []
+        self.gaps += [gap for x in pinned for gap in (x - x.value, x.value - x)]
         if graph.outputs:
-            self.plan = self._find_plan(graph, cells, places, writes, constant_inputs)
+            request = self._request(graph, cells, places, writes, constant_inputs)
+            self.plan = find_plan(request, families, pinned)
         self._differentiable, self._sources = _gradient_paths(graph, cells, writes)
 
-    def _find_plan(
+    def _request(
         self,
         graph: TracedGraph,
         cells: Sequence[Cell],
         given: Sequence[Place | None],
         writes: tuple[tuple[int, int], ...],
         constant_inputs: tuple[int, ...],
-    ) -> BoundPlan:
+    ) -> Request:
         order, outputs = graph.order, graph.outputs
         named = (place for place in (*given, *(cell.device for cell in cells)) if place)
         usual = next(named, None) or Device.DEFAULT  # For a constant, which has no device.
@@ -118,18 +128,27 @@ class CompiledTrace:
         ]
         for devices in {*map(devices_of, places), *(p.devices for p in placements)}:
             Device.open(devices)
-        return find_plan(
-            Request(order, leaves, outputs, places, placements, writes, constant_inputs)
-        )
+        return Request(order, leaves, outputs, places, placements, writes, constant_inputs)
 
     def fingerprint(self, bounds: Sequence[Bound]) -> tuple[Any, ...]:
         """Equal for two that compute the same. `bounds` count by position, and not by value."""
         if self.plan is None:
             return ()
-        bound = [bounds.index(b) if b in bounds else b for b in self.plan.bound]
+        bound = [
+            bounds.index(b) if b in bounds else b for b in self.plan.symbols if type(b) is Bound
+        ]
         return self.plan.meaning, bound, list(map(_digest_of_values, self._constants))
 
     # ---- Calling: the caller holds the devices' lock, and then calls `raise_failed_check` ----
+
+    def holds_for(self, rebound: Rebound) -> bool:
+        """Whether the trace would be the same with these sizes, and the plan can take them."""
+        value = _evaluator(rebound)
+        return all(value(gap) >= 0 for gap in self.gaps) and self._sizes(value) is not None
+
+    def _sizes(self, value: Callable[[Size], int]) -> tuple[int, ...] | None:
+        plan = self.plan
+        return plan.binding.sizes([*map(value, plan.symbols)]) if plan else ()
 
     def call(self, cells: Sequence[Cell], rebound: Rebound) -> list[Record]:
         """For a trace that writes to nothing. If it is interrupted, it leaves nothing behind."""
@@ -148,7 +167,7 @@ class CompiledTrace:
             )
         if (plan := self.plan) is None:
             if self._draws:
-                self._draws.next([])
+                self._draws.next([], _evaluator(rebound))
             return outputs, None
         buffers: list[Any] = []
         for cell in cells:
@@ -158,10 +177,10 @@ class CompiledTrace:
         if None in buffers or Device.several_are_open:
             buffers = self._computed_in_place(cells)
         if self._draws:
-            buffers += self._draws.next(self._drawn)
-        return outputs, plan.function.bind(
-            buffers, _sizes(plan.bound, rebound) if plan.bound else ()
-        )
+            buffers += self._draws.next(self._drawn, _evaluator(rebound))
+        sizes = self._sizes(_evaluator(rebound)) if rebound else plan.sizes
+        assert sizes is not None
+        return outputs, plan.function.bind(buffers, sizes)
 
     def _computed_in_place(self, cells: Sequence[Cell]) -> list[Any]:
         """The inputs' buffers, if one may be lazy or on another device than the plan expects."""
@@ -186,8 +205,8 @@ class CompiledTrace:
         return provenance
 
 
-def _sizes(bound: Sequence[Bound], rebound: Rebound) -> tuple[int, ...]:
-    return tuple([rebound.get(b, b).value for b in bound])
+def _evaluator(rebound: Rebound) -> Callable[[Size], int]:
+    return evaluator({symbol: hint(size) for symbol, size in rebound.items()})
 
 
 def _gradient_paths(

@@ -2,7 +2,8 @@
 
 This is the eager hot path. One pass over the records makes a key from their shared `op` nodes, and
 the graph itself is built only on a miss. Scalars are left out of that key: they are compiled in as
-constants at first, and one that is then seen to change becomes an input of the plan.
+constants at first, and one that is then seen to change becomes an input of the plan. Sizes that are
+seen to change become variables: see `families.py`.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from __future__ import annotations
 import gc
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -19,17 +20,19 @@ from typing import Any, NamedTuple
 from weftgrad.codegen.passes import Options
 from weftgrad.errors import GradientError, TransformError
 from weftgrad.ir import watching
-from weftgrad.ir.dtype import float32
+from weftgrad.ir.dtype import DType
 from weftgrad.ir.expr import Const, Expr
 from weftgrad.ir.graph.graph import Graph
-from weftgrad.ir.graph.primitives import Checked, Detach, Identity, Slot
+from weftgrad.ir.graph.primitives import Checked, Detach, Identity
 from weftgrad.ir.graph.views import Slice
-from weftgrad.ir.index import Bound, Var
-from weftgrad.ir.node import N, Node, digest, postorder, substitute, walk
-from weftgrad.ir.plan import Placement, Plan
-from weftgrad.lazy.checks import check_of, largest_distance
-from weftgrad.lazy.record import Example, Record, Unavailable, forwarded_value
-from weftgrad.lazy.transfers import Place, devices_of, wanted_devices
+from weftgrad.ir.index import Bound, Size, Var
+from weftgrad.ir.node import Node, digest, substitute
+from weftgrad.ir.plan import Plan
+from weftgrad.lazy.checks import check_of
+from weftgrad.lazy.families import Families, Key, Member
+from weftgrad.lazy.graphs import Request, binding_for, build_graph, unbind
+from weftgrad.lazy.record import Example, Record, Unavailable
+from weftgrad.lazy.unification import Binding
 from weftgrad.runtime.buffer import DeviceBuffer
 from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.checks import Check
@@ -41,7 +44,8 @@ from weftgrad.runtime.loading import load_or_build
 from weftgrad.support import settings
 
 _compile_settings = settings.reader(*(s for s in settings.SETTINGS.values() if s.affects_code))
-MOST_VARIANTS = 32
+MOST_VARIANTS, MOST_RANGES, MOST_SYMBOLS = 32, 8, 8
+_FIRST_LEAF = 5  # In a key.
 
 _NO_VALUES = (
     "this tensor was made under vmap, scan or while_loop, and stands for every example or "
@@ -55,38 +59,40 @@ class _Entry:
 
     constants: list[Const | None]  # None for a scalar that has become an input.
     scalar_devices: list[str]  # Of each of those.
+    binding: Binding
     executable: Executable
 
 
-_plans: Recent[tuple[Any, ...], _Entry] = Recent(512)
+# Each key has one entry, unless its sizes are symbolic and have left the range of the first.
+_plans: Recent[Key, list[_Entry]] = Recent(512)
 
 
 class BoundPlan(NamedTuple):
-    """What `find_plan` gives. The function takes the leaves' buffers and the values of `bound`."""
+    """What `find_plan` gives. The function takes the leaves' buffers and `sizes`."""
 
     function: CompiledFunction
-    bound: list[Bound]
-    meaning: tuple[Any, ...]  # Equal for equal graphs, whatever is compiled in or prepacked.
+    sizes: tuple[int, ...]
+    symbols: Sequence[
+        Size
+    ]  # What `binding` takes the values of, to give the sizes of another call.
+    binding: Binding
+    key: Key
+    constants: list[Const]
+
+    @property
+    def meaning(self) -> Any:
+        """Equal for equal graphs, whatever is compiled in or prepacked."""
+        return self.key[: _FIRST_LEAF - 1], self.key[_FIRST_LEAF:], self.constants
 
 
-class Request(NamedTuple):
-    """A graph of records to find a plan for."""
-
-    order: Sequence[Record]  # The records to compute, inputs first,
-    leaves: Sequence[Record]  # and not those that they read.
-    outputs: Sequence[Record]
-    places: Sequence[Place]  # Of each output.
-    placements: Sequence[Placement] | None  # Of each leaf. None if all is on one device.
-    overwrites: tuple[tuple[int, int], ...] = ()  # An output, and the leaf it may overwrite.
-    constant_inputs: tuple[int, ...] = ()  # The leaves that are weights. See `Prepack`.
-
-
-def find_plan(request: Request) -> BoundPlan:
+def find_plan(
+    request: Request, families: Families | None = None, pinned: Collection[Bound] = ()
+) -> BoundPlan:
+    """With `families`, sizes that vary become variables. `pinned` symbols count as numbers."""
     order, leaves, outputs, places, placements, overwrites, constant_inputs = request
-    variables: dict[Node, Var] = {}
+    symbols: dict[Node, Any] = {bound: bound.value for bound in pinned} if pinned else {}
     key: list[Any] = [tuple(places), tuple(placements or ()), _compile_settings(), overwrites]
-    key += [unbind(leaf.placeholder, variables) for leaf in leaves]
-    key.append(None)
+    key += [constant_inputs, *[unbind(leaf.placeholder, symbols) for leaf in leaves], None]
     number = {leaf: i for i, leaf in enumerate(leaves)}
     constants: list[Const] = []
     checks: list[Check] = []
@@ -97,6 +103,8 @@ def find_plan(request: Request) -> BoundPlan:
             number[record] = number[record.inputs[0]]
             continue
         number[record] = len(key)
+        if op.free:
+            kind = type(op := unbind(op, symbols))
         if kind is Const:
             constants.append(op)  # type: ignore[arg-type]
             key.append(op.dtype)
@@ -107,30 +115,126 @@ def find_plan(request: Request) -> BoundPlan:
                 else TransformError(_NO_VALUES)
             )
         else:
-            key.append(unbind(op, variables) if op.free else op)
+            key.append(op)
             if kind is Checked:
                 checks.append(check_of(record, key[-1]))
             for x in record.inputs:
                 key.append(number[x])
     key.append(tuple([number[record] for record in outputs]))
 
-    meaning = tuple(key)
-    entry = _plans.get(frozen := (meaning, constant_inputs) if constant_inputs else meaning)
-    if entry is None or entry.constants != constants:
-        seen = entry.constants if entry else _worth_compiling_in(order)
-        fixed = [old if old is new else None for old, new in zip(seen, constants, strict=True)]
-        if entry is None or fixed != entry.constants:
+    entries = _plans.get(frozen := tuple(key))
+    if entries and not symbols and (entry := entries[0]).constants == constants:
+        function = CompiledFunction(entry.executable, (), checks)
+        return BoundPlan(function, (), (), entry.binding, frozen, constants)
+
+    bounds: list[Any] = [bound for bound, var in symbols.items() if type(var) is Var]
+    values = {symbols[bound]: bound.value for bound in bounds}
+    lookup = _Lookup(request, frozen, number, constants)
+    found = None
+    if families and not entries and (member := lookup.generalized(families)):
+        found = lookup.entry(values | member.values, member)
+        bounds += member.values.values() if found else ()
+    found = found or lookup.entry(values)
+    assert found is not None
+    entry, sizes = found
+
+    pairs = zip(constants, entry.constants, strict=True)
+    scalars = list(map(_upload, [new for new, old in pairs if old is None], entry.scalar_devices))
+    if values:
+        renamed = partial(substitute, mapping=entry.binding.symbols)
+        checks = [x._replace(low=renamed(x.low), size=renamed(x.size)) for x in checks]
+    function = CompiledFunction(entry.executable, scalars, checks)
+    return BoundPlan(function, sizes, bounds, entry.binding, frozen, constants)
+
+
+@dataclass
+class _Lookup:
+    """The slow path of `find_plan`, for one request."""
+
+    request: Request
+    key: Key
+    positions: Mapping[Record, int]  # Of each record's operation in a key. Leaves count from 0.
+    constants: list[Const]
+
+    def generalized(self, families: Families) -> Member | None:
+        """A search tunes kernels to their sizes, and copies between devices have fixed ones."""
+        is_alone = not Device.several_are_open or len(self.request.devices) == 1
+        return (
+            families.generalize(self.key, self.constants)
+            if is_alone and not settings.BEAM
+            else None
+        )
+
+    def entry(
+        self, values: Mapping[Var, int], member: Member | None = None
+    ) -> tuple[_Entry, tuple[int, ...]] | None:
+        """The plan and its sizes. None if a member's family has no plan that is general enough."""
+        key = member.key if member else self.key
+        entries, numbers = _plans.get(key) or [], list(values.values())
+        old = next((e for e in entries if e.binding.sizes(numbers) is not None), None)
+        seen = old.constants if old else self._worth_compiling_in(entries, member)
+        fixed = [was if was is now else None for was, now in zip(seen, self.constants, strict=True)]
+        if (entry := old) is None or fixed != entry.constants:
             with Deferred(), _collector_paused():  # LLVM's finalizers would lose a Ctrl-C.
                 with watching.watcher.stage("build the graph"):
-                    graph = graph_of(request, fixed, variables)
-                devices = [placement.devices[0] for placement in graph.placements[len(leaves) :]]
-                entry = _plans.put(frozen, _Entry(fixed, devices, _compile(graph)))
-        changing = [new for new, old in zip(constants, fixed, strict=True) if old is None]
-    else:
-        changing = []
-    scalars = list(map(_upload, changing, entry.scalar_devices)) if changing else []
-    function = CompiledFunction(entry.executable, scalars, checks)
-    return BoundPlan(function, list(variables), (meaning, constants))  # type: ignore[arg-type]
+                    ops = self._operations(key)
+                    binding = old.binding if old else binding_for(self.request, ops, values)
+                    if member and not _is_general(binding, member):
+                        return None
+                    graph = build_graph(self.request, ops, binding, fixed)
+                scalars = graph.placements[len(self.request.leaves) :]
+                entry = _Entry(fixed, [x.devices[0] for x in scalars], binding, _compile(graph))
+                others = [other for other in entries if other is not old]
+                _plans.put(key, [entry, *others[: MOST_RANGES - 1]])
+        sizes = entry.binding.sizes(numbers)
+        assert sizes is not None
+        return entry, sizes
+
+    def _operations(self, key: Key) -> dict[Record, Expr]:
+        ops = {leaf: key[_FIRST_LEAF + i] for i, leaf in enumerate(self.request.leaves)}
+        constants = iter(self.constants)
+        for record in self.request.order:
+            if type(record.op) not in (Identity, Detach):
+                op = key[self.positions[record]]
+                ops[record] = op if isinstance(op, Expr) else next(constants)
+        return ops
+
+    def _worth_compiling_in(
+        self, entries: Sequence[_Entry], member: Member | None
+    ) -> list[Const | None]:
+        """The scalars, but None for those that have varied, and for those of a crowd.
+
+        An operation that is used with many different scalars would need a kernel for each, as in a
+        stack of x * 1, x * 2, x * 3 and so on.
+        """
+        order, constants = self.request.order, iter(self.constants)
+        own = {r: next(constants) for r in order if self._is_scalar(r)}
+        variants: defaultdict[Expr, list[Record]] = defaultdict(list)
+        for record in order:
+            if not isinstance(record.op, Slice):  # Slices share a kernel anyway.
+                variants[record.op] += [x for x in record.inputs if x in own]
+        crowds = [
+            group for group in variants.values() if len({own[x] for x in group}) > MOST_VARIANTS
+        ]
+        loaded = {x for group in crowds for x in group}
+        earlier = (
+            member.family.constants
+            if member
+            else entries[0].constants
+            if entries
+            else self.constants
+        )
+        return [None if r in loaded else was for r, was in zip(own, earlier, strict=True)]
+
+    def _is_scalar(self, record: Record) -> bool:
+        return type(record.op) not in (Identity, Detach) and isinstance(
+            self.key[self.positions[record]], DType
+        )
+
+
+def _is_general(binding: Binding, member: Member) -> bool:
+    is_fixed = any(isinstance(binding.symbols[var], int) for var in member.values)
+    return not is_fixed and len(binding.variables) <= MOST_SYMBOLS
 
 
 @contextmanager
@@ -143,78 +247,6 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def _worth_compiling_in(order: Sequence[Record]) -> list[Const | None]:
-    """The graph's scalars, but None where one operation is used with many different ones.
-
-    Each would need a kernel of its own, as in a stack of x * 1, x * 2, x * 3 and so on.
-    """
-    variants: defaultdict[Expr, list[Record]] = defaultdict(list)
-    for record in order:
-        if not isinstance(record.op, Slice):  # Slices share a kernel anyway.
-            variants[record.op] += [x for x in record.inputs if isinstance(x.op, Const)]
-    crowds = [group for group in variants.values() if len({x.op for x in group}) > MOST_VARIANTS]
-    loaded = {x for group in crowds for x in group}
-    return [None if r in loaded else r.op for r in order if isinstance(r.op, Const)]
-
-
-def unbind(op: N, variables: dict[Node, Var]) -> N:
-    """Puts a Var for each bound variable, named by its order of appearance and not its value."""
-    if not op.symbols:
-        return op
-    for node in walk(op):
-        if isinstance(node, Bound) and node not in variables:
-            variables[node] = Var(f"v{len(variables)}", node.low, node.high)
-    return substitute(op, variables)
-
-
-def graph_of(
-    request: Request,
-    constants: Sequence[Const | None] | None = None,
-    variables: dict[Node, Var] | None = None,
-) -> Graph:
-    """The compiler's graph. `constants` has None for each scalar that is to be an input."""
-    order, leaves, outputs, places, given, overwrites, constant_inputs = request
-    variables = {} if variables is None else variables
-    destinations = tuple(map(devices_of, places))
-    placements = list(given or [Placement(destinations[0])] * len(leaves))
-    checks = [record for record in order if type(record.op) is Checked]
-    wanted = (
-        wanted_devices(order, dict(zip(outputs, places, strict=True)))
-        if checks or None in (constants or ())
-        else {}
-    )
-    slots = [Slot(i, *unbind(leaf.placeholder, variables).fields) for i, leaf in enumerate(leaves)]
-    nodes: dict[Record, Expr] = dict(zip(leaves, slots, strict=True))
-
-    def add(record: Record) -> None:
-        inputs = [nodes[x] for x in record.inputs]
-        op = unbind(record.op, variables)
-        if value := forwarded_value(record):
-            nodes[record] = nodes[value]
-        else:
-            nodes[record] = inputs[0] if type(op) is Checked else op.with_inputs(inputs)
-
-    remaining = iter(constants or ())
-    for record in order:
-        if isinstance(record.op, Const) and next(remaining, record.op) is None:
-            slots.append(Slot(len(slots), record.dtype if record.dtype.fmt else float32, ()))
-            placements.append(Placement(wanted[record][:1]))
-            nodes[record] = slots[-1].cast(record.dtype)
-        else:
-            add(record)
-    distances = [largest_distance(record, set(leaves)) for record in checks]
-    for record in postorder(distances, lambda x: () if x in nodes else x.inputs):
-        if record not in nodes:
-            add(record)
-    destinations += tuple(wanted[record] for record in checks)
-    watching.watcher.made_graph(nodes)
-    results = tuple(nodes[record] for record in (*outputs, *distances))
-    numbers = tuple(variables.values())
-    return Graph(
-        results, tuple(slots), numbers, overwrites, tuple(placements), destinations, constant_inputs
-    )
 
 
 def _upload(scalar: Const, device: str) -> DeviceBuffer:

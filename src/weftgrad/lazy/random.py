@@ -9,14 +9,15 @@ from __future__ import annotations
 import hashlib
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from weftgrad.ir.dtype import uint64
 from weftgrad.ir.expr import Op
 from weftgrad.ir.graph.primitives import Iota, Placeholder
-from weftgrad.ir.index import Shape, high, prod
+from weftgrad.ir.index import Shape, Size, prod
 from weftgrad.lazy.record import Example, Record, stored
+from weftgrad.lazy.sizes import value_of
 from weftgrad.lazy.tracing import current
 from weftgrad.runtime.buffer import DeviceBuffer
 from weftgrad.runtime.device import Device
@@ -69,21 +70,22 @@ class Draws:
     """
 
     def __init__(self) -> None:
-        self.count, self.places = 0, dict[Record, tuple[int, str]]()
+        self.count: Size = 0
+        self.places: dict[Record, tuple[Size, str]] = {}
         self._traced: tuple[int, int] | None = None  # The traced call's seed and first counter.
 
-    def add(self, state: Record, reserved: tuple[int, int], count: int, device: str) -> None:
+    def add(self, state: Record, reserved: tuple[int, int], count: Size, device: str) -> None:
         self._traced, self.places[state] = self._traced or reserved, (self.count, device)
         self.count += count
 
-    def next(self, states: Sequence[Record]) -> list[Any]:
+    def next(self, states: Sequence[Record], value: Callable[[Size], int]) -> list[Any]:
         """Each state's (seed, counter) buffer for the next run. The first is the traced call."""
         if self._traced:
             self._traced = None
             return [state.buffer for state in states]
-        seed, first = generator.reserve(self.count)
+        seed, first = generator.reserve(value(self.count))
         return [
-            _uploaded(seed, first + at, device)
+            _uploaded(seed, first + value(at), device)
             for at, device in map(self.places.__getitem__, states)
         ]
 
@@ -106,11 +108,11 @@ def _drawn(shape: Shape, device: str) -> Record:
     batches = [(scope, scope.examples) for scope in current.scopes if scope.examples is not None]
     shape = (*(examples for _, examples in batches), *shape)
     count = prod(shape)
-    reserved = generator.reserve(high(count))
+    reserved = generator.reserve(value_of(count))
     state = stored(_uploaded(*reserved, device), Placeholder(uint64, (2,)))
     if trace := current.trace:
         trace.draws = trace.draws or Draws()
-        trace.draws.add(state, reserved, high(count), device)
+        trace.draws.add(state, reserved, count, device)
     seed, start = (state.slice(0, i, 1).reshape(()) for i in range(2))
     bits = (Record(Iota(count, uint64)).reshape(shape) + start).binary(Op.THREEFRY, seed)
     for scope, _ in batches:  # Under vmap, each example gets numbers of its own.

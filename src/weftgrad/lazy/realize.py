@@ -14,7 +14,9 @@ from weftgrad.ir.graph.views import Reshape, View
 from weftgrad.ir.plan import Placement
 from weftgrad.lazy import history
 from weftgrad.lazy.control import body as control
-from weftgrad.lazy.plans import Request, find_plan, graph_of
+from weftgrad.lazy.families import Families
+from weftgrad.lazy.graphs import Request, graph_of
+from weftgrad.lazy.plans import find_plan
 from weftgrad.lazy.record import Record, forwarded_value, stored
 from weftgrad.lazy.storage import Storage, publish_writes
 from weftgrad.lazy.tracing import Computations, current, has_values
@@ -35,6 +37,8 @@ from weftgrad.runtime.run import Run
 MATERIALIZE_COST = 64  # The effort per element from which a value is stored, and not recomputed.
 MOST_KEPT_WRITES = 8  # To one Storage, before its value is realized and loses its history.
 MOST_INLINED = 2  # Times that an expensive value which no tensor references may be recomputed.
+
+families = Families()  # Of all eager code.
 
 
 def compute(roots: Mapping[Record, Place], realize: bool) -> None:
@@ -184,9 +188,9 @@ def _prepare(
         overwrites = tuple([(i, slots[leaf]) for i, leaf in enumerate(old) if leaf in slots])
         placements = _placements(leaves) if Device.several_are_open else None
         where = [places[record] for record in computed]
-        plan = find_plan(Request(order, leaves, computed, where, placements, overwrites))
+        plan = find_plan(Request(order, leaves, computed, where, placements, overwrites), families)
         buffers: list[Any] = [leaf.buffer for leaf in leaves]
-        run = plan.function.bind(buffers, tuple([b.value for b in plan.bound]))
+        run = plan.function.bind(buffers, plan.sizes)
 
     def commit() -> None:
         history.settle(leaves + order, outputs)

@@ -19,8 +19,8 @@ from weftgrad.ir.expr import Binary, Cast, Const, Expr, IndexValue, Op, Unary, W
 from weftgrad.ir.graph.custom import CustomGradient
 from weftgrad.ir.graph.primitives import Detach, Identity, Iota, Placeholder, Reduce
 from weftgrad.ir.graph.results import MultiResult, Result
-from weftgrad.ir.graph.views import Expand, Pad, Permute, Reshape, Slice
-from weftgrad.ir.index import Index, Shape, Size
+from weftgrad.ir.graph.views import Expand, Pad, Permute, Reshape, Slice, with_axis
+from weftgrad.ir.index import Index, Shape, Size, hint
 from weftgrad.ir.node import ir_node, map_nested
 from weftgrad.runtime.buffer import Stored
 
@@ -125,6 +125,13 @@ class Record:
     def reshape(self, shape: Shape) -> Record:
         return self if shape == self.shape else Record(Reshape(self.placeholder, shape), (self,))
 
+    def fitted(self, shape: Shape) -> Record:
+        """The same tensor, with sizes that have the same values but are written otherwise."""
+        x = self
+        for axis, size in enumerate(shape):  # One at a time, to show which sizes are equal.
+            x = x.reshape(with_axis(x.shape, axis, size))
+        return x
+
     def permute(self, order: tuple[int, ...]) -> Record:
         return Record(Permute(self.placeholder, order), (self,))
 
@@ -138,6 +145,18 @@ class Record:
         if shape == self.shape:
             return self
         padded = self.reshape((1,) * (len(shape) - len(self.shape)) + self.shape)
+        if padded.placeholder.free or not all(type(n) is int for n in shape):
+            pairs = zip(padded.shape, shape, strict=False)
+            padded = padded.fitted(
+                tuple(
+                    [
+                        m if n != 1 and hint(n) == hint(m) else 1 if hint(n) == 1 else n
+                        for n, m in pairs
+                    ]
+                )
+            )
+            if padded.shape == shape:
+                return padded
         return Record(Expand(padded.placeholder, shape), (padded,))
 
     def slice(self, axis: int, start: Size, count: Size, step: int = 1) -> Record:

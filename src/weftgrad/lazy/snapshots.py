@@ -16,7 +16,7 @@ from collections.abc import Sequence
 
 from weftgrad.ir.graph.primitives import Detach, Gather, Identity
 from weftgrad.ir.graph.views import View
-from weftgrad.ir.index import high, prod
+from weftgrad.ir.index import hint, prod
 from weftgrad.ir.node import postorder
 from weftgrad.lazy.realize import compute
 from weftgrad.lazy.record import Record, apply, is_straight_through, straight_through
@@ -93,7 +93,7 @@ def _snapshot(record: Record) -> Record:
     steps = [record]
     while steps[0].buffer is None:
         steps.insert(0, steps[0].inputs[0])
-    smallest = min(range(len(steps)), key=lambda i: high(prod(steps[i].shape)))
+    smallest = min(range(len(steps)), key=lambda i: hint(prod(steps[i].shape)))
     copy = apply(Detach, [steps[smallest]])
     compute({copy: steps[0].buffer.allocator.device}, realize=True)  # type: ignore[union-attr]
     for step in steps[smallest + 1 :]:

@@ -23,8 +23,9 @@ from weftgrad.errors import ShapeError
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.graph.primitives import Detach, Marker, Placeholder, Update
 from weftgrad.ir.graph.views import Expand, Permute, Reshape, Unfold
-from weftgrad.ir.index import high
+from weftgrad.ir.index import prod
 from weftgrad.lazy.record import Record, apply, forwarded_value, next_serial
+from weftgrad.lazy.sizes import at_least, same_shape
 from weftgrad.lazy.tracing import Trace, current
 from weftgrad.lazy.transfers import Place, split_like
 from weftgrad.runtime.buffer import DeviceBuffer, ExportedMemory
@@ -277,9 +278,13 @@ def updated(old: Record, chain: Sequence[ViewCell], new: Record) -> Record:
 
 def _check_writable(op: Expr) -> None:
     match op:
-        case Expand(source) if source.shape != op.shape and 0 not in op.shape:
+        case Expand(source) if not same_shape(source.shape, op.shape) and at_least(
+            prod(op.shape), 1
+        ):
             pass
-        case Unfold(_, axis, size, step) if high(size) > step and high(op.shape[axis]) > 1:
+        case Unfold(_, axis, size, step) if at_least(size, step + 1) and at_least(
+            op.shape[axis], 2
+        ):
             pass
         case _:
             return

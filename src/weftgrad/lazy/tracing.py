@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from weftgrad.errors import TransformError
-from weftgrad.ir.index import Size
+from weftgrad.ir.index import Bound, Size
 from weftgrad.lazy.record import Record, next_serial
 from weftgrad.support.weak import WeakSet
 
@@ -30,13 +30,21 @@ class Trace:
     draws: Any = None  # A `random.Draws`, if it has drawn any numbers.
     targets: set[Any] = field(default_factory=set)  # Older cells that a gradient was taken for.
     reached: set[Any] = field(default_factory=set)  # Older cells that a gradient reached.
-    assumed: list[Size] = field(default_factory=list)  # Guards: Python relied on each being >= 0.
     collective: Record | None = None  # The last collective, to order the next after it.
     checksums: dict[Record, int] | None = None  # Of shared memory at its first use, if wanted.
     made: list[weakref.ref[Any]] = field(default_factory=list)  # The tensors that the call made.
     # A hook before a backward pass. It takes the cells that the pass goes through, and its targets.
     # It gives True if it changed their records, so that the graph must be walked again.
     prepare_gradient: Callable[[Any, Any], bool] | None = None
+
+
+@dataclass(eq=False)
+class SizeGuards:
+    """What a trace has relied on about its symbolic sizes. See `sizes.py`."""
+
+    symbols: dict[Bound, None] = field(default_factory=dict)  # Those that it made by itself.
+    gaps: dict[Size, None] = field(default_factory=dict)  # Each must be 0 or more.
+    is_pinned: bool = False  # It holds for only one value of some symbol.
 
 
 @dataclass
@@ -69,6 +77,7 @@ class _Current(threading.local):
     """This thread's trace and open scopes."""
 
     trace: Trace | None = None
+    guards: SizeGuards | None = None
     scopes: tuple[Scope, ...] = ()
     describe_place: Callable[[], str] | None = None  # For errors, in place of the user's line.
 

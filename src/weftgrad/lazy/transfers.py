@@ -11,8 +11,10 @@ from typing import Any
 
 from weftgrad.errors import DeviceError, ShapeError
 from weftgrad.ir.graph.primitives import Detach, Identity, Transfer
+from weftgrad.ir.graph.views import with_axis
 from weftgrad.ir.plan import Placement
 from weftgrad.lazy.record import Record, apply
+from weftgrad.lazy.sizes import pin
 from weftgrad.runtime.device import Device
 
 Devices = tuple[str, ...]
@@ -57,6 +59,8 @@ def known_axis(value: Record, place: Place | None) -> int | None:
 def moved(value: Record, origin: Place | None, to: Placement) -> Record:
     """Records a transfer, as a new variable. A constant with no device is computed at `to`."""
     devices, axis = to
+    if axis is not None and value.shape[axis] % len(devices) != 0:  # Perhaps only by its value.
+        value = value.fitted(with_axis(value.shape, axis, pin(value.shape[axis])))
     if axis is not None and value.shape[axis] % len(devices) != 0:
         raise ShapeError(
             f"cannot split axis {axis} of shape {value.shape} evenly over {len(devices)} devices"

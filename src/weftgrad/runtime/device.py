@@ -94,6 +94,9 @@ class _Registry:
                     print(f"opened {name}: {self._open[name].describe()}")
         return self._open[name]
 
+    def is_open(self, name: str) -> bool:
+        return name in self._open
+
     def open(self, names: Iterable[str]) -> None:
         for name in names:
             if name not in self._open:

@@ -7,9 +7,16 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from weftgrad.errors import ShapeError
-from weftgrad.ir.index import Bound, Index, Shape, Size, Var, evaluate, high, low, symbols_of
+from weftgrad.ir.index import (
+    UNBOUNDED,
+    Bound,
+    Index,
+    Shape,
+    Size,
+    Var,
+)
 from weftgrad.ir.node import ir_node
-from weftgrad.lazy.tracing import current
+from weftgrad.lazy.sizes import at_least, equal, pin, public, unwrapped, value_of
 
 Ints = int | Sequence[int]
 Axes = Ints | None
@@ -20,16 +27,17 @@ Other = Any  # A Tensor, a number, a bound Variable, or what a Tensor can be mad
 class Variable(Var):
     """A size or position that may change without compiling again. Both bounds are inclusive.
 
-    `Variable("n", 1, 128).bind(n)` can be used in slices, shapes and arithmetic.
+    `Variable("n", 1, 128).bind(n)` can be used in slices, shapes and arithmetic. The bounds are
+    optional, and memory follows the value.
     """
 
     name: str
-    min_val: int  # type: ignore[misc]
-    max_val: int  # type: ignore[misc]
+    min_val: int = 0
+    max_val: int = UNBOUNDED
 
     if TYPE_CHECKING:  # A checker would add the fields of Var to these.
 
-        def __init__(self, name: str, min_val: int, max_val: int) -> None: ...
+        def __init__(self, name: str, min_val: int = 0, max_val: int = UNBOUNDED) -> None: ...
 
     def infer(self) -> None:
         least, most = self.min_val, self.max_val
@@ -38,17 +46,17 @@ class Variable(Var):
         self.bounded(least, most)
         self.derive(typical=most)
 
-    def bind(self, value: int) -> Bound:
-        """Gives it a value, within its bounds."""
+    def bind(self, value: int) -> Any:
+        """Gives it a value, within its bounds. The result acts as that int."""
         if not self.low <= (value := to_int(value)) <= self.high:
             bounds = f"[{self.low}, {self.high}]"
             raise ShapeError(f"cannot bind {self.name} to {value}: it is in {bounds}")
-        return Bound(self, value)
+        return public(Bound(self, value))
 
 
 def to_int(value: Any) -> int:
     try:
-        return int(operator.index(value))
+        return pin(value) if isinstance(value, Index) else int(operator.index(value))
     except TypeError:
         raise ShapeError(f"expected an integer, not {value!r:.60}") from None
 
@@ -56,28 +64,10 @@ def to_int(value: Any) -> int:
 def to_size(value: Any) -> Size:
     if type(value) is int:
         return value
-    if isinstance(value, Index):
+    if isinstance(value := unwrapped(value), Index):
         value_of(value)  # Raises for a variable that is not bound.
         return value
     return to_int(value)
-
-
-def value_of(size: Size) -> int:
-    """A size as an int, with each Variable at its bound value."""
-    return evaluate(size, {s: s.value for s in symbols_of(size) if isinstance(s, Bound)})
-
-
-def at_least(a: Size, b: Size) -> bool:
-    """a >= b. If that depends on a Variable's value, it adds a guard to the JIT's trace."""
-    if type(a) is int and type(b) is int:
-        return a >= b
-    gap = a - b
-    if low(gap) >= 0 or high(gap) < 0:
-        return low(gap) >= 0
-    holds = value_of(gap) >= 0
-    if current.trace:
-        current.trace.assumed.append(gap if holds else -gap - 1)
-    return holds
 
 
 def unpacked(first: Sequence[Any]) -> tuple[Any, ...]:
@@ -145,13 +135,31 @@ def broadcast(*shapes: Shape) -> Shape:
         if shape and shape != result:
             rank = max(len(result), len(shape))
             pairs = list(zip(*((1,) * (rank - len(s)) + s for s in (result, shape)), strict=True))
-            if any(a != b and a != 1 and b != 1 for a, b in pairs):
+            sizes = [_broadcast_size(a, b) for a, b in pairs]
+            if None in sizes:
                 raise ShapeError(f"cannot broadcast shapes {result} and {shape} together")
-            result = tuple(b if a == 1 else a for a, b in pairs)
+            result = tuple(sizes)  # type: ignore[arg-type]
     return result
+
+
+def _broadcast_size(a: Size, b: Size) -> Size | None:
+    if a == 1 or a == b:
+        return b
+    if broadcasts_to((b,), (a,)):
+        return b if isinstance(b, int) and b != 1 else a
+    return b if broadcasts_to((a,), (b,)) else None
+
+
+def is_repeated(size: Size, to: Size) -> bool:
+    """Whether broadcasting repeats an axis of this size. A size that is always 1 needs no guard."""
+    return size != to and (size == 1 or not equal(size, to))
 
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
     """Whether broadcasting the two gives `target`."""
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(n in (1, wanted) for n, wanted in pairs)
+    for n, wanted in zip(reversed(shape), reversed(target), strict=False):
+        if n not in (1, wanted):
+            goal = wanted if value_of(n) == value_of(wanted) else 1
+            if value_of(n) != value_of(goal) or not equal(n, goal):
+                return False
+    return len(shape) <= len(target)

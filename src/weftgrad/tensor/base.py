@@ -18,6 +18,7 @@ from weftgrad.ir.graph.primitives import Detach
 from weftgrad.ir.index import Size, prod
 from weftgrad.lazy.backlog import backlog
 from weftgrad.lazy.record import Record, apply
+from weftgrad.lazy.sizes import pin, public
 from weftgrad.lazy.snapshots import isolated
 from weftgrad.lazy.storage import Cell, Storage, ViewCell, shared
 from weftgrad.lazy.tracing import active_traces, current
@@ -114,7 +115,13 @@ class TensorBase:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """Whole numbers, or expressions where a size depends on a Variable."""
+        """Whole numbers. One that is symbolic acts as an int too."""
+        value = self._cell.value
+        return tuple(map(public, value.shape)) if value.placeholder.free else value.shape
+
+    @property
+    def _shape(self) -> tuple[Any, ...]:
+        """With index expressions for symbolic sizes, as records have it. See `lazy/sizes.py`."""
         return self._cell.value.shape
 
     @property
@@ -129,7 +136,7 @@ class TensorBase:
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self._shape)
 
     @property
     def requires_grad(self) -> bool | None:
@@ -151,25 +158,28 @@ class TensorBase:
         self.is_param = is_param
         return self
 
-    def numel(self) -> Size:
-        return prod(self.shape)
+    def numel(self) -> Any:
+        return public(self._numel())
+
+    def _numel(self) -> Size:
+        return prod(self._shape)
 
     def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[to_axis(dim, self.shape)]
+        return self.shape if dim is None else self.shape[to_axis(dim, self._shape)]
 
     def element_size(self) -> int:
         return self._value.dtype.itemsize
 
-    def nbytes(self) -> Size:
-        return self.numel() * self.element_size()
+    def nbytes(self) -> Any:
+        return public(self._numel() * self.element_size())
 
     def is_floating_point(self) -> bool:
         return self.dtype.is_float
 
     def __len__(self) -> int:
-        if not self.shape or not isinstance(self.shape[0], int):
-            raise TypeError(f"a tensor of shape {self.shape} has no fixed length")
-        return self.shape[0]
+        if not self._shape:
+            raise TypeError("a tensor of shape () has no length")
+        return pin(self._shape[0])
 
     def __bool__(self) -> bool:
         raise TypeError("a tensor is lazy and has no truth value: read it with .item()")

@@ -24,10 +24,10 @@ from weftgrad.ir.dtype import (
 )
 from weftgrad.ir.graph.primitives import Placeholder
 from weftgrad.lazy.record import Record, stored
+from weftgrad.lazy.sizes import value_of
 from weftgrad.runtime.backend import Backend
 from weftgrad.runtime.buffer import DeviceBuffer, Mapped
 from weftgrad.support.reading import CHUNK_BYTES, Reader
-from weftgrad.tensor.arguments import value_of
 from weftgrad.tensor.promotion import dtypes, promote, weak_type_of
 
 # The names that NumPy, ml_dtypes and torch use. Knowing them spares us importing ml_dtypes.

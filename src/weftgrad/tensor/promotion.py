@@ -14,6 +14,8 @@ from typing import Any
 from weftgrad.errors import DTypeError, UnknownDTypeError
 from weftgrad.ir import dtype as types
 from weftgrad.ir.dtype import DType
+from weftgrad.ir.index import Size
+from weftgrad.lazy.sizes import at_least
 from weftgrad.support import settings
 
 weakint, weakfloat = types.weakint, types.weakfloat
@@ -153,7 +155,7 @@ def as_float(dtype: DType) -> DType:
     return dtype if dtype.is_float else weakfloat if dtype is weakint else dtypes.default_float
 
 
-def sum_type(dtype: DType, count: int) -> DType:
+def sum_type(dtype: DType, count: Size) -> DType:
     """The dtype of a sum of `count` values. Integers get 32 bits, or int64 if that could overflow.
 
     Any two 32-bit values could overflow, so those are assumed to hold 16-bit values.
@@ -161,4 +163,4 @@ def sum_type(dtype: DType, count: int) -> DType:
     if dtype.is_float or dtype.bitsize > 32:
         return dtype
     usual = types.uint32 if dtype.kind == "uint" else types.int32
-    return usual if count << min(dtype.bitsize, 16) < 1 << 32 else types.int64
+    return types.int64 if at_least(count, 1 << 32 - min(dtype.bitsize, 16)) else usual

@@ -25,6 +25,7 @@ from weftgrad.ir.node import postorder
 from weftgrad.lazy.autograd.rules import Gradients
 from weftgrad.lazy.control.body import Control
 from weftgrad.lazy.record import CustomVJP, Example, Record, apply, results_of
+from weftgrad.lazy.sizes import equal
 from weftgrad.lazy.tracing import Scope
 from weftgrad.tensor.arguments import to_axis
 from weftgrad.tensor.tensor import Tensor
@@ -201,8 +202,9 @@ def _mapped(
 
     examples = _map_with_axes(example_of, args, in_axes)
     sizes = list(dict.fromkeys(whole.shape[0] for whole in batched.values()))
-    if len(sizes) != 1:
+    if not sizes or not all(equal(n, sizes[0]) for n in sizes):
         raise ShapeError(f"vmap needs tensors whose mapped axes have one size, not {sizes}")
+    batched = {example: whole.fitted(tuple(sizes[:1])) for example, whole in batched.items()}
     scope = Scope(examples=sizes[0], batched=batched)
     batch = _Batcher(sizes[0], scope.start, batched)
     try:

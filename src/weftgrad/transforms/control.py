@@ -14,6 +14,7 @@ from weftgrad.ir.dtype import bool_
 from weftgrad.ir.index import Size
 from weftgrad.lazy.control.operations import Branches, Loop
 from weftgrad.lazy.record import Record, scalar
+from weftgrad.lazy.sizes import equal, same_shape
 from weftgrad.lazy.tracing import Scope
 from weftgrad.lazy.transfers import Place
 from weftgrad.tensor import Tensor
@@ -39,7 +40,7 @@ def scan(
     while True:
         with Loop(count, bool(reverse)) as loop:
             parameters = [loop.carry(x._value) for x in carries.values()]
-            slices = [loop.item(x._value) for x in items.values()]
+            slices = [loop.item(x._value.fitted((count,))) for x in items.values()]
             pair = f(_stand_ins(init, carries, parameters), _stand_ins(xs, items, slices))
             if not (isinstance(pair, tuple | list) and len(pair) == 2):
                 raise TransformError(f"scan's function must give (carry, y), not {pair!r:.80}")
@@ -99,7 +100,7 @@ def cond(pred: Any, if_true: Function, if_false: Function, *operands: Any) -> An
         yes, no = _promoted(yes, no, structure), _promoted(no, yes, other)
         _check_types(yes, no, "result", *sides)
     device = _device([predicate, *yes.values(), *no.values()])
-    values = ([side[path]._value for path in yes] for side in (yes, no))
+    values = ([side[path]._value.fitted(x._shape) for path, x in yes.items()] for side in (yes, no))
     return _results(structure, yes, branches.finish(predicate._value, *values), device)
 
 
@@ -121,10 +122,11 @@ def _length(items: Leaves, given: Any) -> Size:
         lengths[f"xs{path}"] = x._value.shape[0]
     if not lengths:
         raise ShapeError("scan needs either xs or a length")
-    if len(set(lengths.values())) > 1:
+    count = next(iter(lengths.values()))
+    if not all(equal(size, count) for size in lengths.values()):
         listed = ", ".join(f"{name} has {size}" for name, size in lengths.items())
         raise ShapeError(f"scan needs one length, but {listed}")
-    return next(iter(lengths.values()))
+    return count
 
 
 def _predicate(given: Any, name: str) -> Tensor:
@@ -163,7 +165,7 @@ def _update(loop: Loop, parameters: Sequence[Record], old: Leaves, new: Leaves) 
         return False
     _check_types(old, new, "carry", *sides)
     for parameter, path in zip(parameters, old, strict=True):
-        loop.update(parameter, new[path]._value)
+        loop.update(parameter, new[path]._value.fitted(parameter.shape))
     return True
 
 
@@ -193,7 +195,7 @@ def _check_structure(first: Leaves, second: Leaves, name: str, here: str, there:
 def _check_types(first: Leaves, second: Leaves, name: str, here: str, there: str) -> None:
     for path, x in first.items():
         a, b = x._value, second[path]._value
-        if a.dtype is not b.dtype or a.shape != b.shape:
+        if a.dtype is not b.dtype or not same_shape(a.shape, b.shape):
             ours, theirs = (f"{y.dtype.name}{list(y.shape)}" for y in (a, b))
             kind = ShapeError if a.dtype is b.dtype else DTypeError
             raise kind(

@@ -143,7 +143,10 @@ def _checked(given: Any, args: Sequence[Any]) -> Gradients:
         parts = _tensors_in(entry)
         if (got := [g.shape for g in parts]) != (wanted := [x.shape for x in tensors]):
             raise ShapeError(f"a backward function gave gradients of shapes {got}, not {wanted}")
-        gradients += [g._value.cast(x._value.dtype) for g, x in zip(parts, tensors, strict=True)]
+        gradients += [
+            g._value.cast(x._value.dtype).fitted(x._shape)
+            for g, x in zip(parts, tensors, strict=True)
+        ]
     return gradients
 
 

@@ -108,11 +108,14 @@ def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> 
     outputs = leaves_of(result)
     if not all(isinstance(y, Tensor) for y in outputs):
         raise GradientError(f"jvp needs a function that gives tensors, not {result!r:.80}")
-    starts = [full(y.shape, 0, y._value.dtype) for y in outputs]
+    starts = [full(y._shape, 0, y._value.dtype) for y in outputs]
     with LOCK, Context(NO_GRAD=0):
         seeds = [(y._value, u) for y, u in zip(outputs, starts, strict=True) if u.dtype.is_float]
         pulled = [g._value for g in gradients_for(Backward(*seeds), variables)]
-        along = [(g, t._value.cast(g.dtype)) for g, t in zip(pulled, directions, strict=True)]
+        along = [
+            (g, t._value.cast(g.dtype).fitted(g.shape))
+            for g, t in zip(pulled, directions, strict=True)
+        ]
         pushed = pull_back(along, starts)
     changes = [y._result(d or u) for y, d, u in zip(outputs, pushed, starts, strict=True)]
     return result, with_leaves(result, changes)

@@ -242,7 +242,7 @@ def test_the_ways_to_name_devices():
     [
         (ShapeError, r"axis 1 of shape \(4, 3\) evenly over 2", lambda x: x.shard(TWO, 1)),
         (ShapeError, "axis 2", lambda x: x.shard(TWO, 2)),
-        (ShapeError, "evenly", lambda x: x[: Variable("n", 1, 4).bind(2)].shard(TWO, 0)),
+        (ShapeError, "evenly", lambda x: x[: Variable("n", 1, 4).bind(3)].shard(TWO, 0)),
         (DeviceError, "each named once", lambda x: x.shard(("CPU", "CPU:0"))),
         (DeviceError, "one or more", lambda x: x.shard(())),
         (DeviceError, "no such device", lambda x: x.shard(("CPU", "TPU"))),

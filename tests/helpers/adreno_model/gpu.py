@@ -303,9 +303,10 @@ class Launch:
         """In memory itself, since arguments may overlap. Then the results move to the cache."""
         pairs = list(zip(self.kernel.arguments, self.values, strict=False))
         regions, written = [], []
+        bound = dict(zip(self.kernel.variables, self.variables, strict=True))
         for buffer, address in pairs:
-            view = self.cache.read(address, buffer.nbytes)
-            regions.append(Region(address, view, np.zeros(buffer.nbytes, np.uint8)))
+            view = self.cache.read(address, nbytes := evaluate(buffer.nbytes, bound))
+            regions.append(Region(address, view, np.zeros(nbytes, np.uint8)))
             if buffer in self.kernel.writes:
                 written.append((address, view, view.copy()))
         try:

@@ -206,9 +206,9 @@ def test_long_sums_of_integers_do_not_wrap():
     assert Tensor(True).expand(2**31).sum().dtype is dtypes.int64
     samples = stored(np.full(70_000, 32767, np.int16))
     check(samples.cumsum(), np.arange(1, 70_001) * 32767)
-    for n in (3, 70_000):  # A symbolic size counts as its upper bound.
+    for n, dtype in ((3, dtypes.int32), (70_000, dtypes.int64)):  # As for the plain number.
         total = samples[: Variable("n", 1, 70_000).bind(n)].sum()
-        assert (total.dtype, total.item()) == (dtypes.int64, n * 32767)
+        assert (total.dtype, total.item()) == (dtype, n * 32767)
 
 
 def test_a_given_dtype():

@@ -26,7 +26,7 @@ from weftgrad.ir.expr import Binary, Cast, Const, Elementwise, Expr, Op, Unary
 from weftgrad.ir.graph.attention import AttentionForward
 from weftgrad.ir.graph.primitives import Contract, Reduce
 from weftgrad.ir.graph.views import Expand, Permute, Reshape
-from weftgrad.ir.index import Shape, Size, high, low
+from weftgrad.ir.index import Shape, Size, high, hint, low
 from weftgrad.ir.node import postorder
 
 FEWEST_KEYS = 8
@@ -160,14 +160,17 @@ def _fused(scores: Expr, weights: Expr, values: Expr, module: Module) -> Expr | 
 
 def _is_worth_fusing(scores: Shape, features: tuple[Size, Size], module: Module) -> bool:
     """With no keys at all the plain products give zeros, and the kernel would not."""
-    *batch, queries, keys = map(high, scores)
+    *batch, queries, keys = map(hint, scores)
     are_many = math.prod(batch) * queries * keys >= MANY_SCORES
     widest = MOST_FEATURES_OF_MANY if are_many else MOST_FEATURES
     if not all(isinstance(n, int) and n <= widest for n in features):
         return False
-    if queries < FEWEST_FUSED_QUERIES or keys < FEWEST_KEYS or low(scores[-1]) < 1:
+    # A short input now may be a long one later, but one query of many keys is a decoder's step.
+    may_grow = scores[-2] == scores[-1] and not isinstance(scores[-1], int)
+    is_short = queries < FEWEST_FUSED_QUERIES or high(scores[-1]) < FEWEST_KEYS
+    if (is_short and not may_grow) or low(scores[-1]) < 1:
         return False
-    if module.is_for_gpus:
+    if module.is_for_gpus or may_grow:
         return True
     # A CPU's kernel pads short sequences to whole blocks. Their scores are cheap to store instead.
     padding = (queries + -queries % CPU_BLOCK) * (keys + -keys % CPU_BLOCK) - queries * keys

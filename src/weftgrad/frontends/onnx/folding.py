@@ -14,16 +14,56 @@ from typing import Any
 import numpy as np
 
 from weftgrad.frontends.onnx.graph import OnnxNode
-from weftgrad.frontends.onnx.values import DTYPES, MOST_ON_HOST, Array, Value
+from weftgrad.frontends.onnx.values import (
+    DTYPES,
+    MOST_ON_HOST,
+    Array,
+    Value,
+    dtype_of,
+    host_array,
+    is_symbolic,
+)
 
 
 def fold(node: OnnxNode, inputs: Sequence[Value]) -> Array | None:
     rule = _RULES.get(node.operator)
     if rule is None or not all(x is None or isinstance(x, np.ndarray) for x in inputs):
         return None
+    arrays: list[Any] = [x if x is None else _plain_if_it_can_be(x) for x in inputs]  # type: ignore[arg-type]
     with np.errstate(all="ignore"):
-        result = rule(*inputs, **node.attributes)
+        if any(map(is_symbolic, arrays)):
+            return _fold_symbolic(node, arrays)
+        result = rule(*arrays, **node.attributes)
     return None if result is None or result.size > MOST_ON_HOST else np.asarray(result)
+
+
+def _plain_if_it_can_be(x: Array) -> Array:
+    """A slice of a symbolic shape may have only numbers."""
+    return host_array(x.ravel().tolist(), dtype_of(x)).reshape(x.shape) if is_symbolic(x) else x
+
+
+def _fold_symbolic(node: OnnxNode, inputs: list[Any]) -> Array | None:
+    """Integer arithmetic stays on the host, and a comparison leaves a guard."""
+    name, dtype = node.operator, dtype_of(next(filter(is_symbolic, inputs)))
+    if name == "Cast":
+        dtype, result = DTYPES[node.attributes["to"]], inputs[0]
+        if dtype.bitsize < 32 or (dtype.kind == "uint" and any(x < 0 for x in result.flat)):
+            return None
+        limit = 2 ** (dtype.mantissa + 1) if dtype.is_float else dtype.max
+        if not all(-limit <= x <= limit for x in result.flat):
+            return None
+    elif name in _MOVE_ELEMENTS and not (name != "Concat" and is_symbolic(inputs[1])):
+        result = _RULES[name](*inputs, **node.attributes)
+    elif name in _ON_SIZES and dtype.kind == "int":
+        result = _ON_SIZES[name](*inputs, **node.attributes)
+    else:
+        return None
+    if result is None or name in _COMPARISONS:
+        return None if result is None else np.asarray(result, bool)
+    if not isinstance(result, np.ndarray):  # NumPy gives the element of a result with no axes.
+        return host_array([result], dtype).reshape(())
+    is_small = result.size <= MOST_ON_HOST
+    return host_array(result.ravel().tolist(), dtype).reshape(result.shape) if is_small else None
 
 
 def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -118,4 +158,30 @@ _RULES: dict[str, Callable[..., Any]] = {
     "Sub": _elementwise(np.subtract),
     "Where": _elementwise(np.where),
     "Xor": _elementwise(np.logical_xor),
+}
+
+
+def _truncated_quotient(a: Any, b: Any) -> Any:
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1) if b else 0
+
+
+def _total(function: Callable[..., Any]) -> Callable[..., Any]:
+    def rule(x: Array, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
+        is_whole = x.ndim == 1 and not noop_with_empty_axes  # As a shape is.
+        return function(x, keepdims=bool(keepdims)) if is_whole else None
+
+    return rule
+
+
+# With symbolic sizes. NumPy applies Python's operators to an array of objects.
+_MOVE_ELEMENTS = "Concat", "Expand", "Gather"
+_COMPARISONS = "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"
+_ARITHMETIC = "Abs", "Add", "Mul", "Neg", "Sub", "Where"
+_ON_SIZES = {name: _RULES[name] for name in (*_COMPARISONS, *_ARITHMETIC)} | {
+    "Div": _elementwise(np.frompyfunc(_truncated_quotient, 2, 1)),
+    "Max": lambda *inputs: np.maximum(*inputs) if len(inputs) == 2 else None,
+    "Min": lambda *inputs: np.minimum(*inputs) if len(inputs) == 2 else None,
+    "Mod": lambda a, b, fmod=0: None if fmod else np.mod(a, b),
+    "ReduceProd": _total(np.prod),
+    "ReduceSum": _total(np.sum),
 }

@@ -13,7 +13,7 @@ from weftgrad.frontends.onnx.folding import fold
 from weftgrad.frontends.onnx.graph import OnnxGraph, OnnxNode
 from weftgrad.frontends.onnx.operators import OPERATORS
 from weftgrad.frontends.onnx.operators.table import Operator, Takes
-from weftgrad.frontends.onnx.values import Array, Value, dense, describe, dtype_of
+from weftgrad.frontends.onnx.values import Array, Value, dense, describe, dtype_of, is_symbolic
 from weftgrad.lazy.tracing import current, refuse_in_body
 from weftgrad.tensor import Tensor
 
@@ -22,18 +22,14 @@ T = TypeVar("T")
 MISTAKES = WeftgradError, ValueError, LookupError, TypeError, ArithmeticError
 
 
-class NotReplayableError(Exception):
-    """Ends a trace that needs a tensor's values."""
-
-
 class Interpreter:
     """One evaluation of a model. Operators see it as their `run`."""
 
-    def __init__(self, device: str, debug: int = 0, is_tracing: bool = False) -> None:
-        """With `is_tracing`, it raises NotReplayableError where it would clear `is_replayable`."""
-        self.device, self.debug, self._is_tracing = device, debug, is_tracing
-        # Whether any inputs of the same shapes would make it record the same operations.
-        self.is_replayable = True
+    def __init__(
+        self, device: str, debug: int = 0, read: Callable[[Tensor], Array] = Tensor.numpy
+    ) -> None:
+        """A trace gives its own way to `read` a tensor's elements."""
+        self.device, self.debug, self._read = device, debug, read
         self.where: list[OnnxNode] = []  # The nodes that are running. An error leaves them here.
         self._scope: Mapping[str, Value] = {}
 
@@ -41,6 +37,13 @@ class Interpreter:
         value = dense(value)
         if isinstance(value, Tensor):
             return value
+        if is_symbolic(value) and value.size != 1:
+            parts = [Tensor.full(1, x, dtype_of(value), device=self.device) for x in value.flat]
+            return (
+                Tensor.cat(*parts).reshape(value.shape)
+                if parts
+                else Tensor.zeros(value.shape, dtype=dtype_of(value))
+            )
         if value.size == 1:  # As a number, it is compiled into the kernel.
             return Tensor.full(value.shape, value.item(), dtype_of(value), device=self.device)
         return Tensor(value, self.device)
@@ -51,10 +54,7 @@ class Interpreter:
         if isinstance(value, np.ndarray):
             return value
         refuse_in_body("read a tensor's values")  # Which ends the `attempt` that this is in.
-        if self._is_tracing:
-            raise NotReplayableError
-        self.is_replayable = False
-        return value.numpy()
+        return self._read(value)
 
     def attempt(self, function: Callable[..., T], *arguments: Any) -> T | None:
         """Records a compiled loop or branch, or gives None if its subgraphs do not allow one.
@@ -124,6 +124,12 @@ class Interpreter:
         offered = {**node.attributes, "run": self, "node": node}
         arguments = {name: x for name, x in offered.items() if name in operator.parameters}
         positional = []
+        if (
+            operator.inputs[:1]
+            and operator.inputs[0][1] is Takes.DENSE
+            and any(map(is_symbolic, inputs[1:]))
+        ):
+            inputs = [self.tensor(inputs[0]), *inputs[1:]]  # An array's shape cannot be symbolic.
         for i, value in enumerate(inputs):
             name, takes = operator.inputs[min(i, len(operator.inputs) - 1)]
             if operator.is_variadic:

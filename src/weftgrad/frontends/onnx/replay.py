@@ -1,26 +1,30 @@
-"""Takes a model's checked inputs and gives its outputs, compiling once for each set of shapes.
+"""Takes a model's checked inputs and gives its outputs, compiling once for all their sizes.
 
-Unless a tensor's values decide a shape or a branch, all calls with the same shapes record the same
-operations. So the graph is traced once, and later calls run the compiled function. That needs no
-guards, since an ONNX graph reads no Python state. Any other call is interpreted.
+The graph is traced with a symbol for each axis that the file declares dynamic, or that is seen to
+vary, and later calls run the compiled stages. An ONNX graph reads no Python state, so the only
+guards are on sizes. A call that cannot be traced is interpreted.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from weftgrad.frontends.onnx.graph import OnnxGraph
-from weftgrad.frontends.onnx.interpreter import MISTAKES, Interpreter, NotReplayableError
+from weftgrad.frontends.onnx.interpreter import MISTAKES, Interpreter
+from weftgrad.frontends.onnx.stages import Call, NotReplayableError, Stage, Tracer, replay
 from weftgrad.frontends.onnx.values import Value, tensors_in
+from weftgrad.ir.index import UNBOUNDED
 from weftgrad.lazy import history
-from weftgrad.lazy.compiled_trace import CompiledTrace, TracedGraph, trace_settings
+from weftgrad.lazy.compiled_trace import trace_settings
+from weftgrad.lazy.families import Families
+from weftgrad.lazy.patterns import SizePattern, sizes_in
 from weftgrad.lazy.realize import compute
 from weftgrad.lazy.record import Record
-from weftgrad.lazy.tracing import Trace, current
+from weftgrad.lazy.sizes import new_symbol, value_of
+from weftgrad.lazy.tracing import current
 from weftgrad.runtime.cache import Recent
-from weftgrad.runtime.checks import raise_failed_check
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.interrupts import deferred_if_needed
 from weftgrad.support import settings
@@ -33,15 +37,24 @@ Inputs = Mapping[str, Value]
 Outputs = dict[str, Any]
 
 
+@dataclass
+class _Signature:
+    """What is known about calls whose inputs differ only in their sizes."""
+
+    pattern: SizePattern
+    stages: list[Stage] = field(default_factory=list)  # The first stages, for that pattern.
+    is_replayable: bool = True
+
+
 class Replayer:
-    """Decides whether a call is compiled or interpreted, and keeps the compiled functions."""
+    """Decides whether a call is compiled or interpreted, and keeps the compiled stages."""
 
     def __init__(self, graph: OnnxGraph, name: str, device: str) -> None:
         self._graph, self._name, self._device = graph, name, device
         # An input that picks a branch is read at the call, so that each branch can be compiled.
         self._switches = {node.inputs[0] for node in graph.nodes if node.operator == "If"}
-        self._compiled: Recent[Hashable, _CompiledModel] = Recent(MOST_SIGNATURES)
-        self._is_replayable: Recent[Hashable, bool] = Recent(MOST_SIGNATURES)  # Once interpreted.
+        self._signatures: Recent[Hashable, _Signature] = Recent(MOST_SIGNATURES)
+        self._families = Families()
 
     def __call__(self, inputs: Inputs, debug: int) -> Outputs:
         if current.trace or current.scopes:  # It is part of the caller's own transform.
@@ -60,29 +73,53 @@ class Replayer:
         tensors = tensors_in(list(inputs.values()))
         with deferred_if_needed(), LOCK:
             may_compile = settings.JIT and not debug and not _need_gradients(tensors)
-            if may_compile and (model := self._compiled.get(key) or self._compile(key, inputs)):
-                return model(tensors)
+            if may_compile and (outputs := self._compiled(key, inputs, tensors)) is not None:
+                return outputs
         with LOCK:  # Signals are not deferred here, as a Loop may never end.
-            outputs = self._record(interpreter := Interpreter(self._device, debug), inputs)
+            outputs = self._record(Interpreter(self._device, debug), inputs)
             if results := tensors_in(list(outputs.values())):
                 Tensor.realize(*results)
-            self._is_replayable.put(key, interpreter.is_replayable)
             return outputs
 
-    def _compile(self, key: Hashable, inputs: Inputs) -> _CompiledModel | None:
-        if self._is_replayable.get(key) is False:
+    def _compiled(self, key: Hashable, inputs: Inputs, tensors: list[Tensor]) -> Outputs | None:
+        shapes = [tuple(map(value_of, x._shape)) for x in tensors]
+        sizes = sizes_in(shapes)
+        if (known := self._signatures.get(key)) is None:
+            pattern = SizePattern.of(sizes, self._dynamic_names(inputs))
+            known = self._signatures.put(key, _Signature(pattern))
+        elif (pattern := known.pattern.widened(sizes)) is not known.pattern:
+            known.pattern, known.stages = pattern, []
+        values = pattern.values(sizes)
+        if not known.is_replayable or max(values, default=0) > UNBOUNDED:
             return None
-        interpreter = Interpreter(self._device, is_tracing=True)
-        parameters = map_leaves(_parameter_like, inputs)
-        with suppress(NotReplayableError):
-            try:
-                current.trace = trace = Trace()
-                outputs = self._record(interpreter, parameters)
-            finally:
-                current.trace = None
-            tensors = tensors_in(list(parameters.values()))
-            return self._compiled.put(key, _CompiledModel(trace, tensors, outputs, self._device))
-        return None
+        outputs: Outputs | None = replay(known.stages, Call(tensors, values, self._device))
+        if outputs is not None:
+            return outputs
+
+        def model(parameters: list[Tensor]) -> Outputs:
+            remaining = iter(parameters)
+            given = map_leaves(lambda x: next(remaining) if isinstance(x, Tensor) else x, inputs)
+            return self._record(Interpreter(self._device, read=tracer.read), given)
+
+        tracer = Tracer(known.stages, Call(tensors, values, self._device), self._families)
+        try:
+            outputs = tracer.trace(
+                tensors, lambda: pattern.shapes(shapes, [*map(new_symbol, values)]), model
+            )
+        except NotReplayableError:
+            known.is_replayable = False
+        return outputs
+
+    def _dynamic_names(self, inputs: Inputs) -> list[Hashable]:
+        """For each of the inputs' sizes that is not 0: None, unless it is declared dynamic."""
+        names: list[Hashable] = []
+        for name, value in inputs.items():
+            for x in tensors_in(value):
+                declared = self._graph.specs[name].shape or [0] * x.ndim
+                for label, size in zip(declared, x._shape, strict=True):
+                    if size != 0:
+                        names.append(None if isinstance(label, int) else label or len(names))
+        return names
 
     def _record(self, run: Interpreter, inputs: Inputs) -> Outputs:
         try:
@@ -95,45 +132,6 @@ class Replayer:
             return None if value is None else run.tensor(value).clone(self._device)
 
         return dict(zip(self._graph.outputs, map_leaves(own, results), strict=True))
-
-
-class _CompiledModel:
-    """A model for one set of shapes. Whatever else its trace read is a weight, and is prepacked."""
-
-    def __init__(
-        self, trace: Trace, parameters: list[Tensor], outputs: Outputs, device: str
-    ) -> None:
-        records: list[Record] = []
-
-        def number(tensor: Tensor | None) -> int | None:
-            if tensor is None:
-                return None
-            records.append(tensor._value)
-            return len(records) - 1
-
-        self._outputs, self._device = map_leaves(number, outputs), device
-        graph, cells = TracedGraph(trace, records), [x._cell for x in parameters]
-        self._used = [i for i, cell in enumerate(cells) if cell in graph.storages]
-        self._weights = [storage for storage in graph.storages if storage not in cells]
-        cells = [*(cells[i] for i in self._used), *self._weights]
-        weights = tuple(range(len(self._used), len(cells)))
-        self._trace = CompiledTrace(graph, cells, [device] * len(records), constant_inputs=weights)
-
-    def __call__(self, inputs: list[Tensor]) -> Outputs:
-        records = self._trace.call([inputs[i]._cell for i in self._used] + self._weights, {})
-        raise_failed_check()
-
-        def tensor(number: int | None) -> Tensor | None:
-            return None if number is None else Tensor._of(records[number], self._device)
-
-        return map_leaves(tensor, self._outputs, fresh=True)  # type: ignore[no-any-return]
-
-
-def _parameter_like(value: Any) -> Any:
-    """A tensor with no values, so that a trace cannot depend on where an input came from."""
-    if not isinstance(value, Tensor):
-        return value
-    return Tensor._of(Record(value._value.placeholder), value.device)
 
 
 def _need_gradients(inputs: list[Tensor]) -> bool:
@@ -151,4 +149,4 @@ def _need_gradients(inputs: list[Tensor]) -> bool:
 def _signature(value: Value) -> Hashable:
     if isinstance(value, list):
         return list, *map(_signature, value)
-    return None if value is None else (value.dtype, value.shape)
+    return None if value is None else (value.dtype, *map(bool, value.shape))

@@ -23,8 +23,7 @@ from weftgrad.tensor.promotion import concrete
 class OnnxRunner:
     """An ONNX model as a function from named inputs to named outputs.
 
-    Dynamic dimensions may change between calls. Each set of shapes is compiled once, unless the
-    values of tensors decide a shape or a branch.
+    It is compiled once, for all sizes of its dynamic dimensions and of what depends on its data.
     """
 
     def __init__(self, model_path: Source, *, mmap: bool = False) -> None:
@@ -116,11 +115,11 @@ class OnnxRunner:
         fits = spec.shape is None or (
             len(spec.shape) == tensor.ndim
             and all(
-                n == m or not isinstance(n, int)
+                not isinstance(n, int) or n == m
                 for n, m in zip(spec.shape, tensor.shape, strict=True)
             )
         )
-        if not fits or not all(isinstance(n, int) for n in tensor.shape):
+        if not fits:
             raise ShapeError(f"the input {name!r} must be {spec}, not {describe(tensor)}")
         return tensor
 

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from weftgrad.errors import DTypeError
-from weftgrad.ir.dtype import BY_NAME, DType
+from weftgrad.ir.dtype import BY_NAME, DType, int64
+from weftgrad.lazy.sizes import SymInt
 from weftgrad.tensor import Tensor
 
 Array: TypeAlias = np.ndarray[Any, Any]
-# An array is a shape or a small constant, known without running anything. A list is ONNX's
-# sequence, and None is an input that was left out or an empty optional.
+# An array is a shape or a small constant, known without running anything: see `host_array`. A list
+# is ONNX's sequence, and None is an input that was left out or an empty optional.
 Value: TypeAlias = Tensor | Array | list["Value"] | None
 
 MOST_ON_HOST = 256  # Elements. Any more are data, and belong to the compiler.
@@ -46,7 +48,20 @@ def dense(value: Value) -> Tensor | Array:
 
 def dtype_of(value: Value) -> DType:
     value = dense(value)
-    return value.dtype if isinstance(value, Tensor) else BY_NAME[value.dtype.name]
+    if isinstance(value, Tensor):
+        return value.dtype
+    return (value.dtype.metadata or {}).get("dtype") or BY_NAME[value.dtype.name]
+
+
+def host_array(numbers: Sequence[Any], dtype: DType = int64) -> Array:
+    """A vector. With a symbolic size in it, it holds Python objects, and is tagged with `dtype`."""
+    if not any(type(x) is SymInt for x in numbers):
+        return np.array(numbers, dtype.name)
+    return np.fromiter(numbers, object).view(np.dtype(object, metadata={"dtype": dtype}))
+
+
+def is_symbolic(value: Value) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "O"
 
 
 def tensors_in(value: Value) -> list[Tensor]:

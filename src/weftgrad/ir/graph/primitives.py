@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from weftgrad.errors import ShapeError
-from weftgrad.ir.dtype import DType, int32, int64
+from weftgrad.ir.dtype import DType, int64
 from weftgrad.ir.expr import Expr, Op, common_dtype, common_shape
 from weftgrad.ir.graph.views import with_axis
-from weftgrad.ir.index import Shape, Size, add, high
+from weftgrad.ir.index import Shape, Size, add
 from weftgrad.ir.node import ir_node
 from weftgrad.ir.plan import Placement
 
@@ -220,14 +220,10 @@ class Argsort(Expr):
     keys: Expr
     axis: int
     count: Size
+    dtype: DType
 
     def infer(self) -> None:
-        dtype = position_type(self.keys.shape[self.axis])
-        self.derive(dtype=dtype, shape=with_axis(self.keys.shape, self.axis, self.count))
-
-
-def position_type(length: Size) -> DType:
-    return int32 if high(length) < 2**31 else int64
+        self.derive(shape=with_axis(self.keys.shape, self.axis, self.count))
 
 
 @ir_node

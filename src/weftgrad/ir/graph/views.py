@@ -10,7 +10,7 @@ from weftgrad.errors import ShapeError
 from weftgrad.ir.coordinates import reshape_coordinates
 from weftgrad.ir.dtype import int64
 from weftgrad.ir.expr import Expr, IndexValue, all_of, common_dtype, within
-from weftgrad.ir.index import Shape, Size, low, maximum, prod
+from weftgrad.ir.index import Bound, Shape, Size, hint, prod, symbols_of
 from weftgrad.ir.node import ir_node
 
 
@@ -33,15 +33,22 @@ class View(Expr):
 
 @ir_node
 class Reshape(View):
+    """As recorded, its two volumes may be equal only by value. See `lazy/unification.py`."""
+
     source: Expr
     shape: Shape
 
     def infer(self) -> None:
-        if (old := prod(self.source.shape)) != (new := prod(self.shape)):
+        gap = (old := prod(self.source.shape)) - (new := prod(self.shape))
+        if hint(gap) and all(type(symbol) is Bound for symbol in symbols_of(gap)):
             raise ShapeError(
                 f"cannot reshape {self.source.shape} to {self.shape}: {old} elements, not {new}"
             )
         self.typed(self.shape)
+
+    @property
+    def is_exact(self) -> bool:
+        return prod(self.source.shape) == prod(self.shape)
 
     def locate(self, at: Shape) -> Shape:
         return reshape_coordinates(at, self.shape, self.source.shape)
@@ -124,7 +131,7 @@ class Pad(View):
 def window_count(length: Size, size: Size, step: int, dilation: int) -> Size:
     """How many whole windows fit in `length`."""
     count = (length - dilation * (size - 1) - 1) // step + 1
-    return count if low(count) >= 0 else maximum(count, 0)
+    return max(count, 0) if isinstance(count, int) else count
 
 
 @ir_node

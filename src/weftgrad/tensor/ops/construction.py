@@ -14,6 +14,7 @@ from weftgrad.ir.dtype import DType, Number
 from weftgrad.ir.graph.primitives import Detach
 from weftgrad.ir.index import Index
 from weftgrad.lazy.record import Record, apply, scalar
+from weftgrad.lazy.sizes import range_within, unwrapped
 from weftgrad.lazy.snapshots import isolated
 from weftgrad.lazy.storage import Cell, Storage
 from weftgrad.lazy.transfers import Place, PlaceLike, moved, place_of, to_placement
@@ -53,7 +54,7 @@ class ConstructionMixin:
         elif isinstance(data, np.ndarray | np.generic):
             value = host.from_array(np.asanyarray(data), Device[placement.devices[0]])
         elif isinstance(data, int | float | Index):
-            value, self._weak = _from_number(data, wanted)
+            value, self._weak = _from_number(unwrapped(data), wanted)
             place = place_of(placement) if device else None
         elif isinstance(data, bytes | bytearray):
             value = host.from_bytes(data, wanted or dtypes.uint8, Device[placement.devices[0]])
@@ -116,7 +117,7 @@ def _isolated_copy(cell: Cell, memo: dict[int, Any]) -> Cell:
 def _from_number(number: Number | Index, dtype: DType | None) -> tuple[Record, bool]:
     """Its record, and whether it is weak."""
     if isinstance(number, Index):
-        fitting = host.fitting_integer(number.low, number.high)
+        fitting = host.fitting_integer(*range_within(to_size(number), dtypes.default_int))
         return scalar(to_size(number), dtype or fitting), not dtype
     if dtype is not None:
         return scalar(number, dtype), False

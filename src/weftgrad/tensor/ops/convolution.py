@@ -14,7 +14,8 @@ from weftgrad.errors import ConvolutionError, ShapeError
 from weftgrad.ir.graph.primitives import Window
 from weftgrad.ir.graph.views import window_count
 from weftgrad.ir.index import Shape, Size
-from weftgrad.tensor.arguments import Ints, at_least, padding_pairs, per_axis, to_int
+from weftgrad.lazy.sizes import at_least, equal, same_shape
+from weftgrad.tensor.arguments import Ints, padding_pairs, per_axis, to_int
 from weftgrad.tensor.promotion import DTypeLike
 
 if TYPE_CHECKING:
@@ -56,12 +57,12 @@ class ConvolutionMixin:
         The image may have any number of axes. `padding` is one number, one for each axis, or
         before and after for each axis starting from the last.
         """
-        _check_shapes(self.shape, weight.shape, groups, transposed=False)
-        slides = _slides(weight.shape[2:], stride, dilation, padding)
-        counts = [slide.positions(n) for slide, n in zip(slides, self.shape[2:], strict=True)]
+        _check_shapes(self._shape, weight._shape, groups, transposed=False)
+        slides = _slides(weight._shape[2:], stride, dilation, padding)
+        counts = [slide.positions(n) for slide, n in zip(slides, self._shape[2:], strict=True)]
         if not all(at_least(count, 1) for count in counts):
             raise _shape_error(
-                self.shape, weight.shape, "the filter is larger than the padded image"
+                self._shape, weight._shape, "the filter is larger than the padded image"
             )
         result = self._convolve(weight, groups, slides, counts, dtype, transposed=False)
         return result._with_channel_bias(bias)
@@ -77,12 +78,12 @@ class ConvolutionMixin:
         output_padding: Ints = 0,
     ) -> Tensor:
         """`conv2d`'s gradient for its input. The weight is (channels, outputs / groups, *taps)."""
-        _check_shapes(self.shape, weight.shape, groups, transposed=True)
-        slides = _slides(weight.shape[2:], stride, dilation, padding)
-        axes = zip(slides, self.shape[2:], padding_pairs(output_padding, len(slides)), strict=True)
+        _check_shapes(self._shape, weight._shape, groups, transposed=True)
+        slides = _slides(weight._shape[2:], stride, dilation, padding)
+        axes = zip(slides, self._shape[2:], padding_pairs(output_padding, len(slides)), strict=True)
         image = [slide.length(count) + extra for slide, count, (_, extra) in axes]
         if not all(at_least(length, 1) for length in image):
-            raise _shape_error(self.shape, weight.shape, f"padding {padding} leaves nothing")
+            raise _shape_error(self._shape, weight._shape, f"padding {padding} leaves nothing")
         result = self._convolve(weight, groups, slides, image, None, transposed=True)
         return result._with_channel_bias(bias)
 
@@ -96,9 +97,10 @@ class ConvolutionMixin:
         transposed: bool,
     ) -> Tensor:
         batch, group, outputs, inputs = range(4)
-        sizes: list[Size] = [self.shape[0], groups, weight.shape[0] // groups, weight.shape[1]]
+        groups, (rows, columns) = to_int(groups), map(to_int, weight._shape[:2])
+        sizes: list[Size] = [self._shape[0], groups, rows // groups, columns]
         windows = []
-        for slide, old, new in zip(slides, self.shape[2:], result_sizes, strict=True):
+        for slide, old, new in zip(slides, self._shape[2:], result_sizes, strict=True):
             at = len(sizes)
             windows.append(Window(at, at + 1, at + 2, slide.stride, slide.dilation, slide.before))
             sizes += [new, old, slide.taps] if transposed else [old, new, slide.taps]
@@ -111,9 +113,11 @@ class ConvolutionMixin:
     def _with_channel_bias(self: Tensor, bias: Tensor | None) -> Tensor:
         if bias is None:
             return self
-        channels = self.shape[1]
-        if bias.shape != (channels,):
-            raise ConvolutionError(f"a bias of shape {bias.shape} does not fit {channels} channels")
+        channels = self._shape[1]
+        if not same_shape(bias._shape, (channels,)):
+            raise ConvolutionError(
+                f"a bias of shape {bias._shape} does not fit {channels} channels"
+            )
         return self + bias._as_product_operand().reshape(channels, *[1] * (self.ndim - 2))
 
 
@@ -130,11 +134,11 @@ def _slides(taps: Shape, stride: Ints, dilation: Ints, padding: Ints) -> list[_S
 def _check_shapes(x: Shape, weight: Shape, groups: int, transposed: bool) -> None:
     if len(x) != len(weight) or len(x) < 3:
         raise _shape_error(x, weight, "they need the same number of axes, at least three")
-    if to_int(groups) < 1 or weight[0] % groups != 0:
+    if to_int(groups) < 1 or to_int(weight[0]) % groups != 0:
         raise _shape_error(
             x, weight, f"the weight's first axis does not divide into {groups} groups"
         )
-    if x[1] != (expected := weight[0] if transposed else weight[1] * groups):
+    if not equal(x[1], expected := weight[0] if transposed else weight[1] * to_int(groups)):
         raise _shape_error(
             x, weight, f"the input has {x[1]} channels but the weight expects {expected}"
         )

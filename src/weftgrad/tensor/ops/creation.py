@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any
 from weftgrad.errors import DTypeError, ShapeError
 from weftgrad.ir.dtype import DType, Number, float64
 from weftgrad.ir.graph.primitives import Iota
-from weftgrad.ir.index import Index, Size, high, low
+from weftgrad.ir.index import Index, Size
 from weftgrad.ir.plan import Placement
 from weftgrad.lazy.record import Record, positions
+from weftgrad.lazy.sizes import at_least, range_within
 from weftgrad.lazy.transfers import PlaceLike, known_axis, moved, place_of, to_placement
 from weftgrad.tensor import host
-from weftgrad.tensor.arguments import at_least, to_int, to_shape, to_size
+from weftgrad.tensor.arguments import to_int, to_shape, to_size
 from weftgrad.tensor.promotion import DTypeLike, dtypes, to_dtype
 
 if TYPE_CHECKING:
@@ -95,7 +96,7 @@ class CreationMixin:
     def full_like(
         self: Tensor, fill_value: Number, dtype: DTypeLike | None = None, **options: Any
     ) -> Tensor:
-        return self.full(self.shape, fill_value, **self._like_options(dtype, options))
+        return self.full(self._shape, fill_value, **self._like_options(dtype, options))
 
     def zeros_like(self: Tensor, **options: Any) -> Tensor:
         return self.full_like(0, **options)
@@ -139,7 +140,7 @@ class CreationMixin:
         wanted = to_dtype(dtype or dtypes.default_float)
         if wanted is dtypes.bool:
             raise DTypeError(f"linspace cannot give {wanted}")
-        i = Record(Iota(to_shape([steps])[0], float64))
+        i = Record(Iota(steps := to_int(to_shape([steps])[0]), float64))
         values = i * ((stop - start) / max(steps - 1, 1)) + start
         return cls._create(i.eq(max(steps - 1, 1)).where(stop, values).cast(wanted), **options)
 
@@ -164,7 +165,8 @@ def _whole_range(start: Any, stop: Any, step: Any, wanted: DType) -> tuple[Recor
     if not at_least(length, 0) or length == 0:
         return Record(Iota(0, wanted)), 0, 0
     ends = start, start + (length - 1) * step
-    least, most = min(map(low, ends)), max(map(high, ends))
+    ranges = [range_within(end, wanted if wanted.is_int else dtypes.default_int) for end in ends]
+    least, most = min(a for a, _ in ranges), max(b for _, b in ranges)
     exact = wanted if wanted.is_int else host.fitting_integer(least, most)
     return Record(Iota(length, exact)) * step + start, least, most
 

@@ -11,6 +11,7 @@ from weftgrad.ir.graph.custom import CustomKernel
 from weftgrad.ir.graph.primitives import Empty
 from weftgrad.ir.kernel.statements import Sealed
 from weftgrad.lazy.record import Record, full, results_of, with_custom_vjp
+from weftgrad.lazy.sizes import pin_unbounded, same_shape
 from weftgrad.lazy.transfers import Place, devices_of
 from weftgrad.runtime.device import Device
 from weftgrad.tensor.base import TensorBase
@@ -54,7 +55,9 @@ class CustomKernelMixin:
         if strays := [type(x).__name__ for x in others if not isinstance(x, TensorBase)]:
             raise DTypeError(f"a kernel's arguments are tensors, not {strays[0]}: use a closure")
         place: Place = self._result(self._value.new_variable(), *others).device
-        names, values = devices_of(place), [x._value for x in tensors]
+        names = devices_of(place)
+        # The user's code may want a size as a number, and may size its scratch by the bound.
+        values = [x._value.fitted(tuple(map(pin_unbounded, x._shape))) for x in tensors]
         if len({Device[name].target for name in names}) > 1:
             raise DeviceError(f"a custom kernel needs devices of one kind, not {place}")
         types = [(x.dtype, x.shape) for x in values]
@@ -111,6 +114,6 @@ class _KernelCall:
 
 
 def _checked(g: Any, x: Record) -> Record | None:
-    if g is not None and not (isinstance(g, TensorBase) and g.shape == x.shape):
+    if g is not None and not (isinstance(g, TensorBase) and same_shape(g._shape, x.shape)):
         raise ShapeError(f"grad_fxn gave {g!r:.60} for an argument of shape {x.shape}")
-    return None if g is None else g._value.cast(x.dtype)
+    return None if g is None else g._value.cast(x.dtype).fitted(x.shape)

@@ -39,8 +39,8 @@ class DeviceMixin:
         It is used like any tensor, with others that are on the same devices in the same order.
         """
         names = to_placement(devices).devices
-        axis = None if axis is None else to_axis(axis, self.shape)
-        return self._moved(Placement(names, axis if len(names) > 1 and self.shape else None))
+        axis = None if axis is None else to_axis(axis, self._shape)
+        return self._moved(Placement(names, axis if len(names) > 1 and self._shape else None))
 
     def shard_(self: Tensor, devices: Sequence[str], axis: int | None = None) -> Tensor:
         """Like `shard`, in place, so that a model or an optimiser that holds it follows."""

@@ -109,10 +109,10 @@ class DistributionMixin:
         return cls._create((offset + scalar(low, uint64)).cast(wanted), **options)
 
     def rand_like(self: Tensor, dtype: DTypeLike | None = None, **options: Any) -> Tensor:
-        return self.rand(self.shape, **self._like_options(dtype, options))
+        return self.rand(self._shape, **self._like_options(dtype, options))
 
     def randn_like(self: Tensor, dtype: DTypeLike | None = None, **options: Any) -> Tensor:
-        return self.randn(self.shape, **self._like_options(dtype, options))
+        return self.randn(self._shape, **self._like_options(dtype, options))
 
     @classmethod
     def _centered(cls: type[Tensor], shape: Any, bound: float, options: dict[str, Any]) -> Tensor:

@@ -12,8 +12,9 @@ from weftgrad.errors import DTypeError
 from weftgrad.ir.dtype import SIGNED, DType, Number, bool_, weakint, widened
 from weftgrad.ir.expr import Bitcast, Op
 from weftgrad.ir.graph.primitives import Detach
-from weftgrad.ir.index import Index, high, low
+from weftgrad.ir.index import Index
 from weftgrad.lazy.record import Record, apply, scalar
+from weftgrad.lazy.sizes import SymInt, pin, range_within, value_of
 from weftgrad.tensor.arguments import Other, broadcast, to_size
 from weftgrad.tensor.base import TensorBase
 from weftgrad.tensor.host import fitting_integer
@@ -62,7 +63,8 @@ def _integer_types(
     least = most = 0
     for x in items:
         if not isinstance(x, TensorBase | float):
-            least, most = min(least, low(x)), max(most, high(x))
+            smallest, largest = range_within(x, final) if isinstance(x, Index) else (x, x)
+            least, most = min(least, smallest), max(most, largest)
     if final.min <= least and most <= final.max:
         return dtype, final
     if dtype is weakint:  # No tensor fixes the dtype, so it widens, as in Tensor(2**40).
@@ -98,7 +100,7 @@ class ElementwiseMixin:
             return x.item()  # type: ignore[no-any-return]
         if isinstance(x, list | tuple | np.ndarray):
             return self._tensor(x, beside)
-        return to_size(x) if isinstance(x, Index) else x
+        return to_size(x) if isinstance(x, Index | SymInt) else x
 
     def _combine(
         self: Tensor,
@@ -123,7 +125,7 @@ class ElementwiseMixin:
         else:
             working = widened(concrete(dtype)) if wide else concrete(dtype)
         final = concrete(dtype)
-        shape = broadcast(*[x.shape for x in items if isinstance(x, TensorBase)], ())
+        shape = broadcast(*[x._shape for x in items if isinstance(x, TensorBase)], ())
         records = []
         for x in items:
             if not isinstance(x, TensorBase):
@@ -213,6 +215,12 @@ class ElementwiseMixin:
     def _clamp_bound(self: Tensor, bound: Other, side: Op) -> Other:
         """Clamps a Python integer bound that no element can reach into the dtype's range."""
         bound, dtype = self._operand(bound), self.dtype
+        if (
+            isinstance(bound, Index)
+            and dtype.is_int
+            and not dtype.min <= value_of(bound) <= dtype.max
+        ):
+            bound = pin(bound)
         if not isinstance(bound, int) or not dtype.is_int or dtype is weakint:
             return bound
         return max(bound, dtype.min) if side is Op.MAX else min(bound, dtype.max)
@@ -244,7 +252,7 @@ class ElementwiseMixin:
         """`x` where this tensor is true, and `y` elsewhere."""
 
         def build(yes: Record, no: Record) -> Record:
-            shape = broadcast(self.shape, yes.shape, no.shape)
+            shape = broadcast(self._shape, yes.shape, no.shape)
             operands = (self._value.cast(bool_), yes, no)
             condition, yes, no = (r.expand(shape) if r.shape else r for r in operands)
             return condition.where(yes, no)

@@ -11,6 +11,7 @@ from weftgrad.ir.graph.primitives import Contiguous, Detach
 from weftgrad.lazy.autograd.backward import Backward
 from weftgrad.lazy.realize import compute_soon
 from weftgrad.lazy.record import Record, Unavailable, apply, full, with_custom_vjp
+from weftgrad.lazy.sizes import equal, same_shape
 from weftgrad.lazy.storage import Cell, Storage
 from weftgrad.lazy.tracing import current, refuse_in_body
 from weftgrad.lazy.transfers import split_like
@@ -36,9 +37,9 @@ class GradientMixin:
 
     @grad.setter
     def grad(self: Tensor, grad: Tensor | None) -> None:
-        if grad is not None and grad.shape != self.shape:
+        if grad is not None and not same_shape(grad._shape, self._shape):
             raise ShapeError(
-                f"a gradient of shape {grad.shape} does not fit a tensor of {self.shape}"
+                f"a gradient of shape {grad._shape} does not fit a tensor of {self._shape}"
             )
         write_grad(self._cell, grad)
 
@@ -61,18 +62,19 @@ class GradientMixin:
         """The cotangent that the pass starts from: `gradient`, or 1 for a scalar."""
         dtype = _float_type(self, "differentiate")
         if gradient is None:
-            if self.numel() != 1:
+            if not equal(self._numel(), 1):
                 raise GradientError(
-                    f"a tensor of shape {self.shape} is not a scalar: sum it, or pass `gradient`"
+                    f"a tensor of shape {self._shape} is not a scalar: sum it, or pass `gradient`"
                 )
-            return full(self.shape, 1, dtype)
+            return full(self._shape, 1, dtype)
         gradient = self._tensor(gradient)
-        if gradient.shape not in (self.shape, (), (1,)):
+        is_whole = same_shape(gradient._shape, self._shape)
+        if not is_whole and gradient._shape not in ((), (1,)):
             raise ShapeError(
-                f"a gradient of shape {gradient.shape} does not fit a tensor of {self.shape}"
+                f"a gradient of shape {gradient._shape} does not fit a tensor of {self._shape}"
             )
-        seed = gradient if gradient.shape == self.shape else gradient.reshape(())
-        return seed._value.cast(dtype).expand(self.shape)
+        seed = gradient if is_whole else gradient.reshape(())
+        return seed._value.cast(dtype).expand(self._shape)
 
     def gradient(
         self: Tensor,
@@ -116,13 +118,13 @@ class GradientMixin:
             first, *rest = (old for old, _ in earlier)
             first.realize(*rest)
         for old, value in earlier:
-            old.assign(self._of(old._value + value.cast(old._value.dtype), None))
+            old.assign(self._of(old._value + value.cast(old._value.dtype).fitted(old._shape), None))
         backward.release()
 
     def _accumulate_unread(self: Tensor, cell: Cell, old: Tensor, value: Record) -> None:
         """Accumulates lazily up to a limit, or a data set's `grad` would retain every step."""
         if old._cell.storage.version + 1 < MOST_UNREAD_GRADIENTS:
-            old.assign(self._of(old._value + value, None))
+            old.assign(self._of(old._value + value.fitted(old._shape), None))
         else:
             reason = (
                 f"the gradient of this tensor went unread for {MOST_UNREAD_GRADIENTS} calls of "
@@ -153,7 +155,7 @@ def gradients_for(backward: Backward, targets: Sequence[Tensor]) -> list[Tensor]
     found, results = backward.run([target._cell for target in targets]), []
     for target, dtype in zip(targets, types, strict=True):
         value = found.get(target._cell) or backward.lost(target._cell)
-        value = value or full(target.shape, 0, dtype)
+        value = value or full(target._shape, 0, dtype)
         if isinstance(value.op, Unavailable):
             raise GradientError(value.op.reason)
         results.append(target._result(split_like(value, target._value, target._cell.device)))

@@ -18,22 +18,15 @@ import numpy as np
 from weftgrad.errors import DTypeError, JitError, ShapeError
 from weftgrad.ir.dtype import Number, bool_, int32, int64, uint64
 from weftgrad.ir.expr import Op
-from weftgrad.ir.graph.primitives import Gather, Iota, Scatter, position_type
+from weftgrad.ir.graph.primitives import Gather, Iota, Scatter
 from weftgrad.ir.graph.views import with_axis
 from weftgrad.ir.index import Index, Shape, Size, ceil_div, prod
 from weftgrad.lazy.checks import OUT_OF_BOUNDS
 from weftgrad.lazy.record import Record, apply, full, scalar
+from weftgrad.lazy.sizes import at_least, equal, position_type, same_shape, value_of
 from weftgrad.lazy.tracing import current
 from weftgrad.support.settings import CHECK
-from weftgrad.tensor.arguments import (
-    at_least,
-    broadcast,
-    broadcasts_to,
-    to_int,
-    to_shape,
-    to_size,
-    value_of,
-)
+from weftgrad.tensor.arguments import broadcast, broadcasts_to, to_int, to_shape, to_size
 from weftgrad.tensor.base import TensorBase
 
 if TYPE_CHECKING:
@@ -60,19 +53,19 @@ class IndexingMixin:
         is_tensor = isinstance(value, TensorBase)
         new = value.cast(dtype) if is_tensor else type(self)(value, self._cell.device, dtype)
         if not picks:
-            view.assign(new._fitted(view.shape))
+            view.assign(new._fitted(view._shape))
             return
         if len(picks) == 1 and view._fill_by_mask(*next(iter(picks.items())), new):
             return
         picks = view._as_positions(picks)
-        if view.numel() == self.numel() and _are_adjacent(list(picks)):
+        if view._numel() == self._numel() and _are_adjacent(list(picks)):
             flat, axis, index, shape = view._flat_index(picks)
         else:
             # Scattering into a strided view would copy all of it out and back. Instead, index the
             # elements' own numbers to find where each value goes. They start at 1, as 0 is a miss.
-            numbers = self._result(Record(Iota(self.numel(), int64)) + 1).reshape(self.shape)
+            numbers = self._result(Record(Iota(self._numel(), int64)) + 1).reshape(self._shape)
             places = numbers._basic_index(items)[0]._pick(picks)
-            flat, axis, shape = self.flatten(), 0, places.shape
+            flat, axis, shape = self.flatten(), 0, places._shape
             index = places.flatten()._value - 1
         values = new._fitted(shape)._value.expand(shape).reshape(index.shape)
         written = apply(Scatter, [flat._value, index, values], axis, None)
@@ -91,18 +84,18 @@ class IndexingMixin:
             raise ShapeError("an index can only have a single ellipsis")
         given = sum(map(_axes_taken, items))
         if given > self.ndim:
-            raise ShapeError(f"too many indices for shape {self.shape}: {given}")
+            raise ShapeError(f"too many indices for shape {self._shape}: {given}")
         at = ellipses[0] if ellipses else len(items)
         items[at : at + 1] = [slice(None)] * (self.ndim - given)
         return items
 
     def _index_tensor(self: Tensor, item: Any) -> Tensor:
         index = self._tensor(item)
-        if isinstance(item, list | tuple | range) and index.numel() == 0:
+        if isinstance(item, list | tuple | range) and index._numel() == 0:
             return index.cast(int32)
         if index.dtype.is_float:
             raise ShapeError(f"an index must hold integers or booleans, not {index.dtype}")
-        if index is not item and index.dtype.is_int and index.numel():
+        if index is not item and index.dtype.is_int and index._numel():
             index._index_range = int(np.min(item)), int(np.max(item))
         return index
 
@@ -125,21 +118,21 @@ class IndexingMixin:
                 shape.append(1)
                 continue
             if isinstance(item, slice):
-                view = view._slice(axis, *_slice_of(item, self.shape[axis]))
-                shape.append(view.shape[axis])
+                view = view._slice(axis, *_slice_of(item, self._shape[axis]))
+                shape.append(view._shape[axis])
             elif not isinstance(item, TensorBase):
-                view = view._slice(axis, _position_of(item, axis, self.shape), 1)
+                view = view._slice(axis, _position_of(item, axis, self._shape), 1)
             elif item.dtype is bool_:
-                if item.shape != self.shape[axis : axis + item.ndim]:
-                    where = f"shape {self.shape} from axis {axis} on"
-                    raise ShapeError(f"a mask of shape {item.shape} does not fit {where}")
+                if not same_shape(item._shape, self._shape[axis : axis + item.ndim]):
+                    where = f"shape {self._shape} from axis {axis} on"
+                    raise ShapeError(f"a mask of shape {item._shape} does not fit {where}")
                 picks[len(shape)] = self._tensor(item).flatten()
-                shape.append(item.numel())
+                shape.append(item._numel())
             else:
-                picks[len(shape)] = self._checked_pick(item, self.shape[axis])
-                shape.append(self.shape[axis])
+                picks[len(shape)] = self._checked_pick(item, self._shape[axis])
+                shape.append(self._shape[axis])
             axis += _axes_taken(item)
-        return view.reshape(shape) if tuple(shape) != view.shape else view, picks
+        return view.reshape(shape) if tuple(shape) != view._shape else view, picks
 
     # ---- Picking elements ----
 
@@ -164,10 +157,10 @@ class IndexingMixin:
         Gives that view, the axis, the index along it for every element, and the result's shape.
         """
         axes = list(picks)
-        picked = broadcast(*(index.shape for index in picks.values()))
+        picked = broadcast(*(index._shape for index in picks.values()))
         position, inside = scalar(0, int64), scalar(True, bool_)
         for axis, index in picks.items():
-            i, size = _signed(index._value).expand(picked), self.shape[axis]
+            i, size = _signed(index._value).expand(picked), self._shape[axis]
             i = (i < 0).where(i + size, i)
             position, inside = position * size + i, inside & (i >= 0) & (i < size)
         position = inside.where(position, -1) if len(axes) > 1 else i
@@ -175,19 +168,19 @@ class IndexingMixin:
         # As in NumPy, the new axes stay in place only if the picked ones are adjacent.
         rest = [axis for axis in range(self.ndim) if axis not in picks]
         at = axes[0] if _are_adjacent(axes) else 0
-        before, after = (tuple(self.shape[i] for i in part) for part in (rest[:at], rest[at:]))
+        before, after = (tuple(self._shape[i] for i in part) for part in (rest[:at], rest[at:]))
         flat = self.permute(*rest[:at], *axes, *rest[at:])
-        flat = flat.reshape(*before, prod(self.shape[i] for i in axes), *after)
+        flat = flat.reshape(*before, prod(self._shape[i] for i in axes), *after)
         line = position.reshape((prod(picked),) + (1,) * len(after))
         return flat, at, line.expand((*before, prod(picked), *after)), (*before, *picked, *after)
 
     def _fitted(self: Tensor, shape: Shape) -> Tensor:
         """Drops leading axes of size 1 that the destination lacks, and checks that the rest fit."""
         x = self
-        while x.ndim > len(shape) and x.shape[0] == 1:
+        while x.ndim > len(shape) and equal(x._shape[0], 1):
             x = x.squeeze(0)
-        if not broadcasts_to(x.shape, shape):
-            raise ShapeError(f"cannot write values of shape {self.shape} to elements of {shape}")
+        if not broadcasts_to(x._shape, shape):
+            raise ShapeError(f"cannot write values of shape {self._shape} to elements of {shape}")
         return x
 
     # ---- Masks ----
@@ -198,18 +191,18 @@ class IndexingMixin:
         That needs no count of the mask's true elements, so it works under the JIT.
         """
         trailing = self.ndim - axis - 1
-        is_varied = value.ndim > trailing and value.shape[-trailing - 1] != 1
+        is_varied = value.ndim > trailing and not equal(value._shape[-trailing - 1], 1)
         if mask.dtype is not bool_ or is_varied:
             return False
-        fill = value._fitted(with_axis(self.shape, axis, 1))
-        self.assign(mask.reshape(mask.shape + (1,) * trailing).where(fill, self))
+        fill = value._fitted(with_axis(self._shape, axis, 1))
+        self.assign(mask.reshape(mask._shape + (1,) * trailing).where(fill, self))
         return True
 
     def _true_positions(
         self: Tensor, size: int | None, action: str, remedy: str = "pass `size`"
     ) -> Tensor:
         """The first `size` positions at which this flat mask is true, and then -1s."""
-        dtype = position_type(self.numel())
+        dtype = position_type(self._numel())
         ones = self.cast(dtype)
         if size is None:
             if current.trace:
@@ -220,7 +213,7 @@ class IndexingMixin:
             size = ones.sum().item()
         slots = self._value.where(ones.cumsum(0)._value - 1, -1)
         unfilled = full(to_shape([size]), -1, dtype)
-        found = apply(Scatter, [unfilled, slots, Record(Iota(self.numel(), dtype))], 0, None)
+        found = apply(Scatter, [unfilled, slots, Record(Iota(self._numel(), dtype))], 0, None)
         return self._result(found)
 
     def masked_select(
@@ -233,7 +226,7 @@ class IndexingMixin:
         mask = self._tensor(mask)
         if mask.dtype is not bool_:
             raise DTypeError(f"masked_select takes a mask of {bool_}, not {mask.dtype}")
-        shape = broadcast(self.shape, mask.shape)
+        shape = broadcast(self._shape, mask._shape)
         places = mask.expand(shape).flatten()._true_positions(size, "masked_select")
         picked = self.expand(shape).flatten()._taken(0, places)
         return picked._result((places._value < 0).where(fill_value, picked._value))
@@ -245,7 +238,7 @@ class IndexingMixin:
             return places.unsqueeze(1)[:, :0].clone()
         rest = places._value
         coordinates: list[Tensor] = []
-        for length in reversed(self.shape):
+        for length in reversed(self._shape):
             coordinate = (places._value < 0).where(fill_value, rest.binary(Op.REM, length))
             coordinates.insert(0, self._result(coordinate))
             rest = rest / length

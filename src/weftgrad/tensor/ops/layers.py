@@ -10,6 +10,7 @@ from weftgrad.ir.dtype import float32, widened
 from weftgrad.ir.expr import Op
 from weftgrad.ir.index import prod
 from weftgrad.lazy.moments import moments_of, norm_of
+from weftgrad.lazy.sizes import equal
 from weftgrad.support.settings import TRAINING
 from weftgrad.tensor.arguments import Axes, Ints, broadcasts_to, to_axes
 from weftgrad.tensor.promotion import as_float, concrete, promote
@@ -29,14 +30,14 @@ class LayerMixin:
 
     def normalize(self: Tensor, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> Tensor:
         """Divides by the p-norm along `dim`, or by `eps` if that is more."""
-        (x, dtype), axes = self._widened(), to_axes(dim, self.shape)
+        (x, dtype), axes = self._widened(), to_axes(dim, self._shape)
         length = norm_of(x, p, axes)
         return self._result((x / (length < eps).where(eps, length).expand(x.shape)).cast(dtype))
 
     @inline_cached
     def layernorm(self: Tensor, axis: Axes = -1, eps: float = 1e-5) -> Tensor:
         """Shifts and scales to a mean of 0 and a variance of 1 along `axis`."""
-        (x, dtype), axes = self._widened(), to_axes(axis, self.shape)
+        (x, dtype), axes = self._widened(), to_axes(axis, self._shape)
         shifted, _, rest, variance = moments_of(x, axes)
         centered, scale = (
             shifted - rest.expand(x.shape),
@@ -53,16 +54,16 @@ class LayerMixin:
         axis: Ints = 1,
     ) -> Tensor:
         """(x - mean) * invstd * weight + bias, each of those given along `axis`."""
-        axes = to_axes(axis, self.shape)
-        shape = tuple(n if i in axes else 1 for i, n in enumerate(self.shape))
+        axes = to_axes(axis, self._shape)
+        shape = tuple(n if i in axes else 1 for i, n in enumerate(self._shape))
         given = [x for x in (self, weight, bias, mean, invstd) if x is not None]
         dtype = concrete(as_float(promote(*(x.dtype for x in given))))
 
         def lined_up(x: Tensor) -> Tensor:
-            if x.numel() == prod(shape):
+            if equal(x._numel(), prod(shape)):
                 x = x.reshape(shape)
-            elif x.ndim != self.ndim or not broadcasts_to(x.shape, self.shape):
-                raise ShapeError(f"shape {x.shape} does not fit axis {axis} of {self.shape}")
+            elif x.ndim != self.ndim or not broadcasts_to(x._shape, self._shape):
+                raise ShapeError(f"shape {x._shape} does not fit axis {axis} of {self._shape}")
             return x.cast(widened(dtype))
 
         scale = lined_up(invstd) if weight is None else lined_up(invstd) * lined_up(weight)

@@ -84,22 +84,22 @@ class LinalgMixin:
 
         # Dividing the columns by their lengths would fail for those of length 0.
         u, r = stretched._householder(rows if full_matrices else columns)
-        backwards = (r.diagonal(0, -2, -1) < 0).pad((0, u.shape[-1] - columns)).unsqueeze(-2)
+        backwards = (r.diagonal(0, -2, -1) < 0).pad((0, u._shape[-1] - columns)).unsqueeze(-2)
         u, values = backwards.where(-u, u), values * scale.squeeze(-1)
         u, v = (vectors._without_derivative(repeated) for vectors in (u, v))
         return u.cast(dtype), values.cast(dtype), v._transposed().cast(dtype)
 
     def _matrix_shape(self: Tensor, name: str) -> tuple[int, int]:
         if self.ndim < 2:
-            raise ShapeError(f"{name} needs at least two axes, but the shape is {self.shape}")
-        return to_int(self.shape[-2]), to_int(self.shape[-1])
+            raise ShapeError(f"{name} needs at least two axes, but the shape is {self._shape}")
+        return to_int(self._shape[-2]), to_int(self._shape[-1])
 
     def _transposed(self: Tensor) -> Tensor:
         return self.transpose(-2, -1)
 
     def _identity(self: Tensor, rows: int, columns: int) -> Tensor:
         """An identity matrix for each matrix of this tensor."""
-        return self.eye(rows, columns, self.dtype).expand(*self.shape[:-2], rows, columns)
+        return self.eye(rows, columns, self.dtype).expand(*self._shape[:-2], rows, columns)
 
     def _scaled(self: Tensor) -> tuple[Tensor, Tensor, DType]:
         """Each matrix in float64 divided by its largest element, that divisor, the final dtype."""
@@ -110,12 +110,12 @@ class LinalgMixin:
 
     def _householder(self: Tensor, kept: int) -> tuple[Tensor, Tensor]:
         """The first `kept` columns of Q and rows of R, by one reflection for each column."""
-        rows, columns = self.shape[-2:]
+        rows, columns = self._shape[-2:]
         row = self.arange(rows).unsqueeze(1)
         r, k, reflectors = self, self.const(0, row.dtype), []
         for _ in range(min(rows - 1, columns)):
             k = k.contiguous()
-            column = (row >= k).where(r._taken(-1, k.expand(*self.shape[:-1], 1)), 0)
+            column = (row >= k).where(r._taken(-1, k.expand(*self._shape[:-1], 1)), 0)
             reflectors.append(column._reflector_onto(row.eq(k)))
             r, k = r._reflected(reflectors[-1]), k + 1
         q = self._identity(rows, kept)
@@ -141,7 +141,7 @@ class LinalgMixin:
 
         The pairs follow a round-robin ordering, so that each round is one batched rotation.
         """
-        *batch, _, size = self.shape
+        *batch, _, size = self._shape
         if size < 2:
             return self._identity(size, size), self.norm(axis=-2)
         # QR preconditioning: two factorisations leave a square whose columns are far closer to
@@ -179,7 +179,7 @@ class LinalgMixin:
         own, other = self[..., :width], self.flip(-2)[..., :width]
         squared, overlap = ((own * x).sum(-1, keepdim=True) for x in (own, other))
         # Both lines of a pair use the first one's numbers, and turn in opposite directions.
-        half = self.shape[-2] // 2
+        half = self._shape[-2] // 2
         gap, overlap = (squared.flip(-2) - squared)[..., :half, :], overlap[..., :half, :] * 2
         radius = (gap.square() + overlap.square()).sqrt()
         tangent: Tensor = (radius < VANISHING**0.5).where(0, overlap / (gap + radius.copysign(gap)))
@@ -199,7 +199,7 @@ class LinalgMixin:
 
     def _without_derivative(self: Tensor, columns: Tensor) -> Tensor:
         """The same values. A gradient that enters these columns becomes NaN, unless it is 0."""
-        flags = columns.pad((0, self.shape[-1] - columns.shape[-1]))._value.expand(self.shape)
+        flags = columns.pad((0, self._shape[-1] - columns._shape[-1]))._value.expand(self._shape)
 
         def pullback(gradients: Sequence[Record | None]) -> list[Record | None]:
             return [g and (flags & g.ne(0)).where(math.nan, g) for g in gradients]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from weftgrad.errors import DTypeError, ShapeError
 from weftgrad.ir.dtype import DType, widened
 from weftgrad.lazy.checks import BAD_CLASS
+from weftgrad.lazy.sizes import same_shape
 from weftgrad.tensor.arguments import broadcasts_to, check_choice
 from weftgrad.tensor.modes import statistic_type
 from weftgrad.tensor.promotion import as_float, concrete, promote
@@ -37,14 +38,14 @@ class LossMixin:
     def _labels(self: Tensor, given: Tensor, axis: int, ignored: int | None) -> Tensor:
         """Checks class numbers against these scores, which have the classes along `axis`."""
         labels = self._tensor(given)
-        expected = self.shape[:axis] + self.shape[axis + 1 :]
-        if not self.ndim or labels.shape != expected:
-            scores = f"scores of shape {self.shape}"
-            raise ShapeError(f"{scores} need labels of shape {expected}, not {labels.shape}")
+        expected = self._shape[:axis] + self._shape[axis + 1 :]
+        if not self.ndim or not same_shape(labels._shape, expected):
+            scores = f"scores of shape {self._shape}"
+            raise ShapeError(f"{scores} need labels of shape {expected}, not {labels._shape}")
         if not labels.dtype.is_int:
             raise DTypeError(f"labels must be integers, not {labels.dtype}")
         message = BAD_CLASS + f" (ignore_index is {ignored})"
-        return labels._checked(self.shape[axis], ignored=ignored, message=message)
+        return labels._checked(self._shape[axis], ignored=ignored, message=message)
 
     def sparse_categorical_crossentropy(
         self: Tensor,
@@ -66,7 +67,7 @@ class LossMixin:
     ) -> Tensor:
         """Cross-entropy of logits, with the classes on axis 1, against numbers or probabilities."""
         target, axis = self._tensor(Y), min(1, self.ndim - 1)
-        if target.shape != self.shape or not self.ndim:
+        if not same_shape(target._shape, self._shape) or not self.ndim:
             labels = self._labels(target, axis, ignore_index)
             logits = self._move_axis(axis, -1)
             return logits._against_labels(labels, ignore_index, label_smoothing, reduction)
@@ -74,7 +75,7 @@ class LossMixin:
         x, dtype = self._with_wide(target)
         target = target.cast(x.dtype)
         if label_smoothing:
-            target = target * (1 - label_smoothing) + x.const_like(label_smoothing) / x.shape[axis]
+            target = target * (1 - label_smoothing) + x.const_like(label_smoothing) / x._shape[axis]
         return (-(x.log_softmax(axis) * target).sum(axis))._reduced(reduction, dtype)
 
     def _against_labels(
@@ -84,9 +85,9 @@ class LossMixin:
         x, dtype = self._with_wide()
         log_p = x.log_softmax()
         # Masking, unlike a gather, keeps the loss and its gradient within the softmax's row kernel.
-        losses = -self._result(labels._is_class(self.shape[-1]), labels).where(log_p, 0).sum(-1)
+        losses = -self._result(labels._is_class(self._shape[-1]), labels).where(log_p, 0).sum(-1)
         if smoothing:
-            in_range = (labels >= 0) & (labels < self.shape[-1])
+            in_range = (labels >= 0) & (labels < self._shape[-1])
             losses = losses * (1 - smoothing) - in_range.where(log_p.mean(-1), 0) * smoothing
         counted = labels.ne(ignored)
         return counted.where(losses, 0)._reduced(reduction, dtype, counted.sum())
@@ -105,10 +106,12 @@ class LossMixin:
         losses = -x._taken(axis, labels.unsqueeze(axis)).squeeze(axis)
         if weight is None:
             shares = losses.ones_like()
-        elif weight.shape == (self.shape[axis],):
-            shares = weight.cast(x.dtype)._taken(0, labels.flatten()).reshape(labels.shape)
+        elif same_shape(weight._shape, (self._shape[axis],)):
+            shares = weight.cast(x.dtype)._taken(0, labels.flatten()).reshape(labels._shape)
         else:
-            raise ShapeError(f"weights of shape {weight.shape} do not fit {x.shape[axis]} classes")
+            raise ShapeError(
+                f"weights of shape {weight._shape} do not fit {x._shape[axis]} classes"
+            )
         if ignore_index is not None:
             counted = labels.ne(ignore_index)
             losses, shares = counted.where(losses, 0), counted.where(shares, 0)
@@ -119,8 +122,8 @@ class LossMixin:
     def _per_element(self: Tensor, given: Tensor, name: str) -> Tensor:
         """Broadcasting (n, 1) with (n,) would give a loss over n * n pairs, which nobody means."""
         other = self._tensor(given)
-        if not broadcasts_to(other.shape, self.shape):
-            raise ShapeError(f"{name} of shape {other.shape} do not fit inputs of {self.shape}")
+        if not broadcasts_to(other._shape, self._shape):
+            raise ShapeError(f"{name} of shape {other._shape} do not fit inputs of {self._shape}")
         return other
 
     def binary_crossentropy(self: Tensor, Y: Tensor, reduction: str = "mean") -> Tensor:

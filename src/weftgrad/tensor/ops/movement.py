@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 from weftgrad.errors import ShapeError
 from weftgrad.ir.dtype import Number, int32, int64
 from weftgrad.ir.graph.primitives import Concat
-from weftgrad.ir.index import Size, high, low
+from weftgrad.ir.graph.views import with_axis
+from weftgrad.ir.index import Shape, Size, high
 from weftgrad.lazy.record import Record, positions
+from weftgrad.lazy.sizes import at_least, equal, same_shape
 from weftgrad.tensor.arguments import (
     Axes,
     Ints,
-    at_least,
     check_choice,
     to_axis,
     to_int,
@@ -47,14 +48,14 @@ class MovementMixin:
         check_choice("pad's mode", mode, ("constant", "reflect", "replicate", "circular"))
         if not any(item is None or isinstance(item, Sequence) for item in padding):
             if len(padding) % 2 or len(padding) > 2 * self.ndim:
-                raise ShapeError(f"shape {self.shape} needs two numbers an axis, not {padding}")
+                raise ShapeError(f"shape {self._shape} needs two numbers an axis, not {padding}")
             pairs = list(zip(padding[::2], padding[1::2], strict=True))[::-1]
             padding = [None] * (self.ndim - len(pairs)) + pairs
         asked = self._pairs(padding, [(0, 0)] * self.ndim)
         grown = tuple((_positive_part(a), _positive_part(b)) for a, b in asked)
         crops = [(_positive_part(-a), _positive_part(-b)) for a, b in asked]
-        if not all(at_least(n + a + b, 0) for n, (a, b) in zip(self.shape, asked, strict=True)):
-            raise ShapeError(f"padding {tuple(asked)} cuts more than there is of {self.shape}")
+        if not all(at_least(n + a + b, 0) for n, (a, b) in zip(self._shape, asked, strict=True)):
+            raise ShapeError(f"padding {tuple(asked)} cuts more than there is of {self._shape}")
 
         if mode == "constant":
             dtype = self._value.dtype
@@ -70,21 +71,23 @@ class MovementMixin:
     def pad_to(self: Tensor, shape: Any = (), *more: Any, value: Number = 0.0) -> Tensor:
         """Pads the end of each axis up to this size. None leaves an axis as it is."""
         given = unpacked((shape, *more))
-        added = [0 if n is None else n - old for n, old in zip(given, self.shape, strict=False)]
+        added = [
+            0 if n is None else to_size(n) - old for n, old in zip(given, self._shape, strict=False)
+        ]
         if len(given) != self.ndim or not all(at_least(to_size(n), 0) for n in added):
-            raise ShapeError(f"cannot pad {self.shape} to {given}")
+            raise ShapeError(f"cannot pad {self._shape} to {given}")
         return self.pad([(0, n) for n in added], value=value)
 
     def _crop(self: Tensor, widths: Widths) -> Tensor:
         if all(width == (0, 0) for width in widths):
             return self
-        kept = [(a, n - b) for n, (a, b) in zip(self.shape, widths, strict=True)]
+        kept = [(a, n - b) for n, (a, b) in zip(self._shape, widths, strict=True)]
         return self.shrink(kept).clone()
 
     def _extend(self: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
         if before == after == 0:
             return self
-        n = self.shape[axis]
+        n = self._shape[axis]
         limit = {"reflect": n - 1, "circular": n, "replicate": before + after}[mode]
         if not (at_least(n, 1) and at_least(limit, before) and at_least(limit, after)):
             raise ShapeError(f"cannot {mode}-pad an axis of size {n} by ({before}, {after})")
@@ -103,8 +106,8 @@ class MovementMixin:
         """Tiles the whole tensor this many times along each axis."""
         counts = to_shape((repeats, *more))
         if len(counts) < self.ndim:
-            raise ShapeError(f"shape {self.shape} needs a count for every axis, not {counts}")
-        pairs = list(zip(counts, (1,) * (len(counts) - self.ndim) + self.shape, strict=True))
+            raise ShapeError(f"shape {self._shape} needs a count for every axis, not {counts}")
+        pairs = list(zip(counts, (1,) * (len(counts) - self.ndim) + self._shape, strict=True))
         spread = self._value.reshape(tuple(size for _, n in pairs for size in (1, n)))
         tiled = spread.expand(tuple(itertools.chain(*pairs)))
         return self._result(tiled.reshape(tuple(count * n for count, n in pairs)))
@@ -112,8 +115,8 @@ class MovementMixin:
     def repeat_interleave(self: Tensor, repeats: Size, dim: int | None = None) -> Tensor:
         """Repeats each element where it stands. With no `dim`, the result is flat."""
         x = self.flatten() if dim is None or not self.ndim else self
-        after = to_axis(dim or 0, x.shape) + 1
-        shape = (*x.shape[:after], *to_shape([repeats]), *x.shape[after:])
+        after = to_axis(dim or 0, x._shape) + 1
+        shape = (*x._shape[:after], *to_shape([repeats]), *x._shape[after:])
         return x.unsqueeze(after).expand(shape).flatten(after - 1, after).clone()
 
     def meshgrid(self: Tensor, *others: Tensor, indexing: str = "ij") -> tuple[Tensor, ...]:
@@ -126,9 +129,9 @@ class MovementMixin:
         axes = list(range(len(vectors)))
         if indexing == "xy":
             axes[:2] = axes[:2][::-1]
-        shape = [vectors[i].numel() for i in axes]
+        shape = [vectors[i]._numel() for i in axes]
         trailing = [(1,) * (len(axes) - axis - 1) for axis in axes]
-        lines = [v.reshape(v.numel(), *ones) for v, ones in zip(vectors, trailing, strict=True)]
+        lines = [v.reshape(v._numel(), *ones) for v, ones in zip(vectors, trailing, strict=True)]
         return tuple(line.expand(shape).clone() for line in lines)
 
     # ---- Joining ----
@@ -139,8 +142,9 @@ class MovementMixin:
         if not tensors[0].ndim:
             raise ShapeError("cannot join tensors of shape (): use stack")
         dtype = concrete(promote(*(t.dtype for t in tensors)))
-        parts = tuple(t._value.cast(dtype) for t in tensors)
-        joined = Concat(tuple(part.placeholder for part in parts), to_axis(dim, tensors[0].shape))
+        axis = to_axis(dim, first := tensors[0]._shape)
+        parts = tuple(_fitted_around(t._value.cast(dtype), first, axis) for t in tensors)
+        joined = Concat(tuple(part.placeholder for part in parts), axis)
         result: Tensor = tensors[0]._result(Record(joined, parts), *tensors)
         return result
 
@@ -148,7 +152,7 @@ class MovementMixin:
         """Joins tensors of one shape along a new axis."""
         first, *rest = _listed(self, others)
         for other in rest:
-            if other.shape != first.shape:
+            if not same_shape(other._shape, first._shape):
                 raise ShapeError(f"cannot stack shapes {first.shape} and {other.shape}")
         result: Tensor = first.unsqueeze(dim).cat(*(t.unsqueeze(dim) for t in rest), dim=dim)
         return result
@@ -159,12 +163,12 @@ class MovementMixin:
         if len(amounts) != len(axes):
             raise ShapeError(f"roll needs as many shifts as dims, not {shifts} and {dims}")
         x = self.flatten() if dims is None or not self.ndim else self
-        for amount, dim in zip(map(to_int, amounts), axes, strict=True):
+        for amount, dim in zip(map(to_size, amounts), axes, strict=True):
             axis, length = x._axis_to_cut(dim)
-            if length and (moved := amount % length):
+            if at_least(length, 1) and not equal(moved := _wrapped(amount, length), 0):
                 head, tail = x.split([length - moved, moved], axis)
                 x = tail.cat(head, dim=axis)
-        return x.reshape(self.shape).clone()
+        return x.reshape(self._shape).clone()
 
     # ---- Diagonals and triangles ----
 
@@ -173,10 +177,10 @@ class MovementMixin:
         if self.ndim == 2:
             return self.diagonal(diagonal).clone()
         if self.ndim != 1:
-            raise ShapeError(f"diag takes a vector or a matrix, not shape {self.shape}")
+            raise ShapeError(f"diag takes a vector or a matrix, not shape {self._shape}")
         diagonal = to_int(diagonal)
         rows = self.pad((max(-diagonal, 0), max(diagonal, 0)))
-        square = rows.unsqueeze(1).expand(-1, rows.shape[0])
+        square = rows.unsqueeze(1).expand(-1, rows._shape[0])
         return self._result(square._diagonal_numbers().eq(diagonal).where(square._value, 0))
 
     def triu(self: Tensor, diagonal: Size = 0) -> Tensor:
@@ -189,17 +193,33 @@ class MovementMixin:
 
     def _triangle(self: Tensor, diagonal: Size, upper: bool) -> Tensor:
         if self.ndim < 2:
-            raise ShapeError(f"a triangle needs at least two axes, but the shape is {self.shape}")
+            raise ShapeError(f"a triangle needs at least two axes, but the shape is {self._shape}")
         limit = to_size(diagonal)
         numbers = self._diagonal_numbers(limit)
         return self._result((numbers >= limit if upper else numbers <= limit).where(self._value, 0))
 
     def _diagonal_numbers(self: Tensor, compared_with: Size = 0) -> Record:
         """Each element's column minus its row, in a dtype that also holds `compared_with`."""
-        sizes = (*self.shape[-2:], compared_with)
-        dtype = int32 if all(low(n) > int32.min and high(n) < int32.max for n in sizes) else int64
-        row, column = (positions(self.shape, self.ndim - i, dtype) for i in (2, 1))
+        sizes = (*self._shape[-2:], compared_with)
+        fits = all(at_least(n, -int(int32.max)) and at_least(int(int32.max), n) for n in sizes)
+        dtype = int32 if fits else int64
+        row, column = (positions(self._shape, self.ndim - i, dtype) for i in (2, 1))
         return column - row
+
+
+def _fitted_around(x: Record, shape: Shape, axis: int) -> Record:
+    """With the sizes of `shape` outside `axis`, if it has their values."""
+    if len(x.shape) != len(shape):
+        return x
+    wanted = with_axis(shape, axis, x.shape[axis])
+    return x.fitted(wanted) if same_shape(x.shape, wanted) else x
+
+
+def _wrapped(amount: Size, length: Size) -> Size:
+    """amount % length, with no division where it is within one turn."""
+    if at_least(amount, -length) and not at_least(amount, length):
+        return amount if at_least(amount, 0) else amount + length
+    return amount % length
 
 
 def _positive_part(size: Size) -> Size:

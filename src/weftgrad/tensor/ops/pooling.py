@@ -8,19 +8,12 @@ from typing import TYPE_CHECKING, Any
 from weftgrad.errors import ShapeError
 from weftgrad.ir.dtype import Number, float32, float64, int64
 from weftgrad.ir.expr import Op
-from weftgrad.ir.graph.primitives import Gather, Iota, position_type
+from weftgrad.ir.graph.primitives import Gather, Iota
 from weftgrad.ir.graph.views import Unfold, with_axis
 from weftgrad.ir.index import Shape, Size, ceil_div, prod
 from weftgrad.lazy.record import Record, apply, full
-from weftgrad.tensor.arguments import (
-    Ints,
-    at_least,
-    check_choice,
-    padding_pairs,
-    per_axis,
-    to_int,
-    to_shape,
-)
+from weftgrad.lazy.sizes import at_least, equal, position_type, same_shape
+from weftgrad.tensor.arguments import Ints, check_choice, padding_pairs, per_axis, to_shape
 
 if TYPE_CHECKING:
     from weftgrad.tensor.tensor import Tensor
@@ -43,7 +36,7 @@ class PoolingMixin:
 
         `return_indices` also gives the position of each first maximum in the flattened image.
         """
-        windows = _Windows(self.shape, kernel_size, stride, dilation, padding, ceil_mode)
+        windows = _Windows(self._shape, kernel_size, stride, dilation, padding, ceil_mode)
         x = windows.unfold(self._value, self._value.dtype.min)
         best = windows.fold(Op.MAX, x)
         if not return_indices:
@@ -65,7 +58,7 @@ class PoolingMixin:
         count_include_pad: bool = True,
     ) -> Tensor:
         """Over as many last axes as `kernel_size` has."""
-        windows = _Windows(self.shape, kernel_size, stride, dilation, padding, ceil_mode)
+        windows = _Windows(self._shape, kernel_size, stride, dilation, padding, ceil_mode)
         x, dtype = self._widened()
         total = windows.fold(Op.ADD, windows.unfold(x, 0))
         counted = windows.unfold(full(windows.image, 1, x.dtype), int(count_include_pad), beyond=0)
@@ -81,17 +74,19 @@ class PoolingMixin:
         output_size: Sequence[int] | None = None,
     ) -> Tensor:
         """Puts maxima back where `max_pool2d` found them, in an image of zeros."""
-        if indices.shape != self.shape:
-            raise ShapeError(f"indices of shape {indices.shape} do not fit maxima of {self.shape}")
-        axes = _window_axes(self.shape, kernel_size, stride, dilation, padding)
+        if not same_shape(indices._shape, self._shape):
+            raise ShapeError(
+                f"indices of shape {indices._shape} do not fit maxima of {self._shape}"
+            )
+        axes = _window_axes(self._shape, kernel_size, stride, dilation, padding)
         rank = len(axes)
         if output_size is None:
-            pairs = zip(self.shape[-rank:], axes, strict=True)
+            pairs = zip(self._shape[-rank:], axes, strict=True)
             output_size = [(n - 1) * s + (k - 1) * d + 1 - sum(p) for n, (k, s, d, p) in pairs]
         elif len(output_size) not in (rank, self.ndim):
-            raise ShapeError(f"cannot unpool {rank} axes of {self.shape} to {tuple(output_size)}")
+            raise ShapeError(f"cannot unpool {rank} axes of {self._shape} to {tuple(output_size)}")
         image = to_shape(output_size[-rank:])
-        zeros = self._result(full((*self.shape[:-rank], prod(image)), 0, self._value.dtype))
+        zeros = self._result(full((*self._shape[:-rank], prod(image)), 0, self._value.dtype))
         return zeros.scatter(-1, indices.flatten(-rank), self.flatten(-rank)).unflatten(-1, image)
 
     def interpolate(
@@ -101,22 +96,23 @@ class PoolingMixin:
         check_choice("interpolate's mode", mode, ("linear", "nearest", "nearest-exact"))
         if align_corners and mode != "linear":
             raise ShapeError(f"align_corners goes with the mode 'linear', not {mode!r}")
-        sizes = tuple(map(to_int, to_shape([size])))
-        if not 0 < len(sizes) <= self.ndim or 0 in sizes + self.shape[-len(sizes) :]:
-            raise ShapeError(f"cannot interpolate shape {self.shape} to the size {sizes}")
+        sizes = to_shape([size])
+        is_empty = not all(at_least(n, 1) for n in sizes + self._shape[-len(sizes) :])
+        if not 0 < len(sizes) <= self.ndim or is_empty:
+            raise ShapeError(f"cannot interpolate shape {self._shape} to the size {sizes}")
         dtype = self._value.dtype
         x = self._widened()[0] if mode == "linear" else self._value
         for axis, length in reversed(list(enumerate(sizes, self.ndim - len(sizes)))):
-            if length != x.shape[axis]:
+            if not equal(length, x.shape[axis]):
                 x = _resized(x, axis, length, mode, align_corners)
         rounds = x.dtype.is_float and not dtype.is_float
         return self._result((x.unary(Op.ROUND) if rounds else x).cast(dtype))
 
 
-def _resized(x: Record, axis: int, length: int, mode: str, align_corners: bool) -> Record:
+def _resized(x: Record, axis: int, length: Size, mode: str, align_corners: bool) -> Record:
     """Places are rounded as torch rounds them, so that both pick the same neighbours."""
-    old, shape = to_int(x.shape[axis]), with_axis(x.shape, axis, length)
-    is_wide = x.dtype is float64 or max(old, length) > LONGEST_FOR_FLOAT32
+    old, shape = x.shape[axis], with_axis(x.shape, axis, length)
+    is_wide = x.dtype is float64 or any(at_least(n, LONGEST_FOR_FLOAT32 + 1) for n in (old, length))
     i = Record(Iota(length, float64 if is_wide else float32))
     i = i.reshape((length,) + (1,) * (len(shape) - axis - 1))
 
@@ -124,12 +120,15 @@ def _resized(x: Record, axis: int, length: int, mode: str, align_corners: bool) 
         index = place.cast(int64).binary(Op.MIN, old - 1)
         return apply(Gather, [x, index.expand(shape)], axis)
 
+    def ratio(a: Size, b: Size) -> Record:
+        return i.like(a / b) if isinstance(a, int) and isinstance(b, int) else i.like(a) / b
+
     if mode != "linear":
-        return at((i + 0.5 if mode == "nearest-exact" else i) * (old / length))
+        return at((i + 0.5 if mode == "nearest-exact" else i) * ratio(old, length))
     if align_corners:
-        place = i * ((old - 1) / max(length - 1, 1) if length > 1 else 0)
+        place = i * (ratio(old - 1, length - 1) if at_least(length, 2) else 0)
     else:
-        place = ((i + 0.5) * (old / length) - 0.5).binary(Op.MAX, 0)
+        place = ((i + 0.5) * ratio(old, length) - 0.5).binary(Op.MAX, 0)
     left = place.unary(Op.FLOOR)
     share = (place - left).cast(x.dtype).expand(shape)
     return at(left) * (1 - share) + at(left + 1) * share
@@ -173,7 +172,7 @@ class _Windows:
                 asked = f"windows of {kernel_size} and padding {padding}"
                 raise ShapeError(f"cannot pool shape {shape} with {asked}")
             reach = (count - 1) * step + span - length
-            self.overhangs.append(reach if at_least(reach, 0) else 0)
+            self.overhangs.append(reach if ceil_mode and at_least(reach, 0) else 0)
 
     def unfold(self, x: Record, padding: Number, beyond: Number | None = None) -> Record:
         """Each window along new last axes, with `padding` in the padding and `beyond` past it."""

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from weftgrad.errors import ShapeError
 from weftgrad.ir.dtype import bool_, int32, widened
 from weftgrad.ir.graph.primitives import Contract, Window
-from weftgrad.ir.index import Shape, Size, high, prod
+from weftgrad.ir.index import Shape, Size, hint, prod
 from weftgrad.lazy.record import apply
-from weftgrad.tensor.arguments import broadcast, unpacked
+from weftgrad.lazy.sizes import equal
+from weftgrad.tensor.arguments import broadcast, broadcasts_to, is_repeated, unpacked
 from weftgrad.tensor.formulas import Names, parse_einsum
 from weftgrad.tensor.modes import product_type
 from weftgrad.tensor.promotion import DTypeLike, concrete, promote, sum_type, to_dtype
@@ -58,14 +59,18 @@ class ProductMixin:
     def dot(self: Tensor, w: Tensor, dtype: DTypeLike | None = None) -> Tensor:
         """The matrix product, broadcast over leading axes. A vector acts as a row or a column."""
         w = self._tensor(w)
-        left, right = self.shape, w.shape
+        left, right = self._shape, w._shape
         if not left or not right:
             raise ShapeError(f"cannot multiply {left} @ {right}: use * for a scalar")
-        if left[-1] != (depth := right[-min(2, len(right))]):
-            hint = " Did you mean to transpose the right operand?" if left[-1] == right[-1] else ""
+        if not equal(left[-1], depth := right[-min(2, len(right))]):
+            advice = (
+                " Did you mean to transpose the right operand?"
+                if equal(left[-1], right[-1])
+                else ""
+            )
             raise ShapeError(
                 f"cannot multiply {left} @ {right}: the left operand has {left[-1]} columns "
-                f"but the right has {depth} rows.{hint}"
+                f"but the right has {depth} rows.{advice}"
             )
         try:
             batch = broadcast(left[:-2], right[:-2])
@@ -76,7 +81,8 @@ class ProductMixin:
         rows, columns = [count] * (len(left) > 1), [count + 2] * (len(right) > 1)
 
         def batch_labels(shape: Shape) -> list[int]:
-            return [i for i, n in enumerate(shape[:-2], count - len(shape[:-2])) if n == batch[i]]
+            numbered = enumerate(shape[:-2], count - len(shape[:-2]))
+            return [i for i, n in numbered if not is_repeated(n, batch[i])]
 
         labels = (
             [*batch_labels(left), *rows, count + 1],
@@ -117,15 +123,15 @@ class ProductMixin:
         With no arrow, the result has the ellipsis and then the letters used once, in order.
         """
         tensors: list[Tensor] = [x if isinstance(x, cls) else cls(x) for x in unpacked(operands)]
-        shapes = [x.shape for x in tensors]
+        shapes = [x._shape for x in tensors]
         inputs, output = parse_einsum(formula, shapes)
         sizes = _label_sizes(formula, inputs, shapes)
         if len(tensors) > 1 and not dtype:
             tensors = [x._as_product_operand() for x in tensors]
         final = to_dtype(dtype or promote(*(x.dtype for x in tensors)))
         if len(tensors) == 1 and len(sizes) > len(output) and not dtype:
-            count = prod(high(size) for name, size in sizes.items() if name not in output)
-            final = sum_type(final, high(count))
+            count = prod(size for name, size in sizes.items() if name not in output)
+            final = sum_type(final, count)
         partial = widened(concrete(promote(final, *(x.dtype for x in tensors))))
 
         terms = [x._without_repeats(own, sizes) for x, own in zip(tensors, inputs, strict=True)]
@@ -153,7 +159,9 @@ class ProductMixin:
             while len(axes := [i for i, other in enumerate(names) if other == name][:2]) == 2:
                 x = x.diagonal(0, *axes)
                 names = [other for i, other in enumerate(names) if i not in axes] + [name]
-        names = [name for name, n in zip(names, x.shape, strict=True) if n == sizes[name]]
+        names = [
+            name for name, n in zip(names, x._shape, strict=True) if not is_repeated(n, sizes[name])
+        ]
         return x.reshape([sizes[name] for name in names]), names
 
 
@@ -164,11 +172,14 @@ def _label_sizes(formula: str, inputs: Sequence[Names], shapes: Sequence[Shape])
         own: Sizes = {}
         for name, size in zip(names, shape, strict=True):
             known = own.get(name, sizes.get(name, 1))
-            if size != known and (name in own or 1 not in (size, known)):
+            grows = name not in own and broadcasts_to((known,), (size,))
+            if not (
+                grows or (equal(size, known) if name in own else broadcasts_to((size,), (known,)))
+            ):
                 problem = f"{name!r} has both the sizes {known} and {size}"
                 raise ShapeError(f"{formula!r} does not fit the shapes {shapes}: {problem}")
             own[name] = size
-            sizes[name] = sizes.get(name, 1) if size == 1 else size
+            sizes[name] = size if grows else sizes[name]
     return sizes
 
 
@@ -183,7 +194,7 @@ def _cheapest_pair(terms: Sequence[Names], output: Names, sizes: Sizes) -> tuple
     """Greedy: the pair whose product shrinks the data most. Outer products come last."""
 
     def volume(names: Collection[str]) -> int:
-        return high(prod(high(sizes[name]) for name in names))
+        return hint(prod(sizes[name] for name in names))
 
     def cost(pair: tuple[int, int]) -> tuple[bool, int, int]:
         left, right = (set(terms[i]) for i in pair)

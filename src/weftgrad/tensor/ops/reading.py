@@ -8,9 +8,10 @@ import numpy as np
 
 from weftgrad.errors import JitError, ShapeError
 from weftgrad.ir.dtype import float32
-from weftgrad.ir.index import high, prod
+from weftgrad.ir.index import hint, prod
 from weftgrad.lazy.realize import compute
 from weftgrad.lazy.record import Record, forwarded_value
+from weftgrad.lazy.sizes import equal
 from weftgrad.lazy.tracing import current, refuse_in_body
 from weftgrad.runtime.checks import raise_failed_check
 from weftgrad.runtime.device import LOCK
@@ -37,7 +38,7 @@ class ReadingMixin:
         whole = self._cell.storage.value
         if forwarded_value(self._value):  # Even as a view, it has a history of its own.
             return self._value
-        is_part = high(self.numel()) < high(prod(whole.shape))
+        is_part = hint(self._numel()) < hint(prod(whole.shape))
         # A small part of a large expression does not need the rest, unless that has been written.
         if whole.buffer is None and is_part and not self._cell.storage.version:
             return self._value
@@ -65,8 +66,8 @@ class ReadingMixin:
 
     def item(self: Tensor) -> Any:
         """Computes it, and gives its one element as a Python number."""
-        if self.numel() != 1:
-            raise ShapeError(f"item() needs exactly one element, but the shape is {self.shape}")
+        if not equal(self._numel(), 1):
+            raise ShapeError(f"item() needs exactly one element, but the shape is {self._shape}")
         return self.numpy().item()
 
     def __array__(

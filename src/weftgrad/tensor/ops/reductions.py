@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 from weftgrad.errors import ShapeError
 from weftgrad.ir.dtype import DType, bool_, widened
 from weftgrad.ir.expr import Op
-from weftgrad.ir.graph.primitives import Detach, position_type
-from weftgrad.ir.index import high, prod
+from weftgrad.ir.graph.primitives import Detach
+from weftgrad.ir.index import prod
 from weftgrad.lazy.moments import above_least, mean_of, norm_of, spread_of
 from weftgrad.lazy.record import Record, apply, positions
-from weftgrad.tensor.arguments import Axes, at_least, to_axes
+from weftgrad.lazy.sizes import at_least, position_type
+from weftgrad.tensor.arguments import Axes, to_axes
 from weftgrad.tensor.modes import statistic_type
 from weftgrad.tensor.promotion import DTypeLike, as_float, concrete, sum_type, to_dtype
 from weftgrad.tensor.shortcuts import inline_cached
@@ -29,7 +30,7 @@ class ReductionMixin:
         return self._result(value.reshape(shape))
 
     def _reduce(self: Tensor, op: Op, axis: Axes, keepdim: bool, dtype: DType) -> Tensor:
-        axes = to_axes(axis, self.shape)
+        axes = to_axes(axis, self._shape)
         return self._reduction_result(self._value.cast(dtype).reduce(op, axes), axes, keepdim)
 
     def _widened(self: Tensor) -> tuple[Record, DType]:
@@ -42,8 +43,8 @@ class ReductionMixin:
         self: Tensor, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None
     ) -> Tensor:
         """Bools and small integers give 32 bits, or int64 if there are enough to overflow that."""
-        count = prod(high(self.shape[i]) for i in to_axes(axis, self.shape))
-        wanted = to_dtype(dtype or sum_type(self._value.dtype, high(count)))
+        count = prod(self._shape[i] for i in to_axes(axis, self._shape))
+        wanted = to_dtype(dtype or sum_type(self._value.dtype, count))
         return self._reduce(Op.MAX if wanted is bool_ else Op.ADD, axis, keepdim, wanted)
 
     def prod(
@@ -53,8 +54,8 @@ class ReductionMixin:
         return self._reduce(Op.MIN if wanted is bool_ else Op.MUL, axis, keepdim, wanted)
 
     def _extreme(self: Tensor, op: Op, axis: Axes, keepdim: bool) -> Tensor:
-        if not all(at_least(self.shape[i], 1) for i in to_axes(axis, self.shape)):
-            raise ShapeError(f"there is no {op} over axis {axis} of the empty shape {self.shape}")
+        if not all(at_least(self._shape[i], 1) for i in to_axes(axis, self._shape)):
+            raise ShapeError(f"there is no {op} over axis {axis} of the empty shape {self._shape}")
         return self._reduce(op, axis, keepdim, self._value.dtype)
 
     @inline_cached
@@ -80,9 +81,9 @@ class ReductionMixin:
 
     def _arg(self: Tensor, op: Op, axis: int | None, keepdim: bool) -> Tensor:
         if axis is None or not self.ndim:
-            to_axes(axis, self.shape)
+            to_axes(axis, self._shape)
             return self.flatten()._arg(op, 0, False).reshape((1,) * self.ndim * keepdim)
-        x, axes = self._value, to_axes([axis], self.shape)
+        x, axes = self._value, to_axes([axis], self._shape)
         best = self._extreme(op, axis, True)._value.expand(x.shape)
         dtype = position_type(x.shape[axes[0]])
         candidates = (x.eq(best) | x.ne(x)).where(positions(x.shape, axes[0], dtype), dtype.max)
@@ -98,13 +99,13 @@ class ReductionMixin:
 
     @inline_cached
     def mean(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
-        (x, dtype), axes = self._widened(), to_axes(axis, self.shape)
+        (x, dtype), axes = self._widened(), to_axes(axis, self._shape)
         return self._reduction_result(mean_of(x, axes).cast(dtype), axes, keepdim)
 
     def _spread(
         self: Tensor, axis: Axes, keepdim: bool, correction: float, root: bool
     ) -> tuple[Tensor, Tensor]:
-        (x, dtype), axes = self._widened(), to_axes(axis, self.shape)
+        (x, dtype), axes = self._widened(), to_axes(axis, self._shape)
         if self._value.dtype.is_int and self._value.dtype.bitsize > x.dtype.mantissa:
             spread, _ = spread_of(above_least(self._value, axes, x.dtype), axes, correction, root)
             mean = mean_of(x, axes)
@@ -153,13 +154,13 @@ class ReductionMixin:
             raise ShapeError(f"norm's p is a number or 'fro', not {p!r}")
         if axis is not None and dim is not None:
             raise ShapeError(f"norm takes one of axis and dim, not both {axis} and {dim}")
-        (x, dtype), axes = self._widened(), to_axes(dim if axis is None else axis, self.shape)
+        (x, dtype), axes = self._widened(), to_axes(dim if axis is None else axis, self._shape)
         order = 2 if p == "fro" else float(p)
         return self._reduction_result(norm_of(x, order, axes).cast(dtype), axes, keepdim)
 
     def logsumexp(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
         """Does not overflow, since the maximum is subtracted first."""
-        (x, dtype), axes = self._widened(), to_axes(axis, self.shape)
+        (x, dtype), axes = self._widened(), to_axes(axis, self._shape)
         maximum = _detached_max(x, axes)
         maximum = (maximum.unary(Op.ABS) < math.inf).where(maximum, 0)
         total = (x - maximum.expand(x.shape)).unary(Op.EXP).reduce(Op.ADD, axes)
@@ -169,7 +170,7 @@ class ReductionMixin:
         self: Tensor, axis: Axes, dtype: DTypeLike | None
     ) -> tuple[Record, tuple[int, ...], DType]:
         x, final = (self if dtype is None else self.cast(dtype))._widened()
-        axes = to_axes(axis, self.shape)
+        axes = to_axes(axis, self._shape)
         return x - _detached_max(x, axes).expand(x.shape), axes, final
 
     @inline_cached

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from weftgrad.errors import ShapeError
 from weftgrad.ir.dtype import float64, int32, int64
-from weftgrad.tensor.arguments import at_least, to_int
+from weftgrad.lazy.sizes import at_least
+from weftgrad.tensor.arguments import to_int
 from weftgrad.tensor.promotion import DTypeLike, dtypes, to_dtype
 
 if TYPE_CHECKING:
@@ -37,13 +38,13 @@ class SamplingMixin:
         """
         count = to_int(num_samples)
         needed = 1 if replacement else count
-        if self.ndim not in (1, 2) or count < 1 or not at_least(self.shape[-1], needed):
+        if self.ndim not in (1, 2) or count < 1 or not at_least(self._shape[-1], needed):
             how = "with" if replacement else "without"
-            raise ShapeError(f"cannot draw {count} {how} replacement by weights of {self.shape}")
+            raise ShapeError(f"cannot draw {count} {how} replacement by weights of {self._shape}")
         weights = self.detach().cast(float64)._checked_weights(needed)
         if replacement:
             bounds = weights.cumsum(-1)
-            draws = self.rand(*self.shape[:-1], count, dtype=float64, device=self.device)
+            draws = self.rand(*self._shape[:-1], count, dtype=float64, device=self.device)
             return bounds.searchsorted(draws * bounds[..., -1:], right=True)
         # The exponential race (Gumbel top-k): the largest weight / Exp(1) are a weighted sample.
         speeds = (weights > 0).where(weights / -weights.rand_like().log(), -1)

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 from weftgrad.errors import ShapeError
 from weftgrad.ir.dtype import UNSIGNED, DType, bool_, uint8, widened
 from weftgrad.ir.expr import Bitcast, Op
-from weftgrad.ir.graph.primitives import Argsort, Detach, Gather, Recurrence, Scan, position_type
-from weftgrad.ir.index import Size, high, prod
+from weftgrad.ir.graph.primitives import Argsort, Detach, Gather, Recurrence, Scan
+from weftgrad.ir.index import Size, prod
 from weftgrad.lazy.record import Record, apply, full, positions
-from weftgrad.tensor.arguments import at_least, to_axis, to_size
+from weftgrad.lazy.sizes import at_least, position_type, same_shape
+from weftgrad.tensor.arguments import to_axis, to_size
 from weftgrad.tensor.promotion import DTypeLike, as_float, concrete, promote, sum_type, to_dtype
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 class ScanMixin:
     def _along(self: Tensor, axis: int) -> tuple[Record, int]:
         """The values and the axis. A scalar gets one axis, which `_scan_result` removes."""
-        return self._value.reshape(self.shape or (1,)), to_axis(axis, self.shape)
+        return self._value.reshape(self._shape or (1,)), to_axis(axis, self._shape)
 
     def _scan_result(self: Tensor, value: Record) -> Tensor:
         return self._result(value if self.ndim or value.shape != (1,) else value.reshape(()))
@@ -36,7 +37,7 @@ class ScanMixin:
     def cumsum(self: Tensor, axis: int = 0, dtype: DTypeLike | None = None) -> Tensor:
         """Running sums, with the dtype that `sum` would give."""
         x, along = self._along(axis)
-        return self._scan(Op.ADD, axis, to_dtype(dtype or sum_type(x.dtype, high(x.shape[along]))))
+        return self._scan(Op.ADD, axis, to_dtype(dtype or sum_type(x.dtype, x.shape[along])))
 
     def cumprod(self: Tensor, axis: int = 0, dtype: DTypeLike | None = None) -> Tensor:
         return self._scan(Op.MUL, axis, to_dtype(dtype or self.dtype))
@@ -76,7 +77,8 @@ class ScanMixin:
     ) -> tuple[Tensor, Tensor]:
         x, axis = self._along(dim)
         keys = _sort_keys(x).unary(Op.NOT) if descending else _sort_keys(x)
-        order = apply(Argsort, [keys], axis, x.shape[axis] if count is None else count)
+        count = x.shape[axis] if count is None else count
+        order = apply(Argsort, [keys], axis, count, position_type(x.shape[axis]))
         return self._picked(x, order, axis)
 
     def sort(self: Tensor, dim: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
@@ -93,7 +95,7 @@ class ScanMixin:
         """The first `k` of `sort`. They are in order whatever `sorted_` is."""
         (x, axis), count = self._along(dim), to_size(k)
         if not (at_least(count, 0) and at_least(x.shape[axis], count)):
-            raise ShapeError(f"cannot take the top {k} along axis {dim} of shape {self.shape}")
+            raise ShapeError(f"cannot take the top {k} along axis {dim} of shape {self._shape}")
         return self._sorted(dim, largest, count)
 
     def searchsorted(
@@ -105,21 +107,30 @@ class ScanMixin:
         """
         if side not in (None, "left", "right") or (right and side == "left"):
             raise ValueError(f"side is 'left' or 'right', not {side!r} with right={right}")
-        values, rows = self._tensor(values), self.shape[:-1]
-        if not self.ndim or (rows and values.shape[:-1] != rows):
-            raise ShapeError(f"cannot search rows of shape {self.shape} for {values.shape}")
+        values, rows = self._tensor(values), self._shape[:-1]
+        if not self.ndim or (rows and not same_shape(values._shape[:-1], rows)):
+            raise ShapeError(f"cannot search rows of shape {self._shape} for {values.shape}")
         dtype = concrete(promote(self.dtype, values._value.dtype))
         keys, wanted = (_sort_keys(x._value.cast(dtype)) for x in (self, values))
-        wanted = wanted.reshape(wanted.shape if rows else (prod(wanted.shape),))
+        wanted = wanted.fitted(rows) if rows else wanted.reshape((prod(wanted.shape),))
 
         # A binary search, which settles one bit of each answer at a time.
-        length, before = self.shape[-1], Op.LE if right or side == "right" else Op.LT
+        length, before = self._shape[-1], Op.LE if right or side == "right" else Op.LT
         found = full(wanted.shape, 0, position_type(2 * length))
-        for bit in reversed(range(high(length).bit_length())):
+        for bit in reversed(range(min(_bits_for(length), found.dtype.bitsize - 2))):
             trial = found + (1 << bit)
             passed = apply(Gather, [keys, trial - 1], len(rows)).binary(before, wanted)
             found = ((trial <= length) & passed).where(trial, found)
         return self._result(found.reshape(values.shape), values)
+
+
+def _bits_for(length: Size) -> int:
+    """Enough for any position. A symbolic length gets some to spare."""
+    if isinstance(length, int):
+        return length.bit_length()
+    return min(
+        length.high.bit_length(), next(n for n in (16, 32, 64) if not at_least(length, 1 << n))
+    )
 
 
 def _sort_keys(x: Record) -> Record:

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 from weftgrad.errors import DTypeError, ShapeError
 from weftgrad.ir.dtype import DType, Number, bool_, int32, int64, widened
 from weftgrad.ir.expr import Op
-from weftgrad.ir.graph.primitives import Gather, Scatter, position_type
+from weftgrad.ir.graph.primitives import Gather, Scatter
 from weftgrad.ir.graph.views import with_axis
 from weftgrad.ir.index import Size
 from weftgrad.lazy.checks import BAD_CLASS, checked
 from weftgrad.lazy.record import Record, apply, full, positions
-from weftgrad.tensor.arguments import at_least, check_choice, to_axis, to_size
+from weftgrad.lazy.sizes import at_least, position_type
+from weftgrad.tensor.arguments import check_choice, to_axis, to_size
 from weftgrad.tensor.base import TensorBase
 
 if TYPE_CHECKING:
@@ -29,29 +30,31 @@ _ON_BOOL = {Op.ADD: Op.MAX, Op.MUL: Op.MIN}
 class ScatterMixin:
     def _checked(self: Tensor, size: Size, **options: Any) -> Tensor:
         """The same indices. Computing anything from them raises if one is out of range."""
-        return self._result(checked(self._value, size, **options))
+        return self._result(checked(self._value, to_size(size), **options))
 
     def _gather_source(self: Tensor, dim: int, index: Tensor) -> tuple[Tensor, int]:
         """The part of this tensor that `index` covers, and the axis. A scalar gets an axis."""
-        axis = to_axis(dim, self.shape)
+        axis = to_axis(dim, self._shape)
         if not index.dtype.is_int:
             raise DTypeError(f"an index must hold integers, not {index.dtype}")
         x = self if self.ndim else self.reshape(1)
-        covered = with_axis(index.shape, axis, x.shape[axis])
-        if max(index.ndim, 1) != x.ndim or not all(map(at_least, x.shape, covered)):
-            given = f"indices of shape {index.shape}"
-            raise ShapeError(f"{given} do not fit {self.shape} along axis {dim}")
-        return x if covered == x.shape else x.shrink_to(covered), axis
+        covered = with_axis(index._shape, axis, x._shape[axis])
+        if max(index.ndim, 1) != x.ndim or not all(map(at_least, x._shape, covered)):
+            given = f"indices of shape {index._shape}"
+            raise ShapeError(f"{given} do not fit {self._shape} along axis {dim}")
+        return x if covered == x._shape else x.shrink_to(covered), axis
 
     def _taken(self: Tensor, axis: int, index: Tensor) -> Tensor:
         """`gather`, for indices that fit and need no checking."""
-        return self._result(apply(Gather, [self._value, index._value], axis % self.ndim), index)
+        axis %= self.ndim
+        places = index._value.fitted(with_axis(self._shape, axis, index._shape[axis]))
+        return self._result(apply(Gather, [self._value, places], axis), index)
 
     def gather(self: Tensor, dim: int, index: Tensor) -> Tensor:
         """out[i, j] = self[index[i, j], j] for dim 0, and so on."""
         index = self._tensor(index)
         source, axis = self._gather_source(dim, index)
-        index = index._checked(source.shape[axis])
+        index = index._checked(source._shape[axis])
         if not index.ndim:
             return source._taken(axis, index.reshape(1)).reshape(())
         return source._taken(axis, index)
@@ -83,17 +86,19 @@ class ScatterMixin:
     ) -> Tensor:
         index, dtype = self._tensor(index), self._value.dtype
         if not isinstance(src, TensorBase):
-            src = self.full(index.shape, src, dtype)
+            src = self.full(index._shape, src, dtype)
         if src._value.dtype is not dtype:
             raise DTypeError(f"cannot scatter {src.dtype} into {dtype}")
         result = self.clone()
         target, axis = result._gather_source(dim, index)
-        shape = index.shape or (1,)
+        shape = index._shape or (1,)
         values = src if src.ndim else src.reshape(1)
         if values.ndim != len(shape) or not all(map(at_least, values.shape, shape)):
-            raise ShapeError(f"cannot scatter values of shape {src.shape} by indices {index.shape}")
+            raise ShapeError(
+                f"cannot scatter values of shape {src.shape} by indices {index._shape}"
+            )
         old, new = target._value, values.shrink_to(shape)._value
-        places = checked(index._value, target.shape[axis]).reshape(shape)
+        places = checked(index._value, target._shape[axis]).reshape(shape)
         if reduce is None:
             written = apply(Scatter, [old, places, new], axis, None)
         else:
@@ -116,9 +121,9 @@ class ScatterMixin:
 
     def _is_class(self: Tensor, classes: Size) -> Record:
         """Along a new last axis: whether each element is that class."""
-        shape = (*self.shape, classes)
+        shape = (*self._shape, classes)
         fits = self._value.dtype.max <= int32.max and position_type(classes) is int32
-        labels = self._value.cast(int32 if fits else int64).reshape((*self.shape, 1))
+        labels = self._value.cast(int32 if fits else int64).reshape((*self._shape, 1))
         return labels.expand(shape).eq(positions(shape, self.ndim, labels.dtype))
 
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from weftgrad.errors import DeviceError, DTypeError, JitError, ShapeError
+from weftgrad.errors import DeviceError, DTypeError, JitError
 from weftgrad.ir.coordinates import flatten
 from weftgrad.ir.dtype import BY_NAME, DType
 from weftgrad.ir.graph import views
@@ -27,6 +27,7 @@ from weftgrad.ir.plan import Placement
 from weftgrad.lazy import writes
 from weftgrad.lazy.realize import compute, in_place
 from weftgrad.lazy.record import stored
+from weftgrad.lazy.sizes import pin
 from weftgrad.lazy.storage import Cell, Storage, ViewCell
 from weftgrad.lazy.tracing import current, refuse_in_body
 from weftgrad.lazy.transfers import devices_of
@@ -109,18 +110,18 @@ class SharingMixin:
     def _capsule(self: Tensor, copy: bool | None, options: dict[str, Any]) -> Any:
         layout = None if copy else _strided(self._cell)
         if layout is None and copy is False:
-            raise BufferError(f"this view of shape {self.shape} cannot be shared without a copy")
-        cell = self._cell if layout else self.clone()._cell
+            raise BufferError(f"this view of shape {self._shape} cannot be shared without a copy")
+        fixed = tuple(map(pin, self._shape))
+        cell = self._cell if layout else self.reshape(fixed).clone()._cell
         layout = layout or _strided(cell)
-        if layout is None:
-            raise ShapeError(f"cannot share a tensor of the symbolic shape {self.shape}")
+        assert layout is not None
         dtype, (start, strides) = cell.value.dtype, layout
         address, owner = _pin(cell.storage)
         interface = {
             "version": 3,
             "data": (address + start * dtype.itemsize, False),
             "typestr": np.dtype(host.carrier_of(dtype).name).str,
-            "shape": self.shape,
+            "shape": fixed,
             "strides": tuple(stride * dtype.itemsize for stride in strides),
         }
         array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))

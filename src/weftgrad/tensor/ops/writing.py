@@ -8,6 +8,7 @@ from weftgrad.errors import DTypeError, ShapeError
 from weftgrad.ir.graph.primitives import Contiguous
 from weftgrad.lazy import writes
 from weftgrad.lazy.record import Record, apply
+from weftgrad.lazy.sizes import same_shape
 from weftgrad.lazy.snapshots import isolated
 from weftgrad.lazy.transfers import Place, PlaceLike, place_of, to_placement
 from weftgrad.runtime.device import LOCK
@@ -26,10 +27,10 @@ class WritingMixin:
         is_convertible = new._weak and new.dtype.is_float <= dtype.is_float
         if new._value.dtype is not dtype and not is_convertible:
             raise DTypeError(f"cannot assign {new.dtype} to a tensor of {dtype}: cast it first")
-        if broadcast(self.shape, new.shape) != self.shape:
-            raise ShapeError(f"cannot assign shape {new.shape} to a tensor of shape {self.shape}")
+        if not same_shape(broadcast(self._shape, new._shape), self._shape):
+            raise ShapeError(f"cannot assign shape {new._shape} to a tensor of shape {self._shape}")
         if new is not self:
-            fitted = self._result(new._value.cast(dtype).expand(self.shape), new)
+            fitted = self._result(new._value.cast(dtype).expand(self._shape), new)
             with LOCK:
                 for cell in (self._cell, self._cell.storage):  # A constant takes on a device.
                     cell.device = cell.device or fitted._cell.device
@@ -41,8 +42,8 @@ class WritingMixin:
 
         Unlike `assign`, it leaves views of the old value as they are.
         """
-        if x.shape != self.shape:
-            raise ShapeError(f"cannot replace a tensor of shape {self.shape} with {x.shape}")
+        if not same_shape(x._shape, self._shape):
+            raise ShapeError(f"cannot replace a tensor of shape {self._shape} with {x._shape}")
         with LOCK:
             new = writes.replacement(self._cell, isolated(x._value), x._cell.device)
             self._cell.tensor, self._weak = None, x._weak

@@ -33,6 +33,7 @@ class Activity:
     attributes: defaultdict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
     loose: set[str] = field(default_factory=set)  # Attributes whose owners are not known.
     computed: set[str] = field(default_factory=set)  # Names given to `setattr` and the like.
+    grown: set[int] = field(default_factory=set)  # The ids of containers that were added to.
     asks_for_its_thread: bool = False
     obstacle: Obstacle | None = None
 

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Mapping
 from types import MethodType
 from typing import Any
 
-from weftgrad.ir.index import Bound, Index, Var
+from weftgrad.ir.graph.primitives import Placeholder
+from weftgrad.ir.index import Bound, Index, Shape, Var
 from weftgrad.ir.node import Node
 from weftgrad.lazy.compiled_trace import trace_settings
-from weftgrad.lazy.plans import unbind
+from weftgrad.lazy.graphs import unbind
+from weftgrad.lazy.record import Unavailable
+from weftgrad.lazy.sizes import SymInt, unwrapped, value_of
+from weftgrad.lazy.storage import Cell
 from weftgrad.lazy.transfers import known_axis
-from weftgrad.tensor.arguments import value_of
 from weftgrad.tensor.tensor import Tensor
 from weftgrad.transforms.jit.guard import is_scalar
 
@@ -21,6 +25,13 @@ _PRIVATE = {"_cell", *(name for name in dir(Tensor) if name.startswith("_"))}
 def own_attributes(tensor: Tensor) -> dict[str, Any]:
     """The attributes that the user's program has set on it."""
     return {name: x for name, x in tensor.__dict__.items() if name not in _PRIVATE}
+
+
+def _is_resizable(cell: Cell) -> bool:
+    """A gradient that it has keeps its size, as do its shards, and a Variable is the user's own."""
+    has_grad = cell.grad is not None and type(cell.grad._value.op) is not Unavailable
+    is_fixed = cell.requires_grad or has_grad or type(cell.device) is tuple
+    return not (is_fixed or cell.value.placeholder.free)
 
 
 class _Same:
@@ -58,6 +69,23 @@ class Arguments:
         self.key = tuple(key)
         self.bounds: list[Bound] = [*self._variables]  # type: ignore[list-item]
 
+    def resizable(self) -> dict[int, Shape]:
+        """The shapes of those tensors, by number, whose sizes a trace may make symbolic."""
+        return {i: x._shape for i, x in enumerate(self.tensors) if _is_resizable(x._cell)}
+
+    def key_without(self, shapes: Mapping[int, Shape]) -> Any:
+        """Equal for calls that differ only in those shapes' sizes, other than sizes of zero."""
+        types = {self.tensors[i]._value.placeholder for i in shapes}
+        others = [x._value.placeholder for i, x in enumerate(self.tensors) if i not in shapes]
+
+        def erased(item: Any) -> Any:
+            if type(item) is tuple:
+                return tuple(map(erased, item))
+            is_type = type(item) is Placeholder and item in types
+            return (item.dtype, *map(bool, item.shape)) if is_type else item
+
+        return erased(self.key), tuple(shapes), tuple([x for x in others if not x.free])
+
     def _describe(self, item: Any) -> Any:
         cls = type(item)  # `isinstance` would ask the object itself for its class.
         if issubclass(cls, Tensor):
@@ -69,6 +97,8 @@ class Arguments:
             base = OrderedDict if issubclass(cls, OrderedDict) else dict
             keys, values = base.keys(item), base.values(item)
             return self._kind_of(item), *map(self._describe, (*keys, *values))
+        if cls is SymInt:
+            cls = type(item := unwrapped(item))
         if issubclass(cls, Index):
             value_of(item)  # Raises for a variable that is not bound.
             return unbind(item, self._variables)

@@ -10,18 +10,19 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from weftgrad.ir.index import Bound, Index
+from weftgrad.ir.index import Bound, Size
 from weftgrad.ir.node import substitute
 from weftgrad.lazy import history
 from weftgrad.lazy.compiled_trace import CompiledTrace, Rebound, TracedGraph
+from weftgrad.lazy.families import Families
 from weftgrad.lazy.realize import run_into
 from weftgrad.lazy.record import Record, Unavailable
+from weftgrad.lazy.sizes import SymInt, public
 from weftgrad.lazy.storage import Cell, Storage, ViewCell, publish_writes
-from weftgrad.lazy.tracing import Trace
+from weftgrad.lazy.tracing import SizeGuards, Trace
 from weftgrad.lazy.transfers import Place
 from weftgrad.runtime.checks import raise_failed_check, unread
 from weftgrad.runtime.interrupts import Uninterrupted
-from weftgrad.tensor.arguments import value_of
 from weftgrad.tensor.tensor import Tensor
 from weftgrad.transforms.jit.stand_ins import Owner, StandIn, leaks_gradient, traced_cell
 from weftgrad.transforms.trees import map_results
@@ -60,7 +61,7 @@ class _ReturnedTensor:
 def _restore(outputs: Sequence[Record], rebound: Rebound, item: Any) -> Any:
     if type(item) is _ReturnedTensor:
         return item.tensor(outputs)
-    return substitute(item, rebound) if isinstance(item, Index) else item
+    return public(substitute(item.expression, rebound)) if type(item) is SymInt else item
 
 
 def _not_kept(like: Record) -> Tensor:
@@ -119,10 +120,12 @@ class Capture:
         stand_ins: Mapping[int, StandIn],
         returned: Any,
         bounds: Sequence[Bound],
+        guards: SizeGuards,
         is_constant: Callable[[Cell], bool],
+        families: Families,
     ) -> None:
         """Undoes the call's writes, for a replay to do them. `stand_ins` are by argument."""
-        self.bounds, self.assumed = list(bounds), list(dict.fromkeys(trace.assumed))
+        self.symbols = [*bounds, *guards.symbols]  # The arguments' Variables, and sizes that vary.
         numbers: dict[Cell, Owner] = {cell: i for i, cell in stand_ins.items()}
         self.flags = [
             (i, x.requires_grad)
@@ -176,30 +179,29 @@ class Capture:
         self.weights = {x for x in self.others if x not in new_values and is_constant(x)}
         weights = tuple(sorted(position[cell] for cell in self.weights))
         places = [place for _, place in outputs]
-        self.compiled = CompiledTrace(graph, cells, places, self.writes, weights)
+        self.compiled = CompiledTrace(graph, cells, places, self.writes, weights, families, guards)
 
     def fingerprint(self) -> tuple[Any, ...]:
         """Equal for two traces that do the same thing. Only valid before the first replay."""
-        returned = map_results(lambda x: "index" if isinstance(x, Index) else x, self.returned)
+        returned = map_results(lambda x: "index" if type(x) is SymInt else x, self.returned)
         inputs = self.arguments, self.grad_owners, self.others
-        return self.compiled.fingerprint(self.bounds), inputs, self.writes, repr(returned)
+        return self.compiled.fingerprint(self.symbols), inputs, self.writes, repr(returned)
 
     def assume_value(self, bound: Bound) -> None:
         """Specialises it to the value that this Variable has now."""
-        self.assumed += [bound - bound.value, bound.value - bound]
+        self.compiled.gaps += [bound - bound.value, bound.value - bound]
 
     # ---- Replaying ----
 
-    def applies(self, arguments: Sequence[Tensor], bounds: Sequence[Bound]) -> bool:
-        """Whether the gradients that the trace read, and the branches it took, are the same."""
+    def applies(self, arguments: Sequence[Tensor], sizes: Sequence[Size]) -> bool:
+        """Whether the gradients that the trace read, and the branches it took, are the same.
+
+        `sizes` has this call's for each of `symbols`.
+        """
         for owner, kind in self.grads_read:
             if _grad_kind(_cell_of(owner, arguments).grad) is not kind:
                 return False
-        return not self.assumed or self._takes_the_same_branches(bounds)
-
-    def _takes_the_same_branches(self, bounds: Sequence[Bound]) -> bool:
-        rebound = dict(zip(self.bounds, bounds, strict=True))
-        return all(value_of(substitute(gap, rebound)) >= 0 for gap in self.assumed)
+        return not sizes or self.compiled.holds_for(dict(zip(self.symbols, sizes, strict=True)))
 
     def cells(self, arguments: Sequence[Tensor]) -> list[Cell]:
         """The compiled function's inputs in a call with these arguments."""
@@ -232,10 +234,10 @@ class Capture:
         return leaks_gradient(self.reached, self.targets, cell_of, value_of_owner)
 
     def replay(
-        self, arguments: Sequence[Tensor], bounds: Sequence[Bound], cells: Sequence[Cell]
+        self, arguments: Sequence[Tensor], sizes: Sequence[Size], cells: Sequence[Cell]
     ) -> Any:
         """Gives what the function would return. `cells` are those of these arguments."""
-        rebound = dict(zip(self.bounds, bounds, strict=True)) if bounds else {}
+        rebound = dict(zip(self.symbols, sizes, strict=True)) if sizes else {}
         if self._has_effects:
             outputs, run = self.compiled.bind(cells, rebound)
             with Uninterrupted():

@@ -6,6 +6,8 @@ A replay skips the function's Python, so it is right only if that would have don
 2. The state is read before and after a trace. If nothing has changed, and no opaque native code
    was used, the call is pure, and its capture is kept with a guard on that state.
 3. Any other call is traced anew. That runs its Python, and finds the same compiled plan.
+
+An argument's axis that has had two sizes is traced as a symbol, so one capture serves all sizes.
 """
 
 from __future__ import annotations
@@ -15,13 +17,14 @@ import functools
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any, Generic, TypeVar
 
 from weftgrad.errors import JitError, JitWarning
-from weftgrad.ir.index import Bound
+from weftgrad.ir.index import Bound, Size, hint
+from weftgrad.lazy.families import Families
 from weftgrad.lazy.storage import Cell
 from weftgrad.lazy.tracing import current
 from weftgrad.runtime.cache import Recent
@@ -33,6 +36,7 @@ from weftgrad.tensor.tensor import Tensor
 from weftgrad.transforms.jit.activity import Activity, Obstacle
 from weftgrad.transforms.jit.arguments import Arguments
 from weftgrad.transforms.jit.capture import Capture
+from weftgrad.transforms.jit.dynamic import DynamicSizes, SizeHistory
 from weftgrad.transforms.jit.guard import Guard
 from weftgrad.transforms.jit.natives import name_of
 from weftgrad.transforms.jit.traced_call import TracedCall
@@ -41,6 +45,7 @@ from weftgrad.transforms.jit.watch import Watch
 R = TypeVar("R")
 MOST_SIGNATURES = 64
 MOST_VARIANTS = 4  # Captures for one signature, which differ in the Python state they read.
+MOST_BRANCHES = 16  # The same with symbolic sizes, on which they may also have branched.
 PATIENCE = 10  # Retraces in a row before a warning, and before most of them go unwatched.
 WATCH_EVERY = 32  # Watching makes a trace several times as slow.
 MOST_OBSTACLES = 3  # The first calls may well fill a cache, so they get no warning.
@@ -62,16 +67,16 @@ class _Variant:
     guard: Guard
     aliases: list[tuple[int, int]]
 
-    def applies(self, call: Arguments) -> bool:
+    def applies(self, call: Arguments, sizes: Sequence[Size]) -> bool:
         if self.guard.tensors and _aliases(call, self.guard) != self.aliases:
             return False
-        return self.guard.holds() and self.capture.applies(call.tensors, call.bounds)
+        return self.guard.holds() and self.capture.applies(call.tensors, sizes)
 
-    def why_not(self, call: Arguments) -> str:
+    def why_not(self, call: Arguments, sizes: Sequence[Size]) -> str:
         if not self.guard.holds():
             return f"{self.guard.what_changed()} changed"
-        if not self.capture.applies(call.tensors, call.bounds):
-            return "a `grad` that it adds to, or a branch that it took on a Variable, changed"
+        if not self.capture.applies(call.tensors, sizes):
+            return "a `grad` that it adds to, or a branch that it took on a size, changed"
         return "an argument that it also reaches in another way changed"
 
 
@@ -83,9 +88,20 @@ class _Signature:
     misses: int = 0  # Calls in a row that no variant fitted.
     obstacles: int = 0  # Watched traces in a row that had one.
     is_uncapturable: bool = False  # Even for one call: it keeps tensors, or returns older objects.
+    is_pinned: bool = False  # It needs its symbolic sizes as numbers, so it gets plain ones.
     guard: Guard | None = None  # Of the last watched trace.
     # Recent traces' fingerprints, each with the Variables that had one value in all such traces.
     seen: list[tuple[Any, list[Bound | None]]] = field(default_factory=list)
+
+    def variant_for(self, call: Arguments, sizes: Sequence[Size]) -> _Variant | None:
+        for variant in self.variants:
+            if variant.applies(call, sizes):
+                return variant
+        return None
+
+
+def _sizes_of(call: Arguments, dynamic: DynamicSizes | None) -> Sequence[Size]:
+    return (*call.bounds, *dynamic.values) if dynamic else call.bounds
 
 
 class TinyJit(Generic[R]):
@@ -95,6 +111,8 @@ class TinyJit(Generic[R]):
     and change no Python state, later ones replay it, until an argument's shape or dtype, a Python
     argument, a setting, or any Python value that it read changes. Then it is traced again. A
     function that changes Python state, or uses an iterator, a file or a clock, runs on every call.
+    Once an axis of an argument has had two sizes, it is symbolic, and new sizes are replayed too.
+
     Results are realized, and later calls never overwrite them.
     """
 
@@ -114,11 +132,14 @@ class TinyJit(Generic[R]):
         self.cnt = 0  # Calls so far,
         self.replays = 0  # and those of them that skipped Python.
         self._signatures: Recent[Any, _Signature] = Recent(MOST_SIGNATURES)
+        self._history, self._families = SizeHistory(), Families()
         self._activity = Activity()  # Of all watched traces: what the next is expected to run.
         # Those of the last traces, which keep the prepacked weights alive for the next trace.
         self._functions = deque[CompiledFunction](maxlen=MOST_VARIANTS)
         self._first_values: dict[weakref.ref[Cell], int] = {}
         self._is_repeatable = self._has_warned = self._waits_for_others = False
+        # A function that changes Python state gets plain ints, as it might store a symbolic one.
+        self._takes_symbols = self._was_pinned = False
         self._tensors_made = 0  # The most in one trace.
         self._traces_in_a_row = 0
 
@@ -144,26 +165,39 @@ class TinyJit(Generic[R]):
         with deferred_if_needed(), LOCK:
             self.cnt += 1
             call = Arguments(args, kwargs)
-            signature = self._signatures.get(call.key)
-            signature = signature or self._signatures.put(call.key, _Signature())
-            for variant in signature.variants:
-                if variant.applies(call):
-                    break
-            else:
-                result, complaint = self._trace(call, signature)
+            signature, dynamic = self._signatures.get(call.key), None
+            if not (signature and (variant := signature.variant_for(call, call.bounds))):
+                signature, dynamic, variant = self._look_further(call)
+            if not variant:
+                result, complaint = self._trace(call, signature, dynamic)
                 if complaint and not self._has_warned:
                     self._has_warned = True
                     warnings.warn(f"{self._name} {complaint}", JitWarning, stacklevel=2)
                 return result
             self._traces_in_a_row = signature.misses = signature.obstacles = 0
             if checks_itself:
-                return self._check(call, variant)
+                return self._check(call, variant, dynamic)
             cells = variant.capture.cells(call.tensors)
             if variant.capture.fits(call.tensors, cells):
                 self.replays += 1
-                result = variant.capture.replay(call.tensors, call.bounds, cells)
+                sizes = _sizes_of(call, dynamic) if dynamic else call.bounds
+                result = variant.capture.replay(call.tensors, sizes, cells)
                 return result
         return self._function(*args, **kwargs)
+
+    def _look_further(
+        self, call: Arguments
+    ) -> tuple[_Signature, DynamicSizes | None, _Variant | None]:
+        """For a call with no capture of its own shapes: a symbolic one, or else how to trace it."""
+        if (dynamic := self._history.note(call)) and self._takes_symbols:
+            signature = self._signature(dynamic.key)
+            variant = signature.variant_for(call, _sizes_of(call, dynamic))
+            if variant or not signature.is_pinned:
+                return signature, dynamic, variant
+        return self._signature(call.key), None, None
+
+    def _signature(self, key: Any) -> _Signature:
+        return self._signatures.get(key) or self._signatures.put(key, _Signature())
 
     @property
     def _name(self) -> str:
@@ -176,9 +210,9 @@ class TinyJit(Generic[R]):
             first[weakref.ref(cell, first.pop)] = serial
         return first[reference] == serial and self._packs_weights
 
-    def _check(self, call: Arguments, variant: _Variant) -> R:
+    def _check(self, call: Arguments, variant: _Variant, dynamic: DynamicSizes | None) -> R:
         """For JIT_CHECK: traces a call that would be replayed, and raises if the two differ."""
-        traced = TracedCall(self._function, call, None)
+        traced = TracedCall(self._function, call, None, dynamic)
         traced.look_at_result()
         if traced.why_uncapturable:
             return traced.finish()  # type: ignore[no-any-return]
@@ -188,19 +222,23 @@ class TinyJit(Generic[R]):
                 f"{self._name} now does something else than when it was captured, though nothing "
                 "that the JIT watches has changed. Pass what differs as an argument."
             )
-        return capture.replay(call.tensors, call.bounds, capture.cells(call.tensors))  # type: ignore[no-any-return]
+        return self._first_replay(capture, call, _Signature(), [])  # type: ignore[no-any-return]
 
     # ---- Tracing ----
 
-    def _trace(self, call: Arguments, signature: _Signature) -> tuple[Any, str | None]:
+    def _trace(
+        self, call: Arguments, signature: _Signature, dynamic: DynamicSizes | None
+    ) -> tuple[Any, str | None]:
         """Runs the function's Python. Gives its result, and what to warn of, if anything."""
         signature.misses += 1
         self._traces_in_a_row += 1
         complaint = None
         if self._traces_in_a_row == PATIENCE:
             cause = "its arguments' shapes or Python values changed"
-            if signature.variants:
-                cause = signature.variants[0].why_not(call)
+            if self._was_pinned and not (signature.variants or signature.guard):
+                cause = "it needs a size that varies as a plain number, as `len` and `range` do"
+            elif signature.variants:
+                cause = signature.variants[0].why_not(call, _sizes_of(call, dynamic))
             elif signature.guard:
                 holds, changed = signature.guard.holds(), signature.guard.what_changed()
                 cause = "it does something else each time" if holds else f"{changed} changed"
@@ -213,9 +251,9 @@ class TinyJit(Generic[R]):
         else:
             is_watched = signature.misses > 1 or self._traces_in_a_row <= PATIENCE
         if not is_watched:
-            return self._trace_unwatched(call, signature), complaint
+            return self._trace_unwatched(call, signature, dynamic), complaint
 
-        result, obstacle = self._trace_watched(call, signature)
+        result, obstacle = self._trace_watched(call, signature, dynamic)
         signature.obstacles = signature.obstacles + 1 if obstacle and obstacle.is_lasting else 0
         is_sure = signature.obstacles == MOST_OBSTACLES or self._waits_for_others
         if obstacle and (complaint or is_sure):
@@ -227,8 +265,10 @@ class TinyJit(Generic[R]):
             )
         return result, complaint
 
-    def _trace_unwatched(self, call: Arguments, signature: _Signature) -> Any:
-        traced = TracedCall(self._function, call, None)
+    def _trace_unwatched(
+        self, call: Arguments, signature: _Signature, dynamic: DynamicSizes | None
+    ) -> Any:
+        traced = TracedCall(self._function, call, None, dynamic)
         traced.look_at_result()
         if traced.why_uncapturable or signature.is_uncapturable:
             return traced.finish()
@@ -237,10 +277,12 @@ class TinyJit(Generic[R]):
         del traced  # It holds the old values, whose memory the replay may want.
         return self._first_replay(capture, call, signature, kept)
 
-    def _trace_watched(self, call: Arguments, signature: _Signature) -> tuple[Any, Obstacle | None]:
+    def _trace_watched(
+        self, call: Arguments, signature: _Signature, dynamic: DynamicSizes | None
+    ) -> tuple[Any, Obstacle | None]:
         roots = [(_label(x), x) for x in (self._function, *call.objects)]
         before = Guard(roots, self._activity, self._tensors_made)
-        traced = TracedCall(self._function, call, watch := Watch())
+        traced = TracedCall(self._function, call, watch := Watch(), dynamic)
         self._tensors_made = max(self._tensors_made, traced.tensors_made)
         self._waits_for_others = traced.waits_for_others
         after = Guard(roots, watch.activity, self._tensors_made)
@@ -257,6 +299,11 @@ class TinyJit(Generic[R]):
         elif traced.why_uncapturable and not obstacle:
             obstacle = Obstacle(traced.why_uncapturable, is_lasting=False)
         is_pure = obstacle is None and after.is_covered_by(before)
+        # A first trace has nothing to compare with, but it can be seen adding to an older list.
+        has_grown = not is_pure and not watch.activity.grown.isdisjoint(after.objects)
+        self._takes_symbols = not (has_grown or (obstacle and obstacle.is_lasting))
+        signature.is_pinned = traced.guards.is_pinned and not signature.variants
+        self._was_pinned |= signature.is_pinned
         del before  # It holds tensors that the call may have dropped, and so their old values.
         signature.guard = None if obstacle else after
         signature.is_uncapturable = bool(kept or traced.why_uncapturable)
@@ -278,12 +325,13 @@ class TinyJit(Generic[R]):
                 if bound is not None:
                     capture.assume_value(bound)
             variant = _Variant(capture, fingerprint, after, _aliases(call, after))
-            signature.variants = [variant, *signature.variants[: MOST_VARIANTS - 1]]
+            most = MOST_BRANCHES if dynamic else MOST_VARIANTS
+            signature.variants = [variant, *signature.variants[: most - 1]]
             self._is_repeatable = True
         return self._first_replay(capture, call, signature, escaped), obstacle
 
     def _capture(self, traced: TracedCall, is_constant: Callable[[Cell], bool]) -> Capture:
-        capture = traced.capture(is_constant)
+        capture = traced.capture(is_constant, self._families)
         if (plan := capture.compiled.plan) and plan.function.executable.packers:
             self._functions.append(plan.function)
         return capture
@@ -291,7 +339,8 @@ class TinyJit(Generic[R]):
     def _first_replay(
         self, capture: Capture, call: Arguments, signature: _Signature, kept: list[Tensor]
     ) -> Any:
-        result = capture.replay(call.tensors, call.bounds, capture.cells(call.tensors))
+        sizes: list[Size] = [*call.bounds, *map(hint, capture.symbols[len(call.bounds) :])]
+        result = capture.replay(call.tensors, sizes, capture.cells(call.tensors))
         if kept:  # Left lazy, they would hold on to this call's weights.
             signature.is_uncapturable = True
             Tensor.realize(*kept)

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterable
 
 from weftgrad.ir.graph.primitives import Detach, Identity
+from weftgrad.ir.index import Shape
 from weftgrad.lazy.autograd.backward import Backward
 from weftgrad.lazy.record import Record, apply
 from weftgrad.lazy.storage import Cell, Storage
@@ -32,10 +33,11 @@ class StandIn(Storage):
         "written_through",
     )
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, shape: Shape | None = None) -> None:
+        """`shape` is the tensor's, with symbols for the sizes that vary."""
         self.original = original = tensor._cell
         self._first = apply(Detach, [original.value])  # Until `leave`, gradients end here.
-        super().__init__(self._first, original.device)
+        super().__init__(self._first.reshape(shape or self._first.shape), original.device)
         self.tensor, self.requires_grad, self.grad = (
             original.tensor,
             original.requires_grad,
@@ -56,7 +58,8 @@ class StandIn(Storage):
     @property
     def value(self) -> Record:
         if self._version != self.version:
-            self.value, self.was_written_elsewhere = self.original.value.new_variable(), True
+            self.value = self.original.value.fitted(self._value.shape).new_variable()
+            self.was_written_elsewhere = True
             self._value.owner = weakref.ref(self)
         return self._value
 
@@ -74,7 +77,7 @@ class StandIn(Storage):
         value, self._version = self._value, -1  # Should the original refuse the write.
         for cell in (self.original, self.original.storage):  # A constant takes on a device.
             cell.device = cell.device or self.device
-        self.original.write(value)
+        self.original.write(value.fitted(self._first.shape))
         self.value = value
         self.written_through.append(self.original.storage.value)
 

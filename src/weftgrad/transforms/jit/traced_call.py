@@ -8,16 +8,19 @@ from typing import Any
 
 from weftgrad.errors import JitError
 from weftgrad.ir.node import postorder
+from weftgrad.lazy.families import Families
 from weftgrad.lazy.realize import compute
 from weftgrad.lazy.record import Record, Unavailable, next_serial
+from weftgrad.lazy.sizes import SymInt, public
 from weftgrad.lazy.snapshots import checksum
 from weftgrad.lazy.storage import Cell
-from weftgrad.lazy.tracing import Computations, Trace, active_traces, current
+from weftgrad.lazy.tracing import Computations, SizeGuards, Trace, active_traces, current
 from weftgrad.runtime.device import LOCK, Device
 from weftgrad.runtime.interrupts import Interruptible, Uninterrupted
 from weftgrad.tensor.tensor import Tensor
 from weftgrad.transforms.jit.arguments import Arguments
 from weftgrad.transforms.jit.capture import Capture
+from weftgrad.transforms.jit.dynamic import DynamicSizes
 from weftgrad.transforms.jit.results import unrepeatable_part
 from weftgrad.transforms.jit.stand_ins import Owner, StandIn, leaks_gradient, traced_cell
 from weftgrad.transforms.jit.watch import Watch
@@ -28,7 +31,11 @@ class TracedCall:
     """One traced call. The constructor runs the function, and `capture` or `finish` ends it."""
 
     def __init__(
-        self, function: Callable[..., Any], arguments: Arguments, watch: Watch | None
+        self,
+        function: Callable[..., Any],
+        arguments: Arguments,
+        watch: Watch | None,
+        dynamic: DynamicSizes | None,
     ) -> None:
         self._arguments, self._watch = arguments, watch
         self.why_uncapturable: str | None = None  # What it did that no capture can do.
@@ -36,7 +43,11 @@ class TracedCall:
         with Uninterrupted():
             # A tensor that requires a gradient is part of the key, and is used as it is.
             numbered = enumerate(arguments.tensors)
-            self._stand_ins = {i: StandIn(t) for i, t in numbered if not t.requires_grad}
+            current.guards = self.guards = SizeGuards()
+            shapes = dynamic.symbolic_shapes() if dynamic else {}
+            self._stand_ins = {
+                i: StandIn(t, shapes.get(i)) for i, t in numbered if not t.requires_grad
+            }
             self._standing = dict(self._stand_ins)
             for i, stand_in in self._standing.items():
                 arguments.tensors[i]._cell = stand_in
@@ -51,7 +62,7 @@ class TracedCall:
                 self._abandon_capture("raises")
                 raise
             finally:
-                current.trace = self._trace.prepare_gradient = None
+                current.trace = current.guards = self._trace.prepare_gradient = None
                 active_traces.remove(self._trace)
                 if self.waits_for_others:
                     LOCK.acquire()
@@ -83,10 +94,10 @@ class TracedCall:
     @contextmanager
     def _suspended(self) -> Iterator[None]:
         """Suspends the trace for a signal handler, which must see what the plain function wrote."""
-        trace, scopes = current.trace, current.scopes
+        trace, guards, scopes = current.trace, current.guards, current.scopes
         marks = next_serial() + 1, Computations.count
         with self._watch.paused() if self._watch else nullcontext():
-            current.trace, current.scopes = None, ()
+            current.trace, current.guards, current.scopes = None, None, ()
             if holds_lock := not self.waits_for_others:
                 LOCK.release()  # The handler may have a thread do the saving.
             try:
@@ -94,7 +105,7 @@ class TracedCall:
             finally:
                 if holds_lock:
                     LOCK.acquire()
-                current.trace, current.scopes = trace, scopes
+                current.trace, current.guards, current.scopes = trace, guards, scopes
                 if (next_serial(), Computations.count) != marks:
                     self.why_uncapturable = "was interrupted by a signal handler that uses tensors"
 
@@ -161,10 +172,18 @@ class TracedCall:
     def has_made(self, tensor: Tensor) -> bool:
         return tensor._cell.serial > self._trace.start
 
-    def capture(self, is_constant: Callable[[Cell], bool]) -> Capture:
+    def capture(self, is_constant: Callable[[Cell], bool], families: Families) -> Capture:
         """Undoes what the call did to tensors. The capture's first replay does it again."""
         trace, returned, self._returned = self._trace, self._returned, None
-        return Capture(trace, self._stand_ins, returned, self._arguments.bounds, is_constant)
+        return Capture(
+            trace,
+            self._stand_ins,
+            returned,
+            self._arguments.bounds,
+            self.guards,
+            is_constant,
+            families,
+        )
 
     def kept(self) -> list[Tensor]:
         """The tensors that the call made and that are still held, but for unwanted gradients."""
@@ -181,8 +200,8 @@ class TracedCall:
 
         def result(item: Any) -> Any:
             if not isinstance(item, Tensor):
-                return item
-            copy = item.clone()  # Like a replay's, it is a tensor of its own.
+                return public(item.expression) if type(item) is SymInt else item
+            copy = item.reshape(item.shape).clone()  # Like a replay's, it is a tensor of its own.
             roots.setdefault(item._to_realize(), item.device)
             roots[copy._value] = copy.device
             return copy

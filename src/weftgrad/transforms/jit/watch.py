@@ -26,6 +26,7 @@ from weftgrad.transforms.jit.stand_ins import StandIn
 
 _TAKE_A_NAME = {id(function) for function in (getattr, hasattr, setattr, delattr)}
 _READ_EVERY_ATTRIBUTE = "__reduce__", "__reduce_ex__", "__getstate__"
+_ADD_TO_A_CONTAINER = "append", "appendleft", "extend", "insert", "setdefault", "update", "add"
 # They call libraries, and no user's code.
 _SELF_CONTAINED = "weftgrad.backends.", "weftgrad.frontends.onnx."
 _UNKNOWN = object()
@@ -124,6 +125,8 @@ class Watch:
                 self.activity.computed.add(name)
         elif function.__name__ in _READ_EVERY_ATTRIBUTE:
             self._note(function.__self__, EVERY)
+        elif function.__name__ in _ADD_TO_A_CONTAINER and natives.is_pure_call(function):
+            self.activity.grown.add(id(function.__self__))
         elif function is get_ident:
             self.activity.asks_for_its_thread = True
         elif function is id and is_the_users(frame.f_code, frame.f_globals):

@@ -192,10 +192,10 @@ class Expressions:
         return bool(term.shape), max((self.depth.get(s, 0) for s in term.symbols), default=0)
 
     def divide(self, node: FloorDiv | Mod) -> Value:
-        """Adds a multiple of the divisor until nothing is negative, then divides unsigned."""
-        f, by = self.f, node.by
-        shift = max(0, -(low(node.x) // max(low(by), 1)))
-        x = node.x + shift * by
+        """Unsigned where it can be, if need be after adding a multiple of a fixed divisor."""
+        f, by, x = self.f, node.by, node.x
+        shift = -(low(x) // by) if isinstance(by, int) and -(2**31) < low(x) < 0 else 0
+        x += shift * by
         element = "i32" if fits_32_bits(x, by) else "i64"
         dividend, divisor = (
             integer(n, element) if isinstance(n, int) else f.resize(self.value(n), element)
@@ -203,10 +203,19 @@ class Expressions:
         )
         if low(by) < 1:
             divisor = f.intrinsic("smax", divisor, integer(1, element))
-        result = f.binary("udiv" if isinstance(node, FloorDiv) else "urem", dividend, divisor)
+        is_quotient = isinstance(node, FloorDiv)
+        if low(x) >= 0:
+            result = f.binary("udiv" if is_quotient else "urem", dividend, divisor)
+        else:  # For a negative x, x // n is ~(~x // n).
+            sign = f.binary("ashr", dividend, 31 if element == "i32" else 63)
+            result = f.binary(
+                "xor", f.binary("udiv", f.binary("xor", dividend, sign), divisor), sign
+            )
+            if not is_quotient:
+                result = f.binary("sub", dividend, f.binary("mul", result, divisor))
         if not (node.shape or self.narrows_scalars):
-            result = f.resize(result, "i64", signed=False)
-        return f.binary("sub", result, shift) if shift and isinstance(node, FloorDiv) else result
+            result = f.resize(result, "i64", signed=low(x) < 0)
+        return f.binary("sub", result, shift) if shift and is_quotient else result
 
     # ---- Memory ----
 

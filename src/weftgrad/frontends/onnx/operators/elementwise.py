@@ -11,7 +11,7 @@ import numpy as np
 
 from weftgrad.frontends.onnx.graph import OnnxNode
 from weftgrad.frontends.onnx.operators.table import Evaluation, along, choose, operator, wide
-from weftgrad.frontends.onnx.values import Value, dtype_of, from_code
+from weftgrad.frontends.onnx.values import Value, dtype_of, from_code, is_symbolic
 from weftgrad.ir.dtype import FP8S, DType, float32, float64, fp8e4m3
 from weftgrad.tensor import Tensor
 
@@ -204,7 +204,7 @@ def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Te
 def cast_like(
     x: Value, like: Value, *, run: Evaluation, saturate: int = 1, round_mode: str = "up"
 ) -> Value:
-    if isinstance(x, np.ndarray) and dtype_of(like).fmt:
+    if isinstance(x, np.ndarray) and not is_symbolic(x) and dtype_of(like).fmt:
         with np.errstate(all="ignore"):
             return x.astype(dtype_of(like).name)
     return converted(run.tensor(x), dtype_of(like), saturate)

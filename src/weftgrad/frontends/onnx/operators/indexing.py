@@ -49,10 +49,11 @@ def _scatter(x: Tensor, axis: int, places: Tensor, updates: Tensor, reduction: s
 def gather(x: Tensor, indices: Value, *, run: Evaluation, axis: int = 0) -> Tensor:
     length = x.shape[axis_of(axis, x.ndim)]
     if isinstance(indices, np.ndarray):
-        for index in indices[(indices < -length) | (indices >= length)][:1]:
-            raise ShapeError(f"index {index} is out of bounds for an axis of size {length}")
+        for index in indices.ravel().tolist():
+            if not -length <= index < length:
+                raise ShapeError(f"index {index} is out of bounds for an axis of size {length}")
         if indices.ndim == 0:
-            return take(x, axis, int(indices))
+            return take(x, axis, indices.item())
     return take(x, axis, run.tensor(indices))
 
 
@@ -121,8 +122,8 @@ def update_cache(
 
 @operator("OneHot")
 def one_hot(indices: Tensor, depth: float, values: Tensor, *, axis: int = -1) -> Tensor:
-    classes = _from_start(indices.cast(int64), int(depth)).unsqueeze(axis)
-    return classes.eq(counting(int(depth), axis, classes.ndim)).where(values[1], values[0])
+    classes = _from_start(indices.cast(int64), math.trunc(depth)).unsqueeze(axis)
+    return classes.eq(counting(math.trunc(depth), axis, classes.ndim)).where(values[1], values[0])
 
 
 @operator("ReverseSequence")

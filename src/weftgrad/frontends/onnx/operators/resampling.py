@@ -102,6 +102,17 @@ def resize(
     axes = [axis_of(axis, x.ndim) for axis in axes or range(x.ndim)]
     crops = transform == "tf_crop_and_resize"
     roi = roi if crops and roi else [0.0] * len(axes) + [1.0] * len(axes)
+    is_aligned = transform == "asymmetric" and (is_old or nearest_mode == "floor")
+    repeats = not radius and (is_aligned or (transform == "half_pixel" and "round" in nearest_mode))
+    if (
+        repeats
+        and not sizes
+        and len(scales) == len(axes)
+        and all(s >= 1 and s % 1 == 0 for s in scales)
+    ):
+        for axis, scale in zip(axes, scales, strict=True):  # This needs no size as a number.
+            x = x.repeat_interleave(int(scale), axis) if scale > 1 else x
+        return x
     targets = _targets([x.shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
     y = x if not radius else wide(x) if x.dtype.is_float else x.cast(float64)
     # A stored scale of 0.6 is a little more than that, and 3 / 0.6 is 5 only in float32.

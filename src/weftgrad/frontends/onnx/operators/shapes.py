@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -19,10 +20,12 @@ from weftgrad.frontends.onnx.operators.table import (
     operator,
     take,
 )
-from weftgrad.frontends.onnx.values import Array, Value, dense, dtype_of, from_code
+from weftgrad.frontends.onnx.values import Array, Value, dense, dtype_of, from_code, host_array
 from weftgrad.ir.dtype import widened
 from weftgrad.tensor import Tensor
-from weftgrad.tensor.arguments import broadcast
+from weftgrad.tensor.arguments import broadcast, to_shape
+
+HUGE_STEP = 1 << 24
 
 
 @operator("Identity")
@@ -32,12 +35,12 @@ def identity(x: Value = None) -> Value:
 
 @operator("Shape")
 def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Array:
-    return np.array(dense(x).shape[start:end], np.int64)
+    return host_array(dense(x).shape[start:end])
 
 
 @operator("Size")
 def size_of(x: Value) -> Array:
-    return np.array(math.prod(dense(x).shape), np.int64)
+    return host_array([math.prod(dense(x).shape)]).reshape(())
 
 
 @operator("ConstantOfShape")
@@ -53,7 +56,10 @@ def range_(
     dtype, first = dtype_of(start), run.read(start).item()
     if delta == 0:
         raise ShapeError("its step is 0")
-    count = math.ceil((limit - first) / delta) if dtype.is_float else -((first - limit) // delta)
+    if all(x == math.floor(x) for x in (first, limit, delta)):  # So that it can stay symbolic.
+        count = -((math.floor(first) - math.floor(limit)) // math.floor(delta))
+    else:
+        count = math.ceil((limit - first) / delta)
     numbers: Tensor = counting(max(count, 0)).cast(widened(dtype)) * delta + first
     return numbers.cast(dtype)
 
@@ -67,7 +73,7 @@ def eye_like(x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
 
 def _sizes(shape: Sequence[int]) -> tuple[int, ...]:
     """To Tensor's methods, a negative size would mean something."""
-    if min(shape, default=0) < 0:
+    if any(n < 0 for n in shape):
         raise ShapeError(f"the shape {list(shape)} has a negative size")
     return tuple(shape)
 
@@ -85,9 +91,9 @@ def flatten(x: Dense, *, axis: int = 1) -> Dense:
 
 @operator("Squeeze")
 def squeeze(x: Dense, axes: Sequence[int] | None = None) -> Dense:
-    ones = {i for i, n in enumerate(x.shape) if n == 1}
-    dropped = {axis_of(axis, x.ndim) for axis in axes} if axes else ones
-    if not dropped <= ones:
+    dropped = {axis_of(axis, x.ndim) for axis in axes or ()}
+    dropped = dropped or {i for i, n in enumerate(x.shape) if n == 1}
+    if any(x.shape[axis] != 1 for axis in dropped):
         raise ShapeError(f"cannot squeeze the axes {axes} of shape {x.shape}")
     return x.reshape([n for i, n in enumerate(x.shape) if i not in dropped])
 
@@ -108,7 +114,7 @@ def transpose(x: Dense, *, perm: Sequence[int] | None = None) -> Dense:
 
 @operator("Expand")
 def expand(x: Tensor, shape: Sequence[int]) -> Tensor:
-    return x.expand(broadcast(x.shape, _sizes(shape)))
+    return x.expand(broadcast(x._shape, to_shape([_sizes(shape)])))
 
 
 @operator("Tile")
@@ -138,18 +144,17 @@ def slice_(
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         length = x.shape[axis_of(axis, x.ndim)]
         # Going backwards from before the first element, Python takes nothing and ONNX takes that.
-        span = range(*slice(max(start, -length), end, step).indices(length))
-        if len(span) > 1:
-            key[axis] = slice(span.start, span.stop if span.stop >= 0 else None, step)
-        else:  # A huge step would overflow the kernel's index arithmetic.
-            key[axis] = slice(span.start, span.start + 1) if span else slice(0, 0)
+        start = max(start, -length) if start < 0 else start
+        if abs(step) > HUGE_STEP:  # It would overflow the kernel's index arithmetic.
+            step = min(abs(step), max(length, 1)) * (1 if step > 0 else -1)
+        key[axis] = slice(start, end, step)
     return x[tuple(key)] if key else x
 
 
 def pieces(x: Dense, sizes: Sequence[int], axis: int) -> list[Dense]:
     if sum(_sizes(sizes)) != x.shape[axis_of(axis, x.ndim)]:
         raise ShapeError(f"cannot split axis {axis} of shape {x.shape} into {list(sizes)}")
-    ends = np.cumsum(sizes).tolist()
+    ends = itertools.accumulate(sizes)
     return [slice_(x, [end - n], [end], [axis]) for n, end in zip(sizes, ends, strict=True)]
 
 
@@ -163,7 +168,7 @@ def split(
         if num_outputs not in (0, count) or (length % count and not num_outputs):
             raise ShapeError(f"cannot split {length} elements among {count} outputs")
         split = [max(min(size, length - i * size), 0) for i in range(count)]
-    return tuple(pieces(x, [int(n) for n in split], axis))
+    return tuple(pieces(x, [math.floor(n) for n in split], axis))
 
 
 @operator("Pad")

@@ -33,7 +33,7 @@ class Takes(enum.Enum):
     TENSOR = "Tensor"
     DENSE = "Dense"  # A tensor or an array, whichever it is.
     VALUE = "Value"  # Anything, as it is.
-    LIST = "Sequence"  # Python numbers. Reading them from a tensor rules out a compiled call.
+    LIST = "Sequence"  # Python numbers. Reading them from a tensor ends a compiled stage.
     NUMBER = "int, float or bool"  # Likewise.
 
 
@@ -121,5 +121,5 @@ def moved(x: Tensor, source: int, to: int) -> Tensor:
 
 def true_positions(mask: Tensor, run: Evaluation) -> Tensor:
     """Where a vector is true. How many there are is a shape, so that is read."""
-    count = int(run.read(mask.cast(int64).sum()))
+    count = run.read(mask.cast(int64).sum()).item()
     return mask.nonzero(size=count).reshape(count).cast(int64)

@@ -53,7 +53,7 @@ class SlidingWindow:
             raise ShapeError(f"a window of {self.taps} does not fit an image of {list(image)}")
         if self.auto_pad.startswith("SAME"):
             axes = zip(image, self.strides, self.spans, strict=True)
-            self.share([max((n - 1) // step * step + span - n, 0) for n, step, span in axes])
+            self.share([max(span - 1 - (n - 1) % step, 0) for n, step, span in axes])
         return self
 
     @property

@@ -20,7 +20,7 @@ WIDE, NARROW = BASELINES["avx512"].target(2), BASELINES["avx2"].target(2)
 
 def families(body, *numbers, target=WIDE):
     kernels = [parsed("y: float32[9999], x: float32[9999]", body.format(n=n)) for n in numbers]
-    return sharing.families(kernels, target)
+    return list(sharing.families(kernels, target))
 
 
 def test_numbers_in_one_ratio_take_one_argument():
@@ -118,7 +118,7 @@ def test_shared_code_gives_the_same_bits(name, seed, monkeypatch):
         return [result.numpy() for result in results]
 
     found = []
-    shared = computed(lambda *x: found.extend(more := sharing.families(*x)) or more)
+    shared = computed(lambda *x: found.extend(more := [*sharing.families(*x)]) or more)
     alone = computed(lambda kernels, _: [*map(sharing.Family.of_one, kernels)])
     assert any(len(family.members) > 1 for family in found)
     for got, want in zip(shared, alone, strict=True):

@@ -18,7 +18,7 @@ from __future__ import annotations
 import math
 import struct
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -65,7 +65,7 @@ class Family(NamedTuple):
         return cls(kernel, {kernel: ()})
 
 
-def families(kernels: Iterable[Kernel], target: Target) -> list[Family]:
+def families(kernels: Iterable[Kernel], target: Target) -> Iterator[Family]:
     """Each kernel is a member of one. A kernel that is like no other stands for itself."""
     alike: defaultdict[Hashable, list[list[Node]]] = defaultdict(list)
     for kernel in kernels:
@@ -73,14 +73,12 @@ def families(kernels: Iterable[Kernel], target: Target) -> list[Family]:
         nodes = postorder(roots, lambda x: [y for y in x.children if y.kinds & _NOT_INDICES])
         nodes = [node for node in nodes if not isinstance(node, Index)]
         alike[tuple(map(type, nodes))].append(nodes)  # A quick test first.
-    found = []
     for walks in alike.values():
         groups: defaultdict[Hashable, list[_Outline]] = defaultdict(list)
         for outline in (_Outline(nodes, target) for nodes in walks):
             groups[outline.key() if walks[1:] else None].append(outline)
         for group in groups.values():
-            found.append(_Unifier(group).family() if group[1:] else Family.of_one(group[0].kernel))
-    return found
+            yield _Unifier(group).family() if group[1:] else Family.of_one(group[0].kernel)
 
 
 class _Outline:

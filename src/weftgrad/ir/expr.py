@@ -365,17 +365,14 @@ def is_const(x: Node, value: Number) -> bool:
     )
 
 
+_EFFORTS = dict.fromkeys(TRANSCENDENTAL, 20) | {Op.SQRT: 6, Op.DIV: 6, Op.REM: 6}
+_EFFORTS |= {Op.ATAN2: 40, Op.LOGADDEXP: 40, Op.POW: 80, Op.THREEFRY: 80}
+
+
 def effort(node: Node) -> int:
     """Roughly how many instructions one element of this operation takes."""
-    match node:
-        case Unary(op) if op in TRANSCENDENTAL:
-            return 20
-        case Binary(Op.ATAN2 | Op.LOGADDEXP):
-            return 40
-        case Binary(Op.POW | Op.THREEFRY):
-            return 80
-        case Unary(Op.SQRT) | Binary(Op.DIV | Op.REM):
-            return 6
+    if type(node) is Unary or type(node) is Binary:
+        return _EFFORTS.get(node.op, 1)
     return int(isinstance(node, Elementwise))
 
 

@@ -74,6 +74,7 @@ class Node:
     fields: tuple[Any, ...]
     children: tuple[Node, ...]  # The nodes in the fields, at any depth of tuples.
     free: frozenset[Node]  # The symbols that occur below this node and are not bound by it.
+    symbols: frozenset[Node]  # The variables and buffers that its value depends on.
     kinds: int  # The bits of all classes here and below, so that a search can skip the rest.
 
     def __init_subclass__(cls) -> None:
@@ -105,9 +106,11 @@ class Node:
             if not (more := child.symbols) <= free:
                 free = free | more if free else more
         facts = node.__dict__
-        facts.update(zip(cls.field_names, fields, strict=False))
-        facts.update(fields=fields, children=tuple(children), free=free, kinds=kinds)
+        facts.update(zip(cls.field_names, fields))  # noqa: B905  A keyword would slow it.
+        facts["fields"], facts["children"] = fields, tuple(children)
+        facts["free"], facts["kinds"] = free, kinds
         node.infer()
+        facts["symbols"] = facts["free"]
         entry = _Interned(node, _note_death)
         entry.key = key
         while (first := _table.setdefault(key, entry)) is not entry:  # Atomic, so it needs no lock.
@@ -123,11 +126,6 @@ class Node:
 
     def derive(self, **facts: Any) -> None:
         self.__dict__.update(facts)
-
-    @lazy
-    def symbols(self) -> frozenset[Node]:
-        """The variables and buffers that this node's value depends on."""
-        return self.free
 
     @classmethod
     def make(cls, *fields: Any) -> Any:
@@ -163,7 +161,7 @@ class Symbol(Node):
     name: str
 
     @property
-    def symbols(self) -> frozenset[Node]:
+    def symbols(self) -> frozenset[Node]:  # type: ignore[override]
         return self.free | {self}  # Not stored: a node that held itself would wait for the GC.
 
 
@@ -186,10 +184,10 @@ def _is_deep(value: Any) -> bool:
 
 def _collect(values: tuple[Any, ...], found: list[Node]) -> None:
     for value in values:
-        if isinstance(value, Node):
-            found.append(value)
-        elif type(value) is tuple:
+        if type(value) is tuple:
             _collect(value, found)
+        elif type(value) is not int and isinstance(value, Node):
+            found.append(value)
 
 
 def map_nested(values: tuple[Any, ...], change: Callable[[Node], Any]) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from weftgrad.codegen.nest import (
     Anchor,
@@ -151,6 +152,7 @@ def as_product(nest: Nest, fold: Fold) -> Product | None:
     return Product(a, b, tuple(x for x in others if x not in rows), rows, column, tuple(depth))
 
 
+@lru_cache(64)  # A schedule asks once for each tile that it considers.
 def stride_in(operand: Expr, axis: Axis) -> int:
     """In elements. An irregular step counts as a huge one."""
     load = main_load(operand)

@@ -175,9 +175,7 @@ def _is_worth_fusing(nodes: Iterable[Expr]) -> bool:
     for node in nodes:
         own = hash((type(node), node.dtype, len(node.shape), getattr(node, "op", None)))
         behind = [patterns[x] for x in node.inputs]
-        patterns[node] = [own] + [
-            hash((own, *(p[i] for p in behind))) for i in range(PATTERN_DEPTH)
-        ]
+        patterns[node] = [own, *map(hash, zip([own] * PATTERN_DEPTH, *behind, strict=False))]
         if elements(node) <= LARGEST_SMALL:
             small.add(patterns[node][-1])
     return len(small) <= MOST_PATTERNS

@@ -19,7 +19,14 @@ from weftgrad.lazy.families import Families
 from weftgrad.lazy.graphs import Request
 from weftgrad.lazy.plans import BoundPlan, find_plan
 from weftgrad.lazy.random import Draws
-from weftgrad.lazy.realize import compute, in_place, pending_graph, placement_of, run_into
+from weftgrad.lazy.realize import (
+    compute,
+    compute_under_lock,
+    in_place,
+    pending_graph,
+    placement_of,
+    run_into,
+)
 from weftgrad.lazy.record import Record
 from weftgrad.lazy.storage import Cell, Storage, ViewCell
 from weftgrad.lazy.tracing import SizeGuards, Trace
@@ -95,10 +102,11 @@ class CompiledTrace:
         # better with numbers, among which it finds those that vary.
         pinned = list(guards.symbols) if guards and guards.is_pinned else []
         self.gaps += [gap for x in pinned for gap in (x - x.value, x.value - x)]
+        # Before compiling, since other threads may then write to the cells.
+        self._differentiable, self._sources = _gradient_paths(graph, cells, writes)
         if graph.outputs:
             request = self._request(graph, cells, places, writes, constant_inputs)
             self.plan = find_plan(request, families, pinned)
-        self._differentiable, self._sources = _gradient_paths(graph, cells, writes)
 
     def _request(
         self,
@@ -149,6 +157,12 @@ class CompiledTrace:
     def _sizes(self, value: Callable[[Size], int]) -> tuple[int, ...] | None:
         plan = self.plan
         return plan.binding.sizes([*map(value, plan.symbols)]) if plan else ()
+
+    def compute_inputs(self, cells: Sequence[Cell]) -> None:
+        """A call does this too, but without letting other threads run while it compiles."""
+        if self.plan and any(cell.value.buffer is None for cell in cells):
+            pairs = zip(cells, self._placements, strict=False)
+            compute_under_lock({cell.value: place_of(where) for cell, where in pairs}, False)
 
     def call(self, cells: Sequence[Cell], rebound: Rebound) -> list[Record]:
         """For a trace that writes to nothing. If it is interrupted, it leaves nothing behind."""

@@ -8,11 +8,9 @@ seen to change become variables: see `families.py`.
 
 from __future__ import annotations
 
-import gc
 import struct
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -42,6 +40,7 @@ from weftgrad.runtime.function import CompiledFunction
 from weftgrad.runtime.interrupts import Deferred
 from weftgrad.runtime.loading import load_or_build
 from weftgrad.support import settings
+from weftgrad.support.interpreter import tuned_for_long_work
 
 _compile_settings = settings.reader(*(s for s in settings.SETTINGS.values() if s.affects_code))
 MOST_VARIANTS, MOST_RANGES, MOST_SYMBOLS = 32, 8, 8
@@ -88,7 +87,10 @@ class BoundPlan(NamedTuple):
 def find_plan(
     request: Request, families: Families | None = None, pinned: Collection[Bound] = ()
 ) -> BoundPlan:
-    """With `families`, sizes that vary become variables. `pinned` symbols count as numbers."""
+    """With `families`, sizes that vary become variables. `pinned` symbols count as numbers.
+
+    The caller holds the devices' lock. If it does so only once, other threads run during a compile.
+    """
     order, leaves, outputs, places, placements, overwrites, constant_inputs = request
     symbols: dict[Node, Any] = {bound: bound.value for bound in pinned} if pinned else {}
     key: list[Any] = [tuple(places), tuple(placements or ()), _compile_settings(), overwrites]
@@ -175,7 +177,7 @@ class _Lookup:
         seen = old.constants if old else self._worth_compiling_in(entries, member)
         fixed = [was if was is now else None for was, now in zip(seen, self.constants, strict=True)]
         if (entry := old) is None or fixed != entry.constants:
-            with Deferred(), _collector_paused():  # LLVM's finalizers would lose a Ctrl-C.
+            with Deferred(), tuned_for_long_work():  # LLVM's finalizers would lose a Ctrl-C.
                 with watching.watcher.stage("build the graph"):
                     ops = self._operations(key)
                     binding = old.binding if old else binding_for(self.request, ops, values)
@@ -184,7 +186,7 @@ class _Lookup:
                     graph = build_graph(self.request, ops, binding, fixed)
                 scalars = graph.placements[len(self.request.leaves) :]
                 entry = _Entry(fixed, [x.devices[0] for x in scalars], binding, _compile(graph))
-                others = [other for other in entries if other is not old]
+                others = [other for other in _plans.get(key) or () if other is not old]
                 _plans.put(key, [entry, *others[: MOST_RANGES - 1]])
         sizes = entry.binding.sizes(numbers)
         assert sizes is not None
@@ -235,18 +237,6 @@ class _Lookup:
 def _is_general(binding: Binding, member: Member) -> bool:
     is_fixed = any(isinstance(binding.symbols[var], int) for var in member.values)
     return not is_fixed and len(binding.variables) <= MOST_SYMBOLS
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Compiling makes many nodes and no cycles, so the GC would waste a third of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _upload(scalar: Const, device: str) -> DeviceBuffer:

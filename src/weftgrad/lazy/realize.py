@@ -44,27 +44,34 @@ families = Families()  # Of all eager code.
 def compute(roots: Mapping[Record, Place], realize: bool) -> None:
     """Gives the roots their buffers, in one plan. `realize` also drops their history."""
     with deferred_if_needed(), LOCK:
-        pending = {}
-        for record, place in roots.items():
-            if record.buffer is None:
-                pending[record] = place
-                continue
-            if finish := record.buffer.pending:
-                finish()
-                publish_writes()
-            if realize:
-                history.realize_again(record)
-        if not pending:
-            return
-        Computations.count += 1
-        run, outputs, commit = _prepare(pending, realize)
-        with Uninterrupted():
-            commit()
-            del commit  # It held the old values, whose memory can now be donated.
-            if run is not None:
-                run_into(outputs, run)
+        compute_under_lock(roots, realize)
+
+
+def compute_under_lock(roots: Mapping[Record, Place], realize: bool) -> None:
+    """`compute`, for a caller that holds the devices' lock and can let go of it for a compile."""
+    pending = {}
+    for record, place in roots.items():
+        if record.buffer is None:
+            pending[record] = place
+            continue
+        if finish := record.buffer.pending:
+            finish()
             publish_writes()
-        raise_failed_check()
+        if realize:
+            history.realize_again(record)
+    if not pending:
+        return
+    run, outputs, commit = _prepare(pending, realize)
+    if commit is None:
+        return compute_under_lock(roots, realize)
+    Computations.count += 1
+    with Uninterrupted():
+        commit()
+        del commit  # It held the old values, whose memory can now be donated.
+        if run is not None:
+            run_into(outputs, run)
+        publish_writes()
+    raise_failed_check()
 
 
 def run_into(outputs: Sequence[Record], run: Run) -> None:
@@ -150,11 +157,12 @@ def pending_graph(
 
 def _prepare(
     places: dict[Record, Place], realize: bool
-) -> tuple[Run | None, list[Record], Callable[[], None]]:
+) -> tuple[Run | None, list[Record], Callable[[], None] | None]:
     """Plans and allocates, which may take long or fail, and leaves every record's value as it is.
 
     Gives the run, the records that it computes, and `commit`. That cuts history and hands out
-    the buffers that need no kernel, so it must be called only just before the run.
+    the buffers that need no kernel, so it must be called only just before the run. There is
+    none if another thread has computed a part of the graph while this one was compiling.
     """
     outputs, distinct = dict.fromkeys(places, realize), dict.fromkeys(places.values())
     for place in distinct:
@@ -188,7 +196,10 @@ def _prepare(
         overwrites = tuple([(i, slots[leaf]) for i, leaf in enumerate(old) if leaf in slots])
         placements = _placements(leaves) if Device.several_are_open else None
         where = [places[record] for record in computed]
+        count = Computations.count
         plan = find_plan(Request(order, leaves, computed, where, placements, overwrites), families)
+        if Computations.count != count and any(record.buffer for record in order):
+            return None, [], None
         buffers: list[Any] = [leaf.buffer for leaf in leaves]
         run = plan.function.bind(buffers, plan.sizes)
 

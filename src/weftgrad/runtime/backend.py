@@ -79,6 +79,14 @@ class Immediate(Protocol):
 
 
 @runtime_checkable
+class Preloading(Protocol):
+    """What a back end adds if it can load code while another thread uses the device."""
+
+    def preload(self, program: Program) -> None:
+        """Spares the first run that work, which it would do with the devices' lock held."""
+
+
+@runtime_checkable
 class Accelerator(Protocol):
     """What a back end adds if other libraries queue work on it too."""
 

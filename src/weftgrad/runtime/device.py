@@ -14,7 +14,7 @@ from weftgrad.runtime.backend import Backend
 from weftgrad.support import settings
 from weftgrad.support.locks import lock_that_delays_forks
 
-LOCK = lock_that_delays_forks()  # The devices' lock, held while a plan is compiled or run.
+LOCK = lock_that_delays_forks()  # The devices' lock, held while a plan is looked up or run.
 
 # Each module has a function `open_backend`, which takes the device's index.
 BACKENDS = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from weftgrad.codegen.passes import Options
@@ -27,13 +27,14 @@ from weftgrad.ir.plan import (
 )
 from weftgrad.ir.target import Target
 from weftgrad.runtime import cache
+from weftgrad.runtime.backend import Preloading
+from weftgrad.runtime.compiling import compile_once
 from weftgrad.runtime.copy_kernels import with_copy_kernels
 from weftgrad.runtime.device import Device
 from weftgrad.runtime.executable import Executable, Packer
 from weftgrad.runtime.program import Program
 from weftgrad.runtime.programs import compile_programs, find_program
 from weftgrad.support import progress, settings
-from weftgrad.support.interpreter import tuned_for_long_work
 
 _KINDS: dict[str, Any] = {
     kind.__name__: kind for kind in (Execute, Copy, Collective, Repeat, End, Swap)
@@ -44,13 +45,20 @@ Compiled = tuple[list[Program], list[Step], Memory]
 def load_or_build(
     graph_digest: str, build: Callable[[], Plan], devices: Iterable[str], options: Options
 ) -> Executable:
+    """Other threads may take the devices' lock meanwhile: see `compile_once`."""
     facts = [(Device[name].identity, Device[name].target) for name in devices]
     key = cache.make_key("plan", graph_digest, facts, options, settings.BEAM.value)
+    work = partial(_load_or_build, key, build, options)
+    # A search runs kernels, and the viewer follows one compile at a time.
+    return work() if settings.BEAM or watching.watcher.is_on else compile_once(key, work)
+
+
+def _load_or_build(key: str, build: Callable[[], Plan], options: Options) -> Executable:
     watcher = watching.watcher
     is_wanted = not (settings.DEBUG >= 5 or watcher.is_on or settings.IGNORE_BEAM_CACHE)
     if is_wanted and (stored := cache.load(key)) is not None and (executable := _restore(stored)):
         return executable
-    with tuned_for_long_work(), progress.shown_if_slow():
+    with progress.shown_if_slow():
         with watcher.stage("compile the graph"):
             plan = with_copy_kernels(build())
         compiled = _compile(plan, options)
@@ -87,6 +95,12 @@ def _link(
     placements: Sequence[Placement],
 ) -> Executable:
     """`parts` has the plan, then its prepacks. `layouts` has their layouts and weights."""
+    backends = {name: Device[name] for name in set(parts[0][2].devices)}
+    loaders = {name: x for name, x in backends.items() if isinstance(x, Preloading)}
+    for programs, steps, _ in parts:
+        for step in steps:
+            if isinstance(step, Execute) and (loader := loaders.get(step.device)):
+                loader.preload(programs[step.kernel])
     pairs = zip(layouts, parts[1:], strict=True)
     packers = [Packer(*layout, Executable(*part)) for layout, part in pairs]
     return Executable(*parts[0], variables, placements, packers)

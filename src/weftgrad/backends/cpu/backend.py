@@ -16,7 +16,7 @@ from weftgrad.codegen.render.llvm.cpu import render, scratch_layout
 from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.target import Target
 from weftgrad.runtime.buffer import Allocator
-from weftgrad.runtime.program import Code
+from weftgrad.runtime.program import Code, Program
 from weftgrad.support import settings
 
 _shared_queues = cache(CpuQueues)
@@ -59,6 +59,9 @@ class CpuBackend:
     def compile(self, kernel: Kernel) -> Callable[[], Code]:
         source, processor, scratch = render(kernel), self.processor, scratch_layout(kernel)[1]
         return lambda: Code(source, compile_object(source, processor), scratch)
+
+    def preload(self, program: Program) -> None:
+        self.queues.library(program)
 
     def synchronize(self) -> None:
         """A batch is done when it has been submitted, so there is nothing to wait for."""

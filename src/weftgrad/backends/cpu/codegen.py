@@ -14,9 +14,11 @@ from llvmlite.binding import ffi
 
 from weftgrad.backends.cpu.processor import Processor
 from weftgrad.errors import CompilerError
+from weftgrad.support.locks import lock_that_forks_reset
 
 # An ORC instance gets slower with every library that it has ever loaded, and frees only as a whole.
 LIBRARIES_PER_JIT = 250
+_loading = lock_that_forks_reset()
 
 
 def _new_machine(processor: Processor) -> Any:
@@ -107,12 +109,13 @@ class Loader:
         self._jit: Any = None
 
     def load(self, image: bytes, *symbols: str) -> Library:
-        if self._count % LIBRARIES_PER_JIT == 0:
-            # The older linker maps code and constants apart, and aborts if that is by over 2 GiB.
-            self._jit = llvm.create_lljit_compiler(self._machine, use_jit_link=True)
-        self._count += 1
+        with _loading:
+            if (number := self._count) % LIBRARIES_PER_JIT == 0:
+                # The older linker maps code and constants apart, and aborts if that is by 2 GiB.
+                self._jit = llvm.create_lljit_compiler(self._machine, use_jit_link=True)
+            jit, self._count = self._jit, number + 1
         builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
         for symbol in symbols:
             builder.export_symbol(symbol)
-        tracker = builder.link(self._jit, f"library{self._count}")
-        return Library({symbol: tracker[symbol] for symbol in symbols}, tracker, self._jit)
+        tracker = builder.link(jit, f"library{number}")
+        return Library({symbol: tracker[symbol] for symbol in symbols}, tracker, jit)

@@ -7,7 +7,7 @@ guards are on sizes. A call that cannot be traced is interpreted.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,19 +15,21 @@ from weftgrad.frontends.onnx.graph import OnnxGraph
 from weftgrad.frontends.onnx.interpreter import MISTAKES, Interpreter
 from weftgrad.frontends.onnx.stages import Call, NotReplayableError, Stage, Tracer, replay
 from weftgrad.frontends.onnx.values import Value, tensors_in
-from weftgrad.ir.index import UNBOUNDED
+from weftgrad.ir.index import UNBOUNDED, Shape
 from weftgrad.lazy import history
 from weftgrad.lazy.compiled_trace import trace_settings
 from weftgrad.lazy.families import Families
 from weftgrad.lazy.patterns import SizePattern, sizes_in
-from weftgrad.lazy.realize import compute
+from weftgrad.lazy.realize import compute_under_lock
 from weftgrad.lazy.record import Record
 from weftgrad.lazy.sizes import new_symbol, value_of
 from weftgrad.lazy.tracing import current
 from weftgrad.runtime.cache import Recent
+from weftgrad.runtime.compiling import without_lock
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.interrupts import deferred_if_needed
 from weftgrad.support import settings
+from weftgrad.support.interpreter import tuned_for_long_work
 from weftgrad.tensor import Tensor
 from weftgrad.transforms.trees import map_leaves
 
@@ -75,11 +77,11 @@ class Replayer:
             may_compile = settings.JIT and not debug and not _need_gradients(tensors)
             if may_compile and (outputs := self._compiled(key, inputs, tensors)) is not None:
                 return outputs
-        with LOCK:  # Signals are not deferred here, as a Loop may never end.
-            outputs = self._record(Interpreter(self._device, debug), inputs)
-            if results := tensors_in(list(outputs.values())):
-                Tensor.realize(*results)
-            return outputs
+        # Signals are not deferred here, as a Loop may never end.
+        outputs = self._record(Interpreter(self._device, debug), inputs)
+        if results := tensors_in(list(outputs.values())):
+            Tensor.realize(*results)
+        return outputs
 
     def _compiled(self, key: Hashable, inputs: Inputs, tensors: list[Tensor]) -> Outputs | None:
         shapes = [tuple(map(value_of, x._shape)) for x in tensors]
@@ -101,11 +103,13 @@ class Replayer:
             given = map_leaves(lambda x: next(remaining) if isinstance(x, Tensor) else x, inputs)
             return self._record(Interpreter(self._device, read=tracer.read), given)
 
+        def symbolic_shapes() -> Sequence[Shape]:
+            return pattern.shapes(shapes, [*map(new_symbol, values)])
+
         tracer = Tracer(known.stages, Call(tensors, values, self._device), self._families)
         try:
-            outputs = tracer.trace(
-                tensors, lambda: pattern.shapes(shapes, [*map(new_symbol, values)]), model
-            )
+            with tuned_for_long_work():  # A trace writes to no older tensor, so it needs no lock.
+                outputs = without_lock(lambda: tracer.trace(tensors, symbolic_shapes, model))
         except NotReplayableError:
             known.is_replayable = False
         return outputs
@@ -140,7 +144,7 @@ def _need_gradients(inputs: list[Tensor]) -> bool:
     if settings.NO_GRAD or not floats:
         return False
     if any(record.buffer is None for record in floats):
-        compute(floats, realize=False)
+        compute_under_lock(floats, realize=False)
     behind = [x for record in floats if record.inputs for x in history.inherited(record)]
     cells = [x.cell() for x in (*floats, *behind) if isinstance(x, Record)]
     return any(cell and cell.requires_grad for cell in cells)

@@ -25,6 +25,7 @@ from weftgrad.lazy.storage import Cell, Storage
 from weftgrad.lazy.tracing import SizeGuards, Trace, active_traces, current
 from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.checks import raise_failed_check
+from weftgrad.runtime.device import LOCK
 from weftgrad.tensor import Tensor
 from weftgrad.transforms.trees import map_leaves
 
@@ -143,8 +144,8 @@ class Tracer:
             return len(records) - 1
 
         numbered = map_leaves(number, outputs)
-        stage = self._stage_for(records, numbered)
-        return stage.finish(self._call)
+        with LOCK:
+            return self._stage_for(records, numbered).finish(self._call)
 
     @contextmanager
     def _tracing(self) -> Iterator[None]:
@@ -187,9 +188,10 @@ class Tracer:
         ]
         records = [tensor._value, *(storage.value for storage in held)]
         self._end_stage()
-        stage = self._stage_for(records)
-        array, outcome = self._call.read(stage.run(self._call))
-        self._stages = stage.following.get(outcome) or stage.following.put(outcome, [])
+        with LOCK:
+            stage = self._stage_for(records)
+            array, outcome = self._call.read(stage.run(self._call))
+            self._stages = stage.following.get(outcome) or stage.following.put(outcome, [])
 
         for storage in held:  # To the next stage, they are inputs.
             storage.set(Record(storage.value.placeholder), provisional=True)

@@ -9,7 +9,7 @@ import numpy as np
 from weftgrad.errors import JitError, ShapeError
 from weftgrad.ir.dtype import float32
 from weftgrad.ir.index import hint, prod
-from weftgrad.lazy.realize import compute
+from weftgrad.lazy.realize import compute, compute_under_lock
 from weftgrad.lazy.record import Record, forwarded_value
 from weftgrad.lazy.sizes import equal
 from weftgrad.lazy.tracing import current, refuse_in_body
@@ -55,7 +55,7 @@ class ReadingMixin:
             )
         with deferred_if_needed(), LOCK:
             value = self._value if self._value.dtype.fmt else self._value.cast(float32)
-            compute({value: self.device}, realize=False)
+            compute_under_lock({value: self.device}, realize=False)
             array = host.to_array(value)
             raise_failed_check(wait=True)
             return array

@@ -7,6 +7,7 @@ fresh random state. It gives the results, new values for the tensors that it wro
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,7 @@ from weftgrad.lazy.storage import Cell, Storage, ViewCell, publish_writes
 from weftgrad.lazy.tracing import SizeGuards, Trace
 from weftgrad.lazy.transfers import Place
 from weftgrad.runtime.checks import raise_failed_check, unread
+from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.interrupts import Uninterrupted
 from weftgrad.tensor.tensor import Tensor
 from weftgrad.transforms.jit.stand_ins import Owner, StandIn, leaks_gradient, traced_cell
@@ -179,7 +181,14 @@ class Capture:
         self.weights = {x for x in self.others if x not in new_values and is_constant(x)}
         weights = tuple(sorted(position[cell] for cell in self.weights))
         places = [place for _, place in outputs]
-        self.compiled = CompiledTrace(graph, cells, places, self.writes, weights, families, guards)
+        with self.keeping_gradients():
+            self.compiled = CompiledTrace(
+                graph, cells, places, self.writes, weights, families, guards
+            )
+
+    def keeping_gradients(self) -> AbstractContextManager[object]:
+        """Keeps other threads out of a compile, if they could change a `grad` that this adds to."""
+        return LOCK if self.grads_read else nullcontext()
 
     def fingerprint(self) -> tuple[Any, ...]:
         """Equal for two traces that do the same thing. Only valid before the first replay."""

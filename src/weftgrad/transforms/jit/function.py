@@ -23,15 +23,18 @@ from types import MethodType
 from typing import Any, Generic, TypeVar
 
 from weftgrad.errors import JitError, JitWarning
+from weftgrad.ir.graph.analysis import elements
 from weftgrad.ir.index import Bound, Size, hint
 from weftgrad.lazy.families import Families
 from weftgrad.lazy.storage import Cell
 from weftgrad.lazy.tracing import current
 from weftgrad.runtime.cache import Recent
+from weftgrad.runtime.compiling import without_lock
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.function import CompiledFunction
 from weftgrad.runtime.interrupts import deferred_if_needed
 from weftgrad.support import settings
+from weftgrad.support.interpreter import tuned_for_long_work
 from weftgrad.tensor.tensor import Tensor
 from weftgrad.transforms.jit.activity import Activity, Obstacle
 from weftgrad.transforms.jit.arguments import Arguments
@@ -48,6 +51,7 @@ MOST_VARIANTS = 4  # Captures for one signature, which differ in the Python stat
 MOST_BRANCHES = 16  # The same with symbolic sizes, on which they may also have branched.
 PATIENCE = 10  # Retraces in a row before a warning, and before most of them go unwatched.
 WATCH_EVERY = 32  # Watching makes a trace several times as slow.
+LARGEST_SETTING = 16  # Elements.
 MOST_OBSTACLES = 3  # The first calls may well fill a cache, so they get no warning.
 
 _own_settings = settings.reader(settings.JIT, settings.JIT_CHECK)
@@ -169,7 +173,8 @@ class TinyJit(Generic[R]):
             if not (signature and (variant := signature.variant_for(call, call.bounds))):
                 signature, dynamic, variant = self._look_further(call)
             if not variant:
-                result, complaint = self._trace(call, signature, dynamic)
+                with tuned_for_long_work():
+                    result, complaint = self._trace(call, signature, dynamic)
                 if complaint and not self._has_warned:
                     self._has_warned = True
                     warnings.warn(f"{self._name} {complaint}", JitWarning, stacklevel=2)
@@ -204,7 +209,12 @@ class TinyJit(Generic[R]):
         return getattr(self, "__name__", "a jitted function")
 
     def _is_constant(self, cell: Cell) -> bool:
-        """Whether a tensor that the function reads has kept its value ever since it first did."""
+        """Whether a tensor that the function reads has kept its value ever since it first did.
+
+        A setting such as a learning rate always counts, or its first change would compile again.
+        """
+        if elements(cell.value.placeholder) <= LARGEST_SETTING:
+            return self._packs_weights
         first, serial = self._first_values, cell.value.serial
         if (reference := weakref.ref(cell)) not in first:
             first[weakref.ref(cell, first.pop)] = serial
@@ -340,10 +350,12 @@ class TinyJit(Generic[R]):
         self, capture: Capture, call: Arguments, signature: _Signature, kept: list[Tensor]
     ) -> Any:
         sizes: list[Size] = [*call.bounds, *map(hint, capture.symbols[len(call.bounds) :])]
+        with capture.keeping_gradients():
+            capture.compiled.compute_inputs(capture.cells(call.tensors))
         result = capture.replay(call.tensors, sizes, capture.cells(call.tensors))
         if kept:  # Left lazy, they would hold on to this call's weights.
             signature.is_uncapturable = True
-            Tensor.realize(*kept)
+            without_lock(lambda: Tensor.realize(*kept))
         return result
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from weftgrad.errors import JitError
 from weftgrad.ir.node import postorder
 from weftgrad.lazy.families import Families
-from weftgrad.lazy.realize import compute
+from weftgrad.lazy.realize import compute_under_lock
 from weftgrad.lazy.record import Record, Unavailable, next_serial
 from weftgrad.lazy.sizes import SymInt, public
 from weftgrad.lazy.snapshots import checksum
@@ -214,5 +214,5 @@ class TracedCall:
         if trace.collective:  # Other processes count on it.
             roots[trace.collective] = trace.collective.op.device  # type: ignore[attr-defined]
         del self._trace, self._returned, trace  # They hold old values, whose memory may be reused.
-        compute(roots, realize=True)
+        compute_under_lock(roots, realize=True)
         return returned

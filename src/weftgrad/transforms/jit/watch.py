@@ -28,7 +28,7 @@ _TAKE_A_NAME = {id(function) for function in (getattr, hasattr, setattr, delattr
 _READ_EVERY_ATTRIBUTE = "__reduce__", "__reduce_ex__", "__getstate__"
 _ADD_TO_A_CONTAINER = "append", "appendleft", "extend", "insert", "setdefault", "update", "add"
 # They call libraries, and no user's code.
-_SELF_CONTAINED = "weftgrad.backends.", "weftgrad.frontends.onnx."
+_SELF_CONTAINED = "weftgrad.backends.", "weftgrad.frontends.onnx.", "weftgrad.runtime.compiling"
 _UNKNOWN = object()
 
 

@@ -233,11 +233,12 @@ def write_kernel(
     arguments: Sequence[tuple[DType, Shape]],
     target: Target,
     checks: bool,
+    as_size: Callable[[Any], Any],
 ) -> tuple[Kernel, list[int], list[Bound]]:
     """Also gives the place of each argument that it uses, and what its variables stand for."""
     title = getattr(getattr(function, "func", function), "__name__", "")
     name = "custom_" + re.sub("[^A-Za-z0-9]+", "_", title).strip("_")[:48]
-    writer = Writer(builder.Builder(name.rstrip("_"), target), checks)
+    writer = Writer(builder.Builder(name.rstrip("_"), target), checks, as_size)
     buffers = [
         Buffer(f"argument{i}", dtype, high(prod(map(high, shape))))
         for i, (dtype, shape) in enumerate(arguments)

@@ -15,7 +15,6 @@ from weftgrad.ir.dtype import DType, Number, bool_, float32, int32, int64
 from weftgrad.ir.expr import Expr, IndexValue, Op, const, less
 from weftgrad.ir.index import Index, Shape, Size, high, low, maximum, minimum
 from weftgrad.ir.kernel.statements import Local as LocalNode
-from weftgrad.lazy.sizes import pin_unbounded, unwrapped
 
 Raw = Expr | Index | Number
 COMBINERS = {"sum": Op.ADD, "prod": Op.MUL, "max": Op.MAX, "min": Op.MIN}
@@ -24,8 +23,9 @@ COMBINERS = {"sum": Op.ADD, "prod": Op.MUL, "max": Op.MAX, "min": Op.MIN}
 class Writer:
     """What the values of one kernel share: its builder, and the `with` blocks that are open."""
 
-    def __init__(self, b: Builder, checks: bool) -> None:
-        self.b, self.checks = b, checks
+    def __init__(self, b: Builder, checks: bool, as_size: Callable[[Any], Any]) -> None:
+        """`as_size` gives the expression of a symbolic size, and anything else as it is."""
+        self.b, self.checks, self.as_size = b, checks, as_size
         self.blocks = [object()]
 
     @contextmanager
@@ -51,8 +51,8 @@ class Writer:
         if isinstance(x, Value):
             self.require_alive(x)
             return self.b.local(x._raw) if isinstance(x, Local) else x._raw
-        if isinstance(x := unwrapped(x), bool | Index):
-            return pin_unbounded(x) if isinstance(x, Index) else x
+        if isinstance(x := self.as_size(x), bool | Index):
+            return x
         if isinstance(x, numbers.Real):
             return int(x) if isinstance(x, numbers.Integral) else float(x)
         raise DTypeError(

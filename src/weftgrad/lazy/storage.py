@@ -227,6 +227,11 @@ class ViewCell(Cell):
             if is_stale := is_stale or view._value.buffer is not None:
                 view._version = -1
 
+    def forget(self) -> None:
+        """Has its records made anew on the next read."""
+        for view in self.chain():
+            view._version = -1
+
     def value_in(self, trace: Trace) -> Record:
         """The view's record in a trace. It must read the Storage's, so replays see later writes.
 

@@ -10,6 +10,7 @@ stage has guards, and a call that no stage fits is traced again, which adds a br
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -21,7 +22,7 @@ from weftgrad.lazy.compiled_trace import CompiledTrace, TracedGraph
 from weftgrad.lazy.families import Families
 from weftgrad.lazy.record import Record
 from weftgrad.lazy.sizes import new_symbol, public
-from weftgrad.lazy.storage import Cell, Storage
+from weftgrad.lazy.storage import Cell, Storage, ViewCell
 from weftgrad.lazy.tracing import SizeGuards, Trace, active_traces, current
 from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.checks import raise_failed_check
@@ -29,7 +30,7 @@ from weftgrad.runtime.device import LOCK
 from weftgrad.tensor import Tensor
 from weftgrad.transforms.trees import map_leaves
 
-MOST_STAGES = 16  # A model that reads more often, as in a loop, is interpreted.
+MOST_STAGES = 48  # A model that reads more often, as in a loop, is interpreted.
 MOST_BRANCHES = 64
 
 
@@ -115,6 +116,7 @@ class Tracer:
     def __init__(self, stages: list[Stage], call: Call, families: Families) -> None:
         self._stages, self._call, self._families = stages, call, families
         self._guards, self._known = SizeGuards(), list[Cell]()
+        self._made: list[weakref.ref[Tensor]] = []  # In earlier stages.
         self._read: dict[Record, Array] = {}
 
     def trace(
@@ -178,15 +180,17 @@ class Tracer:
 
     def read(self, tensor: Tensor) -> Array:
         """Ends a stage. Gives the elements, with a new symbol for each that may be a size."""
-        if (known := self._read.get(tensor._value)) is not None:
+        if (known := self._read.get(record := tensor._value)) is not None:
             return known
         if len(self._read) == MOST_STAGES or tensor.numel() > MOST_ON_HOST:
             raise NotReplayableError
-        alive = [x._cell.storage for made in self._trace.made if (x := made()) is not None]
+        self._made = [made for made in (*self._made, *self._trace.made) if made() is not None]
+        cells = [x._cell for made in self._made if (x := made()) is not None]
+        alive = [cell.storage for cell in cells]
         held = [
             x for x in dict.fromkeys(alive) if x.serial > self._trace.start and not x.value.buffer
         ]
-        records = [tensor._value, *(storage.value for storage in held)]
+        records = [record, *(storage.value for storage in held)]
         self._end_stage()
         with LOCK:
             stage = self._stage_for(records)
@@ -196,9 +200,10 @@ class Tracer:
         for storage in held:  # To the next stage, they are inputs.
             storage.set(Record(storage.value.placeholder), provisional=True)
         self._known += held
+        for cell in cells:
+            if isinstance(cell, ViewCell):
+                cell.forget()
         numbers = [public(new_symbol(int(x))) if _is_size(x) else x for x in array.ravel().tolist()]
-        self._read[tensor._value] = result = host_array(numbers, dtype_of(array)).reshape(
-            array.shape
-        )
+        self._read[record] = result = host_array(numbers, dtype_of(array)).reshape(array.shape)
         self._begin_stage()
         return result

@@ -11,7 +11,7 @@ from weftgrad.ir.graph.custom import CustomKernel
 from weftgrad.ir.graph.primitives import Empty
 from weftgrad.ir.kernel.statements import Sealed
 from weftgrad.lazy.record import Record, full, results_of, with_custom_vjp
-from weftgrad.lazy.sizes import pin_unbounded, same_shape
+from weftgrad.lazy.sizes import SymInt, pin_unbounded, same_shape, unwrapped
 from weftgrad.lazy.transfers import Place, devices_of
 from weftgrad.runtime.device import Device
 from weftgrad.tensor.base import TensorBase
@@ -62,7 +62,9 @@ class CustomKernelMixin:
             raise DeviceError(f"a custom kernel needs devices of one kind, not {place}")
         types = [(x.dtype, x.shape) for x in values]
         is_emulated = all(name.partition(":")[0] == "EMU" for name in names)
-        kernel, used, bound = write_kernel(fxn, types, Device[names[0]].target, is_emulated)
+        kernel, used, bound = write_kernel(
+            fxn, types, Device[names[0]].target, is_emulated, _as_size
+        )
         written = [i for i, b in zip(used, kernel.arguments, strict=True) if b in kernel.writes]
         if not written and all(0 not in x.shape for x in values):
             raise KernelError(f"{kernel.name} writes to none of its arguments")
@@ -78,6 +80,10 @@ class CustomKernelMixin:
         launch = _KernelCall(type(self), place, kernel.name, values, after, written, grad_fxn)
         results = enumerate(launch.results())
         return [self._of(x, place) if i in written else tensors[i] for i, x in results]
+
+
+def _as_size(x: Any) -> Any:
+    return pin_unbounded(unwrapped(x)) if type(x) is SymInt else x
 
 
 @dataclass

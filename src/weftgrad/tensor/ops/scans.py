@@ -109,7 +109,7 @@ class ScanMixin:
             raise ValueError(f"side is 'left' or 'right', not {side!r} with right={right}")
         values, rows = self._tensor(values), self._shape[:-1]
         if not self.ndim or (rows and not same_shape(values._shape[:-1], rows)):
-            raise ShapeError(f"cannot search rows of shape {self._shape} for {values.shape}")
+            raise ShapeError(f"cannot search rows of shape {self._shape} for {values._shape}")
         dtype = concrete(promote(self.dtype, values._value.dtype))
         keys, wanted = (_sort_keys(x._value.cast(dtype)) for x in (self, values))
         wanted = wanted.fitted(rows) if rows else wanted.reshape((prod(wanted.shape),))
@@ -121,7 +121,7 @@ class ScanMixin:
             trial = found + (1 << bit)
             passed = apply(Gather, [keys, trial - 1], len(rows)).binary(before, wanted)
             found = ((trial <= length) & passed).where(trial, found)
-        return self._result(found.reshape(values.shape), values)
+        return self._result(found.reshape(values._shape), values)
 
 
 def _bits_for(length: Size) -> int:

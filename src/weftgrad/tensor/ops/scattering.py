@@ -93,7 +93,7 @@ class ScatterMixin:
         target, axis = result._gather_source(dim, index)
         shape = index._shape or (1,)
         values = src if src.ndim else src.reshape(1)
-        if values.ndim != len(shape) or not all(map(at_least, values.shape, shape)):
+        if values.ndim != len(shape) or not all(map(at_least, values._shape, shape)):
             raise ShapeError(
                 f"cannot scatter values of shape {src.shape} by indices {index._shape}"
             )

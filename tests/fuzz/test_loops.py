@@ -14,6 +14,7 @@ from weftgrad.support import settings
 
 FIRST = int(os.environ.get("FUZZ_FIRST", 0))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("FUZZ_PROGRAMS", 150)) // 5)
+GENERAL = [(4, 2), (2, 5), (7, 3)]  # Sizes that one plan serves, once it has seen them vary.
 
 
 def compare(program, arrays, results):
@@ -69,9 +70,9 @@ def test_random_loops(seed, monkeypatch):
         if seed % 3 == 0:
             run_with_variables(program, sizes)
         elif seed % 3 == 1:
-            assert run_jitted(program, [sizes[0]] * 3 + sizes[1:]).replays
+            assert run_jitted(program, [sizes[0]] * 3 + sizes[1:] + GENERAL).replays
         else:
-            run_plain(program, sizes[:2])
+            run_plain(program, [*sizes[:2], *GENERAL])
 
 
 @pytest.mark.slow(keep=2)

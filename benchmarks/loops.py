@@ -1,7 +1,6 @@
 """What compiled loops cost: compile time against their length, and the time of one iteration.
 
-A first call is timed in a process with an empty cache, and in another that finds its plan there.
-The difference is the time spent compiling.
+Each first call is timed in a process of its own, with an empty cache.
 """
 
 import os
@@ -11,10 +10,14 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
+from unittest import mock
 
 import numpy as np
 
 from weftgrad import Tensor, TinyJit, cond, nn, scan, while_loop
+from weftgrad.lazy import plans
+from weftgrad.runtime.loading import load_or_build
 
 RNG = np.random.default_rng(0)
 BATCH, WIDTH = 8, 64
@@ -42,15 +45,16 @@ def time_the_gradient(steps: int) -> None:
         loss = scan(step, Tensor.zeros(BATCH, WIDTH), xs)[1].square().mean()
         loss.realize(*loss.gradient(weight, xs))
 
-    print(seconds(gradient))
+    def timed(*arguments: Any, **options: Any) -> Any:
+        start = time.perf_counter()
+        executable = load_or_build(*arguments, **options)
+        compiling.append(time.perf_counter() - start)
+        return executable
 
-
-def first_call(steps: int, cache: str) -> float:
-    command, environment = (
-        [sys.executable, __file__, str(steps)],
-        os.environ | {"XDG_CACHE_HOME": cache},
-    )
-    return float(subprocess.run(command, env=environment, check=True, capture_output=True).stdout)
+    compiling: list[float] = []
+    with mock.patch.object(plans, "load_or_build", timed):
+        first, again = seconds(gradient), seconds(gradient)
+    print(f"{steps:12,} steps {first:10.2f} s {sum(compiling):9.2f} s {again:11.3f} s")
 
 
 def iterations() -> dict[str, tuple[int, Callable[[], object]]]:
@@ -83,11 +87,11 @@ def iterations() -> dict[str, tuple[int, Callable[[], object]]]:
 
 
 def main() -> None:
-    print("gradient of a scan   empty cache   warm cache   compiling")
+    print("gradient of a scan   first call   compiling   second call", flush=True)
     for steps in 300, 3_000, 30_000:
         with tempfile.TemporaryDirectory() as cache:
-            cold, warm = first_call(steps, cache), first_call(steps, cache)
-        print(f"{steps:12,} steps {cold:11.2f} s {warm:10.2f} s {cold - warm:9.2f} s")
+            environment = os.environ | {"XDG_CACHE_HOME": cache}
+            subprocess.run([sys.executable, __file__, str(steps)], env=environment, check=True)
     print("\none iteration, jitted")
     for name, (count, function) in iterations().items():
         jitted = TinyJit(function)

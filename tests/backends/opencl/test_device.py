@@ -51,7 +51,7 @@ def doubled(x):
 
 @pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
-    "name", ["half softmax", "ragged bfloat16 matmul", "integer map", "convolution"]
+    "name", ["half softmax", "ragged bfloat16 matmul", "integer map", "convolution", "while loop"]
 )
 @pytest.mark.parametrize("threads", [0, 1])
 def test_program(name, threads):

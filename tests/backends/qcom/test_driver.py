@@ -49,7 +49,17 @@ def test_a_jitted_convolutional_network_with_images():
     assert is_written == {False, True}
 
 
-@pytest.mark.parametrize("name", ["half softmax", "bytes", "scatter maximum", "symbolic rows"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "half softmax",
+        "bytes",
+        "scatter maximum",
+        "symbolic rows",
+        "while loop",
+        "branches in a scan",
+    ],
+)
 def test_program(name):
     with adreno():
         PROGRAMS[name].check()

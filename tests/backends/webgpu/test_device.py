@@ -42,7 +42,9 @@ def poorest():
         yield
 
 
-@pytest.mark.parametrize("name", ["half softmax", "matmul", "last write stays", "short sorts"])
+@pytest.mark.parametrize(
+    "name", ["half softmax", "matmul", "last write stays", "short sorts", "branches in a scan"]
+)
 def test_program(name, poorest):
     replace(PROGRAMS[name], gradients=False).check()
 

@@ -1,6 +1,7 @@
 """The index simplifier: random expressions against Python's arithmetic, then each rule by name."""
 
 import itertools
+import json
 import operator
 import random
 
@@ -29,6 +30,7 @@ from weftgrad.ir.index import (
 )
 from weftgrad.ir.kernel.parser import parse_size
 from weftgrad.ir.rewrite import tracing_rules
+from weftgrad.ir.tabulate import from_table, tabulated
 
 NUMBERS = (1, 2, 2, 3, 4, 4, 6, 8, 12, -1, -2, -4)
 
@@ -232,3 +234,8 @@ def test_a_divisor_of_either_sign_must_not_be_bound_to_a_negative_value():
     for divide in (operator.floordiv, operator.mod):
         with pytest.raises(ShapeError, match="divide by -2"):
             divide(7, Bound(s, -2))
+
+
+def test_a_table_reads_back_as_the_same_nodes():
+    sizes = [7, *(x for _, x, _ in cases(3, 200))]
+    assert from_table(json.loads(json.dumps(tabulated(sizes)))) == tuple(sizes)

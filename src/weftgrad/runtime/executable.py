@@ -111,7 +111,7 @@ class Executable:
                 open_blocks.pop()
             elif not isinstance(step, Control):
                 open_blocks[-1][self._cost_of(step)] += 1
-        totals = (sum((cost * count for cost, count in x.items()), Cost()) for x in blocks)
+        totals = map(Cost.total, blocks)
         return [(x.total(), self._of_one_shard(c)) for x, c in zip(blocks, totals, strict=True)]
 
     def _input_ends(self) -> list[set[Size]]:

@@ -9,12 +9,12 @@ from functools import partial
 from weftgrad.codegen.passes import Options, lower
 from weftgrad.codegen.sharing import Family, families
 from weftgrad.ir import watching
-from weftgrad.ir.index import Var, prod
+from weftgrad.ir.index import prod
 from weftgrad.ir.kernel.cost import Cost, estimate
-from weftgrad.ir.kernel.parser import parse_size
 from weftgrad.ir.kernel.printer import print_kernel
 from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.node import digest
+from weftgrad.ir.tabulate import from_table, tabulated
 from weftgrad.runtime import cache
 from weftgrad.runtime.backend import Accelerator, Backend, Immediate
 from weftgrad.runtime.program import Code, Program
@@ -59,7 +59,7 @@ def _compile(keys: dict[Kernel, str], backend: Backend, options: Options) -> dic
                 # A pass may fold the grid. The cost is from before, when exp was one operation.
                 tasks = prod(n for _, n in (kernel if numbers else lowered).grid)
                 program = Program(keys[kernel], kernel.name, tasks, estimate(kernel), code, numbers)
-                programs[program.key] = _keep(program, kernel.variables)
+                programs[program.key] = _keep(program)
             progress.report("compiling kernels", len(programs), len(keys))
 
     # A GPU has few registers to spare for sizes, and the viewer and emulator follow each kernel.
@@ -80,11 +80,10 @@ def _finish(job: Callable[[], Code]) -> Code:
         return job()
 
 
-def _keep(program: Program, variables: Sequence[Var]) -> Program:
+def _keep(program: Program) -> Program:
     stored = {
         "name": program.name,
-        "variables": [var.fields for var in variables],
-        "sizes": [str(size) for size in (program.tasks, *vars(program.cost).values())],
+        "sizes": tabulated([program.tasks, *vars(program.cost).values()]),
         "numbers": program.numbers,
         "code": vars(program.code) | {"image": base64.b64encode(program.code.image).decode()},
     }
@@ -97,8 +96,7 @@ def find_program(key: str) -> Program | None:
         return program
     if (stored := cache.load(key)) is None:
         return None
-    variables = [Var(*fields) for fields in stored["variables"]]
-    tasks, *cost = (parse_size(text, variables) for text in stored["sizes"])
+    tasks, *cost = from_table(stored["sizes"])
     code = Code(**stored["code"] | {"image": base64.b64decode(stored["code"]["image"])})
     numbers = tuple(stored["numbers"])
     return _programs.put(key, Program(key, stored["name"], tasks, Cost(*cost), code, numbers))

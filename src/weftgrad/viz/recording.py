@@ -76,8 +76,10 @@ class Site:
     @property
     def work(self) -> tuple[int, int]:
         """Operations and bytes, over all its runs."""
-        costs = (self.executable.cost_of(self.step, v) * count for v, count in self.runs.items())
-        total = sum(costs, Cost())
+        costs = Counter[Cost]()
+        for values, count in self.runs.items():
+            costs[self.executable.cost_of(self.step, values)] += count
+        total = Cost.total(costs)
         return high(total.ops), high(total.touched)
 
 

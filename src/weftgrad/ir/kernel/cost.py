@@ -31,6 +31,7 @@ from weftgrad.ir.index import (
     minimum,
     prod,
     symbols_of,
+    weighted_sum,
 )
 from weftgrad.ir.kernel.asynchronous import (
     WARP,
@@ -74,8 +75,11 @@ class Cost:
     def __add__(self, other: Cost) -> Cost:
         return Cost(self.ops + other.ops, self.moved + other.moved, self.touched + other.touched)
 
-    def __mul__(self, times: int) -> Cost:
-        return Cost(self.ops * times, self.moved * times, self.touched * times)
+    @classmethod
+    def total(cls, counts: Mapping[Cost, int]) -> Cost:
+        """Of so many launches with each cost."""
+        fields = "ops", "moved", "touched"
+        return cls(*(weighted_sum((getattr(c, x), n) for c, n in counts.items()) for x in fields))
 
     def at(self, values: Mapping[Any, int]) -> Cost:
         """With these values for the variables."""
@@ -110,15 +114,18 @@ def _repeat(tally: _Tally, var: Var, start: Size, stop: Size) -> _Tally:
         start, stop = var.low, var.high + 1
     trips = maximum(stop - start, 0)
 
-    def total(n: Size) -> Size:
-        if var not in symbols_of(n):
-            return n * trips
-        first, second, last = (substitute(n, {var: i}) for i in (start, start + 1, stop - 1))
-        if second != first and second != last and low(trips) > 2:
+    if all(var not in symbols_of(n) for n in tally.values()):
+        return {key: n * trips for key, n in tally.items()}
+
+    def total(first: Size, second: Size, last: Size) -> Size:
+        if second != first and second != last:
             return (first + last) * trips // 2
         return first * trips + (last - first) * minimum(trips, 1)
 
-    return {key: total(n) for key, n in tally.items()}
+    amounts = tuple(tally.values())  # Together, since they have most of their parts in common.
+    firsts, lasts = (substitute(amounts, {var: i}) for i in (start, stop - 1))
+    seconds = substitute(amounts, {var: start + 1}) if low(trips) > 2 else firsts
+    return dict(zip(tally, map(total, firsts, seconds, lasts), strict=True))
 
 
 def _count(block: Block, known: Available[None], count_indexing: bool) -> _Tally:

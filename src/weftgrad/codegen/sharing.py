@@ -10,7 +10,8 @@ This is anti-unification: a number on which they disagree becomes a launch argum
 the templates, so each kernel keeps its own schedule, and gives the same bits as it would alone.
 
 A number that makes code faster by being known must be equal in all: a step of 1 between lanes, a
-divisor in a short loop, a mask that switches off whole registers, or an exponent.
+divisor in a short loop, the rows' displacements in a tall tile, a mask that switches off whole
+registers, or an exponent.
 """
 
 from __future__ import annotations
@@ -23,7 +24,18 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from weftgrad.ir.dtype import float32, int32, int64, uint32, uint64
-from weftgrad.ir.expr import COMPARISONS, Binary, Const, Expr, Fma, IndexValue, Negative, Op, Where
+from weftgrad.ir.expr import (
+    COMPARISONS,
+    Binary,
+    Const,
+    Expr,
+    Fma,
+    IndexValue,
+    Negative,
+    Op,
+    Where,
+    common_shape,
+)
 from weftgrad.ir.index import (
     FloorDiv,
     Index,
@@ -45,10 +57,12 @@ from weftgrad.ir.index import (
     terms_of,
 )
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Local, Loop, Statement, Store
-from weftgrad.ir.node import Node, Symbol, postorder
+from weftgrad.ir.node import Node, Symbol, find, postorder
 from weftgrad.ir.target import Target
 
 LONG_TRIP = 48  # Operations. A division by a variable hides behind so many.
+# A variable displacement takes a register, which is set up before the loop.
+MOST_POINTERS, WORK_PER_POINTER = 8, 16
 _SIZED = Load, Store, Loop, Kernel  # An int in their fields is a size.
 _WORDS = float32, int32, uint32, int64, uint64  # The dtypes of constants that can be arguments.
 _NOT_INDICES = Expr.bit | Statement.bit | Buffer.bit
@@ -106,6 +120,7 @@ class _Outline:
                 fields = self._blanked(fields[1:], kind is Kernel)
             elif kind is Loop:
                 fields = self._blanked((node.var, node.start, *_limits(node.stop), node.body), True)
+                parts += self._displacements(node)
             elif not self._is_known_mask(node):
                 fields = self._blanked(fields, kind in _SIZED)
             parts.append(fields)
@@ -139,6 +154,9 @@ class _Outline:
             terms.append((text, term, coefficient))
         return sorted(terms, key=lambda term: term[0])
 
+    def factors(self, product: Product) -> list[Index]:
+        return sorted(product.factors, key=self._text)
+
     def _text_of_term(self, term: Index) -> str:
         match term:
             case FloorDiv(x, by) | Mod(x, by) if term.symbols:
@@ -148,8 +166,8 @@ class _Outline:
                 )
             case Min(a, b):
                 return f"min({self._text(a)},{self._text(b)})"
-            case Product(factors):
-                return f"product({','.join(map(self._text, factors))})"
+            case Product():
+                return f"product({','.join(map(self._text, self.factors(term)))})"
             case Lookup(value, most):
                 return f"lookup({self._texts[value]},{most})"
         return str(term)
@@ -161,23 +179,33 @@ class _Outline:
         return not self._target.masked_memory or high(node.index) >= self._target.lanes(float32)
 
     def _is_in_short_loop(self, x: Index) -> bool:
-        return not self._short_counters.isdisjoint(x.symbols)
+        return any(var in x.symbols for var, (trip, _) in self._work.items() if trip < LONG_TRIP)
+
+    def _displacements(self, loop: Loop) -> list[int]:
+        """The constants in an innermost loop's offsets, if it cannot afford a pointer for each."""
+        if any(statement.kinds & Loop.bit for statement in loop.body):
+            return []
+        accesses: list[Load | Store] = [*find(Load, loop), *find(Store, loop)]
+        constants = [terms_of(access.offset)[1] for access in accesses]
+        scalars = {terms_of(x.offset)[1] for x in accesses if not common_shape(x.offset)}
+        is_brief = self._work[loop.var][1] < WORK_PER_POINTER * len(set(constants) - {0})
+        return constants if is_brief or len(scalars) > MOST_POINTERS else []
 
     @cached_property
-    def _short_counters(self) -> set[Var]:
-        """Those of the loops that do little in one trip."""
+    def _work(self) -> dict[Var, tuple[int, int]]:
+        """By each loop's counter: about how many operations one trip takes, and all of them."""
         values = {v: hint(v) for v in self.kernel.variables} | {v: v.low for v in self.counters}
-        work, since_last, short = dict[Node, int](), 0, set[Var]()
+        work, since_last, loops = dict[Node, int](), 0, {}
         for node in self.nodes:
             since_last += 1  # A statement's operations come just before it.
             if isinstance(node, Statement):
                 inner = max((sum(map(work.__getitem__, x)) for x in node.blocks()), default=0)
                 if isinstance(node, Loop):
-                    short.update([node.var] * (inner < LONG_TRIP))
-                    if values.keys() >= symbols_of(trips := node.stop - node.start):
-                        inner *= max(evaluate(trips, values), 0)
+                    is_known = values.keys() >= symbols_of(trips := node.stop - node.start)
+                    whole = inner * max(evaluate(trips, values), 0) if is_known else inner
+                    loops[node.var], inner = (inner, whole), whole
                 work[node], since_last = since_last + inner, 0
-        return short
+        return loops
 
 
 def _limits(stop: Size) -> tuple[Size, Size]:
@@ -259,6 +287,9 @@ class _Unifier:
     def _term(self, versions: Sequence[Any]) -> Any:
         if isinstance(first := versions[0], Var | Lane):
             return self._general.get(first, first)
+        if isinstance(first, Product):
+            factors = zip(*map(_Outline.factors, self._outlines, versions), strict=True)
+            return prod(map(self._size, factors))
         return first.make(*self._fields([x.fields for x in versions]))
 
     def _number(self, values: Sequence[int]) -> Size:

@@ -11,14 +11,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from weftgrad.codegen.render.llvm.arithmetic import float_op, integer_op
-from weftgrad.codegen.render.llvm.expressions import ZERO_BYTES, Expressions, lanes_of, stored_as
+from weftgrad.codegen.render.llvm.expressions import (
+    ZERO_BYTES,
+    Expressions,
+    Rebased,
+    lanes_of,
+    stored_as,
+)
 from weftgrad.codegen.render.llvm.raw import RAW_STATEMENTS, make_room_for_calls, raw_statement
 from weftgrad.codegen.render.llvm.text import CpuFunction, Function, Value, integer
 from weftgrad.errors import CompilerError
 from weftgrad.ir.coordinates import unflatten
 from weftgrad.ir.dtype import DType, bool_
 from weftgrad.ir.expr import TRUE, Expr, Op, less
-from weftgrad.ir.index import Index, Lane, Size, Var, counter, prod, terms_of, weighted_sum
+from weftgrad.ir.index import Index, Lane, Size, Sum, Var, counter, prod, terms_of
 from weftgrad.ir.kernel.statements import (
     Assign,
     Atomic,
@@ -68,7 +74,7 @@ def scratch_layout(kernel: Kernel) -> tuple[dict[Buffer, int], int]:
 def render(kernel: Kernel) -> str:
     if kernel.block:
         raise CompilerError(f"{kernel.name} has threads, but a CPU task is a single thread")
-    renderer = _CpuRenderer(kernel.variables)
+    renderer = _CpuRenderer(CpuFunction())
     make_room_for_calls(renderer.f, kernel)
     renderer.bind_arguments(kernel)
     renderer.block(kernel.body)
@@ -291,55 +297,48 @@ class Renderer(Expressions):
 
 
 class _CpuRenderer(Renderer):
-    """Adds loop-invariant code motion, for arithmetic on a kernel's variables.
+    """Adds loop-invariant code motion for indices.
 
-    With constant strides, LLVM's back end finds good addresses by itself. With variable ones it
-    leaves their multiplications and divisions in the innermost loop.
+    Where strides or bounds are variables, LLVM's back end leaves their multiplications and
+    divisions in the innermost loop.
     """
 
-    def __init__(self, variables: Iterable[Var]) -> None:
-        super().__init__(CpuFunction())
-        self._variables = frozenset(variables)
-
     def loop(self, loop: Loop | While) -> None:
-        outer = self.rebased
-        if not self._variables.isdisjoint(loop.free):
-            nodes = postorder(list[Node](loop.body), self._with_variables)
-            for index in (node for node in nodes if isinstance(node, Index)):
-                if (part := self._invariant_part(index)) != 0:
-                    self.value(part)
-            self.rebased = outer | self._bases(loop)
+        outer, body = self.rebased, list[Node](loop.body)
+        for node in postorder(body, _with_indices):
+            if isinstance(node, Index):
+                self.value(self._invariant_part(node))
+        own = postorder(body, lambda x: () if isinstance(x, Loop | While) else _with_indices(x))
+        self.rebased = outer | self._bases([x for x in own if isinstance(x, Load | Store)])
         super().loop(loop)
         self.rebased = outer
 
-    def _with_variables(self, node: Node) -> list[Node]:
-        """Its children that use variables, but for the sizes of buffers."""
-        children = () if isinstance(node, Buffer) else node.children
-        return [child for child in children if not self._variables.isdisjoint(child.free)]
-
     def _invariant_part(self, index: Size) -> Size:
-        """The scalar terms that have a value here, or 0 if none of those uses a variable."""
+        """The scalar terms that have a value here already, and read no memory."""
+        bound = self.symbols.keys()
         terms = [
             (term, coefficient)
             for term, coefficient in terms_of(index)[0]
-            if not (term.shape or term.kinds & Expr.bit) and self.symbols.keys() >= term.symbols
+            if not (term.shape or term.kinds & Expr.bit) and bound >= term.symbols
         ]
-        is_plain = all(self._variables.isdisjoint(term.symbols) for term, _ in terms)
-        return 0 if is_plain else weighted_sum(terms)
+        return Sum.make(tuple(terms), 0) if terms else 0
 
-    def _bases(self, loop: Loop | While) -> dict[tuple[Buffer, Size], tuple[Value, Size]]:
-        """A pointer for each access of this very loop. `freeze` keeps LLVM from taking it apart."""
-        pointers, bases = dict[tuple[Buffer, Size], Value](), {}
-        for node in postorder(
-            list[Node](loop.body),
-            lambda x: () if isinstance(x, Loop | While) else self._with_variables(x),
-        ):
-            if isinstance(node, Load | Store) and (part := self._invariant_part(node.offset)) != 0:
-                if (key := (node.buffer, part)) not in pointers:
-                    start = self.advance(self.symbols[node.buffer], node.buffer, self.value(part))
-                    pointers[key] = self.f.define("ptr", 0, f"freeze {start}")
-                bases[node.buffer, node.offset] = pointers[key], node.offset - part
+    def _bases(self, accesses: Iterable[Load | Store]) -> Rebased:
+        """`freeze` keeps LLVM from taking a pointer apart again."""
+        pointers, bases = dict[tuple[Buffer, Size], Value](), Rebased()
+        for access in accesses:
+            buffer, offset = access.buffer, access.offset
+            if (part := self._invariant_part(offset)) != 0:
+                if (buffer, part) not in pointers:
+                    start = self.advance(self.symbols[buffer], buffer, self.value(part))
+                    pointers[buffer, part] = self.f.define("ptr", 0, f"freeze {start}")
+                bases[buffer, offset] = pointers[buffer, part], offset - part
         return bases
+
+
+def _with_indices(node: Node) -> list[Node]:
+    """Its children that have an index to compute. A buffer's size is none."""
+    return [x for x in node.children if x.kinds & Index.bit and type(x) is not Buffer]
 
 
 def _phi(position: int, edges: Sequence[_Edge]) -> str:

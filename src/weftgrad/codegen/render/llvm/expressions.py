@@ -6,6 +6,8 @@ once and reused for as long as it holds, and addresses are written in a form tha
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from weftgrad.codegen.render.llvm.arithmetic import cast, float_op, integer_op
 from weftgrad.codegen.render.llvm.raw import raw_value
 from weftgrad.codegen.render.llvm.text import (
@@ -45,7 +47,6 @@ from weftgrad.ir.index import (
     high,
     low,
     terms_of,
-    weighted_sum,
 )
 from weftgrad.ir.kernel.available import Available
 from weftgrad.ir.kernel.raw import AddressOf, LaneBits, Peek
@@ -53,6 +54,8 @@ from weftgrad.ir.kernel.statements import Buffer, Intrinsic, Load, Local, Shuffl
 from weftgrad.ir.node import Node, postorder
 
 ZERO_BYTES = 1024  # The size of @zeros, which a load reads when its mask is off for all lanes.
+# For an access in a loop: a pointer that was computed before the loop, and the offset from that.
+Rebased = dict[tuple[Buffer, Size], tuple[Value, Size]]
 
 
 def lanes_of(*operands: Node | int) -> int:
@@ -62,6 +65,10 @@ def lanes_of(*operands: Node | int) -> int:
 
 def fits_32_bits(*sizes: Size) -> bool:
     return all(low(x) >= -(2**31) and high(x) < 2**31 for x in sizes)
+
+
+def _sum_of(terms: Iterable[tuple[Index, int]]) -> Size:
+    return Sum.make(tuple(terms), 0)  # That remembers its results.
 
 
 def stored_as(dtype: DType) -> str:
@@ -78,8 +85,7 @@ class Expressions:
         self.known: Available[Value] = Available()
         self.symbols: dict[Node, Value] = {}  # Buffers, variables, and what each local now holds.
         self.depth: dict[Node, int] = {}  # The nesting depth of each loop variable.
-        # For an access in a loop: a pointer that was computed before it, and the offset from that.
-        self.rebased: dict[tuple[Buffer, Size], tuple[Value, Size]] = {}
+        self.rebased: Rebased = {}
 
     def value(self, root: Node | int) -> Value:
         if isinstance(root, int):
@@ -166,13 +172,13 @@ class Expressions:
             case Lane(count):
                 return integers(tuple(range(count)))
             case Sum(terms, constant) if constant:
-                return f.binary("add", operand(weighted_sum(terms)), constant)
+                return f.binary("add", operand(_sum_of(terms)), constant)
             case Sum([(term, coefficient)]):
                 return f.binary("mul", operand(term), coefficient)
             case Sum(terms):
                 # What changes most often is added last, so that the rest can leave the loop.
                 *rest, last = sorted(terms, key=lambda pair: self.innermost(pair[0]))
-                return f.binary("add", operand(weighted_sum(rest)), operand(last[0] * last[1]))
+                return f.binary("add", operand(_sum_of(rest)), operand(last[0] * last[1]))
             case Product(factors):
                 *others, inner = sorted(factors, key=self.innermost)
                 first = Product.make(tuple(others))
@@ -223,10 +229,10 @@ class Expressions:
         """A pointer for the part of `offset` that all lanes share, and the part that they don't."""
         pointer, offset = self.rebased.get((buffer, offset)) or (self.symbols[buffer], offset)
         terms, constant = terms_of(offset)
-        for step in (weighted_sum(pair for pair in terms if not pair[0].shape), constant):
+        for step in (_sum_of(pair for pair in terms if not pair[0].shape), constant):
             if step != 0:
                 pointer = self.advance(pointer, buffer, self.value(step))
-        return pointer, weighted_sum(pair for pair in terms if pair[0].shape)
+        return pointer, _sum_of(pair for pair in terms if pair[0].shape)
 
     def advance(self, pointer: Value, buffer: Buffer, by: Value) -> Value:
         element = stored_as(buffer.dtype)

@@ -11,7 +11,8 @@ from weftgrad import Context, Tensor, Variable
 from weftgrad.backends.cpu.processor import BASELINES
 from weftgrad.codegen import sharing
 from weftgrad.ir.kernel.printer import print_kernel
-from weftgrad.lazy import plans
+from weftgrad.lazy import plans, realize
+from weftgrad.lazy.families import Families
 from weftgrad.runtime import programs
 from weftgrad.runtime.cache import Recent
 
@@ -111,6 +112,7 @@ def test_shared_code_gives_the_same_bits(name, seed, monkeypatch):
         monkeypatch.setattr(programs, "families", group)
         monkeypatch.setattr(programs, "_programs", Recent(1024))
         monkeypatch.setattr(plans, "_plans", Recent(8))
+        monkeypatch.setattr(realize, "families", Families())
         rng = random.Random(seed)
         Tensor.manual_seed(seed)
         results = [
@@ -134,6 +136,7 @@ def test_shared_code_and_its_numbers_come_back_from_disk(monkeypatch, tmp_path):
     for _ in range(2):
         monkeypatch.setattr(programs, "_programs", kept := Recent(8))
         monkeypatch.setattr(plans, "_plans", Recent(8))
+        monkeypatch.setattr(realize, "families", Families())
         Tensor.realize(*(results := [stored(x) * 0.3 for x in arrays]))
         for got, x in zip(results, arrays, strict=True):
             check(got, x * np.float32(0.3))

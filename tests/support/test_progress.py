@@ -8,7 +8,8 @@ import pytest
 from support import normal, stored
 
 from weftgrad import Context
-from weftgrad.lazy import plans
+from weftgrad.lazy import plans, realize
+from weftgrad.lazy.families import Families
 from weftgrad.runtime import programs
 from weftgrad.runtime.cache import Recent
 from weftgrad.support import progress
@@ -24,6 +25,7 @@ def written_by_a_compile(stream, patience, monkeypatch):
     monkeypatch.setattr(progress, "PATIENCE", patience)
     monkeypatch.setattr(plans, "_plans", Recent(8))
     monkeypatch.setattr(programs, "_programs", Recent(8))
+    monkeypatch.setattr(realize, "families", Families())
     with Context(CACHELEVEL=0):
         stored(normal(4, 5)).exp().sum(0).realize()
     return stream and stream.getvalue()

@@ -62,8 +62,11 @@ def counted(stage: str, items: Collection[T]) -> Iterator[T]:
 
 
 def _new_bar(stage: str, done: int, total: int) -> Any:
-    from tqdm import tqdm  # Slow to import, and seldom needed.
+    import shutil  # Both are slow to import, and seldom needed.
+
+    from tqdm import tqdm
 
     unmonitored = type("Bar", (tqdm,), {"monitor_interval": 0})  # That thread would never end.
-    options = {"leave": False, "miniters": 1, "bar_format": _FORMAT}
-    return unmonitored(desc=stage, initial=done, total=total, **options)
+    columns, rows = shutil.get_terminal_size()  # tqdm shows nothing on one that reports 0 by 0.
+    options = {"leave": False, "miniters": 1, "ncols": columns, "nrows": rows}
+    return unmonitored(desc=stage, initial=done, total=total, bar_format=_FORMAT, **options)

@@ -88,3 +88,22 @@ def no_checks_left_over():
     from weftgrad.runtime import checks
 
     checks.unread.clear()
+
+
+@pytest.fixture(autouse=True)
+def no_sizes_left_over():
+    """Whether a graph is compiled for its own sizes must not depend on the tests before it."""
+    from weftgrad.lazy import realize
+
+    realize.families.clear()
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The graphs that miss the plan cache from here on. That starts out empty."""
+    from weftgrad.lazy import plans
+
+    graphs, compile_ = [], plans._compile
+    plans._plans.clear()
+    monkeypatch.setattr(plans, "_compile", lambda graph: graphs.append(graph) or compile_(graph))
+    return graphs

@@ -5,7 +5,8 @@ import pytest
 import torch
 from support import against_torch, normal
 
-from weftgrad.compiler.arena import ALIGNMENT, pack
+from weftgrad.compiler.arena import ALIGNMENT, pack, share_regions
+from weftgrad.ir.index import Var, evaluate
 from weftgrad.runtime.buffer import Arena
 
 
@@ -64,3 +65,11 @@ def test_the_windows_of_a_convolution_are_not_copied_out(monkeypatch):
         normal(64, 2, 17, 7, seed=1),
     )
     assert 0 < max(sizes) < 32 << 20
+
+
+def test_symbolic_temporaries_take_turns_in_regions_that_fit_the_largest():
+    n = Var("n", 1, 1000, 64)
+    sizes = {"a": 4 * n, "b": 8 * n, "c": n * n}
+    regions, rooms = share_regions([["a"], ["a", "b"], ["b", "c"]], sizes)
+    assert regions["a"] == regions["c"] != regions["b"]
+    assert [evaluate(rooms[regions["a"]], {n: value}) for value in (2, 10)] == [8, 100]

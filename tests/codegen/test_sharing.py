@@ -65,6 +65,11 @@ def test_what_makes_code_faster_stays_compiled_in(body, numbers, count):
     assert len(families(body, *numbers)) == count
 
 
+def test_kernels_that_seldom_run_share_even_their_divisors():
+    kernels = [parsed("y: float32[50]", LOOP + f"y[i] = y[i//{n}]") for n in (3, 5)]
+    assert len(list(sharing.families(kernels, WIDE, rare=kernels))) == 1
+
+
 def test_a_constant_mask_stays_where_the_processor_has_no_masks():
     body = "y[lane(8), lane(8) - {n} < 0] = x[lane(8)]"
     assert [len(families(body, 3, 4, target=target)) for target in (WIDE, NARROW)] == [1, 2]
@@ -124,7 +129,7 @@ def test_shared_code_gives_the_same_bits(name, seed, monkeypatch):
 
     found = []
     shared = computed(lambda *x: found.extend(more := [*sharing.families(*x)]) or more)
-    alone = computed(lambda kernels, _: [*map(sharing.Family.of_one, kernels)])
+    alone = computed(lambda kernels, *_: [*map(sharing.Family.of_one, kernels)])
     assert any(len(family.members) > 1 for family in found)
     for got, want in zip(shared, alone, strict=True):
         assert got.tobytes() == want.tobytes()

@@ -144,9 +144,10 @@ def _compile(plan: Plan, options: Options) -> list[Compiled]:
     for step in (step for steps, _ in plan.parts for step in steps):
         if isinstance(step, Execute):
             wanted[model[step.device]][step.kernel] = None
+    rare = {*plan.kernels} - {plan.kernels[s.kernel] for s in plan.steps if isinstance(s, Execute)}
     programs: dict[tuple[str, int], Program] = {}
     for name, kernels in wanted.items():
-        compiled = compile_programs([plan.kernels[k] for k in kernels], Device[name], options)
+        compiled = compile_programs([plan.kernels[k] for k in kernels], Device[name], options, rare)
         programs |= zip([(name, kernel) for kernel in kernels], compiled, strict=True)
 
     def with_own_programs(steps: Sequence[Step], memory: Memory) -> Compiled:

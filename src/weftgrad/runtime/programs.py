@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
 
 from weftgrad.codegen.passes import Options, lower
@@ -31,8 +31,9 @@ def compile_program(kernel: Kernel, backend: Backend, options: Options) -> Progr
 
 
 def compile_programs(
-    kernels: Sequence[Kernel], backend: Backend, options: Options
+    kernels: Sequence[Kernel], backend: Backend, options: Options, rare: Container[Kernel] = ()
 ) -> list[Program]:
+    """`rare` has those that seldom run, such as the ones that pack weights."""
     target, identity = backend.target, backend.identity
     keys = [cache.make_key("program", digest(k), identity, target, options) for k in kernels]
     watcher = watching.watcher
@@ -42,14 +43,16 @@ def compile_programs(
         for kernel in kernels:
             print(print_kernel(kernel))
     if missing:
-        programs |= _compile(missing, backend, options)
+        programs |= _compile(missing, backend, options, rare)
     if settings.DEBUG >= 5 and isinstance(backend, Accelerator):
         for key in keys:
             print(backend.assembly(programs[key].code))
     return [programs[key] for key in keys]
 
 
-def _compile(keys: dict[Kernel, str], backend: Backend, options: Options) -> dict[str, Program]:
+def _compile(
+    keys: dict[Kernel, str], backend: Backend, options: Options, rare: Container[Kernel]
+) -> dict[str, Program]:
     """Python renders one kernel while the device's compiler, without the GIL, works on others."""
     target, watcher, programs = backend.target, watching.watcher, dict[str, Program]()
 
@@ -65,7 +68,7 @@ def _compile(keys: dict[Kernel, str], backend: Backend, options: Options) -> dic
     # A GPU has few registers to spare for sizes, and the viewer and emulator follow each kernel.
     is_alone = target.threads or watcher.is_on or isinstance(backend, Immediate) or len(keys) == 1
     with Jobs[tuple[Family, Kernel], Code](min(backend.compilers, MOST_THREADS)) as jobs:
-        for family in map(Family.of_one, keys) if is_alone else families(keys, target):
+        for family in map(Family.of_one, keys) if is_alone else families(keys, target, rare):
             watcher.lowering(keys[next(iter(family.members))], family.kernel)
             lowered = lower(family.kernel, target, options)
             with watcher.stage("render"):

@@ -104,7 +104,7 @@ class _Tiled:
         return minimum(strip * height, rows - height) if low(rows) >= height else strip * height
 
     def copy(self, name: str, axes: Axes, value: Expr) -> Load:
-        kernel, load = packed_copy(name, axes, value, self.target)
+        kernel, load = packed_copy(name, axes, value, self.target, self.nest.is_constant(value))
         self.kernels.append(kernel.replace(name=f"{name}_{self.nest.name}"))
         return load
 

@@ -21,6 +21,7 @@ from weftgrad.codegen.loops import (
     Strip,
     hoist,
     lanes_for,
+    loops,
     parallel,
     run_folds,
     store_all,
@@ -34,6 +35,7 @@ from weftgrad.codegen.nest import (
     Fold,
     Nest,
     coalesce,
+    points,
     position,
     typical,
     volume,
@@ -45,6 +47,9 @@ from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, minimum
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import Node, find, substitute
 from weftgrad.ir.target import Target
+
+# Copying so many elements one by one takes far less time than compiling a vector transpose.
+LARGEST_SCALAR_COPY = 1 << 18
 
 
 def elementwise(nest: Nest, target: Target) -> Kernel:
@@ -75,11 +80,18 @@ def elementwise(nest: Nest, target: Target) -> Kernel:
     return b.finish()
 
 
-def packed_copy(name: str, axes: Axes, value: Expr, target: Target) -> tuple[Kernel, Load]:
+def packed_copy(
+    name: str, axes: Axes, value: Expr, target: Target, runs_once: bool = False
+) -> tuple[Kernel, Load]:
     """A kernel that lays `value` out densely over `axes`, and a load of what it wrote."""
     axes = tuple(axis for axis in axes if axis in value.symbols)
     store = Store(Buffer(name, value.dtype, volume(axes)), position(axes), value)
-    kernel = elementwise(coalesce(Nest(Anchor.MAP, axes, (), (store,))), target)
+    if runs_once and points(axes) <= LARGEST_SCALAR_COPY:
+        with loops(b := Builder(name, target), axes) as place:
+            b.add(substitute(store, place))
+        kernel = b.finish()
+    else:
+        kernel = elementwise(coalesce(Nest(Anchor.MAP, axes, (), (store,))), target)
     return kernel, Load(store.buffer, store.offset)
 
 

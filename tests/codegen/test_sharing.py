@@ -28,8 +28,8 @@ def test_numbers_in_one_ratio_take_one_argument():
     body = """
         for i in range(0, {n}):
             y[i] = add(x[2*{n}*i + {n}], x[i + 3])"""
-    ((kernel, members),) = families(body, 5, 7, 12)
-    assert list(members.values()) == [(5,), (7,), (12,)]
+    ((kernel, members),) = families(body, 25, 27, 42)
+    assert list(members.values()) == [(25,), (27,), (42,)]
     assert "x[2*(shared.0*i) + shared.0], x[i + 3]" in print_kernel(kernel).replace(
         "i*shared.0", "shared.0*i"
     )

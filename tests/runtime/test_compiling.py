@@ -196,18 +196,22 @@ def test_another_thread_computes_and_writes_what_is_being_compiled(part, held):
     check(other, np.zeros(other.shape))
 
 
-def test_a_training_step_is_not_seen_or_lost_while_it_compiles(held):
+@pytest.mark.parametrize("clears_first", [True, False])
+def test_a_training_step_is_not_seen_or_lost_while_it_compiles(clears_first, held):
     weight = stored(np.ones(4, np.float32))
     optimizer = nn.optim.SGD([weight], 0.25)
 
     @TinyJit
     @Tensor.train()
-    def step():
-        optimizer.zero_grad()
-        (weight * weight).sum().backward()
+    def step(x):
+        if clears_first:
+            optimizer.zero_grad()
+        (weight * weight * x).sum().backward()
         optimizer.step()
+        if not clears_first:
+            optimizer.zero_grad()
 
-    future = held.start(step)
+    future = held.start(lambda: step(stored(np.ones(4, np.float32))))
     check(held.meanwhile(weight.numpy), np.ones(4))
     held.meanwhile(lambda: weight.assign(weight.detach() + 3).realize())
     held.finish(future)

@@ -188,7 +188,9 @@ class Capture:
 
     def keeping_gradients(self) -> AbstractContextManager[object]:
         """Keeps other threads out of a compile, if they could change a `grad` that this adds to."""
-        return LOCK if self.grads_read else nullcontext()
+        made = {owner for owner, grad in self.grads_set if type(grad) is _ReturnedTensor}
+        adds = any(x in made or kind not in (None, Unavailable) for x, kind in self.grads_read)
+        return LOCK if adds else nullcontext()
 
     def fingerprint(self) -> tuple[Any, ...]:
         """Equal for two traces that do the same thing. Only valid before the first replay."""

@@ -6,7 +6,8 @@ Read in this order:
 
 - `record.py`: the expression graph, which is also autograd's tape.
 - `storage.py`: in-place writes and views, over those immutable records.
-- `realize.py` and `plans.py`: computing records, and the cache of compiled plans.
+- `realize.py`, `plans.py` and `graphs.py`: computing records, through a cache of compiled plans.
+- `sizes.py`, `families.py` and `unification.py`: sizes that change between calls.
 - `autograd/`: the backward pass. `writes.py` says how an in-place write looks to it, and
   `history.py` how long the tape is kept.
 - `control/`: loops and branches, whose bodies are records too.

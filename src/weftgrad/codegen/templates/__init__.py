@@ -16,7 +16,8 @@ shortest that writes its own loops.
 What it gets
     A nest with that anchor, whose adjacent axes are already merged. Any extent may be symbolic, and
     any load or store may be masked. It may use nothing but the nest and the target, since its
-    kernels are cached by those two.
+    kernels are cached by those two. For symbolic extents, `volume` is exact and sizes a global
+    buffer, `points` is a bound and sizes a task's scratch, and `typical` guides choices of speed.
 What it gives
     Candidates, the likeliest to be fastest first. Only the first is built, unless `BEAM` times the
     others. A candidate is a list of kernels that run in order, and together do all the nest's

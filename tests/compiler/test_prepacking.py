@@ -27,6 +27,15 @@ def settled(weight, array):
     return step
 
 
+@pytest.mark.parametrize(("columns", "is_vector"), [(83, False), (2803, True)])
+def test_only_large_weights_are_worth_compiling_a_vector_transpose(columns, is_vector):
+    weight = stored(array := normal(columns, 96))
+    step = TinyJit(lambda x: x @ weight.T)
+    assert packs(step, array)
+    (packer,) = step._functions[-1].executable.packers
+    assert ("shufflevector" in packer.executable.programs[0].code.source) == is_vector
+
+
 def zero_a_row(weight):
     weight[3] = 0
 

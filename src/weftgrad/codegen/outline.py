@@ -60,6 +60,7 @@ class Outline:
         self.counters = [var for var, _ in self.kernel.grid]
         self.counters += [node.var for node in nodes if type(node) is Loop]
         self._texts: dict[Any, str] = {}
+        self._sums: dict[Size, str] = {}
 
     def key(self) -> Hashable:
         """Equal for kernels that can share code."""
@@ -98,7 +99,9 @@ class Outline:
 
     def _text(self, x: Size) -> str:
         """Tells a size's terms, in no order. Of its numbers, it has only a step between lanes."""
-        return "+".join([text for text, _, _ in self.terms(x)])
+        if (text := self._sums.get(x)) is None:
+            text = self._sums[x] = "+".join([text for text, _, _ in self.terms(x)])
+        return text
 
     def terms(self, x: Size) -> list[tuple[str, Index, int]]:
         """With the text of each, and in the order of those."""

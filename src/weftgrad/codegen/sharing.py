@@ -40,10 +40,10 @@ from weftgrad.ir.index import (
     terms_of,
 )
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Loop, Statement
-from weftgrad.ir.node import Node, Symbol, postorder
+from weftgrad.ir.node import Node, Symbol, walk
 from weftgrad.ir.target import Target
 
-_NOT_INDICES = Expr.bit | Statement.bit | Buffer.bit
+_NOT_INDICES = Kernel.bit | Statement.bit | Expr.bit | Buffer.bit
 
 
 class Family(NamedTuple):
@@ -66,9 +66,7 @@ def families(
     """
     alike: defaultdict[Hashable, list[list[Node]]] = defaultdict(list)
     for kernel in kernels:
-        roots: list[Node] = [kernel]
-        nodes = postorder(roots, lambda x: [y for y in x.children if y.kinds & _NOT_INDICES])
-        nodes = [node for node in nodes if not isinstance(node, Index)]
+        nodes = [x for x in walk(kernel, kinds=_NOT_INDICES) if not isinstance(x, Index)]
         alike[tuple(map(type, nodes))].append(nodes)  # A quick test first.
     for walks in alike.values():
         groups: defaultdict[Hashable, list[Outline]] = defaultdict(list)

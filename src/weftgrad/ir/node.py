@@ -10,7 +10,6 @@ from __future__ import annotations
 import hashlib
 import inspect
 import itertools
-import operator
 import re
 import weakref
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
@@ -32,7 +31,6 @@ _dead: list[_Interned] = []
 _note_death = _dead.append
 _class_numbers = itertools.count(1)
 _NO_SYMBOLS: frozenset[Node] = frozenset()
-_children_of = operator.attrgetter("children")
 
 
 def _drop_dead_entries() -> None:
@@ -88,7 +86,10 @@ class Node:
 
     @classmethod
     def _complete(cls, fields: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
-        missing, given = cls.field_names[len(fields) :], cls.defaults | named
+        missing = cls.field_names[len(fields) :]
+        if not named and len(missing) == 1 and missing[0] in cls.defaults:  # Such as a load's mask.
+            return (*fields, cls.defaults[missing[0]])
+        given = cls.defaults | named
         if len(fields) > len(cls.field_names) or not named.keys() <= set(missing) <= given.keys():
             raise TypeError(f"{cls.__name__} has the fields {', '.join(cls.field_names)}")
         return (*fields, *[given[name] for name in missing])
@@ -225,19 +226,29 @@ def postorder(roots: Iterable[T], below: Callable[[T], Iterable[T]]) -> list[T]:
     return order
 
 
-def walk(*roots: Node) -> list[Node]:
-    """All nodes under `roots`, children first."""
-    return postorder(roots, _children_of)
+def walk(*roots: Node, kinds: int = Node.bit) -> list[Node]:
+    """All nodes under `roots`, children first. It leaves out subtrees that have none of `kinds`.
+
+    This is `postorder`, without a call for each node, since most passes spend their time here.
+    """
+    order: dict[Node, None] = {}
+    stack: list[Any] = [*roots[::-1]]
+    pop = stack.pop
+    while stack:
+        if (node := pop()) is None:  # A mark: the children of the node below it are done.
+            order[pop()] = None
+        elif node not in order and node.kinds & kinds:
+            if children := node.children:
+                stack += (node, None)
+                stack += children[::-1]
+            else:
+                order[node] = None
+    return list(order)
 
 
 def find(kind: type[N], *roots: Node) -> list[N]:
     """The nodes of a class, in the order of `walk`."""
-    bit = kind.bit
-    nodes = postorder(
-        [root for root in roots if root.kinds & bit],
-        lambda node: [child for child in node.children if child.kinds & bit],
-    )
-    return [node for node in nodes if isinstance(node, kind)]
+    return [node for node in walk(*roots, kinds=kind.bit) if isinstance(node, kind)]
 
 
 def substitute(root: T, mapping: Mapping[Any, Any], after: Callable[[Any], Any] | None = None) -> T:

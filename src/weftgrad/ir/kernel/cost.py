@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from weftgrad.ir.expr import Binary, Const, Expr, Fma, Negative, Op, Unary, Where, common_shape
+from weftgrad.ir.expr import Binary, Expr, Fma, Negative, Op, Unary, Where, common_shape
 from weftgrad.ir.index import (
     FloorDiv,
     Index,
@@ -53,7 +53,6 @@ from weftgrad.ir.kernel.statements import (
     If,
     Kernel,
     Load,
-    Local,
     Loop,
     MatrixMultiply,
     Shuffle,
@@ -87,7 +86,7 @@ class Cost:
 
 
 _Tally = dict[Buffer | None, Size]  # Bytes by buffer, and operations under None.
-_FREE = {Const, Local, Shuffle, Assign, Loop, If}  # The commonest nodes that cost nothing.
+_FREE = {Shuffle, Assign, Loop, If}  # The commonest nodes that cost nothing.
 
 
 def estimate(kernel: Kernel, count_indexing: bool = False) -> Cost:
@@ -133,7 +132,9 @@ def _count(block: Block, known: Available[None], count_indexing: bool) -> _Tally
     kinds = Node.bit if count_indexing else Expr.bit
 
     def unknown(nodes: Sequence[Node]) -> list[Node]:
-        return [node for node in nodes if node.kinds & kinds and node not in known]
+        return [
+            node for node in nodes if node.children and node.kinds & kinds and node not in known
+        ]
 
     def operands(node: Node) -> list[Node]:
         is_rare = type(node) is Where and node.rare

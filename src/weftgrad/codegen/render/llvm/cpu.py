@@ -24,7 +24,20 @@ from weftgrad.errors import CompilerError
 from weftgrad.ir.coordinates import unflatten
 from weftgrad.ir.dtype import DType, bool_
 from weftgrad.ir.expr import TRUE, Expr, Op, less
-from weftgrad.ir.index import Index, Lane, Size, Sum, Var, counter, prod, terms_of
+from weftgrad.ir.index import (
+    FloorDiv,
+    Index,
+    Lane,
+    Min,
+    Mod,
+    Product,
+    Size,
+    Sum,
+    Var,
+    counter,
+    prod,
+    terms_of,
+)
 from weftgrad.ir.kernel.statements import (
     Assign,
     Atomic,
@@ -43,7 +56,7 @@ from weftgrad.ir.kernel.statements import (
     Switch,
     While,
 )
-from weftgrad.ir.node import Node, postorder
+from weftgrad.ir.node import Node, find, postorder
 
 ENTRY = "kernel"
 _ALIGNMENT = 64
@@ -304,12 +317,13 @@ class _CpuRenderer(Renderer):
     """
 
     def loop(self, loop: Loop | While) -> None:
-        outer, body = self.rebased, list[Node](loop.body)
-        for node in postorder(body, _with_indices):
-            if isinstance(node, Index):
-                self.value(self._invariant_part(node))
-        own = postorder(body, lambda x: () if isinstance(x, Loop | While) else _with_indices(x))
-        self.rebased = outer | self._bases([x for x in own if isinstance(x, Load | Store)])
+        outer, accesses = self.rebased, list[Load | Store]()
+        for index in _indices_in(loop):
+            self.value(self._invariant_part(index))
+        for statement in loop.body:
+            if not statement.kinds & (Loop.bit | While.bit):
+                accesses += (*find(Load, statement), *find(Store, statement))
+        self.rebased = outer | self._bases(accesses)
         super().loop(loop)
         self.rebased = outer
 
@@ -336,9 +350,14 @@ class _CpuRenderer(Renderer):
         return bases
 
 
-def _with_indices(node: Node) -> list[Node]:
-    """Its children that have an index to compute. A buffer's size is none."""
-    return [x for x in node.children if x.kinds & Index.bit and type(x) is not Buffer]
+def _indices_in(loop: Loop | While) -> list[Index]:
+    """Those of its body that take arithmetic. A buffer's size is never computed."""
+    kinds = Sum.bit | Product.bit | FloorDiv.bit | Mod.bit | Min.bit
+    nodes = postorder(
+        list[Node](loop.body),
+        lambda node: [x for x in node.children if x.kinds & kinds and type(x) is not Buffer],
+    )
+    return [node for node in nodes if isinstance(node, Index)]
 
 
 def _phi(position: int, edges: Sequence[_Edge]) -> str:

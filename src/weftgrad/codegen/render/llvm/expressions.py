@@ -92,7 +92,9 @@ class Expressions:
             return integer(root)
         if root in self.symbols:
             return self.symbols[root]
-        for node in postorder([root], self.needed_first):
+        if root in self.known:
+            return self.known[root]
+        for node in (root,) if isinstance(root, Index) else postorder([root], self.needed_first):
             if node not in self.known and node not in self.symbols:
                 emitted = self.index(node) if isinstance(node, Index) else self.compute(node)
                 self.known[node] = emitted

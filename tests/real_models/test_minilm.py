@@ -11,7 +11,7 @@ NAME = "Xenova/all-MiniLM-L6-v2"
 BATCHES = [
     ["Hi"],
     ["A loom crosses the warp with the weft.", "Zwölf Boxkämpfer", "Padding follows. " * 20],
-    ["The first call walks the graph, and later ones replay it."],
+    ["The first call traces the graph, and later ones replay it."],
 ]
 
 
@@ -28,6 +28,6 @@ def test_minilm_matches_onnxruntime():
             "token_type_ids": np.array([text.type_ids for text in encoded]),
         }
         wanted = reference(path, inputs)["last_hidden_state"]
-        for _ in range(4):  # Walked, traced twice, and replayed.
+        for _ in range(2):  # Traced if need be, and replayed.
             got = runner(inputs)["last_hidden_state"].numpy()
             np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-4, strict=True)

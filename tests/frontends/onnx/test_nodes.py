@@ -1,5 +1,6 @@
 """ONNX's own node tests, all but those with strings. Each must pass, or be listed and fail."""
 
+import copy
 import importlib
 import pkgutil
 import re
@@ -99,8 +100,17 @@ def compare(got, wanted, case):
             np.testing.assert_array_equal(values, wanted)
 
 
-def check(case, calls):
-    runner = runner_of(case.model)
+def with_dynamic_axes(model):
+    """Each gets a symbol of its own, so the operators have to unify those that must be equal."""
+    model = copy.deepcopy(model)
+    for value in model.graph.input:
+        for i, axis in enumerate(value.type.tensor_type.shape.dim):
+            axis.dim_param = f"{value.name}_{i}"
+    return model
+
+
+def check(case, calls, change=lambda model: model):
+    runner = runner_of(change(case.model))
     for inputs, expected in case.data_sets * calls:
         outputs = runner(dict(zip(runner.graph_inputs, map(arrays, inputs), strict=False)))
         for name, wanted in zip(runner.graph_outputs, expected, strict=True):
@@ -116,7 +126,9 @@ def test_cases(module):
     for i, case in enumerate(cases_of(module)):
         listed += (is_listed := bool(pattern and re.search(pattern, case.name)))
         try:
-            check(case, calls=1 if i else 4)  # By its fourth call, the first is replayed.
+            check(case, calls=1 if i else 2)  # Its second call is replayed.
+            if i == 0:
+                check(case, 1, with_dynamic_axes)
         except Exception as error:
             if not (is_listed and isinstance(error, listed_error)):
                 problems.append(f"{case.name}: {error!r}")

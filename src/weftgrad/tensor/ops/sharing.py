@@ -22,12 +22,13 @@ from weftgrad.ir.coordinates import flatten
 from weftgrad.ir.dtype import BY_NAME, DType
 from weftgrad.ir.graph import views
 from weftgrad.ir.graph.primitives import Placeholder
-from weftgrad.ir.index import Axis, Shape, evaluate, stride_of, symbols_of
+from weftgrad.ir.index import Axis, Bound, Shape, evaluate, stride_of, symbols_of
+from weftgrad.ir.node import substitute
 from weftgrad.ir.plan import Placement
 from weftgrad.lazy import writes
 from weftgrad.lazy.realize import compute, in_place
 from weftgrad.lazy.record import stored
-from weftgrad.lazy.sizes import pin
+from weftgrad.lazy.sizes import value_of
 from weftgrad.lazy.storage import Cell, Storage, ViewCell
 from weftgrad.lazy.tracing import current, refuse_in_body
 from weftgrad.lazy.transfers import devices_of
@@ -111,8 +112,7 @@ class SharingMixin:
         layout = None if copy else _strided(self._cell)
         if layout is None and copy is False:
             raise BufferError(f"this view of shape {self._shape} cannot be shared without a copy")
-        fixed = tuple(map(pin, self._shape))
-        cell = self._cell if layout else self.reshape(fixed).clone()._cell
+        cell = self._cell if layout else self.clone()._cell
         layout = layout or _strided(cell)
         assert layout is not None
         dtype, (start, strides) = cell.value.dtype, layout
@@ -121,7 +121,7 @@ class SharingMixin:
             "version": 3,
             "data": (address + start * dtype.itemsize, False),
             "typestr": np.dtype(host.carrier_of(dtype).name).str,
-            "shape": fixed,
+            "shape": tuple(map(value_of, self._shape)),
             "strides": tuple(stride * dtype.itemsize for stride in strides),
         }
         array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
@@ -255,16 +255,16 @@ def _pin(storage: Storage) -> tuple[int, Any]:
 
 def _strided(cell: Cell) -> tuple[int, list[int]] | None:
     """The view's offset into its Storage and its strides, or None if strides cannot describe it."""
-    axes = tuple(Axis(f"i{i}", size) for i, size in enumerate(cell.value.shape))
+    axes = tuple(Axis(f"i{i}", value_of(size)) for i, size in enumerate(cell.value.shape))
     at: Shape = axes
-    if cell.value.placeholder.free or cell.storage.value.placeholder.free:
-        return None
     for view in reversed(cell.chain() if isinstance(cell, ViewCell) else []):
         if isinstance(view.op, views.Slice):
             at = view.op.locate(at, view.arguments[0].size)
         elif isinstance(view.op, views.View):
             at = view.op.locate(at)
     offset = flatten(at, cell.storage.value.shape)
+    values = {x: x.value for x in symbols_of(offset) if isinstance(x, Bound)}
+    offset = substitute(offset, values)
     strides = [n for axis in axes if isinstance(n := stride_of(offset, axis), int)]
     if len(strides) < len(axes) or not symbols_of(offset) <= set(axes):
         return None

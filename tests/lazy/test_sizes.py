@@ -70,6 +70,7 @@ METHODS = {
     "topk": lambda x: x.topk(min(x.shape[0], 2), 0)[0],
     "bytes": lambda x: x.T.contiguous().bitcast("uint8").bitcast("int32"),
     "narrow": lambda x: (x > 0).cast("int8").maximum(x.shape[0]) + x.shape[0] * 100,
+    "qr": lambda x: x.qr("reduced")[1],
     "list": lambda x: Tensor([x.shape[0], 2]),
 }
 
@@ -105,6 +106,12 @@ def test_memory_follows_the_value_and_not_the_bound():
     y = ((x.expand(rows, 256) * 2).contiguous() @ x.T * x).realize()
     assert y._value.buffer.nbytes == 8 * 256 * 4
     assert GlobalCounters.mem_peak_per_device[y.device] - before < 64 << 10
+
+
+def test_a_symbolic_tensor_is_shared_in_place():
+    x = (stored(normal(9, 4))[: Variable("n").bind(3)] * 2).realize()
+    np.from_dlpack(x.T, copy=False)[1] = 0
+    check(x, normal(9, 4)[:3] * np.float32([2, 0, 2, 2]))
 
 
 def test_a_variable_needs_no_bound(compiled):

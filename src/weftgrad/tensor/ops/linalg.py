@@ -103,7 +103,7 @@ class LinalgMixin:
 
     def _scaled(self: Tensor) -> tuple[Tensor, Tensor, DType]:
         """Each matrix in float64 divided by its largest element, that divisor, the final dtype."""
-        x = self.cast(float64)
+        x = self.cast(float64).reshape(*self._shape[:-2], *map(to_int, self._shape[-2:]))
         largest = x.detach().norm(math.inf, (-2, -1), keepdim=True)
         scale = largest.eq(0).where(1, largest)
         return x / scale, scale, concrete(as_float(self.dtype))

@@ -30,6 +30,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
     "scaledtanh": (lambda x, alpha, beta: (x * beta).tanh() * alpha, (1.0, 1.0)),
 }
+BLOCK = 64  # Of an LSTM's units.
 _USUAL = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
@@ -79,17 +80,31 @@ class _Cell:
         return [(1 - update) * self.gate(1, x[:, n:] + recalled) + update * h]
 
     def lstm(self, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        admit, emit, keep, new = (x + h @ self.weight).chunk(4, 1)
+        """The state is (block, example, unit), and `x` (block, gate, example, unit)."""
+        blocks, _, units = h.shape
+        weight = self.weight.reshape(blocks, units, 4, blocks, units)
+        own = Tensor.einsum("hbk,hkcgj->gcbj", h, weight)
+        admit, emit, keep, new = (part.squeeze(1) for part in (x + own).chunk(4, 1))
 
         def peeping(gate: Tensor, which: int, memory: Tensor) -> Tensor:
             if self.peepholes is not None:
-                gate = gate + self.peepholes.chunk(3)[which] * memory
+                gate = gate + self.peepholes.reshape(3, blocks, 1, units)[which] * memory
             return self.gate(0, gate)
 
         admit = peeping(admit, 0, c)
         keep = 1 - admit if self.option("input_forget") else peeping(keep, 2, c)
         c = keep * c + admit * self.gate(1, new)
         return [peeping(emit, 1, c) * self.activations[2](c), c]
+
+
+def _in_blocks(state: Tensor) -> Tensor:
+    """(example, unit) -> (block, example, unit within it).
+
+    A step's product and its gates are then both shared out among the cores by block. So only the
+    new state passes from one core to another, and not the sums, which are four times as large.
+    """
+    units = BLOCK if state.shape[1] % BLOCK == 0 else state.shape[1]
+    return state.unflatten(1, (state.shape[1] // max(units, 1), units)).transpose(0, 1)
 
 
 def _through_time(
@@ -155,8 +170,17 @@ def recurrent(
         own_peepholes = None if peepholes is None else peepholes[d]
         cell = _Cell(node, r[d], own_bias, own_peepholes, activations[d * each :])
         step: Any = {"RNN": cell.rnn, "GRU": cell.gru, "LSTM": cell.lstm}[node.operator]
-        projected, first = x.linear(w[d].T, input_bias), [y[d] for y in initial]
-        state, y = _through_time(step, projected, first, lengths, is_reversed)
-        results.append([y, *state])
+        first = [y[d] for y in initial]
+        if node.operator == "LSTM":
+            first = list(map(_in_blocks, first))
+            blocks, _, units = first[0].shape
+            projected = Tensor.einsum("tbi,cgji->tgcbj", x, w[d].unflatten(0, (4, blocks, units)))
+            projected = projected + input_bias.reshape(4, blocks, 1, units).transpose(0, 1)
+            state, y = _through_time(step, projected, first, lengths, is_reversed)
+            results.append([z.transpose(-3, -2).flatten(-2) for z in (y, *state)])
+        else:
+            projected = x.linear(w[d].T, input_bias)
+            state, y = _through_time(step, projected, first, lengths, is_reversed)
+            results.append([y, *state])
     y, *last = (Tensor.stack(*parts) for parts in zip(*results, strict=True))
     return y.permute(2, 1, 0, 3) if layout else y.transpose(0, 1), *map(swapped, last)

@@ -23,6 +23,7 @@ def imports_of(script):
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: str(path.relative_to(ROOT)))
 def test_its_imports_are_found(script, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks/peers")
+    monkeypatch.syspath_prepend(script.parent)
     for name, members in imports_of(script):
         if name.partition(".")[0] not in NOT_INSTALLED:
             module = importlib.import_module(name)

@@ -110,3 +110,11 @@ def test_a_pattern_splits_sizes_only_when_they_differ():
     assert pattern.widened([8, 8, 8, 8]) is pattern
     assert pattern.widened([5, 17, 5, 16]).filled("abc") == ["a", "b", "a", "c"]
     assert SizePattern.of([1, 1, 1], ["batch", None, "batch"]).filled("a") == ["a", 1, "a"]
+
+
+def test_what_processes_exchange_keeps_its_size():
+    def key(n):
+        return (ProcessCollective(Placeholder(dtypes.float32, (n,)), (), None, "CPU"),)
+
+    known = families.Families()
+    assert [known.generalize(key(n), []) for n in (3, 4, 5)] == [None] * 3

@@ -11,7 +11,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from weftgrad.ir.index import Size, Var, high, low
+from weftgrad.ir.index import Size, Var, low
 from weftgrad.ir.kernel.statements import Kernel
 
 ALIGNMENT = 64  # Of each temporary. A cache line, so that two cores never write to the same one.
@@ -34,9 +34,10 @@ class Access(NamedTuple):
     written: bool
 
     @property
-    def max_nbytes(self) -> int:
-        """Exact for a copy or a collective, whose sizes are never symbolic."""
-        return high(self.nbytes)
+    def fixed_nbytes(self) -> int:
+        """For a copy or a collective, whose sizes are never symbolic."""
+        assert isinstance(self.nbytes, int), f"cannot copy {self.nbytes} bytes"
+        return self.nbytes
 
     def part(self, offset: int, nbytes: int) -> Access:
         assert 0 <= offset <= offset + nbytes <= low(self.nbytes)

@@ -19,6 +19,7 @@ from weftgrad.ir.expr import Const, Expr
 from weftgrad.ir.graph.attention import Attention
 from weftgrad.ir.graph.control import Subgraph
 from weftgrad.ir.graph.custom import CustomKernel
+from weftgrad.ir.graph.exchanges import ProcessCollective
 from weftgrad.ir.graph.primitives import Contract
 from weftgrad.ir.graph.views import Unfold
 from weftgrad.ir.index import UNBOUNDED, Size, Var
@@ -132,7 +133,7 @@ def _put_together(key: Key, sizes: Iterator[Size]) -> Key:
 
 
 def _kept(op: Node) -> Any:
-    """The sizes that templates need as numbers. Graphs that differ in them are not one family."""
+    """The sizes that are needed as numbers. Graphs that differ in them are not one family."""
     match op:
         case Contract(sizes=sizes, windows=windows) if windows:
             spatial = {label for w in windows for label in (w.image, w.position)}
@@ -141,7 +142,7 @@ def _kept(op: Node) -> Any:
             return size
         case Attention():
             return op.extents[1][0], *op.extents[1][3:]
-        case CustomKernel():
+        case CustomKernel() | ProcessCollective():
             return op
     return None
 

@@ -23,7 +23,7 @@ def with_copy_kernels(plan: Plan) -> Plan:
         if not isinstance(step, Copy) or (queues := families[step.device]) is None:
             continue
         if not queues.has_copy_queue and family_of(step, plan.memory.devices, families):
-            key = step.accesses[0].max_nbytes, Device[step.device].target
+            key = step.accesses[0].fixed_nbytes, Device[step.device].target
             if key not in numbers:
                 numbers[key] = len(kernels)
                 kernels.append(_copy_kernel(*key))

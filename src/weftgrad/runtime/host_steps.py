@@ -50,7 +50,7 @@ class HostStep:
         source, to = patched([table.address(access) for access in step.accesses], entries)
         if isinstance(step, Copy):
             origin = Device[table.devices[step.accesses[0].region]].allocator.raw
-            _copy(origin, source, backend.allocator.raw, to, step.accesses[0].max_nbytes)
+            _copy(origin, source, backend.allocator.raw, to, step.accesses[0].fixed_nbytes)
         else:
             assert isinstance(step, Collective)
             processes.world().run(step, backend, source, to)

@@ -73,7 +73,7 @@ class World:
 
     def run(self, step: Collective, backend: Backend, source: int, to: int) -> None:
         self.check()
-        nbytes, is_networked = step.accesses[0].max_nbytes, isinstance(backend, Networked)
+        nbytes, is_networked = step.accesses[0].fixed_nbytes, isinstance(backend, Networked)
         count = nbytes // BY_NAME[step.dtype].itemsize
         verb = "sums" if step.root is None else f"broadcasts, from rank {step.root},"
         with self._or_break():

@@ -115,7 +115,7 @@ class DriverCalls:
     def _copying(self, context: Context, step: Copy, stream: Any) -> Action:
         origin, nbytes = (
             self._contexts[self._table.devices[step.accesses[0].region]],
-            step.accesses[0].max_nbytes,
+            step.accesses[0].fixed_nbytes,
         )
         words = [self._table.address(access) for access in step.accesses]
         context.enable_peer_access(origin)

@@ -90,7 +90,7 @@ class Queue:
 
     def _copy(self, step: Copy, _: Reserved, source: int, to: int) -> Events:
         before = self.connection.last_event
-        self._memory.copy(source=source, to=to, nbytes=step.accesses[0].max_nbytes)
+        self._memory.copy(source=source, to=to, nbytes=step.accesses[0].fixed_nbytes)
         event = self.connection.last_event
         return [] if event is None or event is before else [event]
 

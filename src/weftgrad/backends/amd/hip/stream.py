@@ -64,7 +64,7 @@ class Calls:
                     function = stream.function(table.programs[command.kernel])
                     self._calls.append((partial(_launch, card, function), table.launch(command)))
                 case Copy():
-                    copy = partial(_copy, card, command.accesses[0].max_nbytes)
+                    copy = partial(_copy, card, command.accesses[0].fixed_nbytes)
                     self._calls.append((copy, list(map(table.address, command.accesses))))
                 case Timestamp():
                     self._stamps.append(event := self._event())

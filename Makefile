@@ -10,10 +10,10 @@ demo: $(VENV)/has-weftgrad
 # Many tests start a process, which would compile the source each time if Python may not cache it.
 test: $(VENV)/has-test
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n auto --maxprocesses 4 -q --tier quick
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q --tier quick
 
 test-all: test
-	$(BIN)/pytest -n auto --maxprocesses 4 -q --tier slow
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q --tier slow
 
 # It downloads about 1 GB of models from Hugging Face.
 test-models: $(VENV)/has-test-models

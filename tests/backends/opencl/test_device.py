@@ -23,6 +23,7 @@ from support import (
 from weftgrad import Context, Device, Tensor, TinyJit, dtypes
 from weftgrad.codegen.passes import Options
 from weftgrad.errors import CompilerError, DeviceError, WaitError
+from weftgrad.lazy import realize
 from weftgrad.runtime import profile, programs
 from weftgrad.runtime.cache import Recent
 
@@ -177,6 +178,7 @@ def test_textures_are_bounded_and_freed_with_the_cache(monkeypatch):
     monkeypatch.setattr(workspace, "kept_bytes", 600)
     with Context(IMAGE=1):
         for a in (whole(16, 16), whole(12, 12), whole(8, 8)):
+            realize.families.clear()  # A kernel of symbolic size reads buffers, not textures.
             check(stored(a) @ stored(a), a @ a)
     assert sorted(slot.nbytes for slot in workspace.textures) == [256, 256, 576]
     workspace.free_cache()

@@ -16,6 +16,10 @@ from weftgrad.ir.kernel.images import Image
 from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.target import Target
 from weftgrad.runtime.program import Code
+from weftgrad.support.locks import lock_that_forks_reset
+
+# Most runtimes build one program at a time anyway, and Oclgrind crashes if given two at once.
+_building = lock_that_forks_reset()
 
 
 def options_of(facts: Facts) -> list[str]:
@@ -66,10 +70,11 @@ def compile_kernel(
     def finish() -> Code:
         check_process()
         try:
-            program = cl.Program(connection.context, source)
-            # We cache binaries ourselves. pyopencl heeds this False, though its types leave it out.
-            program.build(options_of(facts), cache_dir=False)  # type: ignore[arg-type]
-            (binary,) = cast("list[bytes]", program.get_info(cl.program_info.BINARIES))
+            with _building:
+                program = cl.Program(connection.context, source)
+                # We cache binaries ourselves. pyopencl heeds this False, though its types omit it.
+                program.build(options_of(facts), cache_dir=False)  # type: ignore[arg-type]
+                (binary,) = cast("list[bytes]", program.get_info(cl.program_info.BINARIES))
         except cl.Error as error:
             raise CompilerError(f"{facts.name} cannot compile {kernel.name}: {error}") from None
         return Code(source, bytes(binary), spilled, entry, threads, maps=textures)

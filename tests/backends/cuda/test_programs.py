@@ -56,13 +56,15 @@ def test_a_graph_gets_new_tensor_maps_with_new_inputs():
 def test_nvrtc_compiles_every_kernel(capability, shared_kib, part, monkeypatch):
     """Many to a call, since most of a small kernel's time goes to starting the compiler."""
     sources, numbers = {}, itertools.count()
+    # No kernel runs here, so nothing would ever end a while loop.
+    finite = [x for name, x in PROGRAMS.items() if "while" not in name]
     with fake_driver(Card(capability, most_shared_bytes=shared_kib << 10)):
         gpu = Device["CUDA"]
         monkeypatch.setattr(programs, "_programs", programs.cache.Recent(1024))
         monkeypatch.setattr(gpu.compiler, "image", lambda text, _: sources.setdefault(text, b""))
         monkeypatch.setattr(gpu.queues, "link", lambda *_: Idle())
         # Only kernels of 16-bit floats differ between sm_80 and the other two.
-        chosen = [x for x in PROGRAMS.values() if capability == 75 or "16" in x.dtype]
+        chosen = [x for x in finite if capability == 75 or "16" in x.dtype]
         for program in chosen[part::4]:
             Tensor.realize(*program.results())
     source = re.sub(r" kernel_", lambda _: f" kernel{next(numbers)}_", "".join(sources))

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 from support import check, close, normal, stored
 
-from weftgrad import Tensor, dtypes, scan
+from weftgrad import dtypes, scan
 from weftgrad.ir.graph.exchanges import ProcessCollective
 from weftgrad.ir.graph.primitives import Placeholder
 from weftgrad.lazy import families

@@ -57,11 +57,9 @@ def share_regions(
         if number == len(busy):
             busy.append(0)
             members.append({})
-        numbers[item], busy[number], members[number][sizes[item]] = (
-            number,
-            busy[number] | live,
-            None,
-        )
+        numbers[item] = number
+        busy[number] |= live
+        members[number][sizes[item]] = None
     return numbers, [reduce(maximum, each) for each in members]
 
 

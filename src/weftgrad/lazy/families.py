@@ -92,10 +92,7 @@ class Families:
         if family.general is None:
             try:
                 family.general = _put_together(key, iter(pattern.filled(list(values))))
-            except (
-                ShapeError,
-                CompilerError,
-            ):  # A loop's body, whose sizes follow from each other.
+            except (ShapeError, CompilerError):  # A loop's body, whose sizes depend on each other.
                 return None
         return self._members.put(key, Member(family.general, values, family))
 

@@ -71,9 +71,7 @@ class BoundPlan(NamedTuple):
 
     function: CompiledFunction
     sizes: tuple[int, ...]
-    symbols: Sequence[
-        Size
-    ]  # What `binding` takes the values of, to give the sizes of another call.
+    symbols: Sequence[Size]  # From their values, `binding` gives the sizes of another call.
     binding: Binding
     key: Key
     constants: list[Const]

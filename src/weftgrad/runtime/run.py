@@ -48,9 +48,7 @@ class Run:
         self._footprint, self._sizes, self._checks = footprint, footprint.sizes, checks
         self._segments: list[Segment] | None = None  # None until the run has begun.
         self._next = 0
-        self._temporaries: list[Any] | None = (
-            None  # Their memory, once the run has stopped halfway.
-        )
+        self._temporaries: list[Any] | None = None  # Their memory, once it has stopped halfway.
         self._failure: str | None = None
         self._is_done = False
 

@@ -53,7 +53,7 @@ class CudaBackend:
     """The `Backend` of one NVIDIA GPU. It is also an `Accelerator`, and `Networked` by NCCL."""
 
     queues = CudaQueues()
-    compilers = min(os.cpu_count() or 1, 16)  # Python renders one by one, so more would idle.
+    compilers = os.cpu_count() or 1
 
     def __init__(self, index: int) -> None:
         self.context = context = Context(index)

@@ -120,9 +120,8 @@ class _Bodies:
             self.aliases[names[new]] = self.aliases.get(names[old], names[old])
 
         moved = []
-        for (
-            x
-        ) in ops:  # The viewer shows a loop as one node, so all its kernels count as that one's.
+        for x in ops:
+            # The viewer shows a loop as one node, so all its kernels count as that one's.
             renamed = replace(_moved(x, names, starts), members=op.members)
             moved += self.compiled(
                 renamed, [names[b] for b in _operands(inner, x)], graph.variables

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from weftgrad.codegen.builder import Builder
-from weftgrad.codegen.nest import Axes, Fold, points, typical
+from weftgrad.codegen.nest import Axes, Fold, Nest, points, typical
 from weftgrad.ir.coordinates import unflatten
 from weftgrad.ir.dtype import float32
 from weftgrad.ir.expr import TRUE, Binary, Const, Expr, Op, all_of, common_shape, identity_of, less
@@ -82,6 +82,21 @@ def lanes_for(target: Target, root: Node, extent: Size, registers: int = 1) -> i
     while registers > 1 and high(extent) < 4 * most and high(extent) % most:
         most, registers = most // 2, registers // 2
     return max(2, min(most, 1 << (high(extent) - 1).bit_length()))
+
+
+def epilogue_lanes(target: Target, nest: Nest, extent: Size) -> int:
+    """Two registers hide latency. It takes four to fill one with bytes."""
+    has_bytes = any(store.buffer.dtype.itemsize == 1 for store in nest.stores)
+    return lanes_for(target, nest, extent, 4 if has_bytes else 2)
+
+
+def guarded(root: T, place: Mapping[Axis, Size], inside: Expr) -> T:
+    """Substitutes a place that may lie beyond an axis. Loads then give 0 unless it is `inside`."""
+
+    def guard(node: Any) -> Any:
+        return node.replace(mask=all_of(node.mask, inside)) if isinstance(node, Load) else node
+
+    return substitute(root, place, guard)
 
 
 @dataclass(frozen=True)

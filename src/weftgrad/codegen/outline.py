@@ -39,6 +39,7 @@ from weftgrad.ir.index import (
     symbols_of,
     terms_of,
 )
+from weftgrad.ir.kernel.dots import WORD_BYTES
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Local, Loop, Statement, Store
 from weftgrad.ir.node import Node, find
 from weftgrad.ir.target import Target
@@ -147,7 +148,7 @@ class Outline:
             return []
         accesses: list[Load | Store] = [*find(Load, loop), *find(Store, loop)]
         constants = [terms_of(access.offset)[1] for access in accesses]
-        scalars = {terms_of(x.offset)[1] for x in accesses if not common_shape(x.offset)}
+        scalars = {terms_of(x.offset)[1] for x in accesses if _is_one_word(x)}
         outer = [n for other, n in self._trips.items() if loop in self._inner_loops[other]]
         pointers = math.prod(outer) * len(set(constants) - {0})  # That one task sets up.
         is_slower = pointers * WORK_PER_POINTER > self._body(self.kernel)
@@ -181,6 +182,11 @@ class Outline:
 
     def _body(self, owner: Loop | Kernel) -> int:
         return sum(map(self._work.__getitem__, owner.body))
+
+
+def _is_one_word(access: Load | Store) -> bool:
+    lanes = common_shape(access.offset)
+    return not lanes or high(lanes[0]) * access.buffer.dtype.itemsize <= WORD_BYTES
 
 
 def limits(stop: Size) -> tuple[Size, Size]:

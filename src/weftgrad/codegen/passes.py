@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from weftgrad.codegen.math import EXPAND_MATH
 from weftgrad.codegen.math64 import EXPAND_ALL_MATH
 from weftgrad.codegen.narrow_floats import narrow_float_rules
+from weftgrad.codegen.tables import tabulate_byte_functions
 from weftgrad.ir import watching
 from weftgrad.ir.coordinates import unflatten
 from weftgrad.ir.index import ceil_div, counter, high, minimum, prod
@@ -94,6 +95,7 @@ def fold_grid(kernel: Kernel, target: Target) -> Kernel:
 LOWERING = (
     Pass(fold_grid),
     Pass(simplify, optional=True),
+    Pass(tabulate_byte_functions, optional=True),
     Pass(widen_narrow_floats),
     Pass(expand_math),  # After widening: it knows only float32 and float64.
 )

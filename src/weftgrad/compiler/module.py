@@ -17,7 +17,9 @@ from weftgrad.ir.expr import Expr
 from weftgrad.ir.graph.control import ControlFlow
 from weftgrad.ir.graph.exchanges import Communication
 from weftgrad.ir.graph.graph import Graph
+from weftgrad.ir.graph.primitives import Slot
 from weftgrad.ir.index import Size, Var
+from weftgrad.ir.kernel.dots import DotInstruction
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load
 from weftgrad.ir.node import Node, find, ir_node, postorder
 from weftgrad.ir.plan import Placement, Plan
@@ -158,6 +160,24 @@ class Module:
     @property
     def is_for_gpus(self) -> bool:
         return all(target.threads for target in self.targets.values())
+
+    @property
+    def dots(self) -> list[DotInstruction]:
+        """Those that every target has."""
+        first, *others = (target.dots for target in self.targets.values())
+        return [dot for dot in first if all(dot in other for other in others)]
+
+    @cached_property
+    def constants(self) -> set[Expr]:
+        """The nodes that depend on `constant_inputs` alone, and so can be computed once."""
+        graph = self.graph
+        slots = graph.constant_inputs if self.optimize and len(self.targets) == 1 else ()
+        found: set[Expr] = {graph.slots[number] for number in slots}
+        for node in graph.users if found else ():
+            read = [x for x in node.inputs if x.kinds & Slot.bit]
+            if read and found.issuperset(read) and not node.symbols:
+                found.add(node)
+        return found
 
     @property
     def most_buffers(self) -> int | None:

@@ -63,7 +63,7 @@ class Prepacking:
         pairs = list(zip(kernel.arguments, buffers, strict=True))
         reads = {buffer for argument, buffer in pairs if argument not in kernel.writes}
         writes = {buffer for argument, buffer in pairs if argument in kernel.writes}
-        if not (op.nest.anchor is Anchor.MAP or self.packs(op, kernel, buffers)):
+        if not (op.nest.anchor in (Anchor.MAP, Anchor.ROW) or self.packs(op, kernel, buffers)):
             return False
         if not reads or not reads <= self._constant or any(b in self._excluded for b in writes):
             return False

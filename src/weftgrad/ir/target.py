@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from weftgrad.ir.dtype import DType
+from weftgrad.ir.expr import Expr
+from weftgrad.ir.kernel.dots import DotInstruction
 from weftgrad.ir.kernel.images import Images
 from weftgrad.ir.kernel.matrix import MatrixInstruction
 
@@ -37,6 +39,9 @@ class Target:
 
     threads: Threads | None = None
     matrix: tuple[MatrixInstruction, ...] = ()  # The best first.
+    dots: tuple[DotInstruction, ...] = ()  # A CPU's, for 8 and 16 bits. The best first.
+    splits_float32: bool = False  # Its products may take a float32 as the sum of two bfloat16.
+    shuffle_reach: int = 0  # The bytes of a table that one shuffle can look up in.
     winograd: int = 0  # The side of the largest tile of results that a convolution may be cut into.
     rounds_to_bfloat16: bool = False  # It has an instruction from float32.
     has_math_library: bool = True  # Kernels can call C's functions of float64.
@@ -59,6 +64,12 @@ class Target:
         return next(
             (instruction for instruction in self.matrix if instruction.dtype is dtype), None
         )
+
+    def dots_for(self, a: Expr, b: Expr) -> list[DotInstruction]:
+        """Those that are exact for these operands, each turned to take them in this order."""
+        turned = [x.swapped() if x.a is not a.dtype and not x.on_tiles else x for x in self.dots]
+        fitting = [x for x in turned if (x.a, x.b) == (a.dtype, b.dtype)]
+        return [x for x in fitting if x.is_exact_for(a, b)]
 
     def lanes(self, dtype: DType) -> int:
         """Elements per register. Narrow types count as 32 bits, which they are widened to."""

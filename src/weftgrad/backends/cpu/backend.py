@@ -57,7 +57,8 @@ class CpuBackend:
         return f"{p.name} with {p.isa}, {threads}, LLVM {version}"
 
     def compile(self, kernel: Kernel) -> Callable[[], Code]:
-        source, processor, scratch = render(kernel), self.processor, scratch_layout(kernel)[1]
+        source, processor = render(kernel, self.target), self.processor
+        scratch = scratch_layout(kernel)[1]
         return lambda: Code(source, compile_object(source, processor), scratch)
 
     def preload(self, program: Program) -> None:

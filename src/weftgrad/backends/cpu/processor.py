@@ -13,6 +13,8 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from weftgrad.errors import DeviceError
+from weftgrad.ir.kernel import dots
+from weftgrad.ir.kernel.dots import DotInstruction
 from weftgrad.ir.target import Target
 from weftgrad.support import settings
 
@@ -39,6 +41,21 @@ class Processor:
         enabled = [f"+{name}" for name in sorted(self.features)]
         return ",".join(enabled + [f"-{name}" for name in sorted(self.disabled)])
 
+    @property
+    def dots(self) -> tuple[DotInstruction, ...]:
+        """`vdpbf16ps` has twice the rate of FMA on AMD's cores, and half of it on Intel's."""
+        has, is_wide = self.features.__contains__, self.isa == "avx512"
+        wanted = {
+            dots.TDPB: has("amx-int8") and is_wide,
+            (dots.TDPBF16PS,): has("amx-bf16") and is_wide,
+            (dots.VDPBF16PS,): has("avx512bf16") and self.name.startswith("znver"),
+            (dots.VPDPBUSD,): has("avx512vnni" if is_wide else "avxvnni"),
+            (dots.PMADDUBSW,): self.isa in ("avx2", "avx512"),
+            (dots.PMADDWD,): self.isa != "neon",
+            (dots.SDOT,): has("dotprod"),
+        }
+        return tuple([dot for family, is_there in wanted.items() if is_there for dot in family])
+
     def target(self, cores: int) -> Target:
         return Target(
             vector_bytes={"avx512": 64, "avx2": 32}.get(self.isa, 16),
@@ -48,6 +65,10 @@ class Processor:
             l2_bytes=_cache_bytes(2) or 512 << 10,
             masked_memory=self.isa == "avx512",
             converts_float16=self.isa == "neon" or "f16c" in self.features,
+            dots=self.dots,
+            shuffle_reach={"avx2": 16, "avx512": 128 if "avx512vbmi" in self.features else 16}.get(
+                self.isa, 0
+            ),
         )
 
 

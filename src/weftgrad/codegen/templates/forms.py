@@ -27,12 +27,14 @@ from weftgrad.codegen.nest import (
 )
 from weftgrad.ir.expr import Binary, Expr
 from weftgrad.ir.index import Axis, FloorDiv, Mod, Size, ceil_div, high, hint, minimum, stride_of
+from weftgrad.ir.kernel.dots import DotInstruction
 from weftgrad.ir.kernel.statements import Buffer, Load, Store
 from weftgrad.ir.node import find, substitute, walk
 from weftgrad.ir.target import Target
 
 # Up to this length a row fits in the nearest caches. Fusion seldom passes over a longer one twice.
 LONGEST_ROW = 1 << 15
+MOST_GROWTH, SMALL_COPY = 16, 1 << 20  # A packed operand's limit: a factor, plus elements.
 
 # ---- Maps ----
 
@@ -136,6 +138,9 @@ class Product:
     rows: Axes
     column: Axis
     depth: Axes
+    # Of a CPU's narrow product: the last depth axis counts words, and `member` runs within one.
+    dot: DotInstruction | None = None
+    member: Axis | None = None
 
 
 def as_product(nest: Nest, fold: Fold) -> Product | None:
@@ -158,6 +163,12 @@ def stride_in(operand: Expr, axis: Axis) -> int:
     load = main_load(operand)
     stride: Size | None = stride_of(load.offset, axis) if load else 0
     return 1 << 40 if stride is None else abs(hint(stride))
+
+
+def is_inflated(operand: Expr, axes: Axes) -> bool:
+    """Windows overlap, so a copy of them all can be hundreds of times as large as the image."""
+    load, size = main_load(operand), typical([x for x in axes if x in operand.symbols])
+    return load is not None and size > MOST_GROWTH * hint(load.buffer.size) + SMALL_COPY
 
 
 def _in_blocks(nest: Nest, fold: Fold) -> Nest:

@@ -4,7 +4,8 @@
                                                          y[o, p] = sum(u[c, p, t] * w[o, c, t])
 
 The view is never stored: the contraction's inner loop reads the image through it. Only padding is
-copied, which leaves that loop free of masks. The gradient of the weights has the same form as the
+copied, which leaves that loop free of masks. A CPU's depthwise kernel can afford them, and not the
+copy. The gradient of the weights has the same form as the
 convolution. The gradient of the image, a transposed convolution, is first made an ordinary one.
 """
 
@@ -22,15 +23,16 @@ from weftgrad.ir.dtype import widened
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.graph.primitives import Contiguous, Contract, Window
 from weftgrad.ir.graph.views import Pad, Permute, Reshape, Unfold, View, sliced, with_axis
-from weftgrad.ir.index import Size, ceil_div, high, maximum
+from weftgrad.ir.index import Size, ceil_div, high, maximum, prod
+from weftgrad.ir.kernel.dots import DotInstruction
 from weftgrad.ir.rewrite import RuleSet, rule
 
 
-def _part(x: Expr, axis: int, start: Size, count: Size) -> Expr:
-    """`count` elements from `start` along `axis`, with zeros wherever that is outside `x`."""
+def _part(x: Expr, axis: int, start: Size, count: Size, fill: Expr | None = None) -> Expr:
+    """`count` elements from `start` along `axis`. Outside `x` they are `fill`, or zero."""
     before, after = maximum(-start, 0), maximum(start + count - x.shape[axis], 0)
     widths = tuple((before, after) if i == axis else (0, 0) for i in range(len(x.shape)))
-    return sliced(Pad(x, x.like(0), widths), axis, start + before, count)
+    return sliced(Pad(x, fill or x.like(0), widths), axis, start + before, count)
 
 
 def _split(x: Expr, axis: int, *sizes: Size) -> Expr:
@@ -46,27 +48,48 @@ def _swapped(node: Contract) -> Contract:
     return Contract(node.right, node.left, node.right_labels, node.left_labels, *node.fields[4:])
 
 
-@rule(Contract)
-def widen_convolution(node: Contract) -> Expr | None:
-    """For a CPU, which reads the image in its inner loop and cannot afford to convert it there."""
-    if not node.windows or (wide := widened(node.dtype)) is node.dtype:
-        return None
-    return node.with_inputs(x.cast(wide) for x in node.inputs).cast(node.dtype)
+def image_first(node: Contract) -> Contract:
+    return _swapped(node) if node.windows and node.windows[0].image in node.right_labels else node
 
 
-@rule(Contract)
-def unfold_image(node: Contract) -> Expr | None:
-    if not node.windows or node.windows[0].image in node.labels:
-        return None
-    if node.windows[0].image not in node.left_labels:
-        return _swapped(node)
-    image, labels, sizes = node.left, list(node.left_labels), node.sizes
+def _channels(node: Contract) -> list[int]:
+    """The summed labels that both operands have. Of a convolution, that is its input channels."""
+    return [x for x in node.summed if x in node.left_labels and x in node.right_labels]
+
+
+def is_depthwise(node: Contract) -> bool:
+    """Whether each channel is convolved on its own, or this is the weights' gradient of that."""
+    spatial = {label for w in node.windows for label in (w.image, w.position, w.tap)}
+    shared = set(node.left_labels) & set(node.right_labels)
+    groups = prod(node.sizes[x] for x in node.labels if x in shared)
+    if not node.windows or groups == 1:
+        return False
+    if node.windows[0].tap in node.labels:
+        return all(node.sizes[x] == 1 for x in node.labels if x not in shared | spatial)
+    return all(node.sizes[label] == 1 for label in _channels(node))
+
+
+def padded(node: Contract, fill: Expr) -> Contract:
+    """The same convolution, of an image that has the padding as elements, each of them `fill`."""
+    image, sizes, windows = node.left, list(node.sizes), []
     for w in node.windows:
         span = (sizes[w.position] - 1) * w.stride + (sizes[w.tap] - 1) * w.dilation + 1
-        axis = labels.index(w.image)
-        if w.padding != 0 or high(span - image.shape[axis]) > 0:
-            image = _part(image, axis, -w.padding, span)
-    if _is_irregular(image):
+        if w.padding != 0 or high(span - sizes[w.image]) > 0:
+            axis, sizes[w.image] = node.left_labels.index(w.image), span
+            image = _part(image, axis, -w.padding, span, fill.cast(image.dtype))
+        windows.append(replace(w, padding=0))
+    return node.replace(left=image, sizes=tuple(sizes), windows=tuple(windows))
+
+
+def _unfolded(node: Contract, is_masked: bool = False) -> Expr | None:
+    if not node.windows or is_transposed(node):
+        return None
+    node = image_first(node)
+    if is_masked and _is_irregular(node.left):
+        node = node.replace(left=Contiguous(node.left))
+    node = padded(node, node.left.like(0))
+    image, labels, sizes = node.left, list(node.left_labels), node.sizes
+    if _is_irregular(image) and not is_masked:
         image = Contiguous(image)
     for w in node.windows:
         axis = labels.index(w.image)
@@ -75,7 +98,44 @@ def unfold_image(node: Contract) -> Expr | None:
         )
         labels[axis] = w.position
         labels.append(w.tap)
-    return Contract(image, node.right, tuple(labels), *node.fields[3:6])
+    return node.replace(left=image, left_labels=tuple(labels), windows=())
+
+
+@rule(Contract)
+def unfold_image(node: Contract) -> Expr | None:
+    return _unfolded(node)
+
+
+@rule(Contract)
+def unfold_depthwise(node: Contract) -> Expr | None:
+    """Padding that is not zero would take more than a mask, but only bytes have that."""
+    return _unfolded(node, is_masked=node.dtype.is_float) if is_depthwise(node) else None
+
+
+def _narrow_rules(dots: Sequence[DotInstruction]) -> RuleSet:
+    """For a CPU, which reads the image in its inner loop and cannot afford to convert it there."""
+
+    @rule(Contract)
+    def fit_instruction(node: Contract) -> Expr | None:
+        """Zeros fill up the channels to whole words. With no instruction, floats are widened."""
+        if not node.windows or is_transposed(node):
+            return None
+        node = image_first(node)
+        if not (group := next((x.group for x in dots if node.left.dtype in (x.a, x.b)), 0)):
+            if (wide := widened(node.dtype)) is node.dtype:
+                return None
+            return node.with_inputs(x.cast(wide) for x in node.inputs).cast(node.dtype)
+        label = next(iter(_channels(node)), None)
+        if label is None or node.windows[0].tap in node.labels or node.sizes[label] % group == 0:
+            return None
+        count = ceil_div(node.sizes[label], group) * group
+        left, right = (
+            _part(x, labels.index(label), 0, count)
+            for x, labels in ((node.left, node.left_labels), (node.right, node.right_labels))
+        )
+        return node.replace(left=left, right=right, sizes=with_axis(node.sizes, label, count))
+
+    return RuleSet(unfold_depthwise, fit_instruction)
 
 
 def _is_irregular(image: Expr) -> bool:
@@ -92,7 +152,7 @@ def split_dilated_taps(node: Contract) -> Expr | None:
     Every `period`-th tap reaches the same elements of the image, and no other tap does. Among
     those taps, the dilation is a multiple of the stride.
     """
-    if not _is_transposed(node) or node.windows[0].tap not in node.right_labels:
+    if not is_transposed(node) or node.windows[0].tap not in node.right_labels:
         return None
     w = next((w for w in node.windows if w.dilation > 1 and w.dilation % w.stride), None)
     if w is None:
@@ -108,7 +168,7 @@ def split_dilated_taps(node: Contract) -> Expr | None:
     return sum(parts[1:], parts[0])
 
 
-def _is_transposed(node: Contract) -> bool:
+def is_transposed(node: Contract) -> bool:
     return bool(node.windows) and node.windows[0].image in node.labels
 
 
@@ -136,7 +196,7 @@ def convolve_into_image(node: Contract) -> Expr | None:
     With stride s, image element s*q + r is reached only by the taps s*t + r. So each phase r is
     a convolution of stride one with its own taps, and the phases become extra output channels.
     """
-    if not _is_transposed(node):
+    if not is_transposed(node):
         return None
     if node.windows[0].position not in node.left_labels:
         return _swapped(node)
@@ -163,7 +223,7 @@ def _convolve_phases(node: Contract, chosen: Sequence[_Phases]) -> Expr:
         windows.append(
             Window(w.position, w.image, w.tap, 1, dilation, (count - 1) * dilation - first)
         )
-    rest = tuple(tap_labels), tuple(labels), tuple(sizes), tuple(windows)
+    rest = tuple(tap_labels), tuple(labels), tuple(sizes), tuple(windows), node.accumulator
     phased: Expr = Contract(node.left, taps, node.left_labels, *rest)
     for w, phases in zip(node.windows, chosen, strict=True):
         phased = _part(phased, labels.index(w.image) + 1, -phases.first, w.stride)
@@ -178,11 +238,11 @@ def _interleave(phased: Expr, node: Contract, windows: Sequence[Window]) -> Expr
     return phased
 
 
-_RULES = CANONICAL_RULES + RuleSet(split_dilated_taps, convolve_into_image, unfold_image)
-_CPU_RULES = RuleSet(widen_convolution) + _RULES
+_RULES = RuleSet(split_dilated_taps, convolve_into_image, unfold_image)
 
 
 def lower_convolutions(module: Module) -> Module:
     if not any(isinstance(node, Contract) and node.windows for node in module.graph.users):
         return module
-    return module.rewritten(_RULES if module.is_for_gpus else _CPU_RULES)
+    first = RuleSet() if module.is_for_gpus else _narrow_rules(module.dots)
+    return module.rewritten(CANONICAL_RULES + first + _RULES)

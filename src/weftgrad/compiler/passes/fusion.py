@@ -19,6 +19,7 @@ from weftgrad.codegen.nest import Anchor, Axes, Fold, Invoke, Nest, points, typi
 from weftgrad.codegen.templates.forms import LONGEST_ROW
 from weftgrad.compiler.lowering import Lowering, fold_axes
 from weftgrad.compiler.module import Devices, FusedOp, Module, Opaque
+from weftgrad.compiler.passes.materialize import MOST_CHANNELS
 from weftgrad.ir import watching
 from weftgrad.ir.expr import TRUE, Expr, effort
 from weftgrad.ir.graph.analysis import Sweep, bytes_of, elements, is_anchor
@@ -78,7 +79,7 @@ class Group:
 
 def fuse_kernels(module: Module) -> Module:
     buffers, devices = module.buffers, _devices(module.graph)
-    fuser = _Fuser(Lowering(buffers, module.layout), devices, module.most_buffers)
+    fuser = _Fuser(Lowering(buffers, module.layout), devices, module)
     for node, buffer in buffers.items():
         if elements(node) and buffer not in fuser.writer and not isinstance(node, Slot | Empty):
             if isinstance(node, Result):
@@ -152,14 +153,16 @@ def _are_column_reductions(*groups: Group) -> bool:
     )
 
 
+def _is_small(node: Expr) -> bool:
+    return elements(node) <= MOST_CHANNELS and not isinstance(node, Contract)
+
+
 class _Fuser:
     """Takes nodes in topological order, and greedily adds each to a group that it fits."""
 
-    def __init__(
-        self, lowering: Lowering, devices: Mapping[Expr, Devices], most_buffers: int | None
-    ) -> None:
+    def __init__(self, lowering: Lowering, devices: Mapping[Expr, Devices], module: Module) -> None:
         self.lowering, self.layout, self.devices = lowering, lowering.layout, devices
-        self.most_buffers = most_buffers
+        self.most_buffers, self.constants = module.most_buffers, module.constants
         self.writer: dict[Buffer, Group] = {}
         self.last_reader: dict[Buffer, Group] = {}
         self.positions = itertools.count()
@@ -355,6 +358,10 @@ class _Fuser:
             return "nothing can follow a write, an attention or a transfer within its kernel"
         if self.devices[first] != self.devices[node]:
             return "they are on different devices"
+        if (first in self.constants) != (node in self.constants) and _is_small(
+            first if first in self.constants else node
+        ):
+            return "one is a constant, which is computed only once"
         if is_anchor(node) and not is_row and not _are_column_reductions(group, alone):
             return _OWN_LOOPS
         if group.effort + alone.effort > limit:

@@ -51,7 +51,7 @@ def assign_layouts(module: Module) -> Module:
             row_major.add(bytes_of(node.old if isinstance(node, Write) else node.source))
         elif isinstance(node, CustomKernel | ControlFlow):
             row_major.update(map(bytes_of, node.operands))
-    layout = _Propagation(users, row_major).layout
+    layout = _Propagation(users, row_major, module.is_for_gpus).layout
     outputs = _distinct_row_major(module.graph.outputs, layout)
     return replace(module.with_outputs(outputs), layout=layout)
 
@@ -72,10 +72,10 @@ def _distinct_row_major(outputs: Sequence[Expr], layout: Layout) -> list[Expr]:
 class _Propagation:
     """Carries strides forward through the graph, and sorts each node's axes by them."""
 
-    def __init__(self, users: Users, row_major: Collection[Expr]) -> None:
+    def __init__(self, users: Users, row_major: Collection[Expr], for_gpus: bool) -> None:
         """Contractions and reductions ignore `row_major`: a copy costs less than a bad order."""
         self._users, self._strides, self.layout = users, dict[Expr, Strides](), Layout()
-        self.order = self.layout.order
+        self.order, self._channel_axes = self.layout.order, {} if for_gpus else _channel_axes(users)
         for node in users:
             fixed = node in row_major and not isinstance(node, Contract | Reduce)
             axes, strides = long_axes(node.shape), None if fixed else self._infer(node)
@@ -95,6 +95,8 @@ class _Propagation:
             return self._like_its_operand(node)
         strides = self._strides[node.inputs[0]] if node.inputs else ()
         match node:
+            case Contiguous(source) if (channel := self._channel_axes.get(node)) is not None:
+                return _dense(node.shape, sorted(self.order(source), key=lambda x: x in channel))
             case Reduce(source) | Contiguous(source):
                 return _dense(node.shape, self.order(source))
             case Overlap(source):
@@ -139,7 +141,9 @@ class _Propagation:
             if not channels:
                 return rest
             if high(node.shape[channels[-1]]) < FEWEST_CHANNELS:
-                return axes
+                is_grouped = rest and node.labels[rest[-1]] in node.right_labels
+                # Depthwise, with a few phases or outputs for each channel.
+                return sorted(axes, key=rest[-1].__eq__) if is_grouped else axes
             # Groups go next to their channels, since the two are about to be reshaped into one.
             return sorted(rest, key=lambda axis: node.labels[axis] in node.right_labels) + channels
         match self._users[node]:
@@ -148,6 +152,22 @@ class _Propagation:
                 if (last in node.left_labels) != (last in node.right_labels):
                     return wanted  # As for the gradient of a weight that was used transposed.
         return axes
+
+
+def _channel_axes(users: Users) -> dict[Expr, list[int]]:
+    """For each padded image of 8 or 16 bits: the axes that must be last, to make up its words."""
+    found = {}
+    for node in users:
+        if (
+            isinstance(node, Contract)
+            and _is_unfolded(image := node.left)
+            and image.dtype.itemsize < 4
+        ):
+            while isinstance(image, Slice | Unfold):
+                image = image.source
+            own = node.left_labels[: len(image.shape)]
+            found[image] = [i for i, label in enumerate(own) if label in node.right_labels]
+    return found
 
 
 def _is_unfolded(node: Expr) -> bool:

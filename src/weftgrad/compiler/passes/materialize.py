@@ -14,8 +14,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from weftgrad.compiler.module import Module
-from weftgrad.ir.dtype import uint8
-from weftgrad.ir.expr import Elementwise, Expr, effort
+from weftgrad.ir.dtype import int8, uint8
+from weftgrad.ir.expr import Cast, Elementwise, Expr, effort
 from weftgrad.ir.graph.analysis import elements, is_anchor, values_read
 from weftgrad.ir.graph.attention import Attention
 from weftgrad.ir.graph.primitives import (
@@ -39,13 +39,14 @@ DEEPEST_INLINED = 48  # Lowering recurses this far.
 PATTERN_DEPTH = 10
 MOST_PATTERNS = 2500
 LARGEST_SMALL = 1 << 18
+MOST_CHANNELS = 1 << 14
 INPUT = "it is an input"
 
 
 def materialize(module: Module) -> Module:
     graph = module.graph
     optimize = module.optimize and _is_worth_fusing(graph.users)
-    reasons = _choose_stored(graph.users, set(graph.outputs), optimize)
+    reasons = _choose_stored(graph.users, set(graph.outputs), module.constants, optimize)
     return with_buffers(replace(module, optimize=optimize), reasons)
 
 
@@ -100,7 +101,10 @@ def _uses(users: Mapping[Expr, Sequence[Expr]]) -> dict[Expr, _Use]:
 
 
 def _choose_stored(
-    users: Mapping[Expr, Sequence[Expr]], outputs: Collection[Expr], fuse: bool
+    users: Mapping[Expr, Sequence[Expr]],
+    outputs: Collection[Expr],
+    constants: Collection[Expr],
+    fuse: bool,
 ) -> dict[Expr, str]:
     """The nodes that get a buffer, and why. Each is after its inputs, as it is in `users`."""
     uses, stored = _uses(users), {}
@@ -118,7 +122,10 @@ def _choose_stored(
             any(part.follows_anchor for part in parts),
             effort(node) <= 1 and all(part.unpacks for part in parts),
         )
-        if reason := _requirement(node, outputs) or _reason_to_store(node, whole, uses[node], fuse):
+        reason = _requirement(node, outputs) or _reason_to_store(node, whole, uses[node], fuse)
+        if node in constants and not reason and _is_per_channel(node, whole, uses[node]):
+            reason = "it is a constant, and so is computed only once"
+        if reason:
             stored[node] = reason
             is_input = isinstance(node, Slot)
             whole = _Inlined(
@@ -138,6 +145,11 @@ def _requirement(node: Expr, outputs: Collection[Expr]) -> str | None:
     return "it needs loops of its own" if is_anchor(node) else None
 
 
+def _is_per_channel(node: Expr, whole: _Inlined, use: _Use) -> bool:
+    is_small = elements(node) <= MOST_CHANNELS and bool(node.shape) and not use.contracted
+    return isinstance(node, Elementwise) and use.repeated and is_small and not whole.unpacks
+
+
 def _reason_to_store(node: Expr, whole: _Inlined, use: _Use, fuse: bool) -> str | None:
     if isinstance(node, MultiResult):
         return None  # Its results have the buffers.
@@ -151,6 +163,8 @@ def _reason_to_store(node: Expr, whole: _Inlined, use: _Use, fuse: bool) -> str 
         return "a convolution reads it through overlapping windows"
     if whole.unpacks and whole.largest_source and fuse:
         return None  # Its values would take several times the memory, and the time to read.
+    if isinstance(node, Cast) and node.dtype in (int8, uint8) and whole.follows_anchor:
+        return "it is quantised, and bytes take the least time to write and to read"
     if use.repeated and whole.effort >= CHEAP_TO_REPEAT:
         return "a reader takes each element many times"
     if elements(node) > 4 * whole.largest_source:

@@ -46,6 +46,8 @@ class Interpreter:
             )
         if value.size == 1:  # As a number, it is compiled into the kernel.
             return Tensor.full(value.shape, value.item(), dtype_of(value), device=self.device)
+        if value.size and value.dtype.kind in "iu" and not value.any():  # As zero points often are.
+            return Tensor.zeros(value.shape, dtype=dtype_of(value), device=self.device)
         return Tensor(value, self.device)
 
     def read(self, value: Value) -> Array:

@@ -20,6 +20,7 @@ from weftgrad.support.extras import optional
 from weftgrad.support.reading import fault
 from weftgrad.tensor import Tensor
 
+MOST_ZERO_POINTS = 1 << 20  # In bytes.
 _EXTERNAL = 1  # TensorProto.DataLocation.
 _PLAIN_LISTS = {"float32": "float_data", "int32": "int32_data", "int64": "int64_data"}
 
@@ -59,6 +60,9 @@ class Weights:
         if length != (nbytes := _size(proto)):
             needs = f"{dtype.name}{list(shape)}, which takes {nbytes:,} bytes"
             raise self._fault(proto, f"is {needs}, but it has {length:,}")
+        is_vector = dtype.is_int and len(shape) == 1 and nbytes <= MOST_ZERO_POINTS
+        if is_vector and not any(file.read_exactly(offset, nbytes, "a tensor")):
+            return np.zeros(shape, dtype.name)  # The compiler drops a zero point that it can see.
         if dtype.fmt is None or math.prod(shape) > MOST_ON_HOST:
             return self._keep(file.tensor(offset, dtype, shape, self.device))
         data = file.read_exactly(offset, nbytes, "a tensor")

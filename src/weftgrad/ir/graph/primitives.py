@@ -145,6 +145,9 @@ class Contract(Expr):
     over all values of the labels that satisfy `windows`. Every label is on two or three of the
     tensors, except that a window's three labels are each on one. Nothing here singles out the
     result, so a gradient is the same contraction with two tensors changing places.
+
+    The compiler may give it an `accumulator`. That is then the result's dtype, and the operands
+    keep their own, which are narrower.
     """
 
     left: Expr
@@ -154,13 +157,14 @@ class Contract(Expr):
     labels: tuple[int, ...]
     sizes: Shape
     windows: tuple[Window, ...] = ()
+    accumulator: DType | None = None
 
     def infer(self) -> None:
         for operand, labels in ((self.left, self.left_labels), (self.right, self.right_labels)):
             if operand.shape != (expected := tuple(self.sizes[label] for label in labels)):
                 raise ShapeError(f"a contraction's operand is {operand.shape}, not {expected}")
         shape = tuple(self.sizes[label] for label in self.labels)
-        self.derive(dtype=common_dtype(self.left, self.right), shape=shape)
+        self.derive(dtype=self.accumulator or common_dtype(self.left, self.right), shape=shape)
 
     @property
     def summed(self) -> tuple[int, ...]:

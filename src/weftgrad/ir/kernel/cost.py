@@ -44,6 +44,7 @@ from weftgrad.ir.kernel.asynchronous import (
     roles_of,
 )
 from weftgrad.ir.kernel.available import Available
+from weftgrad.ir.kernel.dots import DOTS, TILE_SIDE, WORD_BYTES, Dot, LoadTile, MultiplyTiles
 from weftgrad.ir.kernel.images import CHANNELS, StoreTexel, Texel
 from weftgrad.ir.kernel.statements import (
     Assign,
@@ -198,6 +199,12 @@ def _single(node: Node, active: dict[Size, Size], count_indexing: bool) -> _Tall
             return {None: 1, buffer: 2 * buffer.dtype.itemsize * (buffer.space is Space.GLOBAL)}
         case MatrixMultiply(m=m, n=n, k=k, warp=warp):
             return {None: 2 * m * n * k // warp}
+        case Dot(instruction):
+            return {None: 2 * DOTS[instruction].group * lanes}
+        case MultiplyTiles(instruction):  # Tiles count as full.
+            return {None: 2 * DOTS[instruction].group * TILE_SIDE**3}
+        case LoadTile(_, buffer) if buffer.space is Space.GLOBAL:
+            return {buffer: WORD_BYTES * TILE_SIDE**2}
         case GroupMultiply():
             return {None: 2 * 64 * node.columns * node.depth // WARPGROUP}
         case AsyncCopy():

@@ -27,6 +27,7 @@ from weftgrad.ir.expr import (
 from weftgrad.ir.index import Index, Size, Var
 from weftgrad.ir.kernel import asynchronous
 from weftgrad.ir.kernel.available import Available
+from weftgrad.ir.kernel.dots import DOT_NAMES
 from weftgrad.ir.kernel.images import IMAGE_NAMES, Image
 from weftgrad.ir.kernel.raw import RAW_NAMES
 from weftgrad.ir.kernel.statements import (
@@ -55,7 +56,7 @@ from weftgrad.ir.kernel.statements import (
 from weftgrad.ir.node import Node, postorder, walk
 
 # Of the nodes that are written as a call on their fields.
-NAMES = asynchronous.NAMES | RAW_NAMES | IMAGE_NAMES | {Require: "require"}
+NAMES = asynchronous.NAMES | RAW_NAMES | IMAGE_NAMES | DOT_NAMES | {Require: "require"}
 _LONGEST_INLINE = 48
 
 

@@ -13,6 +13,7 @@
 8. Roles end the kernel and take all its threads, and asynchronous statements have operands that the
    hardware accepts. Whether they are awaited in time is for the emulator to find.
 9. An image is accessed only by texel, and is either read or written.
+10. Tiles are configured, and their shapes fit each product. The processor would trap otherwise.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from weftgrad.ir.dtype import bfloat16, bool_, float16, float32, uint64
 from weftgrad.ir.expr import TRUE, Const, Elementwise, Expr, IndexValue, Negative, Op, common_shape
 from weftgrad.ir.index import Axis, Bound, Index, Size, high, low, prod, symbols_of
 from weftgrad.ir.kernel import asynchronous as async_ir
-from weftgrad.ir.kernel import raw
+from weftgrad.ir.kernel import dots, raw
 from weftgrad.ir.kernel.images import Image, StoreTexel, Texel
 from weftgrad.ir.kernel.statements import (
     Assign,
@@ -68,6 +69,7 @@ _ALLOWED = (
     | raw.Peek
     | raw.LaneBits
     | Texel
+    | dots.Words
 )
 _ATOMIC = (Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR)
 
@@ -90,6 +92,7 @@ def verify(kernel: Kernel, blame: str = "its author") -> None:
             checker.declare(var, scope)
         checker.block(kernel.body, scope, in_loop=False)
         _check_roles(kernel)
+        _require(not checker.tiles, "it does not release its tiles")
         for texel in (node for node in checker.seen if isinstance(node, Texel)):
             _require(texel.image not in kernel.writes, f"{texel.image.name} is read and written")
     except (_InvalidError, ShapeError) as fault:
@@ -106,6 +109,7 @@ class _Checker:
     def __init__(self) -> None:
         self.path: list[str] = []
         self.seen: set[Node] = set()
+        self.tiles: tuple[tuple[int, int], ...] = ()  # Their shapes, at this point of the text.
 
     def declare(self, symbol: Symbol, scope: set[Node]) -> None:
         taken = any(getattr(other, "name", None) == symbol.name for other in scope)
@@ -157,12 +161,34 @@ class _Checker:
                 _require(len(dict(cases)) == len(cases), "a case occurs twice")
                 fits = all(value.dtype.min <= number <= value.dtype.max for number, _ in cases)
                 _require(fits, f"a case does not fit {value.dtype}")
+            case dots.TileStatement():
+                self.tile_statement(statement, scope)
             case _ if type(statement) in async_ir.NAMES:
                 buffers = tuple(x for x in statement.children if isinstance(x, Buffer))
                 _require(scope.issuperset(buffers), "a buffer is not declared")
                 _check_asynchronous(statement)
         for block in statement.blocks():
             self.block(block, scope, in_loop or isinstance(statement, Loop | While))
+
+    def tile_statement(self, statement: dots.TileStatement, scope: set[Node]) -> None:
+        def shape_of(tile: int) -> tuple[int, int]:
+            _require(0 <= tile < len(self.tiles), f"tile {tile} is not configured")
+            return self.tiles[tile]
+
+        match statement:
+            case dots.ConfigureTiles(shapes):
+                fit = all(0 < n <= dots.TILE_SIDE for shape in shapes for n in shape)
+                _require(fit and len(shapes) <= dots.TILES, f"there are no tiles of {shapes}")
+                self.tiles = shapes
+            case dots.ClearTile(tile):
+                shape_of(tile)
+            case dots.LoadTile(tile, buffer) | dots.StoreTile(tile, buffer):
+                shape_of(tile)
+                _require(buffer in scope, f"{buffer.name} is not declared")
+            case dots.MultiplyTiles(_, total, a, b):
+                (m, n), (rows, k), (depth, columns) = map(shape_of, (total, a, b))
+                _require(len({total, a, b}) == 3, "a product needs three different tiles")
+                _require((m, n, k) == (rows, columns, depth), "the tiles' shapes do not fit")
 
     def expression(self, root: Node, scope: set[Node]) -> None:
         for symbol in root.symbols - scope:

@@ -61,7 +61,8 @@ def _key(*parts: object) -> str:
 def _compile(kernel: Kernel) -> str:
     # LLVM folds the few constants that the simplifier would find, and sooner.
     options = Options(optimize=False, verify=bool(settings.VERIFY))
-    source = render(lower(kernel, processor().target(1), options))
+    target = processor().target(1)
+    source = render(lower(kernel, target, options), target)
     return base64.b64encode(compile_object(source, processor())).decode()
 
 

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from weftgrad.codegen.render.llvm import dots
 from weftgrad.codegen.render.llvm.arithmetic import float_op, integer_op
 from weftgrad.codegen.render.llvm.expressions import (
     ZERO_BYTES,
@@ -20,10 +22,11 @@ from weftgrad.codegen.render.llvm.expressions import (
 )
 from weftgrad.codegen.render.llvm.raw import RAW_STATEMENTS, make_room_for_calls, raw_statement
 from weftgrad.codegen.render.llvm.text import CpuFunction, Function, Value, integer
+from weftgrad.codegen.tables import is_table_lookup
 from weftgrad.errors import CompilerError
 from weftgrad.ir.coordinates import unflatten
 from weftgrad.ir.dtype import DType, bool_
-from weftgrad.ir.expr import TRUE, Expr, Op, less
+from weftgrad.ir.expr import TRUE, Expr, Op, all_of, less
 from weftgrad.ir.index import (
     FloorDiv,
     Index,
@@ -35,9 +38,14 @@ from weftgrad.ir.index import (
     Sum,
     Var,
     counter,
+    evaluate,
+    high,
+    low,
     prod,
+    symbols_of,
     terms_of,
 )
+from weftgrad.ir.kernel.dots import Dot, TileStatement, Words
 from weftgrad.ir.kernel.statements import (
     Assign,
     Atomic,
@@ -50,6 +58,7 @@ from weftgrad.ir.kernel.statements import (
     Load,
     Local,
     Loop,
+    Shuffle,
     Space,
     Statement,
     Store,
@@ -57,13 +66,14 @@ from weftgrad.ir.kernel.statements import (
     While,
 )
 from weftgrad.ir.node import Node, find, postorder
+from weftgrad.ir.target import Target
 
 ENTRY = "kernel"
 _ALIGNMENT = 64
 _MODULE = """; {name}
 @zeros = private constant [{zeros} x i8] zeroinitializer, align 64
 declare double @erf(double)
-
+{constants}
 define void @{entry}(ptr %arguments, i64 %task, ptr %scratch) #0 {{
 {body}
   ret void
@@ -84,15 +94,18 @@ def scratch_layout(kernel: Kernel) -> tuple[dict[Buffer, int], int]:
     return offsets, size
 
 
-def render(kernel: Kernel) -> str:
+def render(kernel: Kernel, target: Target) -> str:
     if kernel.block:
         raise CompilerError(f"{kernel.name} has threads, but a CPU task is a single thread")
-    renderer = _CpuRenderer(CpuFunction())
+    renderer = _CpuRenderer(target)
     make_room_for_calls(renderer.f, kernel)
     renderer.bind_arguments(kernel)
     renderer.block(kernel.body)
     body = "\n".join(renderer.f.lines)
-    return _MODULE.format(name=kernel.name, zeros=ZERO_BYTES, entry=ENTRY, body=body)
+    constants = "".join(f"{line}\n" for line in renderer.f.constants)
+    return _MODULE.format(
+        name=kernel.name, zeros=ZERO_BYTES, constants=constants, entry=ENTRY, body=body
+    )
 
 
 def atomic_names(dtype: DType) -> dict[Op, str]:
@@ -310,13 +323,35 @@ class Renderer(Expressions):
 
 
 class _CpuRenderer(Renderer):
-    """Adds loop-invariant code motion for indices.
+    """Adds a CPU's own instructions, shuffles in place of gathers, and code motion for indices."""
 
-    Where strides or bounds are variables, LLVM's back end leaves their multiplications and
-    divisions in the innermost loop.
-    """
+    def __init__(self, target: Target) -> None:
+        super().__init__(CpuFunction())
+        self.target = target
+
+    def compute(self, node: Node) -> Value:
+        match node:
+            case Words(x):
+                return dots.words(self.f, self.value(x), lanes_of(node))
+            case Dot(instruction):
+                return dots.dot(self.f, instruction, *map(self.value, node.inputs))
+        return super().compute(node)
+
+    def statement(self, statement: Statement) -> None:
+        if isinstance(statement, TileStatement):
+            dots.tile_statement(self.f, statement, self.value, lambda *at: self.address(*at)[0])
+        else:
+            super().statement(statement)
+
+    def load(self, node: Load) -> Value:
+        buffer, reach = node.buffer, self.target.shuffle_reach
+        if reach and is_table_lookup(node):
+            table, index = self.symbols[buffer], self.value(node.offset.value)  # type: ignore[union-attr]
+            return dots.look_up(self.f, table, index, reach, self.target.vector_bytes)
+        return super().load(as_is) if (as_is := _as_shuffle(node)) is node else self.value(as_is)
 
     def loop(self, loop: Loop | While) -> None:
+        """With variable strides or bounds, LLVM would leave their arithmetic in the inner loop."""
         outer, accesses = self.rebased, list[Load | Store]()
         for index in _indices_in(loop):
             self.value(self._invariant_part(index))
@@ -348,6 +383,27 @@ class _CpuRenderer(Renderer):
                     pointers[buffer, part] = self.f.define("ptr", 0, f"freeze {start}")
                 bases[buffer, offset] = pointers[buffer, part], offset - part
         return bases
+
+
+def _as_shuffle(load: Load) -> Any:
+    """A gather from fixed places close together -> one wider load, and a shuffle of that.
+
+    So it is for a stride of two, and where each element serves several lanes.
+    """
+    lanes, terms = lanes_of(load), terms_of(load.offset)[0]
+    spread = Sum.make(tuple([pair for pair in terms if pair[0].shape]), 0)
+    if not lanes or load.mask.shape or spread in (0, Lane(lanes)) or symbols_of(spread):
+        return load
+    if low(spread) < 0 or high(spread) >= 2 * lanes:
+        return load
+    picks = tuple([evaluate(spread, {Lane(lanes): i}) for i in range(lanes)])
+    count = max(2, 1 << max(picks).bit_length())
+    at = load.offset - spread + Lane(count)
+    is_inside = high(at) < low(load.buffer.size)
+    wide = Load(
+        load.buffer, at, all_of(load.mask, TRUE if is_inside else less(Lane(count), max(picks) + 1))
+    )
+    return Shuffle(wide, wide, picks)
 
 
 def _indices_in(loop: Loop | While) -> list[Index]:

@@ -70,6 +70,7 @@ class Function:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
+        self.constants: list[str] = []  # Definitions, for the module that holds it.
         self.label = "entry"
         self._numbers = itertools.count()
         self.start("entry")
@@ -88,6 +89,12 @@ class Function:
         name = f"%t.{next(self._numbers)}"
         self.lines.append(f"  {name} = {instruction}")
         return Value(element, lanes, name)
+
+    def constant(self, data: bytes | bytearray) -> Value:
+        """A pointer to these bytes."""
+        name, text = f"@{self.fresh('bytes')}", "".join(f"\\{byte:02x}" for byte in data)
+        self.constants.append(f'{name} = private constant [{len(data)} x i8] c"{text}", align 64')
+        return Value("ptr", 0, name)
 
     def spread(self, x: Value, lanes: int) -> Value:
         """A splat: `x` in every lane, unless it is a vector already."""

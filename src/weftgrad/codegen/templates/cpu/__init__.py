@@ -7,6 +7,7 @@ from weftgrad.codegen.nest import Anchor, Template
 from weftgrad.codegen.templates.cpu import (
     attention,
     contraction,
+    depthwise,
     matrix_vector,
     reduction,
     scan,
@@ -19,7 +20,12 @@ from weftgrad.codegen.templates.cpu import (
 TEMPLATES: dict[Anchor, tuple[Template, ...]] = {
     Anchor.MAP: (reduction.reduction,),  # With nothing to fold, this goes straight to `map.py`.
     Anchor.ROW: (reduction.reduction,),
-    Anchor.CONTRACT: (matrix_vector.matrix_vector, winograd.winograd, contraction.contraction),
+    Anchor.CONTRACT: (
+        depthwise.depthwise,
+        matrix_vector.matrix_vector,
+        winograd.winograd,
+        contraction.contraction,
+    ),
     Anchor.SCATTER: (scatter.scatter,),
     Anchor.SCAN: (scan.scan,),
     Anchor.SORT: (sort.sort,),

@@ -11,7 +11,8 @@
             if this is the last block:
                 out[strip, ...] = epilogue(sums[strip, ...])
 
-`a` is read in place where it can be. `contraction_schedule.py` picks the sizes.
+`a` is read in place where it can be. `contraction_schedule.py` picks the sizes. For 8 and 16
+bits, `grouping.py` has made the elements words, and all else is the same.
 
 There is one inner loop for any shape. Packing pads the last panel, and the last strip moves up to
 overlap the one before it; the epilogue skips what is extra.
@@ -25,6 +26,8 @@ from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import (
     Place,
     Strip,
+    epilogue_lanes,
+    guarded,
     hoist,
     store_all,
     strips,
@@ -40,14 +43,14 @@ from weftgrad.codegen.nest import (
     main_load,
     points,
     position,
-    typical,
     volume,
 )
 from weftgrad.codegen.templates.cpu.contraction_schedule import Schedule, ranked_schedules
+from weftgrad.codegen.templates.cpu.grouping import in_words, word_of, words_along
 from weftgrad.codegen.templates.cpu.map import elementwise, packed_copy
-from weftgrad.codegen.templates.forms import Product, as_product, stride_in
+from weftgrad.codegen.templates.forms import Product, as_product, is_inflated, stride_in
 from weftgrad.ir.coordinates import flatten, unflatten
-from weftgrad.ir.expr import TRUE, Expr, all_of, common_shape, less
+from weftgrad.ir.expr import TRUE, Expr, common_shape, less
 from weftgrad.ir.index import (
     Axis,
     Lane,
@@ -55,18 +58,17 @@ from weftgrad.ir.index import (
     Var,
     ceil_div,
     high,
-    hint,
     low,
     maximum,
     minimum,
     prod,
     stride_of,
 )
+from weftgrad.ir.kernel.dots import Words
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
 
-MOST_GROWTH, SMALL_COPY = 16, 1 << 20  # A packed operand's limit: a factor, plus elements.
 LINES_AT_ONCE = 8  # More would not fit one set of the cache.
 
 
@@ -74,6 +76,7 @@ def contraction(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     """Accepts whatever is a matrix product. Gives a candidate for each schedule."""
     (fold,) = find(Fold, nest)
     if p := as_product(nest, fold):
+        p = in_words(p, target) or p
         for schedule in ranked_schedules(p, target, nest.is_constant(p.b)):
             yield _Tiled(nest, fold, p, schedule, target).build()
 
@@ -115,9 +118,13 @@ class _Tiled:
         panel.
         """
         p, s, a = self.p, self.s, self.p.a
-        row = minimum(self.first_row(self.strip) + self.row, s.row_axis.extent - 1)
-        tiled = {s.row_axis: row}
-        is_plain = (
+        row = self.first_row(self.strip) + self.row
+        if low(s.row_axis.extent) < self.micro.height:
+            row = minimum(row, s.row_axis.extent - 1)
+        tiled, axes = {s.row_axis: row}, (*p.batch, *p.rows, *p.depth)
+        if p.member is not None:
+            return self.a_in_words(tiled, p.member)
+        is_plain = is_inflated(a, axes) or (
             isinstance(a, Load) and a.mask is TRUE and stride_of(a.offset, p.depth[-1]) is not None
         )
         if stride_in(a, s.row_axis) == 1 and stride_in(a, p.depth[-1]) * a.dtype.itemsize >= 1024:
@@ -125,9 +132,21 @@ class _Tiled:
             is_plain = is_plain and points([self.panel]) == 1
             if not is_plain:
                 return self.pack_strips()
-        return substitute(
-            a if is_plain else self.copy("pack_a", (*p.batch, *p.rows, *p.depth), a), tiled
+        return substitute(a if is_plain else self.copy("pack_a", axes, a), tiled)
+
+    def a_in_words(self, tiled: Place, member: Axis) -> Expr:
+        """In place, its words must lie one after another, and a tile's rows evenly apart."""
+        p, a = self.p, substitute(self.p.a, tiled)
+        is_plain = (
+            isinstance(a, Load)
+            and a.mask is TRUE
+            and [stride_of(a.offset, x) for x in (member, p.depth[-1])] == [1, member.extent]
         )
+        if not is_plain:
+            a = substitute(self.copy("pack_a", (*p.batch, *p.rows, *p.depth, member), p.a), tiled)
+        if self.micro.on_tiles and stride_of(find(Load, a)[0].offset, self.row) is None:
+            a = self.copy("strips", (*p.batch, *self.strip_axes, self.row, *p.depth, member), a)
+        return Words(substitute(a, {member: Lane(points([member]))}))
 
     def pack_strips(self) -> Expr:
         """Copies `a` a whole vector at a time, and a few lines of it at once."""
@@ -154,12 +173,7 @@ class _Tiled:
         """`b` in terms of panel and column, or None if each task is to pack its own part."""
         p, s, micro = self.p, self.s, self.micro
         column = self.panel * micro.width + self.column
-        inside = less(column, p.column.extent)
-
-        def guard(node: Expr) -> Expr:
-            return node.replace(mask=all_of(node.mask, inside)) if isinstance(node, Load) else node
-
-        b = substitute(p.b, {p.column: column}, guard)
+        b = guarded(word_of(p.b, p.member), {p.column: column}, less(column, p.column.extent))
         if isinstance(b, Load) and b.mask is TRUE and is_contiguous(b, self.column):
             is_small = points((p.column, *p.depth)) * b.dtype.itemsize <= self.target.l1_bytes
             if is_small or stride_in(b, p.depth[-1]) <= 2 * micro.width:
@@ -167,10 +181,7 @@ class _Tiled:
         if not s.shared_pack:
             return None
         axes = (*p.batch, self.panel, *p.depth, self.column)
-        # Windows overlap, so a copy of them all can be hundreds of times as large as the image.
-        if isinstance(b, Load) and typical(axes) > MOST_GROWTH * hint(b.buffer.size) + SMALL_COPY:
-            return b
-        return self.copy("pack_b", axes, b)
+        return b if not p.dot and is_inflated(b, axes) else self.copy("pack_b", axes, b)
 
     def build(self) -> list[Kernel]:
         p, s, micro = self.p, self.s, self.micro
@@ -192,7 +203,7 @@ class _Tiled:
             if isinstance(bands.extent, int)
             else ceil_div(prod(strip_extents), bands.extent)
         )
-        with builder.loop(0, blocks, "block") as block:
+        with micro.prepared(builder), builder.loop(0, blocks, "block") as block:
             panels = self.share(task[groups], s.panels, self.panel.extent)
             steps = self.share(block, s.steps, p.depth[0].extent)
             my_strips = self.share(task[bands], band, prod(strip_extents))
@@ -226,15 +237,19 @@ class _Tiled:
     def pack_block(self, b: Expr, panels: tuple[Size, Size], steps: tuple[Size, Size]) -> Expr:
         """Packs this task's block of `b`, running its prologue, into scratch that fits in L2."""
         builder, s, micro = self.b, self.s, self.micro
-        column, (depth,) = self.p.column, self.p.depth
+        column, (depth,), member = self.p.column, self.p.depth, self.p.member
+        narrow, b = b, word_of(b, member)
         deep = high(ceil_div(s.steps, micro.lanes)) * micro.lanes
         packed = builder.scratch(b.dtype, s.panels * deep * micro.width, "packed")
 
         def offset(panel: Size, k: Size, within: Size) -> Size:
             return flatten((panel - panels[0], k - steps[0], within), (s.panels, deep, micro.width))
 
-        load = main_load(b)
-        if _is_in_runs(load, depth, micro.lanes) and not is_contiguous(load, column):
+        load = main_load(narrow)
+        is_turned = (
+            _is_in_runs(load, depth, micro.lanes) if member is None else is_contiguous(load, member)
+        )
+        if is_turned and not is_contiguous(load, column):
             runs = ceil_div(steps[1] - steps[0], micro.lanes)
             with (
                 builder.loop(*panels, "panel") as panel,
@@ -242,7 +257,10 @@ class _Tiled:
                 builder.loop(0, runs, "k") as run,
             ):
                 along = Strip.ragged(depth, steps[0] + run * micro.lanes, micro.lanes)
-                source, first = along.vectorize(b), panel * micro.width + vector * micro.lanes
+                source = (
+                    along.vectorize(b) if member is None else words_along(narrow, along, member)
+                )
+                first = panel * micro.width + vector * micro.lanes
                 picks = [minimum(first + i, column.extent - 1) for i in range(micro.lanes)]
                 rows = [
                     builder.local(substitute(source, {column: n}), (micro.lanes,)) for n in picks
@@ -264,11 +282,13 @@ class _Tiled:
         """Runs the nest's stores for one strip, with `sum_of(row)` in place of the fold."""
         builder, s, micro = self.b, self.s, self.micro
         start, first = place[self.strip] * micro.height, self.first_row(place[self.strip])
-        registers = 2 if micro.vectors % 2 == 0 else 1
-        per_panel = micro.vectors // registers
+        columns, share = self.p.column, s.panels * micro.width
+        lanes = max(epilogue_lanes(self.target, self.nest, columns.extent), micro.lanes)
+        while share % lanes and share < high(columns.extent):
+            lanes //= 2
         with builder.loop(start, minimum(start + micro.height, s.row_axis.extent), "row") as row:
             stores = substitute(self.nest.stores, {self.fold: sum_of(row - first)})
             stores = hoist(builder, substitute(stores, place | {s.row_axis: row}))
-            vectors = panels[0] * per_panel, panels[1] * per_panel
-            for strip in strips(builder, self.p.column, registers * micro.lanes, *vectors):
+            left = panels[0] * micro.width // lanes
+            for strip in strips(builder, columns, lanes, left, left + ceil_div(share, lanes)):
                 store_all(builder, strip.vectorize(stores))

@@ -11,9 +11,11 @@ from dataclasses import dataclass, replace
 
 from weftgrad.codegen.loops import task_count
 from weftgrad.codegen.nest import points, typical, volume
+from weftgrad.codegen.templates.cpu.grouping import words_at_once
 from weftgrad.codegen.templates.cpu.microkernel import Microkernel, register_tiles
 from weftgrad.codegen.templates.forms import Product, stride_in
 from weftgrad.ir.index import Axis, ceil_div, high
+from weftgrad.ir.kernel.dots import TILE_SIDE, WORD_BYTES
 from weftgrad.ir.target import Target
 
 DEEPEST_BLOCK = 1024  # Of the sum. A strip of `a` this deep stays in or near the L1 cache.
@@ -59,7 +61,7 @@ def ranked_schedules(p: Product, target: Target, prepacked: bool) -> Iterator[Sc
 
 
 def _schedule(p: Product, target: Target, prepacked: bool, tile: _Tiling, deepest: int) -> Schedule:
-    (row_axis, micro), itemsize = tile, p.a.dtype.itemsize
+    (row_axis, micro), itemsize = tile, WORD_BYTES if p.dot else p.a.dtype.itemsize
     instruction, longest = target.instruction_for(p.a.dtype), max(p.rows, key=lambda x: x.high)
     if instruction and points([longest]) >= instruction.m and points([p.column]) >= instruction.n:
         row_axis, micro = longest, Microkernel.of_instruction(instruction)
@@ -70,7 +72,8 @@ def _schedule(p: Product, target: Target, prepacked: bool, tile: _Tiling, deepes
         outer = min(points(p.depth[:1]), 2 * ceil_div(deepest, inner))
     blocks = 1 if outer * inner <= deepest * 3 // 2 else ceil_div(outer * inner, deepest)
     steps = max(1, ceil_div(outer, blocks))
-    steps += -steps % lanes * (blocks > 1 and inner == 1)  # Packing then starts at whole vectors.
+    if len(p.depth) == 1:  # Blocks have whole tiles, and their packing starts at whole vectors.
+        steps += -steps % (micro.steps if micro.on_tiles else lanes if blocks > 1 else 1)
     deep, depth, batch = max(1, steps * inner), typical(p.depth), typical(p.batch)
 
     all_panels = ceil_div(typical([p.column]), width)
@@ -113,7 +116,10 @@ def _schedule(p: Product, target: Target, prepacked: bool, tile: _Tiling, deepes
         )
         options += [(panels, ceil_div(all_strips, n)) for n in parts]
     panels, strips = min(dict.fromkeys(options), key=overall)
-    shared = prepacked or len(p.depth) > 1 or (strips < all_strips and strips * height < 128)
+    # Only a task's own packing can transpose whole words.
+    is_turned = p.member is not None and stride_in(p.b, p.member) == 1
+    is_repeated = strips < all_strips and strips * height < 128 and not is_turned
+    shared = prepacked or len(p.depth) > 1 or is_repeated
     return Schedule(row_axis, micro, steps, panels, strips, shared)
 
 
@@ -124,8 +130,25 @@ def _filled(axis: Axis, tile: int) -> float:
     return length / (length + spare)
 
 
+def _amx_tiles(p: Product) -> _Tiling:
+    """Two by two of them where the product is large enough, as even in height as can be."""
+    axis = max(p.rows, key=lambda row: typical([row]))
+    rows = typical([axis])
+    if isinstance(axis.extent, int):
+        height = ceil_div(rows, ceil_div(rows, 2 * TILE_SIDE))
+        if height > TILE_SIDE and height % 2:
+            height += 1 if height < rows else -1
+    else:
+        height = TILE_SIDE * (1 + (rows > TILE_SIDE))
+    vectors, steps = 1 + (points([p.column]) > TILE_SIDE), words_at_once(p.depth[-1].extent)
+    return axis, Microkernel(height, vectors, TILE_SIDE, dot=p.dot, steps=steps)
+
+
 def _ranked_tiles(p: Product, target: Target, any_rows: bool = False) -> list[_Tiling]:
     """Those that fit the registers, by how little they waste on ragged edges and on loads."""
+
+    if p.dot and p.dot.on_tiles:
+        return [_amx_tiles(p)]
 
     def speed(option: _Tiling) -> float:
         axis, micro = option
@@ -144,7 +167,7 @@ def _ranked_tiles(p: Product, target: Target, any_rows: bool = False) -> list[_T
     options = [
         (axis, micro)
         for axis in reversed(p.rows)
-        for micro in register_tiles(target, p.a.dtype)
+        for micro in register_tiles(target, p.a.dtype, p.dot)
         if any_rows or micro.height <= (axis.extent if type(axis.extent) is int else MOST_CLAMPED)
     ]
     return sorted(options, key=speed, reverse=True)

@@ -13,10 +13,14 @@ a tile of their product in registers. Packing, blocking and the epilogue are its
 
 Each step loads `vectors` of `b` and broadcasts `height` elements of `a`, and multiplies every pair.
 So the larger and squarer the tile, the fewer loads there are for each multiply-add.
+
+For 8 and 16 bits, an element is a word of several numbers, and a dot instruction takes the place of
+`fma`. With Intel's AMX, a step loads and multiplies tiles of up to 16 by 16 words instead.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -26,10 +30,20 @@ from weftgrad.codegen.loops import Place, combine, loops
 from weftgrad.codegen.nest import Axes
 from weftgrad.ir.dtype import DType
 from weftgrad.ir.expr import Expr, Op, const
-from weftgrad.ir.index import Axis, Lane, Size
+from weftgrad.ir.index import Axis, Lane, Size, stride_of
+from weftgrad.ir.kernel.dots import (
+    TILE_SIDE,
+    WORD_BYTES,
+    ClearTile,
+    ConfigureTiles,
+    DotInstruction,
+    LoadTile,
+    MultiplyTiles,
+    StoreTile,
+)
 from weftgrad.ir.kernel.matrix import MatrixInstruction
-from weftgrad.ir.kernel.statements import MatrixMultiply, Shuffle
-from weftgrad.ir.node import substitute
+from weftgrad.ir.kernel.statements import Load, MatrixMultiply, Shuffle
+from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
 
 MOST_ROWS, MOST_VECTORS = 12, 4
@@ -46,6 +60,8 @@ class Microkernel:
     vectors: int
     lanes: int
     instruction: MatrixInstruction | None = None  # It updates the whole tile, in place of FMAs.
+    dot: DotInstruction | None = None
+    steps: int = 1  # Of the last depth axis, that one product of AMX tiles covers.
 
     @classmethod
     def of_instruction(cls, instruction: MatrixInstruction) -> Microkernel:
@@ -63,6 +79,21 @@ class Microkernel:
     def column(self) -> Axis:
         return Axis("column", self.width)
 
+    @property
+    def on_tiles(self) -> bool:
+        return self.dot is not None and self.dot.on_tiles
+
+    @contextmanager
+    def prepared(self, builder: Builder) -> Iterator[None]:
+        """A task's calls of `multiply` must be within this."""
+        if self.on_tiles:
+            rows, steps = self._tile_rows, self.steps
+            shapes = [(rows, TILE_SIDE)] * 4 + [(rows, steps)] * 2 + [(steps, TILE_SIDE)] * 2
+            builder.add(ConfigureTiles(tuple(shapes)))
+        yield
+        if self.on_tiles:
+            builder.add(ConfigureTiles(()))
+
     def multiply(
         self,
         builder: Builder,
@@ -77,7 +108,11 @@ class Microkernel:
 
         The operands use `self.row`, `self.column`, `depth` and the axes that `place` fixes.
         """
-        initial = const(0, a.dtype) if initial is None else substitute(initial, place)
+        if self.on_tiles:
+            assert initial is None
+            return self._tile_products(builder, a, b, depth, steps, place)
+        zero = const(0, self.dot.accumulator if self.dot else a.dtype)
+        initial = zero if initial is None else substitute(initial, place)
         emit = self._outer_products if self.instruction else self._multiply_adds
         return emit(builder, a, b, initial, _depth_loops(builder, depth, steps, place))
 
@@ -99,8 +134,55 @@ class Microkernel:
             of_a = [substitute(a, {self.row: i}) for i in range(self.height)]
             of_b = {j: substitute(b, {self.column: j}) for j in self._columns()}
             for (i, j), total in sums.items():
-                builder.assign(total, combine(Op.ADD, total, of_a[i] * of_b[j]))
+                builder.assign(total, self.step(of_a[i], of_b[j], total))
         return dict(sums)
+
+    def step(self, a: Expr, b: Expr, total: Expr) -> Expr:
+        return self.dot(a, b, total) if self.dot else combine(Op.ADD, total, a * b)
+
+    @property
+    def _tile_rows(self) -> int:
+        return self.height if self.height <= TILE_SIDE else self.height // 2
+
+    def _tile_products(
+        self,
+        builder: Builder,
+        a: Expr,
+        b: Expr,
+        depth: Axes,
+        steps: tuple[Size, Size],
+        place: Place,
+    ) -> Accumulators:
+        """Tiles 0 to 3 hold 2 by 2 sums, tiles 4 and 5 rows of `a`, and 6 and 7 columns of `b`."""
+        assert self.dot is not None
+        rows, (*outer, last) = self._tile_rows, depth
+        cells = list(itertools.product(range(self.height // rows), range(self.vectors)))
+        chunk = Axis("chunk", last.extent // self.steps)
+        chunks = steps if outer else (steps[0] // self.steps, steps[1] // self.steps)
+        (left,), (right,) = find(Load, a), find(Load, b)
+
+        def load(tile: int, x: Load, down: Axis, corner: Place, place: Place) -> None:
+            at = corner | {last: chunk * self.steps, Lane(WORD_BYTES // x.dtype.itemsize): 0}
+            offset, stride = substitute(x.offset, at), stride_of(x.offset, down)
+            assert stride is not None
+            builder.add(LoadTile(tile, x.buffer, substitute(offset, place), stride, x is right))
+
+        for i, j in cells:
+            builder.add(ClearTile(2 * i + j))
+        with _depth_loops(builder, (*outer, chunk), chunks, place) as place:
+            for i, j in cells:
+                if j == 0:
+                    load(4 + i, left, self.row, {self.row: i * rows}, place)
+                if i == 0:
+                    load(6 + j, right, last, {self.column: j * TILE_SIDE}, place)
+                builder.add(MultiplyTiles(self.dot.name, 2 * i + j, 4 + i, 6 + j))
+        sums = builder.scratch(self.dot.accumulator, self.height * self.width, "tiles")
+        for i, j in cells:
+            builder.add(
+                StoreTile(2 * i + j, sums, i * rows * self.width + j * TILE_SIDE, self.width)
+            )
+        whole = Lane(self.width)
+        return {(i, whole): Load(sums, i * self.width + whole) for i in range(self.height)}
 
     def _outer_products(
         self, builder: Builder, a: Expr, b: Expr, initial: Expr, depth: _Loops
@@ -119,13 +201,16 @@ class Microkernel:
         return {(i, Lane(n)): Shuffle(tile, tile, tuple(range(i * n, i * n + n))) for i in range(m)}
 
 
-def register_tiles(target: Target, dtype: DType) -> list[Microkernel]:
+def register_tiles(
+    target: Target, dtype: DType, dot: DotInstruction | None = None
+) -> list[Microkernel]:
     """Those whose sums fit in the registers, beside one row of `b` and one element of `a`."""
+    spare = 1 + (dot.temporaries if dot else 0)
     return [
-        Microkernel(height, vectors, target.lanes(dtype))
+        Microkernel(height, vectors, target.lanes(dtype), dot=dot)
         for vectors in range(1, MOST_VECTORS + 1)
         for height in range(1, MOST_ROWS + 1)
-        if (height + 1) * vectors + 1 <= target.vector_registers
+        if (height + 1) * vectors + spare <= target.vector_registers
     ]
 
 

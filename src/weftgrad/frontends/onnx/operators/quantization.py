@@ -21,11 +21,25 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
 
 
 def _codes(steps: Tensor, zero: Tensor | None, dtype: DType, saturate: int = 1) -> Tensor:
+    if dtype.is_int and dtype.bitsize == 8 and wide(steps).dtype is float32:
+        return _nearest_byte(wide(steps), zero, dtype)
     steps = wide(steps) if dtype.is_float else wide(steps).round()
     steps = steps if zero is None else steps + zero.cast(steps.dtype)
     if dtype.is_float:
         return converted(steps, dtype, saturate)
     return steps.clip(dtype.min, dtype.max).cast(dtype)
+
+
+def _nearest_byte(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+    """Adding a number that has no fraction bits rounds, and leaves the result in the low bits.
+
+    That takes a third of the instructions of `round` and `cast`, in every quantised epilogue.
+    """
+    offset = 0 if zero is None else zero.cast(float32)
+    least, most = dtype.min - offset, dtype.max - offset
+    steps = (steps > least).where(steps, least)
+    bits = ((steps < most).where(steps, most) + 1.5 * 2**23).bitcast(int32)
+    return (bits if zero is None else bits + zero.cast(int32)).cast(dtype)
 
 
 def _centred(codes: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> Tensor:

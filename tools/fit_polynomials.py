@@ -47,3 +47,8 @@ x = points(0, 1)
 fit("ERF_NEAR", 7, x * x, erf(x) / x - 1, x / erf(x))
 x = points(1, 4)
 fit("ERF_FAR", 7, x - 1, np.log(erfc(x)), erfc(x) / erf(x))
+x = points(0, 6)
+tail = erfc(x / math.sqrt(2)) / 2
+fit("NORMAL_TAIL", 8, x, np.log2(tail), np.maximum(tail * np.maximum(x, 1), 1e-5))
+x = points(-0.5, 0.5)
+fit("EXP2", 6, x, 2**x, 2**-x)

@@ -44,6 +44,11 @@ _ERF_FAR = (
     -1.8496056, -2.6389668, -0.8431176, -0.0415035, 0.009895462,
     -0.0018293841, 0.00018637943,
 )  # fmt: skip
+_NORMAL_TAIL = (
+    -0.99999964, -1.1511228, -0.4590605, -0.05294727, 0.0077078147,
+    -0.0006146523, 1.818762e-06, 2.408322e-06,
+)  # fmt: skip
+_EXP2 = (1.0000001, 0.69314694, 0.2402212, 0.05550713, 0.009675542, 0.0013276472)
 
 LN2 = Fraction("0.6931471805599453094172321214581765680755")
 _LN10 = Fraction("2.3025850929940456840179914546843642076011")
@@ -175,6 +180,21 @@ def erf(
     near = a.fma(horner(x * x, inner), a)
     far = 1 - exp(horner((a > end).where(end, a) - 1, outer))
     return with_sign_of((a < 1).where(near, far), x)
+
+
+def normal_cdf(x: Expr) -> Expr:
+    """The tail is 2**P(|x|), in half of erf's operations. Beyond `end` it is taken for 0.
+
+    NaN gives 1, which GELU then multiplies by that NaN.
+    """
+    if x.dtype is not float32:
+        return ((x * math.sqrt(0.5)).apply(Op.ERF) + 1) * 0.5
+    a, end = abs(x), 6
+    power = horner(a, _NORMAL_TAIL)
+    n, exponent = nearest_whole(power, 1)
+    tail = (_bits(horner(power - n, _EXP2)) + (exponent << float32.mantissa)).bitcast(float32)
+    tail = (a < end).where(tail, 0)
+    return (x < 0).where(tail, 1 - tail)
 
 
 # ---- Logarithms ----
@@ -343,6 +363,7 @@ _ANY_FLOAT: dict[Op, Callable[..., Expr]] = {
     Op.LOG1P: log1p,
     Op.LOGADDEXP: logaddexp,
     Op.SIGMOID: lambda x: 1 / (exp(-x) + 1),
+    Op.NORMAL_CDF: normal_cdf,
     Op.SINH: sinh,
     Op.COSH: cosh,
     Op.ASINH: asinh,

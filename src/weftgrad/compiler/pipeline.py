@@ -22,6 +22,7 @@ from weftgrad.compiler.passes.layouts import assign_layouts
 from weftgrad.compiler.passes.materialize import materialize
 from weftgrad.compiler.passes.ordering import order_kernels
 from weftgrad.compiler.passes.planning import generate_plan
+from weftgrad.compiler.passes.precision import narrow_products
 from weftgrad.compiler.passes.quantization import quantize_products
 from weftgrad.compiler.passes.saved_reads import save_overwritten_reads
 from weftgrad.compiler.printer import print_module
@@ -63,6 +64,7 @@ PASSES = (
     GraphPass(simplify_control_flow, Stage.CANONICAL),
     GraphPass(fuse_attention, Stage.CANONICAL, optional=True),
     GraphPass(quantize_products, Stage.CANONICAL, optional=True),
+    GraphPass(narrow_products, Stage.CANONICAL, optional=True),
     GraphPass(lower_convolutions, Stage.LOWERED),
     GraphPass(assign_layouts, Stage.LOWERED),  # The last that may change the graph.
     GraphPass(materialize, Stage.MATERIALIZED),

@@ -12,9 +12,10 @@ from functools import lru_cache
 
 from weftgrad.codegen.nest import Anchor
 from weftgrad.compiler.module import FusedOp
-from weftgrad.ir.index import hint
-from weftgrad.ir.kernel.statements import Buffer, Kernel
-from weftgrad.ir.node import Symbol, digest, substitute, walk
+from weftgrad.ir.expr import TRUE, all_of
+from weftgrad.ir.index import Axis, Size, hint, terms_of
+from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Store
+from weftgrad.ir.node import Symbol, digest, find, substitute, walk
 from weftgrad.ir.plan import Execute, Memory, Step
 
 # What is prepacked is a second copy of the weights. For a large model, memory matters more.
@@ -72,6 +73,31 @@ class Prepacking:
         self._constant |= writes
         self.made |= writes
         return True
+
+
+def inverse_of(kernel: Kernel, op: FusedOp, weight: Buffer) -> Kernel | None:
+    """For a packing kernel that loses nothing of `weight`: the same with its copy turned round."""
+    if [_reads_all(load) for load in op.loads if load.buffer is weight] != [True]:
+        return None
+    turned = {}
+    for store in find(Store, kernel):
+        if not isinstance(load := store.value, Load) or len(kernel.buffers) != 2:
+            return None
+        packed = Load(store.buffer, store.offset, store.mask)
+        turned[store] = Store(load.buffer, load.offset, packed, all_of(load.mask, store.mask))
+    buffers = sorted(kernel.buffers, key=lambda buffer: buffer not in kernel.writes)
+    return substitute(kernel, turned).replace(buffers=tuple(buffers))
+
+
+def _reads_all(load: Load) -> bool:
+    """Whether it reads each element of its buffer exactly once."""
+    terms, start = terms_of(load.offset)
+    size: Size = 1
+    for axis, stride in reversed(terms):
+        if not isinstance(axis, Axis) or stride != size:
+            return False
+        size = size * axis.extent
+    return load.mask is TRUE and start == 0 and size == load.buffer.size
 
 
 def layout_digest(kernels: Sequence[Kernel], steps: Sequence[Step], memory: Memory) -> str:

@@ -46,6 +46,7 @@ class Op(StrEnum):
     ATANH = auto()
     SIGMOID = auto()
     ERF = auto()
+    NORMAL_CDF = auto()  # For GELU. Its error is small beside 1, and not beside the result.
     FLOOR = auto()
     TRUNC = auto()
     ROUND = auto()  # Ties go to the even neighbour.
@@ -75,6 +76,7 @@ class Op(StrEnum):
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE})
 TRANSCENDENTAL = frozenset(
     {Op.EXP, Op.EXP2, Op.EXPM1, Op.LOG, Op.LOG2, Op.LOG10, Op.LOG1P, Op.SIGMOID, Op.ERF}
+    | {Op.NORMAL_CDF}
     | {Op.SIN, Op.COS, Op.ASIN, Op.ACOS, Op.ATAN}
     | {Op.SINH, Op.COSH, Op.TANH, Op.ASINH, Op.ACOSH, Op.ATANH}
 )

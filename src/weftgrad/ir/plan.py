@@ -123,6 +123,9 @@ class Prepack(NamedTuple):
     weights: tuple[int, ...]  # Its inputs, as regions of the main plan.
     steps: tuple[Step, ...]  # Their kernels are among the main plan's.
     memory: Memory
+    # If it only moves all of one weight, which the main plan does not read: the text of a kernel
+    # that takes the packed copy and writes the weight again. The weight's memory can then be freed.
+    inverse: str = ""
 
 
 @dataclass(frozen=True)

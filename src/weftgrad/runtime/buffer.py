@@ -178,13 +178,24 @@ class _Allocation:
 class DeviceBuffer:
     """An immutable value's bytes on a device. Only shared memory changes while this is held."""
 
-    __slots__ = ("__weakref__", "_allocation", "address", "allocator", "nbytes", "pending")
+    __slots__ = (
+        "__weakref__",
+        "_allocation",
+        "address",
+        "allocator",
+        "is_private",
+        "nbytes",
+        "pending",
+    )
 
     def __init__(self, allocation: _Allocation) -> None:
         self._allocation, self.address = allocation, allocation.block[0]
         self.allocator, self.nbytes = allocation.allocator, allocation.nbytes
-        # Set if the run that computes it was interrupted. `wait` calls it, to resume that run.
-        self.pending: Callable[[], None] | None = None
+        # Set if the run that computes it was interrupted, or if only a packed copy of it is left.
+        self.pending: Callable[[], None] | None = None  # `wait` calls it, to get the bytes.
+        self.is_private = (
+            False  # It is a weight that no user sees, so a packed copy may replace it.
+        )
 
     def wait(self) -> None:
         if pending := self.pending:

@@ -52,6 +52,7 @@ class Packer(NamedTuple):
 
     layout: str
     weights: Sequence[int]
+    inverse: str
     executable: Executable
 
 

@@ -33,7 +33,7 @@ class CompiledFunction:
     copy, unless the input is donated: `bind` it, drop every other reference, then advance the run.
     """
 
-    __slots__ = ("_checks", "_prepacked", "_scalars", "executable")
+    __slots__ = ("_checks", "_only_packed", "_prepacked", "_scalars", "executable")
 
     def __init__(
         self,
@@ -44,6 +44,7 @@ class CompiledFunction:
         """`scalars` follow the caller's inputs. The plan's last results belong to `checks`."""
         self.executable, self._scalars, self._checks = executable, scalars, checks
         self._prepacked = PrepackedWeights(executable.packers) if executable.packers else None
+        self._only_packed = {x.weights[0] for x in executable.packers if x.inverse}
 
     def __call__(self, inputs: Sequence[Stored], sizes: tuple[int, ...] = ()) -> list[Stored]:
         """Safe in any thread. If a signal stops the run early, the outputs are `pending`."""
@@ -63,7 +64,7 @@ class CompiledFunction:
         executable = self.executable
         regions: list[Any] = []
         for buffer in inputs:
-            if buffer.pending:
+            if buffer.pending and len(regions) not in self._only_packed:
                 buffer.pending()
             if isinstance(buffer, DeviceBuffer):
                 regions.append(buffer)

@@ -62,7 +62,7 @@ def _load_or_build(key: str, build: Callable[[], Plan], options: Options) -> Exe
         with watcher.stage("compile the graph"):
             plan = with_copy_kernels(build())
         compiled = _compile(plan, options)
-    layouts = [(p.layout, p.weights) for p in plan.prepacks]
+    layouts = [(p.layout, p.weights, p.inverse) for p in plan.prepacks]
     stored = {
         "parts": [
             (
@@ -90,11 +90,11 @@ def _written(item: Any) -> Any:
 
 def _link(
     parts: Sequence[Compiled],
-    layouts: Sequence[tuple[str, Sequence[int]]],
+    layouts: Sequence[tuple[str, Sequence[int], str]],
     variables: Sequence[Var],
     placements: Sequence[Placement],
 ) -> Executable:
-    """`parts` has the plan, then its prepacks. `layouts` has their layouts and weights."""
+    """`parts` has the plan, then its prepacks. `layouts` has the other fields of each Packer."""
     backends = {name: Device[name] for name in set(parts[0][2].devices)}
     loaders = {name: x for name, x in backends.items() if isinstance(x, Preloading)}
     for programs, steps, _ in parts:

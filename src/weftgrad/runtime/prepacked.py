@@ -3,6 +3,9 @@
 A copy belongs to one version of its weights. A write always makes a new DeviceBuffer, so the
 buffer's identity is that version, and a copy is freed when the buffer dies. It is also freed when
 no function that used it is left, and when its weights have too many other layouts.
+
+A private weight is instead freed as soon as it has been packed, so that a model is in memory once.
+If anything then needs the weight itself, it is unpacked again, and from then on it stays.
 """
 
 from __future__ import annotations
@@ -10,12 +13,18 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from weftgrad.codegen.passes import Options
+from weftgrad.ir.kernel.parser import parse_kernel
+from weftgrad.ir.plan import Access, Execute, Memory
 from weftgrad.runtime.buffer import DeviceBuffer
-from weftgrad.runtime.executable import Packer
+from weftgrad.runtime.device import LOCK, Device
+from weftgrad.runtime.executable import Executable, Packer
+from weftgrad.runtime.interrupts import deferred_if_needed
+from weftgrad.runtime.programs import compile_programs
 from weftgrad.runtime.run import run
 
 # Of one weight. A convolution's tiles depend on its image's size, so each may need another.
@@ -76,17 +85,41 @@ class PrepackedWeights:
         if not all(map(_copies.__contains__, keys)):
             _evict_for(set(keys))
         copies, leases = list[_PackedWeights](), list[object]()
+        readers = Counter(self._regions)
         for packer, weights, key in zip(self._packers, sources, keys, strict=True):
             if (copy := _copies.get(key)) is None or (lease := copy.owners[-1]()) is None:
+                for weight in weights:
+                    weight.wait()
                 run(packer.executable, regions := weights + packer.executable.allocate())
                 copy = _PackedWeights(key, regions[len(weights) :], [*weights, lease := _Lease()])
                 # Another library may write to shared memory. A buffer is shared from its start.
                 if not any(weight.is_shared for weight in weights):
                     _copies[key] = copy
+                    if packer.inverse and weights[0].is_private and readers[packer.weights[0]] == 1:
+                        _replace_by_copy(weights[0], copy.buffers[0], packer.inverse)
             copies.append(copy)
             leases.append(lease)
         self._leases = leases
         return copies, keys
+
+
+def _replace_by_copy(weight: DeviceBuffer, packed: DeviceBuffer, inverse: str) -> None:
+    unpack = partial(_unpack, weakref.ref(weight), packed, inverse)
+    weight.become(weight.allocator.adopt(0, weight.nbytes, None))
+    weight.pending, weight.is_private = unpack, False
+    weight.allocator.free_cache()
+
+
+def _unpack(owner: Callable[[], DeviceBuffer | None], packed: DeviceBuffer, inverse: str) -> None:
+    with deferred_if_needed(), LOCK:
+        if (weight := owner()) is None or not weight.pending:
+            return
+        device, sizes = weight.allocator.device, (packed.nbytes, weight.nbytes)
+        programs = compile_programs([parse_kernel(inverse)], Device[device], Options())
+        step = Execute(device, tuple([Access(i, 0, n, i == 1) for i, n in enumerate(sizes)]), 0)
+        executable = Executable(programs, [step], Memory((device, device), sizes[1:], (), (1,)))
+        run(executable, regions := [packed, *executable.allocate()])
+        weight.become(regions[1])
 
 
 def _evict_for(needed: set[Key]) -> None:

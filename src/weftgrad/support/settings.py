@@ -207,6 +207,7 @@ def cache_folder() -> Path:
 
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64", "half", "float", "double")
+_EMULATED_CPUS = ("amx", "sapphire_rapids", "zen4", "haswell", "neoverse")
 _INTS = ("int8", "int16", "int32", "int64", "int", "long")
 
 # These decide what is recorded, or how it is run and reported.
@@ -235,7 +236,7 @@ CPU_ISA = Setting("CPU_ISA", "native", ("native", "avx512", "avx2", "sse2", "neo
 EMU_TARGET = Setting(
     "EMU_TARGET",
     "sm_80",
-    ("sm_75", "sm_80", "sm_90", "rdna3", "rdna4", "cdna3", "metal", "intel", "amx"),
+    (*("sm_75", "sm_80", "sm_90", "rdna3", "rdna4", "cdna3", "metal", "intel"), *_EMULATED_CPUS),
 )
 AMD_LIFT = Setting("AMD_LIFT", "off", ("off", "gfx1100", "gfx1201", "gfx942"))
 CL_THREADS = Setting("CL_THREADS", 0, range(2))

@@ -8,11 +8,13 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from weftgrad.backends.cpu.amx import with_usable_tiles
 from weftgrad.backends.cpu.codegen import compile_object
 from weftgrad.backends.cpu.memory import HostMemory
 from weftgrad.backends.cpu.processor import Processor, host, thread_count
 from weftgrad.backends.cpu.queues import CpuQueues
 from weftgrad.codegen.render.llvm.cpu import render, scratch_layout
+from weftgrad.ir.kernel.dots import TDPBF16PS
 from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.target import Target
 from weftgrad.runtime.buffer import Allocator
@@ -23,8 +25,9 @@ _shared_queues = cache(CpuQueues)
 
 
 @cache
-def _target_of(processor: Processor, threads: int, winograd: int) -> Target:
-    return replace(processor.target(threads), winograd=winograd)
+def _target_of(processor: Processor, threads: int, winograd: int, allow_tf32: int) -> Target:
+    splits = bool(allow_tf32) and TDPBF16PS in processor.dots  # Vectors would gain nothing.
+    return replace(processor.target(threads), winograd=winograd, splits_float32=splits)
 
 
 class CpuBackend:
@@ -40,11 +43,12 @@ class CpuBackend:
 
     @property
     def processor(self) -> Processor:
-        return host(settings.CPU_ISA.value)
+        return with_usable_tiles(host(settings.CPU_ISA.value))
 
     @property
     def target(self) -> Target:
-        return _target_of(self.processor, thread_count(), 2 * settings.WINO.value)
+        options = 2 * settings.WINO.value, settings.ALLOW_TF32.value
+        return _target_of(self.processor, thread_count(), *options)
 
     @property
     def identity(self) -> str:
@@ -54,7 +58,8 @@ class CpuBackend:
     def describe(self) -> str:
         p, version = self.processor, ".".join(map(str, llvm.llvm_version_info))
         threads = f"{thread_count()} thread{'s' * (thread_count() > 1)}"
-        return f"{p.name} with {p.isa}, {threads}, LLVM {version}"
+        units = " and AMX" * any(dot.on_tiles for dot in p.dots)
+        return f"{p.name} with {p.isa}{units}, {threads}, LLVM {version}"
 
     def compile(self, kernel: Kernel) -> Callable[[], Code]:
         source, processor = render(kernel, self.target), self.processor

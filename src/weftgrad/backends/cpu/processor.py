@@ -6,7 +6,7 @@ import math
 import os
 import platform
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -40,6 +40,10 @@ class Processor:
     def feature_string(self) -> str:
         enabled = [f"+{name}" for name in sorted(self.features)]
         return ",".join(enabled + [f"-{name}" for name in sorted(self.disabled)])
+
+    def without(self, prefix: str) -> Processor:
+        gone = frozenset(name for name in self.features if name.startswith(prefix))
+        return replace(self, features=self.features - gone, disabled=self.disabled | gone)
 
     @property
     def dots(self) -> tuple[DotInstruction, ...]:
@@ -93,7 +97,7 @@ def host(isa: str) -> Processor:
     present = frozenset(name for name, is_on in flags.items() if is_on)
     absent = frozenset(flags) - present
     found = Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), present, absent)
-    if isa == "native" or isa == found.isa:
+    if isa == "native" or isa == found.isa == "neon":
         return found
     if isa == "neon" or not BASELINES[isa].features <= present:
         raise DeviceError(f"CPU_ISA={isa}, but this processor has {found.isa}")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from weftgrad.backends.emulator import warps
+from weftgrad.backends.emulator import dots, warps
 from weftgrad.backends.emulator.arithmetic import SPECIAL, cast, operation
 from weftgrad.backends.emulator.buffers import Elements
 from weftgrad.backends.emulator.faults import Fault, first, require_defined
@@ -18,6 +18,7 @@ from weftgrad.backends.emulator.values import (
     NOBODY,
     Array,
     Value,
+    as_words,
     choose,
     computed,
     constant,
@@ -43,6 +44,7 @@ from weftgrad.ir.expr import (
 )
 from weftgrad.ir.index import Index, Size, high, prod
 from weftgrad.ir.kernel.asynchronous import Descriptor, LoadMatrices, TensorMap
+from weftgrad.ir.kernel.dots import DOTS, WORD_BYTES, Dot, DotInstruction, Words
 from weftgrad.ir.kernel.statements import (
     Ballot,
     Buffer,
@@ -157,6 +159,21 @@ class Expressions:
             return Value(picked(a.data, b.data))
         return Value(picked(a.data, b.data), unless_defined(picked(a.all_marks, b.all_marks)))
 
+    def instruction(self, name: str) -> DotInstruction:
+        if DOTS[name] not in self.target.dots:
+            raise self.refuse(f"the target has no {name}. It has {list(self.target.dots)}")
+        return DOTS[name]
+
+    def words(self, node: Words) -> Value:
+        return as_words(self.values[node.x], lanes_of(node.x))
+
+    def dot(self, node: Dot) -> Value:
+        if lanes_of(node) * WORD_BYTES != self.target.vector_bytes:
+            raise self.refuse(f"{node.instruction} takes one register, not {lanes_of(node)} lanes")
+        a, b, total = operands = [self.values[x] for x in node.inputs]
+        bits = dots.dot(self.instruction(node.instruction), a.data, b.data, total.data.view("u4"))
+        return computed(bits.view(held_as(node.dtype)), *operands)
+
     # ---- Memory ----
 
     def access(self, offset: Size, mask: Expr) -> tuple[Array, Array]:
@@ -235,6 +252,8 @@ _RULES: dict[type[Node], Callable[[Expressions, Any], Value]] = {
     IndexValue: Expressions.index_value,
     Negative: Expressions.negative,
     Shuffle: Expressions.shuffle,
+    Words: Expressions.words,
+    Dot: Expressions.dot,
     Load: Expressions.load,
     WarpShuffle: Expressions.warp_shuffle,
     MatrixMultiply: Expressions.matrix_multiply,

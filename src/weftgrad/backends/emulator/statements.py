@@ -14,16 +14,37 @@ from typing import Any
 
 import numpy as np
 
+from weftgrad.backends.emulator import dots
 from weftgrad.backends.emulator.arithmetic import ATOMIC
 from weftgrad.backends.emulator.buffers import Elements, Shared
 from weftgrad.backends.emulator.expressions import Expressions
 from weftgrad.backends.emulator.faults import Fault, first
 from weftgrad.backends.emulator.steps import Step
-from weftgrad.backends.emulator.values import NOBODY, Array, Value, choose, narrowed, spread
+from weftgrad.backends.emulator.values import (
+    NOBODY,
+    Array,
+    Value,
+    as_words,
+    choose,
+    computed,
+    constant,
+    narrowed,
+    spread,
+)
 from weftgrad.backends.emulator.warps import require_whole_groups
+from weftgrad.ir.dtype import uint32
 from weftgrad.ir.expr import TRUE
 from weftgrad.ir.index import Var
 from weftgrad.ir.kernel.asynchronous import AsyncCopy, AwaitCopies, Roles
+from weftgrad.ir.kernel.dots import (
+    WORD_BYTES,
+    ClearTile,
+    ConfigureTiles,
+    LoadTile,
+    MultiplyTiles,
+    StoreTile,
+    TileStatement,
+)
 from weftgrad.ir.kernel.statements import (
     Assign,
     Atomic,
@@ -50,6 +71,8 @@ class Group(Expressions):
         super().__init__(target, threads, buffers)
         self.owners: dict[Local, Array] = {}  # The threads that declared each local.
         self.copy_groups: Array = np.zeros((1, 1, 1), int)  # How many each thread has ended.
+        self.tile_shapes: tuple[tuple[int, int], ...] = ()
+        self.tiles: dict[int, Value] = {}  # A lane for each word.
 
     def bind(self, var: Var, value: Value) -> None:
         """The compiler has relied on a variable's bounds, so they must be true."""
@@ -106,6 +129,8 @@ class Group(Expressions):
                 for buffer in buffers:
                     done = (self.copy_groups - pending) * self.active
                     self.shared(buffer).end_copies(done, self.threads)
+            case TileStatement():
+                self.tile_statement(statement)
             case Roles():
                 yield step  # Other groups take over.
 
@@ -145,6 +170,45 @@ class Group(Expressions):
         mark = self.mark_for(copy.source)
         value = self.buffers[copy.source].load(offsets + lanes, reading, self.threads, mark)
         self.shared(copy.buffer).start_copy(to + lanes, value, on, self.threads, self.copy_groups)
+
+    # ---- Tiles ----
+
+    def tile_statement(self, statement: TileStatement) -> None:
+        """The verifier has checked their shapes."""
+        match statement:
+            case ConfigureTiles(shapes):
+                self.tile_shapes, self.tiles = shapes, {}
+                for tile in range(len(shapes)):
+                    self.tiles[tile] = constant(0, uint32)
+            case ClearTile(tile):
+                self.set_tile(tile, constant(0, uint32))
+            case LoadTile(tile, buffer):
+                offsets, mark = self.tile_offsets(statement), self.mark_for(buffer)
+                value = self.buffers[buffer].load(offsets, self.active, self.threads, mark)
+                self.set_tile(tile, as_words(value, len(offsets)))
+            case StoreTile(tile, buffer):
+                offsets = self.tile_offsets(statement)
+                self.buffers[buffer].store(offsets, self.tiles[tile], self.active, self.threads)
+            case MultiplyTiles(name, total, a, b):
+                operands = [self.matrix(tile) for tile in (a, b, total)]
+                sums = dots.multiply_tiles(self.instruction(name), *operands)
+                result = computed(None, *(self.tiles[tile] for tile in (a, b, total)))
+                marks = None if result.marks is None else result.marks.max(0, keepdims=True)
+                self.set_tile(total, Value(sums.reshape(-1, *sums.shape[2:]), marks))
+
+    def set_tile(self, tile: int, value: Value) -> None:
+        self.tiles[tile] = choose(self.active, value, self.tiles[tile])
+
+    def matrix(self, tile: int) -> Array:
+        (rows, words), data = self.tile_shapes[tile], self.tiles[tile].data
+        return spread(data, (rows * words, *data.shape[1:])).reshape(rows, words, *data.shape[1:])
+
+    def tile_offsets(self, access: LoadTile | StoreTile) -> Array:
+        rows, words = self.tile_shapes[access.tile]
+        length = words * WORD_BYTES // access.buffer.dtype.itemsize
+        row, within = np.divmod(np.arange(rows * length).reshape(-1, 1, 1), length)
+        offsets: Array = self.access(access.offset, TRUE)[0] + within
+        return offsets + row * self.size(access.stride).array  # type: ignore[no-any-return]
 
     # ---- Control flow ----
 

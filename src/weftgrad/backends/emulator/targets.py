@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from weftgrad.backends.nvidia import AMPERE, TURING, matrix_instructions
-from weftgrad.ir.kernel import matrix
+from weftgrad.ir.kernel import dots, matrix
 from weftgrad.ir.kernel.images import Images, dense_pitch
 from weftgrad.ir.kernel.matrix import MatrixInstruction
 from weftgrad.ir.target import Target, Threads
@@ -19,6 +19,12 @@ MOST_IMAGE_SIDE = 256
 
 def _gpu(threads: Threads, instructions: tuple[MatrixInstruction, ...]) -> Target:
     return Target(16, 255, CORES, 64 << 10, 4 << 20, True, True, threads, instructions)
+
+
+def _cpu(vector_bytes: int, *instructions: dots.DotInstruction) -> Target:
+    registers, is_masked = 16 if vector_bytes == 32 else 32, vector_bytes == 64
+    sizes = vector_bytes, registers, CORES, 32 << 10, 1 << 20
+    return Target(*sizes, is_masked, True, dots=instructions, shuffle_reach=16)
 
 
 _TURING, _AMPERE = matrix_instructions(TURING), matrix_instructions(AMPERE)
@@ -32,6 +38,10 @@ TARGETS = {
     "metal": _gpu(Threads(32, 1024, 2**31 - 1, 32 << 10, has_float64=False), matrix.METAL),
     "intel": _gpu(Threads(8, 256, 65535, 64 << 10, has_float64=False), matrix.INTEL),
     "amx": Target(16, 32, CORES, 128 << 10, 4 << 20, False, True, matrix=(matrix.AMX,)),
+    "sapphire_rapids": _cpu(64, *dots.TDPB, dots.TDPBF16PS, dots.VPDPBUSD),
+    "zen4": _cpu(64, dots.VDPBF16PS, dots.VPDPBUSD),
+    "haswell": _cpu(32, dots.PMADDUBSW, dots.PMADDWD),
+    "neoverse": _cpu(16, dots.SDOT),
 }
 
 # What a target has only if the user asks for it, as on a card.
@@ -42,6 +52,7 @@ VARIANTS |= {
     for name, target in VARIANTS.items()
     if target.matrix == _AMPERE
 }
+VARIANTS["sapphire_rapids" + TF32_SUFFIX] = replace(TARGETS["sapphire_rapids"], splits_float32=True)
 
 
 def _gapped_pitch(width: int, height: int, itemsize: int) -> int:

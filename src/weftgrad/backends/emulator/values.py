@@ -68,6 +68,19 @@ def computed(data: Any, *operands: Value) -> Value:
     return Value(data, worst | (worst != 0))
 
 
+def as_words(x: Value, lanes: int) -> Value:
+    """A word is undefined if any of its members is."""
+    if x.data.itemsize == 4:
+        return Value(x.data.view(np.uint32), x.marks)
+
+    def grouped(array: Array) -> Array:
+        members = spread(array, (lanes, *array.shape[1:]))
+        return np.moveaxis(members.reshape(-1, 4 // x.data.itemsize, *array.shape[1:]), 1, -1)
+
+    data = np.ascontiguousarray(grouped(x.data)).view(np.uint32)[..., 0]
+    return Value(data, None if x.marks is None else grouped(x.marks).max(-1))
+
+
 def some(array: Array) -> bool:
     """`array.any()`, which takes several times as long on the small arrays that are usual here."""
     return bool(np.count_nonzero(array))

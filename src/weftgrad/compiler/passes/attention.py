@@ -22,7 +22,7 @@ from weftgrad.compiler.passes.canonicalize import CANONICAL_RULES
 from weftgrad.ir import watching
 from weftgrad.ir.attention import FEWEST_FUSED_QUERIES, Argument, ScoreModifier
 from weftgrad.ir.dtype import widened
-from weftgrad.ir.expr import Binary, Cast, Const, Elementwise, Expr, Op, Unary
+from weftgrad.ir.expr import Binary, Cast, Const, Elementwise, Expr, Op, Unary, Where, is_const
 from weftgrad.ir.graph.attention import AttentionForward
 from weftgrad.ir.graph.primitives import Contract, Reduce
 from weftgrad.ir.graph.views import Expand, Permute, Reshape
@@ -83,21 +83,40 @@ def _as_attention(node: Contract, module: Module) -> Expr | None:
         if len(weights.labels) < 2 or weights.labels[-1:] != node.summed or len(features) != 1:
             continue
         (*batch, i, j), (e,) = weights.labels, features
-        if i in v.labels or (scores := _softmax_input(weights.node)) is None:
+        scores, drops_nans = _softmax_input(weights.node)
+        if i in v.labels or scores is None:
             continue
         values = v.arranged((*batch, j, e), node.sizes)
-        if output := _fused(scores, weights.node, values, module):
+        if output := _fused(scores, weights.node, values, drops_nans, module):
             labels = (*batch, i, e)
             output = Reshape(output, tuple(node.sizes[label] for label in labels))
             return Permute(output, tuple(map(labels.index, node.labels)))
     return None
 
 
-def _softmax_input(weights: Expr) -> Expr | None:
-    """The x for which these are softmax(x, axis=-1), with batch axes perhaps joined or split."""
-    p, wide = weights, widened(weights.dtype)
-    while isinstance(p, Reshape) or (isinstance(p, Cast) and p.x.dtype in (wide, weights.dtype)):
-        p = p.inputs[0]
+def _softmax_input(weights: Expr) -> tuple[Expr | None, bool]:
+    """The x for which these are softmax(x, axis=-1), with batch axes perhaps joined or split.
+
+    Also whether NaNs then become 0, which is how torch exports a query that sees no key.
+    """
+    p, wide, drops_nans = weights, widened(weights.dtype), False
+    while True:
+        match p:
+            case Reshape(inner):
+                p = inner
+            case Cast(inner) if inner.dtype.bitsize >= 16 and widened(inner.dtype) is wide:
+                p = inner
+            case Where(condition, zero, inner) if condition is inner.ne(inner) and _is_zero(zero):
+                p, drops_nans = inner, True
+            case _:
+                return _normalized_input(p, weights), drops_nans
+
+
+def _is_zero(x: Expr) -> bool:
+    return _is_zero(x.source) if isinstance(x, Reshape | Expand) else is_const(x, 0)
+
+
+def _normalized_input(p: Expr, weights: Expr) -> Expr | None:
     match p:
         case Binary(Op.MUL, e, Expand(Binary(Op.DIV, Const(1.0), total))):
             pass
@@ -109,11 +128,13 @@ def _softmax_input(weights: Expr) -> Expr | None:
     match e:
         case Unary(Op.EXP, Binary(Op.SUB, x, Expand(peak))) if x.shape[-2:] == weights.shape[-2:]:
             is_softmax = peak is Reduce(x, Op.MAX, last) and total is Reduce(e, Op.ADD, last)
-            return x if is_softmax and x.dtype is wide else None
+            return x if is_softmax and x.dtype is widened(weights.dtype) else None
     return None
 
 
-def _fused(scores: Expr, weights: Expr, values: Expr, module: Module) -> Expr | None:
+def _fused(
+    scores: Expr, weights: Expr, values: Expr, drops_nans: bool, module: Module
+) -> Expr | None:
     """`weights` @ `values`, if the `scores` that give those weights come from a product."""
 
     def elementwise_inputs(node: Expr) -> list[Expr]:
@@ -136,7 +157,7 @@ def _fused(scores: Expr, weights: Expr, values: Expr, module: Module) -> Expr | 
 
     formulas, extras = _scalar_forms(product, between)
     softmax = postorder([weights], lambda x: () if x is scores else x.inputs)
-    inside = {*formulas, *softmax} - {x for x in softmax if isinstance(x, Const)}
+    inside = {*formulas, *(x for x in softmax if x.kinds & Contract.bit)}
     readers = [user for x in inside for user in module.graph.users[x] if user not in inside]
     if len(readers) > 1 or not inside.isdisjoint(module.graph.outputs):
         return None
@@ -155,7 +176,14 @@ def _fused(scores: Expr, weights: Expr, values: Expr, module: Module) -> Expr | 
     )
     # A softmax of nothing but -inf is NaN, and so that is what the kernel must give.
     attention = AttentionForward(operands, 1.0, False, ScoreModifier(formulas[scores]), False)
-    return attention.results()[0]
+    output, _, row_sum = attention.results()
+    if not drops_nans:
+        return output
+    # One NaN fills its whole row of weights. Zeros in their place still pass on those of `values`.
+    own = operands[2]
+    sums = Reduce(own * 0, Op.ADD, (len(own.shape) - 2,))
+    zeros = Expand(Reshape(sums, (*heads, 1, 1, own.shape[-1])), output.shape)
+    return Expand(Reshape(row_sum > 0, (*row_sum.shape, 1)), output.shape).where(output, zeros)
 
 
 def _is_worth_fusing(scores: Shape, features: tuple[Size, Size], module: Module) -> bool:

@@ -122,7 +122,7 @@ def _narrow_rules(dots: Sequence[DotInstruction]) -> RuleSet:
             return None
         node = image_first(node)
         if not (group := next((x.group for x in dots if node.left.dtype in (x.a, x.b)), 0)):
-            if (wide := widened(node.dtype)) is node.dtype:
+            if (wide := widened(node.left.dtype)) is node.left.dtype:
                 return None
             return node.with_inputs(x.cast(wide) for x in node.inputs).cast(node.dtype)
         label = next(iter(_channels(node)), None)

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from weftgrad.compiler.module import Module
-from weftgrad.ir.dtype import int8, uint8
+from weftgrad.ir.dtype import bfloat16, int8, uint8
 from weftgrad.ir.expr import Cast, Elementwise, Expr, effort
 from weftgrad.ir.graph.analysis import elements, is_anchor, values_read
 from weftgrad.ir.graph.attention import Attention
@@ -65,6 +65,7 @@ class _Use:
     repeated: bool = False  # Some reader takes each element many times.
     contracted: bool = False
     unfolded: bool = False
+    attended: bool = False
     only_folded: bool = True  # It is used for reductions alone, which can often share a pass.
 
 
@@ -79,6 +80,11 @@ class _Inlined:
     unpacks: bool  # It is cheap arithmetic on inputs that are all bytes, as quantised weights are.
 
 
+def _is_widened_by_reader(node: Expr, use: _Use) -> bool:
+    """Attention copies its operands in any case, and is faster if it sees that they are narrow."""
+    return use.attended and isinstance(node, Cast) and node.x.dtype is bfloat16
+
+
 def _uses(users: Mapping[Expr, Sequence[Expr]]) -> dict[Expr, _Use]:
     uses: dict[Expr, _Use] = {}
     for node in reversed(list(users)):
@@ -88,7 +94,10 @@ def _uses(users: Mapping[Expr, Sequence[Expr]]) -> dict[Expr, _Use]:
                 continue
             if isinstance(user, Attention) and node in user.operands[:3]:
                 use.contracted = use.repeated = True  # Keys are read for each block of queries.
-            through = uses[user] if isinstance(user, View) else _Use()
+                use.attended = True
+            is_free = isinstance(user, View) or _is_widened_by_reader(user, uses[user])
+            through = uses[user] if is_free else _Use()
+            use.attended |= through.attended
             use.count += max(through.count, 1)
             use.contracted |= through.contracted or isinstance(user, Contract)
             use.unfolded |= through.unfolded or (isinstance(user, Unfold) and through.contracted)
@@ -155,7 +164,7 @@ def _reason_to_store(node: Expr, whole: _Inlined, use: _Use, fuse: bool) -> str 
         return None  # Its results have the buffers.
     if whole.depth >= DEEPEST_INLINED:
         return "the chain behind it is too long"
-    if isinstance(node, View) or not node.inputs:
+    if isinstance(node, View) or not node.inputs or _is_widened_by_reader(node, use):
         return None
     if whole.effort >= LARGEST_INLINED:
         return "it is too much work to add to a reader"

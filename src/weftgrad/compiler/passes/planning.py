@@ -20,12 +20,13 @@ from weftgrad.codegen.nest import Anchor, Nest
 from weftgrad.codegen.templates import generate
 from weftgrad.compiler.arena import pack, share_regions
 from weftgrad.compiler.module import Block, FusedOp, Module
-from weftgrad.compiler.prepacking import Prepacking, layout_digest
+from weftgrad.compiler.prepacking import Prepacking, inverse_of, layout_digest
 from weftgrad.compiler.sharding.rings import Add, Move, Round, Span, rounds
 from weftgrad.ir import watching
 from weftgrad.ir.dtype import DType
 from weftgrad.ir.graph.exchanges import Exchange, ProcessCollective
 from weftgrad.ir.index import Axis, Size, high, low
+from weftgrad.ir.kernel.printer import print_kernel
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import substitute
 from weftgrad.ir.plan import (
@@ -300,11 +301,17 @@ class _Planner:
         packed = [[x for x in _instances(group) if x in read] for group in groups]
         main = self._place(self._drafts, [*inputs, *itertools.chain.from_iterable(packed)], results)
         regions, kernels, prepacks = {x: i for i, x in enumerate(inputs)}, list(self.kernels), []
+        used = {*_instances(self._drafts), *results}
         for group, kept in zip(groups, packed, strict=True):
             weights = [x for x in _instances(group) if x in regions]
             steps, memory = self._place(group, weights, kept)
             layout = layout_digest(kernels, steps, memory)
-            prepacks.append(Prepack(layout, tuple(regions[x] for x in weights), steps, memory))
+            (step, _, _, op), inverse = group[0], None
+            if len(group) == len(weights) == 1 and op and weights[0] not in used:
+                assert isinstance(step, Execute)
+                inverse = inverse_of(kernels[step.kernel], op, weights[0][1])
+            numbers, text = tuple(regions[x] for x in weights), inverse and print_kernel(inverse)
+            prepacks.append(Prepack(layout, numbers, steps, memory, text or ""))
         return main, tuple(prepacks)
 
     def _prepack_groups(self) -> list[list[Draft]]:

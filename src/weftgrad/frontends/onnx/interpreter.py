@@ -14,7 +14,9 @@ from weftgrad.frontends.onnx.graph import OnnxGraph, OnnxNode
 from weftgrad.frontends.onnx.operators import OPERATORS
 from weftgrad.frontends.onnx.operators.table import Operator, Takes
 from weftgrad.frontends.onnx.values import Array, Value, dense, describe, dtype_of, is_symbolic
+from weftgrad.ir.dtype import float32
 from weftgrad.lazy.tracing import current, refuse_in_body
+from weftgrad.support.settings import AUTOCAST, Context
 from weftgrad.tensor import Tensor
 
 T = TypeVar("T")
@@ -32,6 +34,7 @@ class Interpreter:
         self.device, self.debug, self._read = device, debug, read
         self.where: list[OnnxNode] = []  # The nodes that are running. An error leaves them here.
         self._scope: Mapping[str, Value] = {}
+        self._autocast = AUTOCAST.value
 
     def tensor(self, value: Value) -> Tensor:
         value = dense(value)
@@ -76,6 +79,11 @@ class Interpreter:
         return self.evaluate(graph, dict(zip(graph.inputs, inputs, strict=True)))
 
     def evaluate(self, graph: OnnxGraph, inputs: Mapping[str, Value]) -> list[Value]:
+        """Every value keeps the dtype that the model gives it, even under `autocast`."""
+        with Context(AUTOCAST="off"):
+            return self._evaluate(graph, inputs)
+
+    def _evaluate(self, graph: OnnxGraph, inputs: Mapping[str, Value]) -> list[Value]:
         outer = self._scope
         scope = {name: outer[name] for name in graph.captured}
         self._scope = scope = {**scope, **graph.constants, **inputs, "": None}
@@ -115,12 +123,22 @@ class Interpreter:
         if (folded := fold(node, inputs)) is not None:
             return [folded]
         if operator := OPERATORS.get(node.operator):
+            if self._autocast != "off":
+                inputs = [
+                    *map(self._rounded, inputs[: operator.factors]),
+                    *inputs[operator.factors :],
+                ]
             result = self._invoke(operator, node, inputs)
             if result is not NotImplemented:
                 return result if isinstance(result, tuple) else [result]
         assert node.expand is not None
         body = node.expand(inputs)
         return self.call(body, inputs + [None] * (len(body.inputs) - len(inputs)))
+
+    def _rounded(self, value: Value) -> Value:
+        if value is None or dtype_of(value) is not float32:
+            return value
+        return self.tensor(value).cast(self._autocast).cast(float32)
 
     def _invoke(self, operator: Operator, node: OnnxNode, inputs: list[Value]) -> Any:
         offered = {**node.attributes, "run": self, "node": node}

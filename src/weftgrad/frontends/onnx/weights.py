@@ -15,6 +15,7 @@ from weftgrad.formats.input import InputFile
 from weftgrad.frontends.onnx.values import DTYPES, MOST_ON_HOST, Array
 from weftgrad.frontends.onnx.wire import PLACE_KEY
 from weftgrad.ir.dtype import bool_
+from weftgrad.runtime.buffer import DeviceBuffer
 from weftgrad.runtime.device import Device
 from weftgrad.support.extras import optional
 from weftgrad.support.reading import fault
@@ -70,6 +71,8 @@ class Weights:
         return np.frombuffer(data, stored).astype(dtype.name).reshape(shape)
 
     def _keep(self, tensor: Tensor) -> Tensor:
+        if isinstance(buffer := tensor._value.buffer, DeviceBuffer):
+            buffer.is_private = not self._file.is_mapped
         self.tensors[id(tensor)] = tensor.requires_grad_(False)
         return tensor
 

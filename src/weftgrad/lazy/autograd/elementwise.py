@@ -35,6 +35,7 @@ _UNARY: dict[Op, Callable[[Record, Record, Record], Record]] = {
     Op.ACOSH: lambda x, y, g: g / (x * x - 1).unary(Op.SQRT),
     Op.ATANH: lambda x, y, g: g / (1 - x * x),
     Op.SIGMOID: lambda x, y, g: g * (1 - y) * y,
+    Op.NORMAL_CDF: lambda x, y, g: g * (x * x * -0.5).unary(Op.EXP) * (2 * math.pi) ** -0.5,
     Op.ERF: lambda x, y, g: g * (-x * x).unary(Op.EXP) * (2 / math.sqrt(math.pi)),
     Op.FLOOR: lambda x, y, g: full(x.shape, 0, x.dtype),
     Op.TRUNC: lambda x, y, g: full(x.shape, 0, x.dtype),

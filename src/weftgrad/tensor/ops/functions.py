@@ -210,7 +210,7 @@ def _exponential_linear(x: Record, alpha: Record, width: Operand = 1) -> Record:
 
 
 def _exact_gelu(x: Record) -> Record:
-    return x * 0.5 * ((x * math.sqrt(0.5)).unary(Op.ERF) + 1)
+    return x * x.unary(Op.NORMAL_CDF)
 
 
 def _tanh_gelu(x: Record) -> Record:

@@ -26,9 +26,10 @@ from contextlib import contextmanager
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import Place, Strip, finite_max, parallel, task_count
 from weftgrad.codegen.nest import Attend, Nest, position, volume
+from weftgrad.codegen.templates.cpu.grouping import unwidened
 from weftgrad.codegen.templates.cpu.tiles import Tile
 from weftgrad.ir.attention import OPERANDS, Part
-from weftgrad.ir.dtype import bool_, widened
+from weftgrad.ir.dtype import bfloat16, bool_, widened
 from weftgrad.ir.expr import Expr, Op, less
 from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, hint, minimum, stride_of
 from weftgrad.ir.kernel.statements import Kernel, Load, Space, Store
@@ -73,6 +74,13 @@ class _Attention:
         self.queries, self.keys = _block_size(self.i), _block_size(self.j)
         self.lanes = target.lanes(self.attend.dtype)
         self.depth, self.width = (_padded(axis, max(self.lanes, 4)) for axis in (self.d, self.e))
+        # With operands of bfloat16, the weights are rounded to that too, as they are in torch.
+        narrow = [unwidened(x) for x in self.attend.operands[:3]]
+        is_narrow = all(x.dtype is bfloat16 for x in narrow)
+        self.dot = next(iter(target.dots_for(*narrow[:2])), None) if is_narrow else None
+        # It is applied to the queries, unless they would then be rounded.
+        self.early_scale = 1 if self.dot else self.attend.scale
+        self.late_scale = self.attend.scale if self.dot else 1
         pairs = volume((*nest.axes, self.g, self.i, self.j))
         self.tasks = task_count(target, pairs * (self.depth + self.width))
 
@@ -119,7 +127,7 @@ class _Attention:
         return Strip.ragged(self.i, first + lanes - Lane(self.lanes), self.lanes).vectorize(root)
 
     def read_queries(self, place: Place, first: Size) -> None:
-        self.q.read(self.operand("q", place) * self.attend.scale, self.i, first, self.d)
+        self.q.read(self.operand("q", place) * self.early_scale, self.i, first, self.d)
         self.q_transposed.transpose(self.q.at)
 
     @contextmanager
@@ -129,7 +137,7 @@ class _Attention:
         with self.b.loop(0, ceil_div(seen, self.keys), "keys") as block:
             start = block * self.keys
             self.k.read(self.operand("k", place), self.j, start, self.d)
-            self.scores.multiply(self.k.at, self.q_transposed, self.d.extent)
+            self.scores.multiply(self.k.at, self.q_transposed, self.d.extent, dot=self.dot)
             for load in self.masks:
                 self.transpose_mask(load, place, first, start)
             yield start, minimum(self.keys, seen - start)
@@ -138,7 +146,8 @@ class _Attention:
         """One key's scores, biased and masked."""
         masks = {load: tile.at(key, lanes).cast(load.dtype) for load, tile in self.masks.items()}
         bias = substitute(substitute(self.attend.operands[3], masks), place | {self.j: start + key})
-        score = self.attend.biased(self.scores.at(key, lanes), self.per_query(bias, first, lanes))
+        product = self.scores.at(key, lanes) * self.late_scale
+        score = self.attend.biased(product, self.per_query(bias, first, lanes))
         return (
             less(first + lanes, start + key).where(-math.inf, score)
             if self.attend.causal
@@ -184,6 +193,7 @@ class _Attention:
                         scores,
                         count,
                         lambda e, i: sums.at(e, i) * rescale.at(0, i),
+                        self.dot,
                     )
 
             with row_sums.vectors() as lanes:  # A query that sees no key gives zeros.
@@ -238,7 +248,7 @@ class _Attention:
         dq.fill(0)
         with self.key_blocks(place, first) as (start, count):
             self.v.read(self.operand("v", place), self.j, start, self.e)
-            ds.multiply(self.v.at, upstream_transposed, self.e.extent)
+            ds.multiply(self.v.at, upstream_transposed, self.e.extent, dot=self.dot)
             with weights.vectors() as lanes:
                 row_max, row_sum, delta = (
                     b.local(self.per_query(self.operand(name, place), first, lanes), hint=name)
@@ -249,18 +259,18 @@ class _Attention:
                     score = self.score(place, first, start, key, lanes)
                     weight = b.local((score - row_max).apply(Op.EXP) * inverse_sum, hint="weight")
                     weights.put(key, lanes, weight)
-                    ds.put(key, lanes, weight * (ds.at(key, lanes) - delta))
+                    ds.put(key, lanes, weight * (ds.at(key, lanes) - delta) * self.late_scale)
                 with b.loop(count, self.keys, "key") as key:
                     weights.put(key, lanes, row_max.like(0))
                     ds.put(key, lanes, row_max.like(0))
             if Part.Q_GRADIENT in self.stores:
-                dq.multiply(self.k.transposed, ds, count, dq.at)
+                dq.multiply(self.k.transposed, ds, count, dq.at, self.dot)
             if Part.K_GRADIENT in self.stores:
                 band = dk.band(start, self.keys)
-                band.multiply(ds.at, self.q, queries, band.at)
+                band.multiply(ds.at, self.q, queries, band.at, self.dot)
             if Part.V_GRADIENT in self.stores:
                 band = dv.band(start, self.keys)
-                band.multiply(weights.at, upstream, queries, band.at)
+                band.multiply(weights.at, upstream, queries, band.at, self.dot)
         if Part.Q_GRADIENT in self.stores:
-            self.q.transpose(lambda d, i: dq.at(d, i) * self.attend.scale)
+            self.q.transpose(lambda d, i: dq.at(d, i) * self.early_scale)
             self.q.write(*self.store(Part.Q_GRADIENT, place), self.i, first, self.d)

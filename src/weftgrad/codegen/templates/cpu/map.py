@@ -21,7 +21,6 @@ from weftgrad.codegen.loops import (
     Strip,
     hoist,
     lanes_for,
-    loops,
     parallel,
     run_folds,
     store_all,
@@ -48,8 +47,7 @@ from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import Node, find, substitute
 from weftgrad.ir.target import Target
 
-# Copying so many elements one by one takes far less time than compiling a vector transpose.
-LARGEST_SCALAR_COPY = 1 << 18
+LARGEST_SERIAL_COPY = 1 << 18
 
 
 def elementwise(nest: Nest, target: Target) -> Kernel:
@@ -83,15 +81,20 @@ def elementwise(nest: Nest, target: Target) -> Kernel:
 def packed_copy(
     name: str, axes: Axes, value: Expr, target: Target, runs_once: bool = False
 ) -> tuple[Kernel, Load]:
-    """A kernel that lays `value` out densely over `axes`, and a load of what it wrote."""
+    """A kernel that lays `value` out densely over `axes`, and a load of what it wrote.
+
+    One that `runs_once` transposes element by element. That is quick to compile, and easy to undo.
+    """
     axes = tuple(axis for axis in axes if axis in value.symbols)
     store = Store(Buffer(name, value.dtype, volume(axes)), position(axes), value)
-    if runs_once and points(axes) <= LARGEST_SCALAR_COPY:
-        with loops(b := Builder(name, target), axes) as place:
+    nest = coalesce(Nest(Anchor.MAP, axes, (), (store,)))
+    if runs_once and (points(axes) <= LARGEST_SERIAL_COPY or as_transposing(nest, target)):
+        b, tasks = Builder(name, target), task_count(target, points(axes) // 4)
+        with parallel(b, axes, tasks if points(axes) > LARGEST_SERIAL_COPY else 1) as place:
             b.add(substitute(store, place))
         kernel = b.finish()
     else:
-        kernel = elementwise(coalesce(Nest(Anchor.MAP, axes, (), (store,))), target)
+        kernel = elementwise(nest, target)
     return kernel, Load(store.buffer, store.offset)
 
 

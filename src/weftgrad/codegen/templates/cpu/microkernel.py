@@ -109,8 +109,13 @@ class Microkernel:
         The operands use `self.row`, `self.column`, `depth` and the axes that `place` fixes.
         """
         if self.on_tiles:
-            assert initial is None
-            return self._tile_products(builder, a, b, depth, steps, place)
+            sums = self._tile_products(builder, a, b, depth, steps, place)
+            if initial is None:
+                return sums
+            at = [place | {self.row: i, self.column: j} for i, j in sums]
+            return {
+                key: substitute(initial, x) + sums[key] for key, x in zip(sums, at, strict=True)
+            }
         zero = const(0, self.dot.accumulator if self.dot else a.dtype)
         initial = zero if initial is None else substitute(initial, place)
         emit = self._outer_products if self.instruction else self._multiply_adds

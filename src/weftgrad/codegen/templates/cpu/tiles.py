@@ -8,14 +8,21 @@ from dataclasses import dataclass
 
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import Strip, strips, transposed
+from weftgrad.codegen.nest import is_contiguous, main_load
+from weftgrad.codegen.templates.cpu.grouping import word_of, words_at_once
 from weftgrad.codegen.templates.cpu.microkernel import Microkernel, register_tiles
-from weftgrad.ir.dtype import DType
-from weftgrad.ir.expr import Expr, const
-from weftgrad.ir.index import Axis, Lane, Size, minimum
+from weftgrad.ir.dtype import DType, bfloat16, uint32
+from weftgrad.ir.expr import Expr, const, less
+from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, minimum
+from weftgrad.ir.kernel.dots import DotInstruction, Words
 from weftgrad.ir.kernel.statements import Buffer, Load, Store
 from weftgrad.ir.node import substitute
 
 Element = Callable[[Size, Size], Expr]
+
+
+def _rounded(x: Expr, k: Size, depth: Size) -> Expr:
+    return less(k, depth).where(x, 0).cast(bfloat16)
 
 
 @dataclass(frozen=True)
@@ -82,10 +89,24 @@ class Tile:
             for k, vector in enumerate(transposed(vectors)):
                 self.put(i * n + k, j * n + Lane(n), vector)
 
-    def multiply(self, a: Element, by: Tile, depth: Size, start: Element | None = None) -> None:
-        """Becomes start + a @ by. `a` is broadcast an element at a time, so any layout will do."""
-        b, micro, k = self.b, self._microkernel(), Axis("k", depth)
+    def multiply(
+        self,
+        a: Element,
+        by: Tile,
+        depth: Size,
+        start: Element | None = None,
+        dot: DotInstruction | None = None,
+    ) -> None:
+        """Becomes start + a @ by. `a` is broadcast an element at a time, so any layout will do.
+
+        With `dot`, both are first rounded to bfloat16, and copied as words.
+        """
+        if dot:
+            a, by = self._words_of(a, by.rows, depth, dot), by.paired(by.at, by.rows, depth)
+            depth = by.rows if dot.on_tiles else ceil_div(depth, 2)
+        b, micro, k = self.b, self._microkernel(dot, depth), Axis("k", depth)
         with (
+            micro.prepared(b),
             b.loop(0, self.columns // micro.width, "panel") as panel,
             b.loop(0, self.rows // micro.height, "strip") as strip,
         ):
@@ -96,11 +117,39 @@ class Tile:
             for (i, j), total in sums.items():
                 self.put(top + i, left + j, total)
 
-    def _microkernel(self) -> Microkernel:
+    def paired(self, x: Element, rows: Size, depth: Size, columns: int = 0) -> Tile:
+        """Words of two rows of `x`, with zeros from row `depth` on."""
+        words = Tile.new(self.b, uint32, high(rows) // 2, columns or self.columns, "words")
+        with self.b.loop(0, words.rows, "row") as row, words.vectors() as lanes:
+            k = 2 * row + (member := Axis("member", 2))
+            words.put(row, lanes, word_of(_rounded(x(k, lanes), k, depth), member))
+        return words
+
+    def _words_of(self, a: Element, most: Size, depth: Size, dot: DotInstruction) -> Element:
+        """Of a product's first operand. Only AMX needs the words of a row one after another."""
+        rows, k = high(self.rows), Axis("k", most)
+        if is_contiguous(main_load(a(0, k)), k):
+            halves = Tile.new(self.b, bfloat16, rows, high(most), "halves")
+            with self.b.loop(0, rows, "row") as row, halves.vectors() as lanes:
+                halves.put(row, lanes, _rounded(a(row, lanes), lanes, depth))
+            return lambda i, word: Words(halves.at(i, 2 * word + Lane(2)))
+        whole = ceil_div(high(most), 2 * self.lanes) * 2 * self.lanes if dot.on_tiles else most
+        turned = self.paired(lambda k, i: a(i, minimum(k, most - 1)), whole, depth, rows)
+        if not dot.on_tiles:
+            return turned.transposed
+        words = Tile.new(self.b, uint32, rows, high(turned.rows), "words")
+        words.transpose(turned.at)
+        return words.at
+
+    def _microkernel(self, dot: DotInstruction | None, depth: Size) -> Microkernel:
         """Of those that divide this tile evenly, the one with the fewest loads per multiply-add."""
+        if dot and dot.on_tiles:
+            height = next(n for n in (32, 24, 16) if self.rows % n == 0)
+            vectors = 2 - self.columns // self.lanes % 2
+            return Microkernel(height, vectors, self.lanes, dot=dot, steps=words_at_once(depth))
         options = [
             micro
-            for micro in register_tiles(self.b.target, self.buffer.dtype)
+            for micro in register_tiles(self.b.target, self.buffer.dtype, dot)
             if self.rows % micro.height == 0 and self.columns % micro.width == 0
         ]
         return min(options, key=lambda micro: (1 / micro.height + 1 / micro.vectors, micro.height))

@@ -19,12 +19,12 @@ from weftgrad.tensor import Tensor
 from weftgrad.transforms.control import scan
 
 
-@operator("MatMul")
+@operator("MatMul", factors=2)
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     return (a @ b).cast(a.dtype)
 
 
-@operator("Gemm")
+@operator("Gemm", factors=2)
 def gemm(
     a: Tensor,
     b: Tensor,
@@ -43,7 +43,7 @@ def gemm(
     return y.cast(a.dtype)
 
 
-@operator("Einsum")
+@operator("Einsum", factors=2)
 def einsum(*operands: Tensor, equation: str) -> Tensor:
     return Tensor.einsum(equation.replace(" ", ""), *operands).cast(operands[0].dtype)
 
@@ -162,7 +162,7 @@ def local_response_normalization(
 # ---- Attention. What the fused kernel cannot do is left to the node's definition. ----
 
 
-@operator("Attention")
+@operator("Attention", factors=3)
 def attention(
     q: Tensor,
     k: Tensor,

@@ -57,13 +57,17 @@ class Operator:
     reads: frozenset[str]
     inputs: Sequence[tuple[str, Takes]]
     is_variadic: bool
+    factors: int
 
 
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(*names: str, reads: Sequence[str] = ()) -> Callable[[F], F]:
-    """`reads` are attributes that the function takes from `node`. Any others are unsupported."""
+def operator(*names: str, reads: Sequence[str] = (), factors: int = 0) -> Callable[[F], F]:
+    """`reads` are attributes that the function takes from `node`. Any others are unsupported.
+
+    So many of its first inputs are `factors` of a product, which `autocast` rounds to 16 bits.
+    """
 
     def register(function: F) -> F:
         parameters = inspect.signature(function).parameters
@@ -73,7 +77,9 @@ def operator(*names: str, reads: Sequence[str] = ()) -> Callable[[F], F]:
             for p in inputs
         ]
         is_variadic = any(p.kind is p.VAR_POSITIONAL for p in inputs)
-        entry = Operator(function, frozenset(parameters), frozenset(reads), forms, is_variadic)
+        entry = Operator(
+            function, frozenset(parameters), frozenset(reads), forms, is_variadic, factors
+        )
         OPERATORS.update(dict.fromkeys(names, entry))
         return function
 

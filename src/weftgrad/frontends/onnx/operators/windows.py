@@ -63,14 +63,14 @@ class SlidingWindow:
         return {"stride": self.strides, "dilation": self.dilations, "padding": padding}
 
 
-@operator("Conv", reads=WINDOW_ATTRIBUTES)
+@operator("Conv", reads=WINDOW_ATTRIBUTES, factors=2)
 def conv(
     x: Tensor, w: Tensor, bias: Tensor | None = None, *, node: OnnxNode, group: int = 1
 ) -> Tensor:
     return x.conv2d(w, bias, group, **SlidingWindow.of(node, w.shape[2:]).over(x.shape[2:]).options)
 
 
-@operator("ConvTranspose", reads=WINDOW_ATTRIBUTES)
+@operator("ConvTranspose", reads=WINDOW_ATTRIBUTES, factors=2)
 def conv_transpose(
     x: Tensor,
     w: Tensor,

@@ -99,6 +99,21 @@ def no_sizes_left_over():
 
 
 @pytest.fixture
+def kernels(monkeypatch):
+    """The names of the kernels that run."""
+    from weftgrad.runtime.executable import Executable
+
+    names, begin = [], Executable.begin
+
+    def noting(self, *given):
+        names.extend(map(self.name_of, self.steps))
+        return begin(self, *given)
+
+    monkeypatch.setattr(Executable, "begin", noting)
+    return names
+
+
+@pytest.fixture
 def compiled(monkeypatch):
     """The graphs that miss the plan cache from here on. That starts out empty."""
     from weftgrad.lazy import plans

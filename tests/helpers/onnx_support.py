@@ -6,7 +6,6 @@ import numpy as np
 import onnx
 import onnx.parser
 
-from weftgrad import Tensor
 from weftgrad.nn.onnx import OnnxRunner
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -14,14 +13,14 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 def model_of(text, opset=18, **weights):
     """`text` is a graph after its name, in ONNX's syntax, and then any functions."""
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>'
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1, "com.microsoft": 1]>'
     model = onnx.parser.parse_model(f"{header} model {text}")
     model.graph.initializer.extend(onnx.numpy_helper.from_array(x, k) for k, x in weights.items())
     return model
 
 
 def runner_of(model):
-    return OnnxRunner(Tensor(model.SerializeToString()))
+    return OnnxRunner(model)
 
 
 def normal(*shape, seed=0):

@@ -47,9 +47,12 @@ class InputFile(Reader):
 
     @classmethod
     @contextmanager
-    def open(cls, source: Source, mmap: bool = False) -> Iterator[InputFile]:
+    def open(
+        cls, source: Source | memoryview, mmap: bool = False, name: str = ""
+    ) -> Iterator[InputFile]:
         """Refuses what a failed download leaves in a file's place, such as a Git LFS pointer."""
-        with cls(source if isinstance(source, Tensor) else os.fspath(source), mmap=mmap) as file:
+        source = source if isinstance(source, Tensor | memoryview) else os.fspath(source)
+        with cls(source, name, mmap) as file:
             if not file.size:
                 raise file.fault("it is empty")
             if stand_in := signatures.stand_in(file.head):

@@ -1,6 +1,7 @@
 """Runs ONNX models. Loading one needs the extra `models`."""
 
 from weftgrad.frontends.onnx.graph import ValueSpec
+from weftgrad.frontends.onnx.metadata import ModelMetadata
 from weftgrad.frontends.onnx.runner import OnnxRunner
 
-__all__ = ["OnnxRunner", "ValueSpec"]
+__all__ = ["ModelMetadata", "OnnxRunner", "ValueSpec"]

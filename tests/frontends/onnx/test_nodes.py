@@ -15,7 +15,7 @@ from onnx_support import runner_of
 from weftgrad import Tensor, dtypes
 from weftgrad.errors import FormatError
 
-NARROW = "weftgrad has no types of 2 or 4 bits, and no float8e8m0"
+CARRIERS = {"int4": "i1", "uint4": "u1", "int2": "i1", "uint2": "u1", "float4_e2m1fn": "f4"}
 RANDOM = "it expects the very numbers of NumPy's generator"
 # By the module that makes the cases: a pattern for their names, and the reason.
 REFUSED = {
@@ -25,10 +25,7 @@ REFUSED = {
     "adagrad": (".", "ONNX's optimisers are not supported"),
     "adam": (".", "ONNX's optimisers are not supported"),
     "momentum": (".", "ONNX's optimisers are not supported"),
-    "cast": ("INT[24]|FLOAT4|E8M0", NARROW),
-    "castlike": ("INT[24]|FLOAT4|E8M0", NARROW),
-    "dequantizelinear": ("int[24]|float4", NARROW),
-    "quantizelinear": ("int[24]|float4", NARROW),
+    "cast": ("E8M0", "weftgrad has no float8e8m0"),
     "dequantizepacked": (".", "DequantizePacked is not implemented"),
     "image_decoder": (".", "decoding a picture is no tensor operation"),
     "melweightmatrix": (".", "MelWeightMatrix is not implemented"),
@@ -91,6 +88,7 @@ def compare(got, wanted, case):
         for pair in zip(got, wanted, strict=True):
             compare(*pair, case)
     else:
+        wanted = wanted.astype(CARRIERS.get(wanted.dtype.name, wanted.dtype))
         assert (got.dtype, got.shape) == (Tensor(wanted).dtype, wanted.shape)
         values = got.numpy()
         if got.is_floating_point():

@@ -11,10 +11,10 @@ from onnx_support import assert_matches, model_of, normal, reference, runner_of
 from support import supported_isas
 
 from weftgrad import Context, GlobalCounters, Tensor, TinyJit, dtypes, grad
-from weftgrad.errors import DTypeError, GradientError, ShapeError
+from weftgrad.errors import DTypeError, FormatError, GradientError, ShapeError
 from weftgrad.frontends.onnx.interpreter import Interpreter
 from weftgrad.lazy import plans
-from weftgrad.runtime.executable import Executable
+from weftgrad.nn.onnx import OnnxRunner
 
 LINEAR = "(float[n, 32] x) => (float[n, 16] y) { y = MatMul(x, w) }"
 
@@ -25,19 +25,6 @@ def walks(monkeypatch):
     made, start = [], Interpreter.__init__
     monkeypatch.setattr(Interpreter, "__init__", lambda *a, **k: made.append(start(*a, **k)))
     return made
-
-
-@pytest.fixture
-def kernels(monkeypatch):
-    """The names of the kernels that run."""
-    names, begin = [], Executable.begin
-
-    def noting(self, *given):
-        names.extend(map(self.name_of, self.steps))
-        return begin(self, *given)
-
-    monkeypatch.setattr(Executable, "begin", noting)
-    return names
 
 
 def test_importing_weftgrad_imports_nothing_of_onnx():
@@ -51,6 +38,51 @@ def test_it_describes_its_inputs_and_outputs():
     runner = runner_of(model_of(LINEAR, w=normal(32, 16)))
     (spec,) = runner.graph_inputs.values()
     assert (spec.shape, spec.dtype, runner.graph_outputs) == (("n", 32), dtypes.float32, ("y",))
+    assert str(runner.output_specs["y"]) == "float32[n, 16]"
+
+
+def test_it_shows_the_metadata():
+    model = model_of(LINEAR, w=normal(32, 16))
+    model.producer_name, model.doc_string, model.model_version = "me", "A layer.", 3
+    model.metadata_props.add(key="rate", value="24000")
+    found = runner_of(model).metadata
+    assert (found.producer_name, found.description, found.version) == ("me", "A layer.", 3)
+    assert (found.graph_name, found.opsets[""], found.properties) == (
+        "model",
+        18,
+        {"rate": "24000"},
+    )
+
+
+def test_it_takes_bytes_and_does_not_keep_them():
+    model, inputs = model_of(LINEAR, w=normal(32, 16)), {"x": normal(2, 32)}
+    data = bytearray(model.SerializeToString())
+    runners = [OnnxRunner(source) for source in (bytes(data), data, Tensor(bytes(data)))]
+    data.clear()
+    for runner in runners:
+        assert_matches(runner, model, inputs)
+    with pytest.raises(FormatError, match="the model's bytes: it is empty"):
+        OnnxRunner(b"")
+    with pytest.raises(DTypeError, match="a path, bytes or a ModelProto, not int"):
+        OnnxRunner(3)
+
+
+def test_only_the_chosen_outputs_are_computed(walks):
+    text = """(float[n] x, int64[1] i) => (float[n] y, float[1] z) {
+        t = Neg(x)  y = Exp(t)  z = Gather(x, i)
+    }"""
+    runner, x = runner_of(model_of(text)), np.zeros(2, "f")
+    assert runner({"x": x, "i": [9]}, outputs=["y"])["y"].tolist() == [1, 1]  # No IndexError.
+    assert list(runner({"x": x}, outputs=("y",))) == ["y"] and len(walks) == 1
+    assert runner({"x": x + 2}, outputs=["t"])["t"].tolist() == [-2, -2]
+    for outputs, error, message in (
+        (["z"], ShapeError, "'i' is missing"),
+        (["y", "q"], ShapeError, "no value is named 'q': .* gives y, z"),
+        ([], ShapeError, "outputs is empty"),
+        ("y", DTypeError, r"pass \['y'\]"),
+    ):
+        with pytest.raises(error, match=message):
+            runner({"x": x}, outputs=outputs)
 
 
 @pytest.mark.parametrize(

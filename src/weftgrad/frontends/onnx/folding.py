@@ -27,6 +27,8 @@ from weftgrad.frontends.onnx.values import (
 
 def fold(node: OnnxNode, inputs: Sequence[Value]) -> Array | None:
     rule = _RULES.get(node.operator)
+    if node.sub_byte_output:  # The rules know only NumPy's dtypes.
+        return None
     if rule is None or not all(x is None or isinstance(x, np.ndarray) for x in inputs):
         return None
     arrays: list[Any] = [x if x is None else _plain_if_it_can_be(x) for x in inputs]  # type: ignore[arg-type]

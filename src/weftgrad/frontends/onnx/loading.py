@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,9 +11,12 @@ from typing import Any
 import numpy as np
 
 from weftgrad.errors import FormatError
-from weftgrad.formats.input import InputFile
+from weftgrad.formats.input import MOST_AXES, InputFile
+from weftgrad.frontends.onnx import contrib_schemas, subbyte_inference
 from weftgrad.frontends.onnx.graph import OnnxGraph, OnnxNode, ValueSpec
+from weftgrad.frontends.onnx.metadata import ModelMetadata, metadata_of
 from weftgrad.frontends.onnx.operators import OPERATORS
+from weftgrad.frontends.onnx.subbyte import SUB_BYTE_TYPES, Packed, SubByteType
 from weftgrad.frontends.onnx.values import (
     CODES,
     DTYPES,
@@ -45,9 +49,10 @@ class _Context:
     opsets: Mapping[str, int]
     depth: int = 0
     arguments: Mapping[str, Any] = field(default_factory=dict)  # The calling node's attributes.
+    sub_byte: dict[str, SubByteType] = field(default_factory=dict)  # Of the values in scope.
 
 
-def load(file: InputFile, weights: Weights) -> OnnxGraph:
+def load(file: InputFile, weights: Weights) -> tuple[OnnxGraph, ModelMetadata]:
     data = without_weights(file)
     try:
         model = submodule_alone(_MESSAGES).ModelProto.FromString(data)
@@ -60,7 +65,7 @@ def load(file: InputFile, weights: Weights) -> OnnxGraph:
     loader = _Loader(weights, model.functions)
     graph = loader.graph(model.graph, _Context(_opsets(model) or {"": 1}), set())
     loader.refuse_unsupported()
-    return graph
+    return graph, metadata_of(model, _opsets(model))
 
 
 def _domain(name: str) -> str:
@@ -101,13 +106,19 @@ class _Loader:
         graph.specs = {x.name: self.spec(x.type) for x in (*proto.output, *proto.input)}
         if not all(isinstance(name, str) and name for name in graph.specs):
             raise self.fault("it is inconsistent: an input or output of a graph has no valid name")
+        types = {name: x for name in graph.inputs if (x := graph.specs[name].sub_byte)}
+        if context.depth:
+            self.unsupported.update(f"{x.name} as a subgraph's input" for x in types.values())
         for tensor in proto.initializer:
+            if tensor.data_type in SUB_BYTE_TYPES:
+                types[tensor.name] = SUB_BYTE_TYPES[tensor.data_type]
             if tensor.name in graph.constants:
                 raise self.fault(f"it is inconsistent: two tensors are named {tensor.name!r}")
             graph.constants[tensor.name] = self.tensor(tensor)
         for tensor in proto.sparse_initializer:
             self.unsupported.add("sparse tensors")
             graph.constants[tensor.values.name] = None
+        context = replace(context, sub_byte=context.sub_byte | types)
         return self.fill(graph, proto.node, context, outer)
 
     def fill(
@@ -119,6 +130,7 @@ class _Loader:
         known = {"", *outer, *own}
         for proto in nodes:
             node = self.node(proto, context, known)
+            self.unsupported |= subbyte_inference.infer(node, context.sub_byte)
             for name in node.inputs:
                 if name not in known:
                     raise self.fault(f"{node} reads {name!r}, which nothing before it gives")
@@ -134,6 +146,8 @@ class _Loader:
         for name in graph.outputs:
             if name not in known:
                 raise self.fault(f"it is inconsistent: nothing gives the output {name!r}")
+            if context.depth and (type_ := context.sub_byte.get(name)):
+                self.unsupported.add(f"{type_.name} as the output of a subgraph or function")
         return graph
 
     def spec(self, proto: Any) -> ValueSpec:
@@ -145,15 +159,35 @@ class _Loader:
             case "tensor_type":
                 tensor = proto.tensor_type
                 shape = tuple(map(_dimension, tensor.shape.dim))
-                is_typed = tensor.elem_type and self.supports(tensor.elem_type)
-                dtype = DTYPES[tensor.elem_type] if is_typed else None
-                return ValueSpec(shape if tensor.HasField("shape") else None, dtype)
+                spec = ValueSpec(shape if tensor.HasField("shape") else None)
+                if narrow := SUB_BYTE_TYPES.get(code := tensor.elem_type):
+                    return replace(spec, dtype=narrow.carrier, sub_byte=narrow)
+                return replace(spec, dtype=DTYPES[code]) if code and self.supports(code) else spec
         if kind is not None:
             self.unsupported.add(f"values of {kind}")
         return ValueSpec()
 
     def tensor(self, proto: Any) -> Value:
+        if type_ := SUB_BYTE_TYPES.get(proto.data_type):
+            return self.packed(proto, type_)
         return self.weights.read(proto) if self.supports(proto.data_type) else None
+
+    def packed(self, proto: Any, type_: SubByteType) -> Value:
+        """Reads it as the vector of bytes that it is stored as."""
+        count = math.prod(shape := tuple(proto.dims))
+        if (
+            min(shape, default=0) < 0
+            or len(shape) > MOST_AXES
+            or math.prod(filter(None, shape)) >> 62
+        ):
+            raise self.fault(f"a tensor has the impossible shape {shape}")
+        as_bytes = self.messages.TensorProto()
+        as_bytes.CopyFrom(proto)
+        as_bytes.data_type, as_bytes.dims[:] = as_bytes.UINT8, [-(-count * type_.bits // 8)]
+        data = self.weights.read(as_bytes)
+        if isinstance(data, np.ndarray):
+            return type_.unpacked(data, shape)
+        return Packed(data, type_, shape)
 
     def constant(self, node: OnnxNode) -> Value:
         if len(node.attributes) != 1:
@@ -180,18 +214,22 @@ class _Loader:
         node = OnnxNode(operator, list(proto.input), list(proto.output), name=proto.name)
         inner = replace(context, depth=context.depth + 1)
         node.attributes = {name: self.attribute(x, inner, known) for name, x in given.items()}
+        if operator in ("Constant", "ConstantOfShape") and "value" in given:
+            node.sub_byte_output = SUB_BYTE_TYPES.get(given["value"].t.data_type)
 
         if function := self.functions.get((proto.domain, proto.op_type, proto.overload)):
             body = self.call(node, function, replace(inner, arguments=given))
             return replace(node, operator=f"function {operator}", expand=lambda _: body)
         if (schema := self.schema(proto.op_type, domain, context)) is None:
-            return self.lacking(node, operator)
+            return self.without_schema(node, given, context.opsets[domain] if domain else 1)
         self.check(node, given, schema)
         node.version, node.same_types = schema.since_version, _same_types(node, schema)
         for name in _TYPE_ATTRIBUTES & node.attributes.keys():
             if isinstance(code := node.attributes[name], str):  # As the first opsets have it.
                 code = dict(self.messages.TensorProto.DataType.items()).get(code, -1)
-            node.attributes[name] = code if code == 0 or self.supports(code) else None
+            may_be_narrow = subbyte_inference.OUTPUT_TYPE_ATTRIBUTES.get(operator) == name
+            is_known = code == 0 or (may_be_narrow and code in SUB_BYTE_TYPES)
+            node.attributes[name] = code if is_known or self.supports(code) else None
         if not domain and node.version > NEWEST_OPSET:
             return self.lacking(node, f"{operator} of opset {node.version}")
         if schema.has_function or schema.has_context_dependent_function:
@@ -201,6 +239,16 @@ class _Loader:
                 self.lacking(node, f"{operator} with {name}")
         elif node.expand is None and operator != "Constant":
             self.lacking(node, operator)
+        return node
+
+    def without_schema(self, node: OnnxNode, given: Mapping[str, Any], opset: int) -> OnnxNode:
+        if not contrib_schemas.is_contrib(node.operator):
+            return self.lacking(node, node.operator)
+        if opset > contrib_schemas.NEWEST_OPSET:
+            return self.lacking(node, f"{node.operator} of opset {opset}")
+        self.unsupported |= contrib_schemas.check(node, given, self.fault)
+        while node.inputs and not node.inputs[-1]:  # They may be past the function's parameters.
+            node.inputs.pop()
         return node
 
     def lacking(self, node: OnnxNode, what: str) -> OnnxNode:

@@ -14,7 +14,7 @@ from typing import Any
 from weftgrad.frontends.onnx.graph import OnnxGraph
 from weftgrad.frontends.onnx.interpreter import MISTAKES, Interpreter
 from weftgrad.frontends.onnx.stages import Call, NotReplayableError, Stage, Tracer, replay
-from weftgrad.frontends.onnx.values import Value, tensors_in
+from weftgrad.frontends.onnx.values import Value, dense, tensors_in
 from weftgrad.ir.index import UNBOUNDED, Shape
 from weftgrad.lazy import history
 from weftgrad.lazy.compiled_trace import trace_settings
@@ -106,7 +106,8 @@ class Replayer:
         def symbolic_shapes() -> Sequence[Shape]:
             return pattern.shapes(shapes, [*map(new_symbol, values)])
 
-        tracer = Tracer(known.stages, Call(tensors, values, self._device), self._families)
+        call = Call(tensors, values, self._device)
+        tracer = Tracer(known.stages, call, self._families, self._graph.packed_weights)
         try:
             with tuned_for_long_work():  # A trace writes to no older tensor, so it needs no lock.
                 outputs = without_lock(lambda: tracer.trace(tensors, symbolic_shapes, model))
@@ -153,4 +154,4 @@ def _need_gradients(inputs: list[Tensor]) -> bool:
 def _signature(value: Value) -> Hashable:
     if isinstance(value, list):
         return list, *map(_signature, value)
-    return None if value is None else (value.dtype, *map(bool, value.shape))
+    return None if value is None else (dense(value).dtype, *map(bool, value.shape))

@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, Self
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 
 from weftgrad.errors import DTypeError, ShapeError, WeftgradError
 from weftgrad.formats.input import InputFile, Source
-from weftgrad.frontends.onnx.graph import ValueSpec
+from weftgrad.frontends.onnx.graph import OnnxGraph, ValueSpec
 from weftgrad.frontends.onnx.loading import load
 from weftgrad.frontends.onnx.replay import Replayer
 from weftgrad.frontends.onnx.values import Value, describe
 from weftgrad.frontends.onnx.weights import Weights
 from weftgrad.ir.dtype import DType
+from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.device import LOCK, Device
 from weftgrad.tensor import Tensor
 from weftgrad.tensor.promotion import concrete
+
+MOST_CHOICES = 16  # Of outputs, whose compiled functions are kept.
+
+
+@runtime_checkable
+class ModelProto(Protocol):
+    """`onnx.ModelProto`, without the slow import."""
+
+    def SerializeToString(self) -> bytes: ...  # noqa: N802
 
 
 class OnnxRunner:
@@ -26,19 +38,26 @@ class OnnxRunner:
     It is compiled once, for all sizes of its dynamic dimensions and of what depends on its data.
     """
 
-    def __init__(self, model_path: Source, *, mmap: bool = False) -> None:
-        """Takes a path, or a vector of uint8 with the file's bytes. `mmap` is as in `safe_load`."""
-        with InputFile.open(model_path, mmap) as file:
-            self._weights = Weights(file, None if isinstance(model_path, Tensor) else model_path)
-            self._graph = graph = load(file, self._weights)
+    def __init__(self, model_path: Source | bytes | ModelProto, *, mmap: bool = False) -> None:
+        """Takes a path, a file's bytes, also as a vector of uint8, or an `onnx.ModelProto`.
+
+        `mmap` is as in `safe_load`.
+        """
+        with _opened(model_path, mmap) as file:
+            path = model_path if isinstance(model_path, str | os.PathLike) else None
+            self._weights = Weights(file, path)
+            graph, self.metadata = load(file, self._weights)
+        self._graph = graph
         self._inputs = {name: graph.specs[name] for name in graph.inputs}
         # An input that has an initializer may be given, and need not be.
         self.graph_inputs = {k: v for k, v in self._inputs.items() if k not in graph.constants}
         self.graph_outputs = tuple(graph.outputs)
+        self.output_specs = {name: graph.specs[name] for name in graph.outputs}
         self._reset_compiled()
 
     def _reset_compiled(self) -> None:
         self._replayer = Replayer(self._graph, self._weights.name, self._weights.device)
+        self._choices: Recent[tuple[str, ...], tuple[OnnxGraph, Replayer]] = Recent(MOST_CHOICES)
 
     def _external_files(self) -> list[str]:
         return [str(path) for path in self._weights.external]
@@ -50,15 +69,37 @@ class OnnxRunner:
             self._reset_compiled()
         return self
 
-    def __call__(self, inputs: Mapping[str, Any], debug: int = 0) -> dict[str, Any]:
-        """Takes tensors or arrays, and gives computed tensors. `debug` prints each node."""
-        values = self._checked(inputs)
+    def __call__(
+        self, inputs: Mapping[str, Any], debug: int = 0, *, outputs: Sequence[str] | None = None
+    ) -> dict[str, Any]:
+        """Takes tensors or arrays, and gives computed tensors. `debug` prints each node.
+
+        With `outputs`, it computes only the values of those names, which may be intermediate ones.
+        Inputs that they do not depend on may be left out.
+        """
+        graph, replayer = (self._graph, self._replayer) if outputs is None else self._part(outputs)
+        values = self._checked(inputs, graph.inputs)
         try:
-            return self._replayer(values, debug)
+            return replayer(values, debug)
         except ShapeError as error:
             if clash := self._conflicting_dimension(values):
                 raise ShapeError(f"{clash}, so: {error}") from None
             raise
+
+    def _part(self, outputs: Sequence[str]) -> tuple[OnnxGraph, Replayer]:
+        if isinstance(outputs, str):
+            raise DTypeError(f"outputs are a list of names: pass [{outputs!r}]")
+        if known := self._choices.get(names := tuple(outputs)):
+            return known
+        whole = self._graph
+        values = {*whole.inputs, *whole.constants, *(x for n in whole.nodes for x in n.outputs)}
+        unknown = [repr(name) for name in names if not name or name not in values]
+        if unknown or not names:
+            problem = f"no value is named {', '.join(unknown)}" if names else "outputs is empty"
+            raise ShapeError(f"{problem}: {self._weights.name} gives {', '.join(whole.outputs)}")
+        part = whole.giving(list(dict.fromkeys(names)))
+        replayer = Replayer(part, self._weights.name, self._weights.device)
+        return self._choices.put(names, (part, replayer))
 
     def _conflicting_dimension(self, values: Mapping[str, Value]) -> str | None:
         """Only a hint: many models give one name to dimensions that may differ."""
@@ -70,19 +111,20 @@ class OnnxRunner:
                     return "{} is {} in {!r} but {} in {!r}".format(label, *seen[label], size, name)
         return None
 
-    def _checked(self, inputs: Mapping[str, Any]) -> dict[str, Value]:
+    def _checked(self, inputs: Mapping[str, Any], used: Sequence[str]) -> dict[str, Value]:
         if not isinstance(inputs, Mapping):
             raise DTypeError(
                 f"inputs are a dict by name, not {type(inputs).__name__}: {self._signature}"
             )
-        required = [name for name, spec in self.graph_inputs.items() if not spec.is_optional]
+        required = [x for x in used if x in self.graph_inputs and not self._inputs[x].is_optional]
         problems = [f"no input is named {name!r}" for name in inputs if name not in self._inputs]
         if missing := [repr(name) for name in required if inputs.get(name) is None]:
             problems.append(f"{', '.join(missing)} {'are' if missing[1:] else 'is'} missing")
         if problems:
             raise ShapeError(f"{', and '.join(problems)}: {self._signature}")
         values: dict[str, Value] = {}
-        for name, spec in self._inputs.items():
+        for name in used:
+            spec = self._inputs[name]
             if (given := inputs.get(name)) is None:
                 values |= {name: None} if name in self.graph_inputs else {}
             elif not spec.is_sequence:
@@ -100,6 +142,10 @@ class OnnxRunner:
 
     def _tensor(self, name: str, given: Any, spec: ValueSpec) -> Tensor:
         device = self._weights.device
+        if narrow := spec.sub_byte:  # A wider dtype could hold values that this type does not.
+            if str(getattr(given, "dtype", None)) != narrow.numpy_name:
+                raise DTypeError(f"the input {name!r} must be {spec}: pass an array of ml_dtypes")
+            given = np.asarray(given).astype(narrow.carrier.name)
         if isinstance(given, Tensor):
             tensor = given if given.device == device else given.to(device)
         else:
@@ -122,6 +168,21 @@ class OnnxRunner:
         if not fits:
             raise ShapeError(f"the input {name!r} must be {spec}, not {describe(tensor)}")
         return tensor
+
+
+@contextmanager
+def _opened(model: Source | bytes | ModelProto, mmap: bool) -> Iterator[InputFile]:
+    data = model.SerializeToString() if isinstance(model, ModelProto) else model
+    if isinstance(data, str | os.PathLike | Tensor):
+        with InputFile.open(data, mmap) as file:
+            yield file
+    elif isinstance(data, bytes | bytearray | memoryview):
+        # Read-only, so that weights are copied out of it. Released, so that it can be freed.
+        view = memoryview(data).toreadonly().cast("B")
+        with view, InputFile.open(view, name="the model's bytes") as file:
+            yield file
+    else:
+        raise DTypeError(f"a model is a path, bytes or a ModelProto, not {type(model).__name__}")
 
 
 def _dtype_for_numbers(given: Any, spec: ValueSpec) -> DType | None:

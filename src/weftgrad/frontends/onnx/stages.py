@@ -11,7 +11,7 @@ stage has guards, and a call that no stage fits is traced again, which adds a br
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -68,12 +68,17 @@ class Stage:
         guards: SizeGuards,
         families: Families,
         device: str,
+        packed: Collection[Storage],
     ) -> None:
-        """`known` has what stood in the trace for each of a call's cells."""
+        """`known` has what stood in the trace for each of a call's cells.
+
+        `packed` weights are not prepacked, which would store them as floats.
+        """
         self._used = [i for i, cell in enumerate(known) if cell in graph.storages]
         self._weights = [storage for storage in graph.storages if storage not in known]
         cells = [*(known[i] for i in self._used), *self._weights]
-        weights, places = tuple(range(len(self._used), len(cells))), [device] * len(graph.outputs)
+        weights = tuple(i for i, x in enumerate(self._weights, len(self._used)) if x not in packed)
+        places = [device] * len(graph.outputs)
         self._trace = CompiledTrace(graph, cells, places, (), weights, families, guards)
         self._symbols = list(guards.symbols)
         self.outputs: Any = None  # For a last stage: the model's, with a number for each tensor.
@@ -113,7 +118,10 @@ def replay(stages: Sequence[Stage], call: Call) -> Any:
 class Tracer:
     """Traces one call, and runs each stage as it ends. New stages are added to the tree."""
 
-    def __init__(self, stages: list[Stage], call: Call, families: Families) -> None:
+    def __init__(
+        self, stages: list[Stage], call: Call, families: Families, packed: Sequence[Tensor]
+    ) -> None:
+        self._packed = {x._cell.storage for x in packed}
         self._stages, self._call, self._families = stages, call, families
         self._guards, self._known = SizeGuards(), list[Cell]()
         self._made: list[weakref.ref[Tensor]] = []  # In earlier stages.
@@ -174,7 +182,9 @@ class Tracer:
         graph = TracedGraph(self._trace, records)
         if any(x.serial > self._start and x.buffer is None for x in graph.constants):
             raise NotReplayableError  # It is from an earlier stage, and no tensor held it.
-        stage = Stage(graph, self._known, self._guards, self._families, self._call.device)
+        stage = Stage(
+            graph, self._known, self._guards, self._families, self._call.device, self._packed
+        )
         stage.outputs, self._stages[:] = outputs, [stage, *self._stages[: MOST_BRANCHES - 1]]
         return stage
 

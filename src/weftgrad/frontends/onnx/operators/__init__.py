@@ -7,6 +7,8 @@ from weftgrad.frontends.onnx.operators.table import OPERATORS
 _TOPICS = (
     *("control", "detection", "elementwise", "indexing", "layers", "quantization", "recurrent"),
     *("reductions", "resampling", "sequences", "shapes", "signals", "windows"),
+    *("contrib.attention", "contrib.blocks", "contrib.decoders", "contrib.fused"),
+    *("contrib.norms", "contrib.qlinear"),
 )
 for _topic in _TOPICS:
     importlib.import_module(f"{__name__}.{_topic}")

@@ -195,15 +195,27 @@ def converted(x: Tensor, dtype: DType, saturate: int) -> Tensor:
 
 
 @operator("Cast")
-def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+def cast(
+    x: Tensor, *, node: OnnxNode, to: int, saturate: int = 1, round_mode: str = "up"
+) -> Tensor:
     """`round_mode` concerns only float8e8m0, which is refused at load time."""
+    if node.sub_byte_output:
+        return node.sub_byte_output.cast(x)
     return converted(x, from_code(to), saturate)
 
 
 @operator("CastLike")
 def cast_like(
-    x: Value, like: Value, *, run: Evaluation, saturate: int = 1, round_mode: str = "up"
+    x: Value,
+    like: Value,
+    *,
+    run: Evaluation,
+    node: OnnxNode,
+    saturate: int = 1,
+    round_mode: str = "up",
 ) -> Value:
+    if node.sub_byte_output:
+        return node.sub_byte_output.cast(run.tensor(x))
     if isinstance(x, np.ndarray) and not is_symbolic(x) and dtype_of(like).fmt:
         with np.errstate(all="ignore"):
             return x.astype(dtype_of(like).name)

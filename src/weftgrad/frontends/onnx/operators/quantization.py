@@ -11,7 +11,7 @@ from weftgrad.ir.dtype import DType, float32, int32, uint8
 from weftgrad.tensor import Tensor
 
 
-def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """A scale or zero point is for the whole tensor, for each place on an axis, or for blocks."""
     if block_size:
         return take(parameter.repeat_interleave(block_size, axis), axis, slice(x.shape[axis]))
@@ -20,7 +20,7 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
     return along(parameter, axis, x.ndim) if parameter.ndim == 1 else parameter
 
 
-def _codes(steps: Tensor, zero: Tensor | None, dtype: DType, saturate: int = 1) -> Tensor:
+def to_codes(steps: Tensor, zero: Tensor | None, dtype: DType, saturate: int = 1) -> Tensor:
     steps = wide(steps) if dtype.is_float else wide(steps).round()
     steps = steps if zero is None else steps + zero.cast(steps.dtype)
     if dtype.is_float:
@@ -28,32 +28,38 @@ def _codes(steps: Tensor, zero: Tensor | None, dtype: DType, saturate: int = 1) 
     return steps.clip(dtype.min, dtype.max).cast(dtype)
 
 
-def _centred(codes: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
+def centred(codes: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
     dtype = float32 if codes.dtype.is_float else int32
-    offset = None if zero is None else _spread(zero, codes, axis, block_size).cast(dtype)
+    offset = None if zero is None else spread(zero, codes, axis, block_size).cast(dtype)
     return codes.cast(dtype) if offset is None else codes.cast(dtype) - offset
 
 
-@operator("QuantizeLinear")
+@operator("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def quantize(
     x: Tensor,
     scale: Tensor,
     zero: Tensor | None = None,
     *,
+    node: OnnxNode,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    dtype = from_code(output_dtype) if output_dtype else uint8 if zero is None else zero.dtype
     working = from_code(precision) if precision else scale.dtype
-    steps = x.cast(working) / _spread(scale, x, axis, block_size).cast(working)
-    zero = None if zero is None else _spread(zero, x, axis, block_size)
-    return _codes(steps, zero, dtype, saturate)
+    steps = x.cast(working) / spread(scale, x, axis, block_size).cast(working)
+    zero = None if zero is None else spread(zero, x, axis, block_size)
+    if narrow := node.sub_byte_output:
+        codes = to_codes(steps, zero, narrow.carrier)
+        if narrow.carrier.is_float:
+            return narrow.cast(codes)
+        return codes.clip(min(narrow.values), max(narrow.values))
+    dtype = from_code(output_dtype) if output_dtype else uint8 if zero is None else zero.dtype
+    return to_codes(steps, zero, dtype, saturate)
 
 
-@operator("DequantizeLinear")
+@operator("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize(
     x: Tensor,
     scale: Tensor,
@@ -63,7 +69,7 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    y = _centred(x, zero, axis, block_size) * wide(_spread(scale, x, axis, block_size))
+    y = centred(x, zero, axis, block_size) * wide(spread(scale, x, axis, block_size))
     return y.cast(from_code(output_dtype) if output_dtype else scale.dtype)
 
 
@@ -71,15 +77,15 @@ def dequantize(
 def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     least, most = x.min().minimum(0), x.max().maximum(0)
     scale = most.eq(least).where(1, (most - least) / 255)
-    zero = _codes(-least / scale, None, uint8)
-    return _codes(x / scale, zero, uint8), scale, zero
+    zero = to_codes(-least / scale, None, uint8)
+    return to_codes(x / scale, zero, uint8), scale, zero
 
 
 @operator("MatMulInteger")
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    return _centred(a, a_zero, -2) @ _centred(b, b_zero, -1)
+    return centred(a, a_zero, -2) @ centred(b, b_zero, -1)
 
 
 @operator("QLinearMatMul")
@@ -93,8 +99,8 @@ def quantized_matmul(
     scale: Tensor,
     zero: Tensor,
 ) -> Tensor:
-    factor = wide(_spread(a_scale, a, -2)) * wide(_spread(b_scale, b, -1)) / wide(scale)
-    return _codes(matmul_integer(a, b, a_zero, b_zero) * factor, zero, zero.dtype)
+    factor = wide(spread(a_scale, a, -2)) * wide(spread(b_scale, b, -1)) / wide(scale)
+    return to_codes(matmul_integer(a, b, a_zero, b_zero) * factor, zero, zero.dtype)
 
 
 @operator("ConvInteger", reads=WINDOW_ATTRIBUTES)
@@ -107,7 +113,7 @@ def conv_integer(
     node: OnnxNode,
     group: int = 1,
 ) -> Tensor:
-    return conv(_centred(x, x_zero, 1), _centred(w, w_zero, 0), node=node, group=group)
+    return conv(centred(x, x_zero, 1), centred(w, w_zero, 0), node=node, group=group)
 
 
 @operator("QLinearConv", reads=WINDOW_ATTRIBUTES)
@@ -125,5 +131,5 @@ def quantized_conv(
     node: OnnxNode,
     group: int = 1,
 ) -> Tensor:
-    y = conv(_centred(x, x_zero, 1), _centred(w, w_zero, 0), bias, node=node, group=group)
-    return _codes(y * (x_scale * _spread(w_scale, y, 1) / scale), zero, zero.dtype)
+    y = conv(centred(x, x_zero, 1), centred(w, w_zero, 0), bias, node=node, group=group)
+    return to_codes(y * (x_scale * spread(w_scale, y, 1) / scale), zero, zero.dtype)

@@ -10,6 +10,7 @@ from typing import Any
 
 from weftgrad.errors import ShapeError
 from weftgrad.frontends.onnx.graph import OnnxNode
+from weftgrad.frontends.onnx.operators.quantization import centred, quantize_dynamically
 from weftgrad.frontends.onnx.operators.table import choose, operator
 from weftgrad.tensor import Tensor
 from weftgrad.transforms.control import scan
@@ -47,6 +48,18 @@ def _activations(node: OnnxNode, directions: int) -> list[Activation]:
     return list(map(make, get("activations") or _USUAL[node.operator] * directions))
 
 
+def _gate_sums(formula: str, x: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
+    """An LSTM's product, as (..., block, gate, example, unit).
+
+    With `scales`, one for each sum, the weight is integers, and `x` is quantised to bytes.
+    """
+    if scales is None:
+        return Tensor.einsum(formula, x, weight)
+    codes, scale, zero = quantize_dynamically(x)
+    sums = Tensor.einsum(formula, centred(codes, zero, 0), weight)
+    return sums * (scale * scales.reshape(4, sums.shape[-4], 1, -1).transpose(0, 1))
+
+
 class _Cell:
     """One direction's recurrent weights. A step takes the input's projection to the gates."""
 
@@ -57,9 +70,10 @@ class _Cell:
         bias: Tensor,
         peepholes: Tensor | None,
         activations: Sequence[Activation],
+        scales: Tensor | None,
     ) -> None:
         self.weight, self.bias, self.peepholes = weight.T, bias, peepholes
-        self.activations, self.option = activations, node.attributes.get
+        self.activations, self.option, self.scales = activations, node.attributes.get, scales
 
     def gate(self, which: int, x: Tensor) -> Tensor:
         limit = self.option("clip")
@@ -83,7 +97,7 @@ class _Cell:
         """The state is (block, example, unit), and `x` (block, gate, example, unit)."""
         blocks, _, units = h.shape
         weight = self.weight.reshape(blocks, units, 4, blocks, units)
-        own = Tensor.einsum("hbk,hkcgj->gcbj", h, weight)
+        own = _gate_sums("hbk,hkcgj->gcbj", h, weight, self.scales)
         admit, emit, keep, new = (part.squeeze(1) for part in (x + own).chunk(4, 1))
 
         def peeping(gate: Tensor, which: int, memory: Tensor) -> Tensor:
@@ -149,7 +163,10 @@ def recurrent(
     direction: str = "forward",
     hidden_size: int | None = None,
     layout: int = 0,
+    weight_scales: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
+    """`weight_scales` is no attribute. A quantised LSTM passes it, with integers as `w` and `r`."""
+
     def swapped(y: Tensor) -> Tensor:
         return y.transpose(0, 1) if layout else y
 
@@ -168,13 +185,15 @@ def recurrent(
         if node.operator != "GRU":  # The two parts of the gates are only added, so do that once.
             input_bias = input_bias + own_bias
         own_peepholes = None if peepholes is None else peepholes[d]
-        cell = _Cell(node, r[d], own_bias, own_peepholes, activations[d * each :])
+        w_scales, r_scales = (y[d] for y in weight_scales) if weight_scales else (None, None)
+        cell = _Cell(node, r[d], own_bias, own_peepholes, activations[d * each :], r_scales)
         step: Any = {"RNN": cell.rnn, "GRU": cell.gru, "LSTM": cell.lstm}[node.operator]
         first = [y[d] for y in initial]
         if node.operator == "LSTM":
             first = list(map(_in_blocks, first))
             blocks, _, units = first[0].shape
-            projected = Tensor.einsum("tbi,cgji->tgcbj", x, w[d].unflatten(0, (4, blocks, units)))
+            weight = w[d].unflatten(0, (4, blocks, units))
+            projected = _gate_sums("tbi,cgji->tgcbj", x, weight, w_scales)
             projected = projected + input_bias.reshape(4, blocks, 1, units).transpose(0, 1)
             state, y = _through_time(step, projected, first, lengths, is_reversed)
             results.append([z.transpose(-3, -2).flatten(-2) for z in (y, *state)])

@@ -9,9 +9,10 @@ node. Several outputs are a tuple, and NotImplemented leaves a node to its defin
 from __future__ import annotations
 
 import enum
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -52,17 +53,23 @@ class Evaluation(Protocol):
 class Operator:
     """An operator's function, and how to call it."""
 
-    function: Callable[..., Any]
+    function: functools.partial[Any]
     parameters: frozenset[str]
     reads: frozenset[str]
     inputs: Sequence[tuple[str, Takes]]
     is_variadic: bool
+    # What `contrib` declares.
+    only: Mapping[str, Any] = field(default_factory=dict)
+    refused_inputs: Mapping[int, str] = field(default_factory=dict)
+    refused_outputs: Mapping[int, str] = field(default_factory=dict)
 
 
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(*names: str, reads: Sequence[str] = ()) -> Callable[[F], F]:
+def operator(
+    *names: str, reads: Sequence[str] = (), **limits: Mapping[Any, Any]
+) -> Callable[[F], F]:
     """`reads` are attributes that the function takes from `node`. Any others are unsupported."""
 
     def register(function: F) -> F:
@@ -73,11 +80,27 @@ def operator(*names: str, reads: Sequence[str] = ()) -> Callable[[F], F]:
             for p in inputs
         ]
         is_variadic = any(p.kind is p.VAR_POSITIONAL for p in inputs)
-        entry = Operator(function, frozenset(parameters), frozenset(reads), forms, is_variadic)
+        # An optional input that comes before a required one cannot have a default of its own.
+        absent = {p.name: None for p in inputs if p.default is p.empty and "None" in p.annotation}
+        call = functools.partial(function, **absent)
+        entry = Operator(
+            call, frozenset(parameters), frozenset(reads), forms, is_variadic, **limits
+        )
         OPERATORS.update(dict.fromkeys(names, entry))
         return function
 
     return register
+
+
+def contrib(
+    *names: str, reads: Sequence[str] = (), **limits: Mapping[Any, Any]
+) -> Callable[[F], F]:
+    """An operator of `com.microsoft`, whose signature is also its schema: see `contrib_schemas`.
+
+    `only` has attributes that are supported at just one value. `refused_inputs` and
+    `refused_outputs` name, by position, those that are not supported.
+    """
+    return operator(*(f"com.microsoft.{name}" for name in names), reads=reads, **limits)
 
 
 def choose(what: str, name: Any, options: Mapping[Any, T]) -> T:

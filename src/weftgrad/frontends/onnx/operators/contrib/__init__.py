@@ -1,0 +1,1 @@
+"""The operators of `com.microsoft`, which onnxruntime's optimisers and quantisers write."""

@@ -237,3 +237,14 @@ def test_a_constant_index_out_of_range_raises():
     model = model_of("(float[3] x) => (y) { y = Gather(x, i) }", i=ints(0, 3))
     with pytest.raises(ShapeError, match="index 3 is out of bounds"):
         runner_of(model)({"x": normal(3)})
+
+
+def test_the_real_terms_of_a_spectrum_have_a_positive_phase():
+    """As torch's `angle` has it, once it is exported with the test `imaginary > 0`."""
+    model = model_of(
+        "(float[1, 40, 1] x) => (y) { y = STFT(x, step, , length) }",
+        step=np.array(5),
+        length=np.array(20),
+    )
+    imaginary = runner_of(model)({"x": normal(1, 40, 1)})["y"].numpy()[..., [0, 10], 1]
+    assert (imaginary > 0).all() and (imaginary < 1e-30).all()

@@ -24,6 +24,7 @@ CONSTANTS = {
 CONSTANTS |= {"s0": np.array(0), "s1": np.array(1), "s2": np.array(2)}
 CONSTANTS |= {"f0": np.float32(0), "f1": np.float32(1), "table": normal(200, 4)}
 CONSTANTS |= {"w": normal(3, 1, 3, 3), "scales": np.array([1, 1, 2, 2], "f")}
+CONSTANTS |= {"halves": np.array([1, 1, 0.5, 0.5], "f")}
 # Of x: float[b, n, 4], and its shape s.
 GRAPHS = {
     "reshape": """b = Slice(s, zero, one)  t = Concat<axis=0>(b, last, two)  y = Reshape(x, t)""",
@@ -42,6 +43,8 @@ GRAPHS = {
     "last step": """y = Gather<axis=1>(x, last)""",
     "image": """i = Unsqueeze(x, one)  c = Conv<auto_pad="SAME_UPPER">(i, w)
         y = Resize<mode="nearest">(c, , scales)""",
+    "linear": """i = Unsqueeze(x, one)  r = Resize<mode="linear">(i, , scales)
+        y = Resize<mode="linear">(r, , halves)""",
     "nonzero": """m = Greater(x, f0)  p = NonZero(m)  t = Transpose(p)  g = GatherND(x, t)
         y = Exp(g)""",
     "durations": """a = Abs(x)  c = Ceil(a)  t = ReduceSum<keepdims=0>(c)  n = Cast<to=7>(t)
@@ -106,7 +109,7 @@ def test_a_size_beyond_a_table_raises():
 
 
 def test_an_operator_that_needs_the_number_compiles_for_few_of_them(compiled):
-    body = 'i = Unsqueeze(x, one)  y = Resize<mode="linear">(i, , scales)'
+    body = 'i = Unsqueeze(x, one)  y = Resize<mode="cubic">(i, , scales)'
     runner = runner_of(model := model_with(body))
     for n in range(2, 9):
         assert_matches(runner, model, {"x": normal(2, n, 4)})

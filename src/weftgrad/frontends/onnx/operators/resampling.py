@@ -16,6 +16,7 @@ from weftgrad.frontends.onnx.operators.table import (
     along,
     axis_of,
     choose,
+    counting,
     one_of,
     operator,
     take,
@@ -78,6 +79,25 @@ def _targets(
     return [(int(n * scale + 0.5), scale) for n in old]
 
 
+def _whole_ratio(scale: float, length: int) -> tuple[int, int] | None:
+    """(n, 1) or (1, n), if the scale is that, and float32 gives the same new length as integers."""
+    if scale >= 1:
+        return (int(scale), 1) if scale % 1 == 0 else None
+    down = round(1 / scale) if scale > 2**-22 else 1
+    is_reciprocal = scale == float(np.float32(1 / down)) and scale * down >= 1
+    return (1, down) if is_reciprocal and length < 2**22 else None
+
+
+def _linear_by_ratio(x: Tensor, axis: int, up: int, down: int) -> Tensor:
+    """With half-pixel centres. Places are found in integers, so the length may stay symbolic."""
+    old = x.shape[axis]
+    places = ((2 * counting(old * up // down) + 1) * down - up).maximum(0)  # In 1 / (2 * up).
+    before, share = places // (2 * up), (places % (2 * up)).cast(x.dtype) / (2 * up)
+    first, second = (take(x, axis, i.minimum(old - 1)) for i in (before, before + 1))
+    share = along(share, axis, x.ndim)
+    return share.eq(0).where(first, first * (1 - share) + second * share)
+
+
 @operator("Resize", "Upsample")
 def resize(
     x: Tensor,
@@ -113,6 +133,14 @@ def resize(
         for axis, scale in zip(axes, scales, strict=True):  # This needs no size as a number.
             x = x.repeat_interleave(int(scale), axis) if scale > 1 else x
         return x
+    is_plain = radius == 1 and transform == "half_pixel" and not (antialias or sizes)
+    if is_plain and x.dtype.is_float and len(scales) == len(axes):
+        ratios = [_whole_ratio(s, x.shape[axis]) for axis, s in zip(axes, scales, strict=True)]
+        if all(ratios):
+            y = wide(x)
+            for axis, ratio in zip(axes, filter(None, ratios), strict=True):
+                y = y if ratio == (1, 1) else _linear_by_ratio(y, axis, *ratio)
+            return y.cast(x.dtype)
     targets = _targets([x.shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
     y = x if not radius else wide(x) if x.dtype.is_float else x.cast(float64)
     # A stored scale of 0.6 is a little more than that, and 3 / 0.6 is 5 only in float32.

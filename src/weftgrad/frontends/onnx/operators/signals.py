@@ -10,6 +10,8 @@ from weftgrad.frontends.onnx.operators.table import axis_of, counting, moved, op
 from weftgrad.ir.dtype import float64
 from weftgrad.tensor import Tensor
 
+_LEAST_NORMAL = 2.0**-126  # Of float32.
+
 
 def _transform(x: Tensor, length: int, count: int, sign: int) -> Tensor:
     """The first `count` terms along the axis before the last, as products with a matrix."""
@@ -66,4 +68,10 @@ def stft(
         length = x.shape[1] if window is None else window.shape[0]
     frames = wide(x).unfold(1, length, step)
     frames = (frames if window is None else frames * window).transpose(2, 3)
-    return _transform(frames, length, length // 2 + 1 if onesided else length, -1).cast(x.dtype)
+    spectra = _transform(frames, length, length // 2 + 1 if onesided else length, -1)
+    if x.shape[-1] == 1:
+        # The first and middle terms are real. torch exports `angle` with the test `imaginary > 0`,
+        # so an exact 0 would make a phase of pi into -pi, which a vocoder was not trained on.
+        is_real = (2 * counting(spectra.shape[-2], 0, 2) % length).eq(0)
+        spectra = (is_real & counting(2).eq(1)).where(_LEAST_NORMAL, spectra)
+    return spectra.cast(x.dtype)

@@ -59,13 +59,14 @@ def _appended(past: Tensor | None, new: Tensor, starts: Tensor, length: int) -> 
     offsets = counting(length, 2, 4) - starts
     shape = (*new.shape[:2], length, new.shape[3])
     moved = new._taken(2, offsets.clip(0, new.shape[2] - 1).expand(shape))
-    present = (offsets < new.shape[2]).where(moved, 0)
+    present: Tensor = (offsets < new.shape[2]).where(moved, 0)
     if past is None or past.shape[2] == 0:
         return present
     if past.ndim != 4 or (*past.shape[:2], length, past.shape[3]) != shape:
         raise ShapeError(f"a past of {past.shape} does not fit new heads of {new.shape}")
     padded = past.pad([(0, 0), (0, 0), (0, length - past.shape[2]), (0, 0)])
-    return (offsets < 0).where(padded, present)
+    present = (offsets < 0).where(padded, present)
+    return present
 
 
 def _capped_attention(

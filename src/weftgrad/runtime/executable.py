@@ -121,7 +121,7 @@ class Executable:
         for step in self.steps:
             for region, offset, nbytes, _ in step.accesses:
                 ends[region].add(offset + nbytes if offset else nbytes)
-        for _, weights, packing in self.packers:
+        for _, weights, _, packing in self.packers:
             for region, theirs in zip(weights, packing._needed, strict=True):
                 ends[region] |= theirs
         packed = sum(len(p.executable.memory.results) for p in self.packers)

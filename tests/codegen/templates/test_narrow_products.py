@@ -37,7 +37,9 @@ def halves(*shape):
 
 
 def ours(x, **options):
-    return Tensor(x.detach().float().numpy()).cast(dtypes.bfloat16).realize().requires_grad_(**options)
+    return (
+        Tensor(x.detach().float().numpy()).cast(dtypes.bfloat16).realize().requires_grad_(**options)
+    )
 
 
 def assert_near(got, wanted, tolerance=2**-7):
@@ -47,7 +49,9 @@ def assert_near(got, wanted, tolerance=2**-7):
 
 
 @pytest.mark.slow(keep=10)
-@pytest.mark.parametrize(("left", "right"), [("u1", "i1"), ("i1", "i1"), ("u1", "u1"), ("i1", "u1")])
+@pytest.mark.parametrize(
+    ("left", "right"), [("u1", "i1"), ("i1", "i1"), ("u1", "u1"), ("i1", "u1")]
+)
 @pytest.mark.parametrize(("m", "k", "n"), [(33, 64, 40), (5, 7, 3), (17, 130, 70), (2, 4200, 17)])
 def test_a_product_of_bytes_is_exact(machine, left, right, m, k, n):
     a, b = codes((m, k), left), codes((k, n), right)
@@ -80,7 +84,9 @@ def test_a_convolution_of_bytes_pads_with_the_zero_point(machine, name, left, ri
     scales = rng.random((outputs, 1, 1, 1), np.float32)
     image, weights = centred(x, 11).float() * 0.25, centred(w, w_zero).float() * Tensor(scales)
     exact = (torch.from_numpy(y.astype(float) - zero) for y, zero in ((x, 11), (w, w_zero)))
-    wanted = functional.conv2d(*exact, **options).float().numpy() * (scales[:, 0] * np.float32(0.25))
+    wanted = functional.conv2d(*exact, **options).float().numpy() * (
+        scales[:, 0] * np.float32(0.25)
+    )
     np.testing.assert_array_equal(image.conv2d(weights, **options).numpy(), wanted)
 
 
@@ -145,10 +151,14 @@ def test_a_bfloat16_convolution_and_its_gradients(machine, name):
 
 
 @pytest.mark.slow(keep=3)
-@pytest.mark.parametrize(("queries", "keys", "depth", "causal"), [(48, 48, 32, True), (9, 70, 21, False)])
+@pytest.mark.parametrize(
+    ("queries", "keys", "depth", "causal"), [(48, 48, 32, True), (9, 70, 21, False)]
+)
 def test_bfloat16_attention_and_its_gradients(machine, queries, keys, depth, causal):
     operands = [halves(1, 2, n, depth).requires_grad_() for n in (queries, keys, keys)]
-    wanted = functional.scaled_dot_product_attention(*(x.float() for x in operands), is_causal=causal)
+    wanted = functional.scaled_dot_product_attention(
+        *(x.float() for x in operands), is_causal=causal
+    )
     wanted.backward((upstream := halves(*wanted.shape)).float())
     q, k, v = map(ours, operands)
     (got := q.scaled_dot_product_attention(k, v, is_causal=causal)).backward(ours(upstream))

@@ -205,13 +205,15 @@ class _Lookup:
         """The scalars, but None for those that have varied, and for those of a crowd.
 
         An operation that is used with many different scalars would need a kernel for each, as in a
-        stack of x * 1, x * 2, x * 3 and so on.
+        stack of x * 1, x * 2, x * 3 and so on. A model with prepacked weights keeps even those: its
+        scales and zero points decide what can be computed ahead of time.
         """
         order, constants = self.request.order, iter(self.constants)
         own = {r: next(constants) for r in order if self._is_scalar(r)}
         variants: defaultdict[Expr, list[Record]] = defaultdict(list)
         for record in order:
-            if not isinstance(record.op, Slice):  # Slices share a kernel anyway.
+            # Slices share a kernel anyway.
+            if not isinstance(record.op, Slice) and not self.request.constant_inputs:
                 variants[record.op] += [x for x in record.inputs if x in own]
         crowds = [
             group for group in variants.values() if len({own[x] for x in group}) > MOST_VARIANTS

@@ -37,6 +37,9 @@ class Schedule:
     panels: int  # In one task.
     strips: int  # In one task.
     shared_pack: bool  # Whether `b` is packed once for all tasks, or by each for itself.
+    # Whether a core has whole rows, and not whole columns. The kernels before and after share out
+    # rows, so those then stay in its cache. It pays unless `b` is the most data.
+    by_rows: bool
 
 
 def ranked_schedules(p: Product, target: Target, prepacked: bool) -> Iterator[Schedule]:
@@ -84,6 +87,9 @@ def _schedule(p: Product, target: Target, prepacked: bool, tile: _Tiling, deepes
     tile_work = height * vectors * depth
     wanted = [high(task_count(target, 16 * tile_work * all_panels * n * batch)) for n in counts]
 
+    columns = typical([p.column])
+    by_rows = typical(p.rows) * (depth + columns) > 2 * depth * columns
+
     def cost(panels: int, strips: int, all_strips: int, cores: int) -> float:
         """In multiply-adds of one vector, until the last core is done."""
         bands = ceil_div(all_strips, strips)
@@ -92,6 +98,8 @@ def _schedule(p: Product, target: Target, prepacked: bool, tile: _Tiling, deepes
         fetch_b = (3 if prepacked else 6) * panels * vectors * depth
         # Each row of a task is fetched anew, and its results start a run of cache lines.
         fetch_a = strips * height * (depth // 8 + 32)
+        if by_rows and batch * bands < cores:  # Rows move between the cores' caches.
+            fetch_a += 2 * strips * height * (depth // lanes + panels * vectors)
         task = panels * strips * tile_work + fetch_b + fetch_a + 1000
         # Cores never run evenly, so a long task leaves the others waiting at the end.
         return task * (ceil_div(tasks, cores) + 0.25 * (cores > 1))
@@ -120,7 +128,7 @@ def _schedule(p: Product, target: Target, prepacked: bool, tile: _Tiling, deepes
     is_turned = p.member is not None and stride_in(p.b, p.member) == 1
     is_repeated = strips < all_strips and strips * height < 128 and not is_turned
     shared = prepacked or len(p.depth) > 1 or is_repeated
-    return Schedule(row_axis, micro, steps, panels, strips, shared)
+    return Schedule(row_axis, micro, steps, panels, strips, shared, by_rows)
 
 
 def _filled(axis: Axis, tile: int) -> float:

@@ -97,14 +97,14 @@ def operator(
 
 
 def contrib(
-    *names: str, reads: Sequence[str] = (), **limits: Mapping[Any, Any]
+    *names: str, reads: Sequence[str] = (), factors: int = 0, **limits: Mapping[Any, Any]
 ) -> Callable[[F], F]:
     """An operator of `com.microsoft`, whose signature is also its schema: see `contrib_schemas`.
 
     `only` has attributes that are supported at just one value. `refused_inputs` and
     `refused_outputs` name, by position, those that are not supported.
     """
-    return operator(*(f"com.microsoft.{name}" for name in names), reads=reads, **limits)
+    return operator(*(f"com.microsoft.{name}" for name in names), reads=reads, factors=factors, **limits)
 
 
 def choose(what: str, name: Any, options: Mapping[Any, T]) -> T:

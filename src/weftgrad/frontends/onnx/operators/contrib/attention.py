@@ -99,6 +99,7 @@ def _thirds(x: Tensor, sizes: Sequence[int] = ()) -> Sequence[Tensor]:
 
 @contrib(
     "Attention",
+    factors=2,
     only={**_PLAIN_PAST_AND_NO_ROTARY, "rotary_embedding_dim": 0},
     refused_inputs={6: "past_sequence_length"},
 )
@@ -148,6 +149,7 @@ def quantized_attention(
 
 @contrib(
     "MultiHeadAttention",
+    factors=3,
     refused_inputs={8: "past_sequence_length", 9: "cache_indirection"},
     refused_outputs={3: "qk"},
 )

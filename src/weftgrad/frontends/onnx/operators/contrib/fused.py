@@ -58,7 +58,7 @@ def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
     return x.silu() if alpha == 1 else x * (x * alpha).sigmoid()
 
 
-@contrib("FusedMatMul")
+@contrib("FusedMatMul", factors=2)
 def fused_matmul(
     a: Tensor,
     b: Tensor,
@@ -81,7 +81,7 @@ def fused_matmul(
     return y if alpha == 1 else y * alpha
 
 
-@contrib("FusedGemm")
+@contrib("FusedGemm", factors=2)
 def fused_gemm(
     a: Tensor,
     b: Tensor,
@@ -101,7 +101,7 @@ def fused_gemm(
     return _activated(y, activation, [x for x in parameters if x is not None])
 
 
-@contrib("FusedConv", reads=WINDOW_ATTRIBUTES)
+@contrib("FusedConv", reads=WINDOW_ATTRIBUTES, factors=2)
 def fused_conv(
     x: Tensor,
     w: Tensor,

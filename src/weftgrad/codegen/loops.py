@@ -113,6 +113,12 @@ class Strip:
         """A strip that may overrun the axis, and so is masked."""
         return cls(axis, start, lanes, less(start + Lane(lanes), axis.extent))
 
+    @classmethod
+    def at_lanes(cls, axis: Axis, at: Size) -> Strip:
+        """The same, given each lane's coordinate."""
+        lanes = high(common_shape(at)[0])
+        return cls.ragged(axis, at - Lane(lanes), lanes)
+
     @property
     def at(self) -> Size:
         return self.start + Lane(self.lanes)

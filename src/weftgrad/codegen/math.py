@@ -132,6 +132,27 @@ def exp(x: Expr) -> Expr:
     return _exp_reduced(*split_off_ln2(x))
 
 
+def sigmoid(x: Expr) -> Expr:
+    """0.5 / (exp(-x) / 2 + 0.5). Beside the 0.5 nothing small matters, so one power of two does."""
+    if x.dtype is not float32:
+        return 1 / (exp(-x) + 1)
+    r, exponent = split_off_ln2(clamp(-x, -30, 89.5))
+    return 0.5 / horner(r, (1, 1, *_EXP)).fma(_power_of_two(exponent - 1, float32), 0.5)
+
+
+def softmax_weight(x: Expr) -> Expr:
+    """exp(x) for x <= 0, in half the operations. Its error is small beside 1, which is the largest.
+
+    What would be subnormal is 0: the power of two then has no bits at all.
+    """
+    if x.dtype is not float32:
+        return x.apply(Op.EXP)
+    x, large = (x < -88).where(-88, x), x.like(1.5 * 2.0**float32.mantissa + float32.bias)
+    shifted = x.fma(float(1 / LN2), large)
+    power = (_bits(shifted) << float32.mantissa).bitcast(float32)
+    return horner(x.fma(float(1 / LN2), large - shifted), _EXP2) * power
+
+
 def exp2(x: Expr) -> Expr:
     x = clamp(x, -151, 129) if x.dtype is float32 else clamp(x, -1076, 1025)
     n, exponent = nearest_whole(x, 1)
@@ -169,7 +190,7 @@ def cosh(x: Expr) -> Expr:
 def tanh(x: Expr) -> Expr:
     a, square = abs(x), x * x
     near = (a * square).fma(horner(square, _TANH), a)
-    return with_sign_of((a < 0.625).where(near, 1 - 2 / (exp(a + a) + 1)), x)
+    return with_sign_of((a < 0.625).where(near, sigmoid(-2 * a).fma(-2, 1)), x)
 
 
 def erf(
@@ -362,7 +383,7 @@ _ANY_FLOAT: dict[Op, Callable[..., Expr]] = {
     Op.LOG10: lambda x: _log_to_base(x, _LN10),
     Op.LOG1P: log1p,
     Op.LOGADDEXP: logaddexp,
-    Op.SIGMOID: lambda x: 1 / (exp(-x) + 1),
+    Op.SIGMOID: sigmoid,
     Op.NORMAL_CDF: normal_cdf,
     Op.SINH: sinh,
     Op.COSH: cosh,

@@ -10,7 +10,7 @@ import hashlib
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 
-from weftgrad.codegen.nest import Anchor
+from weftgrad.codegen.nest import Anchor, Fold
 from weftgrad.compiler.module import FusedOp
 from weftgrad.ir.expr import TRUE, all_of
 from weftgrad.ir.index import Axis, Size, hint, terms_of
@@ -26,8 +26,17 @@ PACKED_BYTES = 8  # For each weight, at worst: a float32, and room for Winograd'
 class Prepacking:
     """Knows which buffers are constant so far, and how many more bytes may be kept."""
 
-    def __init__(self, constant_inputs: Collection[Buffer], excluded: Collection[Buffer]) -> None:
-        """`excluded` has the buffers that each run must write anew."""
+    def __init__(
+        self,
+        constant_inputs: Collection[Buffer],
+        excluded: Collection[Buffer],
+        replaceable: Collection[Buffer],
+    ) -> None:
+        """`excluded` has the buffers that each run must write anew.
+
+        A `replaceable` weight is freed once it is packed, so that takes no room.
+        """
+        self._replaceable = replaceable
         self._constant, self._excluded, self._room = set(constant_inputs), excluded, MOST_BYTES
         self.made: set[Buffer] = set()
 
@@ -40,7 +49,14 @@ class Prepacking:
             return []
         invariant = [buffer for buffer in invariant if isinstance(buffer.size, int)]
         weights = [b for b in op.reads if b in self._constant or b in invariant]
-        return weights if PACKED_BYTES * sum(b.max_size for b in weights) <= self._room else []
+        copied = [buffer for buffer in weights if not self._is_replaced(op, buffer)]
+        return weights if PACKED_BYTES * sum(b.max_size for b in copied) <= self._room else []
+
+    def _is_replaced(self, op: FusedOp, weight: Buffer) -> bool:
+        """Whether a product takes it as it is, so that its packed form has the same elements."""
+        factors = [x for fold in find(Fold, op.nest) for x in fold.body.inputs]
+        is_factor = any(isinstance(x, Load) and x.buffer is weight for x in factors)
+        return weight in self._replaceable and is_factor
 
     @staticmethod
     def packs(op: FusedOp, kernel: Kernel, buffers: Sequence[Buffer]) -> list[Buffer]:
@@ -68,7 +84,10 @@ class Prepacking:
             return False
         if not reads or not reads <= self._constant or any(b in self._excluded for b in writes):
             return False
-        if not self.has_room_for(writes):
+        is_free = (
+            len(reads) == 1 and self._is_replaced(op, *reads) and inverse_of(kernel, op, *reads)
+        )
+        if not (is_free or self.has_room_for(writes)):
             return False
         self._constant |= writes
         self.made |= writes

@@ -87,6 +87,7 @@ class CompiledTrace:
         constant_inputs: tuple[int, ...] = (),
         families: Families | None = None,
         guards: SizeGuards | None = None,
+        has_private_weights: bool = False,
     ) -> None:
         """`cells` has the graph's Storages in the order that calls will use. `places` is by output.
 
@@ -106,6 +107,7 @@ class CompiledTrace:
         self._differentiable, self._sources = _gradient_paths(graph, cells, writes)
         if graph.outputs:
             request = self._request(graph, cells, places, writes, constant_inputs)
+            request = request._replace(has_private_weights=has_private_weights)
             self.plan = find_plan(request, families, pinned)
 
     def _request(
@@ -136,6 +138,8 @@ class CompiledTrace:
         ]
         for devices in {*map(devices_of, places), *(p.devices for p in placements)}:
             Device.open(devices)
+        if constant_inputs:  # What the trace itself has made never changes either.
+            constant_inputs += tuple(range(len(cells), len(cells) + len(self._constants)))
         return Request(order, leaves, outputs, places, placements, writes, constant_inputs)
 
     def fingerprint(self, bounds: Sequence[Bound]) -> tuple[Any, ...]:

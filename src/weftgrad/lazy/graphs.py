@@ -38,6 +38,7 @@ class Request(NamedTuple):
     placements: Sequence[Placement] | None  # Of each leaf. None if all is on one device.
     overwrites: tuple[tuple[int, int], ...] = ()  # An output, and the leaf it may overwrite.
     constant_inputs: tuple[int, ...] = ()  # The leaves that are weights. See `Prepack`.
+    has_private_weights: bool = False  # As in `Graph`.
 
     @property
     def devices(self) -> set[str]:
@@ -90,7 +91,7 @@ def build_graph(
     request: Request, ops: Operations, binding: Binding, constants: Sequence[Const | None] = ()
 ) -> Graph:
     """`constants` has None for each scalar that is to be an input."""
-    order, leaves, outputs, places, given, overwrites, constant_inputs = request
+    order, leaves, outputs, places, given, overwrites, *_ = request
     destinations = tuple(map(devices_of, places))
     placements = list(given or [Placement(destinations[0])] * len(leaves))
     checks = [record for record in order if type(record.op) is Checked]
@@ -134,5 +135,12 @@ def build_graph(
     results = tuple(nodes[record] for record in (*outputs, *distances))
     numbers = tuple(binding.variables)
     return Graph(
-        results, tuple(slots), numbers, overwrites, tuple(placements), destinations, constant_inputs
+        results,
+        tuple(slots),
+        numbers,
+        overwrites,
+        tuple(placements),
+        destinations,
+        request.constant_inputs,
+        request.has_private_weights,
     )

@@ -89,10 +89,11 @@ def find_plan(
 
     The caller holds the devices' lock. If it does so only once, other threads run during a compile.
     """
-    order, leaves, outputs, places, placements, overwrites, constant_inputs = request
+    order, leaves, outputs, places, placements, overwrites, constant_inputs, is_private = request
     symbols: dict[Node, Any] = {bound: bound.value for bound in pinned} if pinned else {}
     key: list[Any] = [tuple(places), tuple(placements or ()), _compile_settings(), overwrites]
-    key += [constant_inputs, *[unbind(leaf.placeholder, symbols) for leaf in leaves], None]
+    key.append((constant_inputs, is_private))
+    key += [*[unbind(leaf.placeholder, symbols) for leaf in leaves], None]
     number = {leaf: i for i, leaf in enumerate(leaves)}
     constants: list[Const] = []
     checks: list[Check] = []

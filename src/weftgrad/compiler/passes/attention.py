@@ -36,7 +36,7 @@ MOST_FEATURES = 256
 MANY_SCORES, MOST_FEATURES_OF_MANY = 1 << 22, 1024
 MOST_EXTRAS = 3  # With q, k, v and the result, that many fit any device's limit on buffers.
 LARGEST_MODIFIER = 16  # In operations.
-CPU_BLOCK = min(BLOCK_SIZES)  # The fewest queries, and keys, that a CPU's kernel takes at a time.
+CPU_BLOCK = min(BLOCK_SIZES)  # The fewest queries that a CPU's kernel takes at a time.
 MOST_WASTED = 1 << 20  # Multiply-adds on padding that take about as long as the kernels saved.
 
 
@@ -200,10 +200,10 @@ def _is_worth_fusing(scores: Shape, features: tuple[Size, Size], module: Module)
         return False
     if module.is_for_gpus or may_grow:
         return True
-    # A CPU's kernel pads short sequences to whole blocks. Their scores are cheap to store instead.
-    padding = (queries + -queries % CPU_BLOCK) * (keys + -keys % CPU_BLOCK) - queries * keys
+    # A CPU's kernel pads few queries to a whole block. Their scores are cheap to store instead.
+    padding = -queries % CPU_BLOCK * keys
     wasted = math.prod(batch) * padding * sum(map(high, features))
-    return 4 * padding <= queries * keys or wasted <= MOST_WASTED
+    return 2 * padding <= queries * keys or wasted <= MOST_WASTED
 
 
 def _scalar_forms(

@@ -31,7 +31,7 @@ from weftgrad.ir.graph.views import Expand, Unfold, View
 from weftgrad.ir.index import prod
 from weftgrad.ir.kernel.statements import Buffer
 
-LOAD_EFFORT = 2
+LOAD_EFFORT, GATHER_EFFORT = 2, 4
 CHEAP_TO_REPEAT = 5  # Less effort than this is redone for every element of a broadcast.
 CHEAP_TO_SHARE = 8  # Less than this is redone by each reader.
 LARGEST_INLINED = 200
@@ -125,12 +125,15 @@ def _choose_stored(
             continue
         parts = [inlined[x] for x in dict.fromkeys(values_read(node)) if x not in regions]
         whole = _Inlined(
-            effort(node) + sum(part.effort for part in parts),
+            effort(node)
+            + sum(part.effort for part in parts),
             1 + max((part.depth for part in parts), default=0),
             max((part.largest_source for part in parts), default=0),
             any(part.follows_anchor for part in parts),
             effort(node) <= 1 and all(part.unpacks for part in parts),
         )
+        if isinstance(node, Gather):  # It is no outer product, however small its table is.
+            whole = replace(whole, effort=whole.effort + GATHER_EFFORT, largest_source=elements(node))
         reason = _requirement(node, outputs) or _reason_to_store(node, whole, uses[node], fuse)
         if node in constants and not reason and _is_per_channel(node, whole, uses[node]):
             reason = "it is a constant, and so is computed only once"

@@ -10,7 +10,7 @@ spread between the kernels that follow and do not need them, so that copying ove
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -73,7 +73,10 @@ def generate_plan(module: Module) -> Module:
     excluded.update(buffer for op in module.all_ops if op.control for buffer in op.writes)
     blocks = (block for op in module.all_ops for block in op.blocks)
     excluded.update(buffer for block in blocks for pair in block.swaps.values() for buffer in pair)
-    planner = _Planner(module, Prepacking([inputs[slot] for slot in constant], excluded))
+    weights = [inputs[slot] for slot in constant]
+    readers = Counter(buffer for op in module.all_ops for buffer in op.reads)
+    replaceable = {x for x in weights if graph.has_private_weights and readers[x] == 1}
+    planner = _Planner(module, Prepacking(weights, excluded, replaceable))
     with watching.watcher.stage("templates"):
         for op in progress.counted("writing kernels", module.ops):
             planner.add(op)

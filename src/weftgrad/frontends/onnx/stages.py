@@ -79,7 +79,9 @@ class Stage:
         cells = [*(known[i] for i in self._used), *self._weights]
         weights = tuple(i for i, x in enumerate(self._weights, len(self._used)) if x not in packed)
         places = [device] * len(graph.outputs)
-        self._trace = CompiledTrace(graph, cells, places, (), weights, families, guards)
+        self._trace = CompiledTrace(
+            graph, cells, places, (), weights, families, guards, has_private_weights=True
+        )
         self._symbols = list(guards.symbols)
         self.outputs: Any = None  # For a last stage: the model's, with a number for each tensor.
         self.following: Recent[Hashable, list[Stage]] = Recent(MOST_BRANCHES)  # By what was read.

@@ -25,18 +25,19 @@ from contextlib import contextmanager
 
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import Place, Strip, finite_max, parallel, task_count
-from weftgrad.codegen.nest import Attend, Nest, position, volume
+from weftgrad.codegen.math import softmax_weight
+from weftgrad.codegen.nest import Attend, Nest, position, typical, volume
 from weftgrad.codegen.templates.cpu.grouping import unwidened
 from weftgrad.codegen.templates.cpu.tiles import Tile
 from weftgrad.ir.attention import OPERANDS, Part
 from weftgrad.ir.dtype import bfloat16, bool_, widened
 from weftgrad.ir.expr import Expr, Op, less
-from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, hint, minimum, stride_of
+from weftgrad.ir.index import Axis, Size, ceil_div, high, minimum, stride_of
 from weftgrad.ir.kernel.statements import Kernel, Load, Space, Store
 from weftgrad.ir.node import N, find, postorder, substitute
 from weftgrad.ir.target import Target
 
-BLOCK_SIZES = (48, 64, 32, 16)  # Best first: 48 divides into the tallest register tiles.
+BLOCK_SIZES = 16, 32, 48, 64
 
 
 def attention(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
@@ -52,12 +53,16 @@ def _padded(axis: Axis, multiple: int) -> int:
     return high(ceil_div(axis.extent, multiple)) * multiple
 
 
-def _block_size(axis: Axis) -> int:
-    """The best size that pads the axis by less than a tenth."""
-    if not isinstance(axis.extent, int):
-        return 48 if hint(axis.extent) > 256 else 32 if hint(axis.extent) > 16 else 16
-    fitting = (n for n in BLOCK_SIZES if _padded(axis, n) < 1.1 * high(axis.extent))
-    return next(fitting, BLOCK_SIZES[-1])
+def _block_sizes(queries: Axis, keys: Axis, target: Target) -> tuple[int, int]:
+    """A last block of queries takes as long as a full one. That of keys stops at the last key."""
+    best = 64 if target.vector_registers > 16 else 48  # It divides into the best register tiles.
+
+    def cost(size: int) -> float:
+        length = typical([queries])
+        padding = -length % size if isinstance(queries.extent, int) else size / 8
+        return (length + padding) * (1 + 3 / size) * (1 if best % size == 0 else 1.05)
+
+    return min(BLOCK_SIZES, key=cost), min(best, _padded(keys, BLOCK_SIZES[0]))
 
 
 class _Attention:
@@ -71,7 +76,7 @@ class _Attention:
         self.attend = find(Attend, nest)[0]
         self.stores = {find(Attend, store)[0].part: store for store in nest.stores}
         self.g, self.i, self.j, self.d, self.e = nest.inner
-        self.queries, self.keys = _block_size(self.i), _block_size(self.j)
+        self.queries, self.keys = _block_sizes(self.i, self.j, target)
         self.lanes = target.lanes(self.attend.dtype)
         self.depth, self.width = (_padded(axis, max(self.lanes, 4)) for axis in (self.d, self.e))
         # With operands of bfloat16, the weights are rounded to that too, as they are in torch.
@@ -107,7 +112,7 @@ class _Attention:
     def transpose_mask(self, load: Load, place: Place, first: Size, start: Size) -> None:
         def row(query: Size, keys: Size) -> Expr:
             at = place | {self.i: minimum(first + query, self.i.extent - 1)}
-            strip = Strip.ragged(self.j, start + keys - Lane(self.lanes), self.lanes)
+            strip = Strip.at_lanes(self.j, start + keys)
             return strip.vectorize(substitute(load, at)).cast(self.attend.dtype)
 
         self.masks[load].transpose(row)
@@ -124,7 +129,7 @@ class _Attention:
 
     def per_query(self, root: N, first: Size, lanes: Size) -> N:
         """A value or a store, for one vector of the block's queries."""
-        return Strip.ragged(self.i, first + lanes - Lane(self.lanes), self.lanes).vectorize(root)
+        return Strip.at_lanes(self.i, first + lanes).vectorize(root)
 
     def read_queries(self, place: Place, first: Size) -> None:
         self.q.read(self.operand("q", place) * self.early_scale, self.i, first, self.d)
@@ -136,11 +141,14 @@ class _Attention:
         seen = minimum(self.j.extent, first + self.queries) if self.attend.causal else self.j.extent
         with self.b.loop(0, ceil_div(seen, self.keys), "keys") as block:
             start = block * self.keys
+            count = minimum(self.keys, seen - start)
             self.k.read(self.operand("k", place), self.j, start, self.d)
-            self.scores.multiply(self.k.at, self.q_transposed, self.d.extent, dot=self.dot)
+            self.scores.multiply(
+                self.k.at, self.q_transposed, self.d.extent, dot=self.dot, rows=count
+            )
             for load in self.masks:
                 self.transpose_mask(load, place, first, start)
-            yield start, minimum(self.keys, seen - start)
+            yield start, count
 
     def score(self, place: Place, first: Size, start: Size, key: Size, lanes: Size) -> Expr:
         """One key's scores, biased and masked."""
@@ -182,7 +190,7 @@ class _Attention:
                     row_maxes.put(0, lanes, row_max)
                     row_sum = b.local(row_max.like(0), row_max.shape, "row_sum")
                     with b.loop(0, count, "key") as key:
-                        weight = b.local((scores.at(key, lanes) - shift).apply(Op.EXP))
+                        weight = b.local(softmax_weight(scores.at(key, lanes) - shift))
                         scores.put(key, lanes, weight)
                         b.assign(row_sum, row_sum + weight)
                     row_sums.put(0, lanes, row_sums.at(0, lanes).fma(rescale.at(0, lanes), row_sum))
@@ -257,7 +265,7 @@ class _Attention:
                 inverse_sum = b.local(1 / row_sum, hint="inverse_sum")
                 with b.loop(0, count, "key") as key:
                     score = self.score(place, first, start, key, lanes)
-                    weight = b.local((score - row_max).apply(Op.EXP) * inverse_sum, hint="weight")
+                    weight = b.local(softmax_weight(score - row_max) * inverse_sum, hint="weight")
                     weights.put(key, lanes, weight)
                     ds.put(key, lanes, weight * (ds.at(key, lanes) - delta) * self.late_scale)
                 with b.loop(count, self.keys, "key") as key:

@@ -196,7 +196,9 @@ class _Tiled:
         pitch = s.panels * micro.width
         sums = builder.scratch(self.fold.dtype, kept * micro.height * pitch, "sums")
 
-        task = task_for_each(builder, (*p.batch, *((bands, groups) if s.by_rows else (groups, bands))))
+        task = task_for_each(
+            builder, (*p.batch, *((bands, groups) if s.by_rows else (groups, bands)))
+        )
         # However many strips there turn out to be, the bands are of one height.
         band = (
             s.strips

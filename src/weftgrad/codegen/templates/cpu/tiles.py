@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -57,10 +58,11 @@ class Tile:
         self.b.store(self.buffer, self.at(row, column).offset, value)
 
     @contextmanager
-    def vectors(self) -> Iterator[Size]:
-        """A loop along a row. Gives each vector's columns."""
-        with self.b.loop(0, self.columns // self.lanes, "vector") as vector:
-            yield vector * self.lanes + Lane(self.lanes)
+    def vectors(self, most: int = 4) -> Iterator[Size]:
+        """A loop along a row. Gives the columns of each vector, which is up to `most` registers."""
+        lanes = math.gcd(self.columns, most * self.lanes)
+        with self.b.loop(0, self.columns // lanes, "vector") as vector:
+            yield vector * lanes + Lane(lanes)
 
     def fill(self, value: float) -> None:
         with self.b.loop(0, self.rows, "row") as row, self.vectors() as columns:
@@ -70,15 +72,15 @@ class Tile:
         """Packs `value` from row `start` on. Extra rows repeat its last; extra columns are 0."""
         with self.b.loop(0, self.rows, "row") as row:
             line = substitute(value, {rows: minimum(start + row, rows.extent - 1)})
-            with self.b.loop(0, self.columns // self.lanes, "vector") as vector:
-                strip = Strip.ragged(columns, vector * self.lanes, self.lanes)
-                self.put(row, strip.at, strip.mask.where(strip.vectorize(line), 0))
+            with self.vectors() as lanes:
+                strip = Strip.at_lanes(columns, lanes)
+                self.put(row, lanes, strip.mask.where(strip.vectorize(line), 0))
 
     def write(self, store: Store, result: Expr, rows: Axis, start: Size, columns: Axis) -> None:
         """Does `store` for the rows from `start`, with this tile in place of `result`."""
         with self.b.loop(0, minimum(self.rows, rows.extent - start), "row") as row:
             filled = substitute(store, {result: self.at(row, columns)})
-            for strip in strips(self.b, columns, self.lanes):
+            for strip in strips(self.b, columns, math.gcd(self.columns, 4 * self.lanes)):
                 self.b.add(strip.vectorize(substitute(filled, {rows: start + row})))
 
     def transpose(self, source: Element) -> None:
@@ -96,10 +98,12 @@ class Tile:
         depth: Size,
         start: Element | None = None,
         dot: DotInstruction | None = None,
+        rows: Size | None = None,
     ) -> None:
         """Becomes start + a @ by. `a` is broadcast an element at a time, so any layout will do.
 
-        With `dot`, both are first rounded to bfloat16, and copied as words.
+        With `dot`, both are first rounded to bfloat16, and copied as words. With `rows`, only so
+        many need be computed.
         """
         if dot:
             a, by = self._words_of(a, by.rows, depth, dot), by.paired(by.at, by.rows, depth)
@@ -108,7 +112,9 @@ class Tile:
         with (
             micro.prepared(b),
             b.loop(0, self.columns // micro.width, "panel") as panel,
-            b.loop(0, self.rows // micro.height, "strip") as strip,
+            b.loop(
+                0, ceil_div(self.rows if rows is None else rows, micro.height), "strip"
+            ) as strip,
         ):
             top, left = strip * micro.height, panel * micro.width
             row, column = top + micro.row, left + micro.column

@@ -323,7 +323,7 @@ class _Winograd:
         """Gives the sum of all of them, which is finite only if each is."""
         b, s, span = self.b, self.s, self.span
         total = b.local(const(0, float32), (self.lanes,), "total")
-        with results.vectors() as lanes:
+        with results.vectors(1) as lanes:
             square = [
                 [sums.at((i * span + j) * s.tiles + tile, lanes) for j in range(span)]
                 for i in range(span)
@@ -355,7 +355,7 @@ class _Winograd:
 
         with b.if_(~has_taps):
             b.assign(has_taps, TRUE)
-            with loops(b, (w.down, w.across, w.channel), task) as at, taps.vectors() as lanes:
+            with loops(b, (w.down, w.across, w.channel), task) as at, taps.vectors(1) as lanes:
                 weights_at(at).put(at[w.channel], lanes, self.weight(at, panel, lanes))
         place, top, left = self.locate(task, number)
         direct.fill(0)
@@ -367,7 +367,7 @@ class _Winograd:
                 return substitute(image, place | {rows: y, columns: x, w.channel: channel})
 
             direct.multiply(pixel, weights_at(tap), self.channels, start=direct.at)
-        with b.loop(0, s.side**2, "result") as n, results.vectors() as lanes:
+        with b.loop(0, s.side**2, "result") as n, results.vectors(1) as lanes:
             first = results.at(n, lanes)
             results.put(n, lanes, _is_finite(first).where(first, direct.at(n, lanes)))
 

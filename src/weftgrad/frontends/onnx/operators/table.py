@@ -104,7 +104,9 @@ def contrib(
     `only` has attributes that are supported at just one value. `refused_inputs` and
     `refused_outputs` name, by position, those that are not supported.
     """
-    return operator(*(f"com.microsoft.{name}" for name in names), reads=reads, factors=factors, **limits)
+    return operator(
+        *(f"com.microsoft.{name}" for name in names), reads=reads, factors=factors, **limits
+    )
 
 
 def choose(what: str, name: Any, options: Mapping[Any, T]) -> T:

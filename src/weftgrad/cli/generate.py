@@ -26,6 +26,7 @@ def _add_shared(parser: argparse.ArgumentParser, length: int | None) -> None:
     add("--dtype", default="float32", choices=("float32", "float16", "bfloat16"))
     add("--context", type=int, help="the most tokens to hold; default: the model's, up to 4096")
     add("--mmap", action="store_true", help="map the weights' file, which must then not change")
+    add("--exact", action="store_true", help="with quantised weights, keep activations as floats")
     add("--ignore", action="append", default=[], metavar="KEY", help="pass over a key of its files")
 
 
@@ -44,7 +45,12 @@ def _load(options: argparse.Namespace) -> llm.LanguageModel:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # For a terminal that lacks some character.
     return llm.load(
-        options.model, options.dtype, options.context, mmap=options.mmap, ignore=options.ignore
+        options.model,
+        options.dtype,
+        options.context,
+        mmap=options.mmap,
+        ignore=options.ignore,
+        exact=options.exact,
     )
 
 

@@ -49,8 +49,8 @@ from weftgrad.ir.index import Axis, Shape, Size, ceil_div, clamped, high, low, m
 from weftgrad.ir.kernel.statements import Buffer, Load, Store
 
 
-def fold_axes(extents: Shape) -> Axes:
-    return tuple(Axis(f"k{i}", extent) for i, extent in enumerate(extents))
+def fold_axes(extents: Shape, letter: str = "k") -> Axes:
+    return tuple(Axis(f"{letter}{i}", extent) for i, extent in enumerate(extents))
 
 
 def _masked(condition: Expr, value: Expr, otherwise: Expr) -> Expr:
@@ -143,7 +143,8 @@ class Lowering:
 
     def contract(self, node: Contract, at: Shape) -> Expr:
         summed = [label for label in node.summed if node.sizes[label] != 1]
-        axes = fold_axes(tuple(node.sizes[label] for label in summed))
+        letter = "k" if node in self.buffers else "j"  # Inlined, it is within another fold.
+        axes = fold_axes(tuple(node.sizes[label] for label in summed), letter)
         place = dict(zip((*node.labels, *summed), (*at, *axes), strict=True))
         left, right = (
             self.read(x, tuple(place.get(label, 0) for label in labels)).cast(widened(node.dtype))

@@ -126,7 +126,8 @@ def _check_subgraphs(node: ControlFlow, outermost: Expr) -> None:
 
 def _check_buffers(module: Module) -> None:
     for node in module.graph.users:
-        _require(node in module.buffers or not is_anchor(node), "an anchor has no buffer", node)
+        may_be_inlined = not is_anchor(node) or (isinstance(node, Contract) and node.accumulator)
+        _require(node in module.buffers or may_be_inlined, "an anchor has no buffer", node)
     taken: set[Expr] = set(module.graph.slots)
     for node in module.graph.outputs:
         _require(node in module.buffers and node not in taken, "it needs its own buffer", node)

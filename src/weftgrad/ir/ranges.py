@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from weftgrad.ir.dtype import DType
 from weftgrad.ir.expr import Binary, Bitcast, Cast, Const, Expr, Op, Where
 
 DEEPEST = 12  # Operations that are looked through.
@@ -29,6 +30,14 @@ def range_of(x: Expr, depth: int = DEEPEST) -> Range:
         return whole
     found = _inferred(x, [range_of(y, depth - 1) for y in x.inputs if y.dtype.is_int])
     return found if found and whole.low <= found.low and found.high <= whole.high else whole
+
+
+def reads_as(x: Expr, dtype: DType) -> bool:
+    """Whether its bits mean the same in `dtype`, as those of a byte up to 127 do in either sign."""
+    if not (x.dtype.is_int and dtype.is_int) or x.dtype.bitsize != dtype.bitsize:
+        return x.dtype is dtype
+    low, high = range_of(x)
+    return dtype.min <= low and high <= dtype.max
 
 
 def _inferred(x: Expr, operands: list[Range]) -> Range | None:

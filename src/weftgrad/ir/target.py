@@ -67,9 +67,8 @@ class Target:
 
     def dots_for(self, a: Expr, b: Expr) -> list[DotInstruction]:
         """Those that are exact for these operands, each turned to take them in this order."""
-        turned = [x.swapped() if x.a is not a.dtype and not x.on_tiles else x for x in self.dots]
-        fitting = [x for x in turned if (x.a, x.b) == (a.dtype, b.dtype)]
-        return [x for x in fitting if x.is_exact_for(a, b)]
+        turned = (y for x in self.dots for y in ((x,) if x.on_tiles else (x, x.swapped())))
+        return [x for x in turned if x.is_exact_for(a, b)]
 
     def lanes(self, dtype: DType) -> int:
         """Elements per register. Narrow types count as 32 bits, which they are widened to."""

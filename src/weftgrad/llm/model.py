@@ -37,12 +37,16 @@ def load(
     *,
     mmap: bool = False,
     ignore: Collection[str] = (),
+    exact: bool = False,
 ) -> LanguageModel:
     """`model` is a folder, a GGUF file, or on the Hub owner/model or owner/model/file.gguf.
 
     It computes in `dtype`, on the default device. `context` is the most tokens that it can hold: by
     default the model's own limit, up to 4,096. `mmap` is as in `safe_load`. `ignore` names keys of
     the model's files to skip, which would otherwise be followed or refused.
+
+    On a CPU, products with quantised weights round their activations to bytes too, as llama.cpp
+    does. `exact` keeps them as floats, which is slower. So does `mmap`, which copies no weight.
     """
     if (wanted := to_dtype(dtype)) not in (dtypes.float32, dtypes.float16, dtypes.bfloat16):
         raise DTypeError(f"a language model computes in float32, float16 or bfloat16, not {wanted}")
@@ -61,7 +65,8 @@ def load(
     if context is not None and not 1 < context <= most:
         raise GenerationError(f"the context of {name} can be from 2 to {most}, not {context}")
     return LanguageModel(
-        checkpoint, Network(checkpoint, context or min(most, DEFAULT_CONTEXT), wanted)
+        checkpoint,
+        Network(checkpoint, context or min(most, DEFAULT_CONTEXT), wanted, exact or mmap),
     )
 
 

@@ -18,6 +18,7 @@ from weftgrad.ir.graph.primitives import Placeholder
 from weftgrad.ir.index import Size
 from weftgrad.lazy.record import stored
 from weftgrad.llm.checkpoint import Checkpoint, Weight, check_weights
+from weftgrad.llm.interleaved import Interleaved, has_byte_dots
 from weftgrad.runtime.buffer import Mapped
 from weftgrad.runtime.device import Device
 from weftgrad.support import settings
@@ -31,11 +32,12 @@ PREFILL_CHUNK = 256  # Tokens. More would take memory, and be no faster.
 class Network:
     """The weights, the KV cache and the jitted forward pass of one model."""
 
-    def __init__(self, checkpoint: Checkpoint, context: int, dtype: DType) -> None:
+    def __init__(self, checkpoint: Checkpoint, context: int, dtype: DType, exact: bool) -> None:
         check_weights(checkpoint)
         self.shape, self.context, self.dtype = checkpoint.architecture, context, dtype
         given = checkpoint.weights  # It is emptied, to free each weight once it is narrowed.
-        self.weights = {name: _no_wider(given.pop(name), dtype) for name in list(given)}
+        self.weights = {name: _prepared(given.pop(name), dtype, exact) for name in list(given)}
+        Device[Device.DEFAULT].allocator.free_cache()
         self.vocabulary = int(self.weights["token_embd.weight"].shape[0])
         cache = self.shape.key_heads, context, self.shape.head_size
         self.caches = [
@@ -78,12 +80,14 @@ class Network:
     def weight(self, name: str) -> Tensor:
         """The weight in the compute dtype. The cast or dequantisation fuses into its consumer."""
         held = self.weights[name]
-        return (held.float() if isinstance(held, Quantized) else held).cast(self.dtype)
+        return (held if isinstance(held, Tensor) else held.float()).cast(self.dtype)
 
     def biased(self, name: str, x: Tensor) -> Tensor:
         return x + self.weight(f"{name}.bias") if f"{name}.bias" in self.weights else x
 
     def linear(self, name: str, x: Tensor) -> Tensor:
+        if isinstance(weight := self.weights[f"{name}.weight"], Interleaved):
+            return self.biased(name, weight.linear(x).cast(self.dtype))
         return self.biased(name, x @ self.weight(f"{name}.weight").T)
 
     def norm(self, name: str, x: Tensor) -> Tensor:
@@ -141,8 +145,16 @@ def _uninitialized(shape: tuple[int, ...], dtype: DType) -> Tensor:
     return Tensor._of(stored(buffer, Placeholder(dtype, shape)), Device.DEFAULT)
 
 
-def _no_wider(weight: Weight, dtype: DType) -> Weight:
+def _prepared(weight: Weight, dtype: DType, exact: bool) -> Weight | Interleaved:
     """Casts a wider weight down. A narrower one stays, since decoding is memory-bound."""
+    device = Device[Device.DEFAULT]
+    if (
+        isinstance(weight, Quantized)
+        and len(weight.shape) == 2
+        and not exact
+        and has_byte_dots(device.target)
+    ):
+        return Interleaved.of(weight, device.target)
     if isinstance(weight, Tensor) and weight.dtype.itemsize > dtype.itemsize:
         return weight.cast(dtype).realize()
     return weight

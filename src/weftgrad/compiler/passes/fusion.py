@@ -122,8 +122,11 @@ def _devices(graph: Graph) -> dict[Expr, Devices]:
 
 def _must_wait(node: Expr, stored: Collection[Expr]) -> bool:
     """Whether it reads through an After, and so may not be done early in another's kernel."""
-    inlined = postorder([node], lambda x: [y for y in x.inputs if y not in stored])
-    return any(isinstance(x, After) for x in inlined)
+    return any(isinstance(x, After) for x in _inlined(node, stored))
+
+
+def _inlined(node: Expr, stored: Collection[Expr]) -> list[Expr]:
+    return postorder([node], lambda x: [y for y in x.inputs if y not in stored])
 
 
 def _nest(group: Group, needed: Collection[Buffer]) -> Nest:
@@ -303,7 +306,9 @@ class _Fuser:
         return Group(Domain(Anchor.ATTENTION, batch, five), members)
 
     def row_domain(self, node: Reduce) -> Domain | None:
-        """None unless the reduction runs along memory."""
+        """None unless the reduction runs along memory, and has no product of its own inside."""
+        if any(isinstance(x, Contract) for x in _inlined(node, self.lowering.buffers)):
+            return None
         shape, order = node.source.shape, self.layout.order(node.source)
         trailing = itertools.takewhile(node.axes.__contains__, reversed(order))
         kept = [axis for axis in order if axis not in node.axes]

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from weftgrad.compiler.module import Module
-from weftgrad.ir.dtype import bfloat16, int8, uint8
+from weftgrad.ir.dtype import bfloat16, int8, int32, uint8
 from weftgrad.ir.expr import Cast, Elementwise, Expr, effort
 from weftgrad.ir.graph.analysis import elements, is_anchor, values_read
 from weftgrad.ir.graph.attention import Attention
@@ -40,6 +40,7 @@ PATTERN_DEPTH = 10
 MOST_PATTERNS = 2500
 LARGEST_SMALL = 1 << 18
 MOST_CHANNELS = 1 << 14
+LONGEST_RUN = 128
 INPUT = "it is an input"
 
 
@@ -125,15 +126,21 @@ def _choose_stored(
             continue
         parts = [inlined[x] for x in dict.fromkeys(values_read(node)) if x not in regions]
         whole = _Inlined(
-            effort(node)
-            + sum(part.effort for part in parts),
+            effort(node) + sum(part.effort for part in parts),
             1 + max((part.depth for part in parts), default=0),
             max((part.largest_source for part in parts), default=0),
             any(part.follows_anchor for part in parts),
             effort(node) <= 1 and all(part.unpacks for part in parts),
         )
         if isinstance(node, Gather):  # It is no outer product, however small its table is.
-            whole = replace(whole, effort=whole.effort + GATHER_EFFORT, largest_source=elements(node))
+            whole = replace(
+                whole, effort=whole.effort + GATHER_EFFORT, largest_source=elements(node)
+            )
+        if fuse and node not in outputs and _is_run_of_longer_sum(node, users):
+            inlined[node] = replace(
+                whole, largest_source=0
+            )  # So what follows is not stored either.
+            continue
         reason = _requirement(node, outputs) or _reason_to_store(node, whole, uses[node], fuse)
         if node in constants and not reason and _is_per_channel(node, whole, uses[node]):
             reason = "it is a constant, and so is computed only once"
@@ -155,6 +162,23 @@ def _requirement(node: Expr, outputs: Collection[Expr]) -> str | None:
     if isinstance(node, Contiguous):
         return "it was asked to be contiguous"
     return "it needs loops of its own" if is_anchor(node) else None
+
+
+def _is_run_of_longer_sum(node: Expr, users: Mapping[Expr, Sequence[Expr]]) -> bool:
+    """Whether it is a short product of bytes, which is only scaled and summed over its batch axis.
+
+    Operands with a scale for each block give this. Stored, it would be an outer product's size.
+    """
+    if not isinstance(node, Contract) or node.accumulator is not int32:
+        return False
+    reader: Expr = node
+    while len(users[reader]) == 1 and isinstance(reader := users[reader][0], Elementwise):
+        pass
+    if not isinstance(reader, Reduce) or len(node.shape) - 1 in reader.axes:
+        return False
+    shared = set(node.left_labels) & set(node.right_labels)
+    depth = prod(node.sizes[label] for label in node.summed)
+    return depth in range(2, LONGEST_RUN + 1) and all(node.labels[i] in shared for i in reader.axes)
 
 
 def _is_per_channel(node: Expr, whole: _Inlined, use: _Use) -> bool:

@@ -23,6 +23,7 @@ from weftgrad.ir.graph.primitives import Contract, Reduce
 from weftgrad.ir.graph.views import Expand, Permute, Reshape, Slice, sliced
 from weftgrad.ir.index import Axis, Shape, high, prod, symbols_of
 from weftgrad.ir.kernel.dots import DotInstruction
+from weftgrad.ir.ranges import reads_as
 from weftgrad.ir.rewrite import RuleSet, rule
 
 BYTES = int8, uint8
@@ -190,7 +191,7 @@ def _as_dtype(x: Quantized, dtype: DType) -> Quantized:
     if dtype is int16:
         centred = x.codes.cast(int16) - x.zero.cast(int16)
         return Quantized(centred, const(0, int32), x.scale)
-    if dtype is x.codes.dtype:
+    if reads_as(_unviewed(x.codes), dtype):
         return x
     shift = 128 if dtype is uint8 else -128
     zero = const(x.zero.value + shift, int32) if isinstance(x.zero, Const) else x.zero + shift

@@ -14,7 +14,7 @@ from weftgrad.ir.expr import Elementwise, Expr, common_shape
 from weftgrad.ir.index import Size, high
 from weftgrad.ir.kernel.statements import Buffer, Statement
 from weftgrad.ir.node import ir_node
-from weftgrad.ir.ranges import range_of
+from weftgrad.ir.ranges import range_of, reads_as
 
 WORD_BYTES = 4
 TILES, TILE_SIDE = 8, 16  # The tile registers. Each has up to 16 rows of 16 words.
@@ -41,9 +41,12 @@ class DotInstruction:
         return float32 if self.a.is_float else int32
 
     def is_exact_for(self, a: Expr, b: Expr) -> bool:
-        if self.largest_pair is None:
-            return True
-        return 2 * range_of(a).magnitude * range_of(b).magnitude <= self.largest_pair
+        if not (reads_as(a, self.a) and reads_as(b, self.b)):
+            return False
+        return (
+            self.largest_pair is None
+            or 2 * range_of(a).magnitude * range_of(b).magnitude <= self.largest_pair
+        )
 
     def swapped(self) -> DotInstruction:
         return replace(self, a=self.b, b=self.a, is_swapped=not self.is_swapped)

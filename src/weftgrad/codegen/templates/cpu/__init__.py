@@ -6,6 +6,7 @@ The package above says what a template must do. `map.py` is the place to start r
 from weftgrad.codegen.nest import Anchor, Template
 from weftgrad.codegen.templates.cpu import (
     attention,
+    blockwise,
     contraction,
     depthwise,
     matrix_vector,
@@ -18,7 +19,8 @@ from weftgrad.codegen.templates.cpu import (
 
 # In order of preference.
 TEMPLATES: dict[Anchor, tuple[Template, ...]] = {
-    Anchor.MAP: (reduction.reduction,),  # With nothing to fold, this goes straight to `map.py`.
+    # With nothing to fold, a reduction goes straight to `map.py`.
+    Anchor.MAP: (blockwise.blockwise, reduction.reduction),
     Anchor.ROW: (reduction.reduction,),
     Anchor.CONTRACT: (
         depthwise.depthwise,

@@ -1,0 +1,130 @@
+"""Products of operands that are quantised in blocks: a sum over runs, each a dot product of bytes.
+
+    # before: a column reduction
+    out[i, j] = sum(scaled(sum(a[i, r, k] * b[j, r, k] for k), i, r, j) for r)
+    # after: for a few rows and a vector of columns
+    totals = 0
+    for r in runs:
+        dots[0] = dot(a[0, r, 0:4], b[columns, r, 0:4]) + dot(a[0, r, 4:8], b[columns, r, 4:8]) ...
+        totals[0] += scaled(dots[0], 0, r, columns)
+
+`scaled` is any elementwise function. A run is unrolled, so that the shifts which unpack `b` are
+constant, and its rows share that work. Nothing is copied, so `b` must be stored with the words of
+neighbouring columns side by side.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from weftgrad.codegen.builder import Builder
+from weftgrad.codegen.loops import (
+    Place,
+    Strip,
+    combine,
+    outermost_folds,
+    parallel,
+    store_all,
+    task_count,
+)
+from weftgrad.codegen.nest import Fold, Nest, points, typical, volume
+from weftgrad.codegen.templates.cpu.grouping import unwidened
+from weftgrad.ir.dtype import int32
+from weftgrad.ir.expr import Binary, Expr, Op, const, identity_of
+from weftgrad.ir.index import Axis, Lane, Size, ceil_div, minimum
+from weftgrad.ir.kernel.dots import DotInstruction, Words
+from weftgrad.ir.kernel.statements import Kernel, Load
+from weftgrad.ir.node import Node, find, substitute
+from weftgrad.ir.target import Target
+
+STRIPS_IN_BAND = 8  # Their part of `a` stays in cache while `b` streams past.
+
+
+class _Run(NamedTuple):
+    """An inner sum. Only `b` varies with the column."""
+
+    a: Expr
+    b: Expr
+    k: Axis
+    dot: DotInstruction
+
+
+def blockwise(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
+    folds = outermost_folds(nest)
+    inner = [x for fold in folds for x in find(Fold, fold.body)]
+    if not inner or len(nest.axes) not in (1, 2) or any(len(x.axes) != 1 for x in folds + inner):
+        return
+    *rows, column = nest.axes
+    runs = {fold: run for fold in inner if (run := _as_run(fold, column, target))}
+    if len(runs) == len(set(inner)) and column.extent % target.lanes(int32) == 0:
+        yield [_kernel(nest, folds, runs, rows[0] if rows else Axis("row", 1), target)]
+
+
+def _as_run(fold: Fold, column: Axis, target: Target) -> _Run | None:
+    (k,), body = fold.axes, fold.body
+    if fold.dtype is not int32 or not isinstance(body, Binary) or body.op is not Op.MUL:
+        return None
+    a, b = sorted(map(unwidened, body.inputs), key=lambda x: column in x.symbols)
+    dots = [x for x in target.dots_for(a, b) if not x.on_tiles and k.extent % x.group == 0]
+    is_fixed = isinstance(k.extent, int) and fold.combiner is Op.ADD
+    return _Run(a, b, k, dots[0]) if dots and is_fixed and column not in a.symbols else None
+
+
+def _kernel(
+    nest: Nest, folds: list[Fold], runs: dict[Fold, _Run], row: Axis, target: Target
+) -> Kernel:
+    b, column = Builder(nest.name.replace("column", "blockwise"), target), nest.axes[-1]
+    lanes, height = target.lanes(int32), min(points([row]), target.vector_registers // 4)
+    strips = ceil_div(row.extent, height)
+    band, panel = (
+        Axis("band", ceil_div(strips, STRIPS_IN_BAND)),
+        Axis("panel", column.extent // lanes),
+    )
+    depth = sum(typical([*fold.axes, *find(Fold, fold.body)[0].axes]) for fold in folds)
+    sums = {fold: b.scratch(fold.dtype, height * lanes, "sums") for fold in folds}
+    with parallel(b, [band, panel], task_count(target, volume(nest.axes) * depth // 2)) as place:
+        columns, first = Strip(column, place[panel] * lanes, lanes), place[band] * STRIPS_IN_BAND
+        with b.loop(first, minimum(first + STRIPS_IN_BAND, strips), "strip") as strip:
+            top = strip * height
+            rows = [{row: minimum(top + i, row.extent - 1)} for i in range(height)]
+            for fold, buffer in sums.items():
+                for i, total in enumerate(_totals(b, fold, runs, rows, columns)):
+                    b.store(buffer, i * lanes + Lane(lanes), total)
+            with b.loop(0, minimum(height, row.extent - top), "row") as i:
+                results = {fold: Load(x, i * lanes + Lane(lanes)) for fold, x in sums.items()}
+                stores = substitute(substitute(nest.stores, results), {row: top + i})
+                store_all(b, columns.vectorize(stores))
+    return b.finish()
+
+
+def _totals(
+    b: Builder, fold: Fold, runs: dict[Fold, _Run], rows: list[Place], columns: Strip
+) -> list[Expr]:
+    (axis,), shape = fold.axes, (columns.lanes,)
+    totals = [b.local(identity_of(fold.combiner, fold.dtype), shape, "total") for _ in rows]
+    with b.loop(0, axis.extent, "run") as r:
+        dots: list[dict[Node, Expr]] = [{} for _ in rows]
+        for inner in find(Fold, fold.body):
+            for own, x in zip(dots, _dots(b, runs[inner], {axis: r}, rows, columns), strict=True):
+                own[inner] = x
+        for total, row, own in zip(totals, rows, dots, strict=True):
+            term = columns.vectorize(substitute(substitute(fold.body, own), row | {axis: r}))
+            b.assign(total, combine(fold.combiner, total, term))
+    return list(totals)
+
+
+def _dots(b: Builder, run: _Run, place: Place, rows: list[Place], columns: Strip) -> list[Expr]:
+    group = run.dot.group
+    members, every = Lane(group), Lane(group * columns.lanes)
+    sums = [b.local(const(0, int32), (columns.lanes,), "dot") for _ in rows]
+    for k in range(0, points([run.k]), group):
+        at: dict[Axis, Size] = {
+            columns.axis: columns.start + every // group,
+            run.k: k + every % group,
+        }
+        words = Words(substitute(run.b, place | at))
+        for total, row in zip(sums, rows, strict=True):
+            word = Words(substitute(run.a, place | row | {run.k: k + members}))
+            b.assign(total, run.dot(word, words, total))
+    return list(sums)

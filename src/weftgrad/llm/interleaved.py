@@ -10,8 +10,8 @@ Activations are rounded to bytes, with a scale for each run of 16 or 32, as in l
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass
 from functools import reduce
+from typing import NamedTuple
 
 from weftgrad.formats.quantized import Blocks, Quantized
 from weftgrad.ir.kernel.dots import VPDPBUSD, WORD_BYTES
@@ -26,8 +26,7 @@ def has_byte_dots(target: Target) -> bool:
     return any(dot.a.itemsize == 1 for dot in target.dots)
 
 
-@dataclass(frozen=True)
-class Interleaved:
+class Interleaved(NamedTuple):
     """A matrix in groups of `ROWS` rows. It is padded with zeros to whole groups."""
 
     planes: dict[int, Tensor]  # By their lowest bit: (group, run, vector, row, member of a word).
@@ -64,7 +63,7 @@ class Interleaved:
         Tensor.realize(*planes.values(), *(x for x in blocks if isinstance(x, Tensor)))
         return cls(planes, widths, blocks, weight.shape, by_plane)
 
-    def _fields(self) -> dict[int, Tensor]:
+    def _by_plane(self) -> dict[int, Tensor]:
         """Each plane's part of the codes, as bytes of shape (row, run, element)."""
         fields = {}
         for (lowest, plane), width in zip(self.planes.items(), self.widths, strict=True):
@@ -78,7 +77,9 @@ class Interleaved:
         return fields
 
     def _codes(self) -> Tensor:
-        codes: Tensor = reduce(operator.or_, (x << lowest for lowest, x in self._fields().items()))
+        codes: Tensor = reduce(
+            operator.or_, (x << lowest for lowest, x in self._by_plane().items())
+        )
         return codes
 
     def _by_run(self, factor: Tensor) -> Tensor:
@@ -109,7 +110,7 @@ class Interleaved:
             own = [self._by_run(y).T.expand(terms.shape) for y in (half, small) if y is not None]
             return own[0] if small is None else own[0] * own[1]
 
-        planes = self._fields() if self.is_summed_by_plane else {0: self._codes()}
+        planes = self._by_plane() if self.is_summed_by_plane else {0: self._codes()}
         terms = reduce(operator.add, (dots(y) << lowest for lowest, y in planes.items())).float()
         if parts.offset:
             terms = terms - (sums * parts.offset).contiguous()

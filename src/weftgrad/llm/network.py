@@ -25,6 +25,7 @@ from weftgrad.support import settings
 from weftgrad.tensor import Tensor, dtypes
 from weftgrad.tensor.arguments import Variable
 from weftgrad.transforms.jit import TinyJit
+from weftgrad.transforms.outlining import Outliner
 
 PREFILL_CHUNK = 256  # Tokens. More would take memory, and be no faster.
 
@@ -37,12 +38,12 @@ class Network:
         self.shape, self.context, self.dtype = checkpoint.architecture, context, dtype
         given = checkpoint.weights  # It is emptied, to free each weight once it is narrowed.
         self.weights = {name: _prepared(given.pop(name), dtype, exact) for name in list(given)}
-        Device[Device.DEFAULT].allocator.free_cache()
         self.vocabulary = int(self.weights["token_embd.weight"].shape[0])
         cache = self.shape.key_heads, context, self.shape.head_size
         self.caches = [
             [_uninitialized(cache, dtype) for _ in "kv"] for _ in range(self.shape.layers)
         ]
+        self.rope_tables: list[Tensor] = []
         if rope := self.shape.rope:
             angles = Tensor.arange(context).float()[:, None, None] * Tensor(
                 list(rope.frequencies), dtype=dtypes.float32
@@ -67,6 +68,18 @@ class Network:
         return logits
 
     def _forward(self, tokens: Tensor, start: Size, count: Size) -> Tensor:
+        return _Pass(self).logits(tokens, start, count)
+
+
+class _Pass:
+    """The layers, for one trace of the forward pass."""
+
+    def __init__(self, network: Network) -> None:
+        self.shape, self.dtype, self.weights = network.shape, network.dtype, network.weights
+        self.caches, self.rope_tables = network.caches, network.rope_tables
+        self._outlined = Outliner()
+
+    def logits(self, tokens: Tensor, start: Size, count: Size) -> Tensor:
         x = self.weight("token_embd.weight")[tokens[:count]]
         if not self.shape.rope:
             x = x + self.weight("position_embd.weight")[start : start + count]
@@ -78,17 +91,13 @@ class Network:
         return self.linear(head, self.norm("output_norm", x[count - 1 : count])).float().flatten()
 
     def weight(self, name: str) -> Tensor:
-        """The weight in the compute dtype. The cast or dequantisation fuses into its consumer."""
-        held = self.weights[name]
-        return (held if isinstance(held, Tensor) else held.float()).cast(self.dtype)
+        return _values(self.weights[name], self.dtype)
 
     def biased(self, name: str, x: Tensor) -> Tensor:
         return x + self.weight(f"{name}.bias") if f"{name}.bias" in self.weights else x
 
     def linear(self, name: str, x: Tensor) -> Tensor:
-        if isinstance(weight := self.weights[f"{name}.weight"], Interleaved):
-            return self.biased(name, weight.linear(x).cast(self.dtype))
-        return self.biased(name, x @ self.weight(f"{name}.weight").T)
+        return self.biased(name, self._outlined(_product, x, self.weights[f"{name}.weight"]))
 
     def norm(self, name: str, x: Tensor) -> Tensor:
         x = x.float()
@@ -134,6 +143,17 @@ class Network:
         return (pairs * cos + pairs.flip(axis) * signs * sin).reshape(x.shape).cast(self.dtype)
 
 
+def _values(weight: Weight | Interleaved, dtype: DType) -> Tensor:
+    """In the compute dtype. The cast or dequantisation fuses into its consumer."""
+    return (weight if isinstance(weight, Tensor) else weight.float()).cast(dtype)
+
+
+def _product(x: Tensor, weight: Weight | Interleaved) -> Tensor:
+    if isinstance(weight, Interleaved):
+        return weight.linear(x).cast(x.dtype)
+    return x @ _values(weight, x.dtype).T
+
+
 def _uninitialized(shape: tuple[int, ...], dtype: DType) -> Tensor:
     """On a CPU its pages are committed only as they are written, and are never huge pages."""
     allocator, nbytes = Device[Device.DEFAULT].allocator, math.prod(shape) * dtype.itemsize
@@ -154,6 +174,7 @@ def _prepared(weight: Weight, dtype: DType, exact: bool) -> Weight | Interleaved
         and not exact
         and has_byte_dots(device.target)
     ):
+        device.allocator.free_cache()  # The weight before, in the file's layout.
         return Interleaved.of(weight, device.target)
     if isinstance(weight, Tensor) and weight.dtype.itemsize > dtype.itemsize:
         return weight.cast(dtype).realize()

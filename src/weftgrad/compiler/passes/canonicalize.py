@@ -12,7 +12,7 @@ from __future__ import annotations
 from weftgrad.compiler.module import Module
 from weftgrad.ir.expr import Binary, Const, Expr, Op, identity_of
 from weftgrad.ir.graph.analysis import bytes_of
-from weftgrad.ir.graph.control import ControlFlow
+from weftgrad.ir.graph.control import Call, ControlFlow, Parameter
 from weftgrad.ir.graph.custom import CustomKernel
 from weftgrad.ir.graph.exchanges import Communication
 from weftgrad.ir.graph.primitives import (
@@ -70,6 +70,11 @@ def drop_empty_tensors(node: Expr) -> Expr | None:
         case Contract() | Gather() | Overlap() if any(0 in x.shape for x in node.inputs):
             return filled(node.like(0), node.shape)
     return None
+
+
+@rule(Call)
+def inline_call(node: Call) -> Expr:
+    return node.body.applied(lambda x: node.operands[x.number] if type(x) is Parameter else x)[0]
 
 
 @rule(Marker)
@@ -191,6 +196,7 @@ def store_arguments(node: CustomKernel) -> Expr | None:
 
 _GRAPH_RULES = RuleSet(
     drop_empty_tensors,
+    inline_call,
     drop_marker,
     drop_view_of_everything,
     merge_views,

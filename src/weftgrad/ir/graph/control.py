@@ -57,6 +57,18 @@ class Subgraph(Node):
         return tuple(new[x] for x in self.outputs)
 
 
+@ir_node
+class Call(Expr):
+    """The one output of `body`. Canonicalising inlines it."""
+
+    operands: tuple[Expr, ...]
+    body: Subgraph
+
+    def infer(self) -> None:
+        (output,) = self.body.outputs
+        self.derive(dtype=output.dtype, shape=output.shape)
+
+
 def _types(values: Sequence[Expr]) -> list[Type]:
     return [(x.dtype, x.shape) for x in values]
 

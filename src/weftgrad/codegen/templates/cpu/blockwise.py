@@ -91,9 +91,9 @@ def _kernel(
             for fold, buffer in sums.items():
                 for i, total in enumerate(_totals(b, fold, runs, rows, columns)):
                     b.store(buffer, i * lanes + Lane(lanes), total)
-            with b.loop(0, minimum(height, row.extent - top), "row") as i:
-                results = {fold: Load(x, i * lanes + Lane(lanes)) for fold, x in sums.items()}
-                stores = substitute(substitute(nest.stores, results), {row: top + i})
+            with b.loop(0, minimum(height, row.extent - top), "row") as n:
+                results = {fold: Load(x, n * lanes + Lane(lanes)) for fold, x in sums.items()}
+                stores = substitute(substitute(nest.stores, results), {row: top + n})
                 store_all(b, columns.vectorize(stores))
     return b.finish()
 

@@ -4,12 +4,13 @@ A file keeps each row's blocks together, so a vector would run along one sum, wh
 added up across lanes for every scale. Here 16 rows lie side by side, four codes of each in turn:
 a lane is an output, and a scale is one more vector. It takes about as many bytes as the file.
 
-Activations are rounded to bytes, with a scale for each run of 16 or 32, as in llama.cpp.
+Activations are rounded to bytes, with a scale for every 16 or 32. llama.cpp has one for 32 or 256.
 """
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from functools import reduce
 from typing import NamedTuple
 
@@ -95,34 +96,42 @@ class Interleaved(NamedTuple):
         return values.flatten(1)[: self.shape[0]]
 
     def linear(self, x: Tensor) -> Tensor:
-        """x @ self.T, in float32. Each run's products are summed as integers, and then scaled."""
-        parts, runs = self.blocks, int(self.planes[0].shape[1])
-        codes, step = _as_bytes(x.float().reshape(x.shape[0], runs, self.shape[1] // runs))
-        sums = codes.cast(dtypes.int32).sum(2, keepdim=True).float()
+        """x @ self.T, in float32. A run's products are summed as integers, and then scaled."""
+        blocks, runs = self.blocks, int(self.planes[0].shape[1])
+        # The formats with plain scales are accurate enough to deserve two steps in each run.
+        parts = 2 if blocks.scales is None else 1
+        length = self.shape[1] // runs // parts
+        codes, steps = _as_bytes(x.float().reshape(x.shape[0], runs, parts, length))
+        planes = self._by_plane() if self.is_summed_by_plane else {0: self._codes()}
 
-        def dots(weights: Tensor) -> Tensor:
-            return Tensor.einsum(
-                "mrk,nrk->mrn", codes.cast(dtypes.int32), weights.cast(dtypes.int32)
-            )
+        def dots(part: int) -> Tensor:
+            own = codes[:, :, part].cast(dtypes.int32)
+            weights = (y[..., part * length : (part + 1) * length] for y in planes.values())
+            sums = (Tensor.einsum("mrk,nrk->mrn", own, y.cast(dtypes.int32)) for y in weights)
+            return _total(map(operator.lshift, sums, planes)).float() * steps[:, :, part]
 
         def factor(half: Tensor, small: Tensor | None) -> Tensor:
             """Multiplied at full size, or the compiler would store the product of the two."""
             own = [self._by_run(y).T.expand(terms.shape) for y in (half, small) if y is not None]
             return own[0] if small is None else own[0] * own[1]
 
-        planes = self._by_plane() if self.is_summed_by_plane else {0: self._codes()}
-        terms = reduce(operator.add, (dots(y) << lowest for lowest, y in planes.items())).float()
-        if parts.offset:
-            terms = terms - (sums * parts.offset).contiguous()
-        terms = terms * factor(parts.scale, parts.scales)
-        if parts.minimum is not None:
-            terms = terms + sums.contiguous() * factor(parts.minimum, parts.minimums)
-        result: Tensor = (terms * step).sum(1)[:, : self.shape[0]]
+        terms = _total(map(dots, range(parts)))
+        sums = codes.cast(dtypes.int32).sum(3, keepdim=True).float() * steps
+        sums = (sums * -blocks.offset if blocks.offset else sums).contiguous()
+        sums = _total(sums[:, :, part] for part in range(parts))
+        terms = (terms + sums if blocks.offset else terms) * factor(blocks.scale, blocks.scales)
+        if blocks.minimum is not None:  # No format has an offset too.
+            terms = terms + sums * factor(blocks.minimum, blocks.minimums)
+        result: Tensor = terms.sum(1)[:, : self.shape[0]]
         return result
+
+
+def _total(terms: Iterable[Tensor]) -> Tensor:
+    return reduce(Tensor.__add__, terms)
 
 
 def _as_bytes(x: Tensor) -> tuple[Tensor, Tensor]:
     """Codes, and the step between them, for each run along the last axis."""
-    step = x.abs().max(2, keepdim=True) / 127
+    step = x.abs().max(-1, keepdim=True) / 127
     codes = (step > 0).where(x / step, 0).round().clip(-127, 127).cast(dtypes.int8)
     return codes.contiguous(), step.contiguous()

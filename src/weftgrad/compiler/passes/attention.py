@@ -25,11 +25,11 @@ from weftgrad.ir.dtype import widened
 from weftgrad.ir.expr import Binary, Cast, Const, Elementwise, Expr, Op, Unary, Where, is_const
 from weftgrad.ir.graph.attention import AttentionForward
 from weftgrad.ir.graph.primitives import Contract, Reduce
-from weftgrad.ir.graph.views import Expand, Permute, Reshape
+from weftgrad.ir.graph.views import Expand, Permute, Reshape, sliced
 from weftgrad.ir.index import Shape, Size, high, hint, low
 from weftgrad.ir.node import postorder
 
-FEWEST_KEYS = 8
+FEWEST_KEYS, FEWEST_DECODED_KEYS = 8, 32
 # Wider rows overflow a tile's cache, and two plain products are then faster. But with very many
 # scores, the memory that those would take matters more.
 MOST_FEATURES = 256
@@ -76,6 +76,14 @@ def _both_orders(node: Contract) -> list[tuple[_Operand, _Operand]]:
     return [(left, right), (right, left)]
 
 
+class _Softmax(NamedTuple):
+    """Of `scores`, along their last axis. It says what a query that sees no key gets."""
+
+    scores: Expr
+    zero_if_masked: bool = False  # Zeros, as in `scaled_dot_product_attention`. Otherwise NaN.
+    drops_nans: bool = False  # Every NaN then becomes 0, which is how torch exports that.
+
+
 def _as_attention(node: Contract, module: Module) -> Expr | None:
     """If `node` is the second product of an attention: the same values, fused."""
     for weights, v in _both_orders(node):
@@ -83,22 +91,18 @@ def _as_attention(node: Contract, module: Module) -> Expr | None:
         if len(weights.labels) < 2 or weights.labels[-1:] != node.summed or len(features) != 1:
             continue
         (*batch, i, j), (e,) = weights.labels, features
-        scores, drops_nans = _softmax_input(weights.node)
-        if i in v.labels or scores is None:
+        if i in v.labels or (softmax := _as_softmax(weights.node)) is None:
             continue
         values = v.arranged((*batch, j, e), node.sizes)
-        if output := _fused(scores, weights.node, values, drops_nans, module):
+        if output := _fused(softmax, weights.node, values, module):
             labels = (*batch, i, e)
             output = Reshape(output, tuple(node.sizes[label] for label in labels))
             return Permute(output, tuple(map(labels.index, node.labels)))
     return None
 
 
-def _softmax_input(weights: Expr) -> tuple[Expr | None, bool]:
-    """The x for which these are softmax(x, axis=-1), with batch axes perhaps joined or split.
-
-    Also whether NaNs then become 0, which is how torch exports a query that sees no key.
-    """
+def _as_softmax(weights: Expr) -> _Softmax | None:
+    """Batch axes may have been joined or split since, and the weights rounded."""
     p, wide, drops_nans = weights, widened(weights.dtype), False
     while True:
         match p:
@@ -108,34 +112,29 @@ def _softmax_input(weights: Expr) -> tuple[Expr | None, bool]:
                 p = inner
             case Where(condition, zero, inner) if condition is inner.ne(inner) and _is_zero(zero):
                 p, drops_nans = inner, True
+            case Binary(Op.MUL, e, Expand(Binary(Op.DIV, Const(1.0), total))):
+                break
+            case Binary(Op.DIV, e, Expand(total)):
+                break
             case _:
-                return _normalized_input(p, weights), drops_nans
+                return None
+    match e:
+        case Unary(Op.EXP, Binary(Op.SUB, x, Expand(peak))) if x.dtype is wide:
+            last = (len(p.shape) - 1,)
+            top, whole = Reduce(x, Op.MAX, last), Reduce(e, Op.ADD, last)
+            guarded = top.eq(-math.inf).where(0, top), whole.eq(0).where(1, whole)
+            if x.shape[-2:] == weights.shape[-2:] and (peak, total) in ((top, whole), guarded):
+                return _Softmax(x, peak is not top, drops_nans)
+    return None
 
 
 def _is_zero(x: Expr) -> bool:
     return _is_zero(x.source) if isinstance(x, Reshape | Expand) else is_const(x, 0)
 
 
-def _normalized_input(p: Expr, weights: Expr) -> Expr | None:
-    match p:
-        case Binary(Op.MUL, e, Expand(Binary(Op.DIV, Const(1.0), total))):
-            pass
-        case Binary(Op.DIV, e, Expand(total)):
-            pass
-        case _:
-            return None
-    last = (len(p.shape) - 1,)
-    match e:
-        case Unary(Op.EXP, Binary(Op.SUB, x, Expand(peak))) if x.shape[-2:] == weights.shape[-2:]:
-            is_softmax = peak is Reduce(x, Op.MAX, last) and total is Reduce(e, Op.ADD, last)
-            return x if is_softmax and x.dtype is widened(weights.dtype) else None
-    return None
-
-
-def _fused(
-    scores: Expr, weights: Expr, values: Expr, drops_nans: bool, module: Module
-) -> Expr | None:
-    """`weights` @ `values`, if the `scores` that give those weights come from a product."""
+def _fused(softmax: _Softmax, weights: Expr, values: Expr, module: Module) -> Expr | None:
+    """`weights` @ `values`, if the scores that give those weights come from a product."""
+    scores = softmax.scores
 
     def elementwise_inputs(node: Expr) -> list[Expr]:
         inputs = node.inputs if isinstance(node, Elementwise | Reshape) else ()
@@ -151,39 +150,43 @@ def _fused(
             break
     else:
         return None
-    (d,), sizes, heads = product.summed, product.sizes, product.shape[:-2]
+    (d,), sizes = product.summed, product.sizes
     if not _is_worth_fusing(product.shape, (sizes[d], values.shape[-1]), module):
         return None
 
     formulas, extras = _scalar_forms(product, between)
-    softmax = postorder([weights], lambda x: () if x is scores else x.inputs)
-    inside = {*formulas, *(x for x in softmax if x.kinds & Contract.bit)}
+    normalizing = postorder([weights], lambda x: () if x is scores else x.inputs)
+    inside = {*formulas, *(x for x in normalizing if x.kinds & Contract.bit)}
     readers = [user for x in inside for user in module.graph.users[x] if user not in inside]
     if len(readers) > 1 or not inside.isdisjoint(module.graph.outputs):
         return None
     if len(extras) > MOST_EXTRAS or len(formulas) > LARGEST_MODIFIER:
         return None
 
-    def by_head(x: Expr, rank: int) -> Expr:
-        """Queries and scores have an axis for the heads that share keys, which here is 1 long."""
-        return Reshape(x, (*heads, *(1, *x.shape[-2:])[-rank:])) if x.shape else x
-
-    operands = (
-        by_head(q.arranged((*batch, i, d), sizes), 3),
-        k.arranged((*batch, j, d), sizes),
-        by_head(values, 2),
-        *(by_head(x, 3) for x in extras),
+    keys, heads, group = k.arranged((*batch, j, d), sizes), product.shape[:-2], (1,)
+    if _is_shared(keys) and _is_shared(values) and keys.shape[-3] == values.shape[-3]:
+        heads, group = heads[:-1], (high(heads[-1]),)
+        keys, values = (sliced(x, len(x.shape) - 3, 0, 1) for x in (keys, values))
+    queries, *extras = (
+        Reshape(x, (*heads, *group, *x.shape[-2:])) if x.shape else x
+        for x in (q.arranged((*batch, i, d), sizes), *extras)
     )
-    # A softmax of nothing but -inf is NaN, and so that is what the kernel must give.
-    attention = AttentionForward(operands, 1.0, False, ScoreModifier(formulas[scores]), False)
+    keys, values = (Reshape(x, (*heads, *x.shape[-2:])) for x in (keys, values))
+    options = ScoreModifier(formulas[scores]), softmax.zero_if_masked
+    attention = AttentionForward((queries, keys, values, *extras), 1.0, False, *options)
     output, _, row_sum = attention.results()
-    if not drops_nans:
+    if not softmax.drops_nans:
         return output
     # One NaN fills its whole row of weights. Zeros in their place still pass on those of `values`.
-    own = operands[2]
-    sums = Reduce(own * 0, Op.ADD, (len(own.shape) - 2,))
-    zeros = Expand(Reshape(sums, (*heads, 1, 1, own.shape[-1])), output.shape)
+    sums = Reduce(values * 0, Op.ADD, (len(heads),))
+    zeros = Expand(Reshape(sums, (*heads, 1, 1, values.shape[-1])), output.shape)
     return Expand(Reshape(row_sum > 0, (*row_sum.shape, 1)), output.shape).where(output, zeros)
+
+
+def _is_shared(x: Expr) -> bool:
+    """Whether arranged keys or values are repeated along their last batch axis, as for GQA."""
+    is_fixed = len(x.shape) > 2 and isinstance(x.shape[-3], int)
+    return is_fixed and x.inputs[0].shape[-3] == 1 != x.shape[-3]
 
 
 def _is_worth_fusing(scores: Shape, features: tuple[Size, Size], module: Module) -> bool:
@@ -191,19 +194,20 @@ def _is_worth_fusing(scores: Shape, features: tuple[Size, Size], module: Module)
     *batch, queries, keys = map(hint, scores)
     are_many = math.prod(batch) * queries * keys >= MANY_SCORES
     widest = MOST_FEATURES_OF_MANY if are_many else MOST_FEATURES
-    if not all(isinstance(n, int) and n <= widest for n in features):
+    if not all(isinstance(n, int) and n <= widest for n in features) or low(scores[-1]) < 1:
         return False
-    # A short input now may be a long one later, but one query of many keys is a decoder's step.
-    may_grow = scores[-2] == scores[-1] and not isinstance(scores[-1], int)
-    is_short = queries < FEWEST_FUSED_QUERIES or high(scores[-1]) < FEWEST_KEYS
-    if (is_short and not may_grow) or low(scores[-1]) < 1:
-        return False
-    if module.is_for_gpus or may_grow:
+    if scores[-2] in range(FEWEST_FUSED_QUERIES):  # A decoder's step, which only a CPU fuses.
+        is_long = high(scores[-1]) >= FEWEST_DECODED_KEYS
+        return is_long and not any(target.threads for target in module.targets.values())
+    # A short input now may be a long one later.
+    if scores[-2] == scores[-1] and not isinstance(scores[-1], int):
         return True
+    if queries < FEWEST_FUSED_QUERIES or high(scores[-1]) < FEWEST_KEYS:
+        return False
     # A CPU's kernel pads few queries to a whole block. Their scores are cheap to store instead.
     padding = -queries % CPU_BLOCK * keys
     wasted = math.prod(batch) * padding * sum(map(high, features))
-    return 2 * padding <= queries * keys or wasted <= MOST_WASTED
+    return module.is_for_gpus or 2 * padding <= queries * keys or wasted <= MOST_WASTED
 
 
 def _scalar_forms(

@@ -78,7 +78,13 @@ class _Inlined:
     depth: int
     largest_source: int
     follows_anchor: bool
-    unpacks: bool  # It is cheap arithmetic on inputs that are all bytes, as quantised weights are.
+    is_narrow: bool  # It is cheap arithmetic on inputs of 8 and 16 bits.
+    has_bytes: bool
+
+    @property
+    def unpacks(self) -> bool:
+        """Whether it is like a quantised weight: bytes, and perhaps their scales."""
+        return self.is_narrow and self.has_bytes
 
 
 def _is_widened_by_reader(node: Expr, use: _Use) -> bool:
@@ -130,7 +136,8 @@ def _choose_stored(
             1 + max((part.depth for part in parts), default=0),
             max((part.largest_source for part in parts), default=0),
             any(part.follows_anchor for part in parts),
-            effort(node) <= 1 and all(part.unpacks for part in parts),
+            effort(node) <= 1 and all(part.is_narrow for part in parts),
+            any(part.has_bytes for part in parts),
         )
         if isinstance(node, Gather):  # It is no outer product, however small its table is.
             whole = replace(
@@ -148,7 +155,12 @@ def _choose_stored(
             stored[node] = reason
             is_input = isinstance(node, Slot)
             whole = _Inlined(
-                LOAD_EFFORT, 0, elements(node), not is_input, is_input and node.dtype is uint8
+                LOAD_EFFORT,
+                0,
+                elements(node),
+                not is_input,
+                is_input and node.dtype.itemsize <= 2,
+                node.dtype in (int8, uint8),
             )
         inlined[node] = whole
     return stored
@@ -197,7 +209,7 @@ def _reason_to_store(node: Expr, whole: _Inlined, use: _Use, fuse: bool) -> str 
         return "it is too much work to add to a reader"
     if use.unfolded:
         return "a convolution reads it through overlapping windows"
-    if whole.unpacks and whole.largest_source and fuse:
+    if whole.unpacks and fuse:
         return None  # Its values would take several times the memory, and the time to read.
     if isinstance(node, Cast) and node.dtype in (int8, uint8) and whole.follows_anchor:
         return "it is quantised, and bytes take the least time to write and to read"

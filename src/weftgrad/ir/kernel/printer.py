@@ -45,6 +45,7 @@ from weftgrad.ir.kernel.statements import (
     Local,
     Loop,
     MatrixMultiply,
+    Prefetch,
     Require,
     Shuffle,
     Statement,
@@ -56,7 +57,13 @@ from weftgrad.ir.kernel.statements import (
 from weftgrad.ir.node import Node, postorder, walk
 
 # Of the nodes that are written as a call on their fields.
-NAMES = asynchronous.NAMES | RAW_NAMES | IMAGE_NAMES | DOT_NAMES | {Require: "require"}
+NAMES = (
+    asynchronous.NAMES
+    | RAW_NAMES
+    | IMAGE_NAMES
+    | DOT_NAMES
+    | {Require: "require", Prefetch: "prefetch"}
+)
 _LONGEST_INLINE = 48
 
 

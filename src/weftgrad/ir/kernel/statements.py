@@ -233,6 +233,14 @@ class Atomic(Statement):
 
 
 @ir_node
+class Prefetch(Statement):
+    """Asks a CPU to bring an element's line into its cache. It may lie outside the buffer."""
+
+    buffer: Buffer
+    offset: Size
+
+
+@ir_node
 class Barrier(Statement):
     """Waits for all threads of the task, whose writes to `buffers` are then visible."""
 

@@ -58,6 +58,7 @@ from weftgrad.ir.kernel.statements import (
     Load,
     Local,
     Loop,
+    Prefetch,
     Shuffle,
     Space,
     Statement,
@@ -340,6 +341,9 @@ class _CpuRenderer(Renderer):
     def statement(self, statement: Statement) -> None:
         if isinstance(statement, TileStatement):
             dots.tile_statement(self.f, statement, self.value, lambda *at: self.address(*at)[0])
+        elif isinstance(statement, Prefetch):  # For reading data, into every level.
+            pointer, _ = self.address(statement.buffer, statement.offset)
+            self.f.do(f"call void @llvm.prefetch.p0({pointer}, i32 0, i32 3, i32 1)")
         else:
             super().statement(statement)
 

@@ -8,6 +8,7 @@ from weftgrad.codegen.templates.cpu import (
     attention,
     blockwise,
     contraction,
+    decoding,
     depthwise,
     matrix_vector,
     reduction,
@@ -31,5 +32,5 @@ TEMPLATES: dict[Anchor, tuple[Template, ...]] = {
     Anchor.SCATTER: (scatter.scatter,),
     Anchor.SCAN: (scan.scan,),
     Anchor.SORT: (sort.sort,),
-    Anchor.ATTENTION: (attention.attention,),
+    Anchor.ATTENTION: (decoding.decoding, attention.attention),
 }

@@ -164,7 +164,7 @@ def test_the_stores_of_a_ragged_end_are_no_wider_than_it(isa, source, result):
     for (left, lanes), width in ends.items():
         b, (along, store) = Builder("end", target), cast_of_a_row(source, result, left)
         b.add(Strip.ragged(along, 0, lanes).vectorize(store))
-        code = assembly_of(render(lower(b.finish(), target, Options())), processor)
+        code = assembly_of(render(lower(b.finish(), target, Options()), target), processor)
         sizes, note = sizes_of_unmasked_stores(code, isa), f"width {width}:\n{code}"
         if re.search(r"\) \{%k\d\}$", code, re.M):
             assert sum(sizes) < left * result.itemsize, note

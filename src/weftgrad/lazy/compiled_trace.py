@@ -31,6 +31,7 @@ from weftgrad.lazy.record import Record
 from weftgrad.lazy.storage import Cell, Storage, ViewCell
 from weftgrad.lazy.tracing import SizeGuards, Trace
 from weftgrad.lazy.transfers import Place, devices_of, place_of, wanted_devices
+from weftgrad.runtime.buffer import DeviceBuffer
 from weftgrad.runtime.device import Device
 from weftgrad.runtime.run import Run
 from weftgrad.support import settings
@@ -69,6 +70,8 @@ class TracedGraph:
             cell = leaf.cell()
             if trace.draws and leaf in trace.draws.places:
                 self.drawn.append(leaf)
+            elif _is_private(leaf):
+                self.constants.append(leaf)
             elif isinstance(cell, Storage) and cell.serial < trace.start and cell.holds(leaf):
                 self.storages.append(cell)
             else:
@@ -84,15 +87,14 @@ class CompiledTrace:
         cells: Sequence[Cell],
         places: Sequence[Place | None],
         writes: tuple[tuple[int, int], ...] = (),
-        constant_inputs: tuple[int, ...] = (),
+        may_pack: Callable[[Cell], bool] = lambda _: False,
         families: Families | None = None,
         guards: SizeGuards | None = None,
-        has_private_weights: bool = False,
     ) -> None:
         """`cells` has the graph's Storages in the order that calls will use. `places` is by output.
 
-        Each of `writes` is an output and the cell whose memory it may take. The cells numbered in
-        `constant_inputs` are weights, which may be prepacked. `guards` are the trace's so far.
+        Each of `writes` is an output and the cell whose memory it may take. `may_pack` tells the
+        weights that may be prepacked. `guards` are the trace's so far.
         """
         self._constants, self._drawn = graph.constants, graph.drawn
         self._draws: Draws | None = graph.draws
@@ -106,9 +108,12 @@ class CompiledTrace:
         # Before compiling, since other threads may then write to the cells.
         self._differentiable, self._sources = _gradient_paths(graph, cells, writes)
         if graph.outputs:
-            request = self._request(graph, cells, places, writes, constant_inputs)
-            request = request._replace(has_private_weights=has_private_weights)
-            self.plan = find_plan(request, families, pinned)
+            request = self._request(graph, cells, places, writes, may_pack)
+            self.plan = plan = find_plan(request, families, pinned)
+            self._is_applied = not self._drawn and not Device.several_are_open
+            if self._is_applied:
+                buffers: list[Any] = [record.buffer for record in self._constants]
+                self.plan = plan._replace(function=plan.function.with_last(buffers))
 
     def _request(
         self,
@@ -116,7 +121,7 @@ class CompiledTrace:
         cells: Sequence[Cell],
         given: Sequence[Place | None],
         writes: tuple[tuple[int, int], ...],
-        constant_inputs: tuple[int, ...],
+        may_pack: Callable[[Cell], bool],
     ) -> Request:
         order, outputs = graph.order, graph.outputs
         named = (place for place in (*given, *(cell.device for cell in cells)) if place)
@@ -138,9 +143,12 @@ class CompiledTrace:
         ]
         for devices in {*map(devices_of, places), *(p.devices for p in placements)}:
             Device.open(devices)
-        if constant_inputs:  # What the trace itself has made never changes either.
-            constant_inputs += tuple(range(len(cells), len(cells) + len(self._constants)))
-        return Request(order, leaves, outputs, places, placements, writes, constant_inputs)
+        private = {i: x.cell() for i, x in enumerate(self._constants, len(cells)) if _is_private(x)}
+        weights = [i for i, cell in (*enumerate(cells), *private.items()) if may_pack(cell)]
+        if weights:  # What the trace itself has made never changes either.
+            weights += {*range(len(cells), len(cells) + len(self._constants))} - private.keys()
+        packing = tuple(sorted(weights)), bool(private)
+        return Request(order, leaves, outputs, places, placements, writes, *packing)
 
     def fingerprint(self, bounds: Sequence[Bound]) -> tuple[Any, ...]:
         """Equal for two that compute the same. `bounds` count by position, and not by value."""
@@ -190,7 +198,7 @@ class CompiledTrace:
         buffers: list[Any] = []
         for cell in cells:
             buffers.append(cell.value.buffer)
-        for record in self._constants:
+        for record in () if self._is_applied else self._constants:
             buffers.append(record.buffer)
         if None in buffers or Device.several_are_open:
             buffers = self._computed_in_place(cells)
@@ -202,7 +210,7 @@ class CompiledTrace:
 
     def _computed_in_place(self, cells: Sequence[Cell]) -> list[Any]:
         """The inputs' buffers, if one may be lazy or on another device than the plan expects."""
-        records = [cell.value for cell in cells] + self._constants
+        records = [cell.value for cell in cells] + ([] if self._is_applied else self._constants)
         pairs = list(zip(records, self._placements, strict=False))
         if any(record.buffer is None for record in records):
             compute({x: place_of(placement) for x, placement in pairs}, realize=False)
@@ -250,7 +258,13 @@ def _gradient_paths(
     ]
 
 
-def _digest_of_values(record: Record) -> bytes:
+def _is_private(record: Record) -> bool:
+    return isinstance(record.buffer, DeviceBuffer) and record.buffer.is_private
+
+
+def _digest_of_values(record: Record) -> bytes | int:
+    if _is_private(record):
+        return record.serial
     assert record.buffer is not None
     total = hashlib.sha256()
     for part in record.buffer.parts:

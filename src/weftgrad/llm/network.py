@@ -26,6 +26,7 @@ from weftgrad.tensor import Tensor, dtypes
 from weftgrad.tensor.arguments import Variable
 from weftgrad.transforms.jit import TinyJit
 from weftgrad.transforms.outlining import Outliner
+from weftgrad.transforms.trees import leaves_of
 
 PREFILL_CHUNK = 256  # Tokens. More would take memory, and be no faster.
 
@@ -38,6 +39,9 @@ class Network:
         self.shape, self.context, self.dtype = checkpoint.architecture, context, dtype
         given = checkpoint.weights  # It is emptied, to free each weight once it is narrowed.
         self.weights = {name: _prepared(given.pop(name), dtype, exact) for name in list(given)}
+        for leaf in leaves_of(self.weights):
+            if isinstance(leaf, Tensor):
+                leaf._keep_private()
         self.vocabulary = int(self.weights["token_embd.weight"].shape[0])
         cache = self.shape.key_heads, context, self.shape.head_size
         self.caches = [

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from weftgrad.ir.plan import Placement
 from weftgrad.runtime.counters import GlobalCounters
@@ -186,16 +186,18 @@ class DeviceBuffer:
         "is_private",
         "nbytes",
         "pending",
+        "was_replaced",
     )
+
+    moves: ClassVar[int] = 0  # While it stays the same, so does every buffer's address.
 
     def __init__(self, allocation: _Allocation) -> None:
         self._allocation, self.address = allocation, allocation.block[0]
         self.allocator, self.nbytes = allocation.allocator, allocation.nbytes
         # Set if the run that computes it was interrupted, or if only a packed copy of it is left.
         self.pending: Callable[[], None] | None = None  # `wait` calls it, to get the bytes.
-        self.is_private = (
-            False  # It is a weight that no user sees, so a packed copy may replace it.
-        )
+        # A weight that no user sees. Nothing writes to it, and a packed copy may replace it, once.
+        self.is_private = self.was_replaced = False
 
     def wait(self) -> None:
         if pending := self.pending:
@@ -204,6 +206,7 @@ class DeviceBuffer:
     def become(self, other: DeviceBuffer) -> None:
         """Takes on the memory of another buffer of the same size and device."""
         self._allocation, self.address, self.pending = other._allocation, other.address, None
+        DeviceBuffer.moves += 1
 
     @property
     def parts(self) -> tuple[DeviceBuffer, ...]:

@@ -84,7 +84,13 @@ class Executable:
         sizes += [repeat.trips for repeat in repeats if repeat.trips is not None]
         sizes += [size for _, cost in self._bodies for size in (cost.ops, cost.touched)]
         self.table = Table(programs, memory.devices, len(variables), sizes, len(repeats))
-        self._needed = self._input_ends()
+        self._needed = needed = self._input_ends()
+        # Of each input: its device, and the bytes that it must have whatever the sizes.
+        self.inputs = [
+            (Device[name].allocator, max((x for x in ends if isinstance(x, int)), default=0))
+            for name, ends in zip(memory.devices, needed, strict=False)
+        ]
+        self._symbolic = {i: x for i, x in enumerate(needed) if not all(type(n) is int for n in x)}
         self._is_immediate = any(isinstance(x, Immediate) for x in self._backends.values())
 
         self._footprints: cache.Recent[tuple[int, ...], Footprint] = cache.Recent(MOST_FOOTPRINTS)
@@ -138,7 +144,7 @@ class Executable:
             if not var.low <= sizes[i] <= var.high:
                 raise ShapeError(f"size {i} must be from {var.low} to {var.high}, not {sizes[i]}")
         entries: list[Size] = [*variables, *(0 for _ in self.table.state), *self.table.sizes]
-        new = footprint_of(self.memory, variables, sizes, self._needed, entries, self.cost)
+        new = footprint_of(self.memory, variables, sizes, self._symbolic, entries, self.cost)
         return self._footprints.put(sizes, new)
 
     # ---- Linking ----
@@ -192,11 +198,9 @@ class Executable:
         for allocator, nbytes in footprint.arenas:
             allocator.arena.reserve(nbytes)
 
-    def begin(self, regions: Sequence[DeviceBuffer], footprint: Footprint) -> list[int]:
+    def begin(self, addresses: Sequence[int], footprint: Footprint) -> list[int]:
         """Counts a run, and gives the entries of its relocation table: see `linking.py`."""
-        counters, entries = GlobalCounters, [0]
-        for buffer in regions:
-            entries.append(buffer.address)
+        counters, entries = GlobalCounters, [0, *addresses]
         for allocator, offset, _ in footprint.temporaries:
             entries.append(allocator.arena.address + offset)
         for allocator, nbytes in footprint.arenas:

@@ -6,7 +6,7 @@ fixed size, and then regions of symbolic size, which are laid end to end for eac
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from weftgrad.ir.index import Size, Var, evaluator
@@ -21,7 +21,7 @@ class Footprint:
     """All the numbers of a run that follow from its sizes."""
 
     sizes: tuple[int, ...]
-    inputs: list[tuple[int, Allocator, int]]  # Each one's number, device, and least bytes.
+    inputs: list[tuple[int, int]]  # The number and least bytes of each, if that is symbolic.
     fresh: list[tuple[Allocator, int]]
     temporaries: list[tuple[Allocator, int, int]]  # Each region's offset in the arena, and bytes.
     arenas: list[tuple[Allocator, int]]  # The bytes of all those, on each device.
@@ -34,14 +34,13 @@ def footprint_of(
     memory: Memory,
     variables: Sequence[Var],
     sizes: tuple[int, ...],
-    needed: Sequence[Iterable[Size]],
+    needed: Mapping[int, Iterable[Size]],
     entries: Sequence[Size],
     cost: Cost,
 ) -> Footprint:
-    """`needed` has, for each input that the caller passes, the ends of what the steps access."""
+    """`needed` has, by the number of an input, the ends of what the steps access."""
     value = evaluator(dict(zip(variables, sizes, strict=True)))
-    allocators = [Device[name].allocator for name in memory.devices]
-    own = allocators[memory.inputs :]
+    own = [Device[name].allocator for name in memory.devices[memory.inputs :]]
     temporaries, ends = [], dict[Allocator, int]()
     for allocator, nbytes in zip(own[len(memory.fresh) :], map(value, memory.arenas), strict=True):
         start = ends.get(allocator, 0)
@@ -51,7 +50,7 @@ def footprint_of(
         ends[allocator] = start + (max(nbytes, ALIGNMENT) if sizes else nbytes)
     return Footprint(
         sizes,
-        [(i, allocators[i], max(map(value, x), default=0)) for i, x in enumerate(needed)],
+        [(i, max(map(value, ends))) for i, ends in needed.items()],
         list(zip(own, map(value, memory.fresh), strict=False)),
         temporaries,
         list(ends.items()),

@@ -95,7 +95,7 @@ class PrepackedWeights:
                 # Another library may write to shared memory. A buffer is shared from its start.
                 if not any(weight.is_shared for weight in weights):
                     _copies[key] = copy
-                    if packer.inverse and weights[0].is_private and readers[packer.weights[0]] == 1:
+                    if packer.inverse and readers[packer.weights[0]] == 1:
                         _replace_by_copy(weights[0], copy.buffers[0], packer.inverse)
             copies.append(copy)
             leases.append(lease)
@@ -104,9 +104,11 @@ class PrepackedWeights:
 
 
 def _replace_by_copy(weight: DeviceBuffer, packed: DeviceBuffer, inverse: str) -> None:
+    if not weight.is_private or weight.was_replaced:
+        return
     unpack = partial(_unpack, weakref.ref(weight), packed, inverse)
     weight.become(weight.allocator.adopt(0, weight.nbytes, None))
-    weight.pending, weight.is_private = unpack, False
+    weight.pending, weight.was_replaced = unpack, True
     weight.allocator.free_cache()
 
 

@@ -14,7 +14,8 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from weftgrad.errors import DeviceError
 from weftgrad.runtime.buffer import DeviceBuffer, Sharded, Stored, donate_or_copy
@@ -23,6 +24,16 @@ from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.executable import Executable, Segment
 from weftgrad.runtime.footprint import Footprint
 from weftgrad.runtime.interrupts import Interruptible, Uninterrupted, is_signal_waiting
+
+_address = attrgetter("address")
+
+
+class Addresses(NamedTuple):
+    """Those of some regions in a row, so that a run need not read each of a model's weights."""
+
+    first: int
+    addresses: list[int]
+    moves: int  # They hold while `DeviceBuffer.moves` is this.
 
 
 def run(executable: Executable, regions: list[DeviceBuffer], sizes: tuple[int, ...] = ()) -> None:
@@ -43,7 +54,9 @@ class Run:
         regions: list[DeviceBuffer],
         footprint: Footprint,
         checks: Sequence[Check],
+        known: Addresses | None = None,
     ) -> None:
+        self._known = known
         self._executable, self._regions = executable, regions
         self._footprint, self._sizes, self._checks = footprint, footprint.sizes, checks
         self._segments: list[Segment] | None = None  # None until the run has begun.
@@ -60,7 +73,7 @@ class Run:
         if segments is None:
             for region in executable.overwritten:
                 donate_or_copy(self._regions, region)
-            self._entries = executable.begin(self._regions, self._footprint)
+            self._entries = executable.begin(self._addresses(), self._footprint)
             self._segments = segments = executable.segments
         entries, jump, count = self._entries, executable.table.jump, len(segments)
         try:
@@ -77,6 +90,13 @@ class Run:
             executable.end(entries)
         if self._checks:
             self._queue_checks()
+
+    def _addresses(self) -> list[int]:
+        regions, known = self._regions, self._known
+        if known is None or known.moves != DeviceBuffer.moves:
+            return [*map(_address, regions)]
+        before, after = regions[: known.first], regions[known.first + len(known.addresses) :]
+        return [*map(_address, before), *known.addresses, *map(_address, after)]
 
     def complete(self) -> None:
         """Runs to the end while nothing stands for its results, so any signal may be handled."""

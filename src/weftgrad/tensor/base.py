@@ -23,6 +23,7 @@ from weftgrad.lazy.snapshots import isolated
 from weftgrad.lazy.storage import Cell, Storage, ViewCell, shared
 from weftgrad.lazy.tracing import active_traces, current
 from weftgrad.lazy.transfers import Place
+from weftgrad.runtime.buffer import DeviceBuffer
 from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.runtime.device import Device
 from weftgrad.support.settings import NO_GRAD
@@ -53,6 +54,12 @@ class TensorBase:
         self._cell, cell.tensor = cell, weakref.ref(self)
         if active_traces and (trace := current.trace):
             trace.made.append(cell.tensor)
+        return self
+
+    def _keep_private(self) -> Self:
+        """Promises that no user will see this computed tensor, and that nothing writes to it."""
+        if isinstance(buffer := self._value.buffer, DeviceBuffer):
+            buffer.is_private = True
         return self
 
     @classmethod

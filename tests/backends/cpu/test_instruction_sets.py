@@ -38,7 +38,7 @@ def assembly(tensor, isa):
     processor = BASELINES[isa]
     target = processor.target(cores=4)
     kernels = [lower(k, target, Options(verify=True)) for k in generated_kernels(tensor, target)]
-    return "\n".join(assembly_of(render(k), processor) for k in kernels)
+    return "\n".join(assembly_of(render(k, target), processor) for k in kernels)
 
 
 @pytest.mark.parametrize("isa", BASELINES)
@@ -106,7 +106,9 @@ def test_threads_compile_the_same_bytes_and_need_no_lock_of_llvmlites():
     processor = host("native")
     tensor = Tensor.empty(40, 50).matmul(Tensor.empty(50, 70)).softmax()
     target = processor.target(cores=4)
-    sources = [render(lower(k, target, Options())) for k in generated_kernels(tensor, target)]
+    sources = [
+        render(lower(k, target, Options()), target) for k in generated_kernels(tensor, target)
+    ]
     want = [compile_object(source, processor) for source in sources]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(compile_object, sources * 4, [processor] * 99)) == want * 4

@@ -110,4 +110,4 @@ def test_a_symbolic_divisor_of_zero_does_not_trap():
 )
 def test_what_a_cpu_lacks_is_refused(body, message):
     with pytest.raises(CompilerError, match=message):
-        render(parsed("x: float32[2]", body))
+        render(parsed("x: float32[2]", body), Device["CPU"].target)

@@ -77,10 +77,9 @@ class Stage:
         self._used = [i for i, cell in enumerate(known) if cell in graph.storages]
         self._weights = [storage for storage in graph.storages if storage not in known]
         cells = [*(known[i] for i in self._used), *self._weights]
-        weights = tuple(i for i, x in enumerate(self._weights, len(self._used)) if x not in packed)
-        places = [device] * len(graph.outputs)
+        places, given = [device] * len(graph.outputs), {*known, *packed}
         self._trace = CompiledTrace(
-            graph, cells, places, (), weights, families, guards, has_private_weights=True
+            graph, cells, places, (), lambda x: x not in given, families, guards
         )
         self._symbols = list(guards.symbols)
         self.outputs: Any = None  # For a last stage: the model's, with a number for each tensor.

@@ -15,7 +15,6 @@ from weftgrad.formats.input import InputFile
 from weftgrad.frontends.onnx.values import DTYPES, MOST_ON_HOST, Array
 from weftgrad.frontends.onnx.wire import PLACE_KEY
 from weftgrad.ir.dtype import bool_
-from weftgrad.runtime.buffer import DeviceBuffer
 from weftgrad.runtime.device import Device
 from weftgrad.support.extras import optional
 from weftgrad.support.reading import fault
@@ -41,7 +40,7 @@ class Weights:
 
     def to(self, device: str) -> None:
         for tensor in list(self.tensors.values()):
-            tensor.replace(tensor.to(device).realize())
+            tensor.replace(tensor.to(device).realize())._keep_private()
         self.device = device
 
     def read(self, proto: Any) -> Tensor | Array:
@@ -71,9 +70,7 @@ class Weights:
         return np.frombuffer(data, stored).astype(dtype.name).reshape(shape)
 
     def _keep(self, tensor: Tensor) -> Tensor:
-        if isinstance(buffer := tensor._value.buffer, DeviceBuffer):
-            buffer.is_private = not self._file.is_mapped
-        self.tensors[id(tensor)] = tensor.requires_grad_(False)
+        self.tensors[id(tensor)] = tensor._keep_private().requires_grad_(False)
         return tensor
 
     def _fault(self, proto: Any, cause: str) -> FormatError:

@@ -179,11 +179,14 @@ class Capture:
         self._has_effects = bool(self.writes or self.flags or self.grads_set or trace.collective)
 
         self.weights = {x for x in self.others if x not in new_values and is_constant(x)}
-        weights = tuple(sorted(position[cell] for cell in self.weights))
+
+        def may_pack(cell: Cell) -> bool:
+            return cell in self.weights if cell in position else is_constant(cell)
+
         places = [place for _, place in outputs]
         with self.keeping_gradients():
             self.compiled = CompiledTrace(
-                graph, cells, places, self.writes, weights, families, guards
+                graph, cells, places, self.writes, may_pack, families, guards
             )
 
     def keeping_gradients(self) -> AbstractContextManager[object]:

@@ -99,6 +99,21 @@ def no_sizes_left_over():
 
 
 @pytest.fixture
+def machine(request, monkeypatch):
+    """A processor by name: an ISA of this one, `EMU/target`, or `soft/target` on stand-ins."""
+    from software_dots import pretend
+
+    from weftgrad import Context
+
+    kind, _, name = request.param.partition("/")
+    if kind == "soft":
+        pretend(monkeypatch, name)
+    settings = {"EMU": {"DEV": "EMU", "EMU_TARGET": name}, "soft": {}}
+    with Context(**settings.get(kind, {"CPU_ISA": kind})):
+        yield request.param
+
+
+@pytest.fixture
 def kernels(monkeypatch):
     """The names of the kernels that run."""
     from weftgrad.runtime.executable import Executable

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import scipy.special
 from support import check, stored, supported_isas
 from ulp_support import MOST_ULPS, arguments, specials, ulps
 
@@ -49,7 +50,7 @@ def isa(request):
 
 
 def test_every_function_has_a_reference():
-    assert TRANSCENDENTAL - REFERENCES.keys() == {Op.SIGMOID}  # Which has a test of its own.
+    assert TRANSCENDENTAL - REFERENCES.keys() == {Op.SIGMOID, Op.NORMAL_CDF}  # Tested below.
 
 
 def assert_accurate(got, exact, *inputs):
@@ -71,6 +72,16 @@ def test_sigmoid_down_to_the_smallest_normal_result(dtype):
     x = arguments(dtype)
     x = x[~(x < math.log(np.finfo(dtype).tiny))]
     assert_accurate(stored(x).sigmoid(), 1 / (1 + np.exp(-x.astype(WIDER[dtype]))), x)
+
+
+@pytest.mark.parametrize("dtype", WIDER)
+def test_exact_gelu_is_as_accurate_as_its_formula_with_erf(dtype):
+    """That formula cancels in the left tail, so its error is relative to x and not the result."""
+    x = np.concatenate([arguments(dtype), np.linspace(-7, 7, 20_000, dtype=dtype)])
+    got, wide = stored(x).gelu(approximate="none").numpy(), x.astype(np.float64)
+    exact = wide * scipy.special.ndtr(wide)
+    is_near = abs(got - exact) <= 2.5 * np.finfo(dtype).eps * abs(x) + np.finfo(dtype).tiny
+    assert (is_near | (got == exact) | (np.isnan(got) & np.isnan(exact))).all()
 
 
 @pytest.mark.slow(keep=4)

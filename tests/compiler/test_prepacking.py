@@ -27,13 +27,13 @@ def settled(weight, array):
     return step
 
 
-@pytest.mark.parametrize(("columns", "is_vector"), [(83, False), (2803, True)])
-def test_only_large_weights_are_worth_compiling_a_vector_transpose(columns, is_vector):
+@pytest.mark.parametrize("columns", [83, 2803])
+def test_what_is_packed_once_is_not_worth_compiling_a_vector_transpose(columns):
     weight = stored(array := normal(columns, 96))
     step = TinyJit(lambda x: x @ weight.T)
     assert packs(step, array)
     (packer,) = step._functions[-1].executable.packers
-    assert ("shufflevector" in packer.executable.programs[0].code.source) == is_vector
+    assert "shufflevector" not in packer.executable.programs[0].code.source
 
 
 def zero_a_row(weight):

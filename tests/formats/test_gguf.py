@@ -3,13 +3,14 @@ import struct
 import gguf
 import numpy as np
 import pytest
-from support import check, close, kernels_for, normal, stored
+from support import check, close, kernels_for, normal, stored, supported_isas
 from to_gguf import finish
 
-from weftgrad import Context, Tensor
+from weftgrad import Context, Device, Tensor
 from weftgrad.errors import FormatError
 from weftgrad.formats.quantized import SCHEMES
 from weftgrad.llm.gguf import gguf_load
+from weftgrad.llm.interleaved import Interleaved
 
 Kind = gguf.GGMLQuantizationType
 METADATA = {
@@ -61,6 +62,28 @@ def test_values_are_the_packages_and_unpack_within_a_product(kind, tmp_path):
     check(picked, want[[3, 23, 3]])
     with Context(DEV="EMU"):
         close(stored(x[:1]) @ weight().T, x[:1] @ want.T)
+
+
+MACHINES = ["native", "EMU/neoverse", "EMU/haswell"] + ["soft/zen4"] * ("sse2" in supported_isas())
+
+
+@pytest.mark.slow(keep=2)
+@pytest.mark.parametrize("machine", MACHINES, indirect=True)
+@pytest.mark.parametrize("kind", [*map(Kind, SCHEMES)], ids=lambda k: k.name)
+def test_interleaved_weights_lose_nothing_and_multiply_as_bytes(kind, machine, tmp_path, kernels):
+    """A run of `x` is whole numbers up to 127 times a power of two, which bytes hold exactly."""
+    want = write(path := tmp_path / "a.gguf", kind)
+    weight = Interleaved.of(gguf_load(path)[1]["weight"], Device[Device.DEFAULT].target)
+    check(weight.float(), want)
+    rng = np.random.default_rng(0)
+    for rows in (1, 11) if "EMU" not in machine else (2,):
+        codes = rng.choice([-127, -90, 0, 3, 126, 127], (rows, 32, 16))
+        codes[..., 5], codes[0, :2] = 127, 0
+        steps = np.repeat(2.0 ** rng.integers(-3, 3, (rows, 16, 1)), 2, axis=1)
+        x = (codes * steps).reshape(rows, 512).astype(np.float32)
+        kernels.clear()
+        close(weight.linear(stored(x)), x.astype(float) @ want.T)
+        assert any("blockwise" in name for name in kernels)
 
 
 def test_metadata_and_a_tensor_of_bytes(tmp_path):

@@ -11,8 +11,9 @@ import torch
 from support import check
 from tiny_models import edit_json, logits_of
 
-from weftgrad import Context, GlobalCounters, llm
+from weftgrad import Context, Device, GlobalCounters, llm
 from weftgrad.lazy import plans
+from weftgrad.llm.interleaved import has_byte_dots
 from weftgrad.runtime import programs
 
 TOKENS = np.random.default_rng(0).integers(2, tiny_models.WORDS, 300).tolist()
@@ -87,12 +88,22 @@ def test_narrow_weights_stay_narrow(kind, tmp_path):
             gguf.dequantize(gguf.quantize(weight.data.numpy(), stored), stored)
         )
     to_gguf.convert(tmp_path, path := tmp_path / "model.gguf", kind)
-    ours = llm.load(path, context=16)
+    ours = llm.load(path, context=16, exact=True)
     before = GlobalCounters.mem_used
     agrees(ours, theirs, (5, 9, 14, 15, 16, 2, 3, 4))
-    assert (
-        GlobalCounters.mem_used - before < 4096
-    )  # The least of its matrices has 2,048 in float32.
+    assert GlobalCounters.mem_used - before < 4096  # Its least matrix has 2,048 in float32.
+
+
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
+def test_activations_are_rounded_to_bytes_unless_it_is_to_be_exact(kind, tmp_path):
+    tiny_models.save(tmp_path)
+    to_gguf.convert(tmp_path, path := tmp_path / "model.gguf", kind)
+    rounding, exact = (llm.load(path, context=16, exact=x) for x in (False, True))
+    for length in 9, 10:
+        got, wanted = (x.logits(TOKENS[:length]).numpy() for x in (rounding, exact))
+        error = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
+        assert error < 0.02 and (error > 1e-4) == has_byte_dots(Device["CPU"].target)
 
 
 @pytest.mark.slow
@@ -110,7 +121,7 @@ def test_on_a_gpu(kind, tmp_path):
     to_gguf.convert(tmp_path, path := tmp_path / "model.gguf", kind)
     with Context(DEV="EMU"):
         emulated = llm.load(path, context=16)
-    plain = llm.load(path, context=16)
+    plain = llm.load(path, context=16, exact=True)
     for length in (9, 10):
         check(emulated.logits(TOKENS[:length]), plain.logits(TOKENS[:length]).numpy(), atol=2e-4)
 

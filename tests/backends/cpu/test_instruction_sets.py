@@ -102,6 +102,17 @@ def test_merged_bits_chosen_against_their_own_operand(name, dtype):
             check(chosen, np.where(holds, *(want, values)[::step]))
 
 
+@pytest.mark.parametrize("isa", supported_isas())
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64"])
+def test_an_unsigned_distance_beyond_half_of_the_range(isa, dtype):
+    top = int(np.iinfo(dtype).max)
+    x = Tensor(a := np.resize(np.array([0, 1, top // 2, top], dtype), 32))
+    large, small = x | top - 15, x & 15
+    with Context(CPU_ISA=isa):
+        check(large.maximum(small) - large.minimum(small), (a | top - 15) - (a & 15))
+        check(x.maximum(top) - x.minimum(top), top - a)
+
+
 def test_threads_compile_the_same_bytes_and_need_no_lock_of_llvmlites():
     processor = host("native")
     tensor = Tensor.empty(40, 50).matmul(Tensor.empty(50, 70)).softmax()

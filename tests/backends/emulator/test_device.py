@@ -54,7 +54,7 @@ def test_tf32_is_there_only_from_sm_80_on_and_only_if_allowed():
                 assert Device["EMU"].target.matrix == (*target.matrix, *more)
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", [name for name, target in TARGETS.items() if target.matrix])
 def test_a_matmul_is_exact(name):
     dtype = TARGETS[name].matrix[0].dtype.name
     a, b = whole_numbers(70, 40, dtype=dtype), whole_numbers(40, 50, dtype=dtype)

@@ -7,7 +7,7 @@ import pytest
 from kernel_support import parsed, run_kernel
 from support import check, supported_isas
 
-from weftgrad import Context
+from weftgrad import Context, Device
 from weftgrad.codegen.render.llvm.cpu import render
 from weftgrad.errors import CompilerError
 

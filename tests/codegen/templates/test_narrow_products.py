@@ -1,21 +1,32 @@
 """Products, convolutions and attention of 8 and 16 bits, on every dot instruction."""
 
+import itertools
+import os
+
 import numpy as np
 import pytest
 import torch
+from support import supported_isas
 from torch.nn import functional
 
 from weftgrad import Context, Tensor, TinyJit, Variable, dtypes
 
-EMULATED = ["sapphire_rapids", "zen4", "haswell", "neoverse"]
 rng = np.random.default_rng(0)
+OTHERS = ["EMU/sapphire_rapids", "EMU/zen4", "EMU/haswell", "EMU/neoverse"]
+if "sse2" in supported_isas():
+    OTHERS += ["soft/sapphire_rapids", "soft/zen4", *supported_isas()[:2]]
 
 
-@pytest.fixture(params=["native", *EMULATED])
-def machine(request):
-    emulated = {"DEV": "EMU", "EMU_TARGET": request.param} if request.param in EMULATED else {}
-    with Context(**emulated):
-        yield request.param
+def on_machines(names, *choices):
+    """Each case runs on this processor, and on two of the others in turn."""
+    cases, turns = list(itertools.product(*choices)), itertools.cycle(OTHERS)
+    count = len(OTHERS) if os.getenv("FUZZ_WIDTHS") else max(2, -(-len(OTHERS) // len(cases)))
+    rows = [
+        (machine, *itertools.chain(*(x if type(x) is tuple else [x] for x in case)))
+        for case in cases
+        for machine in ("native", *itertools.islice(turns, count))
+    ]
+    return pytest.mark.parametrize(["machine", *names.split()], rows, indirect=["machine"])
 
 
 def codes(shape, dtype):
@@ -48,11 +59,12 @@ def assert_near(got, wanted, tolerance=2**-7):
     np.testing.assert_allclose(got.float().numpy(), wanted, rtol=0, atol=tolerance * scale)
 
 
-@pytest.mark.slow(keep=10)
-@pytest.mark.parametrize(
-    ("left", "right"), [("u1", "i1"), ("i1", "i1"), ("u1", "u1"), ("i1", "u1")]
+@pytest.mark.slow(keep=4)
+@on_machines(
+    "left right m k n",
+    [("u1", "i1"), ("i1", "i1"), ("u1", "u1"), ("i1", "u1")],
+    [(33, 64, 40), (5, 7, 3), (17, 130, 70), (2, 4200, 17), (40, 21, 33)],
 )
-@pytest.mark.parametrize(("m", "k", "n"), [(33, 64, 40), (5, 7, 3), (17, 130, 70), (2, 4200, 17)])
 def test_a_product_of_bytes_is_exact(machine, left, right, m, k, n):
     a, b = codes((m, k), left), codes((k, n), right)
     a_zero, b_zero = codes((m, 1), left), codes((n,), right)
@@ -65,6 +77,7 @@ def test_a_product_of_bytes_is_exact(machine, left, right, m, k, n):
 CONVOLUTIONS = {
     "stem": (3, 20, 3, {"stride": 2, "padding": 1}),
     "dense": (16, 24, 3, {"padding": 1}),
+    "unpadded": (8, 16, 2, {}),
     "pointwise": (18, 16, 1, {}),
     "dilated": (8, 17, 3, {"dilation": 2, "padding": (2, 1)}),
     "depthwise": (20, 20, 5, {"groups": 20, "padding": 2, "stride": 2}),
@@ -74,9 +87,8 @@ CONVOLUTIONS = {
 }
 
 
-@pytest.mark.slow(keep=10)
-@pytest.mark.parametrize(("left", "right", "w_zero"), [("u1", "i1", 0), ("i1", "u1", 100)])
-@pytest.mark.parametrize("name", CONVOLUTIONS)
+@pytest.mark.slow(keep=4)
+@on_machines("name left right w_zero", CONVOLUTIONS, [("u1", "i1", 0), ("i1", "u1", 100)])
 def test_a_convolution_of_bytes_pads_with_the_zero_point(machine, name, left, right, w_zero):
     channels, outputs, taps, options = CONVOLUTIONS[name]
     x = codes((2, channels, 7, 9), left)
@@ -102,7 +114,8 @@ def test_a_float_sum_too_long_for_int32_does_not_wrap():
     np.testing.assert_allclose(got, 70_000 * 255 * 127, rtol=1e-4)
 
 
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(keep=1)
+@on_machines("")
 def test_rows_and_depth_may_be_symbolic(machine):
     a, b = codes((40, 70), "u1"), codes((70, 20), "i1")
 
@@ -116,8 +129,8 @@ def test_rows_and_depth_may_be_symbolic(machine):
         np.testing.assert_array_equal(got, (a[:m, :k].astype(int) - 5) @ b[:k])
 
 
-@pytest.mark.slow(keep=5)
-@pytest.mark.parametrize(("m", "k", "n"), [(34, 64, 40), (19, 45, 7), (6, 3300, 18)])
+@pytest.mark.slow(keep=2)
+@on_machines("m k n", [(34, 64, 40), (19, 45, 7), (6, 3300, 18)])
 def test_a_bfloat16_product_and_its_gradients(machine, m, k, n):
     a, w, upstream = halves(m, k).requires_grad_(), halves(n, k).requires_grad_(), halves(m, n)
     (wanted := a.float() @ w.float().T).backward(upstream.float())
@@ -128,6 +141,8 @@ def test_a_bfloat16_product_and_its_gradients(machine, m, k, n):
     assert_near(x.dot(weight.T, dtype=dtypes.float32), wanted, 1e-5)
 
 
+@pytest.mark.slow(keep=2)
+@on_machines("")
 def test_padding_does_not_meet_an_infinity(machine):
     a, b = halves(8, 9), halves(9, 16).abs() + 1
     a[3, 8], a[4, 0] = np.inf, -np.inf
@@ -136,8 +151,8 @@ def test_padding_does_not_meet_an_infinity(machine):
     np.testing.assert_array_equal(got[3:5].T, np.tile([np.inf, -np.inf], (16, 1)))
 
 
-@pytest.mark.slow(keep=6)
-@pytest.mark.parametrize("name", CONVOLUTIONS)
+@pytest.mark.slow(keep=2)
+@on_machines("name", CONVOLUTIONS)
 def test_a_bfloat16_convolution_and_its_gradients(machine, name):
     channels, outputs, taps, options = CONVOLUTIONS[name]
     image = halves(2, channels, 7, 9).requires_grad_()
@@ -150,10 +165,8 @@ def test_a_bfloat16_convolution_and_its_gradients(machine, name):
         assert_near(*pair)
 
 
-@pytest.mark.slow(keep=3)
-@pytest.mark.parametrize(
-    ("queries", "keys", "depth", "causal"), [(48, 48, 32, True), (9, 70, 21, False)]
-)
+@pytest.mark.slow(keep=1)
+@on_machines("queries keys depth causal", [(48, 48, 32, True), (9, 70, 21, False)])
 def test_bfloat16_attention_and_its_gradients(machine, queries, keys, depth, causal):
     operands = [halves(1, 2, n, depth).requires_grad_() for n in (queries, keys, keys)]
     wanted = functional.scaled_dot_product_attention(
@@ -167,10 +180,12 @@ def test_bfloat16_attention_and_its_gradients(machine, queries, keys, depth, cau
         assert_near(x.grad, theirs.grad, 2**-6)
 
 
-def test_allow_tf32_splits_float32_in_two():
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("machine", [x for x in OTHERS if "sapphire" in x], indirect=True)
+def test_allow_tf32_splits_float32_in_two(machine):
     a, b = rng.standard_normal((64, 70), np.float32), rng.standard_normal((70, 64), np.float32)
     a[1, 2], a[2, 0], a[3, 1], b[2], b[1] = np.inf, np.nan, 3.4e38, 1.5, 1e-3
-    with Context(DEV="EMU", EMU_TARGET="sapphire_rapids", ALLOW_TF32=1):
+    with Context(ALLOW_TF32=1):
         got = (Tensor(a) @ Tensor(b)).numpy()
     wanted = a.astype(float) @ b
     np.testing.assert_allclose(got[:4], wanted[:4], rtol=1e-4, atol=2e-4)

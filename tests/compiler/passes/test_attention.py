@@ -137,6 +137,29 @@ def test_it_is_fused_under_autocast():
     check(y, SPELLINGS["divided, added"](*map(torch.tensor, operands())), atol=0.05)
 
 
+def test_weights_whose_nans_become_zeros_as_in_torchs_onnx_export():
+    def exported(q, k, v, m):
+        weights = softmax(scores(q, k) + m)
+        return weights.masked_fill(weights != weights, 0) @ v
+
+    q, k, v, m = operands()
+    m[3], q[0, 0, 7, 0], v[1, 1, 2, 0] = -math.inf, math.nan, math.inf
+    got, want = fused_and_torchs(exported, [q, k, v, m])
+    assert not want[0, :, 3].any() and want[1, 1, 3, 0].isnan()
+    close(got, want)
+
+
+@pytest.mark.slow(keep=2)
+@pytest.mark.parametrize("name", ["plain", "filled", "soft cap", "shared keys"])
+@pytest.mark.parametrize(("queries", "keys", "depth"), [(1, 33, 8), (1, 700, 64), (3, 257, 21)])
+def test_a_decoders_step_is_fused_on_a_cpu(name, queries, keys, depth, kernels):
+    q, k, v = normal(2, 3, queries, depth), normal(2, 3, keys, depth), normal(2, 3, keys, 19)
+    mask = normal(queries, keys)
+    mask[0, :256], mask[0, -1] = 9, 0  # A whole chunk may be masked.
+    close(*fused_and_torchs(SPELLINGS[name], [q, k, v, mask]))
+    assert any("decoding" in name for name in kernels)
+
+
 def test_the_number_of_keys_may_be_a_variable():
     def attend(q, k, v, n):
         return softmax(scores(q, k[:, :, :n])) @ v[:, :, :n]

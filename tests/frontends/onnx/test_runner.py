@@ -10,7 +10,7 @@ import pytest
 from onnx_support import assert_matches, model_of, normal, reference, runner_of
 from support import supported_isas
 
-from weftgrad import Context, GlobalCounters, Tensor, TinyJit, dtypes, grad
+from weftgrad import Context, GlobalCounters, Tensor, TinyJit, autocast, dtypes, grad
 from weftgrad.errors import DTypeError, FormatError, GradientError, ShapeError
 from weftgrad.frontends.onnx.interpreter import Interpreter
 from weftgrad.lazy import plans
@@ -200,7 +200,7 @@ def test_the_second_call_neither_walks_nor_compiles(walks, monkeypatch):
 
 @pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("isa", supported_isas())
-def test_many_shapes_give_no_warning_and_share_one_packed_copy(isa):
+def test_many_shapes_give_no_warning_and_hold_the_weights_once(isa):
     runner = runner_of(model_of(WIDE, w=(weights := normal(512, 512))))
     gc.collect()
     before = GlobalCounters.mem_used
@@ -208,7 +208,7 @@ def test_many_shapes_give_no_warning_and_share_one_packed_copy(isa):
         with Context(CPU_ISA=isa):
             y = runner({"x": normal(n, 512)})["y"].numpy()
         np.testing.assert_allclose(y, normal(n, 512) @ weights, atol=1e-3)
-    assert 0.9 < (GlobalCounters.mem_used - before) / weights.nbytes < 1.5
+    assert abs(GlobalCounters.mem_used - before) < 0.2 * weights.nbytes
     del runner
     assert GlobalCounters.mem_used < before
 
@@ -222,14 +222,55 @@ def test_shapes_that_alternate_pack_no_weights(kernels):
     assert packs[0] and not any(packs[3:])
 
 
-def test_every_shape_sees_a_write_to_a_weight():
-    runner = runner_of(model_of(WIDE, w=(weights := normal(512, 512))))
-    weight = runner._graph.constants["w"]
-    for factor in 1, 2, 4:
-        for n in 128, 256:
-            y = runner({"x": normal(n, 512)})["y"].numpy()
-            np.testing.assert_allclose(y, normal(n, 512) @ weights * factor, atol=1e-3)
-        weight.assign(weight * 2)
+def _on_another_isa(runner, x):
+    with Context(CPU_ISA=supported_isas()[0]):
+        return runner({"x": x})["y"]
+
+
+def _uncompiled(runner, x):
+    return runner({"x": x}, debug=1)["y"]
+
+
+def _in_a_trace(runner, x):
+    step = TinyJit(lambda x: runner({"x": x})["y"])
+    return [step(Tensor(x)) for _ in range(3)][-1]
+
+
+def _under_autocast(runner, x):
+    with autocast():
+        return runner({"x": x})["y"]
+
+
+LATER_USES = {
+    "an output": lambda runner, x: Tensor(x) @ runner({}, outputs=["w"])["w"],
+    "another device": lambda runner, x: runner.to("CPU:1")({"x": x})["y"],
+    "one row": lambda runner, x: Tensor.cat(*(runner({"x": row[None]})["y"] for row in x)),
+    "another ISA": _on_another_isa,
+    "uncompiled": _uncompiled,
+    "a trace": _in_a_trace,
+    "autocast": _under_autocast,
+}
+
+
+@pytest.mark.parametrize("use", LATER_USES)
+def test_a_weight_that_was_freed_after_packing_comes_back_whole(use):
+    """Small whole numbers are exact in any order, and in bfloat16."""
+    weights, x = normal(512, 500).round(), normal(20, 512).round()
+    runner = runner_of(model_of(WIDE, w=weights))
+    for _ in range(2):
+        runner({"x": x})
+    assert runner._graph.constants["w"]._value.buffer.was_replaced
+    np.testing.assert_array_equal(LATER_USES[use](runner, x).numpy(), x @ weights)
+    np.testing.assert_array_equal(runner({"x": x})["y"].numpy(), x @ weights)
+
+
+def test_a_write_to_an_output_that_is_a_weight_leaves_the_model_alone():
+    text = "(float[n, 512] x) => (y, w) { y = MatMul(x, w) }"
+    runner = runner_of(model := model_of(text, w=normal(512, 512)))
+    for _ in range(3):
+        weight = runner({"x": normal(20, 512)})["w"]
+        weight.assign(weight * 2).realize()
+        assert_matches(runner, model, {"x": normal(20, 512)}, tolerance=1e-3)
 
 
 def test_a_call_does_not_depend_on_where_the_first_inputs_came_from():
@@ -507,3 +548,19 @@ def test_attention_is_fused_only_where_it_is_that(model, is_fused, kernels):
     inputs = {"q": q, "k": k, "v": v, "mask": mask}
     assert_matches(runner_of(model), model, inputs, tolerance=1e-3)
     assert any("attention" in name for name in kernels) == is_fused
+
+
+def test_autocast_rounds_the_factors_of_products_and_keeps_every_dtype():
+    text = """(float[n, 4, 6, 6] x) => (y, z) {
+        c = Conv(x, k)  f = Flatten(c)  g = Gemm(f, w, b)  y = Add(g, b)
+        same = Concat<axis = 1>(y, f)  z = Softmax(same) }"""
+    weights = {"k": normal(8, 4, 3, 3), "w": normal(128, 16) / 9, "b": normal(16)}
+    runner, inputs = runner_of(model := model_of(text, **weights)), {"x": normal(2, 4, 6, 6)}
+    wanted = reference(model, inputs)["y"]
+    for _ in range(2):
+        with autocast():
+            outputs = runner(inputs)
+        assert {x.dtype for x in outputs.values()} == {dtypes.float32}
+        error = np.linalg.norm(outputs["y"].numpy() - wanted) / np.linalg.norm(wanted)
+        assert 1e-4 < error < 1e-2
+        assert_matches(runner, model, inputs, tolerance=1e-4)

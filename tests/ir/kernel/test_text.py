@@ -12,6 +12,7 @@ from weftgrad.backends.cpu.processor import BASELINES
 from weftgrad.codegen.passes import Options, lower
 from weftgrad.errors import CompilerError
 from weftgrad.ir.kernel.asynchronous import NAMES
+from weftgrad.ir.kernel.dots import TileStatement
 from weftgrad.ir.kernel.parser import parse_kernel
 from weftgrad.ir.kernel.printer import print_kernel
 from weftgrad.ir.kernel.statements import Statement, statements_in
@@ -50,6 +51,7 @@ a: image[float16, 2, 3, 64], b: image[float32, 1, 1, 16], n: int[1, 8]):
     poke(address_of(few), peek(seen, int16, 2))
     compare_swap(address_of(tile), seen, uint64(1))
     fence()
+    prefetch(x, task + 64)
     require(task - 1 < 0, 'a "message"')
     call('other', seen, (x, 3, count))
 """
@@ -57,7 +59,8 @@ a: image[float16, 2, 3, 64], b: image[float32, 1, 1, 16], n: int[1, 8]):
 
 def test_every_kind_of_statement_reads_and_prints_back():
     verify(kernel := parse_kernel(EVERYTHING))
-    kinds = set(Statement.__subclasses__()) - NAMES.keys()  # Those are in test_hopper_faults.py.
+    # The others are in test_hopper_faults.py and test_dots.py.
+    kinds = set(Statement.__subclasses__()) - NAMES.keys() - {TileStatement}
     assert {type(s) for s in statements_in(kernel.body)} == kinds
     assert print_kernel(kernel) == EVERYTHING
 

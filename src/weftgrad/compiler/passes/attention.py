@@ -19,9 +19,10 @@ from typing import NamedTuple
 from weftgrad.codegen.templates.cpu.attention import BLOCK_SIZES
 from weftgrad.compiler.module import Module
 from weftgrad.compiler.passes.canonicalize import CANONICAL_RULES
+from weftgrad.compiler.passes.precision import before_widening
 from weftgrad.ir import watching
 from weftgrad.ir.attention import FEWEST_FUSED_QUERIES, Argument, ScoreModifier
-from weftgrad.ir.dtype import widened
+from weftgrad.ir.dtype import DType, widened
 from weftgrad.ir.expr import Binary, Cast, Const, Elementwise, Expr, Op, Unary, Where, is_const
 from weftgrad.ir.graph.attention import AttentionForward
 from weftgrad.ir.graph.primitives import Contract, Reduce
@@ -82,6 +83,7 @@ class _Softmax(NamedTuple):
     scores: Expr
     zero_if_masked: bool = False  # Zeros, as in `scaled_dot_product_attention`. Otherwise NaN.
     drops_nans: bool = False  # Every NaN then becomes 0, which is how torch exports that.
+    rounded_to: DType | None = None  # If the weights have been in a narrow dtype.
 
 
 def _as_attention(node: Contract, module: Module) -> Expr | None:
@@ -93,6 +95,8 @@ def _as_attention(node: Contract, module: Module) -> Expr | None:
         (*batch, i, j), (e,) = weights.labels, features
         if i in v.labels or (softmax := _as_softmax(weights.node)) is None:
             continue
+        if softmax.rounded_to not in (v.node.dtype, before_widening(v.node).dtype, None):
+            continue  # A product of 16 bits may skip that rounding, but no other.
         values = v.arranged((*batch, j, e), node.sizes)
         if output := _fused(softmax, weights.node, values, module):
             labels = (*batch, i, e)
@@ -104,7 +108,9 @@ def _as_attention(node: Contract, module: Module) -> Expr | None:
 def _as_softmax(weights: Expr) -> _Softmax | None:
     """Batch axes may have been joined or split since, and the weights rounded."""
     p, wide, drops_nans = weights, widened(weights.dtype), False
+    rounded_to = None
     while True:
+        rounded_to = rounded_to if p.dtype is wide else p.dtype
         match p:
             case Reshape(inner):
                 p = inner
@@ -124,7 +130,7 @@ def _as_softmax(weights: Expr) -> _Softmax | None:
             top, whole = Reduce(x, Op.MAX, last), Reduce(e, Op.ADD, last)
             guarded = top.eq(-math.inf).where(0, top), whole.eq(0).where(1, whole)
             if x.shape[-2:] == weights.shape[-2:] and (peak, total) in ((top, whole), guarded):
-                return _Softmax(x, peak is not top, drops_nans)
+                return _Softmax(x, peak is not top, drops_nans, rounded_to)
     return None
 
 

@@ -5,8 +5,8 @@
 
 The view is never stored: the contraction's inner loop reads the image through it. Only padding is
 copied, which leaves that loop free of masks. A CPU's depthwise kernel can afford them, and not the
-copy. The gradient of the weights has the same form as the
-convolution. The gradient of the image, a transposed convolution, is first made an ordinary one.
+copy. The gradient of the weights has the same form as the convolution. The gradient of the image,
+a transposed convolution, is first made an ordinary one.
 """
 
 from __future__ import annotations
@@ -126,8 +126,13 @@ def _narrow_rules(dots: Sequence[DotInstruction]) -> RuleSet:
                 return None
             return node.with_inputs(x.cast(wide) for x in node.inputs).cast(node.dtype)
         label = next(iter(_channels(node)), None)
-        if label is None or node.windows[0].tap in node.labels or node.sizes[label] % group == 0:
+        if label is None or node.windows[0].tap in node.labels:
             return None
+        if node.sizes[label] % group == 0:
+            # What no convolution made needs a copy to have its channels last, as words must.
+            is_fit = node.left.kinds & (Contract.bit | Contiguous.bit | Pad.bit)
+            is_padded = any(w.padding != 0 for w in node.windows)
+            return None if is_fit or is_padded else node.replace(left=Contiguous(node.left))
         count = ceil_div(node.sizes[label], group) * group
         left, right = (
             _part(x, labels.index(label), 0, count)

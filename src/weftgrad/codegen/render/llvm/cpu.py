@@ -31,6 +31,7 @@ from weftgrad.ir.index import (
     FloorDiv,
     Index,
     Lane,
+    Lookup,
     Min,
     Mod,
     Product,
@@ -398,7 +399,7 @@ def _as_shuffle(load: Load) -> Any:
     spread = Sum.make(tuple([pair for pair in terms if pair[0].shape]), 0)
     if not lanes or load.mask.shape or spread in (0, Lane(lanes)) or symbols_of(spread):
         return load
-    if low(spread) < 0 or high(spread) >= 2 * lanes:
+    if find(Lookup, load) or low(spread) < 0 or high(spread) >= 2 * lanes:
         return load
     picks = tuple([evaluate(spread, {Lane(lanes): i}) for i in range(lanes)])
     count = max(2, 1 << max(picks).bit_length())

@@ -158,7 +158,16 @@ class Function:
 
 
 class CpuFunction(Function):
-    """A Function that works around a bug in LLVM's x86 instruction selection."""
+    """A Function that works around bugs in LLVM's x86 instruction selection."""
+
+    def intrinsic(self, name: str, *operands: Value, flag: str = "") -> Value:
+        """A fence keeps LLVM from seeing a distance in `umax(a, b) - umin(a, b)`.
+
+        Where no instruction does `umin`, and it knows that a >= b, LLVM 22 makes that a signed
+        `abs(a - b)`, which is wrong from half of the range on.
+        """
+        result = super().intrinsic(name, *operands, flag=flag)
+        return self.fenced(result) if name == "umin" and result.element != "i8" else result
 
     def select(self, condition: Value, yes: Value, no: Value) -> Value:
         """A fence hides from LLVM that one arm is part of the other.

@@ -8,6 +8,8 @@ from to_gguf import finish
 
 from weftgrad import Context, Device, Tensor
 from weftgrad.errors import FormatError
+from weftgrad.formats.gguf import read_gguf
+from weftgrad.formats.input import InputFile
 from weftgrad.formats.quantized import SCHEMES
 from weftgrad.llm.gguf import gguf_load
 from weftgrad.llm.interleaved import Interleaved
@@ -73,7 +75,8 @@ MACHINES = ["native", "EMU/neoverse", "EMU/haswell"] + ["soft/zen4"] * ("sse2" i
 def test_interleaved_weights_lose_nothing_and_multiply_as_bytes(kind, machine, tmp_path, kernels):
     """A run of `x` is whole numbers up to 127 times a power of two, which bytes hold exactly."""
     want = write(path := tmp_path / "a.gguf", kind)
-    weight = Interleaved.of(gguf_load(path)[1]["weight"], Device[Device.DEFAULT].target)
+    with InputFile.open(path) as file:
+        weight = Interleaved.of(read_gguf(file)[1]["weight"], Device[Device.DEFAULT].target)
     check(weight.float(), want)
     rng = np.random.default_rng(0)
     for rows in (1, 11) if "EMU" not in machine else (2,):

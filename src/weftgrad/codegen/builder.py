@@ -129,13 +129,13 @@ class Builder:
         self.add(Break())
 
     @contextmanager
-    def if_(self, condition: Expr) -> Iterator[None]:
+    def if_(self, condition: Expr, rare: bool = False) -> Iterator[None]:
         with self._collecting() as body:
             yield
         if condition is TRUE:
             self._statements += body
         elif condition is not FALSE:
-            self.add(If(condition, tuple(body)))
+            self.add(If(condition, tuple(body), (), rare))
         self._last_condition = condition
 
     @contextmanager

@@ -32,6 +32,8 @@ a: image[float16, 2, 3, 64], b: image[float32, 1, 1, 16], n: int[1, 8]):
             break
         else:
             tile[thread] = shuffle(total, total, 5)
+    if rarely(task - 1 < 0):
+        tile[thread] = x[0]
     barrier(tile)
     count: int32 = value(task%3, int32)
     while and_(lt(count, ids[0]), not_(bool(False))):

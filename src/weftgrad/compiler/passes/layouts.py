@@ -24,7 +24,16 @@ from weftgrad.ir.graph.control import ControlFlow
 from weftgrad.ir.graph.custom import CustomKernel
 from weftgrad.ir.graph.exchanges import Communication
 from weftgrad.ir.graph.graph import Users
-from weftgrad.ir.graph.primitives import Contiguous, Contract, Empty, Overlap, Reduce, Slot, Write
+from weftgrad.ir.graph.primitives import (
+    Contiguous,
+    Contract,
+    Empty,
+    Gather,
+    Overlap,
+    Reduce,
+    Slot,
+    Write,
+)
 from weftgrad.ir.graph.results import Result
 from weftgrad.ir.graph.views import After, Expand, Pad, Permute, Reshape, Slice, Unfold, View
 from weftgrad.ir.index import Shape, high
@@ -91,6 +100,8 @@ class _Propagation:
         if isinstance(node, Elementwise):
             model = next((x for x in node.inputs if not self.layout.is_row_major(x)), None)
             return None if model is None else _dense(node.shape, self.order(model))
+        if isinstance(node, Gather) and self._is_bias_by_head(node):
+            return _dense(node.shape, [len(node.shape) - 1, *range(len(node.shape) - 1)])
         if isinstance(node, Result):
             return self._like_its_operand(node)
         strides = self._strides[node.inputs[0]] if node.inputs else ()
@@ -116,6 +127,17 @@ class _Propagation:
                         result[axis] += stride * strides[old[-1]]
                 return tuple(result)
         return None
+
+    def _is_bias_by_head(self, node: Expr) -> bool:
+        """A table of relative positions is looked up with its heads last, and then transposed."""
+        moves_last = False
+        while len(users := self._users[node]) == 1 and not isinstance(users[0], Attention):
+            if not isinstance(node := users[0], Reshape | Expand | Permute):
+                return False
+            moves_last |= isinstance(node, Permute) and node.order[-1] != len(node.shape) - 1
+        return moves_last and any(
+            isinstance(x, Attention) and node in x.operands[3:] for x in users
+        )
 
     def _like_its_operand(self, node: Result) -> Strides | None:
         """Attention heads that were cut from one matrix's rows then join again without a copy."""

@@ -31,6 +31,7 @@ from weftgrad.frontends.onnx.wire import without_weights
 from weftgrad.support.extras import optional
 from weftgrad.support.reading import fault
 from weftgrad.support.submodules import submodule_alone
+from weftgrad.tensor import Tensor
 
 NEWEST_OPSET = 29  # A later one may give an operator a meaning that we do not know.
 MOST_DEPTH = 24  # Of subgraphs and function calls within one another.
@@ -187,6 +188,7 @@ class _Loader:
         data = self.weights.read(as_bytes)
         if isinstance(data, np.ndarray):
             return type_.unpacked(data, shape)
+        assert isinstance(data, Tensor)
         return Packed(data, type_, shape)
 
     def constant(self, node: OnnxNode) -> Value:

@@ -106,3 +106,18 @@ class Packed:
         else:
             codes = bit_fields(self.data, self.type.bits)[: math.prod(self.shape)]
         return self.type.decoded(codes.reshape(self.shape))
+
+
+class ReducedRange:
+    """An int8 weight that uses only 7 bits, as quantisers leave it for processors without VNNI.
+
+    Clipping changes no element, but proves to the compiler that `pmaddubsw` cannot saturate.
+    """
+
+    MOST = 64
+
+    def __init__(self, data: Tensor) -> None:
+        self.data, self.shape = data, data.shape
+
+    def unpacked(self) -> Tensor:
+        return self.data.maximum(-self.MOST).minimum(self.MOST)

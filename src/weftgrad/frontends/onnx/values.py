@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from weftgrad.errors import DTypeError
-from weftgrad.frontends.onnx.subbyte import Packed
+from weftgrad.frontends.onnx.subbyte import Packed, ReducedRange
 from weftgrad.ir.dtype import BY_NAME, DType, int64
 from weftgrad.lazy.sizes import SymInt
 from weftgrad.tensor import Tensor
@@ -16,8 +16,8 @@ from weftgrad.tensor import Tensor
 Array: TypeAlias = np.ndarray[Any, Any]
 # An array is a shape or a small constant, known without running anything: see `host_array`. A list
 # is ONNX's sequence, and None is an input that was left out or an empty optional. `dense` unpacks
-# a `Packed` weight anew for each reader.
-Value: TypeAlias = Tensor | Array | Packed | list["Value"] | None
+# a `Packed` or `ReducedRange` weight anew for each reader.
+Value: TypeAlias = Tensor | Array | Packed | ReducedRange | list["Value"] | None
 
 MOST_ON_HOST = 256  # Elements. Any more are data, and belong to the compiler.
 
@@ -45,7 +45,7 @@ def from_code(code: int) -> DType:
 def dense(value: Value) -> Tensor | Array:
     if value is None or isinstance(value, list):
         raise DTypeError(f"it needs a tensor, not {'nothing' if value is None else 'a sequence'}")
-    return value.unpacked() if isinstance(value, Packed) else value
+    return value.unpacked() if isinstance(value, Packed | ReducedRange) else value
 
 
 def dtype_of(value: Value) -> DType:

@@ -12,15 +12,17 @@ import numpy as np
 
 from weftgrad.errors import FormatError
 from weftgrad.formats.input import InputFile
-from weftgrad.frontends.onnx.values import DTYPES, MOST_ON_HOST, Array
+from weftgrad.frontends.onnx.subbyte import ReducedRange
+from weftgrad.frontends.onnx.values import DTYPES, MOST_ON_HOST, Value
 from weftgrad.frontends.onnx.wire import PLACE_KEY
-from weftgrad.ir.dtype import bool_
+from weftgrad.ir.dtype import bool_, int8
 from weftgrad.runtime.device import Device
 from weftgrad.support.extras import optional
 from weftgrad.support.reading import fault
 from weftgrad.tensor import Tensor
 
 MOST_ZERO_POINTS = 1 << 20  # In bytes.
+_CHUNK = 1 << 18
 _EXTERNAL = 1  # TensorProto.DataLocation.
 _PLAIN_LISTS = {"float32": "float_data", "int32": "int32_data", "int64": "int64_data"}
 
@@ -36,14 +38,14 @@ class Weights:
         self.external: dict[Path, tuple[int, ...]] = {}  # Each file's version when first read.
         # An operator's definition is expanded at the first call, and meets the tensors in its
         # attributes again. The files must not matter by then.
-        self._from_files: dict[bytes, Tensor | Array] = {}
+        self._from_files: dict[bytes, Value] = {}
 
     def to(self, device: str) -> None:
         for tensor in list(self.tensors.values()):
             tensor.replace(tensor.to(device).realize())._keep_private()
         self.device = device
 
-    def read(self, proto: Any) -> Tensor | Array:
+    def read(self, proto: Any) -> Value:
         dtype, shape = DTYPES[proto.data_type], tuple(proto.dims)
         self._file.check_shape(dtype, shape)
         entries = {entry.key: entry.value for entry in proto.external_data}
@@ -55,7 +57,7 @@ class Weights:
             self._from_files[key] = read(proto, entries)
         return self._from_files[key]
 
-    def _value(self, proto: Any, file: InputFile, offset: int, length: int) -> Tensor | Array:
+    def _value(self, proto: Any, file: InputFile, offset: int, length: int) -> Value:
         dtype, shape = DTYPES[proto.data_type], tuple(proto.dims)
         if length != (nbytes := _size(proto)):
             needs = f"{dtype.name}{list(shape)}, which takes {nbytes:,} bytes"
@@ -64,7 +66,9 @@ class Weights:
         if is_vector and not any(file.read_exactly(offset, nbytes, "a tensor")):
             return np.zeros(shape, dtype.name)  # The compiler drops a zero point that it can see.
         if dtype.fmt is None or math.prod(shape) > MOST_ON_HOST:
-            return self._keep(file.tensor(offset, dtype, shape, self.device))
+            is_reduced = dtype is int8 and len(shape) > 1 and _is_reduced(file, offset, nbytes)
+            tensor = self._keep(file.tensor(offset, dtype, shape, self.device))
+            return ReducedRange(tensor) if is_reduced else tensor
         data = file.read_exactly(offset, nbytes, "a tensor")
         stored = np.uint8 if dtype is bool_ else dtype.name  # Any byte but 0 becomes true.
         return np.frombuffer(data, stored).astype(dtype.name).reshape(shape)
@@ -87,12 +91,12 @@ class Weights:
             raise self._fault(proto, f"does not fit its shape {list(proto.dims)}") from error
         return data
 
-    def _cut_out(self, proto: Any, entries: dict[str, str]) -> Tensor | Array:
+    def _cut_out(self, proto: Any, entries: dict[str, str]) -> Value:
         with self._file.blamed_for(ValueError):
             offset, length = map(int, entries[PLACE_KEY].split())
         return self._value(proto, self._file, offset, length)
 
-    def _external(self, proto: Any, entries: dict[str, str]) -> Tensor | Array:
+    def _external(self, proto: Any, entries: dict[str, str]) -> Value:
         """Each tensor may have a file of its own, so none is left open."""
         location = entries.get("location", "")
         if self._path is None:
@@ -115,6 +119,15 @@ class Weights:
                 return self._value(proto, file, offset, length)
         except OSError as error:
             raise self._fault(proto, f"has its data in {location!r}: {error.strerror}") from None
+
+
+def _is_reduced(file: InputFile, offset: int, nbytes: int) -> bool:
+    for start in range(0, nbytes, _CHUNK):
+        data = file.read_exactly(offset + start, min(_CHUNK, nbytes - start), "a tensor")
+        codes = np.frombuffer(data, np.int8)
+        if max(-int(codes.min()), int(codes.max())) > ReducedRange.MOST:
+            return False
+    return True
 
 
 def _size(proto: Any) -> int:

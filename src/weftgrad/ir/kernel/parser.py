@@ -189,6 +189,8 @@ class _Parser:
                 return Loop(var, first, end, self.block(body))
             case ast.While(condition, body, []):
                 return While(read(condition, Expr), self.block(body))
+            case ast.If(ast.Call(ast.Name("rarely"), [condition]), yes, no):
+                return If(read(condition, Expr), self.block(yes), self.block(no), rare=True)
             case ast.If(condition, yes, no):
                 return If(read(condition, Expr), self.block(yes), self.block(no))
             case ast.Match(x, [*cases, ast.match_case(ast.MatchAs(None, None), None, default)]):

@@ -154,8 +154,9 @@ class _Printer:
             case While(condition, body):
                 self.names.overwrite(statement.writes)
                 self.block(body, f"while {self.inline(condition)}:")
-            case If(condition, yes, no):
-                self.block(yes, f"if {value(condition)}:")
+            case If(condition, yes, no, rare):
+                text = value(condition)
+                self.block(yes, f"if rarely({text}):" if rare else f"if {text}:")
                 if no:
                     self.block(no, "else:")
             case Switch(x, cases, default):

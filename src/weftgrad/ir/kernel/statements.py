@@ -293,6 +293,7 @@ class If(Statement):
     condition: Expr
     yes: Block
     no: Block = ()
+    rare: bool = False  # A hint that `yes` seldom runs, so that it gets no say in the registers.
 
     def blocks(self) -> tuple[Block, ...]:
         return self.yes, self.no

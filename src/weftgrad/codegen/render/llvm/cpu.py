@@ -180,9 +180,10 @@ class Renderer(Expressions):
                 label, changed, exits = self.loops[-1]
                 exits.append(self.jump(label, changed))
                 f.start(f.fresh("unreached"))
-            case If(condition):
+            case If(condition, rare=rare):
                 labels = [f.fresh("then"), f.fresh("else")]
-                f.do(f"br {self.value(condition)}, label %{labels[0]}, label %{labels[1]}")
+                odds = ", !prof !0" if rare else ""
+                f.do(f"br {self.value(condition)}, label %{labels[0]}, label %{labels[1]}{odds}")
                 self.branches(statement, labels)
             case Switch(value, cases):
                 subject, labels = self.value(value), [f.fresh("case") for _ in statement.blocks()]

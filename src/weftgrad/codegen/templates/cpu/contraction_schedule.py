@@ -163,7 +163,7 @@ def _ranked_tiles(p: Product, target: Target, any_rows: bool = False) -> list[_T
         height, vectors = micro.height, micro.vectors
         sums = height * vectors
         used = (1 if any_rows else _filled(axis, height)) * _filled(p.column, micro.width)
-        busy = min(1, sums / 8)  # Two units of latency four need eight independent sums.
+        busy = min(1, sums / 9)  # Two units of latency four need eight sums, and some slack.
         # Rows a multiple of 1 KiB apart compete for a few sets of an eight-way cache.
         row_bytes = stride_in(p.a, axis) * p.a.dtype.itemsize
         crowded = height > 6 and row_bytes % 2048 == 0

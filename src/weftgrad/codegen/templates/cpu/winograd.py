@@ -275,7 +275,7 @@ class _Winograd:
             has_taps = b.local(FALSE, hint="has_taps")
             with b.loop(0, minimum(s.tiles, count - first), "tile") as tile:
                 total = self.transform_results(sums, tile, results)
-                with b.if_(~_is_finite(total)):
+                with b.if_(~_is_finite(total), rare=True):
                     self.redo_directly(*image, task, first + tile, panel, results, has_taps)
                 self.finish_tile(task, first + tile, panel, results)
         return [*self.kernels, b.finish()]

@@ -12,6 +12,7 @@ from weftgrad.errors import ShapeError
 from weftgrad.frontends.onnx.graph import OnnxNode
 from weftgrad.frontends.onnx.operators.quantization import centred, quantize_dynamically
 from weftgrad.frontends.onnx.operators.table import choose, operator
+from weftgrad.ir.index import Size
 from weftgrad.tensor import Tensor
 from weftgrad.transforms.control import scan
 
@@ -49,7 +50,7 @@ def _activations(node: OnnxNode, directions: int) -> list[Activation]:
 
 
 def _gate_sums(formula: str, x: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
-    """An LSTM's product, as (..., block, gate, example, unit).
+    """An LSTM's product, as (..., block, example, gate and unit).
 
     With `scales`, one for each sum, the weight is integers, and `x` is quantised to bytes.
     """
@@ -57,7 +58,12 @@ def _gate_sums(formula: str, x: Tensor, weight: Tensor, scales: Tensor | None) -
         return Tensor.einsum(formula, x, weight)
     codes, scale, zero = quantize_dynamically(x)
     sums = Tensor.einsum(formula, centred(codes, zero, 0), weight)
-    return sums * (scale * scales.reshape(4, sums.shape[-4], 1, -1).transpose(0, 1))
+    return sums * (scale * _by_block(scales, sums.shape[-3]).unsqueeze(1))
+
+
+def _by_block(x: Tensor, blocks: Size) -> Tensor:
+    """(gate and unit, ...) -> (block, gate and unit within it, ...)."""
+    return x.unflatten(0, (4, blocks, x.shape[0] // 4 // blocks)).transpose(0, 1).flatten(1, 2)
 
 
 class _Cell:
@@ -94,11 +100,12 @@ class _Cell:
         return [(1 - update) * self.gate(1, x[:, n:] + recalled) + update * h]
 
     def lstm(self, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        """The state is (block, example, unit), and `x` (block, gate, example, unit)."""
+        """The state is (block, example, unit), and `x` (block, example, gate and unit)."""
         blocks, _, units = h.shape
-        weight = self.weight.reshape(blocks, units, 4, blocks, units)
-        own = _gate_sums("hbk,hkcgj->gcbj", h, weight, self.scales)
-        admit, emit, keep, new = (part.squeeze(1) for part in (x + own).chunk(4, 1))
+        weight = _by_block(self.weight.T, blocks).unflatten(2, (blocks, units))
+        admit, emit, keep, new = (x + _gate_sums("hbk,gnhk->gbn", h, weight, self.scales)).chunk(
+            4, 2
+        )
 
         def peeping(gate: Tensor, which: int, memory: Tensor) -> Tensor:
             if self.peepholes is not None:
@@ -191,10 +198,9 @@ def recurrent(
         first = [y[d] for y in initial]
         if node.operator == "LSTM":
             first = list(map(_in_blocks, first))
-            blocks, _, units = first[0].shape
-            weight = w[d].unflatten(0, (4, blocks, units))
-            projected = _gate_sums("tbi,cgji->tgcbj", x, weight, w_scales)
-            projected = projected + input_bias.reshape(4, blocks, 1, units).transpose(0, 1)
+            blocks = first[0].shape[0]
+            projected = _gate_sums("tbi,gni->tgbn", x, _by_block(w[d], blocks), w_scales)
+            projected = projected + _by_block(input_bias, blocks).contiguous().unsqueeze(1)
             state, y = _through_time(step, projected, first, lengths, is_reversed)
             results.append([z.transpose(-3, -2).flatten(-2) for z in (y, *state)])
         else:

@@ -1,6 +1,6 @@
-"""Decoding on the CPU: against transformers, and in Q8_0 against llama.cpp.
+"""Decoding on the CPU, against transformers.
 
-python benchmarks/language.py [--model NAME] [--llama-bench PATH] [--turns 5]
+python benchmarks/language.py [--model NAME] [--turns 5]
 
 Each turn runs each contestant as a new process with a warm cache. A ratio is the median over turns.
 """
@@ -8,11 +8,9 @@ Each turn runs each contestant as a new process with a warm cache. A ratio is th
 import argparse
 import json
 import os
-import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import huggingface_hub
@@ -68,8 +66,6 @@ def compare(title, weights, ours, peers, turns):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--llama-bench", default=shutil.which("llama-bench"))
-    parser.add_argument("--kinds", nargs="+", default=["Q8_0"])
     parser.add_argument("--turns", type=int, default=5)
     options = parser.parse_args()
     os.environ["DEV"] = "CPU"
@@ -79,16 +75,6 @@ def main():
         for dtype in ("float32", "bfloat16")
     }
     compare(options.model, weights, options.model, peers, options.turns)
-    if not options.llama_bench:
-        sys.exit("llama-bench was not found: build llama.cpp for this processor")
-    converter = Path(__file__).resolve().parent.parent / "tools/to_gguf.py"
-    for kind in options.kinds:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "model.gguf")
-            command = [sys.executable, converter, weights.parent, path, kind]
-            subprocess.run(command, check=True, capture_output=True)
-            peer = options.llama_bench, "-m", path, "-p", 0, "-n", TOKENS, "-r", 1, "-o", "json"
-            compare(kind, path, path, {"llama.cpp": peer}, options.turns)
 
 
 if __name__ == "__main__":

@@ -63,8 +63,9 @@ def _decode(x: Expr, keeps_subnormals: bool) -> Expr:
     return (result | (bits >> top << 31)).bitcast(float32)
 
 
-def _to_nearest_even(bits: Expr, dropped: int) -> Expr:
-    return (bits + ((bits >> dropped) & 1) + ((1 << dropped - 1) - 1)) >> dropped
+def _with_carry(bits: Expr, dropped: int) -> Expr:
+    """Shifting the result down rounds to nearest even."""
+    return bits + ((bits >> dropped) & 1) + ((1 << dropped - 1) - 1)
 
 
 def _encode_magnitude(size: Expr, dtype: DType) -> Expr:
@@ -74,7 +75,7 @@ def _encode_magnitude(size: Expr, dtype: DType) -> Expr:
     """
     dropped = float32.mantissa - dtype.mantissa
     rebiased = size.bitcast(uint32) - (float32.bias - dtype.bias << float32.mantissa)
-    normal = _to_nearest_even(rebiased, dropped)
+    normal = _with_carry(rebiased, dropped) >> dropped
     overflow = dtype.largest_bits + (dtype.encoding != "fn")
     normal = (normal < overflow).where(normal, overflow)
     # Beside this number, float32's last place is the narrow type's smallest subnormal.
@@ -87,7 +88,9 @@ def _encode(x: Expr, dtype: DType) -> Expr:
     """float32 to a narrow float, rounding to nearest even."""
     bits = x.bitcast(uint32)
     if dtype.exponent == float32.exponent:
-        result = x.ne(x).where(dtype.nan_bits, _to_nearest_even(bits, 32 - dtype.bitsize))
+        # The shift comes last, so that widening again leaves just a mask.
+        dropped = 32 - dtype.bitsize
+        result = x.ne(x).where(dtype.nan_bits << dropped, _with_carry(bits, dropped)) >> dropped
     else:
         magnitude = x.ne(x).where(dtype.nan_bits, _encode_magnitude(abs(x), dtype))
         result = magnitude | (bits >> 31 << dtype.bitsize - 1)

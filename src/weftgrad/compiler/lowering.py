@@ -24,6 +24,7 @@ from weftgrad.ir.expr import (
     IndexValue,
     Op,
     all_of,
+    conjuncts,
     is_const,
     less,
     within,
@@ -56,8 +57,8 @@ def fold_axes(extents: Shape, letter: str = "k") -> Axes:
 def _masked(condition: Expr, value: Expr, otherwise: Expr) -> Expr:
     if condition is TRUE or condition is FALSE:
         return value if condition is TRUE else otherwise
-    already = isinstance(value, Load) and value.mask is condition and is_const(otherwise, 0)
-    return value if already else condition.where(value, otherwise)
+    already = isinstance(value, Load) and conjuncts(condition) <= conjuncts(value.mask)
+    return value if already and is_const(otherwise, 0) else condition.where(value, otherwise)
 
 
 class Lowering:

@@ -353,6 +353,13 @@ def all_of(*conditions: Expr) -> Expr:
     return result
 
 
+def conjuncts(condition: Expr) -> set[Expr]:
+    """The conditions that `all_of` joined."""
+    if isinstance(condition, Binary) and condition.op is Op.AND:
+        return conjuncts(condition.inputs[0]) | conjuncts(condition.inputs[1])
+    return {condition}
+
+
 def identity_of(combiner: Op, dtype: DType) -> Const:
     """The result of folding no elements."""
     return const({Op.ADD: 0, Op.MUL: 1, Op.MAX: dtype.min, Op.MIN: dtype.max}[combiner], dtype)

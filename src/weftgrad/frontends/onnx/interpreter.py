@@ -16,6 +16,7 @@ from weftgrad.frontends.onnx.operators.table import Operator, Takes
 from weftgrad.frontends.onnx.values import Array, Value, dense, describe, dtype_of, is_symbolic
 from weftgrad.ir.dtype import float32
 from weftgrad.lazy.tracing import current, refuse_in_body
+from weftgrad.runtime.device import Device
 from weftgrad.support.settings import AUTOCAST, Context
 from weftgrad.tensor import Tensor
 
@@ -123,7 +124,7 @@ class Interpreter:
         if (folded := fold(node, inputs)) is not None:
             return [folded]
         if operator := OPERATORS.get(node.operator):
-            if self._autocast != "off":
+            if self._autocast != "off" and self._is_worth_rounding(node):
                 inputs = [
                     *map(self._rounded, inputs[: operator.factors]),
                     *inputs[operator.factors :],
@@ -134,6 +135,12 @@ class Interpreter:
         assert node.expand is not None
         body = node.expand(inputs)
         return self.call(body, inputs + [None] * (len(body.inputs) - len(inputs)))
+
+    def _is_worth_rounding(self, node: OnnxNode) -> bool:
+        """For a convolution in groups, rounding is a good part of the work. It must buy speed."""
+        target = Device[self.device].target
+        is_faster = target.threads or any(dot.a.is_float for dot in target.dots)
+        return bool(is_faster) or node.attributes.get("group", 1) == 1
 
     def _rounded(self, value: Value) -> Value:
         if value is None or dtype_of(value) is not float32:

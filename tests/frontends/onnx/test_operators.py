@@ -248,3 +248,15 @@ def test_the_real_terms_of_a_spectrum_have_a_positive_phase():
     )
     imaginary = runner_of(model)({"x": normal(1, 40, 1)})["y"].numpy()[..., [0, 10], 1]
     assert (imaginary > 0).all() and (imaginary < 1e-30).all()
+
+
+@pytest.mark.parametrize("most", [64, 65, 127])
+def test_only_weights_of_seven_bits_may_meet_an_instruction_that_saturates(most):
+    """All the terms are at their largest, so that pairs of them overflow 16 bits from 65 on."""
+    weights = np.tile(np.array([most, -most], np.int8), (64, 16))
+    model = model_of("(uint8[8, 64] x) => (y, w) { y = MatMulInteger(x, w) }", w=weights)
+    outputs = runner_of(model)({"x": np.full((8, 64), 255, np.uint8)})
+    np.testing.assert_array_equal(
+        outputs["y"].numpy(), np.tile(weights[0], (8, 1)) * np.int32(255 * 64)
+    )
+    np.testing.assert_array_equal(outputs["w"].numpy(), weights)

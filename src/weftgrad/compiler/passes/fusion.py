@@ -22,7 +22,7 @@ from weftgrad.compiler.module import Devices, FusedOp, Module, Opaque
 from weftgrad.compiler.passes.materialize import MOST_CHANNELS
 from weftgrad.ir import watching
 from weftgrad.ir.expr import TRUE, Expr, effort
-from weftgrad.ir.graph.analysis import Sweep, bytes_of, elements, is_anchor
+from weftgrad.ir.graph.analysis import Sweep, bytes_of, concatenating_writes, elements, is_anchor
 from weftgrad.ir.graph.attention import Attention
 from weftgrad.ir.graph.control import ControlFlow
 from weftgrad.ir.graph.custom import CustomKernel
@@ -166,6 +166,9 @@ class _Fuser:
     def __init__(self, lowering: Lowering, devices: Mapping[Expr, Devices], module: Module) -> None:
         self.lowering, self.layout, self.devices = lowering, lowering.layout, devices
         self.most_buffers, self.constants = module.most_buffers, module.constants
+        users = module.graph.users
+        writes = () if module.is_for_gpus else concatenating_writes(users)
+        self.parts = {x for x in writes if isinstance(x.old, Empty) or len(users[x.old]) == 1}
         self.writer: dict[Buffer, Group] = {}
         self.last_reader: dict[Buffer, Group] = {}
         self.positions = itertools.count()
@@ -250,6 +253,8 @@ class _Fuser:
             a for i, a in enumerate(axes) if isinstance(node, Scatter) and i == node.axis
         )
         free = [axis for axis in axes if axis.extent != 1 and axis not in ordered]
+        if not self.layout.is_row_major(node):
+            free.sort(key=lambda axis: -hint(stride_of(store.offset, axis) or 0))
         free.sort(key=lambda axis: stride_of(store.offset, axis) == 1)
         domain = Domain(Anchor.SCATTER if ordered else Anchor.MAP, tuple(free), ordered)
         return Group(domain, {node: store}, bases=self.bases({store.buffer: node.old}))
@@ -326,6 +331,10 @@ class _Fuser:
         """`node` over `domain`, or None if its shape does not fit."""
         if isinstance(node, Reduce) and domain.anchor is Anchor.ROW:
             return self.lower_row_reduction(node, domain)
+        if isinstance(node, Update):
+            fits = volume(domain.axes) == prod(node.new.shape)
+            at = self.layout.coordinates(node.new, domain.axes) if fits else None
+            return None if at is None else self.lowering.write(node, at)
         is_sweep = domain.anchor in (Anchor.SCAN, Anchor.SORT)
         for axes in (
             (domain.elements,) if is_sweep else (domain.axes, domain.elements or domain.axes)
@@ -359,7 +368,7 @@ class _Fuser:
         is_row = alone.domain.anchor is Anchor.ROW
         if group.domain.anchor is Anchor.CUSTOM:
             return "that is a loop, a branch, or a kernel of the user's own"
-        if isinstance(first, Write | Result | Communication):
+        if any(isinstance(x, Write | Result | Communication) for x in group.members):
             return "nothing can follow a write, an attention or a transfer within its kernel"
         if self.devices[first] != self.devices[node]:
             return "they are on different devices"
@@ -367,7 +376,9 @@ class _Fuser:
             first if first in self.constants else node
         ):
             return "one is a constant, which is computed only once"
-        if is_anchor(node) and not is_row and not _are_column_reductions(group, alone):
+        # A product's epilogue stores its part of a concatenation, which then takes no copy.
+        is_part = node in self.parts and group.domain.anchor is Anchor.CONTRACT
+        if is_anchor(node) and not (is_row or is_part or _are_column_reductions(group, alone)):
             return _OWN_LOOPS
         if group.effort + alone.effort > limit:
             return "the kernel would be too large"
@@ -386,6 +397,7 @@ class _Fuser:
             if not (obstacle := next(filter(None, obstacles), None)):
                 group.domain, group.members = domain, members
                 group.effort += alone.effort
+                group.bases |= alone.bases
                 break
         return obstacle
 

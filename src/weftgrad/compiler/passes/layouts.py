@@ -18,7 +18,7 @@ from weftgrad.compiler.module import Module
 from weftgrad.ir.attention import Part
 from weftgrad.ir.coordinates import matching_runs
 from weftgrad.ir.expr import Const, Elementwise, Expr
-from weftgrad.ir.graph.analysis import bytes_of
+from weftgrad.ir.graph.analysis import bytes_of, concatenating_writes
 from weftgrad.ir.graph.attention import Attention
 from weftgrad.ir.graph.control import ControlFlow
 from weftgrad.ir.graph.custom import CustomKernel
@@ -32,6 +32,7 @@ from weftgrad.ir.graph.primitives import (
     Overlap,
     Reduce,
     Slot,
+    Update,
     Write,
 )
 from weftgrad.ir.graph.results import Result
@@ -55,11 +56,17 @@ def assign_layouts(module: Module) -> Module:
     """Also makes each output a node of its own, which can be stored row-major."""
     module = module.with_outputs([bytes_of(node) for node in module.graph.outputs])
     users, row_major = module.graph.users, set(module.graph.outputs)
+    parts = concatenating_writes(users)
     for node in users:  # These address memory directly.
-        if isinstance(node, Write | Communication):
-            row_major.add(bytes_of(node.old if isinstance(node, Write) else node.source))
+        if isinstance(node, Write) and node not in parts:
+            row_major.update((node, bytes_of(node.old)))
+        elif isinstance(node, Communication):
+            row_major.add(bytes_of(node.source))
         elif isinstance(node, CustomKernel | ControlFlow):
             row_major.update(map(bytes_of, node.operands))
+    for node in reversed(parts):  # All the writes to one tensor must agree.
+        if node in row_major:
+            row_major.add(node.old)
     layout = _Propagation(users, row_major, module.is_for_gpus).layout
     outputs = _distinct_row_major(module.graph.outputs, layout)
     return replace(module.with_outputs(outputs), layout=layout)
@@ -102,6 +109,10 @@ class _Propagation:
             return None if model is None else _dense(node.shape, self.order(model))
         if isinstance(node, Gather) and self._is_bias_by_head(node):
             return _dense(node.shape, [len(node.shape) - 1, *range(len(node.shape) - 1)])
+        if isinstance(node, Update):  # A concatenation is in the order of its first part.
+            model = node.new if isinstance(node.old, Empty) else node.old
+            is_alike = long_axes(model.shape) == long_axes(node.shape)
+            return _dense(node.shape, self.order(model)) if is_alike else None
         if isinstance(node, Result):
             return self._like_its_operand(node)
         strides = self._strides[node.inputs[0]] if node.inputs else ()

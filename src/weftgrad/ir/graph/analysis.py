@@ -3,11 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.graph.custom import CustomGradient
 from weftgrad.ir.graph.exchanges import Communication
-from weftgrad.ir.graph.primitives import Argsort, Contract, Overlap, Recurrence, Reduce, Scan, Write
+from weftgrad.ir.graph.primitives import (
+    Argsort,
+    Contract,
+    Empty,
+    Overlap,
+    Recurrence,
+    Reduce,
+    Scan,
+    Update,
+    Write,
+)
 from weftgrad.ir.graph.results import Result
 from weftgrad.ir.graph.views import After, Reshape
 from weftgrad.ir.index import hint
@@ -37,3 +48,12 @@ def values_read(node: Expr) -> tuple[Expr, ...]:
 def bytes_of(node: Expr) -> Expr:
     """The node whose buffer, if row-major, holds this one too."""
     return node.source if isinstance(node, Reshape) else node
+
+
+def concatenating_writes(nodes: Iterable[Expr]) -> dict[Update, None]:
+    """The writes that fill a new tensor part by part, as a Concat's do."""
+    found: dict[Update, None] = {}
+    for node in nodes:
+        if isinstance(node, Update) and (isinstance(node.old, Empty) or node.old in found):
+            found[node] = None
+    return found

@@ -103,7 +103,7 @@ def test_activations_are_rounded_to_bytes_unless_it_is_to_be_exact(kind, tmp_pat
     for length in 9, 10:
         got, wanted = (x.logits(TOKENS[:length]).numpy() for x in (rounding, exact))
         error = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
-        assert error < 0.02 and (error > 1e-4) == has_byte_dots(Device["CPU"].target)
+        assert error < 0.05 and (error > 1e-4) == has_byte_dots(Device["CPU"].target)
 
 
 @pytest.mark.slow

@@ -31,12 +31,15 @@ class Prepacking:
         constant_inputs: Collection[Buffer],
         excluded: Collection[Buffer],
         replaceable: Collection[Buffer],
+        folds_products: bool,
     ) -> None:
         """`excluded` has the buffers that each run must write anew.
 
-        A `replaceable` weight is freed once it is packed, so that takes no room.
+        A `replaceable` weight is freed once it is packed, so that takes no room. `folds_products`
+        also takes a product of weights, which pays if those can never change.
         """
         self._replaceable = replaceable
+        self._anchors = {Anchor.MAP, Anchor.ROW, *[Anchor.CONTRACT] * folds_products}
         self._constant, self._excluded, self._room = set(constant_inputs), excluded, MOST_BYTES
         self.made: set[Buffer] = set()
 
@@ -80,7 +83,7 @@ class Prepacking:
         pairs = list(zip(kernel.arguments, buffers, strict=True))
         reads = {buffer for argument, buffer in pairs if argument not in kernel.writes}
         writes = {buffer for argument, buffer in pairs if argument in kernel.writes}
-        if not (op.nest.anchor in (Anchor.MAP, Anchor.ROW) or self.packs(op, kernel, buffers)):
+        if not (op.nest.anchor in self._anchors or self.packs(op, kernel, buffers)):
             return False
         if not reads or not reads <= self._constant or any(b in self._excluded for b in writes):
             return False

@@ -256,7 +256,5 @@ def test_only_weights_of_seven_bits_may_meet_an_instruction_that_saturates(most)
     weights = np.tile(np.array([most, -most], np.int8), (64, 16))
     model = model_of("(uint8[8, 64] x) => (y, w) { y = MatMulInteger(x, w) }", w=weights)
     outputs = runner_of(model)({"x": np.full((8, 64), 255, np.uint8)})
-    np.testing.assert_array_equal(
-        outputs["y"].numpy(), np.tile(weights[0], (8, 1)) * np.int32(255 * 64)
-    )
+    np.testing.assert_array_equal(outputs["y"].numpy(), np.full((8, 64), 255) @ weights)
     np.testing.assert_array_equal(outputs["w"].numpy(), weights)

@@ -222,6 +222,15 @@ def test_shapes_that_alternate_pack_no_weights(kernels):
     assert packs[0] and not any(packs[3:])
 
 
+def test_a_product_of_weights_is_computed_once(kernels):
+    text = "(float[n, 48] x) => (y) { w = MatMul(a, b)  v = Relu(w)  y = MatMul(x, v) }"
+    runner = runner_of(model := model_of(text, a=normal(48, 20), b=normal(20, 32)))
+    for n in 9, 9, 30:
+        kernels.clear()
+        assert_matches(runner, model, {"x": normal(n, 48)}, tolerance=1e-4)
+    assert len(kernels) == 1
+
+
 def _on_another_isa(runner, x):
     with Context(CPU_ISA=supported_isas()[0]):
         return runner({"x": x})["y"]

@@ -76,7 +76,8 @@ def generate_plan(module: Module) -> Module:
     weights = [inputs[slot] for slot in constant]
     readers = Counter(buffer for op in module.all_ops for buffer in op.reads)
     replaceable = {x for x in weights if graph.has_private_weights and readers[x] == 1}
-    planner = _Planner(module, Prepacking(weights, excluded, replaceable))
+    prepacking = Prepacking(weights, excluded, replaceable, graph.has_private_weights)
+    planner = _Planner(module, prepacking)
     with watching.watcher.stage("templates"):
         for op in progress.counted("writing kernels", module.ops):
             planner.add(op)

@@ -45,7 +45,11 @@ from weftgrad.codegen.nest import (
     position,
     volume,
 )
-from weftgrad.codegen.templates.cpu.contraction_schedule import Schedule, ranked_schedules
+from weftgrad.codegen.templates.cpu.contraction_schedule import (
+    Schedule,
+    has_groups,
+    ranked_schedules,
+)
 from weftgrad.codegen.templates.cpu.grouping import in_words, word_of, words_along
 from weftgrad.codegen.templates.cpu.map import elementwise, packed_copy
 from weftgrad.codegen.templates.forms import Product, as_product, is_inflated, stride_in
@@ -196,9 +200,10 @@ class _Tiled:
         pitch = s.panels * micro.width
         sums = builder.scratch(self.fold.dtype, kept * micro.height * pitch, "sums")
 
-        task = task_for_each(
-            builder, (*p.batch, *((bands, groups) if s.by_rows else (groups, bands)))
-        )
+        order = (*p.batch, *((bands, groups) if s.by_rows else (groups, bands)))
+        if has_groups(p):
+            order = (*p.batch[:-1], bands, p.batch[-1], groups)
+        task = task_for_each(builder, order)
         # However many strips there turn out to be, the bands are of one height.
         band = (
             s.strips

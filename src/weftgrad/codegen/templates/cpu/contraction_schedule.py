@@ -21,6 +21,7 @@ from weftgrad.ir.target import Target
 DEEPEST_BLOCK = 1024  # Of the sum. A strip of `a` this deep stays in or near the L1 cache.
 SCALES = 0.25, 1, 1.5, 4, 16  # Of the hint, for symbolic rows.
 MOST_CLAMPED = 8  # Symbolic rows in a tile. Each may be past the end, so needs an address register.
+MOST_GROUPED_STRIPS = 16  # Their pixels stay in cache while one group follows another.
 _Tiling = tuple[Axis, Microkernel]  # The first two fields of a Schedule.
 
 
@@ -124,11 +125,19 @@ def _schedule(p: Product, target: Target, prepacked: bool, tile: _Tiling, deepes
         )
         options += [(panels, ceil_div(all_strips, n)) for n in parts]
     panels, strips = min(dict.fromkeys(options), key=overall)
+    if has_groups(p):
+        strips = min(strips, MOST_GROUPED_STRIPS)
     # Only a task's own packing can transpose whole words.
     is_turned = p.member is not None and stride_in(p.b, p.member) == 1
     is_repeated = strips < all_strips and strips * height < 128 and not is_turned
     shared = prepacked or len(p.depth) > 1 or is_repeated
     return Schedule(row_axis, micro, steps, panels, strips, shared, by_rows)
+
+
+def has_groups(p: Product) -> bool:
+    """Whether it is a convolution in groups, whose pixels have all the groups side by side."""
+    step = min(stride_in(p.a, row) for row in p.rows)
+    return len(p.depth) > 1 and bool(p.batch) and 0 < stride_in(p.a, p.batch[-1]) < step
 
 
 def _filled(axis: Axis, tile: int) -> float:

@@ -25,9 +25,7 @@ class Graph(Node):
     placements: tuple[Placement, ...]  # Of each slot.
     destinations: tuple[tuple[str, ...], ...]  # The devices of each output.
     constant_inputs: tuple[int, ...] = ()  # The slots that seldom change, so may be prepacked.
-    has_private_weights: bool = (
-        False  # Nothing else needs those, so packed copies may replace them.
-    )
+    has_private_weights: bool = False  # Then nothing else reads or writes its constant inputs.
 
     @cached_property
     def users(self) -> Users:

@@ -28,10 +28,10 @@ from weftgrad.codegen.loops import Place, Strip, finite_max, parallel, task_coun
 from weftgrad.codegen.math import softmax_weight
 from weftgrad.codegen.nest import Attend, Nest, position, typical, volume
 from weftgrad.codegen.templates.cpu.grouping import unwidened
-from weftgrad.codegen.templates.cpu.tiles import Tile
+from weftgrad.codegen.templates.cpu.tiles import Element, Tile
 from weftgrad.ir.attention import OPERANDS, Part
 from weftgrad.ir.dtype import bfloat16, bool_, widened
-from weftgrad.ir.expr import Expr, Op, less
+from weftgrad.ir.expr import TRUE, Expr, Op, less
 from weftgrad.ir.index import Axis, Size, ceil_div, high, minimum, stride_of
 from weftgrad.ir.kernel.statements import Kernel, Load, Space, Store
 from weftgrad.ir.node import N, find, postorder, substitute
@@ -135,6 +135,22 @@ class _Attention:
         self.q.read(self.operand("q", place) * self.early_scale, self.i, first, self.d)
         self.q_transposed.transpose(self.q.at)
 
+    def block_of(self, name: str, tile: Tile, along: Axis, place: Place, start: Size) -> Element:
+        """Keys or values from `start` on. Going forward, plain floats are read where they are."""
+        x = self.operand(name, place)
+        is_plain = isinstance(x, Load) and x.mask is TRUE and stride_of(x.offset, along) == 1
+        if not is_plain or len(self.attend.operands) == len(OPERANDS):
+            tile.read(x, self.j, start, along)
+            return tile.at
+
+        def element(key: Size, feature: Size) -> Expr:
+            """A product's sum stays in range. Its extra rows repeat the last, and are not used."""
+            at = {self.j: start + key, along: feature}
+            rows = self.j if name == "k" else along
+            return substitute(x, at | {rows: minimum(at[rows], rows.extent - 1)})
+
+        return element
+
     @contextmanager
     def key_blocks(self, place: Place, first: Size) -> Iterator[tuple[Size, Size]]:
         """A loop that packs keys and computes scores. Gives the first key, and how many count."""
@@ -142,10 +158,8 @@ class _Attention:
         with self.b.loop(0, ceil_div(seen, self.keys), "keys") as block:
             start = block * self.keys
             count = minimum(self.keys, seen - start)
-            self.k.read(self.operand("k", place), self.j, start, self.d)
-            self.scores.multiply(
-                self.k.at, self.q_transposed, self.d.extent, dot=self.dot, rows=count
-            )
+            k = self.block_of("k", self.k, self.d, place, start)
+            self.scores.multiply(k, self.q_transposed, self.d.extent, dot=self.dot, rows=count)
             for load in self.masks:
                 self.transpose_mask(load, place, first, start)
             yield start, count
@@ -195,9 +209,9 @@ class _Attention:
                         b.assign(row_sum, row_sum + weight)
                     row_sums.put(0, lanes, row_sums.at(0, lanes).fma(rescale.at(0, lanes), row_sum))
                 if Part.OUTPUT in self.stores:
-                    self.v.read(self.operand("v", place), self.j, start, self.e)
+                    v = self.block_of("v", self.v, self.e, place, start)
                     sums.multiply(
-                        self.v.transposed,
+                        lambda e, key: v(key, e),
                         scores,
                         count,
                         lambda e, i: sums.at(e, i) * rescale.at(0, i),

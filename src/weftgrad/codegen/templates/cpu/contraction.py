@@ -58,10 +58,12 @@ from weftgrad.ir.expr import TRUE, Expr, common_shape, less
 from weftgrad.ir.index import (
     Axis,
     Lane,
+    Lookup,
     Size,
     Var,
     ceil_div,
     high,
+    hint,
     low,
     maximum,
     minimum,
@@ -69,10 +71,11 @@ from weftgrad.ir.index import (
     stride_of,
 )
 from weftgrad.ir.kernel.dots import Words
-from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Store
+from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Prefetch, Store
 from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
 
+CACHE_LINE = 64
 LINES_AT_ONCE = 8  # More would not fit one set of the cache.
 
 
@@ -227,6 +230,7 @@ class _Tiled:
 
                 with builder.loop(*panels, "panel") as panel:
                     here = place | {self.panel: panel}
+                    self.prefetch_for_epilogue(here)
                     tile = micro.multiply(builder, a, b, p.depth, steps, here)
                     for (row, columns), total in tile.items():
                         offset = sum_at(row, panel * micro.width + columns)
@@ -236,6 +240,25 @@ class _Tiled:
                 with builder.if_(less(blocks - 2, block)):
                     self.epilogue(place, panels, lambda row: Load(sums, sum_at(row, p.column)))
         return [*self.kernels, builder.finish()]
+
+    def prefetch_for_epilogue(self, place: Place) -> None:
+        """It writes a strip in one burst. This spreads the cache misses among the tiles' sums."""
+        column, micro, stores = self.p.column, self.micro, self.nest.stores
+        loads = find(Load, *substitute(stores, {self.fold: self.fold.like(0)}))
+        for access in (*stores, *loads):
+            buffer, offset = access.buffer, access.offset
+            is_large = hint(buffer.nbytes) > self.target.l1_bytes
+            if not is_large or not is_contiguous(access, column) or find(Lookup, access):
+                continue
+            top, left = self.first_row(place[self.strip]), place[self.panel] * micro.width
+            starts = range(0, micro.width, CACHE_LINE // buffer.dtype.itemsize)
+            corners = [
+                place | {self.s.row_axis: top + i, column: left + j}
+                for i in range(micro.height)
+                for j in starts
+            ]
+            for at in dict.fromkeys(substitute(offset, corner) for corner in corners):
+                self.b.add(Prefetch(buffer, at))
 
     @staticmethod
     def share(number: Size, size: Size, total: Size) -> tuple[Size, Size]:

@@ -22,7 +22,16 @@ from weftgrad.compiler.passes.canonicalize import CANONICAL_RULES
 from weftgrad.ir.dtype import widened
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.graph.primitives import Contiguous, Contract, Window
-from weftgrad.ir.graph.views import Pad, Permute, Reshape, Unfold, View, sliced, with_axis
+from weftgrad.ir.graph.views import (
+    Pad,
+    Permute,
+    Reshape,
+    Unfold,
+    View,
+    sliced,
+    window_count,
+    with_axis,
+)
 from weftgrad.ir.index import Size, ceil_div, high, maximum, prod
 from weftgrad.ir.kernel.dots import DotInstruction
 from weftgrad.ir.rewrite import RuleSet, rule
@@ -74,7 +83,8 @@ def padded(node: Contract, fill: Expr) -> Contract:
     image, sizes, windows = node.left, list(node.sizes), []
     for w in node.windows:
         span = (sizes[w.position] - 1) * w.stride + (sizes[w.tap] - 1) * w.dilation + 1
-        if w.padding != 0 or high(span - sizes[w.image]) > 0:
+        whole = window_count(sizes[w.image], sizes[w.tap], w.stride, w.dilation)
+        if w.padding != 0 or (sizes[w.position] != whole and high(span - sizes[w.image]) > 0):
             axis, sizes[w.image] = node.left_labels.index(w.image), span
             image = _part(image, axis, -w.padding, span, fill.cast(image.dtype))
         windows.append(replace(w, padding=0))

@@ -245,7 +245,7 @@ class _Tiled:
         """It writes a strip in one burst. This spreads the cache misses among the tiles' sums."""
         column, micro, stores = self.p.column, self.micro, self.nest.stores
         loads = find(Load, *substitute(stores, {self.fold: self.fold.like(0)}))
-        for access in (*stores, *loads):
+        for access in list[Load | Store]([*stores, *loads]):
             buffer, offset = access.buffer, access.offset
             is_large = hint(buffer.nbytes) > self.target.l1_bytes
             if not is_large or not is_contiguous(access, column) or find(Lookup, access):

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all test-models test-amd test-opencl test-webgpu lint fuzz bench gpu-check clean
+.PHONY: demo test test-all test-models test-amd test-opencl test-webgpu lint fuzz bench bench-zoo bench-peers gpu-check clean
 
 demo: $(VENV)/has-weftgrad
 	$(BIN)/weftgrad demo
@@ -41,11 +41,21 @@ lint: $(VENV)/has-lint
 	$(BIN)/lint-imports
 
 fuzz: $(VENV)/has-test
-	FUZZ_PROGRAMS=5000 FUZZ_WIDTHS=all $(BIN)/pytest -n auto -q tests/fuzz
+	FUZZ_PROGRAMS=5000 FUZZ_WIDTHS=all $(BIN)/pytest -n auto -q tests/fuzz \
+		tests/codegen/templates/test_narrow_products.py
 
-# It takes about a quarter of an hour, on a machine that does nothing else. torch-compile needs g++,
-# and tinygrad needs clang. ARGS goes to the comparison: try ARGS='--only matmul resnet'.
-bench: $(VENV)/has-bench
+# Each half takes about a quarter of an hour, on a machine that does nothing else.
+bench: bench-zoo bench-peers
+
+# OpenVINO comes without its dependencies, which include telemetry.
+ZOO = $(BIN)/python benchmarks/zoo/run.py --engines weftgrad-onnx onnxruntime openvino
+bench-zoo: $(VENV)/has-bench
+	$(BIN)/python -m pip install -q --no-deps openvino==2026.5.1
+	$(ZOO)
+	$(ZOO) --dtype int8 --only resnet50 mobilenetv3 efficientnet bert gpt2 t5
+
+# torch-compile needs g++, and tinygrad needs clang. Try ARGS='--only matmul resnet'.
+bench-peers: $(VENV)/has-bench
 	mkdir -p build
 	$(BIN)/python benchmarks/limits.py
 	$(BIN)/python benchmarks/peers/run.py --only gpt_train --turns 1 --sizes '{"gpt_train": [40, 128, 256, 4, 4096]}'

@@ -99,7 +99,7 @@ PROGRAMS = {
     "normalisation": normalisation,
     "gather": gather,
     "symbolic": symbolic,
-    "product": lambda n, rng: stored(normal(rng.randrange(20, 90), n)) @ stored(normal(n, n + 3)),
+    "product": lambda n, rng: stored(normal(12 * rng.randrange(2, 8), n)) @ stored(normal(n, 67)),
     "softmax": lambda n, rng: (stored(normal(rng.randrange(2, 900), n)) * (1 / n)).softmax(),
     "pooling": lambda n, rng: stored(normal(n, 1, 90, 91)).pad((1, 1, 1, 1)).max_pool2d(3, 2),
     "scan": lambda n, rng: stored(normal(n, n + 9)).cumsum(1),

@@ -84,7 +84,8 @@ def test_functions_keep_nan_and_infinity(dtype):
 
     info = np.finfo(NUMPY[dtype])
     for label, got, want in on_both("WEBGPU", formulas, *normal_pairs(dtype)):
-        np.testing.assert_allclose(got, want, 8 * info.eps, info.tiny, err_msg=label)
+        least = info.eps if label == "normal_cdf" else info.tiny  # Its left tail is 1 + erf.
+        np.testing.assert_allclose(got, want, 8 * info.eps, least, err_msg=label)
 
 
 @pytest.mark.parametrize("dtype", [float32, float64], ids=str)

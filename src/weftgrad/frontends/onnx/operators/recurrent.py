@@ -103,9 +103,8 @@ class _Cell:
         """The state is (block, example, unit), and `x` (block, example, gate and unit)."""
         blocks, _, units = h.shape
         weight = _by_block(self.weight.T, blocks).unflatten(2, (blocks, units))
-        admit, emit, keep, new = (x + _gate_sums("hbk,gnhk->gbn", h, weight, self.scales)).chunk(
-            4, 2
-        )
+        sums = x + _gate_sums("hbk,gnhk->gbn", h, weight, self.scales)
+        admit, emit, keep, new = sums.chunk(4, 2)
 
         def peeping(gate: Tensor, which: int, memory: Tensor) -> Tensor:
             if self.peepholes is not None:

@@ -86,7 +86,7 @@ def share_of_peak():
 def decoding():
     """One row times 512 MB of float32 weights, or as many narrower ones, beside a plain sum."""
     x, weights = normal(1, 4096), Tensor.randn(32768, 4096).realize()
-    scales, reading = normal(32768), warm(lambda: weights.sum())
+    scales, reading = normal(32768), warm(lambda w: w.sum(), weights)
     for dtype in (dtypes.float32, dtypes.bfloat16, dtypes.float16, dtypes.int8):
         w = (weights * 30).cast(dtype).realize()
         layer = warm(lambda x, w=w: x @ w.float().T * scales, x)

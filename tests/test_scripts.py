@@ -8,7 +8,7 @@ from support import ROOT
 
 FOLDERS = "benchmarks", "examples", "tests/real_models", "tools"
 SCRIPTS = sorted(path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py"))
-NOT_INSTALLED = {"jax", "matplotlib", "timm", "tinygrad"}  # They are in other extras.
+NOT_INSTALLED = {"jax", "matplotlib", "openvino", "timm", "tinygrad"}  # `make test` lacks them.
 
 
 def imports_of(script):

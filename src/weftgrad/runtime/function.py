@@ -112,10 +112,8 @@ class CompiledFunction:
         packed = [number for packer in self.executable.packers for number in packer.weights]
         if self._prepacked and all(n >= first and not tail[n - first].is_shared for n in packed):
             tail += self._prepacked.made_from(given + tail)
-        self._tail, self._known = (
-            tail,
-            Addresses(first, [x.address for x in tail], DeviceBuffer.moves),
-        )
+        self._tail = tail
+        self._known = Addresses(first, [x.address for x in tail], DeviceBuffer.moves)
 
 
 def _mismatch(number: int, wanted: Allocator, nbytes: int, buffer: DeviceBuffer) -> Exception:

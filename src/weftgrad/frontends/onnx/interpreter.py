@@ -138,9 +138,10 @@ class Interpreter:
 
     def _is_worth_rounding(self, node: OnnxNode) -> bool:
         """For a convolution in groups, rounding is a good part of the work. It must buy speed."""
+        if node.attributes.get("group", 1) == 1:
+            return True
         target = Device[self.device].target
-        is_faster = target.threads or any(dot.a.is_float for dot in target.dots)
-        return bool(is_faster) or node.attributes.get("group", 1) == 1
+        return bool(target.threads) or any(dot.a.is_float for dot in target.dots)
 
     def _rounded(self, value: Value) -> Value:
         if value is None or dtype_of(value) is not float32:

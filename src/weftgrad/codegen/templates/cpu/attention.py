@@ -26,7 +26,7 @@ from contextlib import contextmanager
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import Place, Strip, finite_max, parallel, task_count
 from weftgrad.codegen.math import softmax_weight
-from weftgrad.codegen.nest import Attend, Nest, position, typical, volume
+from weftgrad.codegen.nest import Attend, Nest, is_contiguous, position, typical, volume
 from weftgrad.codegen.templates.cpu.grouping import unwidened
 from weftgrad.codegen.templates.cpu.tiles import Element, Tile
 from weftgrad.ir.attention import OPERANDS, Part
@@ -42,7 +42,7 @@ BLOCK_SIZES = 16, 32, 48, 64
 
 def attention(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     kernel = _Attention(nest, target)
-    if len(kernel.attend.operands) == len(OPERANDS):
+    if kernel.is_backward:
         kernel.backward()
     else:
         kernel.forward()
@@ -74,6 +74,7 @@ class _Attention:
     def __init__(self, nest: Nest, target: Target) -> None:
         self.nest, self.b = nest, Builder(nest.name, target)
         self.attend = find(Attend, nest)[0]
+        self.is_backward = len(self.attend.operands) == len(OPERANDS)
         self.stores = {find(Attend, store)[0].part: store for store in nest.stores}
         self.g, self.i, self.j, self.d, self.e = nest.inner
         self.queries, self.keys = _block_sizes(self.i, self.j, target)
@@ -138,8 +139,8 @@ class _Attention:
     def block_of(self, name: str, tile: Tile, along: Axis, place: Place, start: Size) -> Element:
         """Keys or values from `start` on. Going forward, plain floats are read where they are."""
         x = self.operand(name, place)
-        is_plain = isinstance(x, Load) and x.mask is TRUE and stride_of(x.offset, along) == 1
-        if not is_plain or len(self.attend.operands) == len(OPERANDS):
+        is_plain = isinstance(x, Load) and x.mask is TRUE and is_contiguous(x, along)
+        if not is_plain or self.is_backward:
             tile.read(x, self.j, start, along)
             return tile.at
 

@@ -1,4 +1,4 @@
-"""Prints the coefficients in `weftgrad/codegen/math64.py`, lowest power first. It needs mpmath."""
+"""Prints the coefficients in `codegen/math64.py` and `special.py`, lowest power first."""
 
 from mpmath import mp
 
@@ -19,3 +19,21 @@ def fit(name, terms, low, high, sample):
 fit("ATAN", 20, 0, 1, lambda x: (x * x, (mp.atan(x) - x) / x**3, x**3 / mp.atan(x)))
 fit("ERF_NEAR", 12, 0, 1, lambda x: (x * x, mp.erf(x) / x - 1, x / mp.erf(x)))
 fit("ERF_FAR", 17, 1, 6, lambda x: (x - 1, mp.log(mp.erfc(x)), mp.erfc(x) / mp.erf(x)))
+
+
+def erfinv_over_x(w):
+    x = mp.sqrt(-mp.expm1(-w))
+    return mp.erfinv(x) / x
+
+
+for name, counts in (("ERFINV_32", (10, 8)), ("ERFINV_64", (25, 20, 18))):
+    fit(f"{name}_0", counts[0], 0, 6.25, lambda w: (w - 3.125, erfinv_over_x(w), 1))
+    for i, (low, high) in enumerate([(2.5, 4), (4, 6.01)][: len(counts) - 1], 1):
+        middle = (3.25, 5)[i - 1]
+        fit(
+            f"{name}_{i}",
+            counts[i],
+            low,
+            high,
+            lambda s, m=middle: (s - m, erfinv_over_x(s * s), 1),
+        )

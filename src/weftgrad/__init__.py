@@ -1,6 +1,6 @@
 """weftgrad: lazy tensors with autograd, compiled to generated kernels.
 
-Public are the names below and the modules `nn`, `llm`, `amd`, `kernel`, `distributed`, `helpers`,
+Public are the names below and the modules `nn`, `fft`, `linalg`, `llm`, `amd`, `kernel`, `distributed`, `helpers`,
 `errors`, `dtype`, `device` and `engine.jit`, but for names that start with an underscore.
 All else is internal.
 """
@@ -8,7 +8,7 @@ All else is internal.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from weftgrad import distributed, nn
+from weftgrad import distributed, fft, linalg, nn
 from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.runtime.device import Device
 from weftgrad.support import settings
@@ -53,11 +53,13 @@ __all__ = [
     "distributed",
     "dtypes",
     "fetch",
+    "fft",
     "from_dlpack",
     "function",
     "getenv",
     "grad",
     "jvp",
+    "linalg",
     "nn",
     "no_grad",
     "scan",

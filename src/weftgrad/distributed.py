@@ -60,6 +60,8 @@ def _across(tensor: Tensor, root: int | None) -> Tensor:
     device = devices_of(tensor.device)[0]
     if world_size() == 1:
         return tensor.clone()
+    if tensor.dtype.is_complex:
+        return _across(tensor.view_as_real(), root).view_as_complex()
     result = Tensor._of(across_processes(tensor.to(device)._value, root, device), device)
     return result.shard_like(tensor) if isinstance(tensor.device, tuple) else result
 

@@ -47,6 +47,10 @@ class GradientError(WeftgradError, RuntimeError):
     """A gradient that cannot be computed."""
 
 
+class LinAlgError(WeftgradError, ValueError, RuntimeError):
+    """A matrix that is singular, or is not positive definite."""
+
+
 class JitError(WeftgradError, RuntimeError):
     """Something that a jitted function may not do."""
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from weftgrad.errors import CompilerError
+from weftgrad.ir.coordinates import unflatten
 from weftgrad.ir.dtype import DType
 from weftgrad.ir.expr import FALSE, TRUE, Expr, Op
-from weftgrad.ir.index import Shape, Size, Var, counter, high, symbols_of
+from weftgrad.ir.index import Shape, Size, Var, counter, high, minimum, symbols_of
 from weftgrad.ir.kernel.asynchronous import Role, Roles
 from weftgrad.ir.kernel.statements import (
     Assign,
@@ -29,7 +30,7 @@ from weftgrad.ir.kernel.statements import (
     While,
     statements_in,
 )
-from weftgrad.ir.node import Node
+from weftgrad.ir.node import Node, substitute
 from weftgrad.ir.target import Target
 
 
@@ -176,6 +177,23 @@ class Builder:
         with self._collecting() as body:
             yield
         self.add(Role(threads, registers, tuple(body)))
+
+    def inline(self, kernel: Kernel, task: Size) -> None:
+        """Runs one task of another kernel, whose threads become this one's."""
+        places = zip(kernel.grid, unflatten(task, [n for _, n in kernel.grid]), strict=True)
+        # The minimum changes no value. It gives each the bounds that its variable had.
+        bounded = {var: minimum(place, min(var.high, 2**62)) for (var, _), place in places}
+        self._statements += substitute(kernel.body, bounded)
+        self._block = list(kernel.block)
+        if shared := [buffer for buffer in kernel.buffers if buffer.space is Space.SHARED]:
+            self.barrier(*shared)  # The next task will write to them.
+
+    @contextmanager
+    def let(self, var: Var, value: Size) -> Iterator[None]:
+        """Gives a variable a value within its bounds, as the counter of a loop of one trip."""
+        with self._collecting() as body:
+            yield
+        self.add(Loop(var, value, value + 1, tuple(body)))
 
     def finish(self) -> Kernel:
         """The kernel. Its arguments are the buffers and variables that it uses, sorted by name."""

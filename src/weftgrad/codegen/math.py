@@ -329,6 +329,17 @@ def atan2(y: Expr, x: Expr, series: Sequence[float] = _ATAN) -> Expr:
     return with_sign_of((_bits(x) < 0).where(math.pi - angle, angle), y)
 
 
+def hypot(a: Expr, b: Expr) -> Expr:
+    """Scaled by a power of two where the squares would overflow or vanish."""
+    larger, reach = abs(a).apply(Op.MAX, abs(b)), a.dtype.bias * 2 // 5
+    is_large, is_small, far = larger > 2.0**reach, larger < 2.0**-reach, 2.0 ** (reach * 7 // 4)
+    scale = is_large.where(1 / far, is_small.where(far, a.like(1)))
+    undone = is_large.where(far, is_small.where(1 / far, a.like(1)))
+    x, y = a * scale, b * scale
+    is_infinite = abs(a).eq(math.inf) | abs(b).eq(math.inf)  # Even beside NaN, as in C.
+    return is_infinite.where(math.inf, x.fma(x, y * y).apply(Op.SQRT) * undone)
+
+
 def _other_leg(x: Expr) -> Expr:
     """sqrt(1 - x*x), which factored does not cancel near 1."""
     return ((1 - x) * (x + 1)).apply(Op.SQRT)
@@ -383,6 +394,7 @@ _ANY_FLOAT: dict[Op, Callable[..., Expr]] = {
     Op.LOG10: lambda x: _log_to_base(x, _LN10),
     Op.LOG1P: log1p,
     Op.LOGADDEXP: logaddexp,
+    Op.HYPOT: hypot,
     Op.SIGMOID: sigmoid,
     Op.NORMAL_CDF: normal_cdf,
     Op.SINH: sinh,

@@ -54,6 +54,23 @@ class Fold(Expr):
 
 
 @ir_node
+class Grouped(Expr):
+    """A sum of products, in which `ragged` runs only from `start` to `stop` for each `group`.
+
+    `ragged` is an axis of the nest, and then decides the group, or else is the one that is summed.
+    """
+
+    value: Fold
+    group: Axis
+    ragged: Axis
+    start: Expr
+    stop: Expr
+
+    def infer(self) -> None:
+        self.derive(dtype=self.value.dtype, shape=())
+
+
+@ir_node
 class Running(Expr):
     """An inclusive scan: combines `body` along the nest's inner axis, up to the current point.
 
@@ -79,6 +96,25 @@ class Ranked(Expr):
 
     def infer(self) -> None:
         self.derive(shape=())
+
+
+@ir_node
+class Spectrum(Expr):
+    """The real or the imaginary `part` of one `term` of the DFT of real + i * imag along `axis`."""
+
+    axis: Axis
+    real: Expr
+    imag: Expr
+    sign: int  # Of the exponent.
+    term: Size
+    part: Size
+
+    def infer(self) -> None:
+        self.derive(dtype=self.real.dtype, shape=())
+
+    @property
+    def length(self) -> int:
+        return high(self.axis.extent)
 
 
 @ir_node
@@ -126,9 +162,11 @@ class Anchor(StrEnum):
     MAP = auto()  # Any folds are independent from one element to the next: a column reduction.
     ROW = auto()  # All folds run over `inner`, and may use each other. Stores may use `inner` too.
     CONTRACT = auto()  # One fold, a sum of products.
+    GROUPED = auto()  # One Grouped.
     SCATTER = auto()  # Stores may collide along `inner`, which must run in order.
     SCAN = auto()  # One Running.
     SORT = auto()  # One Ranked, whose rank is `inner`.
+    FOURIER = auto()  # One store, of a Spectrum that may be scaled. `inner` is its term and part.
     ATTENTION = auto()  # Each store is of an Attend.
     CUSTOM = auto()  # No template: a custom kernel or control flow. Stores cover their buffers.
 
@@ -271,6 +309,8 @@ def rebind(root: T, old: Axes, new: Axes, mapping: Mapping[Any, Size]) -> T:
 def coalesce(nest: Nest) -> Nest:
     """The same nest with as few axes as memory allows, so that inner loops are long."""
     stores, inner = nest.stores, nest.inner
+    if nest.anchor is Anchor.GROUPED:  # Each of its axes has a role.
+        return nest
     if nest.anchor is Anchor.ROW:
         inner, mapping = merge_adjacent(nest.inner, indices_in(*stores))
         stores = substitute(rebind(stores, nest.inner, inner, mapping), mapping)

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from weftgrad.codegen.math import EXPAND_MATH
 from weftgrad.codegen.math64 import EXPAND_ALL_MATH
 from weftgrad.codegen.narrow_floats import narrow_float_rules
+from weftgrad.codegen.pairs import PAIRED_LOADS
+from weftgrad.codegen.special import EXPAND_SPECIAL
 from weftgrad.codegen.tables import tabulate_byte_functions
 from weftgrad.ir import watching
 from weftgrad.ir.coordinates import unflatten
@@ -21,6 +23,8 @@ from weftgrad.ir.node import substitute
 from weftgrad.ir.rewrite import rewrite
 from weftgrad.ir.simplify import SIMPLIFY
 from weftgrad.ir.target import Target
+
+_WITH_LIBRARY, _WITHOUT_LIBRARY = EXPAND_MATH + EXPAND_SPECIAL, EXPAND_ALL_MATH + EXPAND_SPECIAL
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,14 @@ def simplify(kernel: Kernel, target: Target) -> Kernel:
     return rewrite(kernel, SIMPLIFY)
 
 
+def load_pairs(kernel: Kernel, target: Target) -> Kernel:
+    """A CPU reads interleaved pairs whole, and takes them apart in registers. See `pairs.py`.
+
+    y[0:8] = x[0:16:2] * x[1:16:2]    ->    both = x[0:16]; y[0:8] = both[0::2] * both[1::2]
+    """
+    return kernel if target.threads else rewrite(kernel, PAIRED_LOADS)
+
+
 def widen_narrow_floats(kernel: Kernel, target: Target) -> Kernel:
     """Float promotion: arithmetic on 8 and 16 bits moves to float32. See `narrow_floats.py`.
 
@@ -58,11 +70,11 @@ def widen_narrow_floats(kernel: Kernel, target: Target) -> Kernel:
 
 
 def expand_math(kernel: Kernel, target: Target) -> Kernel:
-    """Inlines transcendental functions as polynomials. See `math.py` and `math64.py`.
+    """Inlines transcendental functions as polynomials. See `math.py`, `math64.py`, `special.py`.
 
     y[0] = exp(x[0])    ->    y[0] = polynomial(x[0] - n * ln2) * 2**n
     """
-    return rewrite(kernel, EXPAND_MATH if target.has_math_library else EXPAND_ALL_MATH)
+    return rewrite(kernel, _WITH_LIBRARY if target.has_math_library else _WITHOUT_LIBRARY)
 
 
 def fold_grid(kernel: Kernel, target: Target) -> Kernel:
@@ -96,6 +108,7 @@ LOWERING = (
     Pass(fold_grid),
     Pass(simplify, optional=True),
     Pass(tabulate_byte_functions, optional=True),
+    Pass(load_pairs, optional=True),
     Pass(widen_narrow_floats),
     Pass(expand_math),  # After widening: it knows only float32 and float64.
 )

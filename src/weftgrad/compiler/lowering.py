@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from weftgrad.codegen.nest import Attend, Axes, Fold, Ranked, Running
+from weftgrad.codegen.nest import Attend, Axes, Fold, Grouped, Ranked, Running, Spectrum
 from weftgrad.compiler.layout import Layout
 from weftgrad.errors import CompilerError
 from weftgrad.ir.attention import shape_of
@@ -30,12 +30,14 @@ from weftgrad.ir.expr import (
     within,
 )
 from weftgrad.ir.graph.attention import Attention
+from weftgrad.ir.graph.complex import Fourier, Interleave
 from weftgrad.ir.graph.primitives import (
     Argsort,
     Contiguous,
     Contract,
     Empty,
     Gather,
+    GroupedProduct,
     Iota,
     Overlap,
     Recurrence,
@@ -103,6 +105,9 @@ class Lowering:
                 return _masked(inside, value, self.read(fill, ()))
             case View():
                 return self.read(node.source, self.locate(node, at), valid)
+            case Interleave(first, second):
+                halves = (self.read(x, at[:-1], valid) for x in (first, second))
+                return _masked(less(at[-1], 1), *halves)
             case Gather(source, index, axis):
                 place, found = self.look_up(index, at, source.shape[axis], valid)
                 valid = all_of(valid, less(0, source.shape[axis]))  # Or no place is in range.
@@ -115,6 +120,8 @@ class Lowering:
                 return Fold(combiner, axes, self.read(source, at))
             case Contract():
                 return self.contract(node, at)
+            case GroupedProduct():
+                return self.grouped_product(node, at)
             case Overlap():
                 return self.overlap(node, at, valid)
             case Scan(source, combiner):
@@ -125,6 +132,13 @@ class Lowering:
                 (along,) = fold_axes((keys.shape[axis],))
                 key = self.read(keys, with_axis(at, axis, along))
                 return Ranked(along, key, at[axis], node.dtype)
+            case Fourier(source, axis, _, sign, scale):
+                (along,) = fold_axes((node.length,))
+                real, imag = (
+                    self.read(source, (*with_axis(at[:-1], axis, along), i)) for i in (0, 1)
+                )
+                value = Spectrum(along, real, imag, sign, at[axis], at[-1])
+                return value if scale == 1 else value * scale
         raise CompilerError(f"{type(node).__name__} should have been rewritten before lowering")
 
     def locate(self, view: View, at: Shape) -> Shape:
@@ -152,6 +166,17 @@ class Lowering:
             for x, labels in ((node.left, node.left_labels), (node.right, node.right_labels))
         )
         return (Fold(Op.ADD, axes, left * right) if axes else left * right).cast(node.dtype)
+
+    def grouped_product(self, node: GroupedProduct, at: Shape) -> Expr:
+        (k,), (row, column) = fold_axes(node.left.shape[1:]), at[-2:]
+        group = Axis("group", node.right.shape[0]) if node.cuts_rows else at[0]
+        ragged = row if node.cuts_rows else k
+        assert isinstance(group, Axis) and isinstance(ragged, Axis)
+        left = self.read(node.left, (row, k))
+        right = self.read(node.right, (group, k, column) if node.cuts_rows else (k, column))
+        total = Fold(Op.ADD, (k,), left.cast(widened(node.dtype)) * right.cast(widened(node.dtype)))
+        start, stop = (self.read(node.bounds, (group + i,)) for i in (0, 1))
+        return Grouped(total, group, ragged, start, stop).cast(node.dtype)
 
     def overlap(self, node: Overlap, at: Shape, valid: Expr) -> Expr:
         source, i = node.source, at[node.axis]

@@ -14,8 +14,10 @@ from weftgrad.compiler.passes.attention import fuse_attention
 from weftgrad.compiler.passes.bodies import with_bodies
 from weftgrad.compiler.passes.buffer_limit import limit_buffers
 from weftgrad.compiler.passes.canonicalize import canonicalize
+from weftgrad.compiler.passes.complex import split_complex
 from weftgrad.compiler.passes.control_flow import simplify_control_flow
 from weftgrad.compiler.passes.convolution import lower_convolutions
+from weftgrad.compiler.passes.fourier import split_transforms
 from weftgrad.compiler.passes.fusion import fuse_kernels
 from weftgrad.compiler.passes.in_place import write_in_place
 from weftgrad.compiler.passes.layouts import assign_layouts
@@ -52,7 +54,8 @@ class GraphPass:
 
 def compile_bodies(module: Module) -> Module:
     """The bodies of loops and branches go through the table too, from `canonicalize` up to here."""
-    rows = PASSES[1 : [step.run for step in PASSES].index(compile_bodies)]
+    runs = [step.run for step in PASSES]
+    rows = PASSES[runs.index(canonicalize) : runs.index(compile_bodies)]
     return with_bodies(
         module, lambda body: [*run_passes(body, module.verify, rows=rows).values()][-1]
     )
@@ -60,6 +63,8 @@ def compile_bodies(module: Module) -> Module:
 
 PASSES = (
     GraphPass(shard, Stage.RECORDED),  # First, since canonicalising drops the Transfers.
+    GraphPass(split_transforms, Stage.RECORDED),
+    GraphPass(split_complex, Stage.RECORDED),
     GraphPass(canonicalize, Stage.CANONICAL),
     GraphPass(simplify_control_flow, Stage.CANONICAL),
     GraphPass(fuse_attention, Stage.CANONICAL, optional=True),

@@ -3,11 +3,12 @@
 At every stage:
 1. Each input that is read is declared, and so is each variable.
 2. The outputs are as many as before, with the same dtypes, and the same sizes unless sharded.
+   A complex one may have become real pairs.
 3. Only a Result reads a tuple, and only an Update's region has a Placeholder. A subgraph reads
    only its Parameters, which have the types of the operands, and nothing else has any.
 
 And from these stages on:
-4. CANONICAL: there is no Concat, and no marker but Contiguous.
+4. CANONICAL: there is no Concat, no marker but Contiguous, and no complex number.
 5. LOWERED: no contraction has windows.
 6. MATERIALIZED: each anchor has a buffer, and each output has a row-major one of its own.
 7. FUSED: a buffer is written once, and before it is read, and every output is written.
@@ -21,6 +22,7 @@ from __future__ import annotations
 
 from weftgrad.compiler.module import Module, Stage
 from weftgrad.errors import CompilerError
+from weftgrad.ir.dtype import real_of
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.graph.analysis import elements, is_anchor
 from weftgrad.ir.graph.control import ControlFlow, ForLoop, Parameter, Position
@@ -81,8 +83,10 @@ def _check_outputs(module: Module, before: Module) -> None:
     is_sharding = module.stage is Stage.RECORDED and len(module.targets) > 1
     for node, was in zip(new, old, strict=True):
         _require(not isinstance(node, MultiResult), "a tuple is an output", node)
-        _require(node.dtype is was.dtype, f"this output was {was.dtype.name}", node)
-        is_as_large = prod(node.shape) == prod(was.shape)
+        _require(
+            node.dtype in (was.dtype, real_of(was.dtype)), f"this output was {was.dtype.name}", node
+        )
+        is_as_large = prod(node.shape) * node.dtype.itemsize == prod(was.shape) * was.dtype.itemsize
         _require(is_as_large or is_sharding, f"this output had the shape {was.shape}", node)
 
 
@@ -107,6 +111,7 @@ def _check_nodes(module: Module) -> None:
                 _require(is_region or isinstance(user, View), "it reads a Placeholder", user)
         if module.stage >= Stage.CANONICAL:
             is_left_over = isinstance(node, Concat | Marker) and not isinstance(node, Contiguous)
+            _require(not node.dtype.is_complex, "a complex number is left", node)
             _require(not is_left_over, "a canonical graph has no such operation", node)
         if module.stage >= Stage.LOWERED and isinstance(node, Contract):
             _require(not node.windows, "a convolution is left", node)

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import safetensors
 
+from weftgrad.errors import DTypeError
 from weftgrad.formats.input import InputFile, Source
 from weftgrad.ir.dtype import DType
 from weftgrad.runtime.device import LOCK
@@ -34,6 +35,7 @@ _FORMATS: dict[DType, tuple[str, str]] = {
     dtypes.bfloat16: ("BF16", "bfloat16"),
     dtypes.float32: ("F32", "float32"),
     dtypes.float64: ("F64", "float64"),
+    dtypes.complex64: ("C64", "complex64"),
     dtypes.fp8e4m3: ("F8_E4M3", "float8_e4m3fn"),
     dtypes.fp8e5m2: ("F8_E5M2", "float8_e5m2"),
     dtypes.fp8e4m3fnuz: ("F8_E4M3FNUZ", "float8_e4m3fnuz"),
@@ -80,6 +82,10 @@ def _check_contents(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) 
     for name, tensor in tensors.items():
         if not isinstance(name, str) or not isinstance(tensor, Tensor):
             raise TypeError(f"safe_save takes names and tensors, not {name!r}: {tensor!r:.60}")
+        if tensor._value.dtype not in _FORMATS:
+            raise DTypeError(
+                f"safetensors has no {tensor.dtype}, which {name} is: save its view_as_real()"
+            )
     if METADATA in tensors:
         raise ValueError(f"a tensor cannot be named {METADATA}: the format reserves that")
     for key, text in metadata.items():

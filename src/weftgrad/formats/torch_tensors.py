@@ -25,9 +25,11 @@ _CLASSES = {
     "BFloat16": "bfloat16",
     "Float": "float32",
     "Double": "float64",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
 }
 _LACKING = {
-    "complex": "ComplexFloatStorage ComplexDoubleStorage complex32 complex64 complex128",
+    "complex32": "complex32",
     "quantised": "_utils._rebuild_qtensor QInt8Storage QUInt8Storage QInt32Storage qint8 quint8",
     "sparse": "_utils._rebuild_sparse_tensor",
     "nested": "_utils._rebuild_nested_tensor",
@@ -110,7 +112,9 @@ def _tensor_v3(
     flags: dict[str, bool] | None = None,
 ) -> Tensor:
     tensor = TorchStorage.tensor(storage, dtype or storage.dtype, start, shape, strides)
-    return -tensor if flags and flags.get("neg") else tensor  # torch too negates lazily.
+    flags = flags or {}  # torch too conjugates and negates lazily.
+    tensor = tensor.conj() if flags.get("conj") else tensor
+    return -tensor if flags.get("neg") else tensor
 
 
 def _tensor_v2(storage: TorchStorage, *arguments: Any) -> Tensor:

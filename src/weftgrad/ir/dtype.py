@@ -10,6 +10,7 @@ from typing import Literal
 from weftgrad.errors import DTypeError
 
 Number = bool | int | float
+TAKE_A_PART = "take .real, .imag or .abs() first"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -17,7 +18,7 @@ class DType:
     """There is one object per type, so `is` compares them."""
 
     name: str
-    kind: Literal["bool", "int", "uint", "float", "void"]
+    kind: Literal["bool", "int", "uint", "float", "complex", "void"]
     bitsize: int
     fmt: str | None = None  # The `struct` module's code, if it has one.
     mantissa: int = 0  # Stored fraction bits.
@@ -36,6 +37,15 @@ class DType:
     @cached_property
     def is_int(self) -> bool:
         return self.kind in ("int", "uint")
+
+    @cached_property
+    def is_complex(self) -> bool:
+        return self.kind == "complex"
+
+    @cached_property
+    def is_inexact(self) -> bool:
+        """Whether it is a float or complex, and so can have a gradient."""
+        return self.is_float or self.is_complex
 
     @property
     def exponent(self) -> int:
@@ -65,6 +75,7 @@ class DType:
 
     @cached_property
     def min(self) -> Number:
+        self.require_order()
         if self.is_int:
             return -(1 << self.bitsize - 1) if self.kind == "int" else 0
         return -self.max if self.is_float else False
@@ -72,12 +83,19 @@ class DType:
     @cached_property
     def max(self) -> Number:
         """For a float, infinity if it has one."""
+        self.require_order()
         if self.is_float:
             return math.inf if self.encoding == "ieee" else self.largest
         return self.min + (1 << self.bitsize) - 1 if self.is_int else True
 
+    def require_order(self) -> None:
+        if self.is_complex:
+            raise DTypeError(f"this needs ordered values, and {self} has no order: {TAKE_A_PART}")
+
     def convert(self, value: Number) -> Number:
         """What casting `value` to this type gives: integers wrap and floats round."""
+        if self.is_complex:
+            return real_of(self).convert(value)
         if self.is_float:
             return self._round(float(value))
         if self.kind == "bool":
@@ -142,17 +160,31 @@ float16 = DType("float16", "float", 16, "e", mantissa=10)
 bfloat16 = DType("bfloat16", "float", 16, mantissa=7)
 float32 = DType("float32", "float", 32, "f", mantissa=23)
 float64 = DType("float64", "float", 64, "d", mantissa=52)
+complex64 = DType("complex64", "complex", 64, "F")
+complex128 = DType("complex128", "complex", 128, "D")
 
 # No buffer or IR node has these. The weak ones are the types of Python numbers.
 weakint = DType("weakint", "int", 64)
 weakfloat = DType("weakfloat", "float", 64, mantissa=52)
+weakcomplex = DType("weakcomplex", "complex", 128)
 void = DType("void", "void", 0)
 
 SIGNED = {t.bitsize: t for t in (int8, int16, int32, int64)}
 UNSIGNED = {t.bitsize: t for t in (uint8, uint16, uint32, uint64)}
 FP8S = (fp8e4m3, fp8e5m2, fp8e4m3fnuz, fp8e5m2fnuz)
 FLOATS = (*FP8S, float16, bfloat16, float32, float64)
-BY_NAME = {t.name: t for t in (bool_, *SIGNED.values(), *UNSIGNED.values(), *FLOATS)}
+COMPLEXES = (complex64, complex128)
+BY_NAME = {t.name: t for t in (bool_, *SIGNED.values(), *UNSIGNED.values(), *FLOATS, *COMPLEXES)}
+
+
+def real_of(dtype: DType) -> DType:
+    """The type of a complex number's parts. Any other type stays as it is."""
+    return {complex64: float32, complex128: float64, weakcomplex: weakfloat}.get(dtype, dtype)
+
+
+def complex_of(dtype: DType) -> DType:
+    """The narrowest complex type that holds this float or complex type."""
+    return {float64: complex128, weakfloat: weakcomplex}.get(real_of(dtype), complex64)
 
 
 def widened(dtype: DType) -> DType:

@@ -13,7 +13,7 @@ from enum import StrEnum, auto
 from typing import Any, Self
 
 from weftgrad.errors import CompilerError, DTypeError, ShapeError
-from weftgrad.ir.dtype import DType, Number, bool_
+from weftgrad.ir.dtype import TAKE_A_PART, DType, Number, bool_
 from weftgrad.ir.index import Shape, Size, high, low
 from weftgrad.ir.node import Node, ir_node, lazy, map_nested
 
@@ -46,6 +46,9 @@ class Op(StrEnum):
     ATANH = auto()
     SIGMOID = auto()
     ERF = auto()
+    ERFINV = auto()
+    LGAMMA = auto()
+    DIGAMMA = auto()
     NORMAL_CDF = auto()  # For GELU. Its error is small beside 1, and not beside the result.
     FLOOR = auto()
     TRUNC = auto()
@@ -58,6 +61,7 @@ class Op(StrEnum):
     REM = auto()  # Takes the dividend's sign. For integers, x rem 0 is 0.
     POW = auto()
     ATAN2 = auto()
+    HYPOT = auto()
     LOGADDEXP = auto()
     MAX = auto()  # A NaN wins.
     MIN = auto()
@@ -76,14 +80,17 @@ class Op(StrEnum):
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE})
 TRANSCENDENTAL = frozenset(
     {Op.EXP, Op.EXP2, Op.EXPM1, Op.LOG, Op.LOG2, Op.LOG10, Op.LOG1P, Op.SIGMOID, Op.ERF}
-    | {Op.NORMAL_CDF}
+    | {Op.NORMAL_CDF, Op.ERFINV, Op.LGAMMA, Op.DIGAMMA}
     | {Op.SIN, Op.COS, Op.ASIN, Op.ACOS, Op.ATAN}
     | {Op.SINH, Op.COSH, Op.TANH, Op.ASINH, Op.ACOSH, Op.ATANH}
 )
 UNARY = TRANSCENDENTAL | {Op.NEG, Op.ABS, Op.NOT, Op.RELU, Op.SQRT, Op.FLOOR, Op.TRUNC, Op.ROUND}
-_FLOAT_ONLY = TRANSCENDENTAL | {Op.SQRT, Op.FLOOR, Op.TRUNC, Op.ROUND, Op.ATAN2, Op.LOGADDEXP}
+_FLOAT_ONLY = TRANSCENDENTAL | {Op.SQRT, Op.FLOOR, Op.TRUNC, Op.ROUND}
+_FLOAT_ONLY |= {Op.ATAN2, Op.HYPOT, Op.LOGADDEXP}
 _NEVER_FLOAT = {Op.NOT, Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR, Op.THREEFRY}
 _TAKE_BOOL = COMPARISONS | {Op.NOT, Op.AND, Op.OR, Op.XOR, Op.MAX, Op.MIN}
+_TAKE_COMPLEX = {Op.NEG, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.POW, Op.EQ, Op.NE, Op.SQRT, Op.EXP}
+_TAKE_COMPLEX |= {Op.LOG, Op.SIN, Op.COS, Op.SINH, Op.COSH, Op.TANH, Op.SIGMOID}
 
 
 class Expr(Node):
@@ -204,8 +211,15 @@ def common_dtype(first: Expr, *others: Expr) -> DType:
     return first.dtype
 
 
+def require_real(dtype: DType, action: object) -> None:
+    if dtype.is_complex:
+        raise DTypeError(f"{action} takes real numbers, not {dtype}: {TAKE_A_PART}")
+
+
 def _check_dtype(op: Op, dtype: DType) -> None:
-    if op in _FLOAT_ONLY and not dtype.is_float:
+    if op not in _TAKE_COMPLEX:
+        require_real(dtype, op)
+    if op in _FLOAT_ONLY and not dtype.is_inexact:
         raise DTypeError(f"{op} takes floats, not {dtype}")
     if op in _NEVER_FLOAT and dtype.is_float:
         raise DTypeError(f"{op} takes integers, not {dtype}")
@@ -292,6 +306,8 @@ class Cast(Elementwise):
     dtype: DType
 
     def infer(self) -> None:
+        if not self.dtype.is_complex:
+            require_real(self.x.dtype, f"a conversion to {self.dtype}")
         self.derive(shape=self.x.shape)
 
 
@@ -301,6 +317,7 @@ class Bitcast(Elementwise):
     dtype: DType
 
     def infer(self) -> None:
+        require_real(self.x.dtype, "this")
         if self.x.dtype.bitsize != self.dtype.bitsize:
             raise DTypeError(f"cannot bitcast {self.x.dtype} to {self.dtype}: their sizes differ")
         self.derive(shape=self.x.shape)
@@ -375,6 +392,7 @@ def is_const(x: Node, value: Number) -> bool:
 
 
 _EFFORTS = dict.fromkeys(TRANSCENDENTAL, 20) | {Op.SQRT: 6, Op.DIV: 6, Op.REM: 6}
+_EFFORTS |= {Op.HYPOT: 20, Op.ERFINV: 60, Op.LGAMMA: 120, Op.DIGAMMA: 120}
 _EFFORTS |= {Op.ATAN2: 40, Op.LOGADDEXP: 40, Op.POW: 80, Op.THREEFRY: 80}
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from functools import reduce
 
-from weftgrad.errors import ShapeError
+from weftgrad.errors import DTypeError, ShapeError
 from weftgrad.ir.dtype import UNSIGNED, DType, bool_
 from weftgrad.ir.expr import Bitcast, Op
 from weftgrad.ir.graph.primitives import Detach
@@ -20,6 +20,10 @@ def reinterpret(x: Record, dtype: DType) -> Record:
     """No gradient passes. A bool is the byte 0 or 1, and any other byte reads as true."""
     if dtype is x.dtype:
         return x
+    if x.dtype.is_complex or dtype.is_complex:
+        raise DTypeError(
+            f"cannot bitcast {x.dtype} to {dtype}: use view_as_real or view_as_complex"
+        )
     have, want = UNSIGNED[8 * x.dtype.itemsize], UNSIGNED[8 * dtype.itemsize]
     if have is not want and (
         not x.shape or not equal(x.shape[-1] * have.itemsize % want.itemsize, 0)

@@ -14,7 +14,7 @@ from weftgrad.ir.graph.primitives import Checked, Detach, Identity
 from weftgrad.ir.graph.views import Expand, Permute, Reshape
 from weftgrad.ir.index import Size, high, low, prod
 from weftgrad.lazy.history import users_line
-from weftgrad.lazy.record import Record
+from weftgrad.lazy.record import Record, positions
 from weftgrad.lazy.sizes import at_least
 from weftgrad.lazy.tracing import current
 from weftgrad.runtime.checks import Check
@@ -45,10 +45,23 @@ def checked(
     if not CHECK.value or always_fits or not at_least(prod(index.shape), 1):
         return index
     ignored = ignored if ignored is not None and dtype.min <= ignored <= dtype.max else None
-    place = current.describe_place() if current.describe_place else "{}:{}".format(*users_line())
-    return located(
-        Checked(index.placeholder, first, size, ignored, message), index, f", at {place}"
+    return located(Checked(index.placeholder, first, size, ignored, message), index, _origin())
+
+
+def none_of(faults: Record, message: str, error: type[Exception]) -> list[Record]:
+    """A check that no element is true. The message's {index} is the flat position of the first."""
+    if not CHECK.value or not at_least(count := prod(faults.shape), 1):
+        return []
+    first = (
+        faults.reshape((count,)).where(positions((count,), 0, int32), count).reduce(Op.MIN, (0,))
     )
+    first = (first < count).where(first, -1)
+    return [located(Checked(first.placeholder, -1, 0, None, message, error), first, _origin())]
+
+
+def _origin() -> str:
+    place = current.describe_place() if current.describe_place else "{}:{}".format(*users_line())
+    return f", at {place}"
 
 
 def located(op: Checked, index: Record, origin: str) -> Record:
@@ -59,7 +72,8 @@ def located(op: Checked, index: Record, origin: str) -> Record:
 
 def check_of(record: Record, op: Checked) -> Check:
     """`op` is the record's, with a Var for each bound variable."""
-    return Check(op.low, op.size, op.dtype.min < 0, op.message, getattr(record, "origin", ""))
+    origin = getattr(record, "origin", "")
+    return Check(op.low, op.size, op.dtype.min < 0, op.message, origin, op.error)
 
 
 def distinct_indices(record: Record, leaves: Collection[Record]) -> Record:

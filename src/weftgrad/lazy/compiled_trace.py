@@ -243,13 +243,13 @@ def _gradient_paths(
     reach = {  # A bit for each cell.
         cell.value: 1 << i
         for i, cell in enumerate(cells)
-        if i not in written and cell.value.dtype.is_float and cell.requires_grad is not False
+        if i not in written and cell.value.dtype.is_inexact and cell.requires_grad is not False
     }
     # A weight's new value is a source too, as for a moving average that is not detached.
     weights = {graph.outputs[o]: 1 << i for o, i in writes if cells[i].requires_grad}
     reach |= weights
     for record in graph.order:
-        if record.dtype.is_float and not isinstance(record.op, Detach):
+        if record.dtype.is_inexact and not isinstance(record.op, Detach):
             for x in record.inputs:
                 reach[record] = reach.get(record, 0) | reach.get(x, 0)
     outputs = [i for i, x in enumerate(graph.outputs) if reach.get(x, 0) != weights.get(x, 0)]

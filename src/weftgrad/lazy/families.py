@@ -17,10 +17,11 @@ from typing import Any
 from weftgrad.errors import CompilerError, ShapeError
 from weftgrad.ir.expr import Const, Expr
 from weftgrad.ir.graph.attention import Attention
+from weftgrad.ir.graph.complex import Fourier
 from weftgrad.ir.graph.control import Subgraph
 from weftgrad.ir.graph.custom import CustomKernel
 from weftgrad.ir.graph.exchanges import ProcessCollective
-from weftgrad.ir.graph.primitives import Contract
+from weftgrad.ir.graph.primitives import Contract, GroupedProduct
 from weftgrad.ir.graph.views import Unfold
 from weftgrad.ir.index import UNBOUNDED, Size, Var
 from weftgrad.ir.node import Node
@@ -137,6 +138,10 @@ def _kept(op: Node) -> Any:
             return tuple(n for i, n in enumerate(sizes) if i and i not in spatial)
         case Unfold(size=size):
             return size
+        case Fourier():
+            return op.length, op.count
+        case GroupedProduct():
+            return op.bounds.shape
         case Attention():
             return op.extents[1][0], *op.extents[1][3:]
         case CustomKernel() | ProcessCollective():

@@ -168,7 +168,7 @@ def settle(order: Sequence[Record], outputs: Mapping[Record, bool]) -> None:
     than read. `order` is the graph being computed, in topological order. This is a forward dataflow
     analysis over bit sets, so that it stays cheap with hundreds of outputs.
     """
-    if not any(record.dtype.is_float for record in outputs):
+    if not any(record.dtype.is_inexact for record in outputs):
         for record in outputs:
             forget_history(record)
         return
@@ -179,7 +179,7 @@ def settle(order: Sequence[Record], outputs: Mapping[Record, bool]) -> None:
     generation = 0
     for record in order:
         mask = 0
-        if not record.dtype.is_float:
+        if not record.dtype.is_inexact:
             depends_on[record] = 0
             continue
         if record.buffer is None:

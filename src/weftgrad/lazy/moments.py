@@ -48,6 +48,9 @@ def spread_of(
     The values are scaled to about 1, so that their squares stay in range. A variance's gradient
     contains the scale's square, so that scale is limited to what a finite variance needs.
     """
+    if x.dtype.is_complex:
+        (a, real), (b, imag) = (spread_of(y, axes, correction, root) for y in (x.real, x.imag))
+        return a.binary(Op.HYPOT if root else Op.ADD, b), real.with_imag(imag)
     count = x.like(prod(x.shape[i] for i in axes))
     scale = _scale_of(x, axes, x.dtype.bias - 1 if root else x.dtype.bias // 4)
     shrink = x.like(1) / scale
@@ -65,7 +68,8 @@ def above_least(x: Record, axes: tuple[int, ...], dtype: DType) -> Record:
 
 
 def norm_of(x: Record, p: float, axes: tuple[int, ...]) -> Record:
-    size = x.unary(Op.ABS)
+    size = x.magnitude()
+    x = size if x.dtype.is_complex else x
     if p == 0:
         return x.ne(0).cast(x.dtype).reduce(Op.ADD, axes)
     if p == 1:

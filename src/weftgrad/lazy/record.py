@@ -14,8 +14,10 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from weftgrad.ir.dtype import DType, Number, int64, widened
+from weftgrad.errors import DTypeError
+from weftgrad.ir.dtype import DType, Number, bool_, int64, real_of, widened
 from weftgrad.ir.expr import Binary, Cast, Const, Expr, IndexValue, Op, Unary, Where, const
+from weftgrad.ir.graph.complex import Complex, Component
 from weftgrad.ir.graph.custom import CustomGradient
 from weftgrad.ir.graph.primitives import Detach, Identity, Iota, Placeholder, Reduce
 from weftgrad.ir.graph.results import MultiResult, Result
@@ -120,7 +122,33 @@ class Record:
         )
 
     def cast(self, dtype: DType) -> Record:
-        return self if dtype is self.dtype else Record(Cast(self.placeholder, dtype), (self,))
+        if dtype is self.dtype:
+            return self
+        if dtype.is_complex and not self.dtype.is_complex:
+            return self.cast(real_of(dtype)).with_imag(0)
+        if dtype is bool_ and self.dtype.is_complex:
+            return self.ne(0)
+        return Record(Cast(self.placeholder, dtype), (self,))
+
+    @property
+    def real(self) -> Record:
+        return apply(Component, [self], 0) if self.dtype.is_complex else self
+
+    @property
+    def imag(self) -> Record:
+        return apply(Component, [self], 1)
+
+    def with_imag(self, imag: Operand) -> Record:
+        return apply(Complex, [self, self.like(imag)])
+
+    def conj(self) -> Record:
+        return self.real.with_imag(-self.imag) if self.dtype.is_complex else self
+
+    def magnitude(self) -> Record:
+        """The absolute value, which is real."""
+        return (
+            self.real.binary(Op.HYPOT, self.imag) if self.dtype.is_complex else self.unary(Op.ABS)
+        )
 
     def reshape(self, shape: Shape) -> Record:
         return self if shape == self.shape else Record(Reshape(self.placeholder, shape), (self,))
@@ -299,7 +327,13 @@ def apply(kind: Callable[..., Expr], inputs: Sequence[Record], *attributes: Any)
     return Record(kind(*[x.placeholder for x in inputs], *attributes), tuple(inputs))
 
 
-def scalar(value: Number | Index, dtype: DType) -> Record:
+def scalar(value: complex | Index, dtype: DType) -> Record:
+    if isinstance(value, complex):
+        if not dtype.is_complex:
+            raise DTypeError(f"{dtype} cannot hold the complex number {value}")
+        return scalar(value.real, real_of(dtype)).with_imag(value.imag)
+    if dtype.is_complex:
+        return scalar(value, real_of(dtype)).with_imag(0)
     return Record(IndexValue(value, dtype) if isinstance(value, Index) else const(value, dtype))
 
 

@@ -14,6 +14,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Sequence
 
+from weftgrad.ir.graph.complex import Component, Reinterpret
 from weftgrad.ir.graph.primitives import Detach, Gather, Identity
 from weftgrad.ir.graph.views import View
 from weftgrad.ir.index import hint, prod
@@ -85,7 +86,7 @@ def _is_shared(record: Record) -> bool:
 def _only_selects(record: Record) -> bool:
     """Whether it only selects elements. Under vmap, a gather's indices may have no values yet."""
     is_lookup = isinstance(record.op, Gather) and not current.scopes
-    return is_lookup or isinstance(record.op, View | Identity | Detach)
+    return is_lookup or isinstance(record.op, View | Identity | Detach | Component | Reinterpret)
 
 
 def _snapshot(record: Record) -> Record:
@@ -98,4 +99,4 @@ def _snapshot(record: Record) -> Record:
     compute({copy: steps[0].buffer.allocator.device}, realize=True)  # type: ignore[union-attr]
     for step in steps[smallest + 1 :]:
         copy = Record(step.op, (copy, *step.inputs[1:]))
-    return straight_through(record, copy) if record.dtype.is_float else copy
+    return straight_through(record, copy) if record.dtype.is_inexact else copy

@@ -14,6 +14,7 @@ as `b`, still needs the old values.
 from __future__ import annotations
 
 import copy
+import functools
 import threading
 import weakref
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from typing import Any
 
 from weftgrad.errors import ShapeError
 from weftgrad.ir.expr import Expr
+from weftgrad.ir.graph.complex import Component, Reinterpret
 from weftgrad.ir.graph.primitives import Detach, Marker, Placeholder, Update
 from weftgrad.ir.graph.views import Expand, Permute, Reshape, Unfold
 from weftgrad.ir.index import prod
@@ -266,6 +268,15 @@ class ViewCell(Cell):
 
 def updated(old: Record, chain: Sequence[ViewCell], new: Record) -> Record:
     """`old`, with `new` written into the region that this chain of views selects."""
+    for i, view in enumerate(chain):
+        if isinstance(op := view.op, Component | Reinterpret):  # A region keeps to one dtype.
+            whole = functools.reduce(lambda x, cell: cell._over(x), chain[:i], old)
+            new = updated(view._over(whole), chain[i + 1 :], new)
+            if isinstance(op, Component):
+                new = whole.real.with_imag(new) if op.number else new.with_imag(whole.imag)
+            else:
+                new = apply(Reinterpret, [new])
+            return updated(old, chain[:i], new)
     if all(isinstance(view.op, Reshape | Permute | Marker) for view in chain):
         for view in reversed(chain):  # Every element is replaced, so the old ones are not read.
             if isinstance(view.op, Permute):

@@ -33,7 +33,7 @@ def write(cell: Cell, new: Record) -> None:
     detached = [i for i, view in enumerate(chain) if type(view.op) is Detach]
     refuse_in_body("write to a tensor from outside", storage.serial)
     _remember_old_value(storage)
-    if not new.dtype.is_float:
+    if not new.dtype.is_inexact:
         cell.write(new)
     elif _is_training_step(cell, new):
         storage.write(apply(Detach, [updated(storage.value, chain, new)]))
@@ -73,7 +73,7 @@ def replacement(old: Cell, new: Record, device: Place | None) -> Storage:
         return storage
     if _is_training_step(old, new):
         new = apply(Detach, [new])
-    elif NO_GRAD.value and same_device and new.dtype.is_float and _has_history(value, old):
+    elif NO_GRAD.value and same_device and new.dtype.is_inexact and _has_history(value, old):
         new = straight_through(value.cast(new.dtype), new)
     return _successor(old, new.new_variable(), device)
 
@@ -128,7 +128,7 @@ def _has_history(value: Record, own: Cell) -> bool:
     for _ in range(_MOST_SEARCHED):
         if not stack:
             return False
-        if not (record := stack.pop()).dtype.is_float:
+        if not (record := stack.pop()).dtype.is_inexact:
             continue
         cell = record.cell()
         if cell is not None and own not in (cell, cell.storage) and cell.requires_grad is not False:

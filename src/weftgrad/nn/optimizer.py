@@ -45,7 +45,7 @@ def trainable(params: Iterable[Tensor]) -> list[Tensor]:
 
 
 def _wants_training(tensor: Tensor) -> bool:
-    return tensor.is_param and tensor.requires_grad is not False and tensor.dtype.is_float
+    return tensor.is_param and tensor.requires_grad is not False and tensor.dtype.is_inexact
 
 
 def _viewed_by(cell: Cell) -> Iterator[Cell]:
@@ -85,7 +85,7 @@ class Optimizer:
         """`device` holds the state. tinygrad's `fused` is ignored: the compiler decides that."""
         given = _unique(params)
         check_not_negative(lr=lr)
-        if not (floats := trainable(given) or [t for t in given if t.dtype.is_float]):
+        if not (floats := trainable(given) or [t for t in given if t.dtype.is_inexact]):
             raise ValueError("an optimiser needs at least one float tensor to train")
         self.params: list[Tensor] = []
         self.buffers = given

@@ -137,7 +137,7 @@ def _fitted(name: str, given: Any, target: Tensor) -> Tensor:
     if value.shape != target.shape and {value.shape, target.shape} != {(), (1,)}:
         shapes = f"{target.shape} in the model, but {value.shape} in the state dict"
         raise ShapeError(f"{name!r} has shape {shapes}")
-    if target.requires_grad and not value.dtype.is_float:
+    if target.requires_grad and not value.dtype.is_inexact:
         raise DTypeError(f"{name!r} is trained as {target.dtype}, and cannot become {value.dtype}")
     return value.detach().reshape(target.shape).cast(value.dtype).shard_like(target)
 

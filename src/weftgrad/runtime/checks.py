@@ -13,7 +13,6 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from weftgrad.errors import ShapeError
 from weftgrad.ir.index import Size, Var, evaluate
 from weftgrad.runtime.buffer import DeviceBuffer
 from weftgrad.runtime.device import Device
@@ -33,6 +32,7 @@ class Check(NamedTuple):
     is_signed: bool
     message: str  # With {index} and {size} in it.
     origin: str
+    error: type[Exception]
 
 
 unread: list[tuple[Check, Mapping[Var, int], DeviceBuffer]] = []  # Under the devices' lock.
@@ -65,4 +65,4 @@ def raise_failed_check(wait: bool = False) -> None:
         if distance >= (size := evaluate(check.size, variables)) - low:
             half = 1 << (8 * buffer.nbytes - 1)  # The distance of a negative index has wrapped.
             index = (distance + low + half) % (2 * half) - half if check.is_signed else distance
-            raise ShapeError(check.message.format(index=index, size=size) + check.origin)
+            raise check.error(check.message.format(index=index, size=size) + check.origin)

@@ -152,8 +152,10 @@ class TensorBase:
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool | None) -> None:
-        if wanted and not self.dtype.is_float:
-            raise DTypeError(f"only a float tensor can require a gradient, not {self.dtype}")
+        if wanted and not self.dtype.is_inexact:
+            raise DTypeError(
+                f"only a float or complex tensor can require a gradient, not {self.dtype}"
+            )
         self._cell.requires_grad = None if wanted is None else bool(wanted)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:

@@ -20,6 +20,7 @@ from weftgrad.ir.dtype import (
     float64,
     int64,
     uint64,
+    weakcomplex,
     widened,
 )
 from weftgrad.ir.graph.primitives import Placeholder
@@ -28,7 +29,7 @@ from weftgrad.lazy.sizes import value_of
 from weftgrad.runtime.backend import Backend
 from weftgrad.runtime.buffer import DeviceBuffer, Mapped
 from weftgrad.support.reading import CHUNK_BYTES, Reader
-from weftgrad.tensor.promotion import dtypes, promote, weak_type_of
+from weftgrad.tensor.promotion import concrete, dtypes, promote, weak_type_of
 
 # The names that NumPy, ml_dtypes and torch use. Knowing them spares us importing ml_dtypes.
 _FP8_NAMES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
@@ -102,8 +103,12 @@ def from_lists(data: Any, dtype: DType | None, backend: Backend) -> Record:
     # NumPy holds [1, 2**63] as floats and [2**64] as objects. Python's own integers stay exact.
     if array.dtype.kind == "O" or (array.dtype.kind == "f" and _has_huge_numbers(array)):
         return _from_numbers(np.array(data, object), dtype, backend)
-    if array.dtype.kind not in "biuf":
-        raise DTypeError(f"a tensor holds real numbers, not {data!r:.80}")
+    if array.dtype.kind not in "biufc":
+        raise DTypeError(f"a tensor holds numbers, not {data!r:.80}")
+    if array.dtype.kind == "c":
+        dtype = dtype or concrete(weakcomplex)
+        if not dtype.is_complex:
+            raise DTypeError(f"{dtype} cannot hold the complex numbers {data!r:.80}")
     if dtype is None and array.dtype.kind in "iu":
         dtype = fitting_integer(int(array.min(initial=0)), int(array.max(initial=0)))
     dtype = dtype or (bool_ if array.dtype.kind == "b" else dtypes.default_float)
@@ -122,13 +127,13 @@ def _has_huge_numbers(array: np.ndarray[Any, Any]) -> bool:
 
 def _from_numbers(objects: np.ndarray[Any, Any], dtype: DType | None, backend: Backend) -> Record:
     numbers = [x.item() if isinstance(x, np.generic) else x for x in objects.flat]
-    if promote(*set(map(weak_type_of, numbers))).is_float:
-        dtype = dtype or dtypes.default_float
+    if (kind := promote(*set(map(weak_type_of, numbers)))).is_inexact:
+        dtype = dtype or concrete(kind)
     dtype = dtype or fitting_integer(min(numbers), max(numbers))
     if dtype.is_int:
         # Floats that are not finite cast as any that is too large does.
         numbers = [dtype.convert(x if abs(x) < math.inf else 2.0**64) for x in numbers]
-    exact = np.array(numbers, dtype.name if dtype.is_int else float64.name)
+    exact = np.array(numbers, dtype.name if dtype.is_int or dtype.is_complex else float64.name)
     return from_array(exact.reshape(objects.shape), backend).cast(dtype)
 
 

@@ -2,6 +2,8 @@
 
 bool < weakint < integers < weakfloat < fp8s < {float16, bfloat16} < float32 < float64
 
+With a complex operand, the result is the complex type whose parts are what the parts promote to.
+
 Python numbers are weak: they take the other operand's dtype if it is of their kind or above.
 """
 
@@ -42,12 +44,15 @@ class _DTypes:
     bfloat16 = types.bfloat16
     float32 = float = types.float32
     float64 = double = types.float64
+    complex64 = cfloat = types.complex64
+    complex128 = cdouble = types.complex128
     weakint = weakint
     weakfloat = weakfloat
     void = types.void
 
     fp8s = types.FP8S
     floats = types.FLOATS
+    complexes = types.COMPLEXES
     sints = tuple(types.SIGNED.values())
     uints = tuple(types.UNSIGNED.values())
     ints = uints + sints
@@ -74,6 +79,9 @@ class _DTypes:
 
     def is_int(self, dtype: DType) -> builtins.bool:
         return dtype.is_int
+
+    def is_complex(self, dtype: DType) -> builtins.bool:
+        return dtype.is_complex
 
     def is_unsigned(self, dtype: DType) -> builtins.bool:
         return dtype.kind == "uint"
@@ -117,6 +125,8 @@ def concrete(dtype: DType) -> DType:
     """The dtype that a weak one is stored in. Any other stays as it is."""
     if dtype is weakfloat:
         return dtypes.default_float
+    if dtype is types.weakcomplex:
+        return types.complex_of(dtypes.default_float)
     return dtypes.default_int if dtype is weakint else dtype
 
 
@@ -125,6 +135,8 @@ def weak_type_of(value: Any) -> DType:
         return types.bool_
     if isinstance(value, int | float):
         return weakfloat if isinstance(value, float) else weakint
+    if isinstance(value, complex):
+        return types.weakcomplex
     raise DTypeError(f"expected a Tensor or a number, not {type(value).__name__} {value!r:.60}")
 
 
@@ -146,13 +158,15 @@ def _join(a: DType, b: DType) -> DType:
 @cache
 def promote(*given: DType) -> DType:
     """The least upper bound of these dtypes in the lattice."""
+    if any(dtype.is_complex for dtype in given):
+        return types.complex_of(promote(*map(types.real_of, given)))
     # Widest first, since two fp8s alone give float16, which is not below bfloat16.
     return reduce(_join, sorted(given, key=lambda dtype: -dtype.bitsize))
 
 
 def as_float(dtype: DType) -> DType:
     """The dtype of a mean, a quotient or an exponential."""
-    return dtype if dtype.is_float else weakfloat if dtype is weakint else dtypes.default_float
+    return dtype if dtype.is_inexact else weakfloat if dtype is weakint else dtypes.default_float
 
 
 def sum_type(dtype: DType, count: Size) -> DType:

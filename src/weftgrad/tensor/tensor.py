@@ -17,6 +17,7 @@ from weftgrad.tensor.base import TensorBase
 from weftgrad.tensor.ops.attention import AttentionMixin
 from weftgrad.tensor.ops.casts import CastMixin
 from weftgrad.tensor.ops.comparisons import ComparisonMixin
+from weftgrad.tensor.ops.complex import ComplexMixin
 from weftgrad.tensor.ops.construction import ConstructionMixin
 from weftgrad.tensor.ops.convolution import ConvolutionMixin
 from weftgrad.tensor.ops.creation import CreationMixin
@@ -26,6 +27,7 @@ from weftgrad.tensor.ops.distributions import DistributionMixin
 from weftgrad.tensor.ops.elementwise import ElementwiseMixin
 from weftgrad.tensor.ops.functions import FunctionMixin
 from weftgrad.tensor.ops.gradients import GradientMixin
+from weftgrad.tensor.ops.grouped import GroupedMixin
 from weftgrad.tensor.ops.indexing import IndexingMixin
 from weftgrad.tensor.ops.layers import LayerMixin
 from weftgrad.tensor.ops.linalg import LinalgMixin
@@ -80,6 +82,7 @@ class Tensor(
     ElementwiseMixin,
     ComparisonMixin,
     FunctionMixin,
+    ComplexMixin,
     CreationMixin,
     DistributionMixin,
     ReductionMixin,
@@ -88,6 +91,7 @@ class Tensor(
     IndexingMixin,
     SamplingMixin,
     ProductMixin,
+    GroupedMixin,
     ConvolutionMixin,
     PoolingMixin,
     LinalgMixin,
@@ -116,7 +120,7 @@ class Tensor(
         """Like `replace` under `no_grad`. So a `data` that was kept can be put back later."""
         if not isinstance(new, Tensor):
             raise TypeError(f"a tensor's data must be a Tensor, not {type(new).__name__}")
-        if self.requires_grad and not new.dtype.is_float:
+        if self.requires_grad and not new.dtype.is_inexact:
             raise DTypeError(f"this tensor requires a gradient, and cannot become {new.dtype}")
         cell = new._cell
         while isinstance(cell, ViewCell) and type(cell.op) is Detach and cell is not self._cell:

@@ -17,14 +17,21 @@ from weftgrad.errors import ShapeError, TransformError
 from weftgrad.ir.expr import Elementwise, Op
 from weftgrad.ir.graph.attention import Attention
 from weftgrad.ir.graph.custom import CustomKernel
-from weftgrad.ir.graph.primitives import Contract, Gather, Placeholder, Reduce, Update
+from weftgrad.ir.graph.primitives import (
+    Contract,
+    Gather,
+    GroupedProduct,
+    Placeholder,
+    Reduce,
+    Update,
+)
 from weftgrad.ir.graph.results import MultiResult, Result
 from weftgrad.ir.graph.views import After, Expand, Pad, Permute, Reshape, Slice, with_axis
 from weftgrad.ir.index import Size
 from weftgrad.ir.node import postorder
 from weftgrad.lazy.autograd.rules import Gradients
 from weftgrad.lazy.control.body import Control
-from weftgrad.lazy.record import CustomVJP, Example, Record, apply, results_of
+from weftgrad.lazy.record import CustomVJP, Example, Record, apply, positions, results_of
 from weftgrad.lazy.sizes import equal
 from weftgrad.lazy.tracing import Scope
 from weftgrad.tensor.arguments import to_axis
@@ -102,6 +109,8 @@ class _Batcher:
                 line = index.reshape(with_axis(op.shape, axis, self.size * op.shape[axis]))
                 picked = apply(Gather, [self.same[inputs[0]], line], axis)
                 return picked.reshape(index.shape).move_axis(axis, 0)
+            case GroupedProduct():
+                return self.grouped(op, *map(self.lifted, inputs))
             case CustomKernel():
                 raise TransformError(
                     f"vmap cannot map the custom kernel {op.code.kernel.name}: give the kernel a "
@@ -114,6 +123,19 @@ class _Batcher:
         along = getattr(op, "axis", None)
         changes = {} if along is None else {"axis": along + 1}
         return record.with_inputs([self.lifted(x) for x in inputs], **changes)
+
+    def grouped(self, op: GroupedProduct, left: Record, right: Record, bounds: Record) -> Record:
+        """The examples lie end to end along the axis that is cut, each with groups of its own."""
+        groups, length = bounds.shape[1] - 1, left.shape[1 if op.cuts_rows else 2]
+        starts = bounds.slice(1, 0, groups)
+        starts = starts + positions(starts.shape, 0, starts.dtype) * length
+        bounds = starts.reshape((self.size * groups,)).pad(((0, 1),), self.size * length)
+
+        def joined(x: Record) -> Record:
+            return x.reshape((self.size * x.shape[1], *x.shape[2:]))
+
+        left = joined(left) if op.cuts_rows else joined(left.move_axis(1, 2)).move_axis(0, 1)
+        return apply(GroupedProduct, [left, joined(right), bounds]).reshape((self.size, *op.shape))
 
     def operand(self, x: Record, user: Record) -> Record:
         """A scalar goes with every element, but with a batch axis it is no longer a scalar."""

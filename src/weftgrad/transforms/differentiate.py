@@ -27,7 +27,7 @@ def _variable(item: Any) -> Tensor | None:
     """A new variable with this value, so that the same tensor in a closure counts as a constant."""
     if item is None:
         return None
-    if not (isinstance(item, float) or (isinstance(item, Tensor) and item.dtype.is_float)):
+    if not (isinstance(item, float) or (isinstance(item, Tensor) and item.dtype.is_inexact)):
         kind = item.dtype if isinstance(item, Tensor) else type(item).__name__
         raise DTypeError(f"a derivative is taken for float tensors, not for {kind}")
     tensor = item if isinstance(item, Tensor) else Tensor(item)
@@ -110,7 +110,7 @@ def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> 
         raise GradientError(f"jvp needs a function that gives tensors, not {result!r:.80}")
     starts = [full(y._shape, 0, y._value.dtype) for y in outputs]
     with LOCK, Context(NO_GRAD=0):
-        seeds = [(y._value, u) for y, u in zip(outputs, starts, strict=True) if u.dtype.is_float]
+        seeds = [(y._value, u) for y, u in zip(outputs, starts, strict=True) if u.dtype.is_inexact]
         pulled = [g._value for g in gradients_for(Backward(*seeds), variables)]
         along = [
             (g, t._value.cast(g.dtype).fitted(g.shape))

@@ -21,6 +21,7 @@ from weftgrad.ir.graph.primitives import (
     Contract,
     Empty,
     Gather,
+    GroupedProduct,
     Iota,
     Marker,
     Overlap,
@@ -67,7 +68,9 @@ def drop_empty_tensors(node: Expr) -> Expr | None:
             return filled(fill, node.shape)
         case Reduce(source, combiner) if 0 in source.shape:
             return filled(identity_of(combiner, node.dtype), node.shape)
-        case Contract() | Gather() | Overlap() if any(0 in x.shape for x in node.inputs):
+        case Contract() | GroupedProduct() | Gather() | Overlap() if any(
+            0 in x.shape for x in node.inputs
+        ):
             return filled(node.like(0), node.shape)
     return None
 
@@ -126,6 +129,15 @@ def recognize_contraction(node: Reduce) -> Expr | None:
         return None
     a, b = (Reshape(x, tuple(sizes[i] for i in labels)) for x, labels in ((a, left), (b, right)))
     return Reshape(Contract(a, b, left, right, kept, sizes), node.shape)
+
+
+@rule(Permute)
+def transpose_grouped_operands(node: Permute) -> Expr | None:
+    """(a @ b).T -> b.T @ a.T, so a transposed weight's gradient is made in that weight's order."""
+    match node:
+        case Permute(GroupedProduct(left, right, bounds), (0, 2, 1)):
+            return GroupedProduct(Permute(right, (1, 0)), Permute(left, (1, 0)), bounds)
+    return None
 
 
 @rule(Concat)
@@ -202,6 +214,7 @@ _GRAPH_RULES = RuleSet(
     merge_views,
     drop_single_element_axes,
     recognize_contraction,
+    transpose_grouped_operands,
     write_parts_in_place,
     scatter_before_permuting,
     scatter_through_view,

@@ -24,6 +24,7 @@ from weftgrad.ir import watching
 from weftgrad.ir.expr import TRUE, Expr, effort
 from weftgrad.ir.graph.analysis import Sweep, bytes_of, concatenating_writes, elements, is_anchor
 from weftgrad.ir.graph.attention import Attention
+from weftgrad.ir.graph.complex import Fourier
 from weftgrad.ir.graph.control import ControlFlow
 from weftgrad.ir.graph.custom import CustomKernel
 from weftgrad.ir.graph.exchanges import Communication, Exchange, ProcessCollective
@@ -32,6 +33,7 @@ from weftgrad.ir.graph.primitives import (
     Argsort,
     Contract,
     Empty,
+    GroupedProduct,
     Reduce,
     Scatter,
     Slot,
@@ -51,6 +53,7 @@ SHORTEST_ROW = 4
 # Rows that fill every core need no splitting, and a vocabulary's logits still fit in an L2 cache.
 MANY_ROWS, LONGEST_OF_MANY_ROWS = 256, 1 << 18
 LONGEST_UNSPLIT = 1 << 22
+_PRODUCTS = Anchor.CONTRACT, Anchor.GROUPED
 _OWN_LOOPS = "it needs loops of its own"
 
 
@@ -185,13 +188,13 @@ class _Fuser:
         # Besides producers: a group that reads the same large input, as an optimiser's moments do.
         large = [b for b in reads if hint(b.size) >= elements(node) and b in self.last_reader]
         siblings = [self.last_reader[b] for b in large]
-        siblings = [group for group in siblings if group.domain.anchor is not Anchor.CONTRACT]
+        siblings = [group for group in siblings if group.domain.anchor not in _PRODUCTS]
         candidates = [*sorted(producers, key=lambda group: -group.position), *siblings[:2]]
         for group in candidates:
             # A group that nobody reads yet can move to the end, behind the other producers.
             if not merge:
                 obstacle = "it must run after a write, or has a kernel to itself"
-            elif alone.domain.anchor in (Anchor.CONTRACT, Anchor.SCAN, Anchor.SORT):
+            elif alone.domain.anchor in (*_PRODUCTS, Anchor.SCAN, Anchor.SORT):
                 obstacle = _OWN_LOOPS
             elif group.position < latest and group.is_read:
                 obstacle = "it needs a later result, and that kernel cannot wait for it"
@@ -234,6 +237,8 @@ class _Fuser:
             return self.start_write(node)
         if isinstance(node, Sweep):
             return self.start_sweep(node)
+        if isinstance(node, Fourier):
+            return self.start_transform(node)
         if isinstance(node, Communication):
             source, result = (self.lowering.buffers[x] for x in (bytes_of(node.source), node))
             return Group(Domain(Anchor.MAP, ()), {node: Store(result, 0, Load(source, 0))})
@@ -244,6 +249,8 @@ class _Fuser:
         assert store is not None
         if isinstance(node, Contract) and find(Fold, store):
             domain = Domain(Anchor.CONTRACT, domain.axes)
+        elif isinstance(node, GroupedProduct):
+            domain = Domain(Anchor.GROUPED, domain.axes)
         return Group(domain, {node: store})
 
     def start_write(self, node: Update | Scatter) -> Group:
@@ -303,6 +310,14 @@ class _Fuser:
         anchor = Anchor.SORT if isinstance(node, Argsort) else Anchor.SCAN
         domain = Domain(anchor, tuple(axis for axis in used if axis is not along), (along,), used)
         return Group(domain, {node: self.lowering.store(node, at, self.lowering.compute(node, at))})
+
+    def start_transform(self, node: Fourier) -> Group:
+        every = _axes(node.shape)
+        inner = every[node.axis], every[-1]
+        axes = tuple(axis for axis in every if axis.extent != 1 and axis not in inner)
+        at = tuple(axis if axis in axes + inner else 0 for axis in every)
+        store = self.lowering.store(node, at, self.lowering.compute(node, at))
+        return Group(Domain(Anchor.FOURIER, axes, inner), {node: store})
 
     def start_attention(self, node: Attention) -> Group:
         batch, five = _axes(node.extents[0]), fold_axes(node.extents[1])
@@ -364,12 +379,12 @@ class _Fuser:
         If it cannot, it gives the reason, as `extend` does.
         """
         first = next(iter(group.members))
-        limit = LARGEST_EPILOGUE if group.domain.anchor is Anchor.CONTRACT else LARGEST_KERNEL
+        limit = LARGEST_EPILOGUE if group.domain.anchor in _PRODUCTS else LARGEST_KERNEL
         is_row = alone.domain.anchor is Anchor.ROW
         if group.domain.anchor is Anchor.CUSTOM:
             return "that is a loop, a branch, or a kernel of the user's own"
-        if any(isinstance(x, Write | Result | Communication) for x in group.members):
-            return "nothing can follow a write, an attention or a transfer within its kernel"
+        if any(isinstance(x, Write | Result | Fourier | Communication) for x in group.members):
+            return "nothing can follow a write, an attention, an FFT or a transfer in its kernel"
         if self.devices[first] != self.devices[node]:
             return "they are on different devices"
         if (first in self.constants) != (node in self.constants) and _is_small(
@@ -432,6 +447,6 @@ class _Fuser:
         """False if joining would turn contiguous accesses into gathers."""
         axes = domain.elements or domain.axes
         own = self.layout.extents(node.source if isinstance(node, Reduce) else node)
-        if not axes or (domain.anchor is not Anchor.CONTRACT and own[-1:] == (axes[-1].extent,)):
+        if not axes or (domain.anchor not in _PRODUCTS and own[-1:] == (axes[-1].extent,)):
             return True
         return all(stride_of(access.offset, axes[-1]) in (0, 1, -1) for access in accesses)

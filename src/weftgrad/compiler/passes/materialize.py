@@ -16,12 +16,13 @@ from dataclasses import dataclass, replace
 from weftgrad.compiler.module import Module
 from weftgrad.ir.dtype import bfloat16, int8, int32, uint8
 from weftgrad.ir.expr import Cast, Elementwise, Expr, effort
-from weftgrad.ir.graph.analysis import elements, is_anchor, values_read
+from weftgrad.ir.graph.analysis import Product, elements, is_anchor, values_read
 from weftgrad.ir.graph.attention import Attention
 from weftgrad.ir.graph.primitives import (
     Contiguous,
     Contract,
     Gather,
+    GroupedProduct,
     Placeholder,
     Reduce,
     Slot,
@@ -67,6 +68,7 @@ class _Use:
     contracted: bool = False
     unfolded: bool = False
     attended: bool = False
+    in_place: bool = False  # By a grouped product, which has nowhere to pack it.
     only_folded: bool = True  # It is used for reductions alone, which can often share a pass.
 
 
@@ -106,7 +108,8 @@ def _uses(users: Mapping[Expr, Sequence[Expr]]) -> dict[Expr, _Use]:
             through = uses[user] if is_free else _Use()
             use.attended |= through.attended
             use.count += max(through.count, 1)
-            use.contracted |= through.contracted or isinstance(user, Contract)
+            use.contracted |= through.contracted or isinstance(user, Product)
+            use.in_place |= through.in_place or (type(user) is GroupedProduct and node is user.left)
             use.unfolded |= through.unfolded or (isinstance(user, Unfold) and through.contracted)
             is_passed_on = isinstance(user, Elementwise) and bool(users[user])
             use.only_folded &= isinstance(user, Reduce) or (is_passed_on and uses[user].only_folded)
@@ -209,6 +212,8 @@ def _reason_to_store(node: Expr, whole: _Inlined, use: _Use, fuse: bool) -> str 
         return "it is too much work to add to a reader"
     if use.unfolded:
         return "a convolution reads it through overlapping windows"
+    if use.in_place:
+        return "a grouped product reads it one element at a time"
     if whole.unpacks and fuse:
         return None  # Its values would take several times the memory, and the time to read.
     if isinstance(node, Cast) and node.dtype in (int8, uint8) and whole.follows_anchor:

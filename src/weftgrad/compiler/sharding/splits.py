@@ -11,6 +11,7 @@ from typing import NamedTuple
 from weftgrad.ir.dtype import bool_, int64
 from weftgrad.ir.expr import Binary, Elementwise, Expr, IndexValue, Op
 from weftgrad.ir.graph.attention import Attention
+from weftgrad.ir.graph.complex import Fourier, Reinterpret
 from weftgrad.ir.graph.primitives import (
     Argsort,
     Concat,
@@ -88,10 +89,14 @@ def splits(node: Expr, count: int) -> Iterator[Split]:
     match node:
         case Elementwise() | Marker() | Iota() | Empty():
             yield from alike()
-        case Slice() | Scan() | Recurrence() | Argsort() | Concat() | Overlap():
+        case Slice() | Scan() | Recurrence() | Argsort() | Fourier() | Concat() | Overlap():
             yield from alike(node.axis)
         case Unfold(source, axis):
             yield from (along(a, result=a) for a in range(len(source.shape)) if a != axis)
+        case Reinterpret(source):
+            yield from (
+                along(a, result=a) for a in axes if a < len(source.shape) - node.dtype.is_complex
+            )
         case After():
             yield from (along(a, result=a) for a in axes)
         case Pad(_, _, widths):

@@ -6,12 +6,14 @@ import math
 from collections.abc import Iterable
 
 from weftgrad.ir.expr import Expr
+from weftgrad.ir.graph.complex import Fourier
 from weftgrad.ir.graph.custom import CustomGradient
 from weftgrad.ir.graph.exchanges import Communication
 from weftgrad.ir.graph.primitives import (
     Argsort,
     Contract,
     Empty,
+    GroupedProduct,
     Overlap,
     Recurrence,
     Reduce,
@@ -23,6 +25,7 @@ from weftgrad.ir.graph.results import Result
 from weftgrad.ir.graph.views import After, Reshape
 from weftgrad.ir.index import hint
 
+Product = Contract | GroupedProduct
 Sweep = Scan | Recurrence | Argsort  # These work along one axis, and keep it.
 
 
@@ -37,7 +40,7 @@ def is_anchor(node: Expr) -> bool:
         return not node.is_disjoint
     if isinstance(node, Result):
         return not isinstance(node.operation, CustomGradient)
-    return isinstance(node, Reduce | Contract | Write | Sweep | Communication)
+    return isinstance(node, Reduce | Product | Write | Sweep | Fourier | Communication)
 
 
 def values_read(node: Expr) -> tuple[Expr, ...]:

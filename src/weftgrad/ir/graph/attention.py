@@ -10,7 +10,7 @@ from typing import ClassVar
 from weftgrad.errors import ShapeError
 from weftgrad.ir.attention import OPERANDS, Part, ScoreModifier, shape_of
 from weftgrad.ir.dtype import widened
-from weftgrad.ir.expr import Expr
+from weftgrad.ir.expr import Expr, require_real
 from weftgrad.ir.graph.results import MultiResult
 from weftgrad.ir.index import Shape
 from weftgrad.ir.node import ir_node
@@ -30,6 +30,7 @@ class Attention(MultiResult):
     def infer(self) -> None:
         (batch, sizes), dtype = self.extents, self.operands[0].dtype
         for operand, letters in zip(self.operands, self.operand_letters, strict=True):
+            require_real(operand.dtype, "attention")
             if operand.shape not in ((), expected := shape_of(letters, batch, sizes)):
                 raise ShapeError(f"an operand of attention is {operand.shape}, not {expected}")
         self.gives(

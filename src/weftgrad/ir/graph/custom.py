@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from weftgrad.ir.expr import Expr
+from weftgrad.ir.expr import Expr, require_real
 from weftgrad.ir.graph.results import MultiResult
 from weftgrad.ir.index import Index
 from weftgrad.ir.kernel.statements import Sealed
@@ -21,6 +21,8 @@ class CustomKernel(MultiResult):
     code: Sealed
 
     def infer(self) -> None:
+        for operand in self.operands:
+            require_real(operand.dtype, "a custom kernel")
         self.gives((self.operands[i].dtype, self.operands[i].shape) for i in self.written)
 
     @property

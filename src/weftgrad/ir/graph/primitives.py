@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from weftgrad.errors import ShapeError
 from weftgrad.ir.dtype import DType, int64
-from weftgrad.ir.expr import Expr, Op, common_dtype, common_shape
+from weftgrad.ir.expr import Expr, Op, common_dtype, common_shape, require_real
 from weftgrad.ir.graph.views import with_axis
 from weftgrad.ir.index import Shape, Size, add
 from weftgrad.ir.node import ir_node
@@ -93,6 +93,7 @@ class Checked(Marker):
     size: Size
     ignored: int | None
     message: str
+    error: type[Exception] = ShapeError
 
 
 @ir_node
@@ -121,6 +122,8 @@ class Reduce(Expr):
     axes: tuple[int, ...]
 
     def infer(self) -> None:
+        if self.combiner not in (Op.ADD, Op.MUL):
+            require_real(self.source.dtype, self.combiner)
         shape = tuple(1 if i in self.axes else n for i, n in enumerate(self.source.shape))
         self.derive(dtype=self.source.dtype, shape=shape)
 
@@ -173,6 +176,31 @@ class Contract(Expr):
 
 
 @ir_node
+class GroupedProduct(Expr):
+    """A matrix product for each group g, which spans bounds[g] to bounds[g + 1] of one axis.
+
+    [N, K] by [G, K, M] gives [N, M], with the rows in groups. [K, N] by [N, M] gives [G, K, M],
+    with the sum in groups. The groups cover that axis in order, and no axis has the size 1.
+    """
+
+    left: Expr
+    right: Expr
+    bounds: Expr
+
+    def infer(self) -> None:
+        (rows, depth), (*stacked, own_depth, columns) = self.left.shape, self.right.shape
+        groups = self.bounds.shape[0] - 1
+        if depth != own_depth or stacked not in ([], [groups]):
+            raise ShapeError(f"{groups} groups do not fit {self.left.shape} by {self.right.shape}")
+        shape = (rows, columns) if stacked else (groups, rows, columns)
+        self.derive(dtype=common_dtype(self.left, self.right), shape=shape)
+
+    @property
+    def cuts_rows(self) -> bool:
+        return len(self.shape) == 2
+
+
+@ir_node
 class Overlap(Expr):
     """Overlap-add (col2im): the transpose of Unfold, so each is the other's gradient."""
 
@@ -202,6 +230,8 @@ class Scan(Expr):
     axis: int
 
     def infer(self) -> None:
+        if self.combiner is not Op.ADD:
+            require_real(self.source.dtype, f"a running {self.combiner}")
         self.derive(dtype=self.source.dtype, shape=self.source.shape)
 
 
@@ -265,6 +295,8 @@ class Scatter(Write):
 
     def infer(self) -> None:
         _check_index(self.old, self.index, self.axis)
+        if self.combiner not in (None, Op.ADD):
+            require_real(self.old.dtype, f"a scatter by {self.combiner}")
         if self.index.shape != self.new.shape:
             raise ShapeError(f"cannot scatter {self.new.shape} by indices {self.index.shape}")
         self.derive(dtype=common_dtype(self.old, self.new), shape=self.old.shape)

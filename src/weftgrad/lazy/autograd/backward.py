@@ -39,7 +39,7 @@ _BEFORE_WRITING = (
 
 
 def _differentiable_inputs(record: Record) -> list[Record]:
-    return [] if type(record.op) is Detach else [x for x in record.inputs if x.dtype.is_float]
+    return [] if type(record.op) is Detach else [x for x in record.inputs if x.dtype.is_inexact]
 
 
 def _accumulate(cotangents: Cotangents, x: Record, part: Record) -> None:

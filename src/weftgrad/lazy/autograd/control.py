@@ -33,7 +33,7 @@ def control_gradient(
     record: Control, seeds: Gradients, wanted: Collection[Record], pull_back: PullBack
 ) -> Gradients:
     """`seeds` has the gradient of each result. Only the inputs in `wanted` get one."""
-    ends = [i for i, x in enumerate(record.inputs) if x in wanted and x.dtype.is_float]
+    ends = [i for i, x in enumerate(record.inputs) if x in wanted and x.dtype.is_inexact]
     if isinstance(record.op, Conditional):
         parts = _conditional_gradient(record, seeds, ends, pull_back)
     elif isinstance(record.op, ForLoop):

@@ -6,10 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 
 from weftgrad.errors import CompilerError
+from weftgrad.ir.dtype import float32, widened
 from weftgrad.ir.expr import Binary, Op, Unary, Where
 from weftgrad.ir.graph.primitives import Detach
 from weftgrad.lazy.record import Record, apply, full
 
+BERNOULLI = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6  # B2, B4, ...
 # From x, y = f(x) and g. Where it can, a rule uses y, so that x need not be stored as well.
 _UNARY: dict[Op, Callable[[Record, Record, Record], Record]] = {
     Op.NEG: lambda x, y, g: -g,
@@ -37,6 +39,9 @@ _UNARY: dict[Op, Callable[[Record, Record, Record], Record]] = {
     Op.SIGMOID: lambda x, y, g: g * (1 - y) * y,
     Op.NORMAL_CDF: lambda x, y, g: g * (x * x * -0.5).unary(Op.EXP) * (2 * math.pi) ** -0.5,
     Op.ERF: lambda x, y, g: g * (-x * x).unary(Op.EXP) * (2 / math.sqrt(math.pi)),
+    Op.ERFINV: lambda x, y, g: g * (y * y).unary(Op.EXP) * (math.sqrt(math.pi) / 2),
+    Op.LGAMMA: lambda x, y, g: g * x.unary(Op.DIGAMMA),
+    Op.DIGAMMA: lambda x, y, g: g * _trigamma(x),
     Op.FLOOR: lambda x, y, g: full(x.shape, 0, x.dtype),
     Op.TRUNC: lambda x, y, g: full(x.shape, 0, x.dtype),
     Op.ROUND: lambda x, y, g: full(x.shape, 0, x.dtype),
@@ -66,10 +71,13 @@ def binary_gradient(op: Binary, y: Record, g: Record) -> Sequence[Record | None]
         case Op.POW:  # The limits at a zero base are 0, where the formulas would give NaN.
             lowered = b.eq(0).where(0, b - 1)
             by_base = b.eq(0).where(0, b * a.binary(Op.POW, lowered))
-            by_exponent = (a.eq(0) & (b >= 0)).where(0, y * a.unary(Op.LOG))
+            by_exponent = (a.eq(0) & (b.real >= 0)).where(0, y * a.unary(Op.LOG))
             return g * by_base, g * by_exponent
         case Op.ATAN2:
             return _atan2_gradient(a, b, g)
+        case Op.HYPOT:  # At the origin it is 0, as that of `abs` is.
+            length = y.eq(0).where(1, y)
+            return g * (a / length), g * (b / length)
         case Op.LOGADDEXP:  # Equal infinities share the gradient, as equal numbers do.
             gap = (a.eq(b) & y.unary(Op.ABS).eq(math.inf)).where(0, a - b)
             return g * gap.unary(Op.SIGMOID), g * (-gap).unary(Op.SIGMOID)
@@ -95,6 +103,20 @@ def _atan2_gradient(rise: Record, run: Record, g: Record) -> Sequence[Record]:
     rise, run = flat.where(0, rise) / scale, flat.where(0, run) / scale
     squares = flat.where(1, rise * rise + run * run)
     return g * (run / squares / scale), -g * (rise / squares / scale)
+
+
+def _trigamma(x: Record) -> Record:
+    """Reflected from the left, moved up by its recurrence, and then an asymptotic series."""
+    narrow, x = x.dtype, x.cast(widened(x.dtype))
+    is_left, steps = x < 0.5, 5 if x.dtype is float32 else 12
+    right = is_left.where(1 - x, x)
+    *near, far = (x.like(1) / (right + i) for i in range(steps + 1))
+    series = x.like(0)
+    for bernoulli in reversed(BERNOULLI):
+        series = (series + bernoulli) * (far * far)
+    total = sum((term * term for term in near), far * (far * 0.5 + 1 + series))
+    sine = (is_left.where(x - apply(Detach, [x.unary(Op.ROUND)]), 0.5) * math.pi).unary(Op.SIN)
+    return is_left.where(x.like(math.pi**2) / (sine * sine) - total, total).cast(narrow)
 
 
 def where_gradient(op: Where, y: Record, g: Record) -> Sequence[Record | None]:

@@ -3,6 +3,9 @@
 A rule takes an operation's record `y` and the gradient `g` of its result, and gives one gradient
 for each input, or None where there is none. It builds ordinary records, so the result can be
 differentiated again. Edge cases follow torch.
+
+As in torch, the gradient of z = x + iy is that of x plus i times that of y. So complex arithmetic
+multiplies by the conjugate of its derivative, and can use the real rules between two conjugations.
 """
 
 from __future__ import annotations
@@ -13,12 +16,14 @@ from typing import Any
 from weftgrad.ir.dtype import bool_, int64, widened
 from weftgrad.ir.expr import Binary, Cast, Op, Unary, Where
 from weftgrad.ir.graph.attention import AttentionForward
+from weftgrad.ir.graph.complex import Complex, Component, Fourier, Reinterpret
 from weftgrad.ir.graph.exchanges import ProcessCollective
 from weftgrad.ir.graph.primitives import (
     Concat,
     Contiguous,
     Contract,
     Gather,
+    GroupedProduct,
     Identity,
     Overlap,
     Recurrence,
@@ -43,10 +48,14 @@ from weftgrad.lazy.transfers import known_axis
 Gradients = Sequence[Record | None]
 Rule = Callable[[Any, Record, Record], Gradients]
 _RULES: dict[type, Rule] = {}
+_ARITHMETIC = Unary, Binary, Contract, Reduce
 
 
 def gradients_of(y: Record, g: Record) -> Gradients:
-    return _RULES[type(y.op)](y.op, y, g)
+    rule = _RULES[type(y.op)]
+    if y.dtype.is_complex and isinstance(y.op, _ARITHMETIC):
+        return [part and part.conj() for part in rule(y.op, y, g.conj())]
+    return rule(y.op, y, g)
 
 
 def gradient(*kinds: type) -> Callable[[Rule], Rule]:
@@ -72,6 +81,21 @@ gradient(Where)(where_gradient)
 def unchanged_gradient(op: Any, y: Record, g: Record) -> Gradients:
     (x,) = y.inputs
     return [g.cast(x.dtype).reshape(x.shape)]
+
+
+@gradient(Complex)
+def complex_gradient(op: Complex, y: Record, g: Record) -> Gradients:
+    return g.real, g.imag
+
+
+@gradient(Component)
+def component_gradient(op: Component, y: Record, g: Record) -> Gradients:
+    return [g.like(0).with_imag(g) if op.number else g.with_imag(0)]
+
+
+@gradient(Reinterpret)
+def reinterpret_gradient(op: Reinterpret, y: Record, g: Record) -> Gradients:
+    return [apply(Reinterpret, [g])]
 
 
 # ---- Views ----
@@ -209,6 +233,28 @@ def contract_gradient(op: Contract, y: Record, g: Record) -> Gradients:
         apply(Contract, (g, right), op.labels, op.right_labels, op.left_labels, *rest),
         apply(Contract, (left, g), op.left_labels, op.labels, op.right_labels, *rest),
     )
+
+
+@gradient(GroupedProduct)
+def grouped_product_gradient(op: GroupedProduct, y: Record, g: Record) -> Gradients:
+    """As for a matrix product: g @ right.T, and left.T @ g."""
+    left, right, bounds = y.inputs
+
+    def product(a: Record, b: Record) -> Record:
+        return apply(GroupedProduct, (a, b, bounds))
+
+    def turned(x: Record) -> Record:
+        return x.move_axis(len(x.shape) - 1, len(x.shape) - 2)
+
+    by_left = product(g, turned(right)) if op.cuts_rows else turned(product(right, turned(g)))
+    return by_left, product(turned(left), g), None
+
+
+@gradient(Fourier)
+def fourier_gradient(op: Fourier, y: Record, g: Record) -> Gradients:
+    """Its matrix is symmetric, so the adjoint is the transform with the other sign."""
+    g = g.pad(tuple((0, op.length - op.count if i == op.axis else 0) for i in range(len(g.shape))))
+    return [apply(Fourier, [g], op.axis, op.length, -op.sign, op.scale)]
 
 
 @gradient(Gather)

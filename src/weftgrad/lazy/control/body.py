@@ -69,7 +69,7 @@ class Body:
         reached = {self.outputs[i] for i in outputs}
         for record, op, operands in reversed(self.steps):
             if record in reached and type(op) is not Detach:
-                reached.update(x for x in operands if x.dtype.is_float)
+                reached.update(x for x in operands if x.dtype.is_inexact)
         return {i for i, x in enumerate(self.inputs) if x in reached}
 
     def __call__(
@@ -80,7 +80,7 @@ class Body:
         for step in self.steps:
             record = self._again(step, new)
             if known and (value := known.get(step.record)):
-                record = straight_through(record, value) if record.dtype.is_float else value
+                record = straight_through(record, value) if record.dtype.is_inexact else value
             new[step.record] = record
         return [new[x] for x in self.outputs]
 

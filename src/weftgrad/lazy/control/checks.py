@@ -42,7 +42,7 @@ class InnerCheck(NamedTuple):
             worst = is_empty.where(0, worst)
         index = worst.cast(SIGNED[worst.dtype.bitsize]) + op.low if op.dtype.min < 0 else worst
         size = maximum(op.size, 1) if self.may_be_empty else op.size
-        same = Checked(index.placeholder, minimum(op.low, 0), size, None, op.message)
+        same = Checked(index.placeholder, minimum(op.low, 0), size, None, op.message, op.error)
         return [*checks, located(same, index, self.origin)]
 
 

@@ -33,6 +33,8 @@ class ComparisonMixin:
         other, dtype = self._operand(other), self._value.dtype
         if isinstance(other, Index):
             other = self._tensor(other)
+        if dtype.is_complex or (isinstance(other, TensorBase) and other.dtype.is_complex):
+            return self._compare_promoted(op, other, reverse)
         if isinstance(other, int | float):
             if not dtype.is_float:
                 return self._compare_with_number(op, other, reverse)
@@ -97,11 +99,17 @@ class ComparisonMixin:
         return self != self
 
     def isinf(self: Tensor, detect_positive: bool = True, detect_negative: bool = True) -> Tensor:
+        if self.dtype.is_complex:
+            return self.view_as_real().isinf(detect_positive, detect_negative).any(-1)
         positive = self.eq(math.inf) & bool(detect_positive)
         return positive | (self.eq(-math.inf) & bool(detect_negative))
 
     def isfinite(self: Tensor) -> Tensor:
-        return self.abs() < math.inf
+        return (
+            self.view_as_real().isfinite().all(-1)
+            if self.dtype.is_complex
+            else self.abs() < math.inf
+        )
 
     def isclose(
         self: Tensor, other: Other, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
@@ -109,8 +117,8 @@ class ComparisonMixin:
         """|self - other| <= `atol` + `rtol` * |other|. An infinity is close only to itself."""
 
         def build(a: Record, b: Record) -> Record:
-            gap = (a - b).unary(Op.ABS)
-            close = a.eq(b) | ((gap < math.inf) & (gap <= b.unary(Op.ABS) * rtol + atol))
+            gap = (a - b).magnitude()
+            close = a.eq(b) | ((gap < math.inf) & (gap <= b.magnitude() * rtol + atol))
             return close | (a.ne(a) & b.ne(b)) if equal_nan else close
 
         def of_integers(a: Record, b: Record) -> Record:
@@ -119,7 +127,7 @@ class ComparisonMixin:
             return a.eq(b) | (gap.cast(float32) <= b.cast(float32).unary(Op.ABS) * rtol + atol)
 
         other = self._operand(other)
-        if not self.dtype.is_float and not isinstance(other, float):
+        if not self.dtype.is_inexact and not isinstance(other, float):
             other = self._tensor(other)
             if (common := promote(self._value.dtype, other._value.dtype)).is_int:
                 return self._combine(of_integers, self.cast(common), other.cast(common))

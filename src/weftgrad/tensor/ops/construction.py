@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from weftgrad.errors import DTypeError
-from weftgrad.ir.dtype import DType, Number
+from weftgrad.ir.dtype import DType, real_of, weakcomplex
 from weftgrad.ir.graph.primitives import Detach
 from weftgrad.ir.index import Index
 from weftgrad.lazy.record import Record, apply, scalar
@@ -53,7 +53,7 @@ class ConstructionMixin:
             value, place = copy._value.new_variable(), copy._cell.device
         elif isinstance(data, np.ndarray | np.generic):
             value = host.from_array(np.asanyarray(data), Device[placement.devices[0]])
-        elif isinstance(data, int | float | Index):
+        elif isinstance(data, int | float | complex | Index):
             value, self._weak = _from_number(unwrapped(data), wanted)
             place = place_of(placement) if device else None
         elif isinstance(data, bytes | bytearray):
@@ -78,10 +78,11 @@ class ConstructionMixin:
         if isinstance(other, TensorBase):
             return other  # type: ignore[return-value]
         made = type(self)(other, self._cell.device)
-        if isinstance(other, float | list | tuple) and made.dtype.is_float:
+        if isinstance(other, float | complex | list | tuple) and made.dtype.is_inexact:
             widest = promote(
                 *[x._value.dtype for x in (made, self, *beside) if isinstance(x, TensorBase)]
             )
+            widest = widest if made.dtype.is_complex else real_of(widest)
             if widest is not made._value.dtype:
                 return type(self)(other, self._cell.device, widest)
         return made
@@ -114,13 +115,13 @@ def _isolated_copy(cell: Cell, memo: dict[int, Any]) -> Cell:
     return deepcopy(cell, memo)
 
 
-def _from_number(number: Number | Index, dtype: DType | None) -> tuple[Record, bool]:
+def _from_number(number: complex | Index, dtype: DType | None) -> tuple[Record, bool]:
     """Its record, and whether it is weak."""
     if isinstance(number, Index):
         fitting = host.fitting_integer(*range_within(to_size(number), dtypes.default_int))
         return scalar(to_size(number), dtype or fitting), not dtype
-    if dtype is not None:
-        return scalar(number, dtype), False
+    if dtype is not None or isinstance(number, complex):
+        return scalar(number, dtype or concrete(weakcomplex)), False
     kind = weak_type_of(number)
     stored_as = (
         host.fitting_integer(int(number), int(number)) if kind is weakint else concrete(kind)

@@ -6,12 +6,13 @@ Shapes and keywords are as in `creation.py`.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from weftgrad.errors import DTypeError, JitError
-from weftgrad.ir.dtype import SIGNED, DType, float64, uint32, uint64, widened
-from weftgrad.ir.expr import Op
+from weftgrad.ir.dtype import SIGNED, DType, float64, real_of, uint32, uint64, widened
+from weftgrad.ir.expr import Op, require_real
 from weftgrad.lazy.random import generator, random_bits
 from weftgrad.lazy.record import Record, scalar
 from weftgrad.lazy.tracing import current, refuse_in_body
@@ -42,6 +43,8 @@ class DistributionMixin:
         cls: type[Tensor], *shape: Any, dtype: DTypeLike | None = None, **options: Any
     ) -> Tensor:
         """Uniform in [0, 1)."""
+        if dtype and to_dtype(dtype).is_complex:
+            return cls._complex_draw(cls.rand, shape, to_dtype(dtype), 1, options)
         wanted = _float_type(dtype)
         return cls._create(_fraction(cls._bits(shape, options), wanted).cast(wanted), **options)
 
@@ -58,6 +61,7 @@ class DistributionMixin:
         if not low <= high:
             raise ValueError(f"uniform needs low <= high, not {low} and {high}")
         wanted = to_dtype(dtype or dtypes.default_float)
+        require_real(wanted, "uniform")
         working = widened(wanted) if wanted.is_float else float64
         values = _fraction(cls._bits(shape, options), working) * (high - low) + low
         if not wanted.is_float:
@@ -86,7 +90,24 @@ class DistributionMixin:
     @classmethod
     def randn(cls: type[Tensor], *shape: Any, **options: Any) -> Tensor:
         """Normal, with mean 0 and standard deviation 1."""
+        if (dtype := options.get("dtype")) and to_dtype(dtype).is_complex:
+            return cls._complex_draw(cls.normal, shape, to_dtype(dtype), math.sqrt(0.5), options)
         return cls.normal(*shape, **options)
+
+    @classmethod
+    def _complex_draw(
+        cls: type[Tensor],
+        draw: Callable[..., Tensor],
+        shape: Any,
+        dtype: DType,
+        scale: float,
+        options: dict[str, Any],
+    ) -> Tensor:
+        of_parts = options | {"dtype": real_of(dtype), "requires_grad": None}
+        real, imag = (draw(*shape, **of_parts) * scale for _ in range(2))
+        result = real.complex(imag)
+        result.requires_grad = options.get("requires_grad")
+        return result
 
     @classmethod
     def randint(

@@ -120,7 +120,9 @@ class ElementwiseMixin:
         ]
         common = promote(*map(_dtype_of, items))
         dtype = _float_type(common, items) if floating else common
-        if dtype.is_int:
+        if dtype.is_complex:
+            dtype = working = concrete(dtype)
+        elif dtype.is_int:
             dtype, working = _integer_types(dtype, items, on_overflow)
         else:
             working = widened(concrete(dtype)) if wide else concrete(dtype)
@@ -206,7 +208,7 @@ class ElementwiseMixin:
         """An integer to a tensor's negative power is 0, unless it is 1 or -1."""
         other = self._operand(other)
         if not reverse and isinstance(other, int | float):
-            if isinstance(other, int) and other < 0 and not self.dtype.is_float:
+            if isinstance(other, int) and other < 0 and not self.dtype.is_inexact:
                 raise DTypeError(f"cannot raise {self.dtype} to the negative power {other}")
             if simple := _SIMPLE_POWERS.get(other):
                 return self._combine(lambda x, _: simple(x), self, other, wide=True)
@@ -267,7 +269,7 @@ class ElementwiseMixin:
         """The point that is the fraction `weight` of the way to `end`."""
 
         def build(a: Record, b: Record, w: Record) -> Record:
-            near_start = w.unary(Op.ABS) < 0.5  # Going from the nearer end makes both ends exact.
+            near_start = w.magnitude() < 0.5  # Going from the nearer end makes both ends exact.
             return near_start.where(a, b) + (b - a) * near_start.where(w, w - 1)
 
         return self._float(build, end, weight)
@@ -288,7 +290,7 @@ class ElementwiseMixin:
 
     @inline_cached
     def abs(self: Tensor) -> Tensor:
-        return self.clone() if self.dtype is bool_ else self._unary(Op.ABS)
+        return self.clone() if self.dtype is bool_ else self._combine(Record.magnitude, self)
 
     def sign(self: Tensor) -> Tensor:
         """-1, 0 or 1. A NaN gives 0."""
@@ -302,7 +304,7 @@ class ElementwiseMixin:
         return self * self
 
     def _rounded(self: Tensor, op: Op) -> Tensor:
-        return self._unary(op) if self.dtype.is_float else self.clone()
+        return self._unary(op) if self.dtype.is_inexact else self.clone()
 
     def floor(self: Tensor) -> Tensor:
         return self._rounded(Op.FLOOR)
@@ -351,7 +353,11 @@ class ElementwiseMixin:
         # A weakly typed total would take a narrow operand's dtype, and round or wrap each step.
         result = method(self.cast(want) if self._weak else self, other)
         have = result.dtype
-        if have.is_float > want.is_float or (want is bool_ and have is not bool_):
+        if (
+            have.is_inexact > want.is_inexact
+            or have.is_complex > want.is_complex
+            or (want is bool_ and have is not bool_)
+        ):
             raise DTypeError(f"cannot update a tensor of {want} in place with {have}")
         return self.assign(result.cast(want))
 
@@ -396,7 +402,7 @@ def _at_most(x: Record, bound: Record) -> Record:
 
 
 def _truncated_quotient(a: Record, b: Record) -> Record:
-    return _with_zero_gradient((a / b).unary(Op.TRUNC), a, b) if a.dtype.is_float else a / b
+    return _with_zero_gradient((a / b).unary(Op.TRUNC), a, b) if a.dtype.is_inexact else a / b
 
 
 def _rounds_wrong_way(remainder: Record, divisor: Record) -> Record:

@@ -88,6 +88,10 @@ class FunctionMixin:
         """The angle of the point (x, y) = (other, self), from -pi to pi."""
         return self._float(lambda y, x: y.binary(Op.ATAN2, x), other)
 
+    def hypot(self: Tensor, other: Other) -> Tensor:
+        """sqrt(self**2 + other**2), without overflow."""
+        return self._float(lambda a, b: a.binary(Op.HYPOT, b), other)
+
     def sinh(self: Tensor) -> Tensor:
         return self._function(Op.SINH)
 
@@ -109,6 +113,17 @@ class FunctionMixin:
 
     def erf(self: Tensor) -> Tensor:
         return self._function(Op.ERF)
+
+    def erfinv(self: Tensor) -> Tensor:
+        return self._function(Op.ERFINV)
+
+    def lgamma(self: Tensor) -> Tensor:
+        """log(|gamma(x)|)."""
+        return self._function(Op.LGAMMA)
+
+    def digamma(self: Tensor) -> Tensor:
+        """The derivative of `lgamma`."""
+        return self._function(Op.DIGAMMA)
 
     # ---- Activations ----
 

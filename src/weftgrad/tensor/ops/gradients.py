@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from weftgrad.errors import DTypeError, GradientError, ShapeError
-from weftgrad.ir.dtype import DType
+from weftgrad.ir.dtype import TAKE_A_PART, DType
 from weftgrad.ir.graph.primitives import Contiguous, Detach
 from weftgrad.lazy.autograd.backward import Backward
 from weftgrad.lazy.realize import compute_soon
@@ -62,6 +62,8 @@ class GradientMixin:
         """The cotangent that the pass starts from: `gradient`, or 1 for a scalar."""
         dtype = _float_type(self, "differentiate")
         if gradient is None:
+            if dtype.is_complex:
+                raise GradientError(f"a loss must be real, not {dtype}: {TAKE_A_PART}")
             if not equal(self._numel(), 1):
                 raise GradientError(
                     f"a tensor of shape {self._shape} is not a scalar: sum it, or pass `gradient`"
@@ -144,8 +146,8 @@ class GradientMixin:
 
 
 def _float_type(tensor: Tensor, action: str) -> DType:
-    if not tensor.dtype.is_float:
-        raise DTypeError(f"cannot {action} a tensor of {tensor.dtype}: it must be a float")
+    if not tensor.dtype.is_inexact:
+        raise DTypeError(f"cannot {action} a tensor of {tensor.dtype}: it must be float or complex")
     return tensor._value.dtype
 
 

@@ -93,7 +93,7 @@ class IndexingMixin:
         index = self._tensor(item)
         if isinstance(item, list | tuple | range) and index._numel() == 0:
             return index.cast(int32)
-        if index.dtype.is_float:
+        if index.dtype.is_inexact:
             raise ShapeError(f"an index must hold integers or booleans, not {index.dtype}")
         if index is not item and index.dtype.is_int and index._numel():
             index._index_range = int(np.min(item)), int(np.max(item))

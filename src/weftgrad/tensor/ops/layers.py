@@ -32,7 +32,8 @@ class LayerMixin:
         """Divides by the p-norm along `dim`, or by `eps` if that is more."""
         (x, dtype), axes = self._widened(), to_axes(dim, self._shape)
         length = norm_of(x, p, axes)
-        return self._result((x / (length < eps).where(eps, length).expand(x.shape)).cast(dtype))
+        length = (length < eps).where(eps, length).cast(x.dtype)
+        return self._result((x / length.expand(x.shape)).cast(dtype))
 
     @inline_cached
     def layernorm(self: Tensor, axis: Axes = -1, eps: float = 1e-5) -> Tensor:

@@ -59,7 +59,7 @@ class MovementMixin:
 
         if mode == "constant":
             dtype = self._value.dtype
-            if not dtype.is_float and not float(value).is_integer():
+            if not dtype.is_inexact and not float(value).is_integer():
                 dtype = concrete(weakfloat)
             return self._result(self._value.cast(dtype).pad(grown, value))._crop(crops)
         # As in torch, circular padding crops first, and the other modes crop last.

@@ -80,5 +80,8 @@ class ReadingMixin:
     def __float__(self: Tensor) -> float:
         return float(self.item())
 
+    def __complex__(self: Tensor) -> complex:
+        return complex(self.item())
+
     def __int__(self: Tensor) -> int:
         return int(self.item())

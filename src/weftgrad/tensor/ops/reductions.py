@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from weftgrad.errors import ShapeError
-from weftgrad.ir.dtype import DType, bool_, widened
+from weftgrad.ir.dtype import DType, bool_, real_of, widened
 from weftgrad.ir.expr import Op
 from weftgrad.ir.graph.primitives import Detach
 from weftgrad.ir.index import prod
@@ -111,9 +111,8 @@ class ReductionMixin:
             mean = mean_of(x, axes)
         else:
             spread, mean = spread_of(x, axes, correction, root)
-        first, second = (
-            self._reduction_result(y.cast(dtype), axes, keepdim) for y in (spread, mean)
-        )
+        results = spread.cast(real_of(dtype)), mean.cast(dtype)
+        first, second = (self._reduction_result(y, axes, keepdim) for y in results)
         return first, second
 
     def var(
@@ -156,7 +155,7 @@ class ReductionMixin:
             raise ShapeError(f"norm takes one of axis and dim, not both {axis} and {dim}")
         (x, dtype), axes = self._widened(), to_axes(dim if axis is None else axis, self._shape)
         order = 2 if p == "fro" else float(p)
-        return self._reduction_result(norm_of(x, order, axes).cast(dtype), axes, keepdim)
+        return self._reduction_result(norm_of(x, order, axes).cast(real_of(dtype)), axes, keepdim)
 
     def logsumexp(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
         """Does not overflow, since the maximum is subtracted first."""

@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from weftgrad.errors import ShapeError
-from weftgrad.ir.dtype import float64, int32, int64
+from weftgrad.ir.dtype import float64, int64
 from weftgrad.lazy.sizes import at_least
 from weftgrad.tensor.arguments import to_int
 from weftgrad.tensor.promotion import DTypeLike, dtypes, to_dtype
@@ -54,11 +54,9 @@ class SamplingMixin:
         """Checks the weights. An invalid row becomes uniform, so that the draws stay in range."""
         is_bad = (~((self >= 0) & (self < math.inf))).any(-1, keepdim=True)
         is_sparse = (self > 0).sum(-1, keepdim=True) < needed
-        faults = [
-            fault.cast(int32)._checked(1, message=f"multinomial's weights {rule}")
-            for fault, rule in (
-                (is_bad, "must be finite and not negative"),
-                (is_sparse, f"need at least {needed} above 0 in each row"),
-            )
-        ]
-        return (faults[0] + faults[1]).eq(0).where(self, 1)
+        weights = (is_bad | is_sparse).where(1, self)
+        weights = weights._refused_if(
+            is_bad, "multinomial's weights must be finite and not negative"
+        )
+        too_few = f"multinomial's weights need at least {needed} above 0 in each row"
+        return weights._refused_if(is_sparse, too_few)

@@ -135,6 +135,7 @@ def _bits_for(length: Size) -> int:
 
 def _sort_keys(x: Record) -> Record:
     """Unsigned integers that are in the same order as the values."""
+    x.dtype.require_order()
     if x.dtype.kind in ("bool", "uint"):
         return x.cast(uint8) if x.dtype is bool_ else x
     unsigned, sign = UNSIGNED[x.dtype.bitsize], 1 << x.dtype.bitsize - 1

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from weftgrad.errors import DTypeError, ShapeError
 from weftgrad.ir.dtype import DType, Number, bool_, int32, int64, widened
-from weftgrad.ir.expr import Op
+from weftgrad.ir.expr import Op, identity_of
 from weftgrad.ir.graph.primitives import Gather, Scatter
 from weftgrad.ir.graph.views import with_axis
 from weftgrad.ir.index import Size
-from weftgrad.lazy.checks import BAD_CLASS, checked
+from weftgrad.lazy.checks import BAD_CLASS, checked, none_of
+from weftgrad.lazy.control.checks import with_checks
 from weftgrad.lazy.record import Record, apply, full, positions
 from weftgrad.lazy.sizes import at_least, position_type
 from weftgrad.tensor.arguments import check_choice, to_axis, to_size
@@ -31,6 +32,14 @@ class ScatterMixin:
     def _checked(self: Tensor, size: Size, **options: Any) -> Tensor:
         """The same indices. Computing anything from them raises if one is out of range."""
         return self._result(checked(self._value, to_size(size), **options))
+
+    def _refused_if(
+        self: Tensor, faults: Tensor, message: str, error: type[Exception] = ShapeError
+    ) -> Tensor:
+        """The same values. Computing them, or their gradient, raises if any of `faults` is true."""
+        return self._result(
+            with_checks(self._value, none_of(faults._value, message, error)), faults
+        )
 
     def _gather_source(self: Tensor, dim: int, index: Tensor) -> tuple[Tensor, int]:
         """The part of this tensor that `index` covers, and the axis. A scalar gets an axis."""
@@ -147,9 +156,9 @@ def _scatter_reduced(
         counts = full(old.shape, int(include_self), position_type(index.shape[axis] + 1))
         counts = scatter(counts, counts.like(1), Op.ADD).binary(Op.MAX, 1).cast(working)
         mean = total / counts
-        total = mean if dtype.is_float else (mean * counts > total).where(mean - 1, mean)
+        total = mean if dtype.is_inexact else (mean * counts > total).where(mean - 1, mean)
     return total.cast(dtype)
 
 
 def _identity_of(combiner: Op, dtype: DType) -> Number:
-    return {Op.ADD: 0, Op.MUL: 1, Op.MAX: dtype.min, Op.MIN: dtype.max}[combiner]
+    return 0 if combiner is Op.ADD else identity_of(combiner, dtype).value

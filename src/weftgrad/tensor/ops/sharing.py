@@ -19,9 +19,9 @@ import numpy as np
 
 from weftgrad.errors import DeviceError, DTypeError, JitError
 from weftgrad.ir.coordinates import flatten
-from weftgrad.ir.dtype import BY_NAME, DType
+from weftgrad.ir.dtype import BY_NAME, DType, real_of
 from weftgrad.ir.graph import views
-from weftgrad.ir.graph.primitives import Placeholder
+from weftgrad.ir.graph.primitives import Marker, Placeholder
 from weftgrad.ir.index import Axis, Bound, Shape, evaluate, stride_of, symbols_of
 from weftgrad.ir.node import substitute
 from weftgrad.ir.plan import Placement
@@ -144,7 +144,10 @@ class SharingMixin:
         array, dtype, device = _borrow(source)
         order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
         dense, backend = array.transpose(order), Device[device]
-        address, alignment = dense.ctypes.data, max(dtype.itemsize, backend.target.alignment)
+        address, alignment = (
+            dense.ctypes.data,
+            max(real_of(dtype).itemsize, backend.target.alignment),
+        )
         if not dense.size and device != "CPU":  # Its address need not be the device's.
             return cls._of(host.from_array(array, backend), device).bitcast(dtype)
         if dtype is dtypes.bool and device == "CPU" and dense.view(np.uint8).max(initial=0) > 1:
@@ -262,6 +265,8 @@ def _strided(cell: Cell) -> tuple[int, list[int]] | None:
             at = view.op.locate(at, view.arguments[0].size)
         elif isinstance(view.op, views.View):
             at = view.op.locate(at)
+        elif not isinstance(view.op, Marker):  # It is a part of complex numbers.
+            return None
     offset = flatten(at, cell.storage.value.shape)
     values = {x: x.value for x in symbols_of(offset) if isinstance(x, Bound)}
     offset = substitute(offset, values)

@@ -24,7 +24,7 @@ class WritingMixin:
         """Lazily overwrites the elements in place, so views see it too. `x` is broadcast."""
         dtype = self._value.dtype
         new = x if isinstance(x, TensorBase) else type(self)(x, self._cell.device, dtype)
-        is_convertible = new._weak and new.dtype.is_float <= dtype.is_float
+        is_convertible = new._weak and new.dtype.is_float <= dtype.is_inexact
         if new._value.dtype is not dtype and not is_convertible:
             raise DTypeError(f"cannot assign {new.dtype} to a tensor of {dtype}: cast it first")
         if not same_shape(broadcast(self._shape, new._shape), self._shape):

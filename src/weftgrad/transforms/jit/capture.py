@@ -284,7 +284,7 @@ class Capture:
         provenance = self.compiled.note_history(cells, outputs, behind)
         if behind:
             for i in (*range(self.writes[0][0]), *(o for o, _ in self._written_arguments)):
-                outputs[i].provenance = provenance if outputs[i].dtype.is_float else None
+                outputs[i].provenance = provenance if outputs[i].dtype.is_inexact else None
         for i, requires_grad in self.flags:
             arguments[i].requires_grad = requires_grad
         for owner, grad in self.grads_set:

@@ -10,6 +10,7 @@ from weftgrad.codegen.templates.cpu import (
     contraction,
     decoding,
     depthwise,
+    fourier,
     matrix_vector,
     reduction,
     scan,
@@ -17,6 +18,7 @@ from weftgrad.codegen.templates.cpu import (
     sort,
     winograd,
 )
+from weftgrad.codegen.templates.grouped import grouped
 
 # In order of preference.
 TEMPLATES: dict[Anchor, tuple[Template, ...]] = {
@@ -29,8 +31,10 @@ TEMPLATES: dict[Anchor, tuple[Template, ...]] = {
         winograd.winograd,
         contraction.contraction,
     ),
+    Anchor.GROUPED: (grouped(contraction.in_one_kernel),),
     Anchor.SCATTER: (scatter.scatter,),
     Anchor.SCAN: (scan.scan,),
     Anchor.SORT: (sort.sort,),
+    Anchor.FOURIER: (fourier.fourier,),
     Anchor.ATTENTION: (decoding.decoding, attention.attention),
 }

@@ -21,6 +21,7 @@ overlap the one before it; the epilogue skips what is extra.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import (
@@ -88,6 +89,20 @@ def contraction(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
             yield _Tiled(nest, fold, p, schedule, target).build()
 
 
+def in_one_kernel(nest: Nest, target: Target) -> Kernel:
+    """For a grouped product. It gives up dot instructions if those need a copy of `a`."""
+    (fold,) = find(Fold, nest)
+    plain = as_product(nest, fold)
+    assert plain is not None
+    for p in filter(None, (in_words(plain, target), plain)):
+        best = next(ranked_schedules(p, target, prepacked=False))
+        schedule = replace(best, shared_pack=False, may_pack_a=False)
+        *copies, kernel = _Tiled(nest, fold, p, schedule, target).build()
+        if not copies:
+            break
+    return kernel
+
+
 def _is_in_runs(load: Load | None, axis: Axis, lanes: int) -> bool:
     """Whether each vector along the axis is in one piece, as within a quantised block."""
     start = Var("run", 0, high(axis.extent) // lanes) * lanes
@@ -131,6 +146,8 @@ class _Tiled:
         tiled, axes = {s.row_axis: row}, (*p.batch, *p.rows, *p.depth)
         if p.member is not None:
             return self.a_in_words(tiled, p.member)
+        if not s.may_pack_a:
+            return substitute(a, tiled)
         is_plain = is_inflated(a, axes) or (
             isinstance(a, Load) and a.mask is TRUE and stride_of(a.offset, p.depth[-1]) is not None
         )

@@ -41,6 +41,7 @@ class Schedule:
     # Whether a core has whole rows, and not whole columns. The kernels before and after share out
     # rows, so those then stay in its cache. It pays unless `b` is the most data.
     by_rows: bool
+    may_pack_a: bool = True
 
 
 def ranked_schedules(p: Product, target: Target, prepacked: bool) -> Iterator[Schedule]:

@@ -40,6 +40,7 @@ from weftgrad.codegen.nest import (
     volume,
     work_of,
 )
+from weftgrad.codegen.pairs import interleaved
 from weftgrad.codegen.templates.forms import as_transposing, crosses
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.index import Axis, Lane, Size, ceil_div, high, minimum
@@ -57,11 +58,14 @@ def elementwise(nest: Nest, target: Target) -> Kernel:
         return b.finish()
     work = work_of(*nest.stores)
     tasks = task_count(target, volume(nest.axes) * work)
-    if transposing := as_transposing(nest, target):
+    *outer, last = nest.axes
+    # A last axis of 2 would leave most lanes empty, so it is unrolled.
+    pair = last if last.extent == 2 and outer and not find(Fold, nest) else None
+    if pair is not None:
+        last = outer.pop()
+    elif transposing := as_transposing(nest, target):
         _transposing_map(b, transposing, tasks)
         return b.finish()
-
-    *outer, last = nest.axes
     # Several registers at a time hide latency, until a long body does that by itself.
     lanes = lanes_for(target, nest, last.extent, 4 if find(Fold, nest) else 2 if work < 100 else 1)
     vectors = ceil_div(last.extent, lanes)
@@ -74,7 +78,11 @@ def elementwise(nest: Nest, target: Target) -> Kernel:
         stores = hoist(b, substitute(nest.stores, place))
         first = place[part] * share
         for strip in strips(b, last, lanes, first, first + share):
-            store_all(b, run_folds(b, strip.vectorize(stores)))
+            if pair is None:
+                store_all(b, run_folds(b, strip.vectorize(stores)))
+            else:
+                halves = ([substitute(store, {pair: i}) for i in (0, 1)] for store in stores)
+                store_all(b, [store for two in halves for store in interleaved(two, strip)])
     return b.finish()
 
 

@@ -92,6 +92,11 @@ def contraction(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     return (copies + kernels for kernels in candidates)
 
 
+def in_one_kernel(nest: Nest, target: Target) -> Kernel:
+    """For a grouped product."""
+    return next(_tilings(nest, target))
+
+
 def _with_even_rows(product: Product, target: Target) -> Product:
     """Row axes that are still apart have no common stride. If tiles fit the last, it does alone."""
     *outer, row = product.rows

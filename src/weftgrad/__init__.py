@@ -1,8 +1,8 @@
 """weftgrad: lazy tensors with autograd, compiled to generated kernels.
 
-Public are the names below and the modules `nn`, `fft`, `linalg`, `llm`, `amd`, `kernel`, `distributed`, `helpers`,
-`errors`, `dtype`, `device` and `engine.jit`, but for names that start with an underscore.
-All else is internal.
+Public are the names below and the modules `nn`, `fft`, `linalg`, `llm`, `amd`, `kernel`,
+`distributed`, `helpers`, `errors`, `dtype`, `device`, `engine.jit` and `uop.ops`, but for names
+that start with an underscore. All else is internal.
 """
 
 import importlib
@@ -21,6 +21,7 @@ from weftgrad.transforms.control import cond, scan, while_loop
 from weftgrad.transforms.custom import checkpoint, custom_gradient, function
 from weftgrad.transforms.differentiate import grad, jvp, value_and_grad
 from weftgrad.transforms.jit import TinyJit
+from weftgrad.uop.ops import UOp
 
 if TYPE_CHECKING:
     from weftgrad.helpers import fetch
@@ -45,6 +46,7 @@ __all__ = [
     "GlobalCounters",
     "Tensor",
     "TinyJit",
+    "UOp",
     "Variable",
     "autocast",
     "checkpoint",

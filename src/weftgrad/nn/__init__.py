@@ -1,12 +1,15 @@
 """Layers, optimisers and state. A layer is a plain class, and its attributes name its weights."""
 
 from weftgrad.nn import datasets, optim, schedules, state
+from weftgrad.nn.attention import MultiheadAttention
 from weftgrad.nn.clipping import clip_grad_norm_, clip_grad_value_
 from weftgrad.nn.layers import (
     Conv1d,
     Conv2d,
+    Conv3d,
     ConvTranspose1d,
     ConvTranspose2d,
+    ConvTranspose3d,
     Embedding,
     Linear,
     LSTMCell,
@@ -33,8 +36,10 @@ __all__ = [
     "BatchNorm3d",
     "Conv1d",
     "Conv2d",
+    "Conv3d",
     "ConvTranspose1d",
     "ConvTranspose2d",
+    "ConvTranspose3d",
     "Embedding",
     "GroupNorm",
     "InstanceNorm",
@@ -42,6 +47,7 @@ __all__ = [
     "LayerNorm",
     "LayerNorm2d",
     "Linear",
+    "MultiheadAttention",
     "RMSNorm",
     "clip_grad_norm_",
     "clip_grad_value_",

@@ -72,6 +72,12 @@ class Conv1d(Conv2d):
     rank = 1
 
 
+class Conv3d(Conv2d):
+    """Conv2d along three axes."""
+
+    rank = 3
+
+
 class ConvTranspose2d(Conv2d):
     """The gradient of a convolution for its input, which enlarges an image by `stride`."""
 
@@ -107,6 +113,12 @@ class ConvTranspose1d(ConvTranspose2d):
     rank = 1
 
 
+class ConvTranspose3d(ConvTranspose2d):
+    """ConvTranspose2d along three axes."""
+
+    rank = 3
+
+
 def _named_padding(name: str, taps: Sequence[int], stride: Ints, dilation: Ints) -> Ints:
     if name.lower() == "valid":
         return 0
@@ -118,16 +130,29 @@ def _named_padding(name: str, taps: Sequence[int], stride: Ints, dilation: Ints)
 
 
 class Embedding:
-    """Looks up a row for each integer. One outside [0, vocab_size) raises IndexError."""
+    """Looks up a row for each integer. One outside [0, vocab_size) raises IndexError.
 
-    def __init__(self, vocab_size: int, embed_size: int) -> None:
+    The row `padding_idx` starts as zeros, and gets no gradient.
+    """
+
+    padding_idx: int | None = None
+
+    def __init__(self, vocab_size: int, embed_size: int, padding_idx: int | None = None) -> None:
         self.weight = Tensor.glorot_uniform(vocab_size, embed_size)
+        if padding_idx is not None:
+            if not -vocab_size <= padding_idx < vocab_size:
+                raise ShapeError(f"padding_idx {padding_idx} is not one of {vocab_size} rows")
+            self.padding_idx = padding_idx % vocab_size
+            is_padding = Tensor.arange(vocab_size).eq(self.padding_idx).unsqueeze(1)
+            self.weight = is_padding.where(0, self.weight)
 
     def __call__(self, ids: Tensor) -> Tensor:
         if not ids.dtype.is_int:
             raise DTypeError(f"an Embedding takes integers, not {ids.dtype}")
         width = self.weight.shape[1]
         rows = self.weight.gather(0, ids.reshape(ids.numel(), 1).expand(-1, width))
+        if self.padding_idx is not None:
+            rows = ids.reshape(ids.numel(), 1).eq(self.padding_idx).where(rows.detach(), rows)
         return rows.reshape(*ids.shape, width)
 
 

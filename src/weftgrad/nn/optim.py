@@ -19,7 +19,7 @@ from weftgrad.tensor import Tensor
 
 __all__ = [
     "LAMB", "LARS", "SGD", "Adam", "AdamW", "Muon", "NotTrainingError", "Optimizer",
-    "OptimizerGroup",
+    "OptimizerGroup", "RMSprop",
 ]  # fmt: skip
 
 
@@ -132,6 +132,47 @@ class Muon(LARS):
         shared = lr, momentum, weight_decay, ns_steps, ns_coefficients, nesterov
         options: dict[str, Any] = {"classic": False, "pre_wd": False, "tcoef": 0.0}
         super().__init__(params, *shared, **options, device=device, fused=fused)
+
+
+class RMSprop(Optimizer):
+    """Divides each gradient by its running root mean square, or if `centered`, its deviation."""
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float = 0.01,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        device: str | None = None,
+    ) -> None:
+        if not 0 <= alpha <= 1:
+            raise ValueError(f"alpha must be in [0, 1], not {alpha}")
+        check_not_negative(eps=eps, weight_decay=weight_decay, momentum=momentum)
+        super().__init__(params, lr, device)
+        self.alpha, self.eps, self.weight_decay, self.momentum = alpha, eps, weight_decay, momentum
+        self.v = self.new_state()
+        self.m, self.b = self.new_state() if centered else [], self.new_state() if momentum else []
+
+    def state_tensors(self) -> list[Tensor]:
+        return [*self.v, *self.m, *self.b]
+
+    def next_value(self, i: int, value: Tensor, grad: Tensor, rate: Tensor) -> Tensor:
+        if self.weight_decay:
+            grad = grad + self.weight_decay * value
+        v = self.accumulate(self.v[i], self.alpha, grad * grad * (1 - self.alpha))
+        if self.m:  # Rounding may take the difference below 0.
+            v = (
+                v - self.accumulate(self.m[i], self.alpha, grad * (1 - self.alpha)).square()
+            ).relu()
+        step: Tensor = grad / (v.sqrt() + self.eps)
+        if self.b:
+            step = self.accumulate(self.b[i], self.momentum, step)
+        elif self.momentum:
+            raise ValueError("this optimiser was made without momentum, so it has no state for it")
+        return value - rate * step
 
 
 class LAMB(Optimizer):

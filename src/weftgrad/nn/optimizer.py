@@ -6,14 +6,19 @@ change only when a new piece of state is first needed.
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from weftgrad.errors import GradientError, WeftgradError
-from weftgrad.ir.dtype import DType, widened
+from weftgrad.ir.dtype import DType, real_of, widened
+from weftgrad.ir.graph.primitives import Detach
 from weftgrad.lazy.history import start_training
-from weftgrad.lazy.journal import undone_on
+from weftgrad.lazy.journal import Journal, undone_on
+from weftgrad.lazy.record import apply
 from weftgrad.lazy.storage import Cell, ViewCell
+from weftgrad.nn.groups import ParameterGroup, options_of_groups
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.interrupts import Uninterrupted, deferred_if_needed
 from weftgrad.support.settings import OPTIM_DTYPE, TRAINING
@@ -74,6 +79,16 @@ class Optimizer:
     """
 
     lr: Tensor
+    watches_plateau = False  # Some ReduceLROnPlateau sets its rate.
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Given torch's list of parameter groups, it makes a group of optimisers of this class."""
+        params = args[0] if args else kwargs.get("params")
+        if not (isinstance(params, list | tuple) and params and isinstance(params[0], Mapping)):
+            return super().__new__(cls)
+        shared = {name: value for name, value in kwargs.items() if name != "params"}
+        groups = options_of_groups(cls.__init__, params, *args[1:], **shared)
+        return OptimizerGroup(*(cls(**options) for options in groups))
 
     def __init__(
         self,
@@ -91,7 +106,7 @@ class Optimizer:
         self.buffers = given
         self._is_trained = [False] * len(given)  # For each given tensor: is it in `params`?
         self.device = device or floats[0].device
-        is_double = any(t.dtype is dtypes.float64 for t in floats)
+        is_double = any(real_of(t.dtype) is dtypes.float64 for t in floats)
         self._dtype = dtypes.float64 if is_double else dtypes.float32
         self.lr = self.new_scalar(lr)
         self.master_weights = PerParameter()
@@ -107,20 +122,46 @@ class Optimizer:
         else:
             super().__setattr__(name, value)
 
+    @property
+    def param_groups(self) -> list[ParameterGroup]:
+        """As in torch, the settings of each group by name: `param_groups[0]["lr"] = 0.1`."""
+        return [ParameterGroup(member) for member in members_of(self)]
+
     def zero_grad(self) -> None:
         """Sets each gradient to None."""
         self._sync_parameters()
         for param in self.params:
             param.grad = None
 
-    def step(self) -> None:
-        """Updates the parameters from their gradients. An exception leaves no partial step."""
+    def step(self, *, skip_nonfinite: bool = False) -> Tensor | None:
+        """Updates the parameters from their gradients. An exception leaves no partial step.
+
+        With `skip_nonfinite`, an infinity or NaN in any gradient leaves the parameters and the
+        state as they were. It then gives whether it stepped, as a tensor, so it can be jitted.
+        """
         self._sync_parameters()
         with undone_on(Exception, *members_of(self)) as journal:
-            tensors = self.schedule_step()
+            stepped, tensors = (
+                self._step_if_finite() if skip_nonfinite else (None, self.schedule_step())
+            )
             journal.release()
             if tensors:
                 Tensor.realize(*tensors)
+        return stepped
+
+    def _step_if_finite(self) -> tuple[Tensor, list[Tensor]]:
+        """Each write of the step becomes a choice between the new value and the old."""
+        device = members_of(self)[0].device
+        flags = [grad.isfinite().all().to(device) for grad in self._gradients().values()]
+        is_finite = functools.reduce(operator.and_, flags, Tensor(True, device))
+        with deferred_if_needed(), LOCK, Uninterrupted():
+            with Journal() as writes:
+                tensors = self.schedule_step()
+            for storage, old in writes.written.items():
+                flag = is_finite.to(storage.device or device)._value
+                storage.keeps_history_until = 0
+                storage.write(apply(Detach, [flag.where(storage.value, old)]))
+        return is_finite, [*tensors, is_finite]
 
     def schedule_step(self) -> list[Tensor]:
         """Assigns the new values, and gives the tensors to realize."""
@@ -135,6 +176,7 @@ class Optimizer:
                 if (master := self.master_weights[i]) is not None:
                     new = master.assign(new.cast(master.dtype))
                 param = self.params[i]
+                new = new.view_as_complex() if param.is_complex() else new
                 param._cell.storage.keeps_history_until = 0  # Even if a replay made the gradient.
                 param.assign(new.cast(param.dtype).to(param.device))
         own = [t for t in (*self.master_weights, self.rounding_offset) if t is not None]
@@ -152,14 +194,17 @@ class Optimizer:
             if id(param) not in active:
                 continue
             if (grad := param.grad) is None:
+                name = repr(param._key) if param._key else i
                 raise GradientError(
-                    f"parameter {i}, of shape {param.shape}, has no gradient: call backward() on a "
-                    "loss that depends on it, or set its requires_grad to False"
+                    f"parameter {name}, of shape {param.shape}, has no gradient: call backward() "
+                    "on a loss that depends on it, or set its requires_grad to False"
                 )
             grads[i] = grad
         return grads
 
     def _working(self, tensor: Tensor) -> Tensor:
+        """As in torch, a complex number is two real ones."""
+        tensor = tensor.view_as_real() if tensor.is_complex() else tensor
         dtype = dtypes.float64 if tensor.dtype is dtypes.float64 else self._dtype
         return tensor.detach().cast(dtype).to(self.device)
 
@@ -233,7 +278,11 @@ class Optimizer:
         if state.dtype is None or not params:
             return [None] * len(params)
         options = {"dtype": state.dtype, "device": self.device}
-        zeros = [self._state_for(p, Tensor.zeros(p.shape, **options)) for p in params]
+        shapes = [(*p.shape, 2) if p.is_complex() else p.shape for p in params]
+        zeros = [
+            self._state_for(p, Tensor.zeros(x, **options))
+            for p, x in zip(params, shapes, strict=True)
+        ]
         Tensor.realize(*zeros)
         return zeros
 

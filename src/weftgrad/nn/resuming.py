@@ -17,7 +17,7 @@ from weftgrad.lazy.journal import undone_on
 from weftgrad.lazy.random import generator
 from weftgrad.nn.naming import named_tensors
 from weftgrad.nn.optimizer import Optimizer, members_of
-from weftgrad.nn.schedules import Schedule
+from weftgrad.nn.schedules import ReduceLROnPlateau, Schedule
 from weftgrad.nn.state import get_state_dict, load_state_dict
 from weftgrad.runtime.interrupts import Uninterrupted
 from weftgrad.support.settings import launched_rank
@@ -130,8 +130,14 @@ class _TrainingRun:
         ):
             raise TypeError(f"expected a schedule or a list of them, not {schedules!r:.60}")
         self.schedules = schedules
-        scheduled = [member for schedule in schedules for member in schedule.optimizers]
-        if any(member.schedules_made and member not in scheduled for member in self.members):
+        scheduled = [
+            o for s in schedules if not isinstance(s, ReduceLROnPlateau) for o in s.optimizers
+        ]
+        watched = [o for s in schedules if isinstance(s, ReduceLROnPlateau) for o in s.optimizers]
+        if any(
+            (o.schedules_made and o not in scheduled) or (o.watches_plateau and o not in watched)
+            for o in self.members
+        ):
             raise ValueError(
                 "the optimiser has a schedule: pass that too, or its place would be lost"
             )

@@ -15,10 +15,11 @@ from weftgrad.errors import JitError
 from weftgrad.nn.optimizer import Optimizer, check_not_negative, members_of
 from weftgrad.runtime.interrupts import Uninterrupted
 from weftgrad.tensor import Tensor, dtypes
+from weftgrad.tensor.arguments import check_choice
 
 __all__ = [
     "CosineAnnealingLR", "ExponentialLR", "LambdaLR", "LinearLR", "MultiStepLR", "OneCycleLR",
-    "Schedule", "StepLR",
+    "ReduceLROnPlateau", "Schedule", "StepLR",
 ]  # fmt: skip
 
 
@@ -277,3 +278,60 @@ class LambdaLR(Schedule):
             ) from None
         check_not_negative(lr_lambda=(factor := float(self.lr_lambda(count))))
         return initial * factor
+
+
+class ReduceLROnPlateau(Schedule):
+    """Multiplies the rate by `factor` once a metric has not improved for over `patience` steps.
+
+    It changes the rate as a hand would, so it can go with another schedule.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        threshold_mode: str = "rel",
+        cooldown: int = 0,
+        min_lr: float | Sequence[float] = 0.0,
+        eps: float = 1e-8,
+    ) -> None:
+        check_choice("mode", mode, ("min", "max"))
+        check_choice("threshold_mode", threshold_mode, ("rel", "abs"))
+        check_not_negative(patience=patience, cooldown=cooldown)
+        if not 0 <= factor < 1:
+            raise ValueError(f"factor must be in [0, 1), not {factor}")
+        self.optimizers, self.planned = members_of(optimizer), []
+        self.min_lrs = min_lr if isinstance(min_lr, Sequence) else [min_lr] * len(self.optimizers)
+        if len(self.min_lrs) != len(self.optimizers):
+            raise ValueError(f"min_lr needs a rate for each of {len(self.optimizers)} groups")
+        self.sign, self.factor, self.patience = 1 if mode == "max" else -1, factor, patience
+        self.threshold, self.threshold_mode = threshold, threshold_mode
+        self.cooldown, self.eps = cooldown, eps
+        self.best = self.optimizers[0].new_scalar(-self.sign * math.inf)
+        self.bad_steps, self.cooling = (Tensor([0], self.best.device) for _ in range(2))
+        for member in self.optimizers:
+            member.watches_plateau = True
+
+    def step(self, metrics: Tensor | float) -> None:  # type: ignore[override]
+        """`metrics` is one number, such as a validation loss."""
+        best, margin = self.best, self.sign * self.threshold
+        given = metrics if isinstance(metrics, Tensor) else best._tensor([float(metrics)])
+        now = given.detach().reshape(1).cast(best.dtype).to(best.device)
+        goal = best * (1 + margin) if self.threshold_mode == "rel" else best + margin
+        is_better = now * self.sign > goal * self.sign
+        bad_steps = (is_better | (self.cooling > 0)).where(0, self.bad_steps + 1)
+        is_stuck = bad_steps > self.patience
+        rates = []
+        for member, least in zip(self.optimizers, self.min_lrs, strict=True):
+            lower = (member.lr * self.factor).maximum(least)
+            is_cut = is_stuck.to(member.lr.device) & (member.lr - lower > self.eps)
+            rates.append(is_cut.where(lower, member.lr).reshape(member.lr.shape))
+        with Uninterrupted():
+            assigned = [o.lr.assign(rate) for o, rate in zip(self.optimizers, rates, strict=True)]
+            best.assign(is_better.where(now, best))
+            self.bad_steps.assign(is_stuck.where(0, bad_steps))
+            self.cooling.assign(is_stuck.where(self.cooldown, (self.cooling - 1).maximum(0)))
+        best.realize(self.bad_steps, self.cooling, *assigned)

@@ -58,7 +58,10 @@ def torch_load(fn: Source, *, mmap: bool = False) -> Any:
 
 def get_state_dict(obj: Any, prefix: str = "") -> dict[str, Tensor]:
     """Every tensor in attributes, containers and wrappers such as `checkpoint`, by dotted name."""
-    return named_tensors(obj, prefix)
+    found = named_tensors(obj, prefix)
+    for key, tensor in found.items():
+        tensor._key = max(tensor._key, key, key=len)
+    return found
 
 
 def get_parameters(obj: Any) -> list[Tensor]:
@@ -90,7 +93,7 @@ def load_state_dict(
             elif isinstance(part, Schedule) and f"{path}steps" in state_dict:
                 on_failure.enter_context(undone_on(BaseException, part))
                 part._prepare_load(state_dict, path)
-        wanted = get_state_dict(model)
+        wanted = named_tensors(model)
         targets = {name: tensor for name, tensor in wanted.items() if name in state_dict}
         loaded = {id(tensor): tensor for tensor in targets.values()}
         missing = [name for name, tensor in wanted.items() if id(tensor) not in loaded]

@@ -8,8 +8,10 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
+from typing import NamedTuple
 
 from weftgrad.errors import DeviceError
+from weftgrad.ir.dtype import DType
 from weftgrad.runtime.backend import Backend
 from weftgrad.support import settings
 from weftgrad.support.locks import lock_that_delays_forks
@@ -45,6 +47,15 @@ def _canonical(name: str) -> str:
         why = f"weftgrad has no back end for {known}" if known else "there is no such device"
         raise DeviceError(f"cannot use device {name!r}: {why}. Available: {', '.join(BACKENDS)}")
     return f"{kind}:{int(match[2])}" if int(match[2] or 0) else kind
+
+
+class Renderer(NamedTuple):
+    """What tinygrad programs ask of `Device[name].renderer`."""
+
+    backend: Backend
+
+    def supported_dtypes(self) -> set[DType]:
+        return self.backend.target.dtypes
 
 
 class _Registry:
@@ -88,7 +99,8 @@ class _Registry:
         with LOCK:
             if name not in self._open:
                 open_backend = importlib.import_module(BACKENDS[kind]).open_backend
-                self._open[name] = open_backend(int(index or 0))
+                backend = self._open[name] = open_backend(int(index or 0))
+                backend.renderer = Renderer(backend)
                 self.several_are_open = len(self._open) > 1
                 if settings.DEBUG >= 1:
                     print(f"opened {name}: {self._open[name].describe()}")

@@ -127,6 +127,19 @@ class Profile(Setting[int]):
         return not text.isdigit()  # Shells and build tools name a file or a build type with it.
 
 
+class ContextVar(Setting[Any]):
+    """A setting of the program's own, from the environment, which `Context` can then override."""
+
+    def __init__(self, key: str, default_value: Any) -> None:
+        if key in SETTINGS and not isinstance(SETTINGS[key], ContextVar):
+            raise SettingError(f"{key} is one of weftgrad's own settings: import it from helpers")
+        super().__init__(key, default_value, affects_code=False)
+        self.key, self.default = key, getenv(key, default_value)
+
+    def ignores(self, text: str) -> bool:
+        return True  # `getenv` reads it instead, which also knows a bool's spellings.
+
+
 class Context(OverrideBlock):
     """Overrides settings for this thread or asyncio task, as a `with` block or a decorator."""
 
@@ -251,5 +264,7 @@ PARALLEL = Hint("PARALLEL")
 TC = Hint("TC", 1)
 FLOAT16 = Hint("FLOAT16")
 FUSE_OPTIM = Hint("FUSE_OPTIM")
+CHECK_OOB = Hint("CHECK_OOB")  # tinygrad's check of its own kernels. `CHECK` is for indices.
+TRACK_MATCH_STATS = Hint("TRACK_MATCH_STATS")
 # `helpers.colored` obeys this one. By convention (no-color.org) any text in it counts.
 NO_COLOR = Hint("NO_COLOR", int(bool(os.environ.get("NO_COLOR"))))

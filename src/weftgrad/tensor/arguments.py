@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import operator
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from weftgrad.errors import ShapeError
 from weftgrad.ir.index import (
@@ -18,6 +20,7 @@ from weftgrad.ir.index import (
 from weftgrad.ir.node import ir_node
 from weftgrad.lazy.sizes import at_least, equal, pin, public, unwrapped, value_of
 
+F = TypeVar("F", bound=Callable[..., Any])
 Ints = int | Sequence[int]
 Axes = Ints | None
 Other = Any  # A Tensor, a number, a bound Variable, or what a Tensor can be made from.
@@ -52,6 +55,30 @@ class Variable(Var):
             bounds = f"[{self.low}, {self.high}]"
             raise ShapeError(f"cannot bind {self.name} to {value}: it is in {bounds}")
         return public(Bound(self, value))
+
+
+class Selection(NamedTuple):
+    """Elements, and where they were found."""
+
+    values: Any
+    indices: Any
+
+
+def axis_or_dim(method: F) -> F:
+    """Lets a method's `axis` be given as torch's `dim`, or its `dim` as `axis`."""
+    own, other = (
+        ("axis", "dim") if "axis" in inspect.signature(method).parameters else ("dim", "axis")
+    )
+
+    @functools.wraps(method)
+    def either(*args: Any, **options: Any) -> Any:
+        if other in options:
+            if own in options:
+                raise ShapeError(f"{method.__name__} takes one of axis and dim, not both")
+            options[own] = options.pop(other)
+        return method(*args, **options)
+
+    return cast(F, either)
 
 
 def to_int(value: Any) -> int:

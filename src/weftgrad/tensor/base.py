@@ -47,6 +47,7 @@ class TensorBase:
     _empty_serial = (
         -1
     )  # The serial of the record that `empty` gave it, whose values are unspecified.
+    _key = ""  # The longest name that `get_state_dict` has given it, for error messages.
     is_param = True  # An optimiser skips the tensors for which this is False.
 
     def _attach(self, cell: Cell) -> Self:

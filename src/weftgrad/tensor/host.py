@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 import sys
 from pathlib import Path
@@ -40,6 +41,25 @@ BY_ARRAY_NAME |= dict(zip(_FP8_NAMES, FP8S, strict=True))
 def carrier_of(dtype: DType) -> DType:
     """A dtype that NumPy has, to hold the bits of this one."""
     return dtype if dtype.fmt else UNSIGNED[dtype.bitsize]
+
+
+def from_library_dtype(dtype: Any) -> DType:
+    """From one of NumPy's or torch's."""
+    name = str(dtype)[6:] if str(dtype).startswith("torch.") else np.dtype(dtype).name
+    if name not in BY_ARRAY_NAME:
+        raise DTypeError(f"weftgrad has no dtype for {dtype}. It has {', '.join(BY_ARRAY_NAME)}")
+    return BY_ARRAY_NAME[name]
+
+
+def to_numpy_dtype(dtype: DType) -> Any:
+    """That of `numpy()`: float32 for the floats that NumPy lacks."""
+    dtype = concrete(dtype)
+    return np.dtype(dtype.name if dtype.fmt else float32.name).type
+
+
+def to_torch_dtype(dtype: DType) -> Any:
+    name = next(name for name, x in BY_ARRAY_NAME.items() if x is concrete(dtype))
+    return getattr(importlib.import_module("torch"), name)
 
 
 def from_array(array: np.ndarray[Any, Any], backend: Backend) -> Record:

@@ -21,6 +21,7 @@ from weftgrad.tensor.ops.complex import ComplexMixin
 from weftgrad.tensor.ops.construction import ConstructionMixin
 from weftgrad.tensor.ops.convolution import ConvolutionMixin
 from weftgrad.tensor.ops.creation import CreationMixin
+from weftgrad.tensor.ops.ctc import CtcMixin
 from weftgrad.tensor.ops.custom_kernels import CustomKernelMixin
 from weftgrad.tensor.ops.devices import DeviceMixin
 from weftgrad.tensor.ops.distributions import DistributionMixin
@@ -37,10 +38,12 @@ from weftgrad.tensor.ops.pooling import PoolingMixin
 from weftgrad.tensor.ops.products import ProductMixin
 from weftgrad.tensor.ops.reading import ReadingMixin
 from weftgrad.tensor.ops.reductions import ReductionMixin
+from weftgrad.tensor.ops.resampling import ResamplingMixin
 from weftgrad.tensor.ops.sampling import SamplingMixin
 from weftgrad.tensor.ops.scans import ScanMixin
 from weftgrad.tensor.ops.scattering import ScatterMixin
 from weftgrad.tensor.ops.sharing import SharingMixin
+from weftgrad.tensor.ops.statistics import StatisticsMixin
 from weftgrad.tensor.ops.views import ViewMixin
 from weftgrad.tensor.ops.writing import WritingMixin
 
@@ -87,6 +90,7 @@ class Tensor(
     DistributionMixin,
     ReductionMixin,
     ScanMixin,
+    StatisticsMixin,
     ScatterMixin,
     IndexingMixin,
     SamplingMixin,
@@ -94,8 +98,10 @@ class Tensor(
     GroupedMixin,
     ConvolutionMixin,
     PoolingMixin,
+    ResamplingMixin,
     LinalgMixin,
     LossMixin,
+    CtcMixin,
     LayerMixin,
     AttentionMixin,
     SharingMixin,

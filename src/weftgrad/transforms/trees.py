@@ -7,6 +7,28 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from weftgrad.tensor import Tensor
+
+
+@dataclasses.dataclass
+class _Extremes:
+    """The result of `max(dim=...)` is one tensor that holds another. A transform must see both."""
+
+    values: Any
+    indices: Any
+
+    def closed(self) -> Any:
+        if not isinstance(self.values, Tensor):
+            return self
+        tensor = self.values.reshape(self.values._shape)
+        tensor._indices = self.indices
+        return tensor
+
+
+def _opened(item: Any) -> Any:
+    is_pair = isinstance(item, Tensor) and item._indices is not None
+    return _Extremes(item.values, item.indices) if is_pair else item
+
 
 def map_leaves(change: Callable[[Any], Any], tree: Any, fresh: bool = False) -> Any:
     """The same structure with each leaf changed.
@@ -35,6 +57,7 @@ def map_results(change: Callable[[Any], Any], tree: Any, fresh: bool = False) ->
     """Like `map_leaves`, and also enters dataclasses. As arguments, those are models, not data."""
 
     def leaf(item: Any) -> Any:
+        item = _opened(item)
         if not dataclasses.is_dataclass(item) or isinstance(item, type):
             return change(item)
         duplicate = copy.copy(item)
@@ -42,7 +65,7 @@ def map_results(change: Callable[[Any], Any], tree: Any, fresh: bool = False) ->
             # Calling `leaf` here would make a cycle, which keeps what `change` holds until a GC.
             value = map_results(change, getattr(item, field.name), fresh)
             object.__setattr__(duplicate, field.name, value)
-        return duplicate
+        return duplicate.closed() if type(duplicate) is _Extremes else duplicate
 
     return map_leaves(leaf, tree, fresh)
 
@@ -66,7 +89,7 @@ def with_leaves(tree: Any, leaves: Iterable[Any]) -> Any:
 
 def leaves_by_path(tree: Any, path: str = "") -> dict[str, Any]:
     """As `leaves_of`, each under the text that would reach it, such as `[0]['h']`."""
-    if isinstance(tree, tuple | list | dict):
+    if isinstance(tree := _opened(tree), tuple | list | dict):
         items = tree.items() if isinstance(tree, dict) else enumerate(tree)
         parts = [(f"[{key!r}]", item) for key, item in items]
     elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):

@@ -192,7 +192,10 @@ def _in_blocks(nest: Nest, fold: Fold) -> Nest:
 def as_reduction(nest: Nest, fold: Fold) -> Nest:
     """The GEMV form. Each element is used once, so all that counts is to read in memory order."""
     nest = _in_blocks(nest, fold)
-    load = main_load(fold := find(Fold, nest)[0])
+    fold = find(Fold, nest)[0]
+    # The vector may be a row of a buffer that is larger than the matrix.
+    is_matrix = [x for x in fold.body.inputs if x.symbols >= {*nest.axes[-1:]} and find(Load, x)]
+    load = main_load(*is_matrix or [fold])
     along = [axis for axis in fold.axes if is_contiguous(load, axis) and points([axis]) >= 8]
     if not fold.axes or (nest.axes and not along):
         return nest.replace(anchor=Anchor.MAP)

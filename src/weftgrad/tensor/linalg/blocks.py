@@ -1,24 +1,23 @@
-"""What the factorisations are made of: loops, slices at a loop's counter, and custom gradients."""
+"""What the factorisations are made of: slices at a loop's counter, and custom gradients."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from weftgrad.ir.dtype import bool_, int32, real_of
-from weftgrad.ir.graph.primitives import Iota, Placeholder, Update
+from weftgrad.ir.dtype import int32, real_of
+from weftgrad.ir.graph.primitives import Placeholder, Update
 from weftgrad.ir.graph.views import Slice, with_axis
 from weftgrad.ir.index import Size, ceil_div
-from weftgrad.lazy.control.operations import Loop
-from weftgrad.lazy.record import Record, apply, scalar, with_custom_vjp
+from weftgrad.lazy.record import Record, apply, with_custom_vjp
 from weftgrad.lazy.sizes import at_least, pin
 from weftgrad.support.settings import Context
 
 if TYPE_CHECKING:
     from weftgrad.tensor.tensor import Tensor
 
-Step = Callable[..., Sequence["Tensor"]]
 BLOCK, WIDE_BLOCK, WIDE_FROM = 32, 64, 1024
 
 full_precision = Context(AUTOCAST="off")
@@ -30,35 +29,6 @@ def blocking(n: Size) -> tuple[Size, int]:
         return 1, max(pin(n), 1)
     width = WIDE_BLOCK if at_least(n, WIDE_FROM + 1) else BLOCK
     return ceil_div(n, width), width
-
-
-def repeat(count: Size, step: Step, *carries: Tensor, reverse: bool = False) -> list[Tensor]:
-    """A compiled loop over `step(i, *carries)`, which gives the next carries, and more tensors.
-
-    The results are the last carries, and each of those tensors stacked along a new first axis.
-    """
-    wrap = carries[0]._result
-    if count == 1:
-        results = step(wrap(scalar(0, int32)), *carries)
-        return [*results[: len(carries)], *(x.unsqueeze(0) for x in results[len(carries) :])]
-    with Loop(count, reverse) as loop:
-        parameters = [loop.carry(x._value) for x in carries]
-        results = step(wrap(loop.item(Record(Iota(count, int32)))), *map(wrap, parameters))
-        for parameter, new in zip(parameters, results, strict=False):
-            loop.update(parameter, new._value.fitted(parameter.shape))
-    lasts, stacks = loop.finish([x._value for x in results[len(carries) :]])
-    return [*map(wrap, lasts + stacks)]
-
-
-def repeat_while(goes_on: Callable[..., Tensor], step: Step, *carries: Tensor) -> list[Tensor]:
-    """Runs `step(*carries)` once, and again for as long as `goes_on(*carries)`."""
-    wrap = carries[0]._result
-    with Loop(None) as loop:
-        parameters = [loop.carry(x) for x in (scalar(True, bool_), *(x._value for x in carries))]
-        results = step(*map(wrap, parameters[1:]))
-        for parameter, new in zip(parameters, [goes_on(*results), *results], strict=True):
-            loop.update(parameter, new._value.fitted(parameter.shape))
-    return [*map(wrap, loop.finish()[0][1:])]
 
 
 def _part(x: Record, axis: int, number: Record, width: int) -> Record:
@@ -109,7 +79,8 @@ def with_identity(x: Tensor, size: Size) -> Tensor:
     if (n := x._shape[-1]) == size:
         return x
     x = x.pad((0, size - n, 0, size - n))
-    return (on_diagonal(x) & (numbers(x, -1) >= n)).where(1, x)
+    is_new: Tensor = on_diagonal(x) & (numbers(x, -1) >= n)
+    return is_new.where(1, x)
 
 
 def epsilon(x: Tensor) -> float:
@@ -120,7 +91,7 @@ def scaled(x: Tensor) -> tuple[Tensor, Tensor]:
     """Each matrix over its largest magnitude, so that no square overflows, and that divisor."""
     largest = x.norm(float("inf"), (-2, -1), keepdim=True)
     scale = largest.eq(0).where(1, largest)
-    return x / scale, scale
+    return x.div(scale), scale
 
 
 def with_gradient(
@@ -136,7 +107,8 @@ def with_gradient(
     return [*map(wrap, _Pullback(records, inputs, rule, wrap).attached())]
 
 
-class _Pullback(NamedTuple):
+@dataclass(frozen=True)
+class _Pullback:
     """It makes its results anew for the rule. Holding them would be a cycle, and keep buffers."""
 
     values: Sequence[Record]
@@ -147,9 +119,9 @@ class _Pullback(NamedTuple):
     def attached(self) -> list[Record]:
         return with_custom_vjp(self.values, self.arguments, self)
 
-    @full_precision
     def __call__(self, gradients: Sequence[Record | None]) -> list[Record | None]:
         given = *self.arguments, *self.attached(), *gradients
-        parts = self.rule(*(x and self.wrap(x) for x in given))
+        with full_precision:
+            parts = self.rule(*(x and self.wrap(x) for x in given))
         pairs = zip(parts, self.arguments, strict=True)
         return [None if g is None else g._value.fitted(x.shape) for g, x in pairs]

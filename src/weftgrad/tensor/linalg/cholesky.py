@@ -10,12 +10,12 @@ from weftgrad.tensor.linalg.blocks import (
     joined,
     numbers,
     part,
-    repeat,
     with_gradient,
     with_identity,
     with_part,
 )
 from weftgrad.tensor.linalg.triangular import solve_triangular
+from weftgrad.tensor.loops import repeat
 
 if TYPE_CHECKING:
     from weftgrad.tensor.tensor import Tensor

@@ -19,12 +19,12 @@ from weftgrad.tensor.linalg.blocks import (
     numbers,
     on_diagonal,
     part,
-    repeat,
     scaled,
     with_gradient,
     with_part,
 )
 from weftgrad.tensor.linalg.triangular import solve_triangular
+from weftgrad.tensor.loops import repeat
 
 if TYPE_CHECKING:
     from weftgrad.tensor.tensor import Tensor

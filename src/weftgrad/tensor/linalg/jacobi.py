@@ -21,12 +21,11 @@ from weftgrad.tensor.linalg.blocks import (
     identity,
     numbers,
     on_diagonal,
-    repeat,
-    repeat_while,
     scaled,
     with_gradient,
 )
 from weftgrad.tensor.linalg.householder import completed, householder, vanishing
+from weftgrad.tensor.loops import repeat, repeat_while
 from weftgrad.tensor.promotion import promote
 
 if TYPE_CHECKING:
@@ -75,7 +74,7 @@ def _is_skewed(lines: Tensor, tolerance: float) -> Tensor:
 
 def _orthogonalized(lines: Tensor) -> Tensor:
     """Rotates n lines until their first n elements are orthogonal. Any more just turn with them."""
-    *batch, n, length = *lines._shape[:-2], *map(to_int, lines._shape[-2:])
+    batch, (n, length) = lines._shape[:-2], map(to_int, lines._shape[-2:])
     if n < 2:
         return lines
     size = min(LINES_AT_ONCE, 1 << (n - 1).bit_length())
@@ -120,7 +119,7 @@ def _are_equal(a: Tensor, b: Tensor, values: Tensor) -> Tensor:
 
 
 def _turning(vectors: Tensor, g: Tensor | None, is_free: Tensor) -> tuple[Tensor, Tensor]:
-    """The vectors' gradient, NaN where it enters one that is not unique, and its part that turns."""
+    """The vectors' gradient, NaN where it enters one that is not unique, and its skew part."""
     g = vectors.zeros_like() if g is None else (is_free & g.ne(0)).where(math.nan, g)
     overlaps = vectors.mH @ g
     return g, overlaps - overlaps.mH

@@ -19,12 +19,12 @@ from weftgrad.tensor.linalg.blocks import (
     numbers,
     on_diagonal,
     part,
-    repeat,
     with_gradient,
     with_identity,
     with_part,
 )
 from weftgrad.tensor.linalg.triangular import solve_triangular, substitute, triangle
+from weftgrad.tensor.loops import repeat
 
 if TYPE_CHECKING:
     from weftgrad.tensor.tensor import Tensor
@@ -102,7 +102,7 @@ def _inverse_adjoint(a: Tensor, lu: LU) -> Tensor:
 def _parity(lu: LU) -> Tensor:
     """-1 if an odd number of pairs of rows are out of order, and otherwise 1."""
     is_swapped = (lu.order > lu.order.mT) & (numbers(lu.order, -2) < numbers(lu.order.mT, -1))
-    return 1 - (is_swapped.sum((-2, -1)) & 1).cast(int32) * 2
+    return is_swapped.sum((-2, -1)).bitwise_and(1).where(-1, 1)
 
 
 def determinant(a: Tensor, lu: LU) -> Tensor:

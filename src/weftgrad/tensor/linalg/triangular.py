@@ -8,11 +8,11 @@ from weftgrad.tensor.linalg.blocks import (
     blocking,
     on_diagonal,
     part,
-    repeat,
     with_gradient,
     with_identity,
     with_part,
 )
+from weftgrad.tensor.loops import repeat
 
 if TYPE_CHECKING:
     from weftgrad.tensor.tensor import Tensor

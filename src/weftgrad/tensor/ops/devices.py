@@ -9,7 +9,7 @@ from weftgrad.ir.plan import Placement
 from weftgrad.lazy.realize import placement_of
 from weftgrad.lazy.transfers import PlaceLike, moved, place_of, to_placement
 from weftgrad.runtime.device import LOCK
-from weftgrad.tensor.arguments import to_axis
+from weftgrad.tensor.arguments import axis_or_dim, to_axis
 
 if TYPE_CHECKING:
     from weftgrad.tensor.tensor import Tensor
@@ -33,6 +33,7 @@ class DeviceMixin:
         moved = self.to(device)
         return self if moved is self else self.replace(moved)
 
+    @axis_or_dim
     def shard(self: Tensor, devices: Sequence[str], axis: int | None = None) -> Tensor:
         """A copy on several devices: split evenly along `axis`, or else replicated on each.
 
@@ -42,6 +43,7 @@ class DeviceMixin:
         axis = None if axis is None else to_axis(axis, self._shape)
         return self._moved(Placement(names, axis if len(names) > 1 and self._shape else None))
 
+    @axis_or_dim
     def shard_(self: Tensor, devices: Sequence[str], axis: int | None = None) -> Tensor:
         """Like `shard`, in place, so that a model or an optimiser that holds it follows."""
         return self.replace(self.shard(devices, axis))

@@ -40,9 +40,13 @@ class IndexingMixin:
     _index_range: tuple[int, int] | None = None
 
     def __iter__(self: Tensor) -> Iterator[Tensor]:
+        if self._indices is not None:
+            return iter((self.values, self._indices))
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self: Tensor, key: Any) -> Tensor:
+        if self._indices is not None and type(key) is int:
+            return tuple(self)[key]
         view, picks = self._basic_index(self._items(key))
         return view._pick(view._as_positions(picks)) if picks else self._own_view(view)
 
@@ -75,7 +79,7 @@ class IndexingMixin:
 
     def _items(self: Tensor, key: Any) -> list[Any]:
         """The parts of the key, with tensors for lists and whole slices for the ellipsis."""
-        # A list that cannot be an array of indices is a tuple, as in torch.
+        # A list of anything but numbers is a tuple, as in tinygrad and torch.
         is_mixed = isinstance(key, list) and any(map(_belongs_in_a_tuple, key))
         parts = key if isinstance(key, tuple) or is_mixed else [key]
         items = [self._index_tensor(item) if isinstance(item, _PICKS) else item for item in parts]
@@ -198,6 +202,13 @@ class IndexingMixin:
         self.assign(mask.reshape(mask._shape + (1,) * trailing).where(fill, self))
         return True
 
+    def _refuse_in_trace(self: Tensor, action: str, remedy: str) -> None:
+        if current.trace:
+            raise JitError(
+                f"{action} gives a size that depends on the data, which a jitted function "
+                f"cannot read: {remedy} instead"
+            )
+
     def _true_positions(
         self: Tensor, size: int | None, action: str, remedy: str = "pass `size`"
     ) -> Tensor:
@@ -205,11 +216,7 @@ class IndexingMixin:
         dtype = position_type(self._numel())
         ones = self.cast(dtype)
         if size is None:
-            if current.trace:
-                raise JitError(
-                    f"{action} gives a size that depends on the data, which a jitted function "
-                    f"cannot read: {remedy} instead"
-                )
+            self._refuse_in_trace(action, remedy)
             size = ones.sum().item()
         slots = self._value.where(ones.cumsum(0)._value - 1, -1)
         unfilled = full(to_shape([size]), -1, dtype)
@@ -246,7 +253,12 @@ class IndexingMixin:
 
 
 def _belongs_in_a_tuple(item: Any) -> bool:
-    return item is None or item is Ellipsis or isinstance(item, TensorBase | slice)
+    return (
+        item is None
+        or item is Ellipsis
+        or isinstance(item, TensorBase | slice | list | tuple | range)
+        or np.ndim(item) > 0
+    )
 
 
 def _axes_taken(item: Any) -> int:

@@ -12,7 +12,7 @@ from weftgrad.ir.index import prod
 from weftgrad.lazy.moments import moments_of, norm_of
 from weftgrad.lazy.sizes import equal
 from weftgrad.support.settings import TRAINING
-from weftgrad.tensor.arguments import Axes, Ints, broadcasts_to, to_axes
+from weftgrad.tensor.arguments import Axes, Ints, axis_or_dim, broadcasts_to, to_axes
 from weftgrad.tensor.promotion import as_float, concrete, promote
 from weftgrad.tensor.shortcuts import inline_cached
 
@@ -36,6 +36,7 @@ class LayerMixin:
         return self._result((x / length.expand(x.shape)).cast(dtype))
 
     @inline_cached
+    @axis_or_dim
     def layernorm(self: Tensor, axis: Axes = -1, eps: float = 1e-5) -> Tensor:
         """Shifts and scales to a mean of 0 and a variance of 1 along `axis`."""
         (x, dtype), axes = self._widened(), to_axes(axis, self._shape)
@@ -46,6 +47,7 @@ class LayerMixin:
         )
         return self._result((centered * scale.expand(x.shape)).cast(dtype))
 
+    @axis_or_dim
     def batchnorm(
         self: Tensor,
         weight: Tensor | None,

@@ -1,4 +1,4 @@
-"""Tensor methods that resample an image: pooling, unpooling and interpolation."""
+"""Tensor methods that pool the windows of an image."""
 
 from __future__ import annotations
 
@@ -6,20 +6,17 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from weftgrad.errors import ShapeError
-from weftgrad.ir.dtype import Number, float32, float64, int64
+from weftgrad.ir.dtype import Number, bool_, int64
 from weftgrad.ir.expr import Op
-from weftgrad.ir.graph.primitives import Gather, Iota
+from weftgrad.ir.graph.primitives import Iota
 from weftgrad.ir.graph.views import Unfold, with_axis
 from weftgrad.ir.index import Shape, Size, ceil_div, prod
 from weftgrad.lazy.record import Record, apply, full
-from weftgrad.lazy.sizes import at_least, equal, position_type, same_shape
-from weftgrad.tensor.arguments import Ints, check_choice, padding_pairs, per_axis, to_shape
+from weftgrad.lazy.sizes import at_least, position_type, same_shape
+from weftgrad.tensor.arguments import Ints, padding_pairs, per_axis, to_shape
 
 if TYPE_CHECKING:
     from weftgrad.tensor.tensor import Tensor
-
-# Beyond this length, a float32 has too few bits for a place between two elements.
-LONGEST_FOR_FLOAT32 = 2**16
 
 
 class PoolingMixin:
@@ -89,49 +86,76 @@ class PoolingMixin:
         zeros = self._result(full((*self._shape[:-rank], prod(image)), 0, self._value.dtype))
         return zeros.scatter(-1, indices.flatten(-rank), self.flatten(-rank)).unflatten(-1, image)
 
-    def interpolate(
-        self: Tensor, size: Ints, mode: str = "linear", align_corners: bool = False
-    ) -> Tensor:
-        """Resizes as many last axes as `size` has. `mode` is linear, nearest or nearest-exact."""
-        check_choice("interpolate's mode", mode, ("linear", "nearest", "nearest-exact"))
-        if align_corners and mode != "linear":
-            raise ShapeError(f"align_corners goes with the mode 'linear', not {mode!r}")
-        sizes = to_shape([size])
-        is_empty = not all(at_least(n, 1) for n in sizes + self._shape[-len(sizes) :])
-        if not 0 < len(sizes) <= self.ndim or is_empty:
-            raise ShapeError(f"cannot interpolate shape {self._shape} to the size {sizes}")
-        dtype = self._value.dtype
-        x = self._widened()[0] if mode == "linear" else self._value
-        for axis, length in reversed(list(enumerate(sizes, self.ndim - len(sizes)))):
-            if not equal(length, x.shape[axis]):
-                x = _resized(x, axis, length, mode, align_corners)
-        rounds = x.dtype.is_float and not dtype.is_float
-        return self._result((x.unary(Op.ROUND) if rounds else x).cast(dtype))
+    def _adaptive_windows(self: Tensor, axis: int, count: Size) -> tuple[Tensor, Tensor]:
+        """Splits a negative axis into `count` windows and their taps. Also marks the real taps.
 
+        Window i spans i / count to (i + 1) / count of the axis, rounded outwards.
+        """
+        n = self._shape[axis]
+        if (isinstance(n, int) and isinstance(count, int) and n % count == 0) or count == 1:
+            windows = self.unflatten(axis, (count, n // count))
+            return windows, self.ones(n // count, *[1] * (-1 - axis), dtype=bool_)
+        taps, i = n // count + 2, self.arange(count, dtype=int64).unsqueeze(1)
+        places = (i * n // count + self.arange(taps)).reshape(count, taps, *[1] * (-1 - axis))
+        index = places.minimum(n - 1).flatten(0, 1)
+        windows = self._taken(
+            axis, index.expand(with_axis(self._shape, axis % self.ndim, count * taps))
+        )
+        is_real = places * count < ((i + 1) * n).reshape(count, *[1] * -axis)
+        return windows.unflatten(axis, (count, taps)), is_real
 
-def _resized(x: Record, axis: int, length: Size, mode: str, align_corners: bool) -> Record:
-    """Places are rounded as torch rounds them, so that both pick the same neighbours."""
-    old, shape = x.shape[axis], with_axis(x.shape, axis, length)
-    is_wide = x.dtype is float64 or any(at_least(n, LONGEST_FOR_FLOAT32 + 1) for n in (old, length))
-    i = Record(Iota(length, float64 if is_wide else float32))
-    i = i.reshape((length,) + (1,) * (len(shape) - axis - 1))
+    def _adaptive_sizes(self: Tensor, output_size: Any, rank: int) -> Shape:
+        given = output_size if isinstance(output_size, Sequence) else [output_size] * rank
+        image = self._shape[-rank:]
+        sizes = to_shape([[old if n is None else n for n, old in zip(given, image, strict=False)]])
+        if {len(given), len(image)} != {rank} or not all(at_least(n, 1) for n in sizes + image):
+            raise ShapeError(f"cannot pool {rank} axes of {self._shape} to {output_size}")
+        return sizes
 
-    def at(place: Record) -> Record:
-        index = place.cast(int64).binary(Op.MIN, old - 1)
-        return apply(Gather, [x, index.expand(shape)], axis)
+    def _adaptive_average(self: Tensor, sizes: Shape) -> Tensor:
+        wide, dtype = self._widened()
+        x = self._result(wide)
+        for axis in range(-len(sizes), 0):
+            windows, is_real = x._adaptive_windows(axis, sizes[axis])
+            x = is_real.where(windows, 0).sum(axis) / is_real.sum(axis)
+        return x.cast(dtype)
 
-    def ratio(a: Size, b: Size) -> Record:
-        return i.like(a / b) if isinstance(a, int) and isinstance(b, int) else i.like(a) / b
+    def _adaptive_maximum(self: Tensor, sizes: Shape, return_indices: bool) -> Any:
+        """From the last axis back, which finds the first maximum in row-major order."""
+        image = self._shape[-len(sizes) :]
+        places = self.arange(prod(image), dtype=position_type(prod(image))).reshape(image)
+        found = [self, places.expand(self._shape)]
+        for axis in reversed(range(-len(sizes), 0)):
+            (values, is_real), (places, _) = (x._adaptive_windows(axis, sizes[axis]) for x in found)
+            best = is_real.where(values, self._value.dtype.min).argmax(axis, keepdim=True)
+            found = [x._taken(axis, best).flatten(axis - 1, axis) for x in (values, places)]
+        return tuple(found) if return_indices else found[0]
 
-    if mode != "linear":
-        return at((i + 0.5 if mode == "nearest-exact" else i) * ratio(old, length))
-    if align_corners:
-        place = i * (ratio(old - 1, length - 1) if at_least(length, 2) else 0)
-    else:
-        place = ((i + 0.5) * ratio(old, length) - 0.5).binary(Op.MAX, 0)
-    left = place.unary(Op.FLOOR)
-    share = (place - left).cast(x.dtype).expand(shape)
-    return at(left) * (1 - share) + at(left + 1) * share
+    def adaptive_avg_pool1d(self: Tensor, output_size: Any) -> Tensor:
+        """Means over windows that are chosen to give this size. None keeps the size of an axis."""
+        return self._adaptive_average(self._adaptive_sizes(output_size, 1))
+
+    def adaptive_avg_pool2d(self: Tensor, output_size: Any) -> Tensor:
+        return self._adaptive_average(self._adaptive_sizes(output_size, 2))
+
+    def adaptive_avg_pool3d(self: Tensor, output_size: Any) -> Tensor:
+        return self._adaptive_average(self._adaptive_sizes(output_size, 3))
+
+    def adaptive_max_pool1d(self: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+        """Maxima over the windows of `adaptive_avg_pool1d`. The first one gets the gradient."""
+        return self._adaptive_maximum(self._adaptive_sizes(output_size, 1), return_indices)
+
+    def adaptive_max_pool2d(self: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+        return self._adaptive_maximum(self._adaptive_sizes(output_size, 2), return_indices)
+
+    def adaptive_max_pool3d(self: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+        return self._adaptive_maximum(self._adaptive_sizes(output_size, 3), return_indices)
+
+    def _pool(self: Tensor, k_: Sequence[int], stride: Ints = 1, dilation: Ints = 1) -> Tensor:
+        """Each window of the last axes along new last axes. tinygrad programs call this."""
+        return self._result(
+            _Windows(self._shape, k_, stride, dilation, 0, False).unfold(self._value, 0)
+        )
 
 
 def _window_axes(

@@ -14,7 +14,7 @@ from weftgrad.lazy.record import Record, forwarded_value
 from weftgrad.lazy.sizes import equal
 from weftgrad.lazy.tracing import current, refuse_in_body
 from weftgrad.runtime.checks import raise_failed_check
-from weftgrad.runtime.device import LOCK
+from weftgrad.runtime.device import LOCK, Device
 from weftgrad.runtime.interrupts import deferred_if_needed
 from weftgrad.tensor import host
 
@@ -76,6 +76,22 @@ class ReadingMixin:
         if copy is False:
             raise ValueError("a tensor is always copied when it becomes an array")
         return np.asarray(self.numpy(), dtype)
+
+    def __str__(self: Tensor) -> str:
+        """Computes it, and shows the values as NumPy does. `repr` never computes."""
+        if current.trace or current.scopes:  # There are no values to show.
+            return repr(self)
+        values = np.array2string(self.numpy(), separator=", ", prefix="Tensor(")
+        device = "" if self.device == Device.DEFAULT else f", device={self.device!r}"
+        return f"Tensor({values}, dtype={self._value.dtype.name}{device})"
+
+    def __format__(self: Tensor, spec: str) -> str:
+        """With a format such as `.3f`, that of its one element."""
+        return format(self.item(), spec) if spec else str(self)
+
+    def _repr_pretty_(self: Tensor, printer: Any, _: bool) -> None:
+        """For IPython and notebooks."""
+        printer.text(str(self))
 
     def __float__(self: Tensor) -> float:
         return float(self.item())

@@ -12,7 +12,7 @@ from weftgrad.ir.graph.primitives import Argsort, Detach, Gather, Recurrence, Sc
 from weftgrad.ir.index import Size, prod
 from weftgrad.lazy.record import Record, apply, full, positions
 from weftgrad.lazy.sizes import at_least, position_type, same_shape
-from weftgrad.tensor.arguments import to_axis, to_size
+from weftgrad.tensor.arguments import axis_or_dim, to_axis, to_size
 from weftgrad.tensor.promotion import DTypeLike, as_float, concrete, promote, sum_type, to_dtype
 
 if TYPE_CHECKING:
@@ -34,11 +34,13 @@ class ScanMixin:
         wide = x.cast(dtype).cast(widened(dtype))
         return self._scan_result(apply(Scan, [wide], combiner, axis).cast(dtype))
 
+    @axis_or_dim
     def cumsum(self: Tensor, axis: int = 0, dtype: DTypeLike | None = None) -> Tensor:
         """Running sums, with the dtype that `sum` would give."""
         x, along = self._along(axis)
         return self._scan(Op.ADD, axis, to_dtype(dtype or sum_type(x.dtype, x.shape[along])))
 
+    @axis_or_dim
     def cumprod(self: Tensor, axis: int = 0, dtype: DTypeLike | None = None) -> Tensor:
         return self._scan(Op.MUL, axis, to_dtype(dtype or self.dtype))
 
@@ -52,14 +54,17 @@ class ScanMixin:
     def _picked(self: Tensor, x: Record, index: Record, axis: int) -> tuple[Tensor, Tensor]:
         return self._scan_result(apply(Gather, [x, index], axis)), self._scan_result(index)
 
+    @axis_or_dim
     def cummax(self: Tensor, axis: int = 0) -> tuple[Tensor, Tensor]:
         """The largest element so far, and its last position. NaN propagates from there on."""
         return self._running_extreme(Op.MAX, axis)
 
+    @axis_or_dim
     def cummin(self: Tensor, axis: int = 0) -> tuple[Tensor, Tensor]:
         """Running minima, and where each was found."""
         return self._running_extreme(Op.MIN, axis)
 
+    @axis_or_dim
     def logcumsumexp(self: Tensor, axis: int = 0) -> Tensor:
         """Sums relative to the largest element so far, so that nothing overflows or vanishes."""
         (x, axis), dtype = self._along(axis), concrete(as_float(self.dtype))

@@ -17,7 +17,7 @@ from weftgrad.ir.index import Size
 from weftgrad.lazy.checks import BAD_CLASS, checked, none_of
 from weftgrad.lazy.control.checks import with_checks
 from weftgrad.lazy.record import Record, apply, full, positions
-from weftgrad.lazy.sizes import at_least, position_type
+from weftgrad.lazy.sizes import at_least, position_type, same_shape
 from weftgrad.tensor.arguments import check_choice, to_axis, to_size
 from weftgrad.tensor.base import TensorBase
 
@@ -117,6 +117,34 @@ class ScatterMixin:
             return part
         target.assign(part)
         return result.clone()
+
+    def _spread_index(self: Tensor, dim: int, index: Tensor, name: str) -> tuple[int, Tensor]:
+        """The axis, and a vector of indices along it, repeated over this tensor's other axes."""
+        axis, index = self._axis_to_cut(dim)[0], self._tensor(index)
+        if index.ndim > 1:
+            raise ShapeError(f"{name} takes a vector of indices, not the shape {index._shape}")
+        line = index.reshape(count := index._numel(), *[1] * (self.ndim - axis - 1))
+        return axis, line.expand(with_axis(self._shape, axis, count))
+
+    def index_select(self: Tensor, dim: int, index: Tensor) -> Tensor:
+        """The slices along `dim` that a vector of indices names."""
+        return self.gather(*self._spread_index(dim, index, "index_select"))
+
+    def index_add(
+        self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1
+    ) -> Tensor:
+        """A copy with `alpha` times slice i of `source` added to slice index[i], along `dim`."""
+        axis, places = self._spread_index(dim, index, "index_add")
+        if not same_shape(source._shape, places._shape):
+            raise ShapeError(
+                f"index_add needs a source of shape {places._shape}, not {source._shape}"
+            )
+        return self.scatter_reduce(axis, places, source if alpha == 1 else source * alpha, "sum")
+
+    def index_add_(
+        self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1
+    ) -> Tensor:
+        return self.assign(self.index_add(dim, index, source, alpha=alpha))
 
     def one_hot(self: Tensor, num_classes: int) -> Tensor:
         """Along a new last axis: 1 at each element's class, and 0 elsewhere."""

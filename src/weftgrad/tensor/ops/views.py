@@ -17,6 +17,7 @@ from weftgrad.lazy.sizes import at_least, equal
 from weftgrad.tensor.arguments import (
     Axes,
     Ints,
+    axis_or_dim,
     broadcasts_to,
     is_repeated,
     to_axes,
@@ -109,6 +110,7 @@ class ViewMixin:
     def _move_axis(self: Tensor, axis: int, to: int) -> Tensor:
         return self._view(self._value.move_axis(axis % self.ndim, to % self.ndim))
 
+    @axis_or_dim
     def flip(self: Tensor, axis: Ints, *more: int) -> Tensor:
         x = self
         for i in to_axes(unpacked((axis, *more)), self._shape):

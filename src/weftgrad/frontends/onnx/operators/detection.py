@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from weftgrad.frontends.onnx.graph import OnnxNode
-from weftgrad.frontends.onnx.operators.resampling import linear_taps, sampled
 from weftgrad.frontends.onnx.operators.table import (
     Evaluation,
     counting,
@@ -17,6 +16,7 @@ from weftgrad.frontends.onnx.operators.table import (
 from weftgrad.frontends.onnx.operators.windows import WINDOW_ATTRIBUTES, SlidingWindow
 from weftgrad.ir.dtype import int64
 from weftgrad.tensor import Tensor
+from weftgrad.tensor.ops.resampling import linear_taps, sampled
 
 
 @operator("NonMaxSuppression")

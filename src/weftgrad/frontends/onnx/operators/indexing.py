@@ -13,7 +13,6 @@ from weftgrad.frontends.onnx.operators.table import (
     axis_of,
     choose,
     counting,
-    moved,
     one_of,
     operator,
     take,
@@ -23,7 +22,6 @@ from weftgrad.frontends.onnx.values import Value
 from weftgrad.ir.dtype import int64
 from weftgrad.support.settings import Context
 from weftgrad.tensor import Tensor
-from weftgrad.transforms.control import scan
 
 _BAD_LENGTH = "the length {index} is out of bounds: it must be below {size}"
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
@@ -167,15 +165,8 @@ def unique(
     x, axis = (x.flatten(), 0) if axis is None else (x, axis)
     if not (count := x.shape[axis]):
         return x, *[counting(0)] * 3
-    rows = moved(x, axis, 0).reshape(count, -1)
-    order, _ = scan(  # Stable sorts, by the least significant column first.
-        lambda order, column: (order[column[order].argsort()], None),
-        counting(count),
-        rows.T,
-        reverse=True,
-    )
-    rows = rows[order]
-    is_new = rows[1:].ne(rows[:-1]).any(1).pad((1, 0), value=True)
+    order, is_new = x._runs(axis_of(axis, x.ndim))
+    order = order.cast(int64)
     starts = true_positions(is_new, run)
     firsts, counts = order[starts], starts[1:].pad((0, 1), value=count) - starts
     groups = order.scatter(0, order, is_new.cast(int64).cumsum(0) - 1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from weftgrad import linalg
 from weftgrad.errors import FormatError
 from weftgrad.frontends.onnx.graph import OnnxNode
 from weftgrad.frontends.onnx.operators.table import (
@@ -16,7 +17,6 @@ from weftgrad.frontends.onnx.operators.table import (
 )
 from weftgrad.frontends.onnx.values import from_code
 from weftgrad.tensor import Tensor
-from weftgrad.transforms.control import scan
 
 
 @operator("MatMul", factors=2)
@@ -50,28 +50,7 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
 
 @operator("Det")
 def determinant(x: Tensor) -> Tensor:
-    """Gaussian elimination, with the largest pivot of each column."""
-    size = x.shape[-1]
-    rows = counting(size, 0, 2)
-
-    def eliminate(state: tuple[Tensor, Tensor], k: Tensor) -> tuple[tuple[Tensor, Tensor], None]:
-        def at_k(y: Tensor, axis: int) -> Tensor:
-            return y._taken(
-                axis, k.expand([1 if i == y.ndim + axis else n for i, n in enumerate(y.shape)])
-            )
-
-        rest, result = state
-        best = (rows >= k).where(at_k(rest, -1).abs(), -1).argmax(-2, True)
-        swapped = rows.eq(k).where(best, rows.eq(best).where(k, rows))
-        rest = rest._taken(-2, swapped.expand(rest.shape))
-        pivot = at_k(row := at_k(rest, -2), -1)
-        result = result * best.eq(k).where(pivot, -pivot).reshape(result.shape)
-        rest = rest - ((rows > k) & pivot.ne(0)).where(at_k(rest, -1) / pivot * row, 0)
-        return (rest, result), None
-
-    ones = Tensor.ones(x.shape[:-2], dtype=wide(x).dtype)
-    result: Tensor = scan(eliminate, (wide(x), ones), counting(size))[0][1]
-    return result.cast(x.dtype)
+    return linalg.det(x)
 
 
 # ---- Normalisation ----

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,14 +16,14 @@ from weftgrad.frontends.onnx.operators.table import (
     axis_of,
     choose,
     counting,
-    one_of,
     operator,
     take,
     wide,
 )
 from weftgrad.frontends.onnx.values import Array
-from weftgrad.ir.dtype import float64, int64
+from weftgrad.ir.dtype import float64
 from weftgrad.tensor import Tensor
+from weftgrad.tensor.ops.resampling import cubic
 
 _TIE = 1e-6  # So near to a half counts as one, since a float32 scale is seldom exact.
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
@@ -34,12 +33,6 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "ceil": np.ceil,
 }
 _RADII = {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2, "bicubic": 2}
-
-
-def _cubic(distance: Any, a: float) -> tuple[Any, Any]:
-    """Keys' kernel: its piece for distances up to 1, and that for those from 1 to 2."""
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    return near, (((distance - 5) * distance + 8) * distance - 4) * a
 
 
 def _places(
@@ -166,7 +159,7 @@ def resize(
         weights = (
             1 - distance
             if radius == 1
-            else np.where(distance <= 1, *_cubic(distance, cubic_coeff_a))
+            else np.where(distance <= 1, *cubic(distance, cubic_coeff_a))
         )
         counts = (distance < radius) & ((taps >= 0) & (taps < old) | (not exclude_outside))
         weights = np.where(counts, weights, 0)
@@ -183,28 +176,6 @@ def resize(
     )
 
 
-def sampled(x: Tensor, taps: Sequence[Sequence[tuple[Tensor, Any]]]) -> Tensor:
-    """Weighted sums of elements of images (batch, channels, *image). Those outside count as 0.
-
-    For each axis of the image, `taps` has pairs of a position and a weight, each (batch, places).
-    """
-    image, flat, terms = x.shape[2:], x.flatten(2), []
-    for corner in itertools.product(*taps):
-        index, weight, inside = Tensor(0, dtype=int64), Tensor(1, dtype=x.dtype), Tensor(True)
-        for (position, share), length in zip(corner, image, strict=True):
-            index = index * length + position.cast(int64).clip(0, length - 1)
-            weight, inside = weight * share, inside & (position >= 0) & (position < length)
-        picked = flat._taken(2, index.unsqueeze(1).expand(*x.shape[:2], index.shape[1]))
-        weight = weight.expand(index.shape).unsqueeze(1)
-        terms.append(inside.unsqueeze(1).where(picked * weight, 0))
-    return functools.reduce(Tensor.add, terms)
-
-
-def linear_taps(place: Tensor) -> list[tuple[Tensor, Tensor]]:
-    left = place.floor()
-    return [(left, left + 1 - place), (left + 1, place - left)]
-
-
 @operator("GridSample")
 def grid_sample(
     x: Tensor,
@@ -214,26 +185,5 @@ def grid_sample(
     mode: str = "linear",
     padding_mode: str = "zeros",
 ) -> Tensor:
-    radius = choose("mode", mode, _RADII)
-    one_of("padding_mode", padding_mode, "zeros", "border", "reflection")
-    margin = 0.0 if align_corners else 0.5  # How far past the outer elements -1 and 1 lie.
-
-    def inside(place: Tensor, length: int) -> Tensor:
-        if padding_mode == "reflection" and (span := length - 1 + 2 * margin):
-            place = span - margin - ((place + margin) % (2 * span) - span).abs()
-        return place if padding_mode == "zeros" else place.clip(0, length - 1)
-
-    taps: list[Sequence[tuple[Tensor, Any]]] = []
-    points = wide(grid).flatten(1, -2)
-    for axis, length in enumerate(x.shape[2:]):  # A point has the last axis's coordinate first.
-        place = (points[..., -1 - axis] + 1) / 2 * (length - 1 + 2 * margin) - margin
-        if radius == 2:
-            nearby = [place.floor() + offset for offset in (-1, 0, 1, 2)]
-            weights = [
-                _cubic((tap - place).abs(), -0.75)[i in (0, 3)] for i, tap in enumerate(nearby)
-            ]
-            taps.append([(inside(tap, length), w) for tap, w in zip(nearby, weights, strict=True)])
-        else:
-            place = inside(place, length)
-            taps.append(linear_taps(place) if radius else [(place.round(), 1)])
-    return sampled(wide(x), taps).cast(x.dtype).reshape(*x.shape[:2], *grid.shape[1:-1])
+    mode = ("nearest", "bilinear", "bicubic")[choose("mode", mode, _RADII)]
+    return x.grid_sample(grid, mode, padding_mode, bool(align_corners)).cast(x.dtype)

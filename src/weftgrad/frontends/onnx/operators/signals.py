@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-import math
-
+from weftgrad import fft
 from weftgrad.errors import ShapeError
 from weftgrad.frontends.onnx.graph import OnnxNode
-from weftgrad.frontends.onnx.operators.table import axis_of, counting, moved, operator, wide
-from weftgrad.ir.dtype import float64
+from weftgrad.frontends.onnx.operators.table import axis_of, counting, operator, take, wide
 from weftgrad.tensor import Tensor
 
 _LEAST_NORMAL = 2.0**-126  # Of float32.
 
 
-def _transform(x: Tensor, length: int, count: int, sign: int) -> Tensor:
-    """The first `count` terms along the axis before the last, as products with a matrix."""
+def _signal(x: Tensor) -> Tensor:
     if x.shape[-1] not in (1, 2):
         raise ShapeError(f"the last axis of a signal has 1 or 2 elements, not {x.shape[-1]}")
-    x = wide(x[..., :length, :])
-    # Whole turns are taken off in integers, so that a large angle loses no precision.
-    angles = (counting(x.shape[-2], 0, 2) * counting(count) % length).cast(float64)
-    angles = angles * (sign * 2 * math.pi / length)
-    cos, sin = angles.cos().cast(x.dtype), angles.sin().cast(x.dtype)
-    real, imaginary = x[..., 0] @ cos, x[..., 0] @ sin
-    if x.shape[-1] == 2:
-        real, imaginary = real - x[..., 1] @ sin, imaginary + x[..., 1] @ cos
-    return real.stack(imaginary, dim=-1)
+    return wide(x).view_as_complex() if x.shape[-1] == 2 else wide(x).squeeze(-1)
+
+
+def _spectrum(x: Tensor, length: int | None, axis: int, onesided: int) -> Tensor:
+    if not onesided:
+        return fft.fft(x, length, axis)
+    if not x.is_complex():
+        return fft.rfft(x, length, axis)
+    return take(y := fft.fft(x, length, axis), axis, slice(y.shape[axis] // 2 + 1))
 
 
 @operator("DFT")
@@ -39,17 +36,11 @@ def dft(
     onesided: int = 0,
 ) -> Tensor:
     axis = axis_of((-2 if node.version >= 20 else 1) if axis is None else axis, x.ndim)
-    y = moved(x, axis, -2)
-    given = y.shape[-2]
-    if inverse and onesided:  # Each term but the first and the middle one stands for two.
-        length = 2 * (given - 1) if length is None else length
-        terms = counting(min(given, length // 2 + 1), 0, 2)
-        y = y[..., : len(terms), :] * ((terms > 0) & (2 * terms < length)).where(2, 1)
-        y = _transform(y, length, length, 1)[..., :1]
+    if not inverse:
+        y = _spectrum(_signal(x), length, axis, onesided)
     else:
-        length = given if length is None else length
-        y = _transform(y, length, length // 2 + 1 if onesided else length, 1 if inverse else -1)
-    return moved(y / length if inverse else y, -2, axis).cast(x.dtype)
+        y = (fft.irfft if onesided else fft.ifft)(_signal(x), length, axis)
+    return (y.view_as_real() if y.is_complex() else y.unsqueeze(-1)).cast(x.dtype)
 
 
 @operator("STFT")
@@ -66,9 +57,9 @@ def stft(
         raise ShapeError(f"a signal has 2 or 3 axes, not {x.ndim}")
     if length is None:
         length = x.shape[1] if window is None else window.shape[0]
-    frames = wide(x).unfold(1, length, step)
-    frames = (frames if window is None else frames * window).transpose(2, 3)
-    spectra = _transform(frames, length, length // 2 + 1 if onesided else length, -1)
+    frames = _signal(x).unfold(1, length, step)
+    frames = frames if window is None else frames * window
+    spectra = _spectrum(frames, length, -1, onesided).view_as_real()
     if x.shape[-1] == 1:
         # The first and middle terms are real. torch exports `angle` with the test `imaginary > 0`,
         # so an exact 0 would make a phase of pi into -pi, which a vocoder was not trained on.

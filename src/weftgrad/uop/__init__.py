@@ -1,0 +1,1 @@
+"""The module path under which tinygrad programs import `UOp`."""

@@ -140,7 +140,7 @@ def solve_triangular(
 def cholesky(A: Tensor, *, upper: bool = False, check_errors: bool = True) -> Tensor:
     """The lower triangle L with L @ L.mH = A, or with `upper`, L.mH. It reads that half of A."""
     a, dtype = _square(A, "cholesky")
-    lower = positive.cholesky(a.mH if upper else a)
+    lower = positive.cholesky(a, upper)
     failed = diagonal(lower.detach()).isnan().any(-1)
     lower = _unless(failed, lower, "cholesky", "not positive definite", check_errors)
     return (lower.mH if upper else lower).cast(dtype)

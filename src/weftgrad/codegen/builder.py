@@ -179,7 +179,7 @@ class Builder:
         self.add(Role(threads, registers, tuple(body)))
 
     def inline(self, kernel: Kernel, task: Size) -> None:
-        """Runs one task of another kernel, whose threads become this one's."""
+        """Runs one task of another kernel, whose threads become this one's. No name may clash."""
         places = zip(kernel.grid, unflatten(task, [n for _, n in kernel.grid]), strict=True)
         # The minimum changes no value. It gives each the bounds that its variable had.
         bounded = {var: minimum(place, min(var.high, 2**62)) for (var, _), place in places}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ from weftgrad.tensor.promotion import to_dtype
 
 _HALFWAY = 1 << 15  # Of the 16 bits that bfloat16 drops from float32.
 _GOLDEN_STRIDE = 40503  # 2**16 over the golden ratio, whose multiples are spread most evenly.
+_groups = weakref.WeakValueDictionary[tuple[int, ...], Any]()  # By the ids of their members.
 
 
 class NotTrainingError(WeftgradError, RuntimeError):
@@ -348,10 +350,17 @@ class Optimizer:
 class OptimizerGroup(Optimizer):
     """Optimisers for different parameters, which step as one."""
 
+    def __new__(cls, *optimizers: Any, **_: Any) -> Any:
+        """Equal groups are one object, so a jitted step may be given a new one for each call."""
+        group = object.__new__(cls)
+        is_plain = cls is OptimizerGroup and optimizers
+        return _groups.setdefault(tuple(map(id, optimizers)), group) if is_plain else group
+
     def __init__(self, *optimizers: Optimizer) -> None:
         if not optimizers or not all(isinstance(o, Optimizer) for o in optimizers):
             raise TypeError(f"a group takes optimisers as its arguments, not {optimizers!r:.60}")
-        self.optimizers, self.params, self.buffers = optimizers, [], []
+        if "optimizers" not in vars(self):
+            self.optimizers, self.params, self.buffers = optimizers, [], []
         self._sync_parameters()
 
     def __setattr__(self, name: str, value: Any) -> None:

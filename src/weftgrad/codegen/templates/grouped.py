@@ -50,12 +50,12 @@ def grouped(product: Product) -> Template:
         shares = min(high(tasks), max(hint(tasks), target.cores))
         with b.let(number, b.task(group.extent)):
             share = b.task(shares)
-            start, size = b.local(start), b.local(stop - start)
+            start, size = b.local(start, hint="group_start"), b.local(stop - start, hint="group_size")
             with (
                 b.if_(size >= count.low),
                 b.let(first, Lookup(start, first.high)),
                 b.let(count, Lookup(size - count.low, most - count.low) + count.low),
-                b.loop(0, ceil_div(tasks - share, shares), "trip") as trip,
+                b.loop(0, ceil_div(tasks - share, shares), "group_trip") as trip,
             ):
                 b.inline(kernel, trip * shares + share)
         yield [b.finish()]

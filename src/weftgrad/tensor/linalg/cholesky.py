@@ -50,6 +50,7 @@ def _rule(a: Tensor, lower: Tensor, g: Tensor) -> list[Tensor]:
     return [solve_triangular(lower.mH, middle.mH, upper=True).mH]
 
 
-def cholesky(a: Tensor) -> Tensor:
-    """L, from the lower half of `a`. If that is not positive definite, the diagonal has a NaN."""
-    return with_gradient([_upper_factor(a.detach().mH).mH], [a], _rule)[0]
+def cholesky(a: Tensor, reads_upper: bool) -> Tensor:
+    """L, from one half of `a`. If that is not positive definite, the diagonal has a NaN."""
+    upper = _upper_factor(a.detach() if reads_upper else a.detach().mH)
+    return with_gradient([upper.mH], [a], _rule)[0]

@@ -118,8 +118,8 @@ class Arguments:
         cell, more = tensor._cell, None
         if len(tensor.__dict__) > 1 or type(tensor) is not Tensor:
             own = own_attributes(tensor)
-            if own or type(tensor) is not Tensor:
-                more = self._describe((type(tensor), own))
+            if own or type(tensor) is not Tensor or tensor._indices is not None:
+                more = self._describe((type(tensor), own, tensor._indices))
         if cell.requires_grad:  # Its gradient has to land on this very tensor.
             return _Same(cell), more
         placeholder = cell.value.placeholder

@@ -2,14 +2,17 @@
 
 import math
 
+import mpmath
 import numpy as np
 import pytest
 import scipy.special
+import torch
 from support import check, stored, supported_isas
 from ulp_support import MOST_ULPS, arguments, specials, ulps
 
 from weftgrad import Context, Tensor
 from weftgrad.codegen.math import EXPAND_MATH
+from weftgrad.codegen.special import EXPAND_SPECIAL
 from weftgrad.ir.dtype import float32
 from weftgrad.ir.expr import TRANSCENDENTAL, Binary, Op, Unary, const
 from weftgrad.ir.node import walk
@@ -41,6 +44,7 @@ REFERENCES = {
     "softplus": lambda x: np.logaddexp(x, 0),
     "logsigmoid": lambda x: 0 - np.logaddexp(-x, 0),
 }
+SPECIAL = {"lgamma": mpmath.loggamma, "digamma": mpmath.digamma, "erfinv": mpmath.erfinv}
 
 
 @pytest.fixture(params=supported_isas(), autouse=True)
@@ -50,7 +54,11 @@ def isa(request):
 
 
 def test_every_function_has_a_reference():
-    assert TRANSCENDENTAL - REFERENCES.keys() == {Op.SIGMOID, Op.NORMAL_CDF}  # Tested below.
+    assert TRANSCENDENTAL - REFERENCES.keys() == {
+        Op.SIGMOID,
+        Op.NORMAL_CDF,
+        *SPECIAL,
+    }  # Tested below.
 
 
 def assert_accurate(got, exact, *inputs):
@@ -84,9 +92,33 @@ def test_exact_gelu_is_as_accurate_as_its_formula_with_erf(dtype):
     assert (is_near | (got == exact) | (np.isnan(got) & np.isnan(exact))).all()
 
 
+@pytest.mark.slow(keep=3)
+@pytest.mark.parametrize("dtype", WIDER)
+@pytest.mark.parametrize("name", SPECIAL)
+def test_special_function(name, dtype):
+    """Where its terms cancel, a result's error is relative to 1. Poles and NaN are as in torch."""
+    info, near = np.finfo(dtype), np.logspace(-0.1, -7, 150)
+    if name == "erfinv":
+        x = np.r_[np.linspace(-0.99, 0.99, 300), near, 1 - np.geomspace(0.1, info.epsneg, 300)]
+    else:
+        x = np.r_[np.linspace(-12.01, 14, 700), np.logspace(-30, 30, 200), 1 + near, 2 - near]
+    x = x.astype(dtype)
+    x = x[(x > 0) | (x % 1 != 0)]
+    with mpmath.workdps(40):
+        exact = np.array([float(mpmath.re(SPECIAL[name](float(v)))) for v in x])
+    cancels = (name == "digamma") | ((name == "lgamma") & (x < 0))
+    error = abs(getattr(stored(x), name)().numpy() - exact)
+    assert (error <= 8 * info.eps * np.maximum(abs(exact), cancels)).all()
+    edges = np.array([0, -0.0, 1, -1, 2, -3, -1e30, np.inf, -np.inf, np.nan], dtype)
+    want = getattr(torch.tensor(edges), name)().numpy()
+    check(getattr(stored(edges), name)(), want, rtol=1e-6)
+
+
 @pytest.mark.slow(keep=4)
 @pytest.mark.parametrize("dtype", WIDER)
-@pytest.mark.parametrize(("name", "reference"), [("atan2", np.arctan2), ("pow", np.power)])
+@pytest.mark.parametrize(
+    ("name", "reference"), [("atan2", np.arctan2), ("pow", np.power), ("hypot", np.hypot)]
+)
 def test_function_of_two_arguments(name, reference, dtype):
     x, wide = arguments(dtype), WIDER[dtype]
     grid = [axis.ravel() for axis in np.meshgrid(specials(dtype), specials(dtype))]
@@ -125,9 +157,9 @@ def test_threefry_known_answers():
 
 def test_float32_functions_expand_to_plain_arithmetic():
     """Only the sine and cosine of huge angles are left for a library, which takes float64."""
-    x, binary = const(0.5, float32), {Op.ATAN2, Op.LOGADDEXP, Op.POW}
+    x, binary = const(0.5, float32), {Op.ATAN2, Op.HYPOT, Op.LOGADDEXP, Op.POW}
     calls = [x.apply(op) for op in TRANSCENDENTAL] + [x.apply(op, x) for op in binary]
-    nodes = walk(*rewrite(tuple(calls), EXPAND_MATH))
+    nodes = walk(*rewrite(tuple(calls), EXPAND_MATH + EXPAND_SPECIAL))
     left = {(n.op, n.dtype.name) for n in nodes if isinstance(n, Unary | Binary)}
     left = {pair for pair in left if pair[0] in TRANSCENDENTAL | binary}
     assert left == {(Op.SIN, "float64"), (Op.COS, "float64")}

@@ -3,7 +3,7 @@ import zlib
 import pytest
 from operations import TABLE, assert_all_close, expected, with_gradients
 
-from weftgrad import Device, Tensor
+from weftgrad import Tensor
 from weftgrad.support.settings import EMU_TARGET, HOPPER
 
 # The emulator would take minutes over the loops of the larger matrices.
@@ -12,7 +12,6 @@ SMALL = [
     for name, (_, arrays) in TABLE.items()
     if arrays[0].shape[-1] < 32 or not name.startswith(("linalg", "eigh", "svd", "lstsq"))
 ]
-SHARES = 12
 
 
 @pytest.mark.slow(keep=6)
@@ -24,7 +23,9 @@ def test_a_share_of_the_table(share, device):
     for name in names:
         function, arrays = TABLE[name]
         try:
-            assert_all_close(with_gradients(function, *map(Tensor, arrays)), expected(function, *arrays))
+            assert_all_close(
+                with_gradients(function, *map(Tensor, arrays)), expected(function, *arrays)
+            )
         except Exception as error:
             error.add_note(name)
             raise

@@ -244,7 +244,7 @@ DAMAGED = {
     "overflow": (framed({"x": entry(shape=(2**63 + 1, 2))}), "impossible shape"),
     "vast and empty": (framed({"x": entry("F32", (0, 2**62, 2**62), (0, 0))}, b""), "impossible"),
     "many axes": (framed({"x": entry(shape=(2, *[1] * 1000))}), "the limit is 64"),
-    "complex": (framed({"x": entry("C64", (1,))}), "C64, which weftgrad lacks"),
+    "unknown dtype": (framed({"x": entry("C128", (1,))}), "C128, which weftgrad lacks"),
 }
 
 

@@ -260,11 +260,17 @@ def test_nothing_runs(save, tmp_path):
     refused(save(np.array([None])), "only NumPy arrays of numbers")
 
 
+def test_complex_tensors_and_their_lazy_conjugates(save):
+    z = torch.tensor([1 + 2j, -3j])
+    found = torch_load(save([z, z.conj(), z.cdouble()[1:]]))
+    assert [x.tolist() for x in found] == [[1 + 2j, -3j], [1 - 2j, 3j], [-3j]]
+
+
 @pytest.mark.filterwarnings("ignore")  # torch warns of its own experimental and deprecated kinds.
 def test_kinds_of_tensor_that_weftgrad_lacks(save):
     x = torch.ones(2)
     kinds = {
-        "complex": x.cfloat(),
+        "complex32": x.chalf(),
         "sparse": x.to_sparse(),
         "quantised": torch.quantize_per_tensor(x, 0.1, 0, torch.qint8),
         "meta": x.to("meta"),

@@ -210,3 +210,15 @@ def test_wrong_shapes(use, message):
 def test_an_embedding_refuses_floats():
     with pytest.raises(DTypeError, match="float32"):
         nn.Embedding(3, 2)(Tensor([1.0]))
+
+
+@pytest.mark.parametrize("name", ["Conv3d", "ConvTranspose3d"])
+def test_three_dimensional_convolutions(name):
+    layers = (getattr(module, name)(2, 3, 2, stride=2, padding=1) for module in (nn, torch.nn))
+    same_results(*pair(*layers), normal(2, 2, 3, 5, 4))
+
+
+def test_the_padding_row_starts_as_zeros_and_gets_no_gradient():
+    ours = nn.Embedding(5, 3, padding_idx=-2)
+    assert (ours.weight.numpy() == 0).all(1).tolist() == [False, False, False, True, False]
+    same_results(*pair(ours, torch.nn.Embedding(5, 3, padding_idx=-2)), np.array([[3, 1], [1, 3]]))

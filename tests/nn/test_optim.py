@@ -368,3 +368,88 @@ def test_ctrl_c_leaves_a_whole_step(grouped):
     with Context(TRAINING=1), pytest.raises(KeyboardInterrupt):
         (optim.OptimizerGroup(*members) if grouped else members[0]).step()
     assert (a.item(), b.item()) == (-1, 1)
+
+
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("options", [{}, {"momentum": 0.5, "centered": True, "weight_decay": 0.1}])
+def test_rmsprop(options):
+    ours = train(partial(optim.RMSprop, **options), TinyJit)
+    all_close(ours, train_torch(partial(torch.optim.RMSprop, **options)))
+
+
+def in_groups(kind):
+    def make(params):
+        own = {"params": iter(params[1:]), "lr": 0.05, "betas": (0.5, 0.9), "weight_decay": 0}
+        return kind([{"params": params[0], "name": "weights"}, own], 0.01, weight_decay=0.3)
+
+    return make
+
+
+def test_parameter_groups():
+    all_close(train(in_groups(optim.AdamW), TinyJit), train_torch(in_groups(torch.optim.AdamW)))
+
+
+def test_a_groups_settings_can_be_read_and_changed_under_the_jit():
+    results = []
+    for convert, kind, wrap in (
+        (Tensor, optim.AdamW, TinyJit),
+        (partial(torch.tensor, requires_grad=True), torch.optim.AdamW, lambda step: step),
+    ):
+        results.append(params := [convert(array) for array in START])
+        step = wrap(stepper(optimizer := in_groups(kind)(params), params))
+        with Tensor.train():
+            for batch in BATCHES:
+                step(convert(batch))
+                optimizer.param_groups[1]["lr"] *= 0.5
+            optimizer.param_groups[0]["weight_decay"] = 5.0
+            step(convert(batch))
+    all_close(*results)
+    with pytest.raises(KeyError, match="'rate' is not a setting"):
+        optim.SGD(results[0]).param_groups[0]["rate"] = 1
+    with pytest.raises(TypeError, match="weigth_decay"):
+        optim.AdamW([{"params": results[0], "weigth_decay": 0}])
+
+
+def test_a_step_that_is_given_a_new_group_each_time_is_replayed():
+    params = [Tensor(array) for array in START]
+    members = [optim.SGD([param], 0.1) for param in params]
+    step = TinyJit(lambda group, x: stepper(group, params)(x))
+    with Tensor.train():
+        for batch in BATCHES:
+            step(optim.OptimizerGroup(*members), Tensor(batch))
+    assert step.replays == 3
+    all_close(params, train_torch(partial(torch.optim.SGD, lr=0.1)))
+
+
+@pytest.mark.slow(keep=2)
+@pytest.mark.parametrize("wrap", [lambda step: step, TinyJit], ids=["plain", "jit"])
+@pytest.mark.parametrize(
+    ("make", "dtype"),
+    [(optim.Adam, "float32"), (in_groups(optim.AdamW), "bfloat16"), (optim.Muon, "float32")],
+)
+def test_a_step_with_a_gradient_that_is_not_finite_can_be_skipped(make, dtype, wrap):
+    params = [Tensor(array, dtype=dtype) for array in START]
+    optimizer = make(params)
+
+    @wrap
+    def step(x, poison):
+        optimizer.zero_grad()
+        (loss_of(x, *params) + params[1][0] * poison).backward()
+        return optimizer.step(skip_nonfinite=True)
+
+    with Tensor.train():
+        for batch in BATCHES:
+            for poison in (np.inf, 0, np.nan):
+                stepped = step(Tensor(batch, dtype=dtype), Tensor([poison], dtype=dtype))
+                assert stepped.item() is (poison == 0)
+    assert getattr(step, "replays", 13) == 13
+    all_close(params, [x.numpy() for x in train(make, dtype=dtype)])
+
+
+def test_an_unused_parameter_is_named_by_its_key():
+    model = {"used": nn.Linear(2, 2), "heads": [nn.Linear(2, 2)]}
+    optimizer = optim.SGD(get_parameters(model))
+    get_parameters(model["heads"])
+    model["used"](Tensor.ones(2)).sum().backward()
+    with Tensor.train(), pytest.raises(GradientError, match=r"parameter 'heads\.0\.weight'"):
+        optimizer.step()

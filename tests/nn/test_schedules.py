@@ -3,7 +3,7 @@ import pytest
 import torch
 from support import check
 
-from weftgrad import Context, Tensor, TinyJit
+from weftgrad import Context, Tensor, TinyJit, nn
 from weftgrad.errors import JitError
 from weftgrad.nn import optim, schedules
 from weftgrad.nn.state import get_state_dict, load_state_dict
@@ -154,3 +154,46 @@ def test_a_state_dict_without_the_plan_loads():
     saved = {key: t for key, t in get_state_dict(first).items() if "planned" not in key}
     load_state_dict(second, saved, verbose=False)
     check(rates(second, 3), [1, 0.5, 0.25])
+
+
+METRICS = [3, 2, 2, 2.1, 1.99, 2, 1, 1, 1, 1, 1, 4, 4, float("nan"), 4, 4, 4, 4, 4]
+
+
+@pytest.mark.slow(keep=2)
+@pytest.mark.parametrize("jitted", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"patience": 1},
+        {"patience": 0, "cooldown": 2, "factor": 0.5, "min_lr": 0.05, "threshold": 0.01},
+        {"mode": "max", "patience": 2, "threshold_mode": "abs", "threshold": 1.5},
+    ],
+)
+def test_a_plateau_cuts_the_rate_as_in_torch(options, jitted):
+    ours = schedules.ReduceLROnPlateau(descent(), **options)
+    optimizer = torch.optim.SGD([torch.ones(1)], 0.5)
+    theirs = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, **options)
+    step = TinyJit(ours.step) if jitted else ours.step
+    for metric in METRICS:
+        step(Tensor([float(metric)]) if jitted else metric)
+        theirs.step(metric)
+        check(ours.get_last_lr(), theirs.get_last_lr(), rtol=1e-5)
+    assert getattr(step, "replays", 1)
+
+
+def test_a_plateau_goes_with_a_warmup_and_is_saved(tmp_path):
+    def run():
+        optimizer = optim.SGD([weight := Tensor([1.0])], 1.0)
+        warmup = schedules.LinearLR(optimizer, 0.5, total_iters=2)
+        return weight, optimizer, [warmup, schedules.ReduceLROnPlateau(optimizer, patience=1)]
+
+    first, second = run(), run()
+    for metric in (1, 2):
+        first[2][1].step(metric)
+    with pytest.raises(ValueError, match="has a schedule"):
+        nn.save_training(tmp_path / "run", *first[:2], first[2][:1])
+    nn.save_training(tmp_path / "run", *first)
+    nn.load_training(tmp_path / "run", *second)
+    second[2][1].step(2)
+    second[2][0].step()
+    check(second[1].lr, [0.075], rtol=1e-6)

@@ -49,8 +49,8 @@ def test_integers_in_lists_are_never_rounded_or_wrapped_unasked():
     assert Tensor([1e20, 1]).dtype is dtypes.float32
 
 
-@pytest.mark.parametrize("data", [[1j], ["1"], [None], [1, {}], np.zeros(1, np.complex64)])
-def test_what_is_not_a_real_number_is_refused(data):
+@pytest.mark.parametrize("data", [["1"], [None], [1, {}], np.zeros(1, np.clongdouble)])
+def test_what_is_not_a_number_is_refused(data):
     with pytest.raises(DTypeError):
         Tensor(data)
 

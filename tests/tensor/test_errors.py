@@ -184,8 +184,8 @@ def test_wrong_axis(call):
 
 
 @pytest.mark.parametrize("name", REDUCTIONS.split())
-def test_reductions_say_axis_and_not_dim(name):
-    raises(TypeError, lambda: getattr(x, name)(dim=0), "dim")
+def test_reductions_take_axis_or_dim_but_not_both(name):
+    raises(ShapeError, lambda: getattr(x, name)(axis=0, dim=0), "axis and dim")
 
 
 @pytest.mark.parametrize(
@@ -225,7 +225,7 @@ def test_wrong_convolution_is_also_a_failed_assertion(case):
         (lambda: Tensor.randn(2, dtype="bool"), "float", "bool"),
         (lambda: Tensor.randint(2, high=2.5), "integers", "2.5"),
         (lambda: Tensor.linspace(0, 1, 2, dtype=dtypes.bool), "bool"),
-        (lambda: Tensor(np.ones(2, np.complex64)), "complex64", "float32"),
+        (lambda: Tensor(np.ones(2, "datetime64[s]")), "datetime64", "float32"),
     ],
 )
 def test_wrong_dtype(case):

@@ -28,7 +28,9 @@ def test_values_and_gradients(name):
 
 
 @pytest.mark.slow(keep=2)
-@pytest.mark.parametrize("name", [x for x in TABLE if not x.startswith(("istft", "f.digamma"))][::3])
+@pytest.mark.parametrize(
+    "name", [x for x in TABLE if not x.startswith(("istft", "f.digamma"))][::3]
+)
 def test_in_double_precision(name):
     """But for a window of float32, and torch's trigamma, which has only 9 digits."""
     function, arrays = TABLE[name]

@@ -9,7 +9,7 @@ from typing import Any
 
 from weftgrad.formats.input import InputFile
 from weftgrad.formats.pickles import Refusal
-from weftgrad.ir.dtype import BY_NAME, DType
+from weftgrad.ir.dtype import OF_TENSORS, DType
 from weftgrad.tensor import Tensor
 from weftgrad.tensor.host import BY_ARRAY_NAME
 
@@ -158,10 +158,10 @@ NAMES: dict[str, Any] = {
     "torch.torch_version.TorchVersion": _text,
     "torch.serialization._get_layout": _text,
     # All that we need of a class of storage or tensor is its dtype.
-    "torch.storage.UntypedStorage": BY_NAME["uint8"],
+    "torch.storage.UntypedStorage": OF_TENSORS["uint8"],
     **{f"torch.{name}": dtype for name, dtype in BY_ARRAY_NAME.items()},
     **{
-        f"{module}.{prefix}{kind}": BY_NAME[name]
+        f"{module}.{prefix}{kind}": OF_TENSORS[name]
         for prefix, name in _CLASSES.items()
         for module in ("torch", "torch.cuda")
         for kind in ("Storage", "Tensor")

@@ -174,7 +174,8 @@ UNSIGNED = {t.bitsize: t for t in (uint8, uint16, uint32, uint64)}
 FP8S = (fp8e4m3, fp8e5m2, fp8e4m3fnuz, fp8e5m2fnuz)
 FLOATS = (*FP8S, float16, bfloat16, float32, float64)
 COMPLEXES = (complex64, complex128)
-BY_NAME = {t.name: t for t in (bool_, *SIGNED.values(), *UNSIGNED.values(), *FLOATS, *COMPLEXES)}
+BY_NAME = {t.name: t for t in (bool_, *SIGNED.values(), *UNSIGNED.values(), *FLOATS)}
+OF_TENSORS = BY_NAME | {t.name: t for t in COMPLEXES}  # Kernels have only the others.
 
 
 def real_of(dtype: DType) -> DType:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from weftgrad.ir.dtype import BY_NAME, DType, float64, real_of
+from weftgrad.ir.dtype import OF_TENSORS, DType, float64, real_of
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.kernel.dots import DotInstruction
 from weftgrad.ir.kernel.images import Images
@@ -59,7 +59,7 @@ class Target:
     def dtypes(self) -> set[DType]:
         """Those that its tensors can have."""
         lacking = None if self.threads is None or self.threads.has_float64 else float64
-        return {dtype for dtype in BY_NAME.values() if real_of(dtype) is not lacking}
+        return {dtype for dtype in OF_TENSORS.values() if real_of(dtype) is not lacking}
 
     @property
     def alignment(self) -> int:

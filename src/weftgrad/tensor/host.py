@@ -12,8 +12,8 @@ import numpy as np
 
 from weftgrad.errors import DTypeError, ShapeError
 from weftgrad.ir.dtype import (
-    BY_NAME,
     FP8S,
+    OF_TENSORS,
     UNSIGNED,
     DType,
     bool_,
@@ -34,7 +34,7 @@ from weftgrad.tensor.promotion import concrete, dtypes, promote, weak_type_of
 
 # The names that NumPy, ml_dtypes and torch use. Knowing them spares us importing ml_dtypes.
 _FP8_NAMES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
-BY_ARRAY_NAME = {name: dtype for name, dtype in BY_NAME.items() if dtype not in FP8S}
+BY_ARRAY_NAME = {name: dtype for name, dtype in OF_TENSORS.items() if dtype not in FP8S}
 BY_ARRAY_NAME |= dict(zip(_FP8_NAMES, FP8S, strict=True))
 
 

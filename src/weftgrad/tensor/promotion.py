@@ -115,7 +115,9 @@ def to_dtype(given: DTypeLike) -> DType:
     """A dtype that values can be stored in, from a dtype or its name."""
     found = getattr(dtypes, given.lower(), None) if isinstance(given, str) else given
     if not isinstance(found, DType):
-        raise UnknownDTypeError(f"{given!r} is not a dtype. They are: {', '.join(types.BY_NAME)}")
+        raise UnknownDTypeError(
+            f"{given!r} is not a dtype. They are: {', '.join(types.OF_TENSORS)}"
+        )
     if found is types.void:
         raise DTypeError(f"a tensor cannot have {found}, which has no values")
     return concrete(found)

@@ -277,7 +277,7 @@ BAD_CALLS = [
     (lambda x: Tensor.ones(2).where(x, 0), ValueError, r"\(2,\) and \(3,\)"),
     (lambda x: x + "1", TypeError, "str '1'"),
     (lambda x: x < None, TypeError, "NoneType"),
-    (lambda x: x * 1j, TypeError, "complex"),
+    (lambda x: x * "1", TypeError, "str"),
     (lambda x: x & x, RuntimeError, "float32"),
     (lambda x: x.int() << 1.0, RuntimeError, "float32"),
     (lambda x: ~x, RuntimeError, "float32"),

@@ -135,3 +135,28 @@ def test_unchecked_label_out_of_range_adds_nothing_with_smoothing_either():
     x, options = normal(3, 4), {"label_smoothing": 0.1, "reduction": "none"}
     want = F.cross_entropy(torch.tensor(x), torch.tensor([-100, 3, -100]), **options)
     check(Tensor(x).cross_entropy(Tensor([4, 3, -2]), **options), want, rtol=1e-6)
+
+
+def test_ctc_of_a_target_that_cannot_fit_and_of_bad_ones():
+    log_p, targets = Tensor(normal(3, 2, 4)).log_softmax(), Tensor([[1, 1, 1], [2, 9, 9]])
+    losses = log_p.ctc_loss(targets, (3, 3), (3, 1), reduction="none").tolist()
+    assert losses[0] == np.inf and np.isfinite(losses[1])
+    assert log_p[:, 1].ctc_loss(targets[1, :1], 3, 1).item() == pytest.approx(losses[1])
+    for frames, lengths, message in [
+        ((3, 4), (1, 1), "input length of 4"),
+        ((3, 3), (1, 4), "length of target 1"),
+        ((3, 3), (1, 2), "class index 9"),
+        ((3,), (1, 1), "do not fit"),
+    ]:
+        with pytest.raises(ShapeError, match=message):
+            log_p.ctc_loss(targets, frames, lengths).item()
+
+
+def test_a_regression_target_is_never_broadcast_against_the_input():
+    for name in ("mse_loss", "l1_loss", "huber_loss", "kl_div"):
+        with pytest.raises(ShapeError, match="do not fit"):
+            getattr(Tensor.ones(3, 1), name)(Tensor.ones(3))
+
+
+def test_a_target_of_zero_adds_nothing_to_a_divergence():
+    assert Tensor([-1.0, -np.inf]).kl_div(Tensor([1.0, 0.0]), "sum").item() == 1

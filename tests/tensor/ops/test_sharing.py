@@ -237,8 +237,6 @@ def test_what_cannot_be_shared():
         from_dlpack(OnGpu())
     with pytest.raises(DTypeError, match="list"):
         from_dlpack([1.0])
-    with pytest.raises(DTypeError, match="complex64"):
-        from_dlpack(np.ones(2, np.complex64))
     with pytest.raises(ValueError, match="0x0"):
         Tensor.from_blob(0, (2,))
 

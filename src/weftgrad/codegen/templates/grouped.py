@@ -50,7 +50,10 @@ def grouped(product: Product) -> Template:
         shares = min(high(tasks), max(hint(tasks), target.cores))
         with b.let(number, b.task(group.extent)):
             share = b.task(shares)
-            start, size = b.local(start, hint="group_start"), b.local(stop - start, hint="group_size")
+            start, size = (
+                b.local(start, hint="group_start"),
+                b.local(stop - start, hint="group_size"),
+            )
             with (
                 b.if_(size >= count.low),
                 b.let(first, Lookup(start, first.high)),

@@ -28,8 +28,7 @@ _TYPE_NAMES = (
     *("fp8e4m3", "fp8e4m3fnuz", "fp8e5m2", "fp8e5m2fnuz", "uint4", "int4", "float4e2m1"),
     *("float8e8m0", "uint2", "int2", "float6e2m3", "float6e3m2"),
 )
-_REAL_TYPES = {name: dtype for name, dtype in BY_NAME.items() if not dtype.is_complex}
-DTYPES = {code: _REAL_TYPES[name] for code, name in enumerate(_TYPE_NAMES) if name in _REAL_TYPES}
+DTYPES = {code: BY_NAME[name] for code, name in enumerate(_TYPE_NAMES) if name in BY_NAME}
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 

@@ -226,6 +226,7 @@ class LossMixin:
         target = target.cast(x.dtype)
         p = target.exp() if log_target else target
         losses: Tensor = p * ((target if log_target else p.eq(0).where(1, p).log()) - x)
+        losses = (p.eq(0) & x.isinf()).where(0, losses)  # A masked class, where torch gives NaN.
         if reduction == "batchmean":
             return losses._reduced("mean", dtype, self._shape[0] if self.ndim else 1)
         return losses._reduced(reduction, dtype)

@@ -19,7 +19,7 @@ import numpy as np
 
 from weftgrad.errors import DeviceError, DTypeError, JitError
 from weftgrad.ir.coordinates import flatten
-from weftgrad.ir.dtype import BY_NAME, DType, real_of
+from weftgrad.ir.dtype import OF_TENSORS, DType, real_of
 from weftgrad.ir.graph import views
 from weftgrad.ir.graph.primitives import Marker, Placeholder
 from weftgrad.ir.index import Axis, Bound, Shape, evaluate, stride_of, symbols_of
@@ -221,8 +221,10 @@ def _borrow(source: Any) -> tuple[np.ndarray[Any, Any], DType, str]:
 
     methods = {"__dlpack__": staticmethod(disguised), "__dlpack_device__": lambda _: (_CPU, 0)}
     array = np.from_dlpack(type("Disguised", (), methods)())
-    if (dtype := BY_NAME.get(names[0] if names else array.dtype.name)) is None:
-        raise DTypeError(f"cannot make a tensor from {array.dtype}. It takes {', '.join(BY_NAME)}")
+    if (dtype := OF_TENSORS.get(names[0] if names else array.dtype.name)) is None:
+        raise DTypeError(
+            f"cannot make a tensor from {array.dtype}. It takes {', '.join(OF_TENSORS)}"
+        )
     return array, dtype, device
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import against_torch, check, close, normal
 
-from weftgrad import Tensor, TinyJit, dtypes, vmap
+from weftgrad import Tensor, TinyJit, dtypes, jvp, vmap
 
 
 def mirrored(x):
@@ -111,7 +111,7 @@ def test_a_gradient_through_the_vectors_of_a_repeated_value_is_nan(transform):
 
 
 @pytest.mark.slow
-def test_clustered_singular_values_converge_without_being_watched():
+def test_clustered_singular_values_converge():
     values = np.stack([1 + np.logspace(0, -14, 30), 2 - np.arange(30) // 15] * 4)
     left, right = (np.linalg.qr(normal(8, 30, 30, seed=i, dtype=np.float64))[0] for i in (0, 1))
     found = vmap(lambda x: x.svd()[1])(Tensor(left * values[:, None] @ right))
@@ -139,7 +139,7 @@ def test_svd_under_vmap():
 
 
 def test_too_few_sweeps_give_nan_and_not_a_rough_answer(monkeypatch):
-    monkeypatch.setattr("weftgrad.tensor.ops.linalg.MOST_SWEEPS", 1)
+    monkeypatch.setattr("weftgrad.tensor.linalg.jacobi.MOST_SWEEPS", 1)
     assert all(np.isnan(x.numpy()).all() for x in Tensor(normal(7, 7)).svd()[1:])
 
 
@@ -172,3 +172,19 @@ def test_newton_schulz_applies_its_polynomial_to_the_singular_values(shape, para
 
     against_torch(lambda x: x.newton_schulz(3, params), reference, normal(*shape))
     check(Tensor.zeros(shape).newton_schulz(1, params), np.zeros(shape))
+
+
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("factor", [lambda x: x.qr()[0], lambda x: x.svd()[0]], ids=["qr", "svd"])
+@pytest.mark.parametrize("dtype", ["d", "D"])
+def test_the_extra_columns_of_a_complete_factor_have_their_true_derivative(factor, dtype):
+    """torch has none, so this takes differences. The phases of U's first columns are arbitrary."""
+    a, step = (normal(5, 2, seed=i) + 1j * normal(5, 2, seed=i + 2) for i in (0, 1))
+    a, step = (x.astype("D") if dtype == "D" else x.real.astype("d") for x in (a, step))
+
+    def rest(x):
+        columns = factor(x)[:, 2:]
+        return columns if dtype == "d" else columns @ columns.mH
+
+    change = (rest(Tensor(a + 1e-6 * step)) - rest(Tensor(a - 1e-6 * step))) / 2e-6
+    check(jvp(rest, (Tensor(a),), (Tensor(step),))[1], change.numpy(), atol=1e-7)

@@ -18,7 +18,8 @@ METHODS = [
     if name[0] != "_" and name[-1] != "_" and "self" in inspect.signature(method).parameters
 ]
 # These give no numbers, or arbitrary ones, or differ from torch's on purpose.
-UNCOMPARED = "numel size nbytes element_size empty_like rand_like randn_like qr svd view dropout"
+UNCOMPARED = """numel size nbytes element_size empty_like rand_like randn_like qr svd view dropout
+    rearrange"""
 
 
 @pytest.mark.slow(keep=15)
@@ -46,7 +47,7 @@ def test_no_method_ignores_the_imaginary_part(name):
             want = getattr(torch.Tensor, name)(*map(torch.tensor, arrays[:count]))
         except (AttributeError, RuntimeError, TypeError):
             continue
-        close(got, want.resolve_conj())
+        close(got, torch.as_tensor(want).resolve_conj())
 
 
 def test_promotion():

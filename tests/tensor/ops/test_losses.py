@@ -7,6 +7,7 @@ import torch.nn.functional as F  # noqa: N812
 from support import against_torch, check, normal
 
 from weftgrad import Context, Tensor
+from weftgrad.errors import ShapeError
 
 NAN, INF = float("nan"), float("inf")
 

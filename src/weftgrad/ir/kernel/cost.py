@@ -2,8 +2,8 @@
 
 Work is multiplied through loops and the launch grid. Estimates add up, and are symbolic where
 extents are. Where trips differ, they are taken to change evenly, as under a causal mask, or only in
-the last, as at a ragged edge. A branch on data counts as its costliest arm, and a `while` as one
-trip.
+the last, as at a ragged edge. A branch on data counts as its costliest arm, a `while` as one
+trip, and a size that is read from memory at its hint.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from weftgrad.ir.index import (
     add,
     evaluate,
     high,
+    hint,
     low,
     maximum,
     minimum,
@@ -111,7 +112,7 @@ def _is_static(x: Size) -> bool:
 
 def _repeat(tally: _Tally, var: Var, start: Size, stop: Size) -> _Tally:
     if not (_is_static(start) and _is_static(stop)):
-        start, stop = var.low, var.high + 1
+        start, stop = (hint(var), hint(var) + 1) if stop - start == 1 else (var.low, var.high + 1)
     trips = maximum(stop - start, 0)
 
     if all(var not in symbols_of(n) for n in tally.values()):

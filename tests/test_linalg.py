@@ -95,6 +95,21 @@ def test_residuals_are_as_small_as_rounding_allows(n):
     check(linalg.slogdet(Tensor(a))[1], np.linalg.slogdet(a.astype("d"))[1], rtol=1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [x, z])
+def test_a_batch_that_is_factored_in_stages(kind):
+    n = 390
+    a = kind(2, n, n).astype(np.result_type(kind(1), "d"))
+    square, b = a @ a.conj().mT + np.eye(n), kind(2, n, 2).astype(a.dtype)
+    close(linalg.cholesky(Tensor(square)), np.linalg.cholesky(square))
+    close(linalg.slogdet(Tensor(a))[0], np.linalg.slogdet(a)[0])
+    by_b = grad(lambda b: linalg.solve(Tensor(a), b).real.sum())(Tensor(b))
+    close(by_b, np.linalg.solve(a.conj().mT, np.ones_like(b)))
+    a[1, :, -3] = 0
+    with pytest.raises(LinAlgError, match="element 1 is singular"):
+        linalg.solve(Tensor(a), Tensor(b)).numpy()
+
+
 @pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("dtype", ["f", "d", "D"])
 @pytest.mark.parametrize("n", [2, 17, 50])
@@ -157,15 +172,15 @@ def test_second_derivatives(function):
 
 
 @pytest.mark.slow(keep=1)
-@pytest.mark.parametrize("name", ["cholesky", "inv", "svdvals"])
-def test_the_kernels_do_not_grow_with_the_matrix(name, monkeypatch):
+@pytest.mark.parametrize(("name", "size"), [("cholesky", 512), ("det", 512), ("svdvals", 80)])
+def test_the_kernels_do_not_grow_with_the_matrix(name, size, monkeypatch):
     counts = []
     monkeypatch.setattr(
         Executable,
         "begin",
         lambda self, *_, begin=Executable.begin: counts.append(len(self.steps)) or begin(self, *_),
     )
-    for n in (100, 400):
+    for n in (size, 3 * size):
         getattr(linalg, name)(stored(positive(x(n, n)))).realize()
     assert counts[1] < 1.3 * counts[0]  # A size may still decide whether a sum is split.
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from weftgrad.tensor.tensor import Tensor
 
 BLOCK, WIDE_BLOCK, WIDE_FROM = 32, 64, 1024
+MOST_STAGES, FEWEST_BLOCKS = 4, 4
 
 full_precision = Context(AUTOCAST="off")
 
@@ -29,6 +30,14 @@ def blocking(n: Size) -> tuple[Size, int]:
         return 1, max(pin(n), 1)
     width = WIDE_BLOCK if at_least(n, WIDE_FROM + 1) else BLOCK
     return ceil_div(n, width), width
+
+
+def stages(count: Size) -> list[Size]:
+    """Shares blocks among a few loops. Shapes are fixed within one, and can shrink between two."""
+    if not isinstance(count, int) or count < 2 * FEWEST_BLOCKS:
+        return [count]
+    loops = min(MOST_STAGES, count // FEWEST_BLOCKS)
+    return [(count + i) // loops for i in range(loops)]
 
 
 def _part(x: Record, axis: int, number: Record, width: int) -> Record:

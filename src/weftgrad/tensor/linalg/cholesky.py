@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from weftgrad.ir.index import Size
 from weftgrad.tensor.linalg.blocks import (
     blocking,
     joined,
     numbers,
     part,
+    stages,
     with_gradient,
     with_identity,
     with_part,
@@ -21,11 +23,9 @@ if TYPE_CHECKING:
     from weftgrad.tensor.tensor import Tensor
 
 
-def _upper_factor(a: Tensor) -> Tensor:
-    """L.mH, whose rows lie along memory. Only the upper half of `a` counts."""
-    count, width = blocking(n := a._shape[-1])
-    a = with_identity(a, count * width)
-    column = numbers(a, -1)
+def _first_rows(a: Tensor, count: Size, width: int) -> Tensor:
+    """The first `count` blocks of rows of L.mH, which lie along memory."""
+    column, height = numbers(a, -1), count * width
 
     def factor_block(k: Tensor, rest: Tensor) -> list[Tensor]:
         def factor_row(j: Tensor, panel: Tensor) -> list[Tensor]:
@@ -38,9 +38,20 @@ def _upper_factor(a: Tensor) -> Tensor:
 
         given = part(rest, -2, k, width)
         (panel,) = repeat(width, factor_row, given.zeros_like())
-        return [rest - panel.mH @ panel, panel]
+        return [rest - panel[..., :height].mH @ panel, panel]
 
-    return joined(repeat(count, factor_block, a)[1])[..., :n, :n]
+    return joined(repeat(count, factor_block, a[..., :height, :])[1])
+
+
+def _upper_factor(a: Tensor) -> Tensor:
+    """L.mH. Only the upper half of `a` counts."""
+    count, width = blocking(n := a._shape[-1])
+    a, strips = with_identity(a, size := count * width), []
+    for blocks in stages(count):
+        rows, done = _first_rows(a, blocks, width), blocks * width
+        strips.append(rows.pad((size - a._shape[-1], 0)))
+        a = a[..., done:, done:] - rows[..., done:].mH @ rows[..., done:]
+    return strips[0].cat(*strips[1:], dim=-2)[..., :n, :n]
 
 
 def _rule(a: Tensor, lower: Tensor, g: Tensor) -> list[Tensor]:

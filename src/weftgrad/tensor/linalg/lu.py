@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
-from weftgrad.ir.dtype import int32
+from weftgrad.ir.dtype import bool_, int32
+from weftgrad.ir.index import Size
 from weftgrad.tensor.linalg.blocks import (
     blocking,
     diagonal,
@@ -19,6 +20,7 @@ from weftgrad.tensor.linalg.blocks import (
     numbers,
     on_diagonal,
     part,
+    stages,
     with_gradient,
     with_identity,
     with_part,
@@ -34,8 +36,12 @@ class LU(NamedTuple):
     """a[order] = L @ U. The factors share one matrix, without the ones on L's diagonal."""
 
     factors: Tensor
-    order: Tensor  # A column of row numbers,
-    place: Tensor  # and the inverse permutation.
+    order: Tensor  # A column of row numbers.
+
+    @property
+    def place(self) -> Tensor:
+        """The inverse permutation."""
+        return self.order.mT.eq(numbers(self.order, -2)).argmax(-1, keepdim=True)
 
     @property
     def is_singular(self) -> Tensor:
@@ -46,36 +52,54 @@ def _rows(x: Tensor, index: Tensor) -> Tensor:
     return x._taken(-2, index.expand(*index._shape[:-1], x._shape[-1]))
 
 
-def factorize(a: Tensor) -> LU:
-    count, width = blocking(n := a._shape[-1])
-    a = with_identity(a.detach(), size := count * width)
+def _eliminate(a: Tensor, count: Size, width: int) -> list[Tensor]:
+    """Eliminates the first `count` blocks of columns.
+
+    Gives what is left of `a`, which rows are not pivots, the panels, the rows of U and their order.
+    """
     row = numbers(a, -1)  # Along a panel.
 
-    def eliminate_block(k: Tensor, rest: Tensor, place: Tensor) -> list[Tensor]:
-        def eliminate(j: Tensor, panel: Tensor, place: Tensor, order: Tensor) -> list[Tensor]:
+    def eliminate_block(k: Tensor, rest: Tensor, is_free: Tensor) -> list[Tensor]:
+        def eliminate(j: Tensor, panel: Tensor, is_free: Tensor, order: Tensor) -> list[Tensor]:
             column = part(panel, -2, j)
-            best = (place < 0).where(column.abs(), -1).argmax(-1, keepdim=True)
-            place = row.eq(best).where(k * width + j, place)
+            best = is_free.where(column.abs(), -1).argmax(-1, keepdim=True)
+            is_free = is_free & row.ne(best)
             pivots = panel._taken(-1, best.expand(*panel._shape[:-1], 1)).contiguous()
             pivot, own = part(pivots, -2, j), numbers(panel, -2)
             multiples = pivot.eq(0).where(0, column / pivot).contiguous()
             changed = own.eq(j).where(multiples, panel - pivots * multiples)
-            panel = ((place < 0) & (own >= j)).where(changed, panel)
-            return [panel, place, with_part(order, -2, j, best)]
+            panel = (is_free & (own >= j)).where(changed, panel)
+            return [panel, is_free, with_part(order, -2, j, best)]
 
-        unknown = a.zeros(*a._shape[:-2], width, 1, dtype=int32)
-        panel, place, order = repeat(width, eliminate, part(rest, -1, k, width).mT, place, unknown)
+        given, unknown = part(rest, -1, k, width).mT, a.zeros(*a._shape[:-2], width, 1, dtype=int32)
+        panel, is_free, order = repeat(width, eliminate, given, is_free, unknown)
         corner = triangle(_rows(panel.mT, order), upper=False, unit=True)
         upper = substitute(corner, _rows(rest, order), upper=False)
-        return [rest - (place < 0).where(panel, 0).mT @ upper, place, panel, upper, order]
+        return [rest - is_free.where(panel, 0).mT @ upper, is_free, panel, upper, order]
 
-    unplaced = a.full((*a._shape[:-2], 1, size), -1, int32)
-    _, place, *stacks = repeat(count, eliminate_block, a, unplaced)
-    panels, upper, order = map(joined, stacks)
-    factors = _rows(panels.mT, order)
-    if count != 1:
-        factors = (numbers(a, -1) // width > numbers(a, -2) // width).where(upper, factors)
-    return LU(factors[..., :n, :n], order[..., :n, :], place.mT[..., :n, :])
+    rest, is_free, *stacks = repeat(count, eliminate_block, a, a[..., :1, :].ones_like(dtype=bool_))
+    return [rest, is_free, *map(joined, stacks)]
+
+
+def _in_stages(a: Tensor, counts: list[Size], width: int) -> LU:
+    rest, is_free, panels, upper, order = _eliminate(a, counts[0], width)
+    is_upper = numbers(upper, -1) // width > numbers(upper, -2) // width
+    if len(counts) == 1:
+        return LU(is_upper.where(upper, _rows(panels.mT, order)), order)
+    done, size = upper._shape[-2:]
+    rest = rest[..., done:]
+    others = (is_free.cumsum(-1) <= numbers(rest.mT, -2)).sum(-1, keepdim=True)
+    inner = _in_stages(_rows(rest, others), counts[1:], width)
+    others = _rows(others, inner.order)
+    top = is_upper.where(upper, _rows(panels.mT, order).pad((0, size - done)))
+    bottom = _rows(panels.mT, others).cat(inner.factors, dim=-1)
+    return LU(top.cat(bottom, dim=-2), order.cat(others, dim=-2))
+
+
+def factorize(a: Tensor) -> LU:
+    count, width = blocking(n := a._shape[-1])
+    factors, order = _in_stages(with_identity(a.detach(), count * width), stages(count), width)
+    return LU(factors[..., :n, :n], order[..., :n, :])
 
 
 def solve(a: Tensor, lu: LU, b: Tensor, adjoint: bool = False) -> Tensor:

@@ -12,18 +12,19 @@ from weftgrad.ir.node import Node
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 MODULES = (
-    "nn", "nn.optim", "nn.schedules", "nn.state", "nn.datasets", "nn.onnx", "llm", "llm.gguf",
-    "kernel", "amd", "distributed", "helpers", "errors",
+    "fft", "linalg", "nn", "nn.optim", "nn.schedules", "nn.state", "nn.datasets", "nn.onnx", "llm",
+    "llm.gguf", "kernel", "amd", "distributed", "helpers", "errors",
 )  # fmt: skip
 # What only weftgrad makes or calls.
-NOT_CONSTRUCTED = {"Array", "Builder", "Kernel", "LanguageModel", "Local", "Module", "Value"}
-INTERNAL_MEMBERS = {"defaults", "field_names", "infer", "open", "rank"}
+NOT_CONSTRUCTED = {"Array", "Builder", "Kernel", "LanguageModel", "Local", "Module", "UOp", "Value"}
+INTERNAL_MEMBERS = {"defaults", "field_names", "infer", "open", "rank", "watches_plateau"}
+HEADINGS = {"Base": "Attributes", "Ctc": "CTC"}
 OPENING = """# API reference
 
 All that is public, and will keep working. `python tools/write_api_reference.py` makes this page
 from the docstrings. What has no description does as in tinygrad, or failing that as in PyTorch,
-but for [the differences](differences.md). `weftgrad.dtype`, `device` and `engine.jit` repeat names
-under tinygrad's paths.
+but for [the differences](differences.md). `weftgrad.dtype`, `device`, `uop.ops` and `engine.jit`
+repeat names under tinygrad's paths.
 """
 
 
@@ -53,11 +54,12 @@ def signature(name: str, thing: Any) -> str:
         return name
     if issubclass(thing if isinstance(thing, type) else object, Node):
         return f"{name}({', '.join(thing.field_names)})"
+    is_built = isinstance(thing, type) and "__init__" in vars(thing)  # `__new__` may take anything.
     parameters = [
         p.replace(
             annotation=p.empty, default=p.empty if p.default is p.empty else _Shown(p.default)
         )
-        for p in inspect.signature(thing).parameters.values()
+        for p in inspect.signature(thing.__init__ if is_built else thing).parameters.values()
         if p.name != "self"
     ]
     return f"{name}{inspect.Signature(parameters)}"
@@ -126,7 +128,7 @@ def tensor_section() -> Iterator[str]:
     for kind in Tensor.__bases__:
         topic = kind.__module__.rpartition(".")[2].replace("_", " ").capitalize()
         if own := members(kind, of=Tensor):
-            yield from (f"### {'Attributes' if topic == 'Base' else topic}", "", *entries(own), "")
+            yield from (f"### {HEADINGS.get(topic, topic)}", "", *entries(own), "")
 
 
 def reference() -> str:

@@ -29,6 +29,17 @@ def test_each_length(n):
         assert_accurate(fft.ifft(stored(a.T), dim=0), np.fft.ifft(a.T.astype("D"), axis=0))
 
 
+@pytest.mark.slow(keep=2)
+@pytest.mark.parametrize("n", [15, 16, 18, 20, 32, 34, 62, 75, 400, 1024, 1922, 6000])
+def test_each_length_of_a_real_signal(n):
+    isas, a = supported_isas(), x(19, n).astype("d" if n % 3 == 0 else "f")
+    with Context(CPU_ISA=isas[n % len(isas)]):
+        assert_accurate(half := fft.rfft(stored(a)), np.fft.rfft(a.astype("d")))
+        assert_accurate(fft.ifft(stored(a.T), dim=0), np.fft.ifft(a.T.astype("d"), axis=0))
+        assert_accurate(fft.rfft(stored(a[:, 3:]), n), np.fft.rfft(a[:, 3:].astype("d"), n))
+    assert not half.numpy()[:, 0].imag.any()
+
+
 @pytest.mark.parametrize("n", [4096, 4099])
 def test_the_work_is_n_log_n_even_for_a_prime(n):
     signal = stored(z(16, n))

@@ -8,7 +8,8 @@
         second = butterflies(first * twiddles); first, second = second, first
     y[i:i+lanes, k] = first[k]  # A transpose again.
 
-So no butterfly needs a shuffle, and a twiddle is one scalar for all lanes.
+So no butterfly needs a shuffle, and a twiddle is one scalar for all lanes. A real signal of even
+length is transformed as half as many complex numbers, and one more pass tells its two halves apart.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from weftgrad.codegen.builder import Builder
-from weftgrad.codegen.butterflies import LONGEST_IN_REGISTERS, dft, radices, times, unit_root
+from weftgrad.codegen.butterflies import LONGEST_IN_REGISTERS, Pair, dft, radices, times, unit_root
 from weftgrad.codegen.loops import Strip, parallel, task_count, transposed
 from weftgrad.codegen.nest import Anchor, Nest, Spectrum, main_load, merged, typical, volume
 from weftgrad.codegen.pairs import interleaved
@@ -33,7 +34,9 @@ def fourier(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     nest = _with_lane_axis(nest, target)
     (spectrum,), (*outer, row) = find(Spectrum, nest), nest.axes
     n, dtype, lanes = spectrum.length, spectrum.dtype, target.lanes(spectrum.dtype)
-    factors = radices(n, min(LONGEST_IN_REGISTERS, target.vector_registers // 2))
+    is_real = spectrum.imag is spectrum.imag.like(0) and n % 2 == 0 and n > LONGEST_IN_REGISTERS
+    length = n // 2 if is_real else n
+    factors = radices(length, min(LONGEST_IN_REGISTERS, target.vector_registers // 2))
     roots = Buffer("roots", dtype, 2 * n)
 
     b = Builder(nest.name, target)
@@ -42,13 +45,18 @@ def fourier(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     tasks = task_count(target, volume(nest.axes) * n * 8 * n.bit_length())
     with parallel(b, [*outer, band], tasks) as place:
         rows = Strip.ragged(row, place[band] * lanes, lanes)
-        _gather(b, substitute(spectrum, place), rows, here)
+        _gather(b, substitute(spectrum, place), is_real, rows, here)
         done = 1
         for radix in factors:
-            _stockham_pass(b, here, spare, roots, radix, done, spectrum.sign)
+            groups = length // (done * radix)
+            _stockham_pass(b, here, spare, roots, (groups, radix, done), spectrum.sign)
             here, spare, done = spare, here, done * radix
+        if is_real:
+            _untangle(b, here, spare, roots, length, nest.inner[0].extent)
+            here = spare
         _scatter(b, substitute(nest.stores[0], place), nest.inner, rows, here)
-    yield [*([_roots(roots, spectrum, target)] if len(factors) > 1 else []), b.finish()]
+    kernel = b.finish()
+    yield [_roots(roots, spectrum, target), kernel] if roots in kernel.buffers else [kernel]
 
 
 def _is_dense(access: Load | Store | None, axis: Axis) -> bool:
@@ -79,35 +87,55 @@ def _slot(work: Buffer, number: Size, lanes: int) -> Load:
     return Load(work, number * lanes + Lane(lanes))
 
 
+def _element(work: Buffer, k: Size, lanes: int) -> Pair:
+    return _slot(work, 2 * k, lanes), _slot(work, 2 * k + 1, lanes)
+
+
+def _turned(x: Pair, roots: Buffer, turn: Size) -> Pair:
+    return x if turn == 0 else times(x, (Load(roots, turn), Load(roots, roots.size // 2 + turn)))
+
+
 def _put(b: Builder, work: Buffer, number: Size, value: Expr, lanes: int) -> None:
     b.store(work, _slot(work, number, lanes).offset, value)
 
 
 def _stockham_pass(
-    b: Builder, source: Buffer, to: Buffer, roots: Buffer, radix: int, done: int, sign: int
+    b: Builder, source: Buffer, to: Buffer, roots: Buffer, split: tuple[int, int, int], sign: int
 ) -> None:
-    """Joins transforms of the length `done`, `radix` at a time."""
-    assert isinstance(roots.size, int)
-    n, lanes = roots.size // 2, b.target.lanes(roots.dtype)
-    groups = n // (done * radix)
+    """In each of some groups, it joins `radix` transforms of the length `done`."""
+    (groups, radix, done), lanes = split, b.target.lanes(roots.dtype)
+    step = roots.size // (2 * radix * done)
     with b.loop(0, groups, "group") as group, b.loop(0, done, "k") as k:
         inputs = []
         for r in range(radix):
-            at, turn = (r * groups + group) * done + k, r * k * groups
-            x = _slot(source, 2 * at, lanes), _slot(source, 2 * at + 1, lanes)
-            inputs.append(x if turn == 0 else times(x, (Load(roots, turn), Load(roots, n + turn))))
+            x = _element(source, (r * groups + group) * done + k, lanes)
+            inputs.append(_turned(x, roots, r * k * step))
         for r, parts in enumerate(dft(inputs, sign)):
             for part, value in enumerate(parts):
                 _put(b, to, 2 * ((group * radix + r) * done + k) + part, value, lanes)
 
 
-def _gather(b: Builder, spectrum: Spectrum, rows: Strip, work: Buffer) -> None:
+def _untangle(
+    b: Builder, source: Buffer, to: Buffer, roots: Buffer, half: int, count: Size
+) -> None:
+    """The first terms of a real signal's transform, from that of x[::2] + i * x[1::2]."""
+    lanes = b.target.lanes(roots.dtype)
+    with b.loop(0, count, "k") as k:
+        (p, q), (r, s) = (_element(source, i % half, lanes) for i in (k, 2 * half - k))
+        p, q, r, s = (x * 0.5 for x in (p, q, r, s))  # First, so that no sum overflows.
+        of_even, of_odd = (p + r, q - s), _turned((q + s, r - p), roots, k)
+        for part in (0, 1):
+            _put(b, to, 2 * k + part, of_even[part] + of_odd[part], lanes)
+
+
+def _gather(b: Builder, spectrum: Spectrum, is_real: bool, rows: Strip, work: Buffer) -> None:
     """Runs the prologue, along whichever axis is dense in memory."""
-    j, lanes, parts = spectrum.axis, rows.lanes, [spectrum.real, spectrum.imag]
+    j, lanes = spectrum.axis, rows.lanes
+    parts = [spectrum.real] if is_real else [spectrum.real, spectrum.imag]
     if _is_dense(main_load(spectrum), rows.axis):
         with b.loop(0, j.extent, "j") as i:
             for part, value in enumerate(rows.vectorize(substitute(tuple(parts), {j: i}))):
-                _put(b, work, 2 * i + part, value, lanes)
+                _put(b, work, len(parts) * i + part, value, lanes)
         return
     match parts:  # Plain pairs can be transposed as they lie.
         case [Load(buffer, offset, mask), imag] if imag is Load(buffer, offset + 1, mask):
@@ -119,7 +147,7 @@ def _gather(b: Builder, spectrum: Spectrum, rows: Strip, work: Buffer) -> None:
         along = Strip.ragged(j, tile * lanes, lanes)
         for part, value in enumerate(along.vectorize(tuple(parts))):
             vectors = [b.local(substitute(value, {rows.axis: i}), (lanes,)) for i in picks]
-            for i, column in enumerate(transposed(vectors), 0):
+            for i, column in enumerate(transposed(vectors)):
                 slot = _slot(work, (along.start + i) * len(parts) + part, lanes)
                 b.store(work, slot.offset, column, less(along.start + i, j.extent))
 

@@ -243,8 +243,13 @@ def test_a_checkpoint_is_one_snapshot_even_if_it_compiles(held, tmp_path):
 def test_ctrl_c_ends_the_wait_for_another_threads_compile(held):
     call = eager(W)
     future = held.start(lambda: call(X))
-    main = threading.main_thread().ident
-    held.pool.submit(lambda: (wait_for_threads(2), signal.pthread_kill(main, signal.SIGINT)))
+
+    def interrupt():
+        wait_for_threads(2)
+        time.sleep(0.2)  # Python misses a signal between letting go of the GIL and blocking.
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    held.pool.submit(interrupt)
     with pytest.raises(KeyboardInterrupt), Context(CACHELEVEL=0):
         call(X)
     assert held.meanwhile(is_free)

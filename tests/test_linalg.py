@@ -25,7 +25,7 @@ def with_a_bad_one(n=5):
     return a
 
 
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("transform", [lambda f: f, TinyJit], ids=["plain", "jit"])
 @pytest.mark.parametrize("n", [5, 70])
 @pytest.mark.parametrize("name", RAISING)
@@ -81,7 +81,7 @@ def test_nan_in_gives_nan_out():
         linalg.cholesky(Tensor(a)).numpy()
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [32, 33, 64, 257, 1030])
 def test_residuals_are_as_small_as_rounding_allows(n):
     """For matrices that are far from well conditioned."""
@@ -171,7 +171,7 @@ def test_second_derivatives(function):
     check(twice(grad, linalg, Tensor(a), Tensor(weights)), want, rtol=1e-8, atol=1e-9)
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "size"), [("cholesky", 512), ("det", 512), ("svdvals", 80)])
 def test_the_kernels_do_not_grow_with_the_matrix(name, size, monkeypatch):
     counts = []
@@ -185,7 +185,7 @@ def test_the_kernels_do_not_grow_with_the_matrix(name, size, monkeypatch):
     assert counts[1] < 1.3 * counts[0]  # A size may still decide whether a sum is split.
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cholesky", "inv", "det", "qr"])
 def test_the_size_may_be_symbolic(name):
     function = getattr(linalg, name)

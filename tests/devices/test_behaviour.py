@@ -33,6 +33,7 @@ def test_every_dtype_is_stored_and_cast_as_on_the_cpu():
         check(got, want)
 
 
+@pytest.mark.slow(keep=4)
 def test_integer_edges():
     def results():
         a, b = stored([7, -7, -(2**31), 5, 1]).int(), stored([2, 2, -1, 0, 40]).int()
@@ -125,7 +126,7 @@ def test_random_numbers_are_those_of_the_cpu():
         check(got, want)
 
 
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(keep=1)
 def test_a_jitted_training_step():
     def losses():
         Tensor.manual_seed(0)

@@ -40,6 +40,7 @@ def test_draws_and_checks_belong_to_their_iterations():
         run([2, 5, 0])
 
 
+@pytest.mark.slow(keep=8)
 @pytest.mark.parametrize("steps", [4, 5])
 def test_a_large_carry_is_double_buffered(steps):
     def diffuse(x):

@@ -25,7 +25,7 @@ def compare(program, arrays, results, inputs):
         check(got, want, rtol=1e-4, atol=2e-4 * scale)
 
 
-@pytest.mark.slow(keep=40)
+@pytest.mark.slow(keep=25)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_program(seed):
     with Context(DEV=os.environ.get("TEST_DEVICE", "CPU")):

@@ -75,6 +75,7 @@ METHODS = {
 }
 
 
+@pytest.mark.slow(keep=6)
 @pytest.mark.parametrize("name", METHODS)
 def test_methods_take_a_symbolic_size_as_they_take_its_number(name):
     jitted, whole = TinyJit(METHODS[name]), stored(normal(9, 4))

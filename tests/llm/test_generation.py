@@ -59,6 +59,7 @@ def test_a_seed_repeats(model):
     assert texts[0] == texts[2] != texts[1]
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize(
     "rules",
     [

@@ -32,6 +32,7 @@ def pair_of(kind, **options):
     return ours, theirs
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("case", CASES)
 def test_values_and_gradients(case):

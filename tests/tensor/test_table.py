@@ -20,7 +20,7 @@ def varied(arrays):
     return [a * a.dtype.type(0.9) if a.dtype.kind in "fc" else a for a in arrays]
 
 
-@pytest.mark.slow(keep=24)
+@pytest.mark.slow(keep=12)
 @rows
 def test_values_and_gradients(name):
     function, arrays = TABLE[name]

@@ -59,7 +59,7 @@ def assert_near(got, wanted, tolerance=2**-7):
     np.testing.assert_allclose(got.float().numpy(), wanted, rtol=0, atol=tolerance * scale)
 
 
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow(keep=2)
 @on_machines(
     "left right m k n",
     [("u1", "i1"), ("i1", "i1"), ("u1", "u1"), ("i1", "u1")],
@@ -151,7 +151,7 @@ def test_padding_does_not_meet_an_infinity(machine):
     np.testing.assert_array_equal(got[3:5].T, np.tile([np.inf, -np.inf], (16, 1)))
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 @on_machines("name", CONVOLUTIONS)
 def test_a_bfloat16_convolution_and_its_gradients(machine, name):
     channels, outputs, taps, options = CONVOLUTIONS[name]

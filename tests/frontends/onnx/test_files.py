@@ -62,6 +62,7 @@ def test_weights_are_read_from_bytes_and_from_lists(kind, count, raw):
     assert runner_of(model)({})["y"].tolist() == array.astype(float).tolist()
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize(
     "contents, cause",
     [

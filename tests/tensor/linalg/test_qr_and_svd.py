@@ -44,6 +44,7 @@ def scale_and_tolerance(a):
     return np.where(largest > 0, largest, 1), 50 * np.finfo(a.dtype).eps
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("a", MATRICES, ids=lambda a: str(a.shape))
 def test_qr(a):
     q, r = Tensor(a).qr()
@@ -55,7 +56,7 @@ def test_qr(a):
     check(q @ (r / scale), a / scale, atol=tolerance)
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("a", MATRICES, ids=lambda a: str(a.shape))
 def test_svd(a):
     factors = Tensor(a).svd()
@@ -72,6 +73,7 @@ def test_svd(a):
     check((u[..., :count] * s[..., None, :]) @ vh[..., :count, :], a / scale, atol=tolerance)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("a", [normal(2, 5, 3), normal(3, 4), np.triu(normal(3, 3))])
 def test_gradient_of_qr(a):
     def both(q, r):
@@ -96,6 +98,7 @@ def test_gradient_of_singular_values_that_repeat_or_vanish():
     close(x.svd()[1].sum().gradient(x)[0], np.diag([1, 1, 0]))
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("transform", [lambda f: f, TinyJit, vmap], ids=["plain", "jit", "vmap"])
 def test_a_gradient_through_the_vectors_of_a_repeated_value_is_nan(transform):
     def projection(x, column):
@@ -143,6 +146,7 @@ def test_too_few_sweeps_give_nan_and_not_a_rough_answer(monkeypatch):
     assert all(np.isnan(x.numpy()).all() for x in Tensor(normal(7, 7)).svd()[1:])
 
 
+@pytest.mark.slow
 def test_other_dtypes():
     x = Tensor([[3, 0], [4, 0]])
     assert {factor.dtype for factor in x.qr()} == {dtypes.float32}
@@ -174,7 +178,7 @@ def test_newton_schulz_applies_its_polynomial_to_the_singular_values(shape, para
     check(Tensor.zeros(shape).newton_schulz(1, params), np.zeros(shape))
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [lambda x: x.qr()[0], lambda x: x.svd()[0]], ids=["qr", "svd"])
 @pytest.mark.parametrize("dtype", ["d", "D"])
 def test_the_extra_columns_of_a_complete_factor_have_their_true_derivative(factor, dtype):

@@ -38,7 +38,7 @@ def test_one_capture_serves_any_rows_and_any_split(shape):
     assert product.replays >= 2
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     "machine", ["native", "avx2", "EMU/sapphire_rapids", "EMU/sm_80"], indirect=True
 )

@@ -241,13 +241,14 @@ class Expressions:
         return self.f.define("ptr", by.lanes, f"getelementptr {element}, {pointer}, {by}")
 
     def lane_mask(self, node: Expr) -> Value:
-        """The mask of an access. LLVM is kept from seeing which lanes of a mixed one are constant.
+        """The mask of an access. LLVM may see constant lanes only in one that it folds at once.
 
         LLVM 22 aborts, or drops the mask, when half of a wide load turns out to be off only after
-        it has been split, as with a condition on the row and a constant one on the lanes.
+        it has been split. So it is with a condition on the row and a constant one on the lanes,
+        and with a shuffle of constants.
         """
         mask = self.value(node)
-        if not mask.lanes or not node.symbols:
+        if not mask.lanes or not (node.symbols or node.kinds & Shuffle.bit):
             return mask
         never = self.f.binary("icmp slt", Value("i64", 0, "%task"), 0)
         return self.f.binary("xor", mask, never)

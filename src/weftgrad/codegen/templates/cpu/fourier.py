@@ -18,7 +18,7 @@ from collections.abc import Iterator, Sequence
 
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.butterflies import LONGEST_IN_REGISTERS, Pair, dft, radices, times, unit_root
-from weftgrad.codegen.loops import Strip, parallel, task_count, transposed
+from weftgrad.codegen.loops import Strip, parallel, strips, task_count, transposed
 from weftgrad.codegen.nest import Anchor, Nest, Spectrum, main_load, merged, typical, volume
 from weftgrad.codegen.pairs import interleaved
 from weftgrad.codegen.templates.cpu.map import elementwise
@@ -171,10 +171,9 @@ def _scatter(b: Builder, store: Store, inner: Sequence[Axis], rows: Strip, work:
                 b.add(one)
         return
     count, start = 2 * k.extent, substitute(store.offset, {k: 0, part: 0})
-    with b.loop(0, ceil_div(count, lanes), "tile") as tile:
-        numbers = [minimum(tile * lanes + i, count - 1) for i in range(lanes)]
-        at = tile * lanes + Lane(lanes)
+    for along in strips(b, Axis("tile", count), lanes):  # Masked stores are slow on some cores.
+        numbers = [minimum(along.start + i, count - 1) for i in range(lanes)]
         for i, vector in enumerate(transposed([b.local(result(x)) for x in numbers])):
             row = substitute(start, {rows.axis: minimum(rows.start + i, rows.axis.extent - 1)})
             with b.if_(less(rows.start + i, rows.axis.extent)):
-                b.store(store.buffer, row + at, vector, less(at, count))
+                b.store(store.buffer, row + along.at, vector, along.mask)

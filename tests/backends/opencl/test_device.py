@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 from device_programs import PROGRAMS
 from kernel_support import parsed, run_in_place
+from operations import TABLE, assert_all_close, expected, with_gradients
 from runtimes import needs
 from support import (
     check,
     check_a_jitted_step_with_a_variable,
     check_that_a_fork_is_refused,
+    close,
     normal,
     stored,
 )
@@ -67,6 +69,19 @@ def test_program_with_images(name, capsys):
         check_forward(name)
     source = capsys.readouterr().out
     assert "read_imagef" in source and "write_imagef" in source
+
+
+def test_a_product_whose_result_is_prefetched():
+    a, b = normal(200, 40), normal(40, 300)
+    with Context(CL_THREADS=0):
+        close(stored(a) @ stored(b), a @ b)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["grouped(1x5,3x5x1,3)", "fft.rfftn(3x5x7)"])
+def test_an_operation_and_its_gradients(name):
+    function, arrays = TABLE[name]
+    assert_all_close(with_gradients(function, *map(Tensor, arrays)), expected(function, *arrays))
 
 
 def test_a_multiply_and_an_add_round_twice_and_a_division_once():

@@ -28,6 +28,7 @@ from weftgrad.ir.kernel.statements import (
     Barrier,
     Buffer,
     Kernel,
+    Prefetch,
     Space,
     Statement,
     WarpShuffle,
@@ -180,6 +181,10 @@ class OpenCL(Renderer):
 
     def statement(self, statement: Statement) -> None:
         match statement:
+            case Prefetch():
+                pass  # OpenCL does not say that its own may lie outside a buffer.
+            case Barrier() if block_size(self.kernel) == 1:
+                pass  # Nothing is waited for, and PoCL aborts on some loops that have one.
             case Barrier(buffers):
                 is_local = {buffer.space for buffer in buffers} == {Space.SHARED}
                 self.call(

@@ -132,6 +132,7 @@ def test_a_device_without_float64():
         close(linalg.pinv(Tensor(a[:, :5])), np.linalg.pinv(a[:, :5]))
 
 
+@pytest.mark.slow
 def test_least_squares_without_full_rank():
     a, b = x(7, 2) @ x(2, 4), x(7)
     want = torch.linalg.lstsq(torch.tensor(a), torch.tensor(b), driver="gelsd")

@@ -33,7 +33,6 @@ def test_every_dtype_is_stored_and_cast_as_on_the_cpu():
         check(got, want)
 
 
-@pytest.mark.slow(keep=4)
 def test_integer_edges():
     def results():
         a, b = stored([7, -7, -(2**31), 5, 1]).int(), stored([2, 2, -1, 0, 40]).int()
@@ -42,6 +41,7 @@ def test_integer_edges():
     check(results(), on_cpu(results))
 
 
+@pytest.mark.slow(keep=4)
 def test_nan_wins_wherever_it_stands():
     a = normal(5, 700)
     a[[0, 1, 2], [0, 333, 699]] = NAN
@@ -99,6 +99,7 @@ UPDATES = {
 }
 
 
+@pytest.mark.slow(keep=20)
 @pytest.mark.parametrize("name", UPDATES)
 def test_a_ragged_update_in_place(name):
     """Spare threads and the last tiles are where a read could race with the write."""

@@ -9,7 +9,7 @@ SLOW_WITHOUT_THREADS = (
 )
 
 
-@pytest.mark.slow(keep=60)
+@pytest.mark.slow(keep=45)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_program(name, device):
     is_amx = device == "EMU" and Device[device].target.threads is None

@@ -32,7 +32,7 @@ def test_random_program(seed):
         run(seed)
 
 
-@pytest.mark.slow(keep=17)
+@pytest.mark.slow(keep=8)
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
 def test_random_program_on_the_emulator(seed):
     with Context(DEV="EMU", EMU_TARGET=random.Random(seed).choice(settings.EMU_TARGET.allowed)):
@@ -75,7 +75,7 @@ GROUPS = [("CPU", "CPU:1"), ("CPU:1", "CPU:2", "CPU:3"), ("CPU:3", "CPU", "CPU:2
 GROUPS += [*GROUPS, ("EMU", "CPU:1"), ("EMU", "EMU:1")]
 
 
-@pytest.mark.slow(keep=13)
+@pytest.mark.slow(keep=6)
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
 def test_random_program_on_several_devices(seed, monkeypatch):
     """With inputs split at random, and values split anew along the way."""

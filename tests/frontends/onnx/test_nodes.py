@@ -115,7 +115,7 @@ def check(case, calls, change=lambda model: model):
             compare(outputs[name], arrays(wanted), case)
 
 
-@pytest.mark.slow(keep=16)
+@pytest.mark.slow(keep=10)
 @pytest.mark.parametrize("module", module_names())
 def test_cases(module):
     pattern, reason = REFUSED.get(module) or DIFFERENT.get(module) or (None, None)

@@ -121,6 +121,7 @@ def test_clustered_singular_values_converge():
     check(found, values, atol=1e-11)
 
 
+@pytest.mark.slow
 def test_second_derivative_of_singular_values():
     a = normal(3, 2)
     x, t = Tensor(a), torch.tensor(a, requires_grad=True)
@@ -146,7 +147,6 @@ def test_too_few_sweeps_give_nan_and_not_a_rough_answer(monkeypatch):
     assert all(np.isnan(x.numpy()).all() for x in Tensor(normal(7, 7)).svd()[1:])
 
 
-@pytest.mark.slow
 def test_other_dtypes():
     x = Tensor([[3, 0], [4, 0]])
     assert {factor.dtype for factor in x.qr()} == {dtypes.float32}
@@ -154,6 +154,7 @@ def test_other_dtypes():
     check(x.svd()[1], [5, 0])
 
 
+@pytest.mark.slow
 def test_nan_stays_in_its_own_matrix():
     a = normal(2, 3, 3)
     a[0, 1, 1] = np.nan

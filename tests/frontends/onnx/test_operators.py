@@ -239,15 +239,20 @@ def test_a_constant_index_out_of_range_raises():
         runner_of(model)({"x": normal(3)})
 
 
-def test_the_real_terms_of_a_spectrum_have_a_positive_phase():
-    """As torch's `angle` has it, once it is exported with the test `imaginary > 0`."""
+@pytest.mark.parametrize("signal", [normal(40), np.full(40, -0.03, "f"), np.zeros(40, "f")])
+def test_the_phases_of_a_spectrum_survive_the_way_that_torch_exports_angle(signal):
     model = model_of(
         "(float[1, 40, 1] x) => (y) { y = STFT(x, step, , length) }",
         step=np.array(5),
         length=np.array(20),
     )
-    imaginary = runner_of(model)({"x": normal(1, 40, 1)})["y"].numpy()[..., [0, 10], 1]
-    assert (imaginary > 0).all() and (imaginary < 1e-30).all()
+    real, imaginary = runner_of(model)({"x": signal.reshape(1, 40, 1)})["y"].numpy()[0].T
+    with np.errstate(divide="ignore"):
+        phases = np.arctan(imaginary / real) + (real < 0) * np.where(imaginary > 0, np.pi, -np.pi)
+    want = np.fft.rfft(np.lib.stride_tricks.sliding_window_view(signal, 20)[::5]).T
+    np.testing.assert_allclose(real + 1j * imaginary, want, atol=1e-5)
+    assert np.isfinite(phases).all()
+    np.testing.assert_allclose(phases[0], np.pi * (want[0].real < 0), atol=1e-6)
 
 
 @pytest.mark.parametrize("most", [64, 65, 127])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from weftgrad import fft
 from weftgrad.errors import ShapeError
 from weftgrad.frontends.onnx.graph import OnnxNode
-from weftgrad.frontends.onnx.operators.table import axis_of, counting, operator, take, wide
+from weftgrad.frontends.onnx.operators.table import axis_of, operator, take, wide
 from weftgrad.tensor import Tensor
 
 _LEAST_NORMAL = 2.0**-126  # Of float32.
@@ -43,6 +43,17 @@ def dft(
     return (y.view_as_real() if y.is_complex() else y.unsqueeze(-1)).cast(x.dtype)
 
 
+def _with_defined_phases(spectra: Tensor) -> Tensor:
+    """Moves exact zeros aside, where onnxruntime has rounding noise.
+
+    torch exports `angle` as atan(imaginary / real), with the test `imaginary > 0`. That would make
+    the phase of 0 NaN, and that of a negative number -pi, which a vocoder was not trained on.
+    """
+    real, imaginary = spectra[..., 0], spectra[..., 1]
+    is_moved = real.eq(0).stack(real < 0, dim=-1) & imaginary.eq(0).unsqueeze(-1)
+    return is_moved.where(spectra + _LEAST_NORMAL, spectra)
+
+
 @operator("STFT")
 def stft(
     x: Tensor,
@@ -60,9 +71,4 @@ def stft(
     frames = _signal(x).unfold(1, length, step)
     frames = frames if window is None else frames * window
     spectra = _spectrum(frames, length, -1, onesided).view_as_real()
-    if x.shape[-1] == 1:
-        # The first and middle terms are real. torch exports `angle` with the test `imaginary > 0`,
-        # so an exact 0 would make a phase of pi into -pi, which a vocoder was not trained on.
-        is_real = (2 * counting(spectra.shape[-2], 0, 2) % length).eq(0)
-        spectra = (is_real & counting(2).eq(1)).where(_LEAST_NORMAL, spectra)
-    return spectra.cast(x.dtype)
+    return _with_defined_phases(spectra).cast(x.dtype)

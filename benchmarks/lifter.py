@@ -6,7 +6,6 @@ It needs clang-19, PoCL and pyopencl. Run it on an idle machine.
 import os
 import statistics
 import sys
-import time
 from pathlib import Path
 
 os.environ["CACHELEVEL"] = "0"
@@ -15,16 +14,11 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests/helpers"))
 import numpy as np
 import pyopencl as cl
 from amd_support.corpus import ARCHITECTURES, KERNELS, SOURCES, built
+from timing import seconds
 
 from weftgrad import amd
 
 SIDE, COUNT, RUNS = 256, 1 << 22, 15
-
-
-def seconds(function):
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
 
 
 def workloads():

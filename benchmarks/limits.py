@@ -8,10 +8,10 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
+from timing import seconds
 
 from weftgrad import Device, Tensor, TinyJit, dtypes, nn
 from weftgrad.codegen.builder import Builder
@@ -28,13 +28,6 @@ from weftgrad.runtime.programs import compile_program
 from weftgrad.runtime.run import run
 
 RNG = np.random.default_rng(0)
-
-
-def seconds(function, calls=1):
-    start = time.perf_counter()
-    for _ in range(calls):
-        function()
-    return (time.perf_counter() - start) / calls
 
 
 def normal(*shape):

@@ -14,6 +14,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+from timing import seconds
 
 from weftgrad import Tensor, TinyJit, cond, nn, scan, while_loop
 from weftgrad.lazy import plans
@@ -26,12 +27,6 @@ TURNS = 20
 
 def normal(*shape: int) -> Tensor:
     return Tensor(RNG.standard_normal(shape, np.float32))
-
-
-def seconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 def time_the_gradient(steps: int) -> None:

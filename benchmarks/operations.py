@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from timing import seconds
 from torch.nn import functional
 
 from weftgrad import Tensor, TinyJit, fft, linalg, nn
@@ -113,12 +114,6 @@ def cases() -> Iterator[tuple[str, Callable[[], Case]]]:
         yield f"{name}, 512", partial(factor, name, 512)
     for sizes in (64, 2048, 256, 512), (64, 512, 512, 256), (8, 2048, 256, 512):
         yield "experts, {} for {} tokens, {} to {}".format(*sizes), partial(experts, *sizes)
-
-
-def seconds(function: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
 
 
 def turn(function: Callable[[], object]) -> float:

@@ -16,14 +16,9 @@ import time
 from pathlib import Path
 
 import numpy as np
+from timing import seconds
 
 DTYPES = {"tensor(float)": "float32", "tensor(int64)": "int64", "tensor(int32)": "int32"}
-
-
-def timed(function):
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
 
 
 # ---- The cases. Each gives some times in seconds, and imports what it needs itself. ----
@@ -39,7 +34,7 @@ def weftgrad_onnx(path, inputs):
                 output.numpy()
 
     arrays = dict(np.load(inputs))
-    return [timed(first_three)]
+    return [seconds(first_three)]
 
 
 def onnxruntime_onnx(path, inputs):
@@ -53,7 +48,7 @@ def onnxruntime_onnx(path, inputs):
             session.run(None, arrays)
 
     arrays = dict(np.load(inputs))
-    return [timed(first_three)]
+    return [seconds(first_three)]
 
 
 def training_step():
@@ -79,7 +74,7 @@ def training_step():
 
 def training():
     start, step = time.perf_counter(), training_step()
-    return [time.perf_counter() - start, *(timed(step) for _ in range(3))]
+    return [time.perf_counter() - start, *(seconds(step) for _ in range(3))]
 
 
 def layers():
@@ -88,7 +83,7 @@ def layers():
     from weftgrad import Tensor, TinyJit
 
     forward, x = TinyJit(Widening()), Tensor(np.random.rand(1, 16, 32, 32).astype("f"))
-    return [timed(lambda: forward(x).numpy()) for _ in range(3)]
+    return [seconds(lambda: forward(x).numpy()) for _ in range(3)]
 
 
 def beside():
@@ -99,12 +94,12 @@ def beside():
 
     weight, x = (Tensor(np.random.rand(512, 512).astype("f") / 256) for _ in range(2))
     warm = TinyJit(lambda x: x @ weight @ weight @ weight)
-    alone = [timed(lambda: warm(x).numpy()) for _ in range(50)]
+    alone = [seconds(lambda: warm(x).numpy()) for _ in range(50)]
     forward, image = TinyJit(Widening(40)), Tensor(np.random.rand(1, 16, 32, 32).astype("f"))
     (compiler := threading.Thread(target=lambda: forward(image).numpy())).start()
     shared = []
     while compiler.is_alive():
-        shared.append(timed(lambda: warm(x).numpy()))
+        shared.append(seconds(lambda: warm(x).numpy()))
         time.sleep(0.005)
     return [np.median(alone), np.median(shared), max(shared)]
 

@@ -59,6 +59,14 @@ class JitWarning(UserWarning):
     """A jitted function that gives the right results, but is not replayed."""
 
 
+class FallbackWarning(UserWarning):
+    """Operators of a compiled torch program that run in torch, between weftgrad's kernels."""
+
+
+class FallbackError(WeftgradError, NotImplementedError):
+    """The same operators, where the option `fallback` is False."""
+
+
 class TransformError(WeftgradError, RuntimeError):
     """Something that a function may not do under `vmap`, `grad` or the like."""
 

@@ -29,6 +29,9 @@ class Watcher:
         """In reverse. Until the next is taken, new records are part of the last one's gradient."""
         return reversed(records)
 
+    def written_at(self, line: tuple[str, int, bool] | None) -> None:
+        """New records are from this file and line, or its gradient, and not from the caller's."""
+
     def made_graph(self, nodes: Mapping[Any, Expr]) -> None:
         """With the node of each record."""
 

@@ -1,6 +1,6 @@
 """Takes the records that a trace made, and gives a function from cells to computed records.
 
-This is what the JIT and the ONNX runner share on top of CompiledFunction: which of a graph's leaves
+This is what the JIT and the front ends share on top of CompiledFunction: which of a graph's leaves
 are inputs, where each call finds their buffers, and what autograd is told about the results.
 """
 
@@ -33,6 +33,7 @@ from weftgrad.lazy.tracing import SizeGuards, Trace
 from weftgrad.lazy.transfers import Place, devices_of, place_of, wanted_devices
 from weftgrad.runtime.buffer import DeviceBuffer
 from weftgrad.runtime.device import Device
+from weftgrad.runtime.function import CompiledFunction
 from weftgrad.runtime.run import Run
 from weftgrad.support import settings
 
@@ -163,8 +164,18 @@ class CompiledTrace:
 
     def holds_for(self, rebound: Rebound) -> bool:
         """Whether the trace would be the same with these sizes, and the plan can take them."""
+        return self.sizes_for(rebound) is not None
+
+    def sizes_for(self, rebound: Rebound) -> tuple[int, ...] | None:
+        """What the plan's function takes as its sizes, if the trace holds for these."""
         value = _evaluator(rebound)
-        return all(value(gap) >= 0 for gap in self.gaps) and self._sizes(value) is not None
+        return self._sizes(value) if all(value(gap) >= 0 for gap in self.gaps) else None
+
+    def function_of_cells(self) -> CompiledFunction:
+        """It takes the cells' buffers alone. For a trace on one device that draws no numbers."""
+        assert self.plan and not self._drawn
+        buffers: list[Any] = [] if self._is_applied else [x.buffer for x in self._constants]
+        return self.plan.function.with_last(buffers)
 
     def _sizes(self, value: Callable[[Size], int]) -> tuple[int, ...] | None:
         plan = self.plan

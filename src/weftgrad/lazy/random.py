@@ -96,9 +96,12 @@ def random_bits(shape: Shape, device: str) -> Record:
     A loop cannot reserve counters for all its iterations, so each derives a key from one draw.
     """
     iterations = [scope.iteration for scope in current.scopes if scope.iteration]
-    if not iterations:
+    if current.scopes and (key := (scope := current.scopes[0]).key):
+        scope.key = key.like(uint64.max).binary(Op.THREEFRY, key)  # No element has that counter.
+    elif iterations:
+        key = _drawn((), device)
+    else:
         return _drawn(shape, device)
-    key = _drawn((), device)
     for iteration in iterations:
         key = iteration.binary(Op.THREEFRY, key)
     return Record(Iota(prod(shape), uint64)).reshape(shape).binary(Op.THREEFRY, key)

@@ -57,6 +57,7 @@ class Scope:
     batched: dict[Record, Record] = field(default_factory=dict)  # Per-example record: its batch.
     is_body: bool = False  # Of a loop or a branch: it may run any number of times.
     iteration: Record | None = None  # Of a loop. It gives each its own random numbers.
+    key: Record | None = None  # Of the next draw, if another library's generator is the source.
 
     def __enter__(self) -> Self:
         current.scopes += (self,)

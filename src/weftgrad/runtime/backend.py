@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol, runtime_checkable
 
 from weftgrad.ir.kernel.statements import Kernel
@@ -94,6 +95,14 @@ class Accelerator(Protocol):
 
     def hand_over(self, stream: int) -> None:
         """Makes another library's stream wait for all that has been queued."""
+
+
+@runtime_checkable
+class Streamed(Protocol):
+    """What a back end adds if it can queue its work on another library's stream."""
+
+    def on_stream(self, stream: int) -> AbstractContextManager[None]:
+        """For this thread, which holds the devices' lock throughout."""
 
 
 class Channel(Protocol):

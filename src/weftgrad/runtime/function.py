@@ -1,6 +1,6 @@
 """CompiledFunction: takes buffers and sizes, and gives buffers.
 
-Eager evaluation, the JIT and the ONNX runner all run their plans through it. They decide when to
+Eager evaluation, the JIT and the front ends all run their plans through it. They decide when to
 make one and what to pass to it. It knows nothing of tensors, records, guards or Python state.
 """
 
@@ -100,6 +100,23 @@ class CompiledFunction:
         if executable.may_not_end:
             run.complete()
         return run
+
+    def on_memory(self, inputs: list[int], outputs: list[int], sizes: tuple[int, ...]) -> None:
+        """For a library that owns the memory, and answers for its size. It runs to the end.
+
+        It takes the address of each input, and of each output that does not overwrite an input.
+        The caller holds the devices' lock, and calls `raise_failed_check` afterwards.
+        """
+        executable, footprint = self.executable, self.executable.footprint(sizes)
+        regions: list[Any] = [None] * len(inputs)
+        if not (self._known and self._known.moves == DeviceBuffer.moves):
+            self._prepare_own(regions)
+        assert self._known and len(inputs) + len(self._tail) == executable.memory.inputs
+        executable.reserve(footprint)
+        checks = [allocator.allocate(n) for allocator, n in footprint.fresh[len(outputs) :]]
+        run = Run(executable, regions + self._tail + outputs + checks, footprint, self._checks)
+        run.begin(inputs + self._known.addresses + outputs + [x.address for x in checks])
+        run.advance(may_stop=False)
 
     def _prepare_own(self, given: list[DeviceBuffer]) -> None:
         first, tail = len(given), list(self._own)

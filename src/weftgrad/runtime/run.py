@@ -73,8 +73,7 @@ class Run:
         if segments is None:
             for region in executable.overwritten:
                 donate_or_copy(self._regions, region)
-            self._entries = executable.begin(self._addresses(), self._footprint)
-            self._segments = segments = executable.segments
+            segments = self.begin(self._addresses())
         entries, jump, count = self._entries, executable.table.jump, len(segments)
         try:
             while self._next < count:
@@ -90,6 +89,12 @@ class Run:
             executable.end(entries)
         if self._checks:
             self._queue_checks()
+
+    def begin(self, addresses: Sequence[int]) -> list[Segment]:
+        """`advance` does this, with the regions' own addresses, unless it has been done."""
+        self._entries = self._executable.begin(addresses, self._footprint)
+        self._segments = self._executable.segments
+        return self._segments
 
     def _addresses(self) -> list[int]:
         regions, known = self._regions, self._known

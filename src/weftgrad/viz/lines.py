@@ -63,6 +63,9 @@ class Lines:
         finally:
             self._blamed = outer
 
+    def written_at(self, line: tuple[str, int, bool] | None) -> None:
+        self._blamed = Line(*line) if line else None
+
     def start_graph(self, nodes: Mapping[Record, Expr]) -> None:
         self.of_node = {}
         for record, node in nodes.items():

@@ -159,6 +159,9 @@ class Recording(watching.Watcher):
     def backwards(self, records: Sequence[Any]) -> Iterable[Any]:
         return self.lines.backwards(records)
 
+    def written_at(self, line: tuple[str, int, bool] | None) -> None:
+        self.lines.written_at(line)
+
     def made_graph(self, nodes: Mapping[Any, Expr]) -> None:
         self._current = Compilation()
         self.lines.start_graph(nodes)

@@ -5,10 +5,21 @@
 ;
 ; Each thread has a share of the tasks, the same in every launch, and steals from others only once
 ; that is done. So in a loop, the part of the weights that a core reads stays in its own cache.
+;
+; A pool may have no workers, and borrow another library's OpenMP team for each batch: see @gather.
+
+%Team = type {
+  ptr,          ; 0 GOMP_parallel, or null if the pool has workers of its own
+  ptr,          ; 1 omp_get_thread_num
+  i64,          ; 2 whether the team is at work
+  ptr,          ; 3 the step that it starts at, and afterwards what @replay gave
+  ptr,          ; 4 the header for @replay
+  [2 x i64]
+}
 
 %Pool = type {
   i64,          ; 0 threads
-  [7 x i64],    ; 1 padding, so that a counter has a cache line to itself
+  %Team,        ; 1 with padding, so that a counter has a cache line to itself
   i64,          ; 2 tasks that are finished
   [7 x i64],    ; 3
   i64,          ; 4 workers that are asleep
@@ -132,6 +143,68 @@ awake:
   %with.us = atomicrmw sub ptr %sleepers, i64 1 seq_cst
   call i32 @pthread_mutex_unlock(ptr %mutex)
   br label %look
+}
+
+; What each thread of a borrowed team runs. The first replays, and the others take tasks meanwhile.
+define internal void @member(ptr %pool) nounwind {
+entry:
+  %numbering.at = getelementptr %Pool, ptr %pool, i32 0, i32 1, i32 1
+  %at.work.at = getelementptr %Pool, ptr %pool, i32 0, i32 1, i32 2
+  %step.at = getelementptr %Pool, ptr %pool, i32 0, i32 1, i32 3
+  %header.at = getelementptr %Pool, ptr %pool, i32 0, i32 1, i32 4
+  %numbering = load ptr, ptr %numbering.at
+  %number = call i32 %numbering()
+  %thread = zext i32 %number to i64
+  %left.at = getelementptr %Pool, ptr %pool, i32 0, i32 13, i64 %thread
+  %leads = icmp eq i64 %thread, 0
+  br i1 %leads, label %lead, label %look
+lead:
+  %step = load ptr, ptr %step.at
+  %header = load ptr, ptr %header.at
+  %stopped = call ptr @replay(ptr %pool, ptr %step, ptr %header)
+  store ptr %stopped, ptr %step.at
+  store atomic i64 0, ptr %at.work.at release, align 8
+  ret void
+look:
+  %spins = phi i64 [0, %entry], [0, %take], [%more, %spin], [%more, %yield]
+  %left = load atomic i64, ptr %left.at monotonic, align 8
+  %any = icmp sgt i64 %left, 0
+  br i1 %any, label %take, label %idle
+take:
+  call void @drain(ptr %pool, i64 %thread)
+  br label %look
+idle:
+  %at.work = load atomic i64, ptr %at.work.at acquire, align 8
+  %is.over = icmp eq i64 %at.work, 0
+  br i1 %is.over, label %exit, label %spin
+spin:
+  $relax
+  %more = add i64 %spins, 1
+  %patient = icmp ult i64 %more, 2000
+  br i1 %patient, label %look, label %yield
+yield:
+  call i32 @sched_yield()
+  br label %look
+exit:
+  ret void
+}
+
+; Replays the rest of a batch as one parallel region. That library's threads would be spinning after
+; its own last region, so workers of ours would have to fight them for the cores.
+define internal ptr @gather(ptr %pool, ptr %step, ptr %header) nounwind {
+  %parallel.at = getelementptr %Pool, ptr %pool, i32 0, i32 1, i32 0
+  %at.work.at = getelementptr %Pool, ptr %pool, i32 0, i32 1, i32 2
+  %step.at = getelementptr %Pool, ptr %pool, i32 0, i32 1, i32 3
+  %header.at = getelementptr %Pool, ptr %pool, i32 0, i32 1, i32 4
+  store i64 1, ptr %at.work.at
+  store ptr %step, ptr %step.at
+  store ptr %header, ptr %header.at
+  %parallel = load ptr, ptr %parallel.at
+  %threads = load i64, ptr %pool
+  %count = trunc i64 %threads to i32
+  call void %parallel(ptr @member, ptr %pool, i32 %count, i32 0)
+  %stopped = load ptr, ptr %step.at
+  ret ptr %stopped
 }
 
 ; Runs all tasks of one kernel, on every thread that comes.
@@ -345,10 +418,22 @@ blocked:
 choose:
   %tasks = load i64, ptr %sums
   %single = icmp eq i64 %tasks, 1
-  br i1 %single, label %alone, label %together
+  br i1 %single, label %alone, label %several
 alone:
   call void %kernel(ptr %arguments, i64 0, ptr %scratch)
   br label %next
+several:
+  %parallel.at = getelementptr %Pool, ptr %pool, i32 0, i32 1, i32 0
+  %at.work.at = getelementptr %Pool, ptr %pool, i32 0, i32 1, i32 2
+  %parallel = load ptr, ptr %parallel.at
+  %at.work = load i64, ptr %at.work.at
+  %borrows = icmp ne ptr %parallel, null
+  %is.apart = icmp eq i64 %at.work, 0
+  %must.gather = and i1 %borrows, %is.apart
+  br i1 %must.gather, label %gather, label %together
+gather:
+  %stopped = call ptr @gather(ptr %pool, ptr %step, ptr %header)
+  ret ptr %stopped
 together:
   call void @launch(ptr %pool, ptr %kernel, ptr %arguments, i64 %tasks)
   br label %next

@@ -18,8 +18,9 @@ import llvmlite.binding as llvm
 from weftgrad.backends.cpu.codegen import Loader, compile_object
 from weftgrad.backends.cpu.processor import host
 from weftgrad.runtime import cache
+from weftgrad.runtime.teams import Borrowed, OpenMP
 
-_STATE_BYTES, _MUTEX_AT, _CONDITION_AT, _SHARE_BYTES = 512, 256, 384, 128
+_STATE_BYTES, _TEAM_AT, _MUTEX_AT, _CONDITION_AT, _SHARE_BYTES = 512, 8, 256, 384, 128
 _WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 _REPLAY = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)
 
@@ -53,10 +54,11 @@ def entry_points() -> dict[str, int]:
 class Pool:
     """Native worker threads that share each kernel's tasks.
 
-    `replay(state, steps, table)` runs a batch, with the calling thread as thread 0.
+    `replay(state, steps, table)` runs a batch, with the calling thread as thread 0. Given an OpenMP
+    `team`, it runs on that one's threads, and starts none.
     """
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, team: OpenMP | None = None) -> None:
         memory = ctypes.create_string_buffer(_STATE_BYTES + (threads + 1) * _SHARE_BYTES)
         _keep_forever(memory)
         self.state = ctypes.addressof(memory) + -ctypes.addressof(memory) % _SHARE_BYTES
@@ -65,6 +67,9 @@ class Pool:
         libc.pthread_mutex_init(ctypes.c_void_p(self.state + _MUTEX_AT), None)
         libc.pthread_cond_init(ctypes.c_void_p(self.state + _CONDITION_AT), None)
         self.replay = _REPLAY(entry_points()["replay"])
+        if team and threads > 1:
+            (ctypes.c_int64 * len(team)).from_address(self.state + _TEAM_AT)[:] = team
+            return
         work = _WORK(entry_points()["work"])
         for number in range(1, threads):
             name = f"weftgrad-worker-{number}"
@@ -79,5 +84,9 @@ class Pool:
         self.replay(self.state, steps.buffer_info()[0], array("q", (scratch, stride, 0)).tobytes())
 
 
-pool_of = once(Pool)
-os.register_at_fork(after_in_child=pool_of.cache_clear)  # A child has none of the threads.
+_pools = once(Pool)
+os.register_at_fork(after_in_child=_pools.cache_clear)  # A child has none of the threads.
+
+
+def pool_of(threads: int) -> Pool:
+    return _pools(threads, Borrowed.team)

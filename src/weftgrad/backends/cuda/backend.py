@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 from cuda.bindings import driver as cu
 
@@ -76,8 +77,6 @@ class CudaBackend:
         # Allocating and freeing wait for the GPU, so much more is kept than on a CPU.
         self.allocator = Allocator(context.name, memory, kept_bytes=self._total_bytes // 2)
         self.queues.contexts[context.name] = context
-        with context:
-            self._ready = context.event(self)
 
     @property
     def target(self) -> Target:
@@ -128,9 +127,12 @@ class CudaBackend:
 
     def hand_over(self, stream: int) -> None:
         if stream != int(STREAM):
-            with LOCK, self.context:
-                call(cu.cuEventRecord, self._ready, STREAM)
-                call(cu.cuStreamWaitEvent, cu.CUstream(stream), self._ready, 0)
+            with LOCK:
+                self.context.order(first=STREAM, then=cu.CUstream(stream))
+
+    def on_stream(self, stream: int) -> AbstractContextManager[None]:
+        is_ours = stream in (0, int(STREAM))
+        return nullcontext() if is_ours else self.context.on_stream(cu.CUstream(stream))
 
     # ---- With other processes ----
 

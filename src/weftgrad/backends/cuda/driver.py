@@ -3,13 +3,15 @@
 Work goes on the context's legacy default stream, which is torch's default too, or on a stream for
 copies that this one has waited for by the end of the batch. So it runs in the order in which it was
 asked for, by any thread of either library, and memory may be reused as soon as its last use has
-been queued.
+been queued. A thread may put its work on another library's stream for a while: see `on_stream`.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -65,6 +67,10 @@ def start_driver() -> int:
     return count
 
 
+class _Streams(threading.local):
+    current = STREAM
+
+
 class Context:
     """A GPU's primary context, which every library in the process shares.
 
@@ -83,7 +89,7 @@ class Context:
         self.batches = 0  # Submitted so far: what the device's timeline will reach.
         self._peers: set[Context] = {self}
         self._process = os.getpid()
-        self._garbage = Garbage()
+        self._garbage, self._streams = Garbage(), _Streams()
 
     def attribute(self, name: str) -> int:
         which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -110,6 +116,32 @@ class Context:
             late = "A kernel's fault shows in a later call."
             error.args = (f"{error}. {late} {self._suspects()}. With DEBUG=2, each is waited for.",)
 
+    @property
+    def stream(self) -> Any:
+        """Where this thread's work goes."""
+        return self._streams.current
+
+    @contextmanager
+    def on_stream(self, stream: Any) -> Iterator[None]:
+        """An event on each side keeps all our work in one order, which shared temporaries need."""
+        self.order(first=STREAM, then=stream)
+        try:
+            self._streams.current = stream
+            yield
+        finally:
+            self._streams.current = STREAM
+            self.order(first=stream, then=STREAM)
+
+    def order(self, *, first: Any, then: Any) -> None:
+        """Makes one stream wait for all that is queued on another."""
+        with self:
+            call(cu.cuEventRecord, self._fence, first)
+            call(cu.cuStreamWaitEvent, then, self._fence, 0)
+
+    @cached_property
+    def _fence(self) -> Any:
+        return self.event(self)
+
     def _suspects(self) -> str:
         names = list(dict.fromkeys(self.last_kernels))
         listed = ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
@@ -123,7 +155,7 @@ class Context:
 
     def wait(self) -> None:
         """Until all queued work is done. The context must be current."""
-        self._garbage.collect(lambda: self.wait_for(cu.cuStreamQuery, STREAM))
+        self._garbage.collect(lambda: self.wait_for(cu.cuStreamQuery, self.stream))
 
     def wait_for(self, query: Callable[..., Any], handle: Any) -> None:
         """Polls, since the driver's own waits have no time-out and do not end on Ctrl-C."""

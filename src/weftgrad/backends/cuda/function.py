@@ -9,7 +9,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from weftgrad.backends.cuda.dlpack import Pointer
-from weftgrad.backends.cuda.driver import STREAM, Context, call
+from weftgrad.backends.cuda.driver import Context, call
 
 Extents = int | tuple[int, ...]
 
@@ -32,7 +32,8 @@ class Function:
     def enqueue(self, grid: tuple[int, ...], block: tuple[int, ...], parameters: int) -> None:
         """`parameters` is the address of an array of pointers to values, which are copied now."""
         sizes = *grid, *block, self.shared_bytes
-        call(cu.cuLaunchKernel, self.handle, *sizes, STREAM, parameters, 0, about=self.name)
+        stream = self._context.stream
+        call(cu.cuLaunchKernel, self.handle, *sizes, stream, parameters, 0, about=self.name)
 
     def launch(self, grid: Extents, block: Extents, *arguments: Any) -> None:
         """Queues a run. Arguments are tensors, NumPy scalars or ctypes values, which have sizes."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from weftgrad.backends.cuda.driver import STREAM, Context, call
+from weftgrad.backends.cuda.driver import Context, call
 from weftgrad.backends.cuda.function import Function
 from weftgrad.backends.cuda.tensor_maps import TensorMaps
 from weftgrad.codegen.render.lanes import ALIGNMENT
@@ -88,7 +88,7 @@ class CudaGraph:
     """
 
     def __init__(self, context: Context, launches: Sequence[KernelLaunch], words: Words) -> None:
-        self._launches, self._held = launches, words.copy()
+        self._context, self._launches, self._held = context, launches, words.copy()
         self._about = f"{launches[0].function.name} and {len(launches) - 1} more"
         firsts = [launch.first_word for launch in launches]
         self._node_of_word = np.searchsorted(firsts, np.arange(len(words)), side="right") - 1
@@ -112,7 +112,7 @@ class CudaGraph:
                 node, name = self._nodes[number], launch.function.name
                 call(cu.cuGraphExecKernelNodeSetParams, self._handle, node, settings, about=name)
             self._held[:] = words
-        call(cu.cuGraphLaunch, self._handle, STREAM, about=self._about)
+        call(cu.cuGraphLaunch, self._handle, self._context.stream, about=self._about)
 
 
 _UNKNOWN = -(2**63)  # No address, count or variable has this value.

@@ -8,7 +8,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from weftgrad.backends.cuda.driver import STREAM, Context, DriverError, call
+from weftgrad.backends.cuda.driver import Context, DriverError, call
 
 SLOTS = 4
 SLOT_BYTES = 4 << 20
@@ -37,7 +37,7 @@ class Staging:
         """An address and its bytes, for a copy that is queued before the next `take`."""
         if self._used + nbytes > SLOT_BYTES:
             following = (self._slot + 1) % SLOTS
-            call(cu.cuEventRecord, self._drained[self._slot], STREAM)
+            call(cu.cuEventRecord, self._drained[self._slot], self._context.stream)
             self._context.wait_for(cu.cuEventQuery, self._drained[following])  # Done if unused.
             self._slot, self._used = following, 0
         offset = self._slot * SLOT_BYTES + self._used
@@ -71,7 +71,7 @@ class DeviceMemory:
     def copy(self, *, source: int, to: int, nbytes: int) -> None:
         if nbytes and source != to:
             with self._context:
-                call(cu.cuMemcpyDtoDAsync, to, source, nbytes, STREAM)
+                call(cu.cuMemcpyDtoDAsync, to, source, nbytes, self._context.stream)
 
     def upload(self, *, source: memoryview, to: int) -> None:
         """Returns when `source` has been read, which may be long before the GPU has its bytes."""
@@ -80,13 +80,13 @@ class DeviceMemory:
                 part = source.cast("B")[start : start + SLOT_BYTES]
                 address, pinned = self._staging.take(len(part))
                 pinned[:] = part
-                call(cu.cuMemcpyHtoDAsync, to + start, address, len(part), STREAM)
+                call(cu.cuMemcpyHtoDAsync, to + start, address, len(part), self._context.stream)
 
     def download(self, *, source: int, to: memoryview) -> None:
         with self._context, self._lock:
             for start in range(0, to.nbytes, SLOT_BYTES):
                 part = to.cast("B")[start : start + SLOT_BYTES]
                 address, pinned = self._staging.take(len(part))
-                call(cu.cuMemcpyDtoHAsync, address, source + start, len(part), STREAM)
+                call(cu.cuMemcpyDtoHAsync, address, source + start, len(part), self._context.stream)
                 self._context.wait()
                 part[:] = pinned

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from weftgrad.backends.cuda.driver import STREAM, Context, call
+from weftgrad.backends.cuda.driver import Context, call
 from weftgrad.backends.cuda.function import Function
 from weftgrad.backends.cuda.launches import Launches, Words
 from weftgrad.ir.plan import Copy, Execute
@@ -85,22 +85,29 @@ class DriverCalls:
         self._by_context = [(context, [action for _, action in group]) for context, group in groups]
 
     def _encode(self, context: Context, queue: Queue, command: Command) -> None:
-        stream = STREAM if queue.kind == COMPUTE else context.copy_stream
+        own = None if queue.kind == COMPUTE else context.copy_stream
 
-        def add(function: Callable[..., Any], *arguments: Any) -> None:
-            self._actions.append((context, lambda _: call(function, *arguments)))
+        def stream() -> Any:
+            return context.stream if own is None else own
+
+        def record(event: Any) -> None:
+            self._actions.append((context, lambda _: call(cu.cuEventRecord, event, stream())))
+
+        def wait(event: Any) -> None:
+            action = context, lambda _: call(cu.cuStreamWaitEvent, stream(), event, 0)
+            self._actions.append(action)
 
         match command:
             case Signal(counter, value) if counter.kind != TIMELINE:
                 event = self._events[counter, value] = context.event(self)
-                add(cu.cuEventRecord, event, stream)
+                record(event)
             case Wait(counter, value) if counter.kind != TIMELINE:
-                add(cu.cuStreamWaitEvent, stream, self._events[counter, value], 0)
+                wait(self._events[counter, value])
             case Wait(counter) if queue != Queue(counter.device, COMPUTE):
-                add(cu.cuStreamWaitEvent, stream, self._start_of(counter), 0)
+                wait(self._start_of(counter))
             case Timestamp():
                 self._stamps.append((context, event := context.event(self, timed=True)))
-                add(cu.cuEventRecord, event, stream)
+                record(event)
             case Copy():
                 self._actions.append((context, self._copying(context, command, stream)))
 
@@ -109,10 +116,11 @@ class DriverCalls:
         if (timeline, 0) not in self._events:
             with (context := self._contexts[timeline.device]):
                 event = self._events[timeline, 0] = context.event(self)
-            self._actions.insert(0, (context, lambda _: call(cu.cuEventRecord, event, STREAM)))
+            action = context, lambda _: call(cu.cuEventRecord, event, context.stream)
+            self._actions.insert(0, action)
         return self._events[timeline, 0]
 
-    def _copying(self, context: Context, step: Copy, stream: Any) -> Action:
+    def _copying(self, context: Context, step: Copy, stream: Callable[[], Any]) -> Action:
         origin, nbytes = (
             self._contexts[self._table.devices[step.accesses[0].region]],
             step.accesses[0].fixed_nbytes,
@@ -123,10 +131,16 @@ class DriverCalls:
         def copy(entries: Words) -> None:
             source, to = (int(entries[entry]) + offset for entry, offset in words)
             if origin is context:
-                call(cu.cuMemcpyDtoDAsync, to, source, nbytes, stream)
+                call(cu.cuMemcpyDtoDAsync, to, source, nbytes, stream())
             else:
                 call(
-                    cu.cuMemcpyPeerAsync, to, context.handle, source, origin.handle, nbytes, stream
+                    cu.cuMemcpyPeerAsync,
+                    to,
+                    context.handle,
+                    source,
+                    origin.handle,
+                    nbytes,
+                    stream(),
                 )
 
         return copy
@@ -150,7 +164,7 @@ class DriverCalls:
         for context in self._contexts.values():
             with context:
                 context.wait()
-                call(cu.cuEventRecord, event := context.clock, STREAM)
+                call(cu.cuEventRecord, event := context.clock, context.stream)
                 context.wait()
             ends[context] = event, time.monotonic()
         times = []

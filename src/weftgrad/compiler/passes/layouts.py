@@ -36,8 +36,18 @@ from weftgrad.ir.graph.primitives import (
     Write,
 )
 from weftgrad.ir.graph.results import Result
-from weftgrad.ir.graph.views import After, Expand, Pad, Permute, Reshape, Slice, Unfold, View
-from weftgrad.ir.index import Shape, high
+from weftgrad.ir.graph.views import (
+    After,
+    Expand,
+    Pad,
+    Permute,
+    Reshape,
+    Slice,
+    Strided,
+    Unfold,
+    View,
+)
+from weftgrad.ir.index import Shape, high, hint
 
 # For each axis, a number that orders it as its stride would. 0 for an axis that is only repeated.
 Strides = tuple[float, ...]
@@ -131,6 +141,8 @@ class _Propagation:
                 return tuple(s * (n != 1) for s, n in zip(strides, source.shape, strict=True))
             case Unfold(_, axis):
                 return (*strides, strides[axis] * 0.99)  # Just inside the axis that it came from.
+            case Strided(_, _, own):
+                return tuple(map(hint, own))
             case Reshape(source, shape):
                 result = [0.0] * len(shape)
                 for old, new in matching_runs(source.shape, shape):

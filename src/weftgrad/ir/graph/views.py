@@ -10,7 +10,7 @@ from weftgrad.errors import ShapeError
 from weftgrad.ir.coordinates import reshape_coordinates
 from weftgrad.ir.dtype import int64
 from weftgrad.ir.expr import Expr, IndexValue, all_of, common_dtype, within
-from weftgrad.ir.index import Bound, Shape, Size, hint, prod, symbols_of
+from weftgrad.ir.index import Bound, Shape, Size, add, hint, prod, symbols_of
 from weftgrad.ir.node import ir_node
 
 
@@ -150,6 +150,21 @@ class Unfold(View):
 
     def locate(self, at: Shape) -> Shape:
         return with_axis(at[:-1], self.axis, at[self.axis] * self.step + at[-1] * self.dilation)
+
+
+@ir_node
+class Strided(View):
+    """A vector's elements at any strides, which is how other libraries describe their memory."""
+
+    source: Expr
+    shape: Shape
+    strides: Shape
+
+    def infer(self) -> None:
+        self.typed(self.shape)
+
+    def locate(self, at: Shape) -> Shape:
+        return (add(*(i * stride for i, stride in zip(at, self.strides, strict=True))),)
 
 
 @ir_node

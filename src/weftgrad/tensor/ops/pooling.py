@@ -33,7 +33,7 @@ class PoolingMixin:
 
         `return_indices` also gives the position of each first maximum in the flattened image.
         """
-        windows = _Windows(self._shape, kernel_size, stride, dilation, padding, ceil_mode)
+        windows = Windows(self._shape, kernel_size, stride, dilation, padding, ceil_mode)
         x = windows.unfold(self._value, self._value.dtype.min)
         best = windows.fold(Op.MAX, x)
         if not return_indices:
@@ -55,7 +55,7 @@ class PoolingMixin:
         count_include_pad: bool = True,
     ) -> Tensor:
         """Over as many last axes as `kernel_size` has."""
-        windows = _Windows(self._shape, kernel_size, stride, dilation, padding, ceil_mode)
+        windows = Windows(self._shape, kernel_size, stride, dilation, padding, ceil_mode)
         x, dtype = self._widened()
         total = windows.fold(Op.ADD, windows.unfold(x, 0))
         counted = windows.unfold(full(windows.image, 1, x.dtype), int(count_include_pad), beyond=0)
@@ -154,7 +154,7 @@ class PoolingMixin:
     def _pool(self: Tensor, k_: Sequence[int], stride: Ints = 1, dilation: Ints = 1) -> Tensor:
         """Each window of the last axes along new last axes. tinygrad programs call this."""
         return self._result(
-            _Windows(self._shape, k_, stride, dilation, 0, False).unfold(self._value, 0)
+            Windows(self._shape, k_, stride, dilation, 0, False).unfold(self._value, 0)
         )
 
 
@@ -171,7 +171,7 @@ def _window_axes(
     return list(zip(taps, steps, gaps, padding_pairs(padding, rank), strict=True))
 
 
-class _Windows:
+class Windows:
     """The windows of a pooling layer."""
 
     def __init__(

@@ -173,7 +173,9 @@ def check(name, most=0, dtype=torch.float32, dynamic=False):
         return Verdict(name, *max(faults))
     if of_torch or not samples:
         return Verdict(name, "torch's", " ".join(of_torch[0]) if of_torch else "no samples")
-    if lacking := [str(x.message).partition(": ")[2] for x in caught if x.category is FallbackWarning]:
+    if lacking := [
+        str(x.message).partition(": ")[2] for x in caught if x.category is FallbackWarning
+    ]:
         return Verdict(name, "fallback", ", ".join(lacking))
     return Verdict(name, "broken" if counters["graph_break"] else "native")
 
@@ -192,7 +194,9 @@ def main():
     parser.add_argument("--dynamic", action="store_true", help="with symbolic sizes")
     parser.add_argument("--processes", type=int)
     args = parser.parse_args()
-    names = [n for n in args.names or OPERATORS if args.dtype in OPERATORS[n].supported_dtypes("cpu")]
+    names = [
+        n for n in args.names or OPERATORS if args.dtype in OPERATORS[n].supported_dtypes("cpu")
+    ]
     jobs, totals = [(name, args.samples, args.dtype, args.dynamic) for name in names], Counter()
     with multiprocessing.get_context("spawn").Pool(args.processes) as pool:
         for verdict in pool.imap_unordered(_check_alone, jobs):

@@ -10,7 +10,7 @@ At every stage:
 And from these stages on:
 4. CANONICAL: there is no Concat, no marker but Contiguous, and no complex number.
 5. LOWERED: no contraction has windows.
-6. MATERIALIZED: each anchor has a buffer, and each output has a row-major one of its own.
+6. MATERIALIZED: each anchor has a buffer, and each output has one of its own.
 7. FUSED: a buffer is written once, and before it is read, and every output is written.
 8. PLANNED: a step stays within the regions that the plan sizes, and writes to an input only if an
    output overwrites that. Each Repeat has its End.
@@ -136,7 +136,6 @@ def _check_buffers(module: Module) -> None:
     taken: set[Expr] = set(module.graph.slots)
     for node in module.graph.outputs:
         _require(node in module.buffers and node not in taken, "it needs its own buffer", node)
-        _require(module.layout.is_row_major(node), "an output is not row-major", node)
         taken.add(node)
 
 

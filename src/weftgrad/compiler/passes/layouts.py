@@ -63,7 +63,7 @@ def _dense(shape: Shape, order: Sequence[int]) -> Strides:
 
 
 def assign_layouts(module: Module) -> Module:
-    """Also makes each output a node of its own, which can be stored row-major."""
+    """Also makes each output a node of its own, whose buffer has the output's bytes."""
     module = module.with_outputs([bytes_of(node) for node in module.graph.outputs])
     users, row_major = module.graph.users, set(module.graph.outputs)
     parts = concatenating_writes(users)
@@ -87,12 +87,29 @@ def _distinct_row_major(outputs: Sequence[Expr], layout: Layout) -> list[Expr]:
     taken: dict[Expr, None] = {}
     copies: dict[Expr, Expr] = {}  # The last copy of each, for the next to start from.
     for node in outputs:
+        if (source := _with_same_bytes(node, layout)) and source not in taken:
+            taken[source] = None
+            continue
         unfit = isinstance(node, Slot | View | Const | Empty) or not layout.is_row_major(node)
         own = copies.get(node, node)
         while own in taken or (own is node and unfit):
             own = Contiguous(own)
         copies[node], taken[own] = own, None
     return list(taken)
+
+
+def _with_same_bytes(output: Expr, layout: Layout) -> Expr | None:
+    """For a permutation into the order that its source has anyway, such as to channels last."""
+    if not isinstance(output, Permute):
+        return None
+    source = bytes_of(output.source)
+    if isinstance(source, Slot | View | Const | Empty | Write | Result):
+        return None
+    own, seen = long_axes(source.shape), long_axes(output.source.shape)
+    if [source.shape[axis] for axis in own] != [output.source.shape[axis] for axis in seen]:
+        return None
+    order = [own[seen.index(axis)] for axis in output.order if axis in seen]
+    return source if order == layout.order(source) else None
 
 
 class _Propagation:

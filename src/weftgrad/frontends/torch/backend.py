@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch._inductor.config
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from weftgrad.errors import FallbackError, FallbackWarning, SettingError
 from weftgrad.frontends.torch import nodes
@@ -19,6 +18,7 @@ from weftgrad.frontends.torch.operators.decompositions import decompositions
 from weftgrad.frontends.torch.program import Program
 from weftgrad.frontends.torch.seeds import seed_random_operators
 from weftgrad.frontends.torch.splitting import Split
+from weftgrad.frontends.torch.training import partition
 
 _reported: set[str] = set()
 
@@ -40,7 +40,7 @@ def compile_graph(
         inference_compiler=partial(_compile, chosen, may_freeze=chosen.freezing),
         fw_compiler=partial(_compile, chosen),
         bw_compiler=partial(_compile, chosen, is_gradient=True),
-        partition_fn=_partition,
+        partition_fn=partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )(module, examples)
@@ -56,12 +56,6 @@ def _options(given: Mapping[str, Any], mode: str | None) -> Options:
         if not isinstance(value, bool):
             raise SettingError(f"weftgrad's option {name!r} is True or False, not {value!r}")
     return Options(**{"freezing": bool(torch._inductor.config.freezing), **given})
-
-
-def _partition(joint: Any, inputs: Any, **arguments: Any) -> Any:
-    """Cuts the joint graph into a forward and a backward one."""
-    seed_random_operators(joint.graph, forward_only=True)
-    return min_cut_rematerialization_partition(joint, inputs, **arguments)
 
 
 def _compile(

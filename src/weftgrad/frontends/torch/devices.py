@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
-from weftgrad.runtime.backend import Backend, Streamed
+from weftgrad.frontends.torch.tensors import device_name
+from weftgrad.runtime.backend import Streamed
 from weftgrad.runtime.checks import raise_failed_check
+from weftgrad.runtime.device import Device
 from weftgrad.runtime.function import CompiledFunction
 from weftgrad.runtime.teams import Borrowed, openmp_of
 from weftgrad.support.settings import Context
@@ -21,9 +23,10 @@ def with_threads(count: int) -> Context:
     return Context(NUM_CPU_THREADS=count)
 
 
-def run(function: CompiledFunction, backend: Backend, device: Any, *arguments: Any) -> None:
+def run(function: CompiledFunction, device: Any, *arguments: Any) -> None:
     """The arguments are those of `on_memory`. The caller holds the devices' lock."""
     if device.type == "cuda":
+        backend = Device[device_name(device)]
         assert isinstance(backend, Streamed)
         with backend.on_stream(torch.cuda.current_stream(device).cuda_stream):
             function.on_memory(*arguments)

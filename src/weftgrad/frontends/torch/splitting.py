@@ -169,4 +169,5 @@ class Split:
 
         order = postorder(part.nodes, lambda node: operands_of(node) if is_inside(node) else ())
         inside, inputs = [x for x in order if is_inside(x)], [x for x in order if not is_inside(x)]
-        return Graph(inside, inputs, part.outputs, frozen, is_gradient)
+        writes = [node for node in part.nodes if node.target is aten.copy_.default]
+        return Graph(inside, inputs, part.outputs, writes, part.device, frozen, is_gradient)

@@ -41,8 +41,8 @@ def _entry(table: dict[Any, _Entry], key: Any, state: Any, value: Any, owners: A
 class FrozenWeights:
     """One graph may serve several modules, such as a model's layers, each with its own weights."""
 
-    def __init__(self, function: CompiledFunction, allocator: Allocator) -> None:
-        self._function, self._allocator = function, allocator
+    def __init__(self, allocator: Allocator) -> None:
+        self._allocator = allocator
         self._applied: dict[tuple[int, ...], _Entry] = {}
 
     def known(self, weights: Sequence[Any]) -> CompiledFunction | None:
@@ -51,7 +51,7 @@ class FrozenWeights:
         is_current = entry and entry.state == [*map(_address, weights), *map(_version, weights)]
         return entry.value if entry and is_current else None
 
-    def apply(self, weights: Sequence[Any]) -> CompiledFunction:
+    def apply(self, function: CompiledFunction, weights: Sequence[Any]) -> CompiledFunction:
         """If one has changed, all count as new: a batch norm updates its statistics uncounted."""
         states = [(_address(x), _version(x)) for x in weights]
         entries = [_buffers.get(id(x)) for x in weights]
@@ -61,7 +61,7 @@ class FrozenWeights:
             (entry or _entry(_buffers, id(x), state, self._buffer(x), [x])).value
             for x, state, entry in zip(weights, states, entries, strict=True)
         ]
-        function = self._function.with_last(buffers)
+        function = function.with_last(buffers)
         state = [*map(_address, weights), *map(_version, weights)]
         _entry(self._applied, tuple(map(id, weights)), state, function, weights)
         return function

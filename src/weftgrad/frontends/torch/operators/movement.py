@@ -148,6 +148,17 @@ def select_scatter(out: Type, x: Tensor, new: Tensor, axis: int, index: Size) ->
     return result
 
 
+@lowers("diagonal_scatter")
+def diagonal_scatter(out: Type, x: Tensor, new: Tensor, *where: int) -> Tensor:
+    (result := x.clone()).diagonal(*where).assign(to(out.dtype, new))
+    return result
+
+
+@lowers("diagonal_backward")
+def diagonal_backward(out: Type, g: Tensor, _: Any, *where: int) -> Tensor:
+    return diagonal_scatter(out, zeros(out), g, *where)
+
+
 @lowers("slice_backward")
 def slice_backward(
     out: Type, g: Tensor, _: Any, axis: int, start: Size, __: Any, step: Size

@@ -17,14 +17,16 @@ from typing import NamedTuple
 
 import torch
 from torch._dynamo.utils import counters
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations as database
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from weftgrad.errors import FallbackWarning
 from weftgrad.frontends.torch import backend
 
-OPERATORS = {op.full_name: op for op in op_db}
+OPERATORS = {op.full_name: op for op in database.op_db}
+# It seeds the generator around a random operator, which would break the graph.
+database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float64: 1e-9}
 AT_ONCE = 12  # Samples in one graph, which saves most of the time.
 

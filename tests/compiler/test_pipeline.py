@@ -82,7 +82,7 @@ FAULTS = [
     ("canonicalize", output(Detach), "a canonical graph has no such operation"),
     ("materialize", without_the_first_buffer, "an anchor has no buffer"),
     (
-        "materialize",
+        "assign_layouts",
         lambda m: replace(m, layout=Layout({m.graph.outputs[0]: [1, 0]})),
         "an output is not row-major",
     ),

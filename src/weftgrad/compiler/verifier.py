@@ -3,6 +3,7 @@
 At every stage:
 1. Each input that is read is declared, and so is each variable.
 2. The outputs are as many as before, with the same dtypes, and the same sizes unless sharded.
+   Each is row-major, unless its order in memory stands for a permutation that it had.
    A complex one may have become real pairs.
 3. Only a Result reads a tuple, and only an Update's region has a Placeholder. A subgraph reads
    only its Parameters, which have the types of the operands, and nothing else has any.
@@ -24,7 +25,7 @@ from weftgrad.compiler.module import Module, Stage
 from weftgrad.errors import CompilerError
 from weftgrad.ir.dtype import real_of
 from weftgrad.ir.expr import Expr
-from weftgrad.ir.graph.analysis import elements, is_anchor
+from weftgrad.ir.graph.analysis import bytes_of, elements, is_anchor
 from weftgrad.ir.graph.control import ControlFlow, ForLoop, Parameter, Position
 from weftgrad.ir.graph.custom import CustomGradient
 from weftgrad.ir.graph.graph import Graph
@@ -40,7 +41,7 @@ from weftgrad.ir.graph.primitives import (
 )
 from weftgrad.ir.graph.printer import call_of, names_of
 from weftgrad.ir.graph.results import MultiResult, Result
-from weftgrad.ir.graph.views import View
+from weftgrad.ir.graph.views import Permute, View
 from weftgrad.ir.index import hint, prod
 from weftgrad.ir.plan import End, Plan, Repeat
 
@@ -88,6 +89,8 @@ def _check_outputs(module: Module, before: Module) -> None:
         )
         is_as_large = prod(node.shape) * node.dtype.itemsize == prod(was.shape) * was.dtype.itemsize
         _require(is_as_large or is_sharding, f"this output had the shape {was.shape}", node)
+        is_in_order = module.layout.is_row_major(node) or isinstance(bytes_of(was), Permute)
+        _require(is_in_order, "an output is not row-major", node)
 
 
 def _check_nodes(module: Module) -> None:

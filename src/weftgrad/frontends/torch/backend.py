@@ -1,4 +1,4 @@
-"""The entry point: takes a graph that Dynamo has captured, and has AOTAutograd call our compiler."""
+"""The entry point: takes a graph from Dynamo, and has AOTAutograd call our compiler."""
 
 from __future__ import annotations
 

@@ -104,9 +104,8 @@ class Lowering:
 
     def lower(self, node: Node) -> None:
         current.describe_place = lambda: "{}:{}".format(*nodes.source_line(node) or (node, "?"))
-        if watching.watcher.is_on:
-            line = nodes.source_line(node)
-            watching.watcher.written_at(line and (*line, self._is_gradient))
+        if watching.watcher.is_on and (line := nodes.source_line(node)):
+            watching.watcher.written_at((*line, self._is_gradient))
         if node.target is operator.getitem:
             self.values[node] = self.values[node.args[0]][node.args[1]]
             return
@@ -134,7 +133,7 @@ class Lowering:
         return Type(DTYPES[value.dtype], tuple(map(self.sizes, value.shape)))
 
     def _stored(self, node: Node) -> Any:
-        """The first argument's storage as a vector, and that argument's shape, strides and offset."""
+        """The first argument's storage as a vector, and its own shape, strides and offset."""
         x = node.args[0]
         base = nodes.base_of(x)
         is_plain = fake(base).dtype == fake(x).dtype and not (fake(x).is_conj() or fake(x).is_neg())

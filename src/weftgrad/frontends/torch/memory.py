@@ -29,7 +29,7 @@ _FACTS = (
 
 
 class Layout(NamedTuple):
-    """With numbers for its sizes. The last two are flags by which torch puts off those operations."""
+    """With numbers for its sizes. By the two flags, torch conjugates and negates lazily."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -98,9 +98,9 @@ class Expected:
                 dtype = self._layouts[i].dtype
                 given[i] = torch.as_tensor(given[i], dtype=dtype, device=self._device)
         is_same = [[*map(fact, given)] for fact in _FACTS] == self._facts
-        if is_same and all(addresses := [*map(address_of, given)]):
-            if math.gcd(self._alignment, *addresses) == self._alignment:
-                return given
+        addresses = [*map(address_of, given)]
+        if is_same and all(addresses) and math.gcd(self._alignment, *addresses) == self._alignment:
+            return given
         return [*map(self._conformed, given, self._layouts, self._inputs)]
 
     def _conformed(self, x: Any, layout: Layout, node: Node) -> Any:

@@ -20,7 +20,7 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 def seeded(seeds: Any, number: int, op: Any, *args: Any, **kwargs: Any) -> Any:
-    """A random operator as a pure function of `seeds[number]`. This body runs only as a fallback."""
+    """A random operator as a pure function of `seeds[number]`. This body is only its fallback."""
     device = seeds.device
     is_cpu = device.type == "cpu"
     generator = torch.default_generator if is_cpu else torch.cuda.default_generators[device.index]
@@ -39,7 +39,8 @@ def operator_of(node: Node) -> Any:
 
 
 def name_of(node: Node) -> str:
-    op = operator_of(node)
+    """For a wrapper, such as those around effects and writes, that of the operator in it."""
+    op = next((x for x in node.args if isinstance(x, torch._ops.OpOverload)), node.target)
     name = str(op) if isinstance(op, torch._ops.OperatorBase) else op.__name__
     return name.removesuffix(".default")
 
@@ -66,7 +67,8 @@ def is_mutation(node: Node) -> bool:
 
 
 def source_line(node: Node) -> tuple[str, int] | None:
-    """The innermost that is not torch's own, as a layer's is."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    """The innermost that is not torch's own. A node that autograd has added takes a neighbour's."""
+    stacks = (x.meta.get("stack_trace") for x in (node, *node.all_input_nodes, *node.users))
+    frames = _FRAME.findall(next(filter(None, stacks), ""))
     frames = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
     return (frames[-1][0], int(frames[-1][1])) if frames else None

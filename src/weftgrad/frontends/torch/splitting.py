@@ -4,7 +4,7 @@
     region(x) -> a;  torch: b = erfc(a);  region(a, b) -> c;  torch: c[0]
 
 A view belongs to no step. A region that reads one has it as index arithmetic, and torch makes it
-only if it is returned or a fallback reads it. So views are never copied, and alias what they should.
+only if it is returned or a fallback reads it. So no view is copied, and each aliases its base.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ class _Part:
 
 
 class Split:
-    """`steps` has a Graph for each region, and else a node. `fallbacks` names what torch computes."""
+    """`steps` has a Graph for each region, and else a node. `fallbacks` has their operators."""
 
     def __init__(self, graph: Any, frozen: Collection[Node], is_gradient: bool) -> None:
         self._support = Support(graph)
@@ -122,9 +122,9 @@ class Split:
         for x in sources:
             if x not in self._owners:
                 self._require(x)  # This may close the region.
-        if part := self._open:
-            if part.device != device or not part.written.isdisjoint(map(nodes.base_of, sources)):
-                self._close()
+        part, bases = self._open, map(nodes.base_of, sources)
+        if part and (part.device != device or not part.written.isdisjoint(bases)):
+            self._close()
         self._open = part = self._open or _Part(device)
         for x in sources:
             if self._owners.get(x) is not part:

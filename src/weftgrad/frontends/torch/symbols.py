@@ -52,7 +52,7 @@ def symbols_in(fake: Any) -> Iterator[tuple[Any, Any, Callable[[Any], Any]]]:
 
 
 class Sizes:
-    """Translates the sizes of one trace. What our index algebra lacks becomes a symbol as a whole."""
+    """Translates the sizes of one trace. A form that our algebra lacks becomes one symbol."""
 
     def __init__(self, numbers: Numbers) -> None:
         self._numbers = numbers

@@ -13,7 +13,7 @@ from weftgrad.frontends.torch.operators import lowering_for
 # Besides those that lead to Core ATen.
 _MORE = """
     addmv alias_copy as_strided_copy dist ldexp
-    narrow_copy new_empty_strided permute_copy rrelu_with_noise_backward rrelu_with_noise_functional
+    narrow_copy new_empty_strided permute_copy rrelu_with_noise_backward
     unbind_copy view_copy _batch_norm_no_update _batch_norm_with_update_functional
     batch_norm_backward upsample_bicubic2d upsample_bilinear2d upsample_trilinear3d cauchy geometric
     log_normal

@@ -54,8 +54,8 @@ def common_type(*operands: Any) -> DType:
 _SAME = """
     acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor ceil
     copysign cos cosh digamma erf erfinv exp exp2 expm1 floor hardsigmoid hardswish hypot leaky_relu
-    lerp lgamma log log10 log1p log2 logaddexp maximum minimum mish mul neg reciprocal relu rsqrt sgn
-    sigmoid sign silu sin sinh sqrt tan tanh trunc
+    lerp lgamma log log10 log1p log2 logaddexp maximum minimum mish mul neg reciprocal relu rsqrt
+    sgn sigmoid sign silu sin sinh sqrt tan tanh trunc
 """
 _RENAMED = {"bitwise_left_shift": "lshift", "bitwise_right_shift": "rshift", "hardtanh": "clamp"}
 _RENAMED |= {"__lshift__": "lshift", "__rshift__": "rshift", "clamp_min": "maximum"}
@@ -131,6 +131,11 @@ lowers("sub")(functools.partial(_linear, operator.sub, False))
 lowers("rsub")(functools.partial(_linear, operator.sub, True))
 
 
+@lowers_pointwise("prims.fma")
+def multiply_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    return a * b + c
+
+
 @lowers("addcmul")
 def addcmul(out: Type, x: Tensor, a: Tensor, b: Tensor, value: Any) -> Tensor:
     x, a, b = (operand(out.dtype, each) for each in (x, a, b))
@@ -167,6 +172,16 @@ def power(out: Type, base: Any, exponent: Any) -> Tensor:
 def round_to_decimals(x: Tensor, decimals: int) -> Tensor:
     scale = 10.0 ** abs(decimals)
     return (x * scale).round() / scale if decimals >= 0 else (x / scale).round() * scale
+
+
+@lowers_pointwise("fmax")
+def fmax(a: Tensor, b: Tensor) -> Tensor:
+    return (b.isnan() | (a > b)).where(a, b)
+
+
+@lowers_pointwise("fmin")
+def fmin(a: Tensor, b: Tensor) -> Tensor:
+    return (b.isnan() | (a < b)).where(a, b)
 
 
 @lowers("nextafter")

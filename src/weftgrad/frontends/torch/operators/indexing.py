@@ -19,7 +19,7 @@ from weftgrad.ir.dtype import bool_, uint8
 from weftgrad.ir.expr import Op
 from weftgrad.ir.graph.primitives import Scatter
 from weftgrad.ir.index import Size
-from weftgrad.lazy.record import apply
+from weftgrad.lazy.record import apply, positions
 from weftgrad.support.settings import Context
 from weftgrad.tensor import Tensor
 
@@ -134,6 +134,16 @@ def masked_scatter_backward(out: Type, g: Tensor, mask: Tensor, _: Any) -> Tenso
     mask, result = mask.expand(g._shape).flatten(), zeros(out).flatten()
     places = mask.where(mask.cumsum(0) - 1, -1)
     return tensor(apply(Scatter, [x._value for x in (result, places, g.flatten())], 0, None))
+
+
+@lowers("repeat_interleave.Tensor")
+def repeat_interleave(out: Type, counts: Tensor, output_size: Size | None) -> Tensor:
+    """Each position, as often as its count says. torch finds the length, unless that is given."""
+    if output_size is None:
+        raise UnsupportedError("without output_size")
+    is_bad = (counts < 0).any() | counts.sum().ne(output_size)
+    places = counts.cumsum(0).searchsorted(tensor(positions(out.shape, 0)), right=True)
+    return places._refused_if(is_bad, "repeats must be 0 or more, and add up to output_size")
 
 
 @lowers("embedding")

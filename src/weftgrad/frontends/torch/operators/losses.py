@@ -1,4 +1,4 @@
-"""The negative log-likelihood, whose decomposition would store a one-hot tensor for its gradient."""
+"""The negative log-likelihood, whose decomposed gradient would store a one-hot tensor."""
 
 from __future__ import annotations
 

@@ -5,12 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from weftgrad.frontends.torch.operators.table import Type, lowers, tensor, to, vjp, wide, zeros
+from weftgrad.frontends.torch.operators.table import (
+    Type,
+    UnsupportedError,
+    lowers,
+    tensor,
+    to,
+    vjp,
+    wide,
+    zeros,
+)
 from weftgrad.ir.dtype import int32
 from weftgrad.ir.expr import Op
 from weftgrad.ir.graph.primitives import Iota
 from weftgrad.ir.index import Shape, prod
 from weftgrad.lazy.record import Record
+from weftgrad.lazy.sizes import same_shape
 from weftgrad.tensor import Tensor
 from weftgrad.tensor.ops.pooling import Windows
 
@@ -78,6 +88,35 @@ def _register_pooling(rank: int) -> None:
 
 _register_pooling(2)
 _register_pooling(3)
+
+
+def _register_antialiased(mode: str) -> None:
+    def resize(x: Tensor, size: Shape, aligns: bool, *scales: float | None) -> Tensor:
+        factors: Any = scales if all(scales) else None
+        y = x.interpolate(
+            None if factors else size,
+            mode,
+            aligns,
+            scale_factor=factors,
+            antialias=True,  # type: ignore[arg-type]
+        )
+        if any(scales) != all(scales) or not same_shape(y._shape[-2:], tuple(size)):
+            raise UnsupportedError("with scale factors that do not give its size")
+        return y
+
+    @lowers(f"_upsample_{mode}2d_aa.default")
+    def forward(out: Type, x: Tensor, *options: Any) -> Tensor:
+        if not x.dtype.is_float:
+            raise UnsupportedError("of bytes")  # torch resizes those in fixed point.
+        return resize(x, *options)
+
+    @lowers(f"_upsample_{mode}2d_aa_backward")
+    def backward(out: Type, g: Tensor, size: Shape, _: Shape, *options: Any) -> Any:
+        return _linear_gradient(out, g, lambda x: resize(x, size, *options))
+
+
+_register_antialiased("bilinear")
+_register_antialiased("bicubic")
 
 _MODES, _PADDINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +27,37 @@ def added_product(out: Type, bias: Tensor, a: Tensor, b: Tensor, beta: Any, alph
     if not isinstance(beta, Tensor) and beta == 0:
         return total
     return total + scaled(to(total.dtype, bias), beta)
+
+
+@lowers("_trilinear")
+def trilinear(out: Type, *args: Any) -> Tensor:
+    """Three tensors, the axes that each lacks, and those to sum over: for `bilinear`."""
+    tensors, lacking, summed = args[:3], args[3:6], args[6]
+    letters = string.ascii_letters[: tensors[0].ndim + len(lacking[0])]
+    words = [
+        "".join(x for i, x in enumerate(letters) if i not in own) for own in (*lacking, summed)
+    ]
+    return Tensor.einsum(f"{','.join(words[:3])}->{words[3]}", *tensors)
+
+
+@lowers("_cdist_forward")
+def distances(out: Type, a: Tensor, b: Tensor, p: float, _: Any) -> Tensor:
+    return (a.unsqueeze(-2) - b.unsqueeze(-3)).norm(p, -1)
+
+
+@lowers("_cdist_backward")
+def distances_backward(out: Type, g: Tensor, a: Tensor, b: Tensor, p: float, y: Tensor) -> Any:
+    gaps, y = a.unsqueeze(-2) - b.unsqueeze(-3), y.unsqueeze(-1)
+    if p in (0, 1, math.inf):
+        slopes = gaps.sign() * (gaps.abs().eq(y) if p == math.inf else p)
+    else:
+        slopes = gaps.eq(0).where(0, gaps.sign() * (gaps.abs() / y) ** (p - 1))
+    total = (g.unsqueeze(-1) * slopes).sum(-2)
+    return (
+        vjp(lambda a: a.expand(total._shape), [a], total)[0]
+        if total.ndim > len(out.shape)
+        else total
+    )
 
 
 @lowers("_grouped_mm")

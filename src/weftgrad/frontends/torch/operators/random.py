@@ -99,6 +99,14 @@ def multinomial(out: Type, weights: Tensor, count: Any, replacement: bool) -> Te
     return weights.multinomial(to_int(count), replacement)
 
 
+@draws("rrelu_with_noise_functional")
+def rrelu(outs: Any, x: Tensor, old: Tensor, low: float, high: float, training: bool) -> Any:
+    if not training:
+        return x.leaky_relu((low + high) / 2), old
+    slopes = (x <= 0).where(uniform(outs[0], x, low, high), 1)
+    return x * slopes, slopes
+
+
 @draws("native_dropout")
 def dropout(outs: list[Type], x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     p = 0.0 if train is False else p

@@ -133,6 +133,15 @@ def median(out: Any, x: Tensor, axis: int | None = None, _: Any = None) -> Any:
     return x.median(axis)
 
 
+@lowers("nanmedian.default", "nanmedian.dim")
+def nanmedian(out: Any, x: Tensor, axis: int | None = None, _: Any = None) -> Any:
+    """NaNs sort last, so the middle of the others is found by their count."""
+    rows, along = (x.flatten(), 0) if axis is None or not x.ndim else (x, axis)
+    middle = ((~rows.isnan()).sum(along, keepdim=True) - 1).maximum(0) // 2
+    found = [each._taken(along, middle) for each in rows.sort(along)]
+    return found[0] if axis is None else found
+
+
 @lowers("searchsorted")
 def searchsorted(
     out: Type, rows: Tensor, x: Any, right: bool, side: Any = None, sorter: Any = None

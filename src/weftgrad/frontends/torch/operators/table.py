@@ -4,7 +4,7 @@
     def addcmul(out, x, a, b, value): ...
 
 A lowering takes the Type of the result, or a list of them, and then the arguments of the operator's
-schema, with Tensors for tensors. torch has worked that Type out, so it settles promotion and shapes,
+schema, with Tensors for tensors. That Type is from torch, so it settles promotion and shapes,
 and the result is cast and reshaped to it afterwards. A Scalar may be a number, a symbolic size or a
 Tensor with no axes. A lowering that raises leaves its node to torch.
 """

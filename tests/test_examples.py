@@ -32,7 +32,11 @@ def test_fashion_mnist_is_learnt(capsys, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "command", ["train_fashion_mnist.py --folder", "train_gpt.py", "classify_picture.py"]
+    "command",
+    [
+        *("train_fashion_mnist.py --folder", "train_gpt.py", "classify_picture.py"),
+        pytest.param("finetune_lora.py", marks=pytest.mark.slow),
+    ],
 )
 def test_a_missing_input_is_one_line(command, tmp_path):
     name, *options = command.split()

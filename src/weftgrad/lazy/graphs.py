@@ -122,6 +122,7 @@ def build_graph(
         else:
             add(record)
 
+    watching.watcher.made_graph(nodes)  # A check then gets the line of its indices.
     distances, known = [], set(leaves)
     for record in checks:  # Recorded anew, since only `ops` has the sizes in the plan's terms.
         node = nodes[distinct_indices(record, known)]
@@ -131,7 +132,6 @@ def build_graph(
         if record not in nodes:
             add(record)
     destinations += tuple(wanted[record] for record in checks)
-    watching.watcher.made_graph(nodes)
     results = tuple(nodes[record] for record in (*outputs, *distances))
     numbers = tuple(binding.variables)
     return Graph(

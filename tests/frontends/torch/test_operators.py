@@ -15,7 +15,7 @@ CHOSEN = """
     nn.functional.conv_transpose1d nn.functional.max_pool2d nn.functional.avg_pool3d
     nn.functional.adaptive_max_pool2d nn.functional.cross_entropy nn.functional.embedding
     nn.functional.scaled_dot_product_attention nn.functional.gelu nn.functional.pad.reflect
-    nn.functional.bilinear _upsample_bilinear2d_aa grid_sampler_2d __getitem__ index_put index_add
+    nn.functional.bilinear histc grid_sampler_2d __getitem__ index_put index_add
     scatter_reduce.amax masked_scatter diagonal_scatter slice_scatter as_strided unfold fft.ifft
     fft.irfft2 nanmedian kthvalue searchsorted cdist nextafter var_mean log_softmax
 """

@@ -68,7 +68,7 @@ class Pool:
         libc.pthread_cond_init(ctypes.c_void_p(self.state + _CONDITION_AT), None)
         self.replay = _REPLAY(entry_points()["replay"])
         if team and threads > 1:
-            (ctypes.c_int64 * len(team)).from_address(self.state + _TEAM_AT)[:] = team
+            (ctypes.c_int64 * len(team)).from_address(self.state + _TEAM_AT)[:] = [*team]
             return
         work = _WORK(entry_points()["work"])
         for number in range(1, threads):

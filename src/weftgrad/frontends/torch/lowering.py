@@ -112,7 +112,7 @@ class Lowering:
         out = self._type_of(fake(node))
         several = isinstance(out, list)
         if all(x is None or 0 in x.shape for x in (out if several else [out])):
-            results = [x and zeros(x) for x in out] if several else zeros(out)
+            results: Any = [x and zeros(x) for x in out] if several else zeros(out)
         elif node.target is nodes.seeded:
             seeds, number, op, *args = node.args
             with Scope(key=self.value_of(seeds)[number]._value.cast(uint64)):

@@ -204,7 +204,7 @@ def elu(x: Tensor, alpha: Tensor, scale: Tensor, input_scale: Tensor) -> Tensor:
 
 
 @lowers_pointwise("gelu_backward")
-def gelu_backward(g: Tensor, x: Tensor, approximate: str) -> Tensor:
+def gelu_backward(g: Tensor, x: Tensor, approximate: str) -> Any:
     if approximate == "none":
         density = (x * x * -0.5).exp() * (1 / math.sqrt(2 * math.pi))
         return g * (x._function(Op.NORMAL_CDF) + x * density)
@@ -214,18 +214,18 @@ def gelu_backward(g: Tensor, x: Tensor, approximate: str) -> Tensor:
 
 
 @lowers_pointwise("silu_backward")
-def silu_backward(g: Tensor, x: Tensor) -> Tensor:
+def silu_backward(g: Tensor, x: Tensor) -> Any:
     gate = x.sigmoid()
     return g * gate * (1 + x * (1 - gate))
 
 
 @lowers_pointwise("sigmoid_backward")
-def sigmoid_backward(g: Tensor, y: Tensor) -> Tensor:
+def sigmoid_backward(g: Tensor, y: Tensor) -> Any:
     return g * ((1 - y) * y).conj()
 
 
 @lowers_pointwise("tanh_backward")
-def tanh_backward(g: Tensor, y: Tensor) -> Tensor:
+def tanh_backward(g: Tensor, y: Tensor) -> Any:
     return g * (1 - y * y).conj()
 
 

@@ -15,11 +15,11 @@ from weftgrad.frontends.torch.operators.table import (
     wide,
     zeros,
 )
-from weftgrad.ir.dtype import bool_, uint8
+from weftgrad.ir.dtype import bool_, int64, uint8
 from weftgrad.ir.expr import Op
 from weftgrad.ir.graph.primitives import Scatter
 from weftgrad.ir.index import Size
-from weftgrad.lazy.record import apply, positions
+from weftgrad.lazy.record import apply, full, positions
 from weftgrad.support.settings import Context
 from weftgrad.tensor import Tensor
 
@@ -144,6 +144,17 @@ def repeat_interleave(out: Type, counts: Tensor, output_size: Size | None) -> Te
     is_bad = (counts < 0).any() | counts.sum().ne(output_size)
     places = counts.cumsum(0).searchsorted(tensor(positions(out.shape, 0)), right=True)
     return places._refused_if(is_bad, "repeats must be 0 or more, and add up to output_size")
+
+
+@lowers("histc")
+def histogram(out: Type, x: Tensor, bins: Size, low: float, high: float) -> Tensor:
+    if not low < high:
+        raise UnsupportedError("without a range")
+    x = (wide(x) if x.dtype.is_float else to(int64, x)).flatten()
+    places = ((x - low) * bins).div(high - low, rounding_mode="trunc").cast(int64).minimum(bins - 1)
+    places = ((x >= low) & (x <= high)).where(places, -1)
+    counts = full(out.shape, 0, int64), places._value, full(places._shape, 1, int64)
+    return tensor(apply(Scatter, counts, 0, Op.ADD))
 
 
 @lowers("embedding")

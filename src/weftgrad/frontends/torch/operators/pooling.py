@@ -54,7 +54,7 @@ def _register_pooling(rank: int) -> None:
         return _linear_gradient(out, shares, lambda x: tensor(windows.unfold(x._value, 0)))
 
     @lowers(f"avg_pool{rank}d")
-    def average(out: Any, x: Tensor, *options: Any) -> Tensor:
+    def average(out: Any, x: Tensor, *options: Any) -> Any:
         (size, stride, padding), (ceil, with_padding, divisor) = (
             _per_axis(rank, *options[:3]),
             options[3:],
@@ -91,14 +91,10 @@ _register_pooling(3)
 
 
 def _register_antialiased(mode: str) -> None:
-    def resize(x: Tensor, size: Shape, aligns: bool, *scales: float | None) -> Tensor:
+    def resize(x: Tensor, size: Any, aligns: bool, *scales: float | None) -> Tensor:
         factors: Any = scales if all(scales) else None
         y = x.interpolate(
-            None if factors else size,
-            mode,
-            aligns,
-            scale_factor=factors,
-            antialias=True,  # type: ignore[arg-type]
+            None if factors else size, mode, aligns, scale_factor=factors, antialias=True
         )
         if any(scales) != all(scales) or not same_shape(y._shape[-2:], tuple(size)):
             raise UnsupportedError("with scale factors that do not give its size")

@@ -46,23 +46,25 @@ def distances(out: Type, a: Tensor, b: Tensor, p: float, _: Any) -> Tensor:
 
 
 @lowers("_cdist_backward")
-def distances_backward(out: Type, g: Tensor, a: Tensor, b: Tensor, p: float, y: Tensor) -> Any:
+def distances_backward(out: Type, g: Tensor, a: Tensor, b: Tensor, p: float, y: Tensor) -> Tensor:
     gaps, y = a.unsqueeze(-2) - b.unsqueeze(-3), y.unsqueeze(-1)
     if p in (0, 1, math.inf):
         slopes = gaps.sign() * (gaps.abs().eq(y) if p == math.inf else p)
     else:
         slopes = gaps.eq(0).where(0, gaps.sign() * (gaps.abs() / y) ** (p - 1))
     total = (g.unsqueeze(-1) * slopes).sum(-2)
-    return (
-        vjp(lambda a: a.expand(total._shape), [a], total)[0]
-        if total.ndim > len(out.shape)
-        else total
-    )
+    return total.sum(range(total.ndim - len(out.shape)))
 
 
-@lowers("_grouped_mm")
-def grouped_product(out: Type, a: Tensor, b: Tensor, ends: Any, bias: Any) -> Tensor:
+# transformers has an operator of its own for its experts, since torch's traces only in bfloat16.
+@lowers("_grouped_mm", "transformers.grouped_mm_fallback")
+def grouped_product(out: Type, a: Tensor, b: Tensor, ends: Any, bias: Any = None) -> Tensor:
     return a.grouped_mm(b, offs=ends, bias=bias, out_dtype=out.dtype)
+
+
+@lowers("transformers.grouped_mm_fallback_backward")
+def grouped_product_backward(outs: Any, a: Tensor, b: Tensor, ends: Tensor, g: Tensor) -> Any:
+    return vjp(lambda a, b: a.grouped_mm(b, offs=ends), [a, b], g)
 
 
 @lowers("convolution")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from weftgrad.frontends.torch.operators.elementwise import operand
@@ -14,7 +15,7 @@ from weftgrad.tensor.arguments import to_int
 DRAWS: set[Lowering] = set()
 
 
-def draws(*names: str) -> Any:
+def draws(*names: str) -> Callable[[F], F]:
     def register(lowering: F) -> F:
         DRAWS.add(lowering)
         return lowers(*names)(lowering)
@@ -43,7 +44,7 @@ def uniform(out: Type, _: Tensor, low: float, high: float) -> Tensor:
 
 
 @draws("normal")
-def normal(out: Type, mean: Any, std: Any, _: Any = None) -> Tensor:
+def normal(out: Type, mean: Any, std: Any, _: Any = None) -> Any:
     std = operand(out.dtype, std)
     values = Tensor.randn(out.shape, dtype=std.dtype) * std + operand(out.dtype, mean)
     return values._refused_if(~(std >= 0), "normal expects std >= 0.0", RuntimeError)
@@ -62,7 +63,7 @@ def exponential(out: Type, _: Tensor, rate: float) -> Tensor:
     return -(-Tensor.rand(out.shape, dtype=dtype).maximum(half_step)).log1p() / rate
 
 
-def _integers(out: Type, low: Any, high: Any) -> Tensor:
+def _integers(out: Type, low: Any, high: Any) -> Any:
     if isinstance(low, int) and isinstance(high, int):
         return Tensor.randint(out.shape, low=low, high=high, dtype=int64)
     low, high = to(int64, low), to(int64, high)
@@ -70,17 +71,17 @@ def _integers(out: Type, low: Any, high: Any) -> Tensor:
 
 
 @draws("randint")
-def randint(out: Type, *args: Any) -> Tensor:
+def randint(out: Type, *args: Any) -> Any:
     return _integers(out, *(0, *args)[-3:-1])
 
 
 @draws("randint_like")
-def randint_like(out: Type, _: Tensor, *bounds: Any) -> Tensor:
+def randint_like(out: Type, _: Tensor, *bounds: Any) -> Any:
     return _integers(out, *(0, *bounds)[-2:])
 
 
 @draws("randperm")
-def randperm(out: Type, _: Any) -> Tensor:
+def randperm(out: Type, _: Any) -> Any:
     return _integers(out, int(int64.min), 2**63).argsort()
 
 

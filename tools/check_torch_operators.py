@@ -4,7 +4,7 @@ An operator is right if every sample gives eager's values, dtypes, gradients and
 random or uninitialised results, only the types are compared. Where float32 differs, float64 is the
 judge. An operator that is not right under `aot_eager` either is torch's fault, and does not count.
 
-    python tools/check_torch_operators.py [--samples N] [--dtype D] [--dynamic] [NAME ...]
+    python tools/check_torch_operators.py [--samples N] [--dtype D] [--dynamic] [--harder] [NAME ...]
 """
 
 import argparse
@@ -138,22 +138,32 @@ def _fault(op, samples, compile_with, dtype):
     return None
 
 
-def _samples(op, dtype, most):
+def _is_extreme(sample):
+    x = sample.input
+    return isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.isfinite().all()
+
+
+def _samples(op, dtype, most, harder):
     """Evenly spread, and without those that eager torch refuses."""
     torch.manual_seed(0)
     has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    samples = list(op.sample_inputs("cpu", dtype, requires_grad=has_gradient))
+    source = op.reference_inputs if harder else op.sample_inputs
+    try:
+        samples = list(source("cpu", dtype, requires_grad=has_gradient))
+    except (ValueError, RuntimeError):  # Some of the harder ones mix in integers.
+        samples = list(source("cpu", dtype))
     if most and len(samples) > most:
-        samples = [samples[i * (len(samples) - 1) // max(most - 1, 1)] for i in range(most)]
+        chosen = [samples[i * (len(samples) - 1) // max(most - 1, 1)] for i in range(most)]
+        samples = chosen + [x for x in samples if harder and _is_extreme(x)][:most]
     for sample in samples:
         try:
-            _results(op, [sample])
+            _results(op, [sample := sample.noncontiguous() if harder else sample])
         except Exception:
             continue
         yield sample
 
 
-def check(name, most=0, dtype=torch.float32, dynamic=False):
+def check(name, most=0, dtype=torch.float32, dynamic=False, harder=False):
     op, (faults, of_torch) = OPERATORS[name], ([], [])
     backend._reported.clear()
     counters.clear()
@@ -163,7 +173,7 @@ def check(name, most=0, dtype=torch.float32, dynamic=False):
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        samples = list(_samples(op, dtype, most))
+        samples = list(_samples(op, dtype, most, harder))
         for start in range(0, len(samples), AT_ONCE):
             if not _fault(op, batch := samples[start : start + AT_ONCE], under("weftgrad"), dtype):
                 continue
@@ -194,12 +204,16 @@ def main():
     parser.add_argument("--samples", type=int, default=0, help="for each operator; by default, all")
     parser.add_argument("--dtype", type=lambda name: getattr(torch, name), default=torch.float32)
     parser.add_argument("--dynamic", action="store_true", help="with symbolic sizes")
+    parser.add_argument("--harder", action="store_true", help="extreme values, and odd strides")
     parser.add_argument("--processes", type=int)
     args = parser.parse_args()
     names = [
         n for n in args.names or OPERATORS if args.dtype in OPERATORS[n].supported_dtypes("cpu")
     ]
-    jobs, totals = [(name, args.samples, args.dtype, args.dynamic) for name in names], Counter()
+    jobs, totals = (
+        [(name, args.samples, args.dtype, args.dynamic, args.harder) for name in names],
+        Counter(),
+    )
     with multiprocessing.get_context("spawn").Pool(args.processes) as pool:
         for verdict in pool.imap_unordered(_check_alone, jobs):
             totals[verdict.outcome] += 1

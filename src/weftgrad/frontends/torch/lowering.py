@@ -13,7 +13,7 @@ from torch.fx.node import map_aggregate
 from weftgrad.frontends.torch import nodes
 from weftgrad.frontends.torch.nodes import Node, aten, fake
 from weftgrad.frontends.torch.operators import lowering_for
-from weftgrad.frontends.torch.operators.table import Type, UnsupportedError, zeros
+from weftgrad.frontends.torch.operators.table import Type, UnsupportedError, to, zeros
 from weftgrad.frontends.torch.symbols import Numbers, Sizes
 from weftgrad.frontends.torch.tensors import DTYPES, dense_order, memory_shape, permuted, viewed
 from weftgrad.ir import watching
@@ -166,8 +166,7 @@ def _fitted(x: Tensor | None, out: Type | None) -> Tensor | None:
     """With torch's dtype and shape. So a lowering may skip casts, unit axes and broadcasts."""
     if x is None or out is None:
         return out and zeros(out)
-    if x.dtype is not out.dtype:
-        x = x.cast(out.dtype)
+    x = to(out.dtype, x)
     if x._shape == out.shape:
         return x
     if same_shape(x._shape, out.shape):

@@ -15,7 +15,7 @@ _MORE = """
     addmv alias_copy as_strided_copy dist ldexp
     narrow_copy new_empty_strided permute_copy rrelu_with_noise_backward
     unbind_copy view_copy _batch_norm_no_update _batch_norm_with_update_functional
-    batch_norm_backward upsample_bicubic2d upsample_bilinear2d upsample_trilinear3d cauchy geometric
+    batch_norm_backward upsample_bicubic2d upsample_bilinear2d upsample_trilinear3d cauchy
     log_normal
 """
 

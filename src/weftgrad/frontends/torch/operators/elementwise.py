@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from weftgrad.frontends.torch.operators.table import Type, lowers, scaled, to
+from weftgrad.frontends.torch.operators.table import Type, UnsupportedError, lowers, scaled, to
 from weftgrad.frontends.torch.tensors import DTYPES
 from weftgrad.ir.dtype import SIGNED, DType, bool_, int64, widened
 from weftgrad.ir.expr import Op
@@ -66,6 +66,8 @@ for _name, _method in ({name: name for name in _SAME.split()} | _RENAMED).items(
 
 
 def _method_on_own_dtype(method: Callable[..., Tensor], out: Type, *args: Any) -> Tensor:
+    if len({x.dtype for x in args}) > 1:
+        raise UnsupportedError("of two dtypes")
     return method(*args)
 
 

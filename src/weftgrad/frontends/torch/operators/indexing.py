@@ -123,6 +123,8 @@ def put(out: Type, x: Tensor, index: Tensor, new: Tensor, accumulate: bool) -> T
 
 @lowers("masked_scatter")
 def masked_scatter(out: Type, x: Tensor, mask: Tensor, new: Tensor) -> Tensor:
+    if mask.dtype is not bool_:
+        raise UnsupportedError(f"with a mask of {mask.dtype}")
     mask, new = mask.expand(out.shape).flatten(), new.flatten()
     places = mask.where(mask.cumsum(0) - 1, -1)
     places = places._refused_if(places >= new._numel(), "masked_scatter has too few elements")

@@ -84,6 +84,7 @@ def convolution(
         [*map(to_int, each)] * (x.ndim - 2 if len(each) == 1 else 1)
         for each in (stride, padding, dilation, extra)
     )
+    groups = to_int(groups)
     if transposed:
         return x.conv_transpose2d(weight, bias, groups, stride, dilation, padding, extra)
     return x.conv2d(weight, bias, groups, stride, dilation, padding)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from weftgrad.frontends.torch.operators.elementwise import operand
-from weftgrad.frontends.torch.operators.table import F, Lowering, Type, lowers, to, wide
+from weftgrad.frontends.torch.operators.table import F, Lowering, Type, UnsupportedError, lowers, to
 from weftgrad.ir.dtype import float32, float64, int64, widened
 from weftgrad.ir.index import Shape
 from weftgrad.tensor import Tensor
@@ -63,6 +64,11 @@ def exponential(out: Type, _: Tensor, rate: float) -> Tensor:
     return -(-Tensor.rand(out.shape, dtype=dtype).maximum(half_step)).log1p() / rate
 
 
+@draws("geometric")
+def geometric(out: Type, x: Tensor, chance: float) -> Tensor:
+    return exponential(Type(float64, out.shape), x, -math.log1p(-chance)).ceil()
+
+
 def _integers(out: Type, low: Any, high: Any) -> Any:
     if isinstance(low, int) and isinstance(high, int):
         return Tensor.randint(out.shape, low=low, high=high, dtype=int64)
@@ -97,6 +103,8 @@ def bernoulli(out: Type, x: Tensor, chance: Any = None) -> Tensor:
 
 @draws("multinomial")
 def multinomial(out: Type, weights: Tensor, count: Any, replacement: bool) -> Tensor:
+    if not weights.dtype.is_float:
+        raise UnsupportedError(f"of {weights.dtype}")
     return weights.multinomial(to_int(count), replacement)
 
 
@@ -118,4 +126,4 @@ def dropout(outs: list[Type], x: Tensor, p: float, train: bool | None) -> tuple[
 @lowers("native_dropout_backward")
 def dropout_backward(out: Type, g: Tensor, kept: Tensor, scale: float) -> Tensor:
     """A product, and no choice, since in torch a NaN that is dropped stays one."""
-    return (g := wide(g)) * kept.where(to(g.dtype, scale), 0)
+    return (g := operand(out.dtype, g)) * kept.where(to(g.dtype, scale), 0)

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from weftgrad.errors import WeftgradError
-from weftgrad.ir.dtype import DType, widened
+from weftgrad.ir.dtype import DType, bool_, widened
 from weftgrad.ir.index import Shape
 from weftgrad.lazy.autograd.backward import pull_back
 from weftgrad.lazy.record import Record, full, scalar
@@ -54,7 +54,8 @@ def zeros(out: Type) -> Tensor:
 def to(dtype: DType, x: Any) -> Tensor:
     """A tensor or a Scalar, as a tensor of this dtype."""
     if isinstance(x, Tensor):
-        return x if x.dtype is dtype else x.cast(dtype)
+        drops_imag = x.dtype.is_complex and not (dtype.is_complex or dtype is bool_)
+        return x if x.dtype is dtype else (x.real if drops_imag else x).cast(dtype)
     return tensor(scalar(x, dtype))
 
 
@@ -71,5 +72,5 @@ def vjp(function: Callable[..., Tensor], inputs: Sequence[Tensor], g: Tensor) ->
     """The gradients of `function(*inputs)`, by our own rules, given `g` for that of its result."""
     variables = [tensor(x._value.new_variable()) for x in inputs]
     y = function(*variables)._value
-    seed = g._value.cast(y.dtype).fitted(y.shape)
+    seed = g._value.cast(y.dtype).expand(y.shape)
     return [x and tensor(x) for x in pull_back([(y, seed)], [x._value for x in variables])]

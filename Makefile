@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all test-models test-amd test-opencl test-webgpu lint fuzz bench bench-zoo bench-peers gpu-check clean
+.PHONY: demo test test-all test-models test-amd test-opencl test-webgpu test-torch lint fuzz bench bench-zoo bench-peers bench-torch gpu-check clean
 
 demo: $(VENV)/has-weftgrad
 	$(BIN)/weftgrad demo
@@ -34,6 +34,10 @@ test-webgpu: $(VENV)/has-test
 	TEST_DEVICE=WEBGPU $(BIN)/pytest -n auto -q tests/devices
 	DEV=WEBGPU $(BIN)/weftgrad demo
 
+# Every sample of torch's database of operators, through torch.compile.
+test-torch: $(VENV)/has-test
+	$(BIN)/python tools/check_torch_operators.py
+
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -53,6 +57,12 @@ bench-zoo: $(VENV)/has-bench
 	$(BIN)/python -m pip install -q --no-deps openvino==2026.5.1
 	$(ZOO)
 	$(ZOO) --dtype int8 --only resnet50 mobilenetv3 efficientnet bert gpt2 t5
+
+# Inductor needs g++, and most of the half hour that this takes. Dynamo does not trace an LSTM.
+TORCH_ZOO = $(BIN)/python benchmarks/zoo/run.py --engines weftgrad-torch inductor torch traced --skip lstm
+bench-torch: $(VENV)/has-bench
+	$(TORCH_ZOO)
+	$(TORCH_ZOO) --train
 
 # torch-compile needs g++, and tinygrad needs clang. Try ARGS='--only matmul resnet'.
 bench-peers: $(VENV)/has-bench

@@ -4,7 +4,7 @@ An operator is right if every sample gives eager's values, dtypes, gradients and
 random or uninitialised results, only the types are compared. Where float32 differs, float64 is the
 judge. An operator that is not right under `aot_eager` either is torch's fault, and does not count.
 
-    python tools/check_torch_operators.py [--samples N] [--dtype D] [--dynamic] [--harder] [NAME ...]
+    python tools/check_torch_operators.py [OPTION ...] [NAME ...]
 """
 
 import argparse

@@ -49,12 +49,12 @@ def export(model: Model, dtype: str, path: Path) -> None:
             quantization.quantize_static(path, path, Calibration(), reduce_range=True, **options)
 
 
-def in_torch(backend: str | None, model: Model, dtype: str, path: Path) -> Run:
+def in_torch(backend: str | None, model: Model, dtype: str, train: bool, path: Path) -> Run:
     import torch
     import torch._inductor.config
 
     module = torch_module(model)
-    torch._inductor.config.freezing = True
+    torch._inductor.config.freezing = not train
     layout = torch.channels_last if len(model.shape) == 4 else torch.contiguous_format
     if layout is torch.channels_last:
         module.to(memory_format=layout)
@@ -65,10 +65,22 @@ def in_torch(backend: str | None, model: Model, dtype: str, path: Path) -> Run:
         with torch.no_grad(), autocast():
             return forward(torch.from_numpy(x).contiguous(memory_format=layout)).float().numpy()
 
-    return infer
+    def gradients(x: np.ndarray) -> np.ndarray:
+        """A forward and a backward pass. It gives a sample of every parameter's gradient."""
+        module.zero_grad()
+        with autocast():
+            y = forward(torch.from_numpy(x).contiguous(memory_format=layout)).float()
+        (y * torch.linspace(-1, 2, y.shape[-1])).tanh().mean().backward()
+        found = [p.grad for p in module.parameters() if p.grad is not None]
+        return torch.cat([g[(0,) * (g.ndim - 1)].reshape(-1)[:16] for g in found]).numpy()
+
+    for part in module.modules():  # Batch statistics, but no dropout, so that results compare.
+        if train and isinstance(part, torch.nn.BatchNorm2d):
+            part.train()
+    return gradients if train else infer
 
 
-def in_onnxruntime(model: Model, dtype: str, path: Path) -> Run:
+def in_onnxruntime(model: Model, dtype: str, train: bool, path: Path) -> Run:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -77,7 +89,7 @@ def in_onnxruntime(model: Model, dtype: str, path: Path) -> Run:
     return lambda x: session.run(None, {"x": x})[0]
 
 
-def in_openvino(model: Model, dtype: str, path: Path) -> Run:
+def in_openvino(model: Model, dtype: str, train: bool, path: Path) -> Run:
     import openvino
 
     precision = "bf16" if dtype == "bfloat16" else "f32"
@@ -86,7 +98,7 @@ def in_openvino(model: Model, dtype: str, path: Path) -> Run:
     return lambda x: request.infer({"x": x})[0]
 
 
-def in_weftgrad(model: Model, dtype: str, path: Path) -> Run:
+def in_weftgrad(model: Model, dtype: str, train: bool, path: Path) -> Run:
     from contextlib import nullcontext
 
     import weftgrad
@@ -101,10 +113,12 @@ def in_weftgrad(model: Model, dtype: str, path: Path) -> Run:
     return infer
 
 
-ENGINES: dict[str, Callable[[Model, str, Path], Run]] = {
+ENGINES: dict[str, Callable[[Model, str, bool, Path], Run]] = {
     "weftgrad-onnx": in_weftgrad,
+    "weftgrad-torch": partial(in_torch, "weftgrad"),
     "torch": partial(in_torch, None),
     "inductor": partial(in_torch, "inductor"),
+    "traced": partial(in_torch, "aot_eager"),  # What torch.compile costs before any back end.
     "onnxruntime": in_onnxruntime,
     "openvino": in_openvino,
 }

@@ -12,6 +12,7 @@ It needs timm, transformers, onnxscript, onnxruntime and `pip install --no-deps 
 dependencies include telemetry). Exported files are kept in --files.
 
     python run.py --engines weftgrad-onnx onnxruntime openvino torch --only resnet50 bert
+    python run.py --engines weftgrad-torch inductor torch --train --skip lstm
 """
 
 import argparse
@@ -63,7 +64,7 @@ def serve(engine: str, name: str, dtype: str, args: argparse.Namespace, pipe: An
     inputs = [model.example(seed, size) for seed, size in enumerate(sizes)]
     try:
         start = time.perf_counter()
-        run = ENGINES[engine](model, dtype, file_of(name, args))
+        run = ENGINES[engine](model, dtype, args.train, file_of(name, args))
         for x in inputs:
             run(x)
         first = time.perf_counter() - start
@@ -146,9 +147,11 @@ def compare(name: str, args: argparse.Namespace) -> dict[str, Result]:
             result["failure"] = "no reference of this shape"
         else:
             result["error"] = float(np.linalg.norm(got - want) / np.linalg.norm(want))
-    # Rounding to 16 or 8 bits hurts some models more than others, so the peers set the scale.
+    # Rounding to 16 or 8 bits hurts some models more than others, so the peers set the scale. So
+    # they do for gradients: a ReLU that flips moves ResNet-50's by percents, in torch itself.
     ours, *peers = results.values()
-    errors = [peer["error"] for peer in peers if "error" in peer and args.dtype != "float32"]
+    is_noisy = args.train or args.dtype != "float32"
+    errors = [peer["error"] for peer in peers if "error" in peer and is_noisy]
     allowed = max(TOLERANCE[args.dtype], 2 * max(errors, default=0))
     if not ours.get("error", 0) <= allowed:
         ours["failure"] = f"wrong by {ours['error']:.2g}"
@@ -177,6 +180,8 @@ def main() -> int:
     parser.add_argument("--engines", nargs="+", choices=ENGINES, required=True)
     parser.add_argument("--only", nargs="+", metavar="MODEL")
     parser.add_argument("--dtype", choices=TOLERANCE, default="float32")
+    parser.add_argument("--skip", nargs="+", metavar="MODEL", default=[])
+    parser.add_argument("--train", action="store_true", help="forward and backward, from torch")
     parser.add_argument("--vary", action="store_true", help="another size on every call")
     parser.add_argument("--models", default=str(Path(__file__).with_name("models.py")))
     parser.add_argument("--files", type=Path, default=Path(__file__).parents[2] / "build/zoo")
@@ -186,6 +191,8 @@ def main() -> int:
     parser.add_argument("--mean", type=float, default=0, help="fail if the mean is lower")
     parser.add_argument("--json", type=Path, help="write all figures here")
     args = parser.parse_args()
+    if args.train and READ_ONNX & set(args.engines):
+        parser.error("--train is for the engines that run torch modules")
     if args.dtype == "int8" and set(args.engines) - READ_ONNX:
         parser.error("int8 is for the engines that read ONNX")
     args.files.mkdir(parents=True, exist_ok=True)
@@ -194,7 +201,8 @@ def main() -> int:
 
     models = runpy.run_path(args.models)["MODELS"]
     table = {}
-    for name in args.only or [n for n, m in models.items() if m.axis is not None or not args.vary]:
+    names = args.only or [n for n, m in models.items() if m.axis is not None or not args.vary]
+    for name in (name for name in names if name not in args.skip):
         table[name] = results = compare(name, args)
         print(f"{name}: speed {speed(results):.2f}")
         for engine, result in results.items():

@@ -74,6 +74,7 @@ WRITES = {
     "own transpose": lambda a, b: a.copy_(a.t() + b),
     "shifted": lambda a, b: a.copy_(a.roll(1, 0)),
     "swap": lambda a, b: [t := a.clone(), a.copy_(b), b.copy_(t)][0],
+    "own strides": lambda a, b: a.copy_(a.as_strided((4, 4), (1, 2)) + b),
     "old value": lambda a, b: [a * b, a.zero_()][0],
     "indexed": lambda a, b: a.index_put_((torch.tensor([0, 2, 0]),), b[:3], accumulate=True),
 }
@@ -121,6 +122,10 @@ def test_inputs_that_overlap():
     with pytest.raises(ShapeError, match="shares memory with another"):
         fast(x[:4], x[2:])
     same(x, twin)
+    fast(torch.ones(2), torch.ones(6)[::3])
+    same(fast(x[1:3], x[::3]), function(twin[1:3], twin[::3]))  # One lies in the other's gap.
+    with pytest.raises(ShapeError, match="shares memory with another"):
+        fast(x[2:4], x[::3])
 
 
 @pytest.mark.slow(keep=1)

@@ -80,3 +80,22 @@ def test_sizes_that_depend_on_data():
     for count in (3, 0, 1, 5, 2):
         x = torch.rand(5, 4) * (torch.arange(5) < count)[:, None] - 1e-3
         same(fast(x), function(x))
+
+
+DATA_DEPENDENT = {
+    "mask": lambda x, n: x[x > 0].sin() * x[x > 0].mean(),
+    "rows": lambda x, n: x.index_add(0, i := (n > 1).nonzero()[:, 0], x[i].tanh() @ x[:3]),
+    "repeat": lambda x, n: x.repeat_interleave(n, 0).reshape(-1).softmax(0),
+    "unique": lambda x, n: x[n.unique()] * 2,
+    "split": lambda x, n: [y.exp().sum(0) for y in torch.cat([x, x]).split(n.tolist())],
+    "item": lambda x, n: x.narrow(0, 0, n[0].item()).cos() * n[1].item(),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::weftgrad.errors.FallbackWarning")
+@pytest.mark.parametrize("name", DATA_DEPENDENT)
+def test_gradients_through_sizes_that_depend_on_data(name):
+    counts = [2, 2, 1, 3], [0, 3, 3, 2], [1, 3, 1, 3], [3, 0, 2, 3]
+    calls = [[variable(4, 3), torch.tensor(own)] for own in counts]
+    check_function(DATA_DEPENDENT[name], *calls, fallback=True)

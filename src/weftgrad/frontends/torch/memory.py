@@ -14,7 +14,7 @@ import torch
 from weftgrad.errors import ShapeError
 from weftgrad.frontends.torch.nodes import Node, device_of, fake
 from weftgrad.frontends.torch.symbols import Numbers, evaluate, expression
-from weftgrad.frontends.torch.tensors import device_name
+from weftgrad.frontends.torch.tensors import device_name, span
 from weftgrad.runtime.device import Device
 
 LEAST_CACHED_BYTES = 1 << 16  # malloc reuses smaller blocks by itself.
@@ -64,10 +64,13 @@ class Layout(NamedTuple):
         of the next step's time.
         """
         buffer = Device["CPU"].allocator.allocate(self.nbytes)
-        interface = {"version": 3, "data": (buffer.address, False), "typestr": "|u1"}
-        interface["shape"] = (buffer.nbytes,)
-        memory = np.asarray(SimpleNamespace(__array_interface__=interface, owner=buffer))
+        memory = _bytes_at(buffer.address, (buffer.nbytes,), (1,), owner=buffer)
         return torch.frombuffer(memory, dtype=self.dtype).as_strided_(self.shape, self.strides)
+
+    def array_at(self, address: int) -> Any:
+        """Only for NumPy to reason about: the memory may be a GPU's."""
+        size = self.dtype.itemsize
+        return _bytes_at(address, (*self.shape, size), (*(n * size for n in self.strides), 1))
 
     def copy_of(self, x: Any, device: Any) -> Any:
         """An axis whose stride is 0 is taken to repeat."""
@@ -79,6 +82,11 @@ class Layout(NamedTuple):
         return copy
 
 
+def _bytes_at(address: int, shape: Any, strides: Any, owner: object = None) -> Any:
+    interface = {"data": (address, False), "typestr": "|u1", "shape": shape, "strides": strides}
+    return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}, owner=owner))
+
+
 class Expected:
     """The layouts that some inputs were traced with, as lists that a call can compare at once."""
 
@@ -87,6 +95,7 @@ class Expected:
         self._layouts = [Layout.of(node, numbers) for node in inputs]
         facts = [((x.shape, x.dtype), x.strides, x.is_conj, x.is_neg) for x in self._layouts]
         self._facts = [[own[i] for own in facts] for i in range(len(_FACTS))]
+        self._extents = [span(x.shape, x.strides) * x.dtype.itemsize for x in self._layouts]
         self._scalars = [i for i, node in enumerate(inputs) if device_of(node) != device]
         self._alignment = Device[device_name(device)].target.alignment
 
@@ -120,18 +129,19 @@ class Expected:
             x if fits and not address_of(x) % self._alignment else layout.copy_of(x, self._device)
         )
 
+    def refuse_overlap(self, addresses: Sequence[int], written: int) -> None:
+        """Of the first so many inputs with any other.
 
-def refuse_overlap(inputs: Sequence[Any], written: Sequence[int]) -> None:
-    """torch sees to inputs that overlapped when it traced, but has no guard against later ones."""
-    spans = sorted([(start := address_of(x), start + x.nbytes, i) for i, x in enumerate(inputs)])
-    end = owner = 0
-    for start, stop, i in spans:
-        if start < min(end, stop) and (i in written or owner in written):
-            pair = inputs[owner], inputs[i]
-            if all(map(torch.ops.aten.is_non_overlapping_and_dense, pair)):
-                raise ShapeError(
-                    "a compiled function writes to an input that shares memory with another, which "
-                    "it did not when torch traced it. Pass a clone of one of them."
-                )
-        if stop > end:
-            end, owner = stop, i
+        torch sees to inputs that overlapped when it traced, but has no guard against later ones.
+        """
+        earlier: list[tuple[int, int]] = []  # The end and the number of those that reach this far.
+        for start, i in sorted(zip(addresses, range(len(addresses)), strict=True)):
+            earlier = [pair for pair in earlier if pair[0] > start]
+            for _, j in earlier:
+                arrays = (self._layouts[k].array_at(addresses[k]) for k in (i, j))
+                if min(i, j) < written and np.shares_memory(*arrays):
+                    raise ShapeError(
+                        "a compiled function writes to an input that shares memory with another, "
+                        "which it did not when torch traced it. Pass a clone of one of them."
+                    )
+            earlier.append((start + self._extents[i], i))

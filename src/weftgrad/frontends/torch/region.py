@@ -15,13 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from weftgrad.errors import CompilerError
 from weftgrad.frontends.torch import devices, nodes
 from weftgrad.frontends.torch.lowering import Lowering
-from weftgrad.frontends.torch.memory import (
-    LEAST_CACHED_BYTES,
-    Expected,
-    Layout,
-    address_of,
-    refuse_overlap,
-)
+from weftgrad.frontends.torch.memory import LEAST_CACHED_BYTES, Expected, Layout, address_of
 from weftgrad.frontends.torch.nodes import Node, fake
 from weftgrad.frontends.torch.symbols import Numbers
 from weftgrad.frontends.torch.tensors import device_name, tensors_in
@@ -141,10 +135,11 @@ class _Call:
             function = variant.frozen.known(weights) or variant.frozen.apply(
                 function, self._weights.conformed(weights)
             )
+        addresses = [*map(address_of, inputs)]
         if variant.written:
-            refuse_overlap(inputs, variant.written)
+            self._inputs.refuse_overlap(addresses, len(variant.written))
         outputs = [*map(address_of, map(value_of, variant.outputs))]
-        devices.run(function, device, [*map(address_of, inputs)], outputs, self._sizes)
+        devices.run(function, device, addresses, outputs, self._sizes)
         for i in variant.written if inputs is not given else ():
             given[i].data.copy_(inputs[i])
         for node in variant.with_gaps:

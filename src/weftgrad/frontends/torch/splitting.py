@@ -10,7 +10,7 @@ only if it is returned or a fallback reads it. So no view is copied, and each al
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -65,6 +65,20 @@ class _Part:
         self.nodes: list[Node] = []
         self.outputs: list[Node] = []
         self.written: set[Node] = set()
+        self.aliased: set[Node] = set()  # What it reads through a view that torch has made.
+
+    def takes(self, node: Node, sources: Sequence[Node]) -> bool:
+        """To a plan, its inputs are distinct, and keep their old values throughout."""
+        if node.target is aten.copy_.default and node.args[0] in self.aliased:
+            return False
+        bases = map(nodes.base_of, sources)
+        return bool(self.device == nodes.device_of(node)) and self.written.isdisjoint(bases)
+
+    def add(self, node: Node, sources: Sequence[Node]) -> None:
+        self.nodes.append(node)
+        self.aliased.update(nodes.base_of(x) for x in sources if nodes.is_view(x))
+        if node.target is aten.copy_.default:
+            self.written.add(node.args[0])
 
 
 class Split:
@@ -118,21 +132,18 @@ class Split:
         ]
 
     def _add_to_region(self, node: Node) -> None:
-        sources, device = self._sources(node), nodes.device_of(node)
+        sources = self._sources(node)
         for x in sources:
             if x not in self._owners:
                 self._require(x)  # This may close the region.
-        part, bases = self._open, map(nodes.base_of, sources)
-        if part and (part.device != device or not part.written.isdisjoint(bases)):
+        if self._open and not self._open.takes(node, sources):
             self._close()
-        self._open = part = self._open or _Part(device)
+        self._open = part = self._open or _Part(nodes.device_of(node))
         for x in sources:
             if self._owners.get(x) is not part:
                 self._require(x)
         self._owners[node] = part
-        part.nodes.append(node)
-        if node.target is aten.copy_.default:
-            part.written.add(node.args[0])
+        part.add(node, sources)
 
     def _require(self, node: Node) -> None:
         """Makes it a value that torch has."""

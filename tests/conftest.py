@@ -26,6 +26,8 @@ def pytest_configure():
     if found := importlib.util.find_spec("torchvision"):
         import torch
 
+        if torch.version.cuda:
+            return
         try:
             torch.ops.load_library(Path(found.origin).with_name("_C.so"))
         except OSError:

@@ -75,15 +75,8 @@ def _compile(
 
 def _weights(graph: Any) -> set[nodes.Node]:
     """The parameters and buffers that the graph only reads."""
-    inputs, facts = (
-        graph.find_nodes(op="placeholder"),
-        torch._guards.TracingContext.get().fw_metadata,
-    )
-    static = {inputs[i] for i in facts.static_input_indices}
-    written = {
-        nodes.base_of(x)
-        for node in graph.nodes
-        if nodes.is_mutation(node)
-        for x in node.all_input_nodes[:1]
-    }
+    inputs, context = graph.find_nodes(op="placeholder"), torch._guards.TracingContext.get()
+    static = {inputs[i] for i in context.fw_metadata.static_input_indices}
+    writes = filter(nodes.is_mutation, graph.nodes)
+    written = {nodes.base_of(x) for node in writes for x in node.all_input_nodes[:1]}
     return {node for node in static - written if isinstance(nodes.fake(node), torch.Tensor)}

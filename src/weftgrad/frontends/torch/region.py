@@ -10,15 +10,14 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from weftgrad.errors import CompilerError
 from weftgrad.frontends.torch import devices, nodes
 from weftgrad.frontends.torch.lowering import Lowering
 from weftgrad.frontends.torch.memory import LEAST_CACHED_BYTES, Expected, Layout, address_of
 from weftgrad.frontends.torch.nodes import Node, fake
-from weftgrad.frontends.torch.symbols import Numbers
-from weftgrad.frontends.torch.tensors import device_name, tensors_in
+from weftgrad.frontends.torch.symbols import Numbers, symbols_used_by
+from weftgrad.frontends.torch.tensors import device_name
 from weftgrad.frontends.torch.weights import FrozenWeights
 from weftgrad.lazy.compiled_trace import CompiledTrace, TracedGraph
 from weftgrad.lazy.families import Families
@@ -151,9 +150,8 @@ class Region:
 
     def __init__(self, graph: Graph) -> None:
         everything = {*graph.nodes, *(x for node in graph.nodes for x in node.all_input_nodes)}
-        values = [x for node in everything for x in (*tensors_in(fake(node)), fake(node))]
-        sized = [x for x in values if isinstance(x, torch.Tensor | torch.SymInt)]
-        self._graph, self._symbols = graph, list(free_symbols(sized))
+        symbols = {symbol for node in everything for symbol in symbols_used_by(fake(node))}
+        self._graph, self._symbols = graph, list(symbols)
         self._variants: list[_Variant] = []
         self._calls: Recent[tuple[Any, ...], _Call] = Recent(MOST_SIZES)
         self._families = Families()

@@ -20,7 +20,7 @@ from weftgrad.frontends.torch.lowering import operands_of
 from weftgrad.frontends.torch.nodes import Node, aten, fake
 from weftgrad.frontends.torch.region import Graph
 from weftgrad.frontends.torch.support import Support
-from weftgrad.frontends.torch.symbols import SYMBOLIC
+from weftgrad.frontends.torch.symbols import SYMBOLIC, symbols_in, symbols_used_by
 from weftgrad.frontends.torch.tensors import tensors_in
 from weftgrad.ir.node import postorder
 
@@ -32,7 +32,9 @@ _CHECKED_BY_TRACING = (
 
 
 def is_size_query(node: Node) -> bool:
-    return getattr(node.target, "overloadpacket", node.target) in SIZE_QUERIES
+    """One that the symbols answer."""
+    is_query = getattr(node.target, "overloadpacket", node.target) in SIZE_QUERIES
+    return is_query and not node.meta.get("has_unknown_size")
 
 
 def reads_of(node: Node) -> list[Node]:
@@ -48,12 +50,12 @@ def _is_on_demand(node: Node) -> bool:
 
 
 def _computes(node: Node) -> bool:
-    """Moving data, reading a number, asserting and drawing seeds are torch's work in any case."""
+    """Views, moving data, reading a number and asserting are torch's work in any case."""
     is_copy = node.target in (aten.copy_.default, aten._to_copy.default, aten.copy.default)
     devices = {x.device for each in (node, *node.all_input_nodes) for x in tensors_in(fake(each))}
     if (is_copy and len(devices) > 1) or node.target is aten.copy_.default:
         return False
-    is_new = node.target is not operator.getitem and not node.meta.get("is_seeds")
+    is_new = node.target is not operator.getitem and not nodes.is_view(node)
     return is_new and bool(tensors_in(fake(node)))
 
 
@@ -91,6 +93,8 @@ class Split:
         self._owners: dict[Node, _Part] = {}
         self._folded: set[Node] = set()  # The views that can be lowered.
         self._in_torch: set[Node] = set()
+        self._known: set[Any] = set()  # The symbols that a value so far defines.
+        self._unknown: dict[Node, set[Any]] = {}  # Any others that a node's sizes use.
         self.fallbacks: dict[str, None] = {}
         for node in graph.nodes:
             self._add(node)
@@ -100,6 +104,7 @@ class Split:
         ]
 
     def _add(self, node: Node) -> None:
+        has_unknown_size = self._note_symbols(node)
         if node.op in ("placeholder", "get_attr"):
             self._in_torch.add(node)
         elif node.op == "output":
@@ -108,6 +113,9 @@ class Split:
                 self._require(x)
         elif node.target in _CHECKED_BY_TRACING:
             pass
+        elif has_unknown_size:
+            node.meta["has_unknown_size"] = True
+            self._fall_back(node, "with a size that depends on data")
         elif node.target is operator.getitem and node.args[0] in self._owners:
             self._owners[node] = part = self._owners[node.args[0]]
             part.nodes.append(node)
@@ -116,12 +124,25 @@ class Split:
         elif _is_on_demand(node):
             if nodes.is_view(node) and self._support.obstacle(node) is None:
                 self._folded.add(node)
-        elif node.meta.get("is_seeds") or (obstacle := self._support.obstacle(node)) is not None:
-            if _computes(node):
-                self.fallbacks[nodes.name_of(node) + f" ({obstacle})" * bool(obstacle)] = None
+        elif node.meta.get("is_seeds"):
             self._run_in_torch(node)
+        elif (obstacle := self._support.obstacle(node)) is not None:
+            self._fall_back(node, obstacle)
         else:
             self._add_to_region(node)
+
+    def _note_symbols(self, node: Node) -> bool:
+        """Whether it or an operand has a size that cannot be known until torch has run it."""
+        if unknown := symbols_used_by(fake(node)) - self._known:
+            self._unknown[node] = unknown
+            self._known.update(symbol for symbol, *_ in symbols_in(fake(node)))
+        operands = (self._unknown.get(x, set()) for x in node.all_input_nodes)
+        return bool(unknown) or not all(own <= self._known for own in operands)
+
+    def _fall_back(self, node: Node, reason: str) -> None:
+        if _computes(node):
+            self.fallbacks[nodes.name_of(node) + f" ({reason})" * bool(reason)] = None
+        self._run_in_torch(node)
 
     def _sources(self, node: Node) -> list[Node]:
         """What it reads, behind the views that can be lowered."""

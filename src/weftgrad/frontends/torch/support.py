@@ -16,6 +16,7 @@ from weftgrad.frontends.torch.symbols import SYMBOLIC, expression, symbols_in
 from weftgrad.frontends.torch.tensors import DTYPES, dense_order, device_name, tensors_in
 
 GUESS = 64  # For a size that depends on data.
+_OPERANDS = torch.Tensor, float, *SYMBOLIC
 
 
 class Support:
@@ -46,9 +47,7 @@ class Support:
 
     def _try(self, node: Node) -> str | None:
         operands, device = operands_of(node), nodes.device_of(node)
-        if device is None or not all(
-            isinstance(fake(x), (torch.Tensor, *SYMBOLIC, float)) for x in operands
-        ):
+        if device is None or not all(isinstance(fake(x), _OPERANDS) for x in operands):
             return ""
         if (name := device_name(device)) is None:
             return f"on {device.type}"

@@ -9,6 +9,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._sympy import functions
 
 from weftgrad.ir.index import UNBOUNDED, Bound, Size, add, low, maximum, minimum, prod
@@ -36,6 +37,12 @@ def evaluate(size: Any, numbers: Numbers) -> Any:
 @functools.lru_cache(maxsize=1 << 14)
 def _evaluated(size: Any, numbers: tuple[tuple[Any, Any], ...]) -> int:
     return int(size.xreplace({symbol: sympy.sympify(number) for symbol, number in numbers}))
+
+
+def symbols_used_by(fake: Any) -> set[Any]:
+    """Those of its sizes. A float is passed as it is, so its symbol is never needed."""
+    items = fake if isinstance(fake, list | tuple) else [fake]
+    return set(free_symbols([x for x in items if isinstance(x, torch.Tensor | torch.SymInt)]))
 
 
 def symbols_in(fake: Any) -> Iterator[tuple[Any, Any, Callable[[Any], Any]]]:

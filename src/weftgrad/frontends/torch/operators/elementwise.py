@@ -71,16 +71,8 @@ def _method_on_own_dtype(method: Callable[..., Tensor], out: Type, *args: Any) -
     return method(*args)
 
 
-for _name in (
-    "abs",
-    "angle",
-    "complex",
-    "isinf",
-    "isnan",
-    "polar",
-    "view_as_complex",
-    "view_as_real",
-):
+_OF_OWN_DTYPE = "abs angle complex isinf isnan polar view_as_complex view_as_real"
+for _name in _OF_OWN_DTYPE.split():
     lowers(_name)(functools.partial(_method_on_own_dtype, getattr(Tensor, _name)))
 
 # ---- Comparisons and logic ----

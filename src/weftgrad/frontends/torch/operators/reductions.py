@@ -21,11 +21,7 @@ Axes = Sequence[int] | None
 def _in_result_type(
     method: Callable[..., Tensor], out: Type, x: Tensor, axes: Any = None, _: Any = None
 ) -> Tensor:
-    return method(to(out.dtype, x), None if axes == [] else axes, **_accumulator(method, out))
-
-
-def _accumulator(method: Callable[..., Tensor], out: Type) -> dict[str, Any]:
-    return {"dtype": out.dtype} if method in (Tensor.sum, Tensor.cumsum) else {}
+    return method(to(out.dtype, x), None if axes == [] else axes)
 
 
 for _name in ("sum", "prod", "mean", "cumsum", "cumprod", "logcumsumexp", "logsumexp"):

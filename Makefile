@@ -58,7 +58,7 @@ bench-zoo: $(VENV)/has-bench
 	$(ZOO)
 	$(ZOO) --dtype int8 --only resnet50 mobilenetv3 efficientnet bert gpt2 t5
 
-# Inductor needs g++, and most of the half hour that this takes. Dynamo does not trace an LSTM.
+# Inductor needs g++, and most of the 40 minutes that this takes. Dynamo does not trace an LSTM.
 TORCH_ZOO = $(BIN)/python benchmarks/zoo/run.py --engines weftgrad-torch inductor torch traced --skip lstm
 bench-torch: $(VENV)/has-bench
 	$(TORCH_ZOO)

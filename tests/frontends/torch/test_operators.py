@@ -1,10 +1,11 @@
 """A sample of torch's own database of operators, with gradients. The tool runs all of it."""
 
 import zlib
+from functools import partial
 
 import pytest
 import torch
-from torch_support import QUIET_TORCH
+from torch_support import QUIET_TORCH, check_function
 from torch_support import fresh_torch as fresh_torch
 
 pytestmark = [QUIET_TORCH, pytest.mark.slow]
@@ -49,6 +50,16 @@ def test_other_operators_are_right(group, database):
 @pytest.mark.parametrize("name", ["sub", "pow", "addmm", "sum", "index_add"])
 def test_other_dtypes(name, dtype, database):
     assert database.check(name, most=4, dtype=dtype).outcome == "native"
+
+
+def test_a_reflected_grid_meets_the_elements_where_torchs_does():
+    """Its gradient jumps there, so a place must be rounded in the same way."""
+    places = ((torch.arange(-40, 41) * 2 + 1) / 13 - 1)[:, None] + torch.arange(-8, 9) * 2.0**-24
+    grid = torch.stack([places, torch.zeros_like(places)], -1)[None].requires_grad_()
+    sample = partial(
+        torch.nn.functional.grid_sample, padding_mode="reflection", align_corners=False
+    )
+    check_function(lambda x, grid: sample(x, grid), [torch.randn(1, 1, 1, 13), grid])
 
 
 def test_a_wrong_lowering_is_found(database, monkeypatch):

@@ -87,7 +87,9 @@ class ResamplingMixin:
         def inside(place: Tensor, length: Size) -> Tensor:
             if padding_mode == "reflection" and at_least(length, 2):
                 span = place.const(length - 1, place.dtype) + 2 * margin
-                place = span - margin - ((place + margin) % (2 * span) - span).abs()
+                # Rounded as in torch, since the gradient jumps where a place meets an element.
+                rest = (distance := (place + margin).abs()).fmod(span)
+                place = ((distance / span).floor() % 2).eq(0).where(rest, span - rest) - margin
             if padding_mode == "zeros":
                 return place
             return (place <= 0).where(0, (place >= length - 1).where(length - 1, place))

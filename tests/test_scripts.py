@@ -9,6 +9,7 @@ from support import ROOT
 FOLDERS = "benchmarks", "examples", "tests/real_models", "tools"
 SCRIPTS = sorted(path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py"))
 NOT_INSTALLED = {"jax", "matplotlib", "openvino", "timm", "tinygrad"}  # `make test` lacks them.
+INTRUSIVE = "torch.testing._internal"  # Importing it changes torch's settings.
 
 
 def imports_of(script):
@@ -25,7 +26,7 @@ def test_its_imports_are_found(script, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks/peers")
     monkeypatch.syspath_prepend(script.parent)
     for name, members in imports_of(script):
-        if name.partition(".")[0] not in NOT_INSTALLED:
+        if name.partition(".")[0] not in NOT_INSTALLED and not name.startswith(INTRUSIVE):
             module = importlib.import_module(name)
             for member in members:
                 assert hasattr(module, member) or importlib.import_module(f"{name}.{member}")

@@ -11,8 +11,6 @@ import sys
 from pathlib import Path
 
 import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, LONGEST, RANK = 4, 128, 8
@@ -28,6 +26,9 @@ def read_examples(path: Path) -> list[str]:
 
 def train(examples: list[str], name: str, steps: int, backend: str | None = "weftgrad"):
     """Gives the model, and each step's loss."""
+    from peft import LoraConfig, get_peft_model  # These take seconds, so a bad file comes first.
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token

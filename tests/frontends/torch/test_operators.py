@@ -53,13 +53,16 @@ def test_other_dtypes(name, dtype, database):
 
 
 def test_a_reflected_grid_meets_the_elements_where_torchs_does():
-    """Its gradient jumps there, so a place must be rounded in the same way."""
+    """Its gradient jumps there, so a place must be rounded in the same way.
+
+    This is in three dimensions. For two, torch has a vectorised kernel that rounds otherwise.
+    """
     places = ((torch.arange(-40, 41) * 2 + 1) / 13 - 1)[:, None] + torch.arange(-8, 9) * 2.0**-24
-    grid = torch.stack([places, torch.zeros_like(places)], -1)[None].requires_grad_()
+    grid = torch.stack([places, places * 0, places * 0], -1)[None, None].requires_grad_()
     sample = partial(
         torch.nn.functional.grid_sample, padding_mode="reflection", align_corners=False
     )
-    check_function(lambda x, grid: sample(x, grid), [torch.randn(1, 1, 1, 13), grid])
+    check_function(lambda x, grid: sample(x, grid), [torch.randn(1, 1, 1, 1, 13), grid])
 
 
 def test_a_wrong_lowering_is_found(database, monkeypatch):

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import StrEnum, auto
 from typing import Any, TypeVar
 
-from weftgrad.ir.attention import Argument, Part
+from weftgrad.ir.attention import PAGE_SIZE, Argument, Part
 from weftgrad.ir.coordinates import flatten
 from weftgrad.ir.dtype import DType
 from weftgrad.ir.expr import Expr, Op, effort
@@ -23,10 +23,14 @@ from weftgrad.ir.index import (
     Axis,
     FloorDiv,
     Index,
+    Lookup,
     Mod,
     Size,
+    clamped,
     high,
     hint,
+    maximum,
+    minimum,
     prod,
     stride_of,
     symbols_of,
@@ -143,6 +147,53 @@ class Attend(Expr):
 
 
 @ir_node
+class AttendPaged(Expr):
+    """An element of paged attention's result.
+
+    The nest's axes are the token and the key head. Its inner axes are the query head, the feature,
+    and the three here: a `page` of the cache, a `slot` in that, and an `entry` of the block table.
+    """
+
+    q: Expr
+    k: Expr
+    v: Expr
+    listed: Expr  # The page in that entry.
+    length: Expr
+    page: Axis
+    slot: Axis
+    entry: Axis
+    scale: float
+    window: int
+    softcap: float
+
+    def infer(self) -> None:
+        self.derive(dtype=self.q.dtype, shape=())
+
+    @property
+    def most_keys(self) -> int:
+        return high(self.entry.extent) * PAGE_SIZE
+
+    def stop(self, place: Mapping[Axis, Size]) -> Size:
+        """The end of the keys that a token sees."""
+        length = Lookup(substitute(self.length, place), self.most_keys)
+        return minimum(length, self.entry.extent * PAGE_SIZE)
+
+    def start(self, stop: Size) -> Size:
+        return maximum(stop - self.window, 0) if self.window else 0
+
+    def page_of(self, place: Mapping[Axis, Size], key: Size) -> Expr:
+        entry = minimum(key // PAGE_SIZE, self.entry.extent - 1)
+        return substitute(self.listed, {**place, self.entry: entry})
+
+    def on_page(self, x: Expr, place: Mapping[Axis, Size], page: Expr, slot: Size) -> Expr:
+        """`k` or `v`. A page that is out of range is clamped, so no table can do harm."""
+        return substitute(x, {**place, self.page: clamped(page, self.page.extent), self.slot: slot})
+
+    def capped(self, score: Expr) -> Expr:
+        return (score / self.softcap).apply(Op.TANH) * self.softcap if self.softcap else score
+
+
+@ir_node
 class Invoke(Expr):
     """What a user's kernel leaves in the buffer that this is stored to."""
 
@@ -168,6 +219,7 @@ class Anchor(StrEnum):
     SORT = auto()  # One Ranked, whose rank is `inner`.
     FOURIER = auto()  # One store, of a Spectrum that may be scaled. `inner` is its term and part.
     ATTENTION = auto()  # Each store is of an Attend.
+    PAGED = auto()  # One store, of an AttendPaged.
     CUSTOM = auto()  # No template: a custom kernel or control flow. Stores cover their buffers.
 
 
@@ -309,7 +361,7 @@ def rebind(root: T, old: Axes, new: Axes, mapping: Mapping[Any, Size]) -> T:
 def coalesce(nest: Nest) -> Nest:
     """The same nest with as few axes as memory allows, so that inner loops are long."""
     stores, inner = nest.stores, nest.inner
-    if nest.anchor is Anchor.GROUPED:  # Each of its axes has a role.
+    if nest.anchor in (Anchor.GROUPED, Anchor.PAGED):  # Each of their axes has a role.
         return nest
     if nest.anchor is Anchor.ROW:
         inner, mapping = merge_adjacent(nest.inner, indices_in(*stores))

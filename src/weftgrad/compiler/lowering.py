@@ -10,7 +10,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from weftgrad.codegen.nest import Attend, Axes, Fold, Grouped, Ranked, Running, Spectrum
+from weftgrad.codegen.nest import (
+    Attend,
+    AttendPaged,
+    Axes,
+    Fold,
+    Grouped,
+    Ranked,
+    Running,
+    Spectrum,
+)
 from weftgrad.compiler.layout import Layout
 from weftgrad.errors import CompilerError
 from weftgrad.ir.attention import shape_of
@@ -29,7 +38,7 @@ from weftgrad.ir.expr import (
     less,
     within,
 )
-from weftgrad.ir.graph.attention import Attention
+from weftgrad.ir.graph.attention import Attention, PagedAttention
 from weftgrad.ir.graph.complex import Fourier, Interleave
 from weftgrad.ir.graph.primitives import (
     Argsort,
@@ -211,6 +220,21 @@ class Lowering:
         # An offset omits an axis of size 1, but templates store a statistic along the queries.
         is_single = part.letters[-1] == "i" and node.extents[1][1] == 1
         return store.replace(offset=store.offset + five[1]) if is_single else store
+
+    def attend_paged(self, node: PagedAttention, axes: Axes, inner: Axes) -> Store:
+        (token, head), (g, d, page, slot, entry) = axes, inner
+        q, k, v = (
+            self.read(x, at).cast(widened(x.dtype))
+            for x, at in (
+                (node.q, (token, head, g, d)),
+                (node.keys, (head, page, d, slot)),
+                (node.values, (head, page, slot, d)),
+            )
+        )
+        listed, length = self.read(node.table, (token, entry)), self.read(node.lengths, (token,))
+        options = node.scale, node.window, node.softcap
+        value = AttendPaged(q, k, v, listed, length, page, slot, entry, *options)
+        return self.store(node.results()[0], (token, head, g, d), value.cast(node.q.dtype))
 
     def write(self, node: Update | Scatter, at: Shape) -> Store:
         """The store for the element at `at` of what is written."""

@@ -19,6 +19,8 @@ T = TypeVar("T")
 # Fewer would leave most lanes of the fused kernel idle, and their scores take little memory.
 FEWEST_FUSED_QUERIES = 8
 
+PAGE_SIZE = 16  # The keys in a page of paged attention. They fill the widest vector.
+
 LETTERS = "gijde"
 OPERANDS = {
     "q": "gid",

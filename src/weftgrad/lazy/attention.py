@@ -8,7 +8,12 @@ from collections.abc import Sequence
 from weftgrad.ir.attention import LETTERS, OPERANDS
 from weftgrad.ir.dtype import int32, widened
 from weftgrad.ir.expr import Op
-from weftgrad.ir.graph.attention import Attention, AttentionBackward, AttentionForward
+from weftgrad.ir.graph.attention import (
+    Attention,
+    AttentionBackward,
+    AttentionForward,
+    PagedAttention,
+)
 from weftgrad.ir.graph.primitives import Contract, Detach
 from weftgrad.lazy.record import Record, apply, positions, results_of
 
@@ -18,6 +23,11 @@ def attend(operands: Sequence[Record], scale: float, causal: bool) -> list[Recor
     kind = AttentionBackward if len(operands) == len(OPERANDS) else AttentionForward
     op = kind(tuple([x.placeholder for x in operands]), scale, causal)
     return results_of(Record(op, tuple(operands)))
+
+
+def attend_paged(operands: Sequence[Record], scale: float, window: int, softcap: float) -> Record:
+    """From q, keys, values, table and lengths, as `PagedAttention` describes them."""
+    return results_of(apply(PagedAttention, operands, scale, window, softcap))[0]
 
 
 # ---- The definition ----

@@ -23,7 +23,7 @@ from weftgrad.compiler.passes.materialize import MOST_CHANNELS
 from weftgrad.ir import watching
 from weftgrad.ir.expr import TRUE, Expr, effort
 from weftgrad.ir.graph.analysis import Sweep, bytes_of, concatenating_writes, elements, is_anchor
-from weftgrad.ir.graph.attention import Attention
+from weftgrad.ir.graph.attention import Attention, PagedAttention
 from weftgrad.ir.graph.complex import Fourier
 from weftgrad.ir.graph.control import ControlFlow
 from weftgrad.ir.graph.custom import CustomKernel
@@ -217,6 +217,8 @@ class _Fuser:
         """All its results come from one kernel, which nothing else can join."""
         if isinstance(node, Attention):
             group = self.start_attention(node)
+        elif isinstance(node, PagedAttention):
+            group = self.start_paged(node)
         elif isinstance(node, ControlFlow):
             group = self.start_control(node)
         else:
@@ -324,6 +326,13 @@ class _Fuser:
         live = [x for x in node.results() if x in self.lowering.buffers]
         members: dict[Expr, Store] = {x: self.lowering.attend(x, batch, five) for x in live}
         return Group(Domain(Anchor.ATTENTION, batch, five), members)
+
+    def start_paged(self, node: PagedAttention) -> Group:
+        pages, slots = node.values.shape[1:3]
+        axes = _axes(node.q.shape[:2])
+        inner = fold_axes((*node.q.shape[2:], pages, slots, node.table.shape[1]))
+        store = self.lowering.attend_paged(node, axes, inner)
+        return Group(Domain(Anchor.PAGED, axes, inner), {node.results()[0]: store})
 
     def row_domain(self, node: Reduce) -> Domain | None:
         """None unless the reduction runs along memory, and has no product of its own inside."""

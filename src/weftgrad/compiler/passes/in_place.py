@@ -16,7 +16,7 @@ from weftgrad.compiler.module import FusedOp, Module
 from weftgrad.ir.index import Axis
 from weftgrad.ir.kernel.statements import Buffer, Load, Store
 
-_READS_ANYWHERE = Anchor.SCATTER, Anchor.ATTENTION, Anchor.CUSTOM
+_READS_ANYWHERE = Anchor.SCATTER, Anchor.ATTENTION, Anchor.PAGED, Anchor.CUSTOM
 
 
 def copy_op(source: Buffer, to: Buffer, where: FusedOp) -> FusedOp:

@@ -8,8 +8,8 @@ from __future__ import annotations
 from typing import ClassVar
 
 from weftgrad.errors import ShapeError
-from weftgrad.ir.attention import OPERANDS, Part, ScoreModifier, shape_of
-from weftgrad.ir.dtype import widened
+from weftgrad.ir.attention import OPERANDS, PAGE_SIZE, Part, ScoreModifier, shape_of
+from weftgrad.ir.dtype import int32, widened
 from weftgrad.ir.expr import Expr, require_real
 from weftgrad.ir.graph.results import MultiResult
 from weftgrad.ir.index import Shape
@@ -77,3 +77,34 @@ class AttentionBackward(Attention):
     operands: tuple[Expr, ...]
     scale: float
     causal: bool
+
+
+@ir_node
+class PagedAttention(MultiResult):
+    """Each token attends to the first keys of its own sequence, which lie in pages of a cache.
+
+    Key j of token t is in page `table[t, j // PAGE_SIZE]`. What lies beyond its length is not used,
+    and may hold anything. The one result is like `q`. It has no gradient.
+    """
+
+    q: Expr  # (token, key head, query head of that, feature)
+    keys: Expr  # (key head, page, feature, slot)
+    values: Expr  # (key head, page, slot, feature)
+    table: Expr  # (token, entry)
+    lengths: Expr  # (token,)
+    scale: float
+    window: int  # A token sees only so many of its last keys, unless this is 0.
+    softcap: float  # A score becomes softcap * tanh(score / softcap), unless this is 0.
+
+    def infer(self) -> None:
+        (tokens, heads, _, size), pages = self.q.shape, self.keys.shape[1]
+        for operand, dtype, shape in (
+            (self.keys, self.q.dtype, (heads, pages, size, PAGE_SIZE)),
+            (self.values, self.q.dtype, (heads, pages, PAGE_SIZE, size)),
+            (self.table, int32, (tokens, self.table.shape[-1])),
+            (self.lengths, int32, (tokens,)),
+        ):
+            if (operand.dtype, operand.shape) != (dtype, shape):
+                given = f"{operand.dtype.name} of {operand.shape}"
+                raise ShapeError(f"paged attention takes {dtype.name} of {shape}, not {given}")
+        self.gives([(self.q.dtype, self.q.shape)])

@@ -12,6 +12,7 @@ from weftgrad.codegen.templates.cpu import (
     depthwise,
     fourier,
     matrix_vector,
+    paged,
     reduction,
     scan,
     scatter,
@@ -37,4 +38,5 @@ TEMPLATES: dict[Anchor, tuple[Template, ...]] = {
     Anchor.SORT: (sort.sort,),
     Anchor.FOURIER: (fourier.fourier,),
     Anchor.ATTENTION: (decoding.decoding, attention.attention),
+    Anchor.PAGED: (paged.paged,),
 }

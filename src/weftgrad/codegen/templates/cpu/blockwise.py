@@ -30,6 +30,7 @@ from weftgrad.codegen.loops import (
 )
 from weftgrad.codegen.nest import Fold, Nest, points, typical, volume
 from weftgrad.codegen.templates.cpu.grouping import unwidened
+from weftgrad.codegen.templates.cpu.microkernel import each_height
 from weftgrad.ir.dtype import int32
 from weftgrad.ir.expr import Binary, Expr, Op, const, identity_of
 from weftgrad.ir.index import Axis, Lane, Size, ceil_div, minimum
@@ -87,10 +88,11 @@ def _kernel(
         columns, first = Strip(column, place[panel] * lanes, lanes), place[band] * STRIPS_IN_BAND
         with b.loop(first, minimum(first + STRIPS_IN_BAND, strips), "strip") as strip:
             top = strip * height
-            rows = [{row: minimum(top + i, row.extent - 1)} for i in range(height)]
-            for fold, buffer in sums.items():
-                for i, total in enumerate(_totals(b, fold, runs, rows, columns)):
-                    b.store(buffer, i * lanes + Lane(lanes), total)
+            for own in each_height(b, row.extent, top, height):
+                rows = [{row: minimum(top + i, row.extent - 1)} for i in range(own)]
+                for fold, buffer in sums.items():
+                    for i, total in enumerate(_totals(b, fold, runs, rows, columns)):
+                        b.store(buffer, i * lanes + Lane(lanes), total)
             with b.loop(0, minimum(height, row.extent - top), "row") as n:
                 results = {fold: Load(x, n * lanes + Lane(lanes)) for fold, x in sums.items()}
                 stores = substitute(substitute(nest.stores, results), {row: top + n})

@@ -29,8 +29,8 @@ from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import Place, combine, loops
 from weftgrad.codegen.nest import Axes
 from weftgrad.ir.dtype import DType
-from weftgrad.ir.expr import Expr, Op, const
-from weftgrad.ir.index import Axis, Lane, Size, stride_of
+from weftgrad.ir.expr import TRUE, Expr, Op, const, less
+from weftgrad.ir.index import Axis, Lane, Size, hint, low, stride_of
 from weftgrad.ir.kernel.dots import (
     TILE_SIDE,
     WORD_BYTES,
@@ -47,6 +47,7 @@ from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
 
 MOST_ROWS, MOST_VECTORS = 12, 4
+FEW_ROWS = 16  # With more, what a last strip wastes is not worth the time to compile shorter tiles.
 
 Accumulators = dict[tuple[int, Size], Expr]  # A vector of sums, by its row and its lanes' columns.
 _Loops = AbstractContextManager[Place]  # Entering it opens the loops over the depth.
@@ -217,6 +218,21 @@ def register_tiles(
         for height in range(1, MOST_ROWS + 1)
         if (height + 1) * vectors + spare <= target.vector_registers
     ]
+
+
+def each_height(builder: Builder, rows: Size, first: Size, height: int) -> Iterator[int]:
+    """The heights of tile for a strip from row `first`: also powers of two, if rows may be few.
+
+    The caller's `for` body writes the code of each. Only the shortest that covers the strip runs.
+    """
+    is_few = not isinstance(rows, int) and low(rows) < height and hint(rows) <= FEW_ROWS
+    covered = 0
+    for short in (1 << n for n in range((height - 1).bit_length() * is_few)):
+        with builder.if_(less(covered, rows - first) & less(rows - first, short + 1)):
+            yield short
+        covered = short
+    with builder.if_(less(covered, rows - first) if covered else TRUE):
+        yield height
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from weftgrad.codegen.templates.gpu import (
     attention,
     contraction,
     fourier,
+    paged,
     reduction,
     scan,
     scatter,
@@ -26,4 +27,5 @@ TEMPLATES: dict[Anchor, tuple[Template, ...]] = {
     Anchor.SORT: (sort.sort,),
     Anchor.FOURIER: (fourier.fourier,),
     Anchor.ATTENTION: (attention.attention,),
+    Anchor.PAGED: (paged.paged,),
 }

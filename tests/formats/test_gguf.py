@@ -24,13 +24,18 @@ METADATA = {
 }
 
 
+HALVES_FIRST = "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K IQ4_NL IQ4_XS"
+
+
 def write(path, kind, shape=(24, 512), alignment=None):
     """Random bytes, since the package cannot quantise to every kind. Gives their values."""
-    if kind.name[0] == "Q":
+    if "Q" in kind.name:
         size = gguf.quant_shape_to_byte_shape(shape, kind)
         raw = np.random.default_rng(0).integers(0, 256, size, np.uint8)
         blocks = raw.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
-        blocks[:, [-1] if kind is Kind.Q6_K else [1, 3]] &= 0xAF  # No scale is infinite or NaN.
+        blocks[:, [1, 3] if kind.name in HALVES_FIRST else [-3, -1]] &= (
+            0xAF  # No scale is infinite or NaN.
+        )
     else:
         raw = gguf.quantize(normal(*shape), kind)
     writer = gguf.GGUFWriter(path, "test")
@@ -119,7 +124,7 @@ FAULTS = {
     "claims 9 axes": after(b"weight", 0, "<I", 9),
     "not in whole Q8_0 blocks": after(b"weight", 4, "<Q", 500),
     "truncated or inconsistent": after(b"weight", 12, "<Q", 2**39),
-    "'weight' is Q2_K; weftgrad reads": after(b"weight", 20, "<I", 10),
+    "'weight' is IQ2_XXS; weftgrad reads": after(b"weight", 20, "<I", 16),
     "overlap": after(b"weight", 24, "<Q", 0),
 }
 

@@ -2,6 +2,7 @@ import io
 import json
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,11 +11,13 @@ import torch
 import transformers
 from tiny_models import TEXT, edit_json
 
-from weftgrad import Tensor, llm
+from weftgrad import llm
 from weftgrad.cli.main import main
+from weftgrad.llm import templates
 from weftgrad.llm.checkpoint import Decoding
-from weftgrad.llm.sampling import GenerationError, Sampler
-from weftgrad.llm.text import pieces
+from weftgrad.llm.options import GenerationError
+from weftgrad.llm.sampling import Sampler
+from weftgrad.llm.text import Detokenizer, bytes_of
 
 HELLO = [{"role": "user", "content": "{{ 1 + 1 }} größe"}]
 
@@ -81,24 +84,26 @@ def test_draws_follow_the_distribution_of_transformers(rules):
     warmth = transformers.TemperatureLogitsWarper(rules.temperature)
     for step in [*steps, warmth] if rules.is_temperature_last else [warmth, *steps]:
         scores = step(None, scores)
-    sampler = Sampler(None, None, None, seed=0, defaults=rules)
-    ours, want = Tensor(logits[0].numpy()), scores[0].softmax(0)
-    counts = Counter(sampler(ours) for _ in range(2000))
+    sampler, rules, want = Sampler(8, "CPU"), replace(rules, is_random=True), scores[0].softmax(0)
+    draws = np.linspace(0, 1, 2000)
+    counts = Counter(sampler.pick(logits.numpy(), 0, None, rules, draw) for draw in draws)
     assert set(counts) == set(want.nonzero().flatten().tolist())
-    np.testing.assert_allclose([counts[i] / 2000 for i in range(8)], want, atol=0.03)
+    np.testing.assert_allclose([counts[i] / 2000 for i in range(8)], want, atol=0.002)
 
 
-@pytest.mark.parametrize("temperature", [0, 1])
-def test_logits_that_are_not_finite_are_reported(temperature):
+@pytest.mark.parametrize("is_random", [False, True])
+def test_logits_that_are_not_finite_are_reported(is_random):
     with pytest.raises(GenerationError, match="not finite"):
-        Sampler(temperature, None, None, None)(Tensor([1.0, float("nan"), 2.0]))
+        Sampler(3, "CPU").pick(np.float32([1, np.nan, 2]), 0, None, Decoding(is_random), 0.5)
 
 
 def test_characters_are_streamed_whole(model):
     tokens = model.tokenizer.encode(TEXT).ids
-    parts = list(pieces(model.tokenizer, [], tokens))
+    parts = list(filter(None, map(Detokenizer(model.tokenizer, []).add, tokens)))
     assert "".join(parts) == TEXT and {"日", "🙂"} <= set(parts) and len(parts) < len(tokens)
-    assert "".join(pieces(model.tokenizer, [], tokens[:-2])) == TEXT[:-2] + "\ufffd"
+    cut = Detokenizer(model.tokenizer, [])
+    assert "".join(map(cut.add, tokens[:-2])) + cut.rest() == TEXT[:-2] + "\ufffd"
+    assert b"".join(bytes_of(model.tokenizer, token) for token in tokens) == TEXT.encode()
 
 
 @pytest.mark.parametrize(
@@ -113,7 +118,14 @@ def test_characters_are_streamed_whole(model):
         ("a", {"top_p": 0}, "top-p must be"),
         ("a", {"min_p": 2}, "min-p must be"),
         ("a", {"repetition_penalty": 0}, "penalty must be"),
-        ("a", {"max_tokens": -1}, "max_tokens cannot be"),
+        ("a", {"max_tokens": -1}, "max_tokens must be"),
+        ("a", {"temperature": float("nan")}, "temperature must be"),
+        ("a", {"presence_penalty": 3}, "presence penalty must be"),
+        ("a", {"logit_bias": {288: 1}}, "there is no token 288"),
+        ("a", {"logprobs": 21}, "logprobs must be"),
+        ("a", {"stop": ["a", ""]}, "stop must be"),
+        ("a", {"response_format": {"type": "yaml"}}, "response_format is"),
+        pytest.param("a" * 300_000, {}, "300,000 characters", id="long"),
     ],
 )
 def test_bad_requests_raise_at_once(model, prompt, options, message):
@@ -138,10 +150,15 @@ def test_a_chat_prompt_is_transformers(saved, model):
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}", "took"),
+        ("{{ 'a' * 10**10 }}", "larger than"),
+        ("{{ 9 ** (9 ** 9) }}", "larger than"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         ("{% for %}", "the chat template of .* failed"),
     ],
 )
-def test_a_template_runs_in_the_sandbox(template, message, tmp_path):
+def test_a_template_runs_in_the_sandbox(template, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(templates, "MOST_SECONDS", 0.2)
     tiny_models.save(tmp_path)
     (tmp_path / "chat_template.jinja").write_text(template)
     with pytest.raises(GenerationError, match=message):

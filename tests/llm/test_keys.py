@@ -18,6 +18,7 @@ from weftgrad import llm
 from weftgrad.cli.main import main
 from weftgrad.errors import FormatError
 from weftgrad.llm.checkpoint import Decoding
+from weftgrad.llm.families import FAMILIES
 
 TOKENS = np.random.default_rng(0).integers(2, tiny_models.WORDS, 40).tolist()
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
@@ -70,20 +71,25 @@ def test_the_weights_file_that_the_config_names_is_used(folder):
     assert_same_logits(folder, folder)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
-    ("family", "changes", "context"),
+    ("family", "changes"),
     [
-        ("mistral", {"sliding_window": 8, "use_sliding_window": False}, 8),
-        ("mistral", {"sliding_window": None}, 320),
-        ("qwen2", {"sliding_window": 8, "max_window_layers": 0}, 320),
-        ("qwen2", {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 2}, 320),
-        ("qwen2", {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 0}, 8),
+        ("mistral", {"sliding_window": 8, "use_sliding_window": False}),
+        ("mistral", {"sliding_window": None}),
+        ("qwen2", {"sliding_window": 8, "max_window_layers": 0}),
+        ("qwen2", {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 2}),
+        ("qwen2", {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 1}),
+        ("smollm3", {"sliding_window": 8, "use_sliding_window": True, "no_rope_layers": [0, 1]}),
+        ("gemma2", {"sliding_window": 8, "attn_logit_softcapping": None}),
     ],
 )
-def test_a_sliding_window_limits_the_context(family, changes, context, tmp_path):
+def test_which_layers_have_a_sliding_window(family, changes, tmp_path):
     tiny_models.save(tmp_path, family)
-    edit_json(tmp_path / "config.json", layer_types=None, **changes)
-    assert llm.load(tmp_path).context == context
+    edit_json(
+        tmp_path / "config.json", **changes | ({} if family == "mistral" else {"layer_types": None})
+    )
+    assert_same_logits(tmp_path, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +121,7 @@ def test_the_user_can_have_a_key_passed_over(folder, original):
     assert main(["generate", str(folder), "a", "--max-tokens=1", "--ignore", "my_note"]) == 0
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", [x for x in FAMILIES if "bert" not in x])
 def test_all_that_transformers_can_write_is_known(family, tmp_path):
     tiny_models.save(tmp_path, family)
     transformers.AutoTokenizer.from_pretrained(tmp_path).save_pretrained(tmp_path)
@@ -123,7 +129,7 @@ def test_all_that_transformers_can_write_is_known(family, tmp_path):
     config.to_json_file(tmp_path / "config.json", use_diff=False)
     defaults = transformers.GenerationConfig._get_default_generation_params()
     edit_json(tmp_path / "generation_config.json", **defaults)
-    assert llm.load(tmp_path)._checkpoint.decoding == Decoding(top_k=50)
+    assert llm.load(tmp_path)._engine.checkpoint.decoding == Decoding(top_k=50)
 
 
 # ---- generation_config.json ----
@@ -154,9 +160,9 @@ def test_generation_follows_its_config(folder):
 
 def test_the_config_stands_in_for_a_missing_generation_config(folder):
     edit_json(folder / "config.json", repetition_penalty=1.4, num_beams=1)
-    assert llm.load(folder)._checkpoint.decoding == Decoding()
+    assert llm.load(folder)._engine.checkpoint.decoding == Decoding()
     (folder / "generation_config.json").unlink()
-    assert llm.load(folder)._checkpoint.decoding == Decoding(repetition_penalty=1.4)
+    assert llm.load(folder)._engine.checkpoint.decoding == Decoding(repetition_penalty=1.4)
 
 
 def test_options_override_the_files(folder, original):
@@ -169,7 +175,7 @@ def test_options_override_the_files(folder, original):
 
     assert text(ours, seed=1) == text(plain, seed=1, **own) != text(plain, seed=1)
     assert text(ours, temperature=0, repetition_penalty=1) == text(plain)
-    assert ours._checkpoint.decoding.is_random
+    assert ours._engine.checkpoint.decoding.is_random
 
 
 def test_a_chat_template_sees_the_special_tokens_map(folder):
@@ -191,13 +197,6 @@ def converted(folder, values):
     return path
 
 
-GGUF_YARN = {
-    "llama.rope.scaling.type": "yarn",
-    "llama.rope.scaling.factor": 4.0,
-    "llama.rope.scaling.original_context_length": 32,
-}
-
-
 @pytest.mark.parametrize(
     ("key", "value", "same"),
     [
@@ -208,7 +207,7 @@ GGUF_YARN = {
 )
 def test_gguf_rope_keys(key, value, same, folder):
     edit_json(folder / "config.json", rope_parameters=YARN | same)
-    assert_same_logits(converted(folder, GGUF_YARN | {f"llama.rope.scaling.{key}": value}), folder)
+    assert_same_logits(converted(folder, {f"llama.rope.scaling.{key}": value}), folder)
 
 
 @pytest.mark.parametrize(
@@ -237,7 +236,7 @@ def test_gguf_keys_for_decoding(folder):
     values |= {"general.base_model.0.name": "a", "quantize.imatrix.chunks_count": 9}
     model = llm.load(converted(folder, values))
     want = Decoding(True, 0.5, 20, 1, 0.25, True, 1.5, 64, banned_phrases=((7,),))
-    assert model._checkpoint.decoding == want
+    assert model._engine.checkpoint.decoding == want
     for template in ("a", "{{ bos_token }}a"):
-        model._checkpoint.chat_template = template
+        model = llm.load(converted(folder, values | {"tokenizer.chat_template": template}))
         assert (prompt := model.chat_prompt([]))[0] == 0 and len(prompt) == 2

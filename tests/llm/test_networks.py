@@ -8,10 +8,11 @@ import pytest
 import tiny_models
 import to_gguf
 import torch
+import transformers
 from support import check
 from tiny_models import edit_json, logits_of
 
-from weftgrad import Context, Device, GlobalCounters, llm
+from weftgrad import Context, Device, GlobalCounters, llm, nn
 from weftgrad.lazy import plans
 from weftgrad.llm.interleaved import has_byte_dots
 from weftgrad.runtime import programs
@@ -19,6 +20,13 @@ from weftgrad.runtime import programs
 TOKENS = np.random.default_rng(0).integers(2, tiny_models.WORDS, 300).tolist()
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SHORT = {"original_max_position_embeddings": 80, "rope_theta": 500.0}
+LONG = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 5.0, 9.0]}
+LONG |= {"partial_rotary_factor": 0.75, "rope_theta": 100.0}
+GEMMA = {"head_dim": 16, "sliding_window": 8, "query_pre_attn_scalar": 16}
+BY_LAYER = {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}}
+BY_LAYER |= {"sliding_attention": {"rope_type": "default", "rope_theta": 1e4}}
+QWEN_MOE = {"family": "qwen3_moe", "num_experts": 5, "num_experts_per_tok": 3}
+QWEN_MOE |= {"moe_intermediate_size": 32}
 MODELS = {
     "gpt2": {"family": "gpt2"},
     "llama": {},
@@ -31,14 +39,25 @@ MODELS = {
     "dynamic": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
     "llama3": {"rope_parameters": LLAMA3 | SHORT},
     "yarn": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0} | SHORT},
+    "a window": {"family": "mistral", "sliding_window": 7},
+    "gemma2": {"family": "gemma2", "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
+    | GEMMA,
+    "gemma3": {"family": "gemma3_text", "num_hidden_layers": 6, "rope_parameters": BY_LAYER}
+    | GEMMA,
+    "phi3": {"family": "phi3", "sliding_window": 100},
+    "longrope": {"family": "phi3", "rope_parameters": LONG, "original_max_position_embeddings": 11},
+    "smollm3": {"family": "smollm3", "num_hidden_layers": 4},
+    "mixtral": {"family": "mixtral", "num_local_experts": 4},
+    "qwen3_moe": QWEN_MOE | {"norm_topk_prob": True},
+    "a dense layer among experts": QWEN_MOE | {"mlp_only_layers": [0], "num_experts_per_tok": 1},
 }
+IN_GGUF = "gpt2 llama qwen2 qwen3 linear llama3 yarn gemma2 gemma3 phi3 longrope smollm3 mixtral"
 
 
 def agrees(ours, theirs, lengths=(9, 10, 11, 12, 290, 291, 3), atol=2e-4):
     """A prompt, single tokens, a prompt of several pieces after those, and a step back."""
-    want = logits_of(theirs, TOKENS[: max(lengths)])
     for length in lengths:
-        check(ours.logits(TOKENS[:length]), want[length - 1], atol=atol)
+        check(ours.logits(TOKENS[:length]), logits_of(theirs, TOKENS[:length])[-1], atol=atol)
 
 
 @pytest.mark.slow(keep=3)
@@ -61,7 +80,7 @@ def test_an_older_folder(tmp_path):
 
 
 @pytest.mark.slow(keep=2)
-@pytest.mark.parametrize("name", ["gpt2", "llama", "qwen2", "qwen3", "linear", "llama3", "yarn"])
+@pytest.mark.parametrize("name", [*IN_GGUF.split(), "qwen3_moe"])
 def test_a_gguf_file(name, tmp_path):
     theirs = tiny_models.save(tmp_path, **MODELS[name])
 
@@ -70,26 +89,62 @@ def test_a_gguf_file(name, tmp_path):
             plain = 500 ** -(np.arange(0, 8, 2) / 8)
             factors = plain / theirs.model.rotary_emb.inv_freq.numpy()
             writer.add_tensor("rope_freqs.weight", factors.astype(np.float32))
-        elif name in ("linear", "yarn"):
-            writer.add_rope_scaling_type(gguf.RopeScalingType(name))
-            writer.add_rope_scaling_factor(theirs.config.rope_parameters["factor"])
-            writer.add_rope_scaling_orig_ctx_len(80)
 
     to_gguf.convert(tmp_path, path := tmp_path / "ünï code.gguf", change=scaled)
-    agrees(llm.load(path), theirs, (90, 91))
+    agrees(llm.load(path), theirs, (9, 90, 91))
+
+
+@pytest.mark.slow
+def test_the_text_part_of_a_model_that_also_reads_images(tmp_path):
+    text = tiny_models.save(tmp_path, **MODELS["gemma3"] | {"query_pre_attn_scalar": 3}).config
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 28}
+    vision |= {"num_attention_heads": 1, "patch_size": 14}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    (theirs := transformers.Gemma3ForConditionalGeneration(config).eval()).save_pretrained(tmp_path)
+    agrees(llm.load(tmp_path), theirs, (9, 30))
+
+
+@pytest.mark.slow
+def test_gemma_3_with_the_keys_that_it_was_published_with(tmp_path):
+    tiny_models.save(tmp_path, **MODELS["gemma3"])
+    older = {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "rope_local_base_freq": 50}
+    older |= {"rope_theta": 900, "sliding_window_pattern": 2, "cache_implementation": "hybrid"}
+    edit_json(tmp_path / "config.json", rope_parameters=None, layer_types=None, **older)
+    agrees(llm.load(tmp_path), transformers.AutoModelForCausalLM.from_pretrained(tmp_path), (9, 30))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
+def test_experts_that_are_saved_as_one_tensor(name, tmp_path):
+    theirs = tiny_models.save(tmp_path, **MODELS[name])
+    theirs.save_pretrained(tmp_path, save_original_format=False)
+    assert any(
+        x.endswith("gate_up_proj") for x in nn.state.safe_load(tmp_path / "model.safetensors")
+    )
+    agrees(llm.load(tmp_path), theirs, (9, 10))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt2", "phi3", "mixtral"])
+def test_mapped_weights(name, tmp_path):
+    theirs = tiny_models.save(tmp_path, **MODELS[name])
+    agrees(llm.load(tmp_path, mmap=True), theirs, (9, 10, 70))
 
 
 @pytest.mark.slow(keep=1)
-@pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0"])
+@pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0", "Q8_0 phi3", "Q4_0 qwen3_moe"])
 def test_narrow_weights_stay_narrow(kind, tmp_path):
-    theirs, stored = tiny_models.save(tmp_path), gguf.GGMLQuantizationType[kind]
-    for weight in (w for w in theirs.parameters() if w.ndim == 2):
+    kind, name = [*kind.split(), "llama"][:2]
+    theirs, stored = tiny_models.save(tmp_path, **MODELS[name]), gguf.GGMLQuantizationType[kind]
+    for weight in (w for x, w in theirs.named_parameters() if w.ndim > 1 and ".gate." not in x):
         weight.data = torch.tensor(
             gguf.dequantize(gguf.quantize(weight.data.numpy(), stored), stored)
         )
     to_gguf.convert(tmp_path, path := tmp_path / "model.gguf", kind)
     ours = llm.load(path, context=16, exact=True)
-    before = GlobalCounters.mem_used
+    before = GlobalCounters.mem_used + 2 * 2 * 16 * 4 * 64  # With the KV cache.
     agrees(ours, theirs, (5, 9, 14, 15, 16, 2, 3, 4))
     assert GlobalCounters.mem_used - before < 4096  # Its least matrix has 2,048 in float32.
 
@@ -116,8 +171,9 @@ def test_narrow_arithmetic(dtype, atol, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["F32", "Q8_0"])
-def test_on_a_gpu(kind, tmp_path):
-    tiny_models.save(tmp_path)
+@pytest.mark.parametrize("name", ["gemma2", "mixtral"])
+def test_on_a_gpu(name, kind, tmp_path):
+    tiny_models.save(tmp_path, **MODELS[name])
     to_gguf.convert(tmp_path, path := tmp_path / "model.gguf", kind)
     with Context(DEV="EMU"):
         emulated = llm.load(path, context=16)

@@ -7,18 +7,20 @@ import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import gguf
 import pytest
 import tiny_models
 import to_gguf
-from support import run_python
+from support import check, run_python
 from tiny_models import TEXT, edit_json
 
 from weftgrad import llm
 from weftgrad.cli.main import main
 from weftgrad.errors import FormatError
+from weftgrad.llm.families import FAMILIES
 from weftgrad.llm.fields import Fields
 from weftgrad.llm.from_gguf import _rope
-from weftgrad.llm.text import pieces
+from weftgrad.llm.text import Detokenizer
 from weftgrad.llm.vocabulary import Vocabulary
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
@@ -41,6 +43,10 @@ def test_a_gguf_file_has_its_tokenizer_and_template(original):
     messages = [{"role": "user", "content": TEXT}]
     assert ours.chat_prompt(messages) == theirs.chat_prompt(messages)
     assert ours.chat(messages, max_tokens=9) == theirs.chat(messages, max_tokens=9)
+
+
+def pieces(tokenizer, prompt, tokens):
+    return list(filter(None, map(Detokenizer(tokenizer, prompt).add, tokens)))
 
 
 def vocabulary(**values):
@@ -104,7 +110,7 @@ def test_a_prompt_that_ends_in_bytes_does_not_spoil_the_text_after_it(prompt):
 )
 def test_the_older_key_for_linear_rope_scaling(keys):
     own = Fields({f"llama.rope.{key}": x for key, x in keys.items()}, "test", "llama.")
-    assert _rope(own, {}, 4, 16).frequencies == pytest.approx((1 / 4, 0.01 / 4))
+    assert _rope(own, FAMILIES["llama"], {}, 4, 16).frequencies == pytest.approx((1 / 4, 0.01 / 4))
 
 
 def cut(name, size):
@@ -141,17 +147,18 @@ FAULTS = {
     "model.safetensors": cut("model.safetensors", 9000),
     "is not in the model's folder": shard("../outside"),
     "it has no second.safetensors": shard("second.safetensors"),
-    "its model_type is 'bert'": configure(model_type="bert"),
+    "its model_type is 'mamba'": configure(model_type="mamba"),
     "it lacks hidden_size": configure(hidden_size=None),
     "hidden_size cannot be '32'": configure(hidden_size="32"),
     "but its settings say (288, 4000000)": configure(hidden_size=4_000_000),
-    "it lacks the weight blk.2.attn_q.weight": configure(num_hidden_layers=10**7),
+    "it lacks the weight blk.2.attn_q.weight": configure(num_hidden_layers=4000),
+    "num_hidden_layers cannot be 10000000": configure(num_hidden_layers=10**7),
     "weights that are not known, such as blk.1.": configure(num_hidden_layers=1),
-    "hidden_act is 'gelu', which is not supported": configure(hidden_act="gelu"),
+    "hidden_act is 'mish', which is not supported": configure(hidden_act="mish"),
     "quantization_config is": configure(quantization_config={"bits": 4}),
-    "'longrope' is not supported": configure(
-        rope_parameters={"rope_type": "longrope", "factor": 2}
-    ),
+    "'axial' is not supported": configure(rope_parameters={"rope_type": "axial", "factor": 2}),
+    "partial_rotary_factor is 0.5": configure(partial_rotary_factor=0.5),
+    "layer_types has nothing for layer 1": configure(layer_types=["full_attention"]),
     "4 heads do not fit": configure(num_key_value_heads=3),
 }
 
@@ -176,6 +183,38 @@ def test_a_wrong_path_gets_one_line(name, message, original, capsys):
     assert main(["generate", str(original / name), "a"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and name in line
+
+
+def split(folder, most=8):
+    """As llama-gguf-split does: only the first part has the settings."""
+    whole = gguf.GGUFReader(folder / "model.gguf")
+    writer = gguf.GGUFWriter(folder / "parts.gguf", "llama", split_max_tensors=most)
+    for key, field in whole.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in whole.tensors:
+        writer.add_tensor(tensor.name, tensor.data)
+    to_gguf.finish(writer)
+    return sorted(folder.glob("parts-*"))
+
+
+def test_a_split_file_is_read_whole_from_any_part(folder):
+    first, _, last = split(folder)
+    want = llm.load(folder / "model.gguf").logits("the cat").numpy()
+    for part in first, last:
+        check(llm.load(part).logits("the cat"), want)
+
+
+def test_a_part_that_is_missing_misplaced_or_renamed(folder):
+    first, second, last = split(folder)
+    shutil.copy(last, second)
+    with pytest.raises(FormatError, match=r"is not part \d of the same model"):
+        llm.load(first)
+    second.unlink()
+    with pytest.raises(FileNotFoundError, match=second.name):
+        llm.load(first)
+    with pytest.raises(FormatError, match="one of 3 parts, but is not named"):
+        llm.load(first.rename(folder / "first.gguf"))
 
 
 class Hub(SimpleHTTPRequestHandler):

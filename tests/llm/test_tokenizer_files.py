@@ -9,6 +9,7 @@ import transformers
 from tiny_models import edit_json
 
 from weftgrad.errors import FormatError
+from weftgrad.llm.families import FAMILIES
 from weftgrad.llm.hub import Files
 from weftgrad.llm.tokenizer_files import read_tokenizer
 
@@ -44,7 +45,7 @@ def read(folder, made, family="llama", special_tokens_map=None, added_tokens=Non
         if values:
             (folder / f"{name}.json").write_text(json.dumps(values))
     files = Files(str(folder))
-    return read_tokenizer(files, files.fields("config.json"))
+    return read_tokenizer(files, files.fields("config.json"), FAMILIES[family])
 
 
 def assert_agrees(folder, made, **settings):
@@ -65,6 +66,9 @@ def assert_agrees(folder, made, **settings):
         {"family": "qwen2", "tokenizer_class": "LlamaTokenizerFast"},
         {"family": "qwen3", "add_prefix_space": True, "eos_token": END, "bos_token": None},
         {"family": "qwen3", "tokenizer_class": "PreTrainedTokenizerFast"},
+        {"family": "qwen3_moe"},
+        {"family": "smollm3"},
+        {"family": "roberta", "add_prefix_space": True},
         {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True},
         {"tokenizer_class": "GPT2TokenizerFast", "bos_token": None, "unk_token": END},
         {"tokenizer_class": "LlamaTokenizerFast", "legacy": True},
@@ -94,11 +98,26 @@ def test_byte_level_tokens(settings, tmp_path):
         {"tokenizer_class": "LlamaTokenizerFast", "add_prefix_space": False},
         {"tokenizer_class": "LlamaTokenizer", "family": "mistral", "legacy": False},
         {"tokenizer_class": "CodeLlamaTokenizer", "fill_token": None},
+        {"tokenizer_class": "LlamaTokenizer", "family": "phi3"},
+        {"tokenizer_class": "LlamaTokenizer", "family": "mixtral"},
+        {"family": "gemma2"},
     ],
     ids=str,
 )
 def test_sentence_piece_tokens(settings, tmp_path):
     assert_agrees(tmp_path, sentence_piece(), **settings)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"do_lower_case": False}, {"strip_accents": False}], ids=str
+)
+def test_word_piece_tokens(settings, tmp_path):
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "e", "G", "g", "##röße", "##roße"]
+    made = tokenizers.Tokenizer(tokenizers.models.WordPiece({x: n for n, x in enumerate(tokens)}))
+    made.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+    ours, *_ = read(tmp_path, made, "bert", **settings)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert [ours.encode(text).ids for text in TEXTS] == theirs(TEXTS).input_ids
 
 
 def test_single_digits_stay_single_in_gpt2s_class(tmp_path):

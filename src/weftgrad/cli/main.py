@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 
-from weftgrad.cli import demo, generate, lift, run, watch
+from weftgrad.cli import demo, generate, lift, run, serve, watch
 from weftgrad.errors import WeftgradError
 from weftgrad.runtime.device import Device
 
@@ -36,6 +36,7 @@ COMMANDS = (
     ("devices", list_devices, None, "list the devices that are usable, and why the rest are not"),
     ("generate", generate.generate, generate.add_generate_arguments, "continue a text"),
     ("chat", generate.chat, generate.add_chat_arguments, "talk with a language model"),
+    ("serve", serve.main, serve.add_arguments, "serve a language model with OpenAI's API"),
     ("run", run.main, run.add_arguments, "run an ONNX model on arrays in .npy files"),
     ("viz", watch.viz, watch.add_viz_arguments, "run a script, and write a page of its kernels"),
     ("profile", watch.profile, watch.add_profile_arguments, "run a script, and time its kernels"),

@@ -181,13 +181,10 @@ class AttendPaged(Expr):
     def start(self, stop: Size) -> Size:
         return maximum(stop - self.window, 0) if self.window else 0
 
-    def page_of(self, place: Mapping[Axis, Size], key: Size) -> Expr:
+    def page_of(self, place: Mapping[Axis, Size], key: Size) -> Size:
+        """It is clamped, so no table can lead a kernel out of bounds."""
         entry = minimum(key // PAGE_SIZE, self.entry.extent - 1)
-        return substitute(self.listed, {**place, self.entry: entry})
-
-    def on_page(self, x: Expr, place: Mapping[Axis, Size], page: Expr, slot: Size) -> Expr:
-        """`k` or `v`. A page that is out of range is clamped, so no table can do harm."""
-        return substitute(x, {**place, self.page: clamped(page, self.page.extent), self.slot: slot})
+        return clamped(substitute(self.listed, {**place, self.entry: entry}), self.page.extent)
 
     def capped(self, score: Expr) -> Expr:
         return (score / self.softcap).apply(Op.TANH) * self.softcap if self.softcap else score

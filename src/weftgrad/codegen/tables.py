@@ -10,7 +10,8 @@
         y[i] = table[x[i]]
 
 It keeps every bit. A quantised model's activation functions all have this form, and a byte shuffle
-looks up four times as many lanes as a register has floats.
+looks up four times as many lanes as a register has floats. A function of a nibble, such as the
+levels of a 4-bit weight, takes a single shuffle.
 """
 
 from __future__ import annotations
@@ -22,15 +23,18 @@ from weftgrad.ir.expr import Const, Elementwise, Expr, IndexValue, effort
 from weftgrad.ir.index import Lane, Lookup, counter, high
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Loop, Space, Statement, Store
 from weftgrad.ir.node import Node, postorder, substitute, walk
+from weftgrad.ir.ranges import range_of
 from weftgrad.ir.target import Target
 
-ENTRIES = 256
+BYTE, NIBBLE = 256, 16  # The entries of a table.
 
 
 def is_table_lookup(load: Load) -> bool:
     at, buffer = load.offset, load.buffer
     is_table = (
-        buffer.size == ENTRIES and buffer.dtype.itemsize == 1 and buffer.space is Space.SHARED
+        buffer.size in (BYTE, NIBBLE)
+        and buffer.dtype.itemsize == 1
+        and buffer.space is Space.SHARED
     )
     return is_table and isinstance(at, Lookup) and bool(at.shape) and at.value.dtype is uint8
 
@@ -38,29 +42,41 @@ def is_table_lookup(load: Load) -> bool:
 def tabulate_byte_functions(kernel: Kernel, target: Target) -> Kernel:
     if not target.shuffle_reach or not any(x.dtype in (int8, uint8) for x in kernel.buffers):
         return kernel
-    worthwhile, lanes = 8 + ENTRIES // target.shuffle_reach, target.lanes(float32)
-    arguments = _arguments(kernel)
+    lanes, arguments = target.lanes(float32), _arguments(kernel)
     tables: dict[Expr, Buffer] = {}  # By their function of `every`.
-    vector = counter("table_vector", 0, ENTRIES // lanes)
-    every = IndexValue(vector * lanes + Lane(lanes), uint8)
+    vectors = {n: counter(f"table_vector_{n}", 0, n // lanes) for n in (BYTE, NIBBLE)}
+    every = {n: IndexValue(vector * lanes + Lane(lanes), uint8) for n, vector in vectors.items()}
     lookups: dict[Node, Load] = {}
     for node in postorder(list[Any](kernel.body), lambda x: arguments.get(x, x.children)):
         for x in arguments.get(node, ()):
             cone = postorder([node], lambda y: () if y is x else y.inputs)  # noqa: B023
-            if sum(effort(y) for y in cone if y is not x) >= worthwhile:
-                function = substitute(node, {x: every.bitcast(x.dtype)})
-                new = Buffer(f"table_{len(tables)}", node.dtype, ENTRIES, Space.SHARED)
+            entries = NIBBLE if _is_nibble(x) else BYTE
+            if sum(effort(y) for y in cone if y is not x) >= 8 + entries // target.shuffle_reach:
+                function = substitute(node, {x: every[entries].bitcast(x.dtype)})
+                new = Buffer(f"table_{len(tables)}", node.dtype, entries, Space.SHARED)
                 index = substitute(x, lookups).bitcast(uint8)
-                lookups[node] = Load(tables.setdefault(function, new), Lookup(index, ENTRIES - 1))
+                lookups[node] = Load(tables.setdefault(function, new), Lookup(index, entries - 1))
     if not tables:
         return kernel
-    stores: list[Statement] = [Store(table, every.index, value) for value, table in tables.items()]
-    body = Loop(vector, 0, ENTRIES // lanes, tuple(stores)), *substitute(kernel.body, lookups)
+    fills: list[Statement] = []
+    for n, vector in vectors.items():
+        stores = tuple(
+            Store(x, every[n].index, value) for value, x in tables.items() if x.size == n
+        )
+        fills += [Loop(vector, 0, n // lanes, stores)] if stores else []
+    body = *fills, *substitute(kernel.body, lookups)
     return kernel.replace(buffers=(*kernel.buffers, *tables.values()), body=body)
 
 
+def _is_nibble(x: Expr) -> bool:
+    return (known := range_of(x)).low >= 0 and known.high < NIBBLE
+
+
 def _arguments(kernel: Kernel) -> dict[Node, tuple[Expr]]:
-    """The vectors of bytes that are a function of another alone, and the earliest such other."""
+    """The vectors of bytes that are a function of another alone, and the earliest such other.
+
+    A nibble goes before any byte.
+    """
     fixed: set[Node] = set()  # What is the same throughout a launch.
     sources: dict[Node, list[Expr]] = {}  # The bytes that each is a function of, earliest first.
     for node in walk(kernel):
@@ -78,4 +94,8 @@ def _arguments(kernel: Kernel) -> dict[Node, tuple[Expr]]:
             found += [x for x in first if all(x in other for other in others)]
         if node.dtype in (int8, uint8) and high(node.shape[0]).bit_count() == 1:
             found.append(node)
-    return {x: (found[0],) for x, found in sources.items() if found[1:] and found[-1] is x}
+    return {
+        x: (next(filter(_is_nibble, found[:-1]), found[0]),)
+        for x, found in sources.items()
+        if found[1:] and found[-1] is x
+    }

@@ -54,7 +54,7 @@ def unbind(op: N, symbols: dict[Node, Any]) -> N:
     if not op.symbols <= symbols.keys():
         for node in walk(op):
             if isinstance(node, Bound) and node not in symbols:
-                symbols[node] = Var(f"b{len(symbols)}", node.low, node.high)
+                symbols[node] = Var(f"b{len(symbols)}", node.low, node.high, node.var.hint)
     return substitute(op, symbols)
 
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from weftgrad.errors import TransformError
 from weftgrad.ir.index import Bound, Size
 from weftgrad.lazy.record import Record, next_serial
+from weftgrad.support.settings import Context
 from weftgrad.support.weak import WeakSet
 
 
@@ -87,6 +89,30 @@ class _Current(threading.local):
 
 
 current = _Current()
+
+
+@contextmanager
+def apart_from_caller(device: str, guards: SizeGuards) -> Iterator[None]:
+    """For a front end's own trace, which the calling program's transforms and modes must not reach.
+
+    Within it, make the inputs, and then call `begin_trace`.
+    """
+    outer = current.trace, current.guards, current.scopes, current.describe_place
+    current.trace, current.guards, current.scopes = None, guards, ()
+    modes = {"AUTOCAST": "off", "NO_GRAD": 0, "TRAINING": 0}
+    try:
+        with Context(DEV=device, DEFAULT_FLOAT="float32", DEFAULT_INT="int32", **modes):
+            yield
+    finally:
+        if current.trace:
+            active_traces.remove(current.trace)
+        current.trace, current.guards, current.scopes, current.describe_place = outer
+
+
+def begin_trace() -> Trace:
+    active_traces.append(trace := Trace())
+    current.trace = trace
+    return trace
 
 
 def has_values() -> bool:

@@ -197,7 +197,7 @@ class _Solver:
             if most == UNBOUNDED:
                 least, most = self._least(var, axes), min(most, headroom(max(value, usual)))
             else:
-                usual = max(usual, LEAST_HINT_OF_A_RANGE)
+                usual = var.hint or max(usual, LEAST_HINT_OF_A_RANGE)
             final[var] = Var(f"v{len(final)}", least, most, max(least, min(usual, most)))
         return Binding(
             {symbol: substitute(size, final) for symbol, size in self.symbols.items()},

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
@@ -96,6 +96,11 @@ class Fields:
         if not all(type(x) is int for x in given):
             raise self.invalid(key)
         return tuple(given)
+
+    def of_layer(self, key: str, listed: Sequence[T], layer: int) -> T:
+        if layer >= len(listed):
+            raise fault(self.name, f"{self.prefix}{key} has nothing for layer {layer}")
+        return listed[layer]
 
     def invalid(self, key: str) -> FormatError:
         return fault(self.name, f"{self.prefix}{key} cannot be {self.raw(key)!r:.60}")

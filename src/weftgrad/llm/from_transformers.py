@@ -1,133 +1,150 @@
-"""Reads a model as transformers saves it."""
+"""Reads a model's settings as transformers saves them, and gathers the rest of its files."""
 
 from __future__ import annotations
 
-import re
-from pathlib import Path
+from typing import Any
 
 from weftgrad.llm import transformers_keys as keys
-from weftgrad.llm.checkpoint import Architecture, Checkpoint, Decoding, Rope, Weight
+from weftgrad.llm.checkpoint import MOST_LAYERS, Architecture, Checkpoint, Decoding, Layer, Rope
+from weftgrad.llm.families import FAMILIES, Family
 from weftgrad.llm.fields import Fields
 from weftgrad.llm.hub import Files
+from weftgrad.llm.pooling_files import read_pooling
 from weftgrad.llm.rope import rope_of
 from weftgrad.llm.tokenizer_files import read_tokenizer
-from weftgrad.nn import state
+from weftgrad.llm.weight_files import read_weights
 from weftgrad.support.reading import fault
-from weftgrad.tensor import Tensor
 
-FAMILIES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
-_GPT2_NAMES = {
-    **{"wte": "token_embd", "wpe": "position_embd", "ln_f": "output_norm", "lm_head": "output"},
-    **{"ln_1": "attn_norm", "attn.c_attn": "attn_qkv", "attn.c_proj": "attn_output"},
-    **{"ln_2": "ffn_norm", "mlp.c_fc": "ffn_up", "mlp.c_proj": "ffn_down"},
+ACTIVATIONS = {
+    **{"silu": "silu", "swish": "silu", "gelu": "gelu", "relu": "relu"},
+    **dict.fromkeys(["gelu_new", "gelu_pytorch_tanh", "gelu_fast"], "gelu_tanh"),
 }
-_LLAMA_NAMES = {
-    **{"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"},
-    **{"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"},
-    **{f"self_attn.{x}_proj": f"attn_{x}" for x in "qkv"},
-    **{f"self_attn.{x}_norm": f"attn_{x}_norm" for x in "qk"},
-    "self_attn.o_proj": "attn_output",
-    **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
-}
-_GPT2_SIZES = {  # And the names that override them.
-    "n_layer": "num_hidden_layers",
-    "n_embd": "hidden_size",
-    "n_head": "num_attention_heads",
-    "n_positions": "max_position_embeddings",
-}
-_WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
 _DEFAULT_TOP_K, _UNSET_LENGTH = 50, 20  # transformers' defaults, which old versions wrote out.
-_NAME = re.compile(r"(?:model\.|transformer\.)?(?:(?:layers|h)\.(\d+)\.)?(.*)\.(weight|bias)")
-_DERIVED = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")  # Old checkpoints have them.
+_SLIDING, _FULL = "sliding_attention", "full_attention"
 
 
 def read_transformers(files: Files, mmap: bool) -> Checkpoint:
-    config = files.fields("config.json", is_needed=True)
-    if (family := config.get("model_type", str)) not in FAMILIES:
-        raise fault(
-            config.name, f"its model_type is {family!r}; weftgrad runs {', '.join(FAMILIES)}"
-        )
-    tables = keys.CONFIG, keys.GPT2 if family == "gpt2" else keys.LLAMA
+    config = _text_part(files.fields("config.json", is_needed=True))
+    if (family := FAMILIES.get(kind := config.get("model_type", str))) is None:
+        raise fault(config.name, f"its model_type is {kind!r}; weftgrad runs {', '.join(FAMILIES)}")
+    tables = keys.CONFIG, *family.keys
     if files.find("generation_config.json"):  # It replaces what config.json has of the kind.
         (generation := files.fields("generation_config.json")).check(keys.GENERATION)
         config.check(*tables, keys.GENERATION.overridden())
     else:
         (generation := config).check(*tables, keys.GENERATION)
-    architecture = _gpt2(config) if family == "gpt2" else _llama(config, family)
-    tokenizer, specials, template = read_tokenizer(files, config)
+    settings = Fields({**family.defaults, **config.values}, config.name)
+    architecture = _architecture(settings, family)
+    tokenizer, specials, template = read_tokenizer(files, config, family)
     stops = set(generation.tokens("eos_token_id") or config.tokens("eos_token_id"))
     decoding = _decoding(generation, stops)
     if "eos_token" in specials:  # Many tuned models name the end of their turn only there.
         stops.add(tokenizer.token_to_id(specials["eos_token"]))
-
-    weights = _renamed(_tensors(files, config, mmap), family == "gpt2")
-    _check_optional_weights(weights, config, family)
-    if config.get("tie_word_embeddings", bool, family == "gpt2"):
-        _tie(weights)
-    elif "output.weight" not in weights:
-        raise fault(files.name, "its embeddings are not tied, but it lacks lm_head.weight")
-    return Checkpoint(
+    weights = read_weights(files, settings, family, architecture, mmap)
+    checkpoint = Checkpoint(
         files.name, architecture, weights, tokenizer, frozenset(stops), template, specials, decoding
     )
+    if family.style.is_encoder:
+        checkpoint.pooling = read_pooling(files)
+    return checkpoint
 
 
-# ---- Settings ----
-
-
-def _gpt2(config: Fields) -> Architecture:
-    layers, width, heads, context = (
-        config.get(common if config.raw(common) is not None else own, int)
-        for own, common in _GPT2_SIZES.items()
+def _text_part(config: Fields) -> Fields:
+    """The larger Gemma 3 models also read images, and nest the language model's settings."""
+    if config.raw("model_type") != "gemma3":
+        return config
+    outer = {key: x for key, x in config.values.items() if not keys.MULTIMODAL.has(key)}
+    given = {key: x for key, x in outer.items() if x is not None}
+    return Fields(
+        config.get("text_config", dict) | given | {"model_type": "gemma3_text"}, config.name
     )
-    epsilon = config.get("layer_norm_epsilon", float, 1e-5)
-    return Architecture(layers, width, heads, heads, width // heads, context, epsilon, None)
 
 
-def _llama(config: Fields, family: str) -> Architecture:
-    width, heads = config.get("hidden_size", int), config.get("num_attention_heads", int)
-    head_size = config.get("head_dim", int, 128 if family == "qwen3" else width // heads)
-    layers, context = (config.get(x, int) for x in ("num_hidden_layers", "max_position_embeddings"))
+def _architecture(settings: Fields, family: Family) -> Architecture:
+    def named(key: str) -> str:
+        """A size's common name overrides the family's own. No other does."""
+        is_size = key not in ("hidden_act", "rms_norm_eps")
+        return key if is_size and settings.raw(key) is not None else family.aliases.get(key, key)
+
+    width, heads, count, context = (
+        settings.get(named(key), int)
+        for key in (
+            "hidden_size",
+            "num_attention_heads",
+            "num_hidden_layers",
+            "max_position_embeddings",
+        )
+    )
+    if count > MOST_LAYERS:
+        raise settings.invalid(named("num_hidden_layers"))
+    if (activation := settings.get(named("hidden_act"), str, "silu")) not in ACTIVATIONS:
+        raise settings.unsupported(named("hidden_act"))
+    head_size = settings.get("head_dim", int, width // heads)
+    padding = settings.get("pad_token_id", int, 0) if "pad_token_id" in family.defaults else None
     return Architecture(
-        layers,
+        family.style,
+        _layers(settings, family, count, head_size, context),
         width,
         heads,
-        config.get("num_key_value_heads", int, heads),
+        settings.get("num_key_value_heads", int, heads),
         head_size,
-        # Up to its length, a sliding window hides nothing.
-        min(context, _sliding_window(config, family, layers) or context),
-        config.get("rms_norm_eps", float, 1e-6),
-        _rope(config, head_size, context),
+        context if padding is None else context - padding - 1,
+        settings.get(named("rms_norm_eps"), float, 1e-6),
+        ACTIVATIONS[activation],
+        settings.get("query_pre_attn_scalar", float, float(head_size or 1)) ** -0.5,
+        settings.get("attn_logit_softcapping", float, 0.0),
+        settings.get("final_logit_softcapping", float, 0.0),
+        settings.get("num_experts_per_tok", int, 0),
+        settings.get("norm_topk_prob", bool, True),
+        padding,
     )
 
 
-def _sliding_window(config: Fields, family: str, layers: int) -> int:
-    kinds = config.get("layer_types", list, [])
-    if not all(kind in ("full_attention", "sliding_attention") for kind in kinds):
-        raise config.unsupported("layer_types")
-    if family.startswith("qwen"):  # Only Qwen has a switch for it, and exempt layers.
-        if not config.get("use_sliding_window", bool, False):
-            return 0
-        first = (
-            config.get("max_window_layers", int, 0) if "max_window_layers" in config.values else 28
+def _layers(
+    settings: Fields, family: Family, count: int, head_size: int, context: int
+) -> tuple[Layer, ...]:
+    kinds = settings.get("layer_types", list, [])
+    if not all(kind in (_FULL, _SLIDING) for kind in kinds):
+        raise settings.unsupported("layer_types")
+    has_switch = "use_sliding_window" in family.defaults
+    is_off = has_switch and not settings.get("use_sliding_window", bool, False)
+    window = 0 if is_off else settings.get("sliding_window", int, 0)
+    ropes: dict[bool, Rope] = {}
+    layers = []
+    for number in range(count):
+        slides = (
+            settings.of_layer("layer_types", kinds, number) == _SLIDING
+            if kinds
+            else family.slides(settings, number)
         )
-        if not ("sliding_attention" in kinds if kinds else first < layers):
-            return 0
-    has_default = family != "llama" and "sliding_window" not in config.values
-    return config.get("sliding_window", int, 4096 if has_default else 0)
+        if (rotates := family.rotates(settings, number)) and slides not in ropes:
+            ropes[slides] = rope_of(_rope_settings(settings, family, slides), head_size, context)
+        layers.append(Layer(ropes[slides] if rotates else None, window * slides))
+    return tuple(layers)
 
 
-def _rope(config: Fields, head_size: int, context: int) -> Rope:
+def _rope_settings(settings: Fields, family: Family, slides: bool) -> Fields:
     """The older rope_scaling replaces rope_parameters whole. Model cards say to paste it in."""
-    scaling, parameters = (config.get(f"rope_{x}", dict, {}) for x in ("scaling", "parameters"))
-    Fields(given := scaling or parameters, config.name).check(keys.ROPE)
-    rope = {"rope_type": given.get("type"), "rope_theta": config.get("rope_theta", float, 1e4)}
-    rope |= given
-    if (base := parameters.get("rope_theta")) not in (None, rope["rope_theta"]):
-        lost = f"rope_scaling replaces rope_parameters, and so loses its rope_theta of {base!r:.20}"
-        raise fault(config.name, f"{lost}: move the scaling into rope_parameters")
-    if trained := config.get(key := "original_max_position_embeddings", int, 0):
+    scaling, parameters = (settings.get(f"rope_{x}", dict, {}) for x in ("scaling", "parameters"))
+    base = settings.get("rope_theta", float, 1e4)
+    if "rope_local_base_freq" in family.defaults:  # Each kind of layer has its own.
+        (by_kind := Fields(parameters, settings.name)).check(keys.ROPE_BY_LAYER)
+        parameters = by_kind.get(_SLIDING, dict, {}) if slides else by_kind.get(_FULL, dict, {})
+        base = settings.get("rope_local_base_freq", float) if slides else base
+        parameters, scaling = parameters if slides else parameters | scaling, {}
+    (given := Fields(scaling or parameters, settings.name)).check(keys.ROPE)
+    rope: dict[str, Any] = {"rope_type": given.raw("type"), "rope_theta": base}
+    rope |= {"partial_rotary_factor": settings.raw("partial_rotary_factor"), **given.values}
+    if (lost := parameters.get("rope_theta")) not in (None, rope["rope_theta"]):
+        why = f"rope_scaling replaces rope_parameters, and so loses its rope_theta of {lost!r:.20}"
+        raise fault(settings.name, f"{why}: move the scaling into rope_parameters")
+    if trained := settings.get(key := "original_max_position_embeddings", int, 0):
         rope[key] = trained
-    return rope_of(Fields(rope, config.name), head_size, context)
+    if "partial_rotary_factor" not in family.defaults:
+        Fields(rope, settings.name).require("partial_rotary_factor", 1)
+    elif rope["rope_type"] in ("su", "yarn"):  # What Phi-3's first files called it.
+        rope["rope_type"] = "longrope"
+    return Fields(rope, settings.name)
 
 
 def _decoding(settings: Fields, stops: set[int]) -> Decoding:
@@ -156,82 +173,3 @@ def _decoding(settings: Fields, stops: set[int]) -> Decoding:
         min_length=0 if min_tokens else settings.get("min_length", int, 0),
         max_length=0 if max_tokens or max_length == _UNSET_LENGTH else max_length,
     )
-
-
-# ---- Weights ----
-
-
-def _tensors(files: Files, config: Fields, mmap: bool) -> dict[str, Tensor]:
-    found: dict[str, Tensor] = {}
-    for path in _weight_files(files, config):
-        load = state.torch_load if path.suffix == ".bin" else state.safe_load
-        if not isinstance(part := load(path, mmap=mmap), dict) or not all(
-            isinstance(x, Tensor) for x in part.values()
-        ):
-            raise fault(path, "it is not a dict of tensors")
-        found |= part
-    return found
-
-
-def _weight_files(files: Files, config: Fields) -> list[Path]:
-    def inside(name: str, source: Fields) -> str:
-        if not re.fullmatch(r"[^\\\0]+", name) or {"", ".."} & {*name.split("/")}:
-            raise fault(source.name, f"the file {name!r} is not in the model's folder")
-        return name
-
-    usual = (name + end for name in _WEIGHT_FILES for end in ("", ".index.json"))
-    name = config.get("transformers_weights", str, "") or next(filter(files.find, usual), None)
-    if name is None:
-        raise fault(files.name, f"it has no {' or '.join(_WEIGHT_FILES)}")
-    if not inside(name, config).endswith(".index.json"):
-        return [files.need(name)]
-    index = files.fields(name, is_needed=True)
-    shards = dict.fromkeys(map(str, index.get("weight_map", dict).values()))
-    return [files.need(inside(shard, index)) for shard in shards]
-
-
-def _renamed(tensors: dict[str, Tensor], is_gpt2: bool) -> dict[str, Weight]:
-    """Under GGUF's names. An unknown weight keeps its own, for `check_weights` to report."""
-    names, weights = _GPT2_NAMES if is_gpt2 else _LLAMA_NAMES, dict[str, Weight]()
-    for name, tensor in tensors.items():
-        if (match := _NAME.fullmatch(str(name))) and match[2] in names:
-            layer, part, kind = match.groups()
-            is_turned = is_gpt2 and layer is not None and tensor.ndim == 2
-            weights[f"blk.{layer}." * bool(layer) + f"{names[part]}.{kind}"] = (
-                tensor.T if is_turned else tensor
-            )
-        elif not str(name).endswith(_DERIVED):
-            weights[name] = tensor
-    return weights
-
-
-def _check_optional_weights(weights: dict[str, Weight], config: Fields, family: str) -> None:
-    """The network uses every bias and norm that it finds, so those must match the config."""
-    wanted = set()
-    if family == "gpt2":
-        unbiased = "token_embd", "position_embd", "output"
-        wanted = {f"{part}.bias" for part in _GPT2_NAMES.values() if part not in unbiased}
-    if family == "qwen2":
-        wanted = {f"attn_{x}.bias" for x in "qkv"}
-    if family == "qwen3":
-        wanted = {f"attn_{x}_norm.weight" for x in "qk"}
-    if family in ("llama", "qwen3") and config.get("attention_bias", bool, False):
-        wanted |= {f"attn_{x}.bias" for x in ("q", "k", "v", "output")}
-    if family == "llama" and config.get("mlp_bias", bool, False):
-        wanted |= {f"ffn_{x}.bias" for x in ("gate", "up", "down")}
-    parts = {re.sub(r"^blk\.\d+\.", "", str(name)) for name in weights}
-    found = {x for x in parts if re.fullmatch(r"\w+\.bias|attn_[qk]_norm\.weight", x)}
-    # Qwen's models that were rewritten as Llama's lack that bias, which transformers takes for 0.
-    for part in sorted((found ^ wanted) - (wanted & {"attn_output.bias"})):
-        settings = "its model_type, attention_bias and mlp_bias"
-        raise fault(config.name, f"by {settings}, it should {'not ' * (part in found)}have {part}")
-
-
-def _tie(weights: dict[str, Weight]) -> None:
-    """As in transformers, a head that is stored and differs is used, whatever the settings say."""
-    if (head := weights.get("output.weight")) is None:
-        return
-    embedding = weights.setdefault("token_embd.weight", head)
-    assert isinstance(head, Tensor) and isinstance(embedding, Tensor)
-    if head is embedding or (head.shape == embedding.shape and head.eq(embedding).all().item()):
-        del weights["output.weight"]

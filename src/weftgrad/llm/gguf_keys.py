@@ -4,12 +4,12 @@ from weftgrad.llm.fields import Keys
 
 FILE = Keys(
     # The tables below have those under the family's name, general.sampling and tokenizer.ggml.
-    followed="general.architecture general.alignment tokenizer.chat_template tokenizer.ggml.*",
+    followed="""
+        general.architecture general.alignment split.* tokenizer.chat_template tokenizer.ggml.*""",
     fixed={"general.type": ("model",)},
     harmless={
         "it says who made the model, from what, and how it was quantised": """
             general.* quantize.* training.* mradermacher.* unsloth.*""",
-        "the file is whole": "split.*",
         "only the default template is used": "tokenizer.chat_templates tokenizer.chat_template.*",
         "llama.cpp does not read it": "tokenizer.huggingface.json",
     },
@@ -17,7 +17,7 @@ FILE = Keys(
 NETWORK = Keys(  # Under the family's name.
     followed="""
         block_count context_length embedding_length attention.head_count attention.head_count_kv
-        attention.key_length attention.value_length attention.sliding_window
+        attention.key_length attention.value_length attention.sliding_window expert_used_count
         attention.layer_norm_epsilon attention.layer_norm_rms_epsilon
         rope.dimension_count rope.freq_base rope.scale_linear rope.scaling.type rope.scaling.factor
         rope.scaling.original_context_length rope.scaling.attn_factor rope.scaling.yarn_attn_factor
@@ -25,17 +25,17 @@ NETWORK = Keys(  # Under the family's name.
     fixed={
         "attention.causal": (True,),
         "pooling_type": (0,),
-        "expert_count": (0,),
-        "expert_used_count": (0,),
         "rope.scaling.yarn_ext_factor": (1,),
         "rope.scaling.yarn_log_multiplier": (0,),
     },
     harmless={
-        "the weights' shapes say it": "vocab_size feed_forward_length",
+        "the weights' shapes say it": "vocab_size expert_count *feed_forward_length",
         "llama.cpp computes nothing from it in these families": """
             rope.scaling.finetuned tensor_data_layout use_parallel_residual""",
     },
 )
+_GEMMA = "final_logit_softcapping attention.sliding_window_pattern rope.freq_base_swa"
+BY_ARCHITECTURE = {"gemma2": Keys(f"{_GEMMA} attn_logit_softcapping"), "gemma3": Keys(_GEMMA)}
 SAMPLING = Keys(  # Under general.sampling.
     followed="temp top_k top_p min_p penalty_repeat penalty_last_n",
     fixed={"mirostat": (0,), "xtc_probability": (0,), "sequence": ()},

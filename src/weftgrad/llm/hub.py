@@ -60,13 +60,22 @@ class Files:
     def fields(self, file: str, is_needed: bool = False) -> Fields:
         if (path := self.need(file) if is_needed else self.find(file)) is None:
             return Fields({}, file)
-        try:
-            values: Any = json.loads(text_of(path), object_hook=self._without_ignored)
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise fault(path, f"it is not JSON: {error}") from None
-        if not isinstance(values, dict):
+        if not isinstance(values := self.json(path), dict):
             raise fault(path, "it is not a JSON object")
         return Fields(values, path)
+
+    def json(self, path: Path) -> Any:
+        try:
+            return json.loads(text_of(path), object_hook=self._without_ignored)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise fault(path, f"it is not JSON: {error}") from None
+
+    @staticmethod
+    def inside(file: str, source: Fields) -> str:
+        """Checks a name that one of the model's own files gives."""
+        if not re.fullmatch(r"[^\\\0]+", file) or {"", ".."} & {*file.split("/")}:
+            raise fault(source.name, f"the file {file!r} is not in the model's folder")
+        return file
 
     def _without_ignored(self, values: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in values.items() if key not in self._ignored}

@@ -14,13 +14,14 @@ from collections.abc import Iterable
 from functools import reduce
 from typing import NamedTuple
 
-from weftgrad.formats.quantized import Blocks, Quantized
+from weftgrad.formats.quantized import Blocks, Quantized, looked_up
 from weftgrad.ir.kernel.dots import VPDPBUSD, WORD_BYTES
 from weftgrad.ir.target import Target
 from weftgrad.tensor import Tensor, dtypes
 
 ROWS = 16
-_PLANES = {4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}  # The bits of a code in each, lowest first.
+# The bits of a code in each, lowest first. A run of 16 has too few single bits to fill a word.
+_PLANES = {2: (2,), 3: (4,), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
 
 
 def has_byte_dots(target: Target) -> bool:
@@ -40,8 +41,9 @@ class Interleaved(NamedTuple):
     def of(cls, weight: Quantized, target: Target) -> Interleaved:
         (rows, depth), parts = weight.shape, weight.scheme.unpack(weight.blocks)
         run = int(parts.codes.shape[2])
-        by_plane = weight.scheme.bits == 8 and VPDPBUSD not in target.dots
-        widths = (4, 4) if by_plane else _PLANES[weight.scheme.bits]
+        bits = weight.scheme.bits
+        by_plane = (bits == 8 or bool(parts.levels)) and VPDPBUSD not in target.dots
+        widths = (4, 4) if by_plane and bits == 8 else _PLANES[bits]
 
         def in_groups(x: Tensor) -> Tensor:
             x = x.reshape(rows, -1).pad(((0, -rows % ROWS), (0, 0)))
@@ -83,6 +85,13 @@ class Interleaved(NamedTuple):
         )
         return codes
 
+    def _factors(self) -> dict[int, Tensor]:
+        """The bytes that multiply the activations, by the lowest bit that each stands for."""
+        if not self.blocks.levels:
+            return self._by_plane() if self.is_summed_by_plane else {0: self._codes()}
+        whole = looked_up(self._codes(), self.blocks.levels)
+        return {0: whole & 15, 4: whole >> 4 & 15} if self.is_summed_by_plane else {0: whole}
+
     def _by_run(self, factor: Tensor) -> Tensor:
         """As floats of shape (row, run)."""
         runs = int(self.planes[0].shape[1])
@@ -102,7 +111,7 @@ class Interleaved(NamedTuple):
         parts = 2 if blocks.scales is None else 1
         length = self.shape[1] // runs // parts
         codes, steps = _as_bytes(x.float().reshape(x.shape[0], runs, parts, length))
-        planes = self._by_plane() if self.is_summed_by_plane else {0: self._codes()}
+        planes = self._factors()
 
         def dots(part: int) -> Tensor:
             own = codes[:, :, part].cast(dtypes.int32)

@@ -1,185 +1,205 @@
-"""A GPT-2 or Llama decoder, with a KV cache.
+"""A transformer's forward pass, over a batch of tokens from any number of sequences.
 
-Positions and token counts are symbolic, so there are two plans in all: one for prefill, which takes
-the prompt in chunks, and one for decoding a single token.
+Tokens meet only in attention, which reads each one's own sequence from the paged KV cache.
 """
 
 from __future__ import annotations
 
-import math
-import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
 
-import numpy as np
-
-from weftgrad.formats.quantized import Quantized
+from weftgrad.ir.attention import PAGE_SIZE
 from weftgrad.ir.dtype import DType
-from weftgrad.ir.graph.primitives import Placeholder
-from weftgrad.ir.index import Size
-from weftgrad.lazy.record import stored
-from weftgrad.llm.checkpoint import Checkpoint, Weight, check_weights
-from weftgrad.llm.interleaved import Interleaved, has_byte_dots
-from weftgrad.runtime.buffer import Mapped
-from weftgrad.runtime.device import Device
-from weftgrad.support import settings
+from weftgrad.ir.graph.primitives import Scatter
+from weftgrad.lazy.attention import attend_paged
+from weftgrad.lazy.record import apply
+from weftgrad.llm.checkpoint import Architecture, Layer, Rope
+from weftgrad.llm.weights import Prepared, product, values_of
 from weftgrad.tensor import Tensor, dtypes
-from weftgrad.tensor.arguments import Variable
-from weftgrad.transforms.jit import TinyJit
 from weftgrad.transforms.outlining import Outliner
-from weftgrad.transforms.trees import leaves_of
 
-PREFILL_CHUNK = 256  # Tokens. More would take memory, and be no faster.
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": Tensor.silu,
+    "relu": Tensor.relu,
+    "gelu": lambda x: x.gelu(approximate="none"),
+    "gelu_tanh": Tensor.gelu,
+}
+
+
+class Batch(NamedTuple):
+    """The inputs of a step. Each has a row for each token, except the last."""
+
+    tokens: Tensor
+    positions: Tensor
+    places: Tensor  # Where its key and value go: a page's number * PAGE_SIZE + a slot in that.
+    lengths: Tensor  # How many of its sequence's tokens it sees.
+    totals: Tensor  # How many its sequence has, which picks LongRoPE's frequencies.
+    table: Tensor  # Its sequence's pages.
+    wanted: Tensor  # The tokens whose outputs are wanted.
 
 
 class Network:
-    """The weights, the KV cache and the jitted forward pass of one model."""
+    """One trace. `caches` has each layer's keys and its values, and gets their new contents."""
 
-    def __init__(self, checkpoint: Checkpoint, context: int, dtype: DType, exact: bool) -> None:
-        check_weights(checkpoint)
-        self.shape, self.context, self.dtype = checkpoint.architecture, context, dtype
-        given = checkpoint.weights  # It is emptied, to free each weight once it is narrowed.
-        self.weights = {name: _prepared(given.pop(name), dtype, exact) for name in list(given)}
-        for leaf in leaves_of(self.weights):
-            if isinstance(leaf, Tensor):
-                leaf._keep_private()
-        self.vocabulary = int(self.weights["token_embd.weight"].shape[0])
-        cache = self.shape.key_heads, context, self.shape.head_size
-        self.caches = [
-            [_uninitialized(cache, dtype) for _ in "kv"] for _ in range(self.shape.layers)
-        ]
-        self.rope_tables: list[Tensor] = []
-        if rope := self.shape.rope:
-            angles = Tensor.arange(context).float()[:, None, None] * Tensor(
-                list(rope.frequencies), dtype=dtypes.float32
-            )
-            self.rope_tables = [
-                (x * rope.gain).contiguous().realize() for x in (angles.cos(), angles.sin())
-            ]
-        # Prepacked weights would double the memory, and a quantised model's many times over.
-        self._jitted = TinyJit(self._forward, pack_weights=False)
+    def __init__(
+        self,
+        architecture: Architecture,
+        weights: Mapping[str, Prepared],
+        dtype: DType,
+        batch: Batch,
+        caches: list[Tensor],
+    ) -> None:
+        self.shape, self.style, self.dtype = architecture, architecture.style, dtype
+        self.weights, self.batch, self.caches = weights, batch, caches
+        self._outlined, self._rotations = Outliner(), dict[Rope, tuple[Tensor, Tensor]]()
 
-    def __call__(self, tokens: Sequence[int], start: int) -> Tensor:
-        """The float32 logits after the last of `tokens`. The cache has `start` earlier ones."""
-        position, most = Variable("position", 0, self.context - 1), min(PREFILL_CHUNK, self.context)
-        with settings.Context(NO_GRAD=1, AUTOCAST="off"):
-            for first in range(0, len(tokens), most):
-                chunk = list(tokens[first : first + most])
-                count = Variable("count", 1, most).bind(len(chunk)) if len(chunk) > 1 else 1
-                padded = Tensor(
-                    chunk + [0] * (most - len(chunk)) * (len(chunk) > 1), dtype=dtypes.int32
-                )
-                logits = self._jitted(padded, position.bind(start + first), count)
-        return logits
-
-    def _forward(self, tokens: Tensor, start: Size, count: Size) -> Tensor:
-        return _Pass(self).logits(tokens, start, count)
-
-
-class _Pass:
-    """The layers, for one trace of the forward pass."""
-
-    def __init__(self, network: Network) -> None:
-        self.shape, self.dtype, self.weights = network.shape, network.dtype, network.weights
-        self.caches, self.rope_tables = network.caches, network.rope_tables
-        self._outlined = Outliner()
-
-    def logits(self, tokens: Tensor, start: Size, count: Size) -> Tensor:
-        x = self.weight("token_embd.weight")[tokens[:count]]
-        if not self.shape.rope:
-            x = x + self.weight("position_embd.weight")[start : start + count]
-        for layer, (keys, values) in enumerate(self.caches):
-            name = f"blk.{layer}."
-            x = x + self.attention(name, self.norm(name + "attn_norm", x), keys, values, start)
-            x = x + self.feed_forward(name, self.norm(name + "ffn_norm", x))
+    def outputs(self) -> Tensor:
+        """In float32: a decoder's logits, or an encoder's last hidden states."""
+        x = self.embedding()
+        for number, layer in enumerate(self.shape.layers):
+            name = f"blk.{number}."
+            attention = partial(self.attention, name, number, layer)
+            x = self.residual(x, attention, name + "attn_norm", name + "post_attention_norm")
+            mlp = self.experts if f"{name}ffn_gate_inp.weight" in self.weights else self.dense
+            x = self.residual(x, partial(mlp, name), name + "ffn_norm", name + "post_ffw_norm")
+        x = _rows(x, self.batch.wanted)
+        if self.style.is_encoder:
+            return x.float()
         head = "output" if "output.weight" in self.weights else "token_embd"
-        return self.linear(head, self.norm("output_norm", x[count - 1 : count])).float().flatten()
+        logits, cap = (
+            self.linear(head, self.norm("output_norm", x)).float(),
+            self.shape.logit_softcap,
+        )
+        return (logits / cap).tanh() * cap if cap else logits
+
+    def embedding(self) -> Tensor:
+        x = _rows(self.weight("token_embd.weight"), self.batch.tokens)
+        if self.style.scales_embedding:
+            x = x * self.shape.width**0.5
+        if self.style.has_position_table:
+            x = x + _rows(self.weight("position_embd.weight"), self.batch.positions)
+        if self.style.is_encoder:
+            x = self.norm("token_embd_norm", x + self.weight("token_types.weight")[0])
+        return x.contiguous()
+
+    def residual(
+        self, x: Tensor, branch: Callable[[Tensor], Tensor], norm: str, result_norm: str
+    ) -> Tensor:
+        if self.style.is_encoder:
+            return self.norm(norm, x + branch(x))
+        y = branch(self.norm(norm, x))
+        return x + (self.norm(result_norm, y) if self.style.has_result_norms else y)
 
     def weight(self, name: str) -> Tensor:
-        return _values(self.weights[name], self.dtype)
+        return values_of(self.weights[name], self.dtype)
 
     def biased(self, name: str, x: Tensor) -> Tensor:
         return x + self.weight(f"{name}.bias") if f"{name}.bias" in self.weights else x
 
     def linear(self, name: str, x: Tensor) -> Tensor:
-        return self.biased(name, self._outlined(_product, x, self.weights[f"{name}.weight"]))
+        return self.biased(name, self._outlined(product, x, self.weights[f"{name}.weight"]))
 
     def norm(self, name: str, x: Tensor) -> Tensor:
-        x = x.float()
-        if not self.shape.rope:
-            x = x - x.mean(-1, keepdim=True)
-        x = x * (x.square().mean(-1, keepdim=True) + self.shape.epsilon).rsqrt()
-        return self.biased(name, x.cast(self.dtype) * self.weight(f"{name}.weight"))
-
-    def feed_forward(self, name: str, x: Tensor) -> Tensor:
-        up = self.linear(name + "ffn_up", x)
-        hidden = self.linear(name + "ffn_gate", x).silu() * up if self.shape.rope else up.gelu()
-        return self.linear(name + "ffn_down", hidden)
-
-    def attention(self, name: str, x: Tensor, keys: Tensor, values: Tensor, start: Size) -> Tensor:
-        count, shape = x.shape[0], self.shape
-        if shape.rope:
-            parts = [self.linear(f"{name}attn_{letter}", x) for letter in "qkv"]
-        else:
-            parts = list(self.linear(name + "attn_qkv", x).chunk(3, 1))
-        q, k, v = (
-            y.reshape(count, int(y.shape[1]) // shape.head_size, shape.head_size) for y in parts
+        gain = values_of(self.weights[f"{name}.weight"], dtypes.float32)
+        return self.biased(
+            name, self._outlined(_norm, x, gain, self.shape.epsilon, self.style.is_rms)
         )
-        if f"{name}attn_q_norm.weight" in self.weights:
+
+    # ---- The MLP ----
+
+    def mlp(self, linear: Callable[[str, Tensor], Tensor], x: Tensor) -> Tensor:
+        activation, up = ACTIVATIONS[self.shape.activation], linear("up", x)
+        hidden = activation(linear("gate", x)) * up if self.style.is_gated else activation(up)
+        return linear("down", hidden)
+
+    def dense(self, name: str, x: Tensor) -> Tensor:
+        return self.mlp(lambda part, y: self.linear(f"{name}ffn_{part}", y), x)
+
+    def experts(self, name: str, x: Tensor) -> Tensor:
+        """Sorts the (token, expert) pairs by expert, so that each expert's rows are one group."""
+        count, odds = (
+            self.shape.experts_used,
+            self.linear(name + "ffn_gate_inp", x).float().softmax(),
+        )
+        shares, chosen = odds.topk(count)
+        if self.shape.normalizes_experts:
+            shares = shares / shares.sum(1, keepdim=True)
+        order = chosen.flatten().argsort()
+        ends = (chosen.flatten() <= Tensor.arange(odds.shape[1])[:, None]).sum(1)
+
+        def linear(part: str, y: Tensor) -> Tensor:
+            return y.grouped_mm(self.weight(f"{name}ffn_{part}_exps.weight").mT, offs=ends)
+
+        results = _rows(self.mlp(linear, _rows(x, order // count)), order.argsort())
+        results = results.reshape(*chosen.shape, self.shape.width)
+        return (results * shares.cast(self.dtype).unsqueeze(2)).sum(1)
+
+    # ---- Attention ----
+
+    def attention(self, name: str, number: int, layer: Layer, x: Tensor) -> Tensor:
+        shape, count, size = self.shape, x.shape[0], self.shape.head_size
+        q, k, v = (
+            self.linear(f"{name}attn_{letter}", x).reshape(count, heads, size)
+            for letter, heads in zip("qkv", (shape.heads, *[shape.key_heads] * 2), strict=True)
+        )
+        if self.style.has_head_norms:
             q, k = self.norm(name + "attn_q_norm", q), self.norm(name + "attn_k_norm", k)
-        q, k, v = (
-            y.transpose(0, 1) for y in (self.apply_rope(q, start), self.apply_rope(k, start), v)
-        )
-        end = start + count
-        keys[:, start:end], values[:, start:end] = k, v
-        mask = None if count == 1 else Tensor.arange(end) <= Tensor.arange(start, end)[:, None]
-        mixed = q.scaled_dot_product_attention(
-            keys[:, :end], values[:, :end], mask, enable_gqa=True
-        )
-        return self.linear(name + "attn_output", mixed.transpose(0, 1).flatten(1))
+        if layer.rope:
+            q, k = self.rotated(q, layer.rope), self.rotated(k, layer.rope)
+        q = q.reshape(count, shape.key_heads, shape.heads // shape.key_heads, size)
+        operands = q, *self.cached(number, k, v), self.batch.table, self.batch.lengths
+        options = shape.attention_scale, layer.window, shape.attention_softcap
+        mixed = q._result(attend_paged([y._value for y in operands], *options))
+        return self.linear(name + "attn_output", mixed.flatten(1))
 
-    def apply_rope(self, x: Tensor, start: Size) -> Tensor:
-        if (rope := self.shape.rope) is None:
-            return x
-        axis, half = (3, 2)[not rope.is_interleaved], self.shape.head_size // 2
-        pairs = x.float().reshape(*x.shape[:2], *((half, 2) if rope.is_interleaved else (2, half)))
-        cos, sin = (table[start : start + x.shape[0]].unsqueeze(axis) for table in self.rope_tables)
-        signs = (Tensor.arange(2) * 2 - 1).float().reshape(2, *[1] * (3 - axis))
-        return (pairs * cos + pairs.flip(axis) * signs * sin).reshape(x.shape).cast(self.dtype)
+    def cached(self, number: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Writes the batch's keys and values, and gives the layer's pages."""
+        (_, heads, size), places = k.shape, self.batch.places.unsqueeze(1)
+        keys, values = self.caches[2 * number : 2 * number + 2]
+        # A page's keys are transposed, so one key's features lie a page's slots apart.
+        spread = (places // PAGE_SIZE * size + Tensor.arange(size)) * PAGE_SIZE + places % PAGE_SIZE
+        k = k.transpose(0, 1).flatten(1)
+        keys = _written(keys, spread.flatten(), k)
+        values = _written(values, places, v.transpose(0, 1))
+        self.caches[2 * number : 2 * number + 2] = keys, values
+        return keys.reshape(heads, -1, size, PAGE_SIZE), values.reshape(heads, -1, PAGE_SIZE, size)
 
-
-def _values(weight: Weight | Interleaved, dtype: DType) -> Tensor:
-    """In the compute dtype. The cast or dequantisation fuses into its consumer."""
-    return (weight if isinstance(weight, Tensor) else weight.float()).cast(dtype)
-
-
-def _product(x: Tensor, weight: Weight | Interleaved) -> Tensor:
-    if isinstance(weight, Interleaved):
-        return weight.linear(x).cast(x.dtype)
-    return x @ _values(weight, x.dtype).T
-
-
-def _uninitialized(shape: tuple[int, ...], dtype: DType) -> Tensor:
-    """On a CPU its pages are committed only as they are written, and are never huge pages."""
-    allocator, nbytes = Device[Device.DEFAULT].allocator, math.prod(shape) * dtype.itemsize
-    if isinstance(allocator.raw, Mapped):
-        pages = np.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), np.uint8)
-        buffer = allocator.adopt(pages.ctypes.data, nbytes, pages)
-    else:
-        buffer = allocator.allocate(nbytes)
-    return Tensor._of(stored(buffer, Placeholder(dtype, shape)), Device.DEFAULT)
+    def rotated(self, x: Tensor, rope: Rope) -> Tensor:
+        if rope not in self._rotations:
+            frequencies = Tensor(list(rope.frequencies), dtype=dtypes.float32)
+            if rope.longest_short:
+                is_long = self.batch.totals[:, None, None] > rope.longest_short
+                long = Tensor(list(rope.long_frequencies), dtype=dtypes.float32)
+                frequencies = is_long.where(long, frequencies)
+            angles = self.batch.positions.float()[:, None, None] * frequencies
+            cos, sin = ((y * rope.gain).contiguous() for y in (angles.cos(), angles.sin()))
+            self._rotations[rope] = cos, sin
+        return self._outlined(_rotated, x, *self._rotations[rope], rope.is_interleaved)
 
 
-def _prepared(weight: Weight, dtype: DType, exact: bool) -> Weight | Interleaved:
-    """Casts a wider weight down. A narrower one stays, since decoding is memory-bound."""
-    device = Device[Device.DEFAULT]
-    if (
-        isinstance(weight, Quantized)
-        and len(weight.shape) == 2
-        and not exact
-        and has_byte_dots(device.target)
-    ):
-        device.allocator.free_cache()  # The weight before, in the file's layout.
-        return Interleaved.of(weight, device.target)
-    if isinstance(weight, Tensor) and weight.dtype.itemsize > dtype.itemsize:
-        return weight.cast(dtype).realize()
-    return weight
+# The scheduler's indices are in range, so these two skip the checks, each of which takes a kernel.
+
+
+def _rows(x: Tensor, numbers: Tensor) -> Tensor:
+    return x._taken(0, numbers.unsqueeze(1).expand(-1, x.shape[1]))
+
+
+def _written(cache: Tensor, places: Tensor, new: Tensor) -> Tensor:
+    operands = cache, places.expand(new.shape), new
+    return cache._result(apply(Scatter, [x._value for x in operands], 1, None))
+
+
+def _norm(x: Tensor, gain: Tensor, epsilon: float, is_rms: bool) -> Tensor:
+    y = x.float() if is_rms else x.float() - x.float().mean(-1, keepdim=True)
+    return (y * (y.square().mean(-1, keepdim=True) + epsilon).rsqrt() * gain).cast(x.dtype)
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, is_interleaved: bool) -> Tensor:
+    """Turns each pair of the first features by its angle. Any others stay as they are."""
+    axis, half = 2 + is_interleaved, int(cos.shape[2])
+    pairs = x[..., : 2 * half].float().unflatten(2, (half, 2) if is_interleaved else (2, half))
+    signs = (Tensor.arange(2) * 2 - 1).float().reshape(2, *[1] * (3 - axis))
+    turned = pairs * cos.unsqueeze(axis) + pairs.flip(axis) * signs * sin.unsqueeze(axis)
+    turned = turned.flatten(2).cast(x.dtype)
+    return turned if 2 * half == x.shape[2] else turned.cat(x[..., 2 * half :], dim=2)

@@ -1,43 +1,48 @@
-"""Logit processors: the repetition penalty, and bans on tokens, phrases and repeated n-grams."""
+"""Logit processors: penalties, biases and bans, as a factor and a shift for each token's logit."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from weftgrad.llm.checkpoint import Decoding
-from weftgrad.tensor import Tensor, dtypes
-from weftgrad.transforms.jit import TinyJit
-
-_REPEATED, _BANNED = 1, 2
+from weftgrad.llm.compiled import Array
+from weftgrad.llm.options import Options
 
 
-def penalized(
-    logits: Tensor, tokens: list[int], made: int, rules: Decoding, stops: frozenset[int]
-) -> Tensor:
-    """The last `made` of the tokens were generated, and the rest are the prompt."""
-    marked = dict.fromkeys(_repeated(tokens, rules), _REPEATED)
-    marked |= dict.fromkeys(_banned(tokens, made, rules, stops), _BANNED)
-    if not marked:
-        return logits
-    marks = bytearray(len(logits))
-    for token, mark in marked.items():
-        if 0 <= token < len(marks):
-            marks[token] = mark
-    penalty = Tensor([rules.repetition_penalty], logits.device, dtypes.float32)
-    return _applied(logits, Tensor(marks, logits.device), penalty)
+def neutral(vocabulary: int) -> Array:
+    return np.repeat(np.array([[1], [0]], np.float32), vocabulary, axis=1)
 
 
-@TinyJit
-def _applied(logits: Tensor, marks: Tensor, penalty: Tensor) -> Tensor:
-    lowered = (logits < 0).where(logits * penalty, logits / penalty)
-    return marks.eq(_BANNED).where(-math.inf, marks.eq(_REPEATED).where(lowered, logits))
+def adjustments(
+    tokens: list[int],
+    made: int,
+    rules: Decoding,
+    options: Options,
+    stops: frozenset[int],
+    allowed: Array | None,
+    vocabulary: int,
+) -> Array | None:
+    """None if nothing changes. The last `made` tokens were generated, and the rest are the prompt.
 
-
-def _repeated(tokens: list[int], rules: Decoding) -> list[int]:
-    if rules.repetition_penalty == 1:
-        return []
-    return tokens[-rules.penalty_window :] if rules.penalty_window else tokens
+    The repetition penalty counts them all, as in transformers. OpenAI's two count only the former.
+    """
+    banned = [x for x in _banned(tokens, made, rules, stops) if 0 <= x < vocabulary]
+    is_counted = made and (options.presence_penalty or options.frequency_penalty)
+    is_plain = rules.repetition_penalty == 1 and allowed is None
+    if is_plain and not (banned or is_counted or options.logit_bias):
+        return None
+    factors, shifts = both = neutral(vocabulary)
+    factors[tokens[-rules.penalty_window :]] = rules.repetition_penalty
+    if is_counted:
+        seen, counts = np.unique(tokens[-made:], return_counts=True)
+        shifts[seen] -= options.presence_penalty + options.frequency_penalty * counts
+    shifts[list(options.logit_bias)] += list(options.logit_bias.values())
+    shifts[banned] = -np.inf
+    if allowed is not None:
+        shifts[~allowed] = -np.inf
+    return both
 
 
 def _banned(tokens: list[int], made: int, rules: Decoding, stops: frozenset[int]) -> Iterator[int]:

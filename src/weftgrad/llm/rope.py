@@ -1,4 +1,4 @@
-"""The frequencies of rotary position embeddings (RoPE), with linear, Llama 3 or YaRN scaling."""
+"""The frequencies of rotary position embeddings (RoPE), and the ways to stretch them."""
 
 from __future__ import annotations
 
@@ -14,13 +14,19 @@ LARGEST_HEAD = 4096
 def rope_of(settings: Fields, head_size: int, context: int) -> Rope:
     """`settings` has the keys of transformers' `rope_parameters`."""
     base, kind = settings.get("rope_theta", float, 1e4), settings.get("rope_type", str, "default")
+    head_size = int(head_size * min(settings.get("partial_rotary_factor", float, 1.0), 1))
     if head_size % 2 or not 0 < head_size <= LARGEST_HEAD or base <= 1:
         raise fault(settings.name, f"heads of {head_size} cannot turn with a base of {base}")
     plain = [base ** (-i / head_size) for i in range(0, head_size, 2)]
     if kind in ("default", "dynamic"):  # The second differs only beyond the context.
         return Rope(tuple(plain))
     trained, gain = settings.get("original_max_position_embeddings", int, context), 1.0
-    factor = settings.get("factor", float, context / trained if kind == "yarn" else None)
+    implied = context / trained if kind in ("yarn", "longrope") else None
+    factor = settings.get("factor", float, implied)
+    if kind == "longrope":
+        short, long = (_divided(plain, settings, f"{x}_factor") for x in ("short", "long"))
+        gain = math.sqrt(1 + math.log(max(factor, 1), max(trained, 2)))
+        return Rope(short, settings.get("attention_factor", float, gain), False, long, trained)
 
     # Each scaling blends a frequency (weight 0) with that frequency divided by the factor (1).
     if kind == "linear":
@@ -40,6 +46,13 @@ def rope_of(settings: Fields, head_size: int, context: int) -> Rope:
     else:
         raise fault(settings.name, f"rope scaling {kind!r} is not supported")
     return Rope(tuple(f * (1 - s + s / factor) for f, s in zip(plain, slowed, strict=True)), gain)
+
+
+def _divided(plain: list[float], settings: Fields, key: str) -> tuple[float, ...]:
+    factors = settings.get(key, list)
+    if len(factors) != len(plain) or not all(type(x) in (int, float) and x > 0 for x in factors):
+        raise fault(settings.name, f"{key} does not have a factor for each frequency")
+    return tuple(f / x for f, x in zip(plain, factors, strict=True))
 
 
 def _yarn_gain(settings: Fields, factor: float) -> float:

@@ -1,90 +1,128 @@
-"""Picks the next token. Its options are kernel inputs, so changing one compiles nothing."""
+"""Picks a token from a row of logits. Options are inputs, so changing one compiles nothing."""
 
 from __future__ import annotations
 
-import math
-import random
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
+from functools import cached_property
 
-from weftgrad.errors import WeftgradError
+import numpy as np
+
+from weftgrad.ir.dtype import float32, int32
+from weftgrad.ir.graph.primitives import Placeholder
+from weftgrad.lazy.sizes import public
 from weftgrad.llm.checkpoint import Decoding
-from weftgrad.tensor import Tensor, dtypes
-from weftgrad.transforms.jit import TinyJit
+from weftgrad.llm.compiled import Array, Compiled, download, size
+from weftgrad.llm.options import MOST_LOGPROBS, GenerationError, NumericError
+from weftgrad.llm.penalties import neutral
+from weftgrad.runtime.buffer import DeviceBuffer
+from weftgrad.runtime.device import Device
+from weftgrad.tensor import Tensor
+
+_NOT_FINITE, _ALL_BANNED = -1, -2
+_MOST_ROWS = 1024
 
 
-class GenerationError(WeftgradError, ValueError):
-    """A prompt or an option that a model cannot work with."""
+def _adjusted(logits: Tensor, adjustments: Tensor) -> Tensor:
+    factors, shifts = adjustments
+    return (logits < 0).where(logits * factors, logits / factors) + shifts
 
 
-def _checked(token: Tensor, logits: Tensor) -> Tensor:
-    return logits.max().isfinite().where(token, -1)  # A maximum propagates NaN.
+def _checked(token: Tensor, logits: Tensor, best: Tensor) -> list[Tensor]:
+    """A maximum propagates NaN."""
+    token = best.isfinite().where(token, _ALL_BANNED)
+    return [logits.max().isfinite().where(token, _NOT_FINITE).cast(int32)]
 
 
-@TinyJit
-def _greedy(logits: Tensor) -> Tensor:
-    return _checked(logits.argmax(), logits)
+def _greedy(logits: Tensor, adjustments: Tensor) -> list[Tensor]:
+    scores = _adjusted(logits, adjustments)
+    return _checked(scores.argmax(), logits, scores.max())
 
 
-@TinyJit
-def _sampled(logits: Tensor, options: Tensor) -> Tensor:
+def _sampled(logits: Tensor, adjustments: Tensor, options: Tensor) -> list[Tensor]:
     """Top-k, top-p and min-p each cut the tail off what is left, in that order.
 
     They see the logits at `early_temperature`: the temperature in transformers, and 1 in llama.cpp.
     """
     temperature, early_temperature, top_k, top_p, min_p, uniform = options
-    ordered, tokens = logits.sort(descending=True)
+    ordered, tokens = _adjusted(logits, adjustments).sort(descending=True)
     rank, gaps = Tensor.arange(len(logits)), ordered - ordered[0]
     weights = (rank < top_k).where((gaps / early_temperature).exp(), 0)
     cumulative = weights.cumsum(0)
     last = (cumulative < top_p * cumulative[-1]).sum()
-    cumulative = (
-        ((rank <= last) & (weights >= min_p)).where((gaps / temperature).exp(), 0).cumsum(0)
-    )
-    return _checked(tokens[(cumulative < uniform * cumulative[last]).sum()], logits)
+    kept = (rank <= last) & (weights >= min_p) & (weights > 0)
+    cumulative = kept.where((gaps / temperature).exp(), 0).cumsum(0)
+    # Rounding may leave a later sum a little below the last, but must never pick a banned token.
+    place = (cumulative < uniform * cumulative[-1]).sum().minimum(kept.sum() - 1).maximum(0)
+    return _checked(tokens._taken(0, place.reshape(1))[0], logits, ordered[0])
+
+
+def _ranked(logits: Tensor, token: Tensor) -> list[Tensor]:
+    """The token and then the likeliest, with their log-probabilities."""
+    tokens = token.cat(logits.topk(min(MOST_LOGPROBS, len(logits)))[1].cast(int32))
+    return [tokens, logits.log_softmax()._taken(0, tokens)]
 
 
 class Sampler:
-    """Picks tokens from logits. An option that is None comes from the model's `defaults`."""
+    """The kernels for one vocabulary. Each call takes one row, so no other row can matter."""
 
-    def __init__(
+    def __init__(self, vocabulary: int, device: str) -> None:
+        self.vocabulary, self._device = vocabulary, device
+
+    def start(self) -> None:
+        """Compiles now what would otherwise be compiled on its first use."""
+        _ = self._greedy, self._sampled, self._ranked
+
+    def pick(
         self,
-        temperature: float | None,
-        top_k: int | None,
-        top_p: float | None,
-        seed: int | None,
-        min_p: float | None = None,
-        repetition_penalty: float | None = None,
-        defaults: Decoding | None = None,
-    ) -> None:
-        if top_k is not None and (top_k < 1 or top_k != int(top_k)):
-            raise GenerationError(f"top-k must be a whole number from 1, not {top_k}")
-        given: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-        given |= {"min_p": min_p, "repetition_penalty": repetition_penalty}
-        changes = {name: value for name, value in given.items() if value is not None}
-        self.rules = rules = replace(defaults or Decoding(), **changes)
-        if not 0 <= rules.temperature < math.inf:
-            raise GenerationError(f"temperature must be 0 or more, not {rules.temperature}")
-        if not 0 < rules.top_p <= 1:
-            raise GenerationError(f"top-p must be above 0 and at most 1, not {rules.top_p}")
-        if not 0 <= rules.min_p <= 1:
-            raise GenerationError(f"min-p must be from 0 to 1, not {rules.min_p}")
-        if not 0 < (penalty := rules.repetition_penalty) < math.inf:
-            raise GenerationError(f"the repetition penalty must be above 0, not {penalty}")
-        is_asked = any(x is not None for x in (temperature, top_k, top_p, min_p, seed))
-        self._is_random = (rules.is_random or is_asked) and rules.temperature >= 1e-30
-        early = 1.0 if rules.is_temperature_last else rules.temperature
-        top_k = min(rules.top_k or 2**30, 2**30)
-        self._options = [rules.temperature, early, top_k, rules.top_p, rules.min_p]
-        self._random = random.Random(seed)
-
-    def __call__(self, logits: Tensor) -> int:
-        if not self._is_random:
-            token = _greedy(logits).item()
+        logits: DeviceBuffer,
+        row: int,
+        adjustments: Array | None,
+        rules: Decoding,
+        uniform: float,
+    ) -> int:
+        inputs = [logits, self._neutral if adjustments is None else adjustments]
+        if rules.is_random:
+            temperature = min(rules.temperature, 1e30)
+            early = 1.0 if rules.is_temperature_last else temperature
+            top_k = min(rules.top_k or self.vocabulary, self.vocabulary)
+            options = np.array([temperature, early, top_k, rules.top_p, rules.min_p, uniform], "f4")
+            (result,) = self._sampled([*inputs, options], [row])
         else:
-            options = Tensor([*self._options, self._random.random()], logits.device, dtypes.float32)
-            token = _sampled(logits, options).item()
-        if token < 0:
-            advice = "its weights are damaged, or its dtype is too narrow"
-            raise GenerationError(f"the model's logits are not finite: {advice}")
-        return int(token)
+            (result,) = self._greedy(inputs, [row])
+        if (token := int(download(result, np.int32)[0])) == _NOT_FINITE:
+            raise NumericError("logits")
+        if token == _ALL_BANNED:
+            raise GenerationError("the options, and the model's own bans, leave no token to pick")
+        return token
+
+    def logprobs(self, logits: DeviceBuffer, row: int, token: int) -> list[tuple[int, float]]:
+        """Of the token and then of the likeliest, by the model alone, without any options."""
+        tokens, values = self._ranked([logits, np.array([token], np.int32)], [row])
+        pairs = download(tokens, np.int32).tolist(), download(values, np.float32).tolist()
+        return list(zip(*pairs, strict=True))
+
+    @cached_property
+    def _neutral(self) -> DeviceBuffer:
+        return Device[self._device].allocator.from_host(neutral(self.vocabulary).data.cast("B"))
+
+    @cached_property
+    def _greedy(self) -> Compiled:
+        return self._for_a_row(_greedy, Placeholder(float32, (2, self.vocabulary)))
+
+    @cached_property
+    def _sampled(self) -> Compiled:
+        shapes = (2, self.vocabulary), (6,)
+        return self._for_a_row(_sampled, *(Placeholder(float32, shape) for shape in shapes))
+
+    @cached_property
+    def _ranked(self) -> Compiled:
+        return self._for_a_row(_ranked, Placeholder(int32, (1,)))
+
+    def _for_a_row(self, function: Callable[..., list[Tensor]], *others: Placeholder) -> Compiled:
+        row = size("row", _MOST_ROWS, 2, least=0)
+        logits = Placeholder(float32, (row + 1, self.vocabulary))  # Any later rows are not read.
+
+        def on_row(logits: Tensor, *others: Tensor) -> list[Tensor]:
+            return function(logits[public(row)], *others)
+
+        return Compiled(on_row, [logits, *others], [row], self._device)

@@ -10,7 +10,8 @@ from weftgrad.support.extras import optional
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # As SentencePiece writes it.
 _LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_WORDS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
+_SHORTENED = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS = rf"{_SHORTENED}|{_LEAD}\p{{L}}+"
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _SIGNS = r" ?[^\s\p{L}\p{N}]+"
 
@@ -35,6 +36,7 @@ SMOLLM = Splitting(splits_digits_first=True)
 LLAMA3 = Splitting(rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_BLANKS}")
 QWEN = Splitting(rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_BLANKS}")
 TEKKEN = Splitting(rf"{_CASED_WORDS}|\p{{N}}|{_SIGNS}[\r\n/]*|{_BLANKS}")  # Mistral's, since Nemo.
+GPT4O = Splitting(rf"(?:{_CASED_WORDS}){_SHORTENED}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_BLANKS}")
 
 
 def sentence_piece_decoder(adds_space: bool) -> Any:

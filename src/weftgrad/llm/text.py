@@ -1,75 +1,75 @@
-"""The text around a model: chat templates on the way in, and streaming detokenisation out."""
+"""From tokens to text as they come: whole characters, and a watch for stop strings and markers."""
 
 from __future__ import annotations
 
-import json
 import re
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any
 
-from weftgrad.llm.checkpoint import Checkpoint
-from weftgrad.llm.sampling import GenerationError
-from weftgrad.support.extras import optional
-
-Message = Mapping[str, Any]
 LEAD_IN = 4  # Tokens. A character has up to four bytes, and a token's space depends on its place.
+LONGEST_WAIT = 32  # Tokens. So many that never end a character are not UTF-8 at all.
 BROKEN = "\N{REPLACEMENT CHARACTER}"  # What a part of a character decodes to.
 
-
-def chat_prompt(checkpoint: Checkpoint, messages: Sequence[Message]) -> str:
-    """Renders the template. It comes from a file, so it runs in Jinja's sandbox.
-
-    Messages are only its data.
-    """
-    if checkpoint.chat_template is None:
-        raise GenerationError(f"{checkpoint.name} has no chat template: use generate")
-    if isinstance(messages, str) or not all(
-        isinstance(m, Mapping) and "role" in m for m in messages
-    ):
-        raise GenerationError('messages are a list like [{"role": "user", "content": "Hello"}]')
-    jinja = optional("jinja2.sandbox").ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-
-    def refuse(why: str) -> NoReturn:
-        raise ValueError(why)
-
-    jinja.globals |= {"raise_exception": refuse, "strftime_now": time.strftime}
-    jinja.filters["tojson"] = lambda x, **options: json.dumps(
-        x, **{"ensure_ascii": False} | options
-    )
-    # These tags mark text for training, and write nothing.
-    source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", checkpoint.chat_template)
-    source = re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", source)
-    given = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
-    try:
-        return str(jinja.from_string(source).render(checkpoint.special_tokens | given))
-    except Exception as error:  # A template can raise whatever Python's operators do.
-        why = " ".join(str(error).split())
-        raise GenerationError(
-            f"the chat template of {checkpoint.name} failed: {why:.200}"
-        ) from None
+# A byte-level vocabulary spells printable bytes as themselves, and the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE}
+_BYTES |= {chr(n): byte for n, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}), 0x100)}
 
 
-def _lead_in(tokenizer: Any, prompt: Sequence[int]) -> list[int]:
-    """The prompt's last tokens, from a character's start: a stray byte spoils those after it."""
-    tails = [list(prompt[-count:]) for count in range(LEAD_IN, 2 * LEAD_IN)]
-    return next((t for t in tails if not tokenizer.decode(t).startswith(BROKEN)), tails[0])
+class Detokenizer:
+    """Gives each token's text, after a prompt. One that ends within a character waits for more."""
+
+    def __init__(self, tokenizer: Any, prompt: Sequence[int]) -> None:
+        self._decode, self._waiting = tokenizer.decode, list[int]()
+        # The prompt's last tokens, from a character's start: a stray byte spoils those after it.
+        tails = [list(prompt[-count:]) for count in range(LEAD_IN, 2 * LEAD_IN)]
+        self._shown = next((x for x in tails if not self._decode(x).startswith(BROKEN)), tails[0])
+
+    def add(self, token: int) -> str:
+        self._waiting.append(token)
+        text = self._added()
+        is_whole = text and (not text.endswith(BROKEN) or len(self._waiting) >= LONGEST_WAIT)
+        if not is_whole:
+            return ""
+        self._shown, self._waiting = self._waiting, []
+        return text
+
+    def rest(self) -> str:
+        text, self._waiting = self._added() if self._waiting else "", []
+        return text
+
+    def _added(self) -> str:
+        before, after = self._decode(self._shown), self._decode(self._shown + self._waiting)
+        return str(
+            after[len(before) :] if after.startswith(before) else self._decode(self._waiting)
+        )
 
 
-def pieces(tokenizer: Any, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-    """The text of the tokens as they come. One that ends within a character waits for the next."""
-    shown, waiting = _lead_in(tokenizer, prompt), list[int]()
+def bytes_of(tokenizer: Any, token: int) -> bytes:
+    """What a token stands for within a text, even if that is only part of a character."""
+    spelled = tokenizer.id_to_token(token) or ""
+    if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", spelled):
+        return bytes.fromhex(byte[1])
+    once, twice = (tokenizer.decode([token] * n, skip_special_tokens=False) for n in (1, 2))
+    if BROKEN in once and {*spelled} <= _BYTES.keys():
+        return bytes(map(_BYTES.__getitem__, spelled))
+    return str(twice[len(once) :]).encode()  # The first of a text may lose its leading space.
 
-    def added() -> str:
-        before, after = tokenizer.decode(shown), tokenizer.decode(shown + waiting)
-        return str(after[len(before) :] if after.startswith(before) else tokenizer.decode(waiting))
 
-    for token in tokens:
-        waiting.append(token)
-        if (text := added()) and not text.endswith(BROKEN):
-            yield text
-            shown, waiting = waiting, []
-    if waiting and (text := added()):
-        yield text
+class Scanner:
+    """Looks for any of some markers in a stream of text, and holds back what may begin one."""
+
+    def __init__(self, markers: Sequence[str]) -> None:
+        self._markers, self.held = markers, ""
+
+    def add(self, text: str) -> tuple[str, str | None, str]:
+        """Gives the text that is free of them, and if one was found, that and what follows it."""
+        text, self.held = self.held + text, ""
+        if found := [(text.find(x), x) for x in self._markers if x in text]:
+            return text.partition(min(found)[1])
+        first = max(len(text) - max(map(len, self._markers), default=0), 0)
+        for at in range(first, len(text)):
+            if any(marker.startswith(text[at:]) for marker in self._markers):
+                text, self.held = text[:at], text[at:]
+                break
+        return text, None, ""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from weftgrad.llm import splitting, transformers_keys
+from weftgrad.llm.families import Family
 from weftgrad.llm.fields import Fields
 from weftgrad.llm.hub import Files, text_of
 from weftgrad.support.extras import optional
@@ -14,6 +15,8 @@ from weftgrad.support.reading import fault
 
 _END = "<|endoftext|>"
 _LLAMA = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_ROBERTA = _LLAMA | {"cls_token": "<s>", "sep_token": "</s>"}
+_ROBERTA |= {"pad_token": "<pad>", "mask_token": "<mask>"}
 _INFILLING = {
     f"{x}_token": f"{splitting.SPACE}<{x[:3].upper()}>"
     for x in ("prefix", "middle", "suffix", "eot")
@@ -26,21 +29,36 @@ _CLASSES: dict[str, dict[str, str]] = {
     "Qwen2Tokenizer": {"eos_token": _END, "unk_token": _END, "pad_token": _END},
     "LlamaTokenizer": _LLAMA,
     "CodeLlamaTokenizer": _LLAMA | _INFILLING,
+    "GemmaTokenizer": {f"{x}_token": f"<{x}>" for x in ("bos", "eos", "unk", "pad", "mask")},
+    "BertTokenizer": {f"{x}_token": f"[{x.upper()}]" for x in ("unk", "sep", "pad", "cls", "mask")},
+    "RobertaTokenizer": _ROBERTA,
+    "XLMRobertaTokenizer": _ROBERTA,
 }
-_CLASS_OF_FAMILY = {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer", "qwen3": "Qwen2Tokenizer"}
+_MODELS = {"BertTokenizer": "WordPiece", "XLMRobertaTokenizer": "Unigram"}
+_AROUND = {  # The tokens that a class puts before and after a text, whatever the file says.
+    "CodeLlamaTokenizer": ("bos_token",),
+    **dict.fromkeys(["BertTokenizer", "RobertaTokenizer"], ("cls_token", "sep_token")),
+    "XLMRobertaTokenizer": ("bos_token", "eos_token"),
+}
 _ROLES = [f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _TOKEN_OPTIONS = "single_word", "lstrip", "rstrip", "normalized", "special"
 
 
-def read_tokenizer(files: Files, config: Fields) -> tuple[Any, dict[str, str], str | None]:
+def read_tokenizer(
+    files: Files, config: Fields, family: Family
+) -> tuple[Any, dict[str, str], str | None]:
     """A `tokenizers.Tokenizer`, its special tokens by role, and its chat template."""
     tokenizer = _parsed(files.need("tokenizer.json"))
     about = files.fields("tokenizer_config.json")
-    about.check(transformers_keys.TOKENIZER)
-    kind = _class_of(tokenizer, about, config)
+    about.check(
+        transformers_keys.TOKENIZER, *[transformers_keys.WORD_PIECE] * family.style.is_encoder
+    )
+    kind = _class_of(tokenizer, about, config, family)
     if type(tokenizer.model).__name__ == "BPE":
         _apply_class(tokenizer, kind, about)
-    else:  # transformers cleans up only after the other kinds of model.
+    elif kind == "BertTokenizer":
+        tokenizer.normalizer = _bert_normalizer(about)
+    elif not family.style.is_encoder:  # transformers cleans up only after the other kinds of model.
         about.require("clean_up_tokenization_spaces", False)
     tokenizer.encode_special_tokens = about.get("split_special_tokens", bool, False)
 
@@ -53,10 +71,14 @@ def read_tokenizer(files: Files, config: Fields) -> tuple[Any, dict[str, str], s
     specials = [*named.values(), *unnamed]
     added = _older_tokens(files, tokenizer, specials) if is_older else _added_tokens(about)
     _add(tokenizer, added, specials, files.name)
-    if kind == "CodeLlamaTokenizer" and (bos := named.get("bos_token")):  # Whatever the file says.
-        start = [(bos.content, tokenizer.token_to_id(bos.content))]
+    if around := {role: named[role].content for role in _AROUND.get(kind, ()) if role in named}:
+        first, *last = around
+        marks = [
+            {"id": role, "ids": [tokenizer.token_to_id(x)], "tokens": [x]}
+            for role, x in around.items()
+        ]
         processors = optional("tokenizers").processors
-        tokenizer.post_processor = processors.TemplateProcessing([bos.content, "$A"], None, start)
+        tokenizer.post_processor = processors.TemplateProcessing([first, "$A", *last], None, marks)
     return tokenizer, {role: x.content for role, x in named.items()}, _chat_template(files, about)
 
 
@@ -74,19 +96,17 @@ def _parsed(path: Path) -> Any:
 # ---- Classes ----
 
 
-def _class_of(tokenizer: Any, about: Fields, config: Fields) -> str:
-    """AutoTokenizer's choice. It overrules the files where many published ones are wrong."""
-    family, source = (
-        config.get("model_type", str),
-        about if about.raw("tokenizer_class") else config,
-    )
-    usual = _CLASS_OF_FAMILY.get(family, "TokenizersBackend")
-    kind = source.get("tokenizer_class", str, usual).removesuffix("Fast")
-    if family in ("qwen2", "mistral"):
-        return usual
-    if kind not in _CLASSES:
+def _class_of(tokenizer: Any, about: Fields, config: Fields, family: Family) -> str:
+    """AutoTokenizer's choice."""
+    source = about if about.raw("tokenizer_class") else config
+    kind = source.get("tokenizer_class", str, family.tokenizer).removesuffix("Fast")
+    if family.overrules_tokenizer:
+        return family.tokenizer
+    is_mislabelled = _MODELS.get(kind) not in (None, type(tokenizer.model).__name__)
+    if kind not in _CLASSES or (is_mislabelled and source.raw("tokenizer_class")):
         raise source.unsupported("tokenizer_class")
-    is_mislabelled = kind == "LlamaTokenizer" and "ByteLevel" in repr(tokenizer.pre_tokenizer)
+    if kind in ("LlamaTokenizer", "GemmaTokenizer"):
+        is_mislabelled = "ByteLevel" in repr(tokenizer.pre_tokenizer)
     return "TokenizersBackend" if is_mislabelled else kind
 
 
@@ -98,6 +118,11 @@ def _apply_class(tokenizer: Any, kind: str, about: Fields) -> None:
     adds_space, model = about.get("add_prefix_space", bool, is_llama), tokenizer.model
     model.dropout, model.ignore_merges, model.byte_fallback = None, False, is_llama
     tokenizer.normalizer = t.normalizers.NFC() if kind == "Qwen2Tokenizer" else None
+    if kind == "GemmaTokenizer":
+        model.byte_fallback, tokenizer.decoder = True, splitting.sentence_piece_decoder(False)
+        tokenizer.normalizer = t.normalizers.Replace(" ", splitting.SPACE)
+        tokenizer.pre_tokenizer = None
+        return
     if is_llama:
         is_legacy = kind == "LlamaTokenizer" and about.get("legacy", bool, False)
         where = ("always" if is_legacy else "first") if adds_space else "never"
@@ -110,6 +135,15 @@ def _apply_class(tokenizer: Any, kind: str, about: Fields) -> None:
         words = splitting.SMOLLM
     tokenizer.pre_tokenizer = words.pre_tokenizer(adds_space)
     tokenizer.decoder = t.decoders.ByteLevel()
+
+
+def _bert_normalizer(about: Fields) -> Any:
+    is_lowercased = about.get("do_lower_case", bool, True)
+    return optional("tokenizers").normalizers.BertNormalizer(
+        handle_chinese_chars=about.get("tokenize_chinese_chars", bool, True),
+        strip_accents=about.get("strip_accents", bool, is_lowercased),
+        lowercase=is_lowercased,
+    )
 
 
 # ---- Added and special tokens ----

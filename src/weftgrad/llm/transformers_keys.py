@@ -36,9 +36,9 @@ CONFIG = Keys(
 GPT2 = Keys(
     followed="""
         n_layer n_embd n_head n_positions layer_norm_epsilon
-        num_hidden_layers hidden_size num_attention_heads max_position_embeddings""",
+        num_hidden_layers hidden_size num_attention_heads max_position_embeddings
+        activation_function""",
     fixed={
-        "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
         "scale_attn_weights": (True,),
         "scale_attn_by_inverse_layer_idx": (False,),
     },
@@ -48,29 +48,70 @@ GPT2 = Keys(
         "transformers no longer reads it": "n_ctx n_special predict_special_tokens",
     },
 )
-LLAMA = Keys(  # And Mistral and Qwen.
+BERT = Keys(
+    followed="""
+        num_hidden_layers hidden_size num_attention_heads max_position_embeddings layer_norm_eps
+        hidden_act""",
+    fixed={"position_embedding_type": ("absolute",), "is_decoder": (False,)},
+    harmless={
+        "the weights' shapes say it": "intermediate_size type_vocab_size",
+        "only training reads it": "*dropout_prob",
+        "transformers does not read it": "directionality pooler_*",
+    },
+)
+LLAMA = Keys(  # And all the other decoders.
     followed="""
         num_hidden_layers hidden_size num_attention_heads num_key_value_heads head_dim rms_norm_eps
-        max_position_embeddings attention_bias mlp_bias
-        rope_parameters rope_scaling rope_theta original_max_position_embeddings
-        sliding_window use_sliding_window max_window_layers layer_types""",
-    fixed={
-        "hidden_act": ("silu", "swish"),
-        "partial_rotary_factor": (1,),
-        "rope_interleaved": (False,),
-        "use_mrope": (False,),
-    },
+        max_position_embeddings hidden_act sliding_window partial_rotary_factor
+        rope_parameters rope_scaling rope_theta original_max_position_embeddings""",
+    fixed={"rope_interleaved": (False,), "use_mrope": (False,)},
     harmless={
         "the weights' shapes say it": "intermediate_size",
         "transformers does not read it": "max_sequence_length seq_length",
     },
 )
+BIASES = Keys(followed="attention_bias mlp_bias")
+WINDOWS = Keys(followed="use_sliding_window max_window_layers layer_types")
+SMOLLM3 = Keys(followed="no_rope_layers no_rope_layer_interval")
+PHI3 = Keys(
+    fixed={
+        **dict.fromkeys(["attention_bias", "mlp_bias", "lm_head_bias"], (False,)),
+        **dict.fromkeys(["full_attn_mod", "interpolate_factor"], (1,)),
+    },
+)
+EXPERTS = Keys(
+    followed="num_experts_per_tok",
+    harmless={
+        "the weights' shapes say it": "num_experts num_local_experts",
+        "only training reads it": "router_aux_loss_coef router_jitter_noise",
+    },
+)
+QWEN3_MOE = Keys(
+    followed="norm_topk_prob use_sliding_window",
+    harmless={
+        "the weights say it": "moe_intermediate_size decoder_sparse_step mlp_only_layers",
+        "transformers does not read it": "max_window_layers",
+    },
+)
+GEMMA = Keys(
+    followed="hidden_activation query_pre_attn_scalar final_logit_softcapping layer_types",
+    fixed={"use_bidirectional_attention": (False,)},
+    harmless={"transformers does not read it": "sliding_window_size"},
+)
+GEMMA2 = Keys(followed="attn_logit_softcapping")
+GEMMA3 = Keys(
+    followed="sliding_window_pattern rope_local_base_freq", fixed={"attn_logit_softcapping": ()}
+)
+MULTIMODAL = Keys(  # Around a nested text_config.
+    followed="text_config",
+    harmless={"only images need it": "vision_config mm_tokens_per_image *_token_index"},
+)
+ROPE_BY_LAYER = Keys(followed="sliding_attention full_attention")
 ROPE = Keys(  # Within rope_parameters or rope_scaling.
     followed="""
         rope_type type rope_theta factor original_max_position_embeddings
-        low_freq_factor high_freq_factor
+        low_freq_factor high_freq_factor short_factor long_factor partial_rotary_factor
         beta_fast beta_slow truncate attention_factor mscale mscale_all_dim""",
-    fixed={"partial_rotary_factor": (1,)},
     harmless={"transformers does not read it": "finetuned attn_factor extrapolation_factor"},
 )
 
@@ -135,4 +176,8 @@ TOKENIZER = Keys(
             _* *_file name_or_path backend is_local local_files_only files_loaded from_slow use_fast
             fast_tokenizer processor_class trust_remote_code device_map verbose unsloth_*""",
     },
+)
+WORD_PIECE = Keys(  # An encoder's may have these too.
+    followed="do_lower_case strip_accents tokenize_chinese_chars",
+    harmless={"only the tokenizers written in Python read it": "do_basic_tokenize never_split"},
 )

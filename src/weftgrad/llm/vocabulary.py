@@ -27,7 +27,9 @@ _FAMILIES = {
     **dict.fromkeys(["smaug-bpe", "dbrx"], _Family(splitting.LLAMA3)),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _Family(splitting.QWEN)),
     "tekken": _Family(splitting.TEKKEN, True, True),
+    "gpt-4o": _Family(splitting.GPT4O),
 }
+_UNSTRIPPED = "<unk>", "<s>", "<|endoftext|>"
 _SENTENCE_PIECE_ROLES = {"unknown": 0, "bos": 1, "eos": 2}  # Unless the file numbers them.
 _TEMPLATE_NAMES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
 _TEMPLATE_NAMES |= {"seperator": "sep", "mask": "mask"}  # The format spells it so.
@@ -60,12 +62,15 @@ class Vocabulary:
         self.numbers = {token: number for number, token in enumerate(self.tokens)}
         self.library = optional("tokenizers")
         is_byte_level = fields.get("model", str) == "gpt2"
+        # Phi-3's tokenizer drops the space after its own markers. llama.cpp goes by the name.
+        name = metadata.get("general.name", str, "").lower()
+        self.strips_after_markers = "phi-3" in name or "phi3" in name
         self.family = self.family_of(metadata) if is_byte_level else None
 
     def family_of(self, metadata: Fields) -> _Family:
         """Early conversions lack the key. The wrong family's words would spoil every prompt."""
         self.fields.require("pre", *_FAMILIES)
-        by_architecture = {"gpt2": "gpt-2", "qwen2": "qwen2", "qwen3": "qwen2"}
+        by_architecture = {"gpt2": "gpt-2", "qwen2": "qwen2", "qwen3": "qwen2", "qwen3moe": "qwen2"}
         evident = by_architecture.get(metadata.get("general.architecture", str, ""))
         if evident is None and "<|begin_of_text|>" in self.numbers:
             evident = "llama-bpe"
@@ -104,7 +109,12 @@ class Vocabulary:
         kinds = (_CONTROL if x in ends else k for x, k in zip(self.tokens, self.kinds, strict=True))
         tokenizer.add_tokens(
             [
-                t.AddedToken(token, special=kind != _USER_DEFINED, normalized=False)
+                t.AddedToken(
+                    token,
+                    special=kind != _USER_DEFINED,
+                    normalized=False,
+                    rstrip=self.strips_after_markers and token not in _UNSTRIPPED,
+                )
                 for token, kind in zip(self.tokens, kinds, strict=True)
                 if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
             ]

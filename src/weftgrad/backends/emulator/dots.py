@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from weftgrad.backends.emulator.values import Array
-from weftgrad.ir.kernel.dots import PMADDUBSW, DotInstruction
+from weftgrad.ir.kernel.dots import PAIR_SUMS, PMADDUBSW, DotInstruction
 
 _SIGN, _EXPONENT, _QUIET = np.uint32(1 << 31), np.uint32(0xFF << 23), np.uint32(1 << 22)
 _NEW_NAN, _ONE = np.uint32(0xFFC00000), np.full(1, 1, np.float32).view(np.uint32)
@@ -22,8 +22,11 @@ def dot(instruction: DotInstruction, a: Array, b: Array, total: Array) -> Array:
             total = _fused(x, y, total)
         return total
     products = _members(a, instruction.a.name) * _members(b, instruction.b.name)
-    if instruction is PMADDUBSW:
+    if instruction in (PMADDUBSW, PAIR_SUMS):
         products = np.clip(products[..., ::2] + products[..., 1::2], -(2**15), 2**15 - 1)
+    if instruction is PAIR_SUMS:
+        halves: Array = (_members(total, "int16") + products).astype(np.int16)
+        return halves.view(np.uint32)[..., 0]
     result: Array = (total + products.sum(-1)).astype(np.uint32)
     return result
 

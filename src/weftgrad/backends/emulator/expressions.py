@@ -160,7 +160,7 @@ class Expressions:
         return Value(picked(a.data, b.data), unless_defined(picked(a.all_marks, b.all_marks)))
 
     def instruction(self, name: str) -> DotInstruction:
-        if DOTS[name] not in self.target.dots:
+        if DOTS[name.partition(".")[0]] not in self.target.dots:
             raise self.refuse(f"the target has no {name}. It has {list(self.target.dots)}")
         return DOTS[name]
 

@@ -42,6 +42,7 @@ MOST_PATTERNS = 2500
 LARGEST_SMALL = 1 << 18
 MOST_CHANNELS = 1 << 14
 LONGEST_RUN = 128
+LARGEST_RUN_EFFORT = 32  # Several rows share the unpacking of a run, however much work that is.
 INPUT = "it is an input"
 
 
@@ -148,7 +149,7 @@ def _choose_stored(
             )
         if fuse and node not in outputs and _is_run_of_longer_sum(node, users):
             inlined[node] = replace(
-                whole, largest_source=0
+                whole, effort=min(whole.effort, LARGEST_RUN_EFFORT), largest_source=0
             )  # So what follows is not stored either.
             continue
         reason = _requirement(node, outputs) or _reason_to_store(node, whole, uses[node], fuse)

@@ -22,8 +22,7 @@ from weftgrad.ir.graph.primitives import Placeholder
 from weftgrad.ir.index import Shape, prod
 from weftgrad.lazy.record import Record
 from weftgrad.lazy.sizes import equal, same_shape
-from weftgrad.lazy.tracing import Scope, SizeGuards, Trace, active_traces, current
-from weftgrad.support.settings import Context
+from weftgrad.lazy.tracing import Scope, SizeGuards, Trace, apart_from_caller, begin_trace, current
 from weftgrad.tensor import Tensor
 
 # These address the storage of their first argument, and not its elements.
@@ -31,8 +30,6 @@ BY_STRIDES = aten.as_strided.default, aten.as_strided_scatter.default
 # What these arguments ask for is in the result's fake tensor.
 _IMPLIED = {"dtype", "out_dtype", "output_dtype", "out_int32", "layout", "device", "pin_memory"}
 _IMPLIED |= {"memory_format", "non_blocking", "requires_grad", "generator"}
-_MODES = {"AUTOCAST": "off", "NO_GRAD": 0, "TRAINING": 0}
-_MODES |= {"DEFAULT_FLOAT": "float32", "DEFAULT_INT": "int32"}
 
 
 def operands_of(node: Node) -> list[Node]:
@@ -55,20 +52,12 @@ class Lowering:
 
     @contextmanager
     def tracing(self, inputs: Sequence[Node]) -> Iterator[Trace]:
-        """It is apart from any weftgrad program that has called the torch function."""
-        outer = current.trace, current.guards, current.scopes, current.describe_place
-        current.trace, current.guards, current.scopes = None, self.guards, ()
         try:
-            with Context(DEV=self.device, **_MODES):
+            with apart_from_caller(self.device, self.guards):
                 for node in inputs:
                     self._add_input(node)
-                active_traces.append(trace := Trace())
-                current.trace = trace
-                yield trace
+                yield begin_trace()
         finally:
-            if current.trace:
-                active_traces.remove(current.trace)
-            current.trace, current.guards, current.scopes, current.describe_place = outer
             watching.watcher.written_at(None)
 
     def layout_of(self, node: Node) -> tuple[Shape, Shape]:

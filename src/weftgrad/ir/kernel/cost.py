@@ -175,9 +175,11 @@ def _nested(statement: Statement, arms: list[_Tally]) -> _Tally:
     match statement:
         case Loop(var, start, stop):
             return _repeat(arms[0], var, start, stop)
-        case If(Negative(index), _, ()) if _is_static(index):
-            taken = maximum(minimum(-index, 1), 0)
-            return {key: n * taken for key, n in arms[0].items()}
+        case If(Negative(index)) if _is_static(index):
+            taken, tally = maximum(minimum(-index, 1), 0), _Tally()
+            for arm, times in zip(arms, (taken, 1 - taken), strict=False):
+                _add_to(tally, {key: n * times for key, n in arm.items()})
+            return tally
     return max(arms, key=lambda arm: sum(map(high, arm.values())))
 
 

@@ -6,11 +6,12 @@ multiplies the groups of two words member by member, and adds the products to a 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from weftgrad.errors import DTypeError, ShapeError
 from weftgrad.ir.dtype import DType, bfloat16, float32, int8, int16, int32, uint8, uint32
-from weftgrad.ir.expr import Elementwise, Expr, common_shape
+from weftgrad.ir.expr import Elementwise, Expr, common_shape, const
 from weftgrad.ir.index import Size, high
 from weftgrad.ir.kernel.statements import Buffer, Statement
 from weftgrad.ir.node import ir_node
@@ -54,12 +55,28 @@ class DotInstruction:
     def __call__(self, a: Expr, b: Expr, total: Expr) -> Expr:
         return Dot(self.name, b, a, total) if self.is_swapped else Dot(self.name, a, b, total)
 
+    def longest_chain(self, a: Expr, b: Expr) -> int:
+        """How many steps `chained` may take, without overflowing a sum of pairs."""
+        pair = 2 * range_of(a).magnitude * range_of(b).magnitude
+        return max((self.largest_pair or 0) // max(pair, 1), 1)
+
+    def chained(self, a: Sequence[Expr], b: Sequence[Expr], total: Expr) -> Expr:
+        """Several steps. Pairs are then added up in 16 bits, and widened only once."""
+        if len(a) == 1:
+            return self(a[0], b[0], total)
+        pairs, step = total.like(0), PAIR_SUMS.swapped() if self.is_swapped else PAIR_SUMS
+        for x, y in zip(a, b, strict=True):
+            pairs = step(x, y, pairs)
+        return PMADDWD(pairs.bitcast(uint32), const(0x10001, uint32), total)
+
     def __repr__(self) -> str:
         return self.name
 
 
 VPDPBUSD = DotInstruction("vpdpbusd", uint8, int8)  # AVX-512 VNNI and AVX-VNNI.
 PMADDUBSW = DotInstruction("pmaddubsw", uint8, int8, largest_pair=2**15 - 1, temporaries=2)
+# Its first half: each 16 bits of the total get the sum of two products, and wrap.
+PAIR_SUMS = replace(PMADDUBSW, name="pmaddubsw.pairs")
 PMADDWD = DotInstruction("pmaddwd", int16, int16, temporaries=1)
 VDPBF16PS = DotInstruction("vdpbf16ps", bfloat16, bfloat16)
 SDOT = DotInstruction("sdot", int8, int8)
@@ -70,7 +87,9 @@ TDPB = tuple(
     for s, a in (("u", uint8), ("s", int8))
     for t, b in (("s", int8), ("u", uint8))
 )
-DOTS = {x.name: x for x in (VPDPBUSD, PMADDUBSW, PMADDWD, VDPBF16PS, SDOT, TDPBF16PS, *TDPB)}
+DOTS = {
+    x.name: x for x in (VPDPBUSD, PMADDUBSW, PAIR_SUMS, PMADDWD, VDPBF16PS, SDOT, TDPBF16PS, *TDPB)
+}
 
 
 @ir_node

@@ -353,7 +353,9 @@ class _CpuRenderer(Renderer):
         buffer, reach = node.buffer, self.target.shuffle_reach
         if reach and is_table_lookup(node):
             table, index = self.symbols[buffer], self.value(node.offset.value)  # type: ignore[union-attr]
-            return dots.look_up(self.f, table, index, reach, self.target.vector_bytes)
+            return dots.look_up(
+                self.f, table, high(buffer.size), index, reach, self.target.vector_bytes
+            )
         return super().load(as_is) if (as_is := _as_shuffle(node)) is node else self.value(as_is)
 
     def loop(self, loop: Loop | While) -> None:

@@ -38,9 +38,11 @@ def dot(f: Function, instruction: str, a: Value, b: Value, total: Value) -> Valu
             return _call(f, "float", n, f"x86.avx512bf16.dpbf16ps.{32 * n}", total, a, b)
         case dots.SDOT:
             return _call(f, "i32", n, f"aarch64.neon.sdot.v{n}i32.v{4 * n}i8", total, a, b)
-        case dots.PMADDUBSW:
+        case dots.PMADDUBSW | dots.PAIR_SUMS:
             name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
             a = _call(f, "i16", 2 * n, f"x86.{name[n]}", a, b)
+            if kind is dots.PAIR_SUMS:
+                return _viewed(f, f.binary("add", _viewed(f, total, "i16", 2 * n), a), "i32", n)
             b = f.spread(integer(1, "i16"), 2 * n)
     name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
     return f.binary("add", total, _call(f, "i32", n, f"x86.{name[n]}", a, b))
@@ -75,14 +77,16 @@ def tile_statement(
             do(instruction, total, a, b)
 
 
-def look_up(f: Function, table: Value, index: Value, reach: int, register: int) -> Value:
-    """Each byte of `index` picks one of 256. A shuffle reaches some, and the high bits pick that.
+def look_up(
+    f: Function, table: Value, entries: int, index: Value, reach: int, register: int
+) -> Value:
+    """Each byte of `index` picks an entry. A shuffle reaches some, and the high bits pick that.
 
     `reach` is 128 for `vpermi2b`, and 16 for `pshufb`. `register` is in bytes.
     """
     if (lanes := index.lanes) > register:
         low, high = (
-            look_up(f, table, f.shuffle(index, index, picks), reach, register)
+            look_up(f, table, entries, f.shuffle(index, index, picks), reach, register)
             for picks in (tuple(range(lanes // 2)), tuple(range(lanes // 2, lanes)))
         )
         return f.shuffle(low, high, tuple(range(lanes)))
@@ -102,7 +106,9 @@ def look_up(f: Function, table: Value, index: Value, reach: int, register: int) 
             operands = part(start, register), index, part(start + register, register)
             return _call(f, "i8", register, "x86.avx512.vpermi2var.qi.512", *operands)
         name = "x86.avx512.pshuf.b.512" if register == 64 else "x86.avx2.pshuf.b"
-        return _call(f, "i8", register, name, part(start, reach), f.binary("and", index, reach - 1))
+        within = f.binary("and", index, reach - 1) if entries > reach else index
+        return _call(f, "i8", register, name, part(start, reach), within)
 
-    result = among(0, 256)
+    reach = min(reach, entries)
+    result = among(0, entries)
     return f.shuffle(result, result, tuple(range(lanes)))

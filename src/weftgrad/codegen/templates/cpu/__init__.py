@@ -16,6 +16,7 @@ from weftgrad.codegen.templates.cpu import (
     reduction,
     scan,
     scatter,
+    skinny,
     sort,
     winograd,
 )
@@ -29,6 +30,7 @@ TEMPLATES: dict[Anchor, tuple[Template, ...]] = {
     Anchor.CONTRACT: (
         depthwise.depthwise,
         matrix_vector.matrix_vector,
+        skinny.skinny,
         winograd.winograd,
         contraction.contraction,
     ),

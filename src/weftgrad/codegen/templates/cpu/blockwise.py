@@ -30,10 +30,10 @@ from weftgrad.codegen.loops import (
 )
 from weftgrad.codegen.nest import Fold, Nest, points, typical, volume
 from weftgrad.codegen.templates.cpu.grouping import unwidened
-from weftgrad.codegen.templates.cpu.microkernel import each_height
+from weftgrad.codegen.templates.cpu.microkernel import has_few, row_tiles
 from weftgrad.ir.dtype import int32
 from weftgrad.ir.expr import Binary, Expr, Op, const, identity_of
-from weftgrad.ir.index import Axis, Lane, Size, ceil_div, minimum
+from weftgrad.ir.index import Axis, Lane, ceil_div, minimum
 from weftgrad.ir.kernel.dots import DotInstruction, Words
 from weftgrad.ir.kernel.statements import Kernel, Load
 from weftgrad.ir.node import Node, find, substitute
@@ -77,7 +77,7 @@ def _kernel(
 ) -> Kernel:
     b, column = Builder(nest.name.replace("column", "blockwise"), target), nest.axes[-1]
     lanes, height = target.lanes(int32), min(points([row]), target.vector_registers // 4)
-    strips = ceil_div(row.extent, height)
+    strips, is_few = ceil_div(row.extent, height), has_few(row.extent)
     band, panel = (
         Axis("band", ceil_div(strips, STRIPS_IN_BAND)),
         Axis("panel", column.extent // lanes),
@@ -88,11 +88,12 @@ def _kernel(
         columns, first = Strip(column, place[panel] * lanes, lanes), place[band] * STRIPS_IN_BAND
         with b.loop(first, minimum(first + STRIPS_IN_BAND, strips), "strip") as strip:
             top = strip * height
-            for own in each_height(b, row.extent, top, height):
-                rows = [{row: minimum(top + i, row.extent - 1)} for i in range(own)]
+            for start, count in row_tiles(b, row.extent - top, height) if is_few else [(0, height)]:
+                numbers = (top + start + i for i in range(count))
+                rows = [{row: n if is_few else minimum(n, row.extent - 1)} for n in numbers]
                 for fold, buffer in sums.items():
                     for i, total in enumerate(_totals(b, fold, runs, rows, columns)):
-                        b.store(buffer, i * lanes + Lane(lanes), total)
+                        b.store(buffer, (start + i) * lanes + Lane(lanes), total)
             with b.loop(0, minimum(height, row.extent - top), "row") as n:
                 results = {fold: Load(x, n * lanes + Lane(lanes)) for fold, x in sums.items()}
                 stores = substitute(substitute(nest.stores, results), {row: top + n})
@@ -120,13 +121,12 @@ def _dots(b: Builder, run: _Run, place: Place, rows: list[Place], columns: Strip
     group = run.dot.group
     members, every = Lane(group), Lane(group * columns.lanes)
     sums = [b.local(const(0, int32), (columns.lanes,), "dot") for _ in rows]
-    for k in range(0, points([run.k]), group):
-        at: dict[Axis, Size] = {
-            columns.axis: columns.start + every // group,
-            run.k: k + every % group,
-        }
-        words = Words(substitute(run.b, place | at))
+    length, chain = points([run.k]), run.dot.longest_chain(run.a, run.b) * group
+    for first in range(0, length, chain):
+        steps = range(first, min(first + chain, length), group)
+        of_b = place | {columns.axis: columns.start + every // group}
+        words = [Words(substitute(run.b, of_b | {run.k: k + every % group})) for k in steps]
         for total, row in zip(sums, rows, strict=True):
-            word = Words(substitute(run.a, place | row | {run.k: k + members}))
-            b.assign(total, run.dot(word, words, total))
+            own = [Words(substitute(run.a, place | row | {run.k: k + members})) for k in steps]
+            b.assign(total, run.dot.chained(own, words, total))
     return list(sums)

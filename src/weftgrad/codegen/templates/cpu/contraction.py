@@ -15,9 +15,7 @@
 bits, `grouping.py` has made the elements words, and all else is the same.
 
 There is one inner loop for any shape. Packing pads the last panel, and the last strip moves up to
-overlap the one before it; the epilogue skips what is extra. Only where the rows are symbolic and
-usually few, as in a decoder's batch, does the last strip choose among shorter tiles. An element's
-sum has the same order in each, so a row's result never depends on how many rows there are.
+overlap the one before it; the epilogue skips what is extra.
 """
 
 from __future__ import annotations
@@ -53,9 +51,10 @@ from weftgrad.codegen.templates.cpu.contraction_schedule import (
     has_groups,
     ranked_schedules,
 )
-from weftgrad.codegen.templates.cpu.grouping import in_words, unwidened, word_of, words_along
+from weftgrad.codegen.templates.cpu.grouping import in_words, word_of, words_along
 from weftgrad.codegen.templates.cpu.map import elementwise, packed_copy
-from weftgrad.codegen.templates.cpu.microkernel import Microkernel, each_height
+from weftgrad.codegen.templates.cpu.microkernel import CACHE_LINE
+from weftgrad.codegen.templates.cpu.skinny import skinny
 from weftgrad.codegen.templates.forms import Product, as_product, is_inflated, stride_in
 from weftgrad.ir.coordinates import flatten, unflatten
 from weftgrad.ir.expr import TRUE, Expr, common_shape, less
@@ -79,8 +78,6 @@ from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Prefetch, Store
 from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
 
-CACHE_LINE = 64
-WIDEST_PANEL = 64
 LINES_AT_ONCE = 8  # More would not fit one set of the cache.
 
 
@@ -95,6 +92,8 @@ def contraction(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
 
 def in_one_kernel(nest: Nest, target: Target) -> Kernel:
     """For a grouped product. It gives up dot instructions if those need a copy of `a`."""
+    for (kernel,) in skinny(nest, target):
+        return kernel
     (fold,) = find(Fold, nest)
     plain = as_product(nest, fold)
     assert plain is not None
@@ -206,27 +205,10 @@ class _Tiled:
             is_small = points((p.column, *p.depth)) * b.dtype.itemsize <= self.target.l1_bytes
             if is_small or stride_in(b, p.depth[-1]) <= 2 * micro.width:
                 return b
-        if (in_place := self.b_in_panels()) is not None:
-            return in_place
         if not s.shared_pack:
             return None
         axes = (*p.batch, self.panel, *p.depth, self.column)
         return b if not p.dot and is_inflated(b, axes) else self.copy("pack_b", axes, b)
-
-    def b_in_panels(self) -> Expr | None:
-        """`b` where it is, if its owner has laid it out in panels. It is widened as it is read."""
-        p, micro, load = self.p, self.micro, unwidened(self.p.b)
-        if p.dot or not isinstance(load, Load) or is_contiguous(load, p.column):
-            return None
-        last = ceil_div(p.column.extent, micro.lanes) - 1
-        vector = minimum(self.panel * micro.vectors + self.column // micro.lanes, last)
-        at = {p.column: vector * micro.lanes + self.column % micro.lanes}
-        is_in_panels = (
-            _is_in_runs(load, p.column, micro.lanes)
-            and stride_in(load, p.depth[-1]) <= WIDEST_PANEL
-            and high(substitute(load.offset, at)) < low(load.buffer.size)
-        )
-        return substitute(p.b, at) if is_in_panels else None
 
     def build(self) -> list[Kernel]:
         p, s, micro = self.p, self.s, self.micro
@@ -266,30 +248,20 @@ class _Tiled:
                     waiting = (strip - my_strips[0]) * micro.height if kept > 1 else 0
                     return (waiting + row) * pitch + column - panels[0] * micro.width
 
-                for own in self.microkernels(place[self.strip]):
-                    with builder.loop(*panels, "panel") as panel:
-                        here, rows = place | {self.panel: panel}, substitute(a, {self.row: own.row})
-                        self.prefetch_for_epilogue(here, own.height)
-                        tile = own.multiply(builder, rows, b, p.depth, steps, here)
-                        for (row, columns), total in tile.items():
-                            offset = sum_at(row, panel * micro.width + columns)
-                            if blocks != 1:
-                                total = total + Load(sums, offset, less(0, block))
-                            builder.store(sums, offset, total)
+                with builder.loop(*panels, "panel") as panel:
+                    here = place | {self.panel: panel}
+                    self.prefetch_for_epilogue(here)
+                    tile = micro.multiply(builder, a, b, p.depth, steps, here)
+                    for (row, columns), total in tile.items():
+                        offset = sum_at(row, panel * micro.width + columns)
+                        if blocks != 1:
+                            total = total + Load(sums, offset, less(0, block))
+                        builder.store(sums, offset, total)
                 with builder.if_(less(blocks - 2, block)):
                     self.epilogue(place, panels, lambda row: Load(sums, sum_at(row, p.column)))
         return [*self.kernels, builder.finish()]
 
-    def microkernels(self, strip: Size) -> Iterator[Microkernel]:
-        """The caller's `for` body is written for each, and runs for the one that suits the strip."""
-        micro, rows = self.micro, self.s.row_axis.extent
-        if micro.on_tiles or micro.instruction:
-            yield micro
-            return
-        for height in each_height(self.b, rows, self.first_row(strip), micro.height):
-            yield replace(micro, height=height)
-
-    def prefetch_for_epilogue(self, place: Place, height: int) -> None:
+    def prefetch_for_epilogue(self, place: Place) -> None:
         """It writes a strip in one burst. This spreads the cache misses among the tiles' sums."""
         column, micro, stores = self.p.column, self.micro, self.nest.stores
         loads = find(Load, *substitute(stores, {self.fold: self.fold.like(0)}))
@@ -302,7 +274,7 @@ class _Tiled:
             starts = range(0, micro.width, CACHE_LINE // buffer.dtype.itemsize)
             corners = [
                 place | {self.s.row_axis: top + i, column: left + j}
-                for i in range(height)
+                for i in range(micro.height)
                 for j in starts
             ]
             for at in dict.fromkeys(substitute(offset, corner) for corner in corners):

@@ -29,8 +29,8 @@ from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import Place, combine, loops
 from weftgrad.codegen.nest import Axes
 from weftgrad.ir.dtype import DType
-from weftgrad.ir.expr import TRUE, Expr, Op, const, less
-from weftgrad.ir.index import Axis, Lane, Size, hint, low, stride_of
+from weftgrad.ir.expr import Expr, Op, const, less
+from weftgrad.ir.index import Axis, Lane, Size, hint, stride_of
 from weftgrad.ir.kernel.dots import (
     TILE_SIDE,
     WORD_BYTES,
@@ -47,7 +47,8 @@ from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
 
 MOST_ROWS, MOST_VECTORS = 12, 4
-FEW_ROWS = 16  # With more, what a last strip wastes is not worth the time to compile shorter tiles.
+FEW_ROWS = 16
+CACHE_LINE = 64
 
 Accumulators = dict[tuple[int, Size], Expr]  # A vector of sums, by its row and its lanes' columns.
 _Loops = AbstractContextManager[Place]  # Entering it opens the loops over the depth.
@@ -220,19 +221,22 @@ def register_tiles(
     ]
 
 
-def each_height(builder: Builder, rows: Size, first: Size, height: int) -> Iterator[int]:
-    """The heights of tile for a strip from row `first`: also powers of two, if rows may be few.
+def has_few(rows: Size) -> bool:
+    """Whether their number is symbolic, and is usually so small that a tile would be half empty."""
+    return not isinstance(rows, int) and hint(rows) <= FEW_ROWS
 
-    The caller's `for` body writes the code of each. Only the shortest that covers the strip runs.
+
+def row_tiles(builder: Builder, rows: Size, tallest: int) -> Iterator[tuple[Size, int]]:
+    """Covers a strip that has `rows` left: with one full tile, or with some powers of two.
+
+    It gives the first row and the height of each. The caller's `for` body writes the code of all.
     """
-    is_few = not isinstance(rows, int) and low(rows) < height and hint(rows) <= FEW_ROWS
-    covered = 0
-    for short in (1 << n for n in range((height - 1).bit_length() * is_few)):
-        with builder.if_(less(covered, rows - first) & less(rows - first, short + 1)):
-            yield short
-        covered = short
-    with builder.if_(less(covered, rows - first) if covered else TRUE):
-        yield height
+    with builder.if_(less(tallest - 1, rows)):
+        yield 0, tallest
+    with builder.else_():
+        for height in (1 << n for n in range((tallest - 1).bit_length())):
+            with builder.if_(less(height - 1, rows % (2 * height))):
+                yield rows - rows % (2 * height), height
 
 
 @contextmanager

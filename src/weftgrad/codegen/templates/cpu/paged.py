@@ -15,9 +15,11 @@ a register tile holds the heads of one token. So it gives the same bits in any b
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import (
@@ -32,12 +34,11 @@ from weftgrad.codegen.loops import (
 )
 from weftgrad.codegen.math import softmax_weight
 from weftgrad.codegen.nest import AttendPaged, Nest, points, position, volume
-from weftgrad.codegen.templates.cpu.microkernel import Microkernel
-from weftgrad.codegen.templates.cpu.tiles import Tile
+from weftgrad.codegen.templates.cpu.tiles import Element, Tile
 from weftgrad.ir.attention import PAGE_SIZE
 from weftgrad.ir.dtype import int32
-from weftgrad.ir.expr import Expr, Op, const, less
-from weftgrad.ir.index import Axis, Lookup, Size, Var, ceil_div, maximum, minimum
+from weftgrad.ir.expr import Expr, Op, common_shape, const, less
+from weftgrad.ir.index import Axis, Lane, Lookup, Size, Var, ceil_div, maximum, minimum
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Space
 from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
@@ -53,16 +54,33 @@ def paged(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     yield [kernels.splits(), kernels.total()]
 
 
-def _microkernel(rows: int, columns: int, lanes: int, target: Target) -> Microkernel:
-    """The largest that divides the matrix. Only its shorter side need wait in registers."""
+class _Registers:
+    """A register tile of sums. Unlike the microkernel's, its caller writes the loops, by pages."""
+
+    def __init__(self, b: Builder, rows: range, columns: list[Size], initial: Element) -> None:
+        self._b = b
+        self._sums = {
+            (i, j): b.local(initial(i, j), common_shape(j), "sum") for j in columns for i in rows
+        }
+
+    def add(self, left: Callable[[int], Expr], right: Callable[[Size], Expr]) -> None:
+        """An outer product."""
+        for (i, j), total in self._sums.items():
+            self._b.assign(total, left(i).fma(right(j), total))
+
+    def put(self, tile: Tile) -> None:
+        for (i, j), total in self._sums.items():
+            tile.put(i, j, total)
+
+
+def _tile_shape(rows: int, vectors: int, target: Target) -> tuple[int, int]:
+    """The largest that divides the matrix, and fits beside a column of its left operand."""
     options = [
-        Microkernel(height, vectors, lanes)
-        for height in range(1, rows + 1)
-        for vectors in range(1, columns // lanes + 1)
-        if rows % height == 0 and columns % (vectors * lanes) == 0
-        if height * vectors + min(height, vectors) < target.vector_registers
+        (height, width)
+        for height, width in itertools.product(range(1, rows + 1), range(1, vectors + 1))
+        if rows % height == vectors % width == 0 and height * (width + 1) < target.vector_registers
     ]
-    return max(options, key=lambda micro: (micro.height * micro.vectors, -micro.vectors))
+    return max(options, key=lambda shape: (math.prod(shape), shape[0]))
 
 
 class _Paged:
@@ -77,6 +95,7 @@ class _Paged:
         # A row has a query's weighted values, and then its maximum and its sum.
         self.pitch = self.width + target.lanes(self.attend.dtype)
         size = volume((self.head, self.split, self.token, self.g)) * self.pitch
+        self.numbers = itertools.count()
         self.parts = Buffer("parts", self.attend.dtype, size, Space.GLOBAL)
 
     def parts_at(self, b: Builder, place: Place) -> Tile:
@@ -122,41 +141,62 @@ class _Paged:
         self, b: Builder, place: Place, queries: Tile, start: Size, seen: tuple[Size, Size]
     ) -> None:
         """Takes the keys from `start` on into a token's parts. `seen` is the range that counts."""
-        attend, parts = self.attend, self.parts_at(b, place)
-        pages = b.scratch(int32, CHUNK // PAGE_SIZE, "pages")
-        for i in range(CHUNK // PAGE_SIZE):
-            b.store(pages, i, attend.page_of(place, start + i * PAGE_SIZE))
-
-        def cached(x: Expr, key: Size) -> Expr:
-            return attend.on_page(x, place, Load(pages, key // PAGE_SIZE), key % PAGE_SIZE)
-
-        scores = Tile.new(b, attend.dtype, self.rows, CHUNK, "scores")
-        micro = _microkernel(self.rows, CHUNK, self.lanes, self.target)
-        with b.loop(0, ceil_div(seen[1], micro.width), "panel") as panel:
-            for top in range(0, self.rows, micro.height):
-                left = panel * micro.width
-                q, k = queries.at(top + micro.row, self.d), cached(attend.k, left + micro.column)
-                sums = micro.multiply(b, q, k, (self.d,), (0, self.d.extent), {})
-                for (i, j), total in sums.items():
-                    scores.put(top + i, left + j, total)
-
-        rescale = Tile.new(b, attend.dtype, self.rows, 1, "rescale")
+        parts, dtype = self.parts_at(b, place), self.attend.dtype
+        weights = Tile.new(b, dtype, self.rows, CHUNK, "scores")
+        self.scores(b, place, queries, start, seen[1], weights)
+        rescale = Tile.new(b, dtype, self.rows, 1, "rescale")
         with b.loop(0, self.rows, "row") as row:
-            rescale.put(row, 0, self.softmax(b, scores.band(row, 1), parts.band(row, 1), seen))
+            rescale.put(row, 0, self.softmax(b, weights.band(row, 1), parts.band(row, 1), seen))
+        for rows, columns in self.tiles(b, self.width, self.width):
+            sums = _Registers(b, rows, columns, lambda i, j: parts.at(i, j) * rescale.at(i, 0))
+            with (
+                b.loop(seen[0] // PAGE_SIZE, ceil_div(seen[1], PAGE_SIZE), "page") as n,
+                self.page(b, place, start + n * PAGE_SIZE) as on_page,
+                b.loop(0, minimum(seen[1] - n * PAGE_SIZE, PAGE_SIZE), "slot") as slot,
+            ):
+                v = substitute(self.attend.v, on_page | {self.attend.slot: slot})
+                weight = partial(weights.transposed, n * PAGE_SIZE + slot)
+                sums.add(weight, partial(self.features, v))
+            sums.put(parts)
 
-        micro, key = (
-            _microkernel(self.rows, self.width, self.lanes, self.target),
-            Axis("key", CHUNK),
-        )
-        with b.loop(0, self.width // micro.width, "panel") as panel:
-            for top in range(0, self.rows, micro.height):
-                left = panel * micro.width
-                row, column = top + micro.row, left + micro.column
-                v = guarded(cached(attend.v, key), {self.d: column}, less(column, self.d.extent))
-                earlier = parts.at(row, column) * rescale.at(row, 0)
-                sums = micro.multiply(b, scores.at(row, key), v, (key,), seen, {}, earlier)
-                for (i, j), total in sums.items():
-                    parts.put(top + i, left + j, total)
+    def features(self, v: Expr, at: Size) -> Expr:
+        return guarded(v, {self.d: at}, less(at, self.d.extent))
+
+    def scores(
+        self, b: Builder, place: Place, queries: Tile, start: Size, count: Size, scores: Tile
+    ) -> None:
+        """Of whole pages. What their unused slots give is masked later."""
+        zero = const(0, self.attend.dtype)
+        for rows, columns in self.tiles(b, CHUNK, count):
+            with ExitStack() as stack:
+                pages = {
+                    n: stack.enter_context(self.page(b, place, start + n * PAGE_SIZE))
+                    for n in dict.fromkeys(j // PAGE_SIZE for j in columns)
+                }
+                keys = {
+                    j: pages[j // PAGE_SIZE] | {self.attend.slot: j % PAGE_SIZE} for j in columns
+                }
+                sums = _Registers(b, rows, columns, lambda i, j: zero)
+                with b.loop(0, self.d.extent, "d") as d:
+                    k = {j: substitute(self.attend.k, at | {self.d: d}) for j, at in keys.items()}
+                    sums.add(partial(queries.transposed, d), k.__getitem__)
+                sums.put(scores)
+
+    def tiles(self, b: Builder, width: int, used: Size) -> Iterator[tuple[range, list[Size]]]:
+        """A loop over a token's heads by the first `used` of `width` columns, in register tiles."""
+        height, vectors = _tile_shape(self.rows, width // self.lanes, self.target)
+        with b.loop(0, ceil_div(used, vectors * self.lanes), "panel") as panel:
+            starts = ((panel * vectors + n) * self.lanes for n in range(vectors))
+            columns = [first + Lane(self.lanes) for first in starts]
+            for top in range(0, self.rows, height):
+                yield range(top, top + height), columns
+
+    @contextmanager
+    def page(self, b: Builder, place: Place, key: Size) -> Iterator[Place]:
+        """Looks up a key's page once, and not in the inner loops."""
+        number = Var(f"page_number_{next(self.numbers)}", 0, self.attend.page.high)
+        with b.let(number, self.attend.page_of(place, key)):
+            yield place | {self.attend.page: number}
 
     def softmax(self, b: Builder, scores: Tile, part: Tile, seen: tuple[Size, Size]) -> Expr:
         """Turns a row of scores into weights. Gives the factor for what was summed before."""
@@ -180,7 +220,7 @@ class _Paged:
         return rescale
 
     def total(self) -> Kernel:
-        """A split that saw no key adds exact zeros, so it makes no difference how many there are."""
+        """A split that saw no key adds exact zeros, so their number makes no difference."""
         b, axes = Builder(f"join_{self.nest.name}", self.target), (*self.nest.axes, self.g)
         zero, (store,) = const(0, self.attend.dtype), self.nest.stores
         weights = b.scratch(zero.dtype, MOST_SPLITS, "weights")

@@ -37,8 +37,8 @@ def paged(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     row_max, row_sum = b.local(zero.like(-math.inf), hint="row_max"), b.local(zero, hint="row_sum")
 
     def cached(x: Expr, key: Size, feature: Size) -> Expr:
-        at = place | {d: minimum(feature, d.extent - 1)}
-        return attend.on_page(x, at, attend.page_of(place, key), key % PAGE_SIZE)
+        at = {attend.page: attend.page_of(place, key), attend.slot: key % PAGE_SIZE}
+        return substitute(x, place | at | {d: minimum(feature, d.extent - 1)})
 
     stop = Var("stop", 0, attend.most_keys)
     with (

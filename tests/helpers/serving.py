@@ -70,6 +70,6 @@ def serving(model, *flags, key=None, setup=""):
                 yield server
             process.terminate()
             log = process.communicate(timeout=120)[1]
-            assert (process.returncode, log) == (0, "")
+            assert (process.returncode, log) == (0, ""), log
         finally:
             process.kill()

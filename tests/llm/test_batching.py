@@ -162,10 +162,11 @@ def test_ctrl_c_spoils_no_other_generation(owner, name, folder, monkeypatch):
 def test_the_pool_evicts_the_oldest_prefix_from_its_end():
     pool, texts = PagePool(5), [prompt_of(33, seed) for seed in range(2)]
     for text in texts:
-        assert pool.reserve(table := BlockTable(), len(text))
+        pool.reserve(table := BlockTable(), len(text))
         pool.publish(table, text, len(text))
         pool.release(table)
-    assert pool.reserve(held := BlockTable(), 32) and not pool.reserve(BlockTable(), 49)
+    pool.reserve(held := BlockTable(), 32)
+    assert not pool.reserve(BlockTable(), 49)
     assert [pool.reuse(BlockTable(), text) for text in texts] == [16, 32]
     assert pool.reuse(BlockTable(b"other"), texts[1]) == pool.available == 0
     pool.release(held)

@@ -24,7 +24,9 @@ OSLO = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    theirs = tiny_models.save(folder := tmp_path_factory.mktemp("model"))
+    theirs = tiny_models.save(
+        folder := tmp_path_factory.mktemp("model"), max_position_embeddings=600
+    )
     edit_json(folder / "tokenizer_config.json", chat_template=TOOL_TEMPLATE)
     return folder, theirs
 
@@ -190,7 +192,7 @@ def test_the_command_chat_takes_tools_and_switches(
     monkeypatch.setattr(sys, "stdin", io.StringIO("hot?\n12 degrees\n"))
     says(f"<tool_call>{OSLO}no. it is")
     flags = f"--tools={path}", "--switch=enable_thinking=false", "--stop=.", "--logprobs=1"
-    assert main(["chat", str(saved[0]), "--context=320", "--max-tokens=70", *flags]) == 0
+    assert main(["chat", str(saved[0]), "--max-tokens=70", *flags]) == 0
     out, err = capsys.readouterr()
     assert out == f"\n{OSLO}\nno\n" and "'<' -" in err
 

@@ -12,6 +12,7 @@ from tiny_models import WEATHER
 
 from weftgrad import llm
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client's word for /completions.
 HELLO = [{"role": "user", "content": "the cat"}]
 NO_END = {"logit_bias": {1: -100}}
 # Once it has started, compiling would raise.
@@ -41,7 +42,7 @@ def test_models_and_health(server, folder):
     assert [x.id for x in server.client.models.list()] == [folder.name]
     assert server.client.models.retrieve(folder.name).object == "model"
     assert server.ask("/health", Authorization="")[:2] == (200, {"status": "ok"})
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError, match="no model 'another'"):
         server.client.completions.create(model="another", prompt="a")
 
 
@@ -176,7 +177,7 @@ def test_a_message_that_spells_a_special_token_stays_text(server):
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
             "messages.0.content.0.type",
         ),
-        ({"messages": [{"role": "user", "content": "1" * 401}]}, "context_length_exceeded"),
+        ({"messages": [{"role": "user", "content": "1" * 401}]}, "and the context 400"),
     ],
     ids=lambda x: str(x)[:30],
 )
@@ -185,6 +186,7 @@ def test_what_cannot_be_followed_gets_400(options, message, stream, server):
     with pytest.raises(openai.BadRequestError, match=message) as caught:
         server.chat(extra_body=options, stream=stream)
     assert caught.value.type == "invalid_request_error"
+    assert (caught.value.code == "context_length_exceeded") == ("context" in message)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from serving import serving
 
 from weftgrad.cli.main import main
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client's word for /completions.
 LONG = {"max_tokens": 4000, "logit_bias": {1: -100}}
 # Each step waits, so that a long reply is sure to be under way while a test acts.
 SLOW = """

@@ -141,6 +141,7 @@ FAMILIES = {  # By model_type. A GGUF file gets the first that has its architect
         _llama,
         keys=(keys.LLAMA, keys.EXPERTS),
         defaults={"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts_per_tok": 2},
+        overrules_tokenizer=True,
     ),
     "smollm3": replace(
         _llama,

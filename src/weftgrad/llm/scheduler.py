@@ -109,8 +109,8 @@ class Scheduler:
     def _with_pages(self) -> list[Request[Any]]:
         """The oldest that are not waiting for their reader, as far as there are pages for them."""
         ready = [x for x in self._requests if len(x.events) < LOOKAHEAD][: self.most_sequences]
-        victims = [*ready, *(x for x in self._requests if x.table.pages and x not in ready)]
-        for number, request in enumerate(ready):
+        paused = [x for x in self._requests if x.table.pages and x not in ready]
+        for request in ready:  # Which preemption shortens.
             is_long = 0 < self.runner.longest_short < len(request.tokens)
             if request.table.salt != (salt := b"long" * is_long):  # LongRoPE changes all its keys.
                 self.pool.release(request.table)
@@ -118,10 +118,10 @@ class Scheduler:
             saved = self.pool.reuse(request.table, request.tokens)
             request.reused += 0 if request.has_run else saved
             while not self.pool.reserve(request.table, len(request.tokens)):
-                self.pool.release((victim := victims.pop()).table)
+                self.pool.release((victim := (paused or ready).pop()).table)
                 victim.reused *= victim.has_run
                 if victim is request:
-                    return ready[:number]
+                    break
         return ready
 
     def _shares(self, ready: list[Request[Any]]) -> dict[Request[Any], int]:

@@ -209,6 +209,7 @@ async def _stream(chunks: AsyncGenerator[Json, None], send: Send) -> None:
     async def write(data: str, is_last: bool = False) -> None:
         body = f"data: {data}\n\n".encode()
         await send({"type": "http.response.body", "body": body, "more_body": not is_last})
+        await asyncio.sleep(0)  # Or a backlog would keep the loop from seeing the client leave.
 
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     try:

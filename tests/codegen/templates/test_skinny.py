@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-from support import check, close, normal, stored
+from support import check, close, normal, stored, supported_isas
 
 from weftgrad import Device, dtypes
-from weftgrad.backends.cpu.processor import supported_isas
 from weftgrad.formats.quantized import SCHEMES, Quantized
 from weftgrad.ir.graph.primitives import Placeholder
 from weftgrad.llm.compiled import Compiled, download, size

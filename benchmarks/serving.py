@@ -23,7 +23,7 @@ from pathlib import Path
 
 SMOL, CLIENTS, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 128
 CHAT = "/v1/chat/completions"
-WORDS = "the old man and a small boat on the sea in winter with his dog near home at night".split()
+WORDS = ["the", "old", "man", "and", "a", "small", "boat", "on", "the", "sea", "in", "winter", "with", "his", "dog", "near", "home", "at", "night"]
 NO_END = {"logit_bias": {"0": -100, "2": -100}}  # SmolLM2's stop tokens.
 MALFORMED = [b'{"messages": [', b"[" * 5000, b'{"messages": [], "mirostat": 2}', b"\xff\xfe"]
 

@@ -16,7 +16,7 @@ from weftgrad.llm.sampling import Sampler
 
 LONG = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
 MODELS = {
-    "llama": {},
+    "llama": {"hidden_size": 128, "intermediate_size": 160},
     "Q8_0": {},
     "bfloat16": {},
     "gpt2": {"family": "gpt2"},

@@ -26,7 +26,7 @@ GEMMA = {"head_dim": 16, "sliding_window": 8, "query_pre_attn_scalar": 16}
 BY_LAYER = {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}}
 BY_LAYER |= {"sliding_attention": {"rope_type": "default", "rope_theta": 1e4}}
 QWEN_MOE = {"family": "qwen3_moe", "num_experts": 5, "num_experts_per_tok": 3}
-QWEN_MOE |= {"moe_intermediate_size": 32}
+QWEN_MOE |= {"moe_intermediate_size": 128}
 MODELS = {
     "gpt2": {"family": "gpt2"},
     "llama": {},

@@ -89,7 +89,7 @@ def _options(arguments: argparse.Namespace) -> Options:
     if arguments.json_schema:
         schema = {"schema": _json_in(arguments.json_schema)}
         given["response_format"] = {"type": "json_schema", "json_schema": schema}
-    return Options(**{name: x for name, x in given.items() if x is not None})
+    return Options.of(given)
 
 
 def load_model(arguments: argparse.Namespace, cache: int | None = None) -> llm.LanguageModel:

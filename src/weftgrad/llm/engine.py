@@ -24,7 +24,7 @@ from weftgrad.llm.tools import Toolbox, Tools
 def split_options(given: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
     """The options, and the rest, which can only be switches of a chat template."""
     names = {field.name for field in fields(Options)}
-    options = Options(**{name: x for name, x in given.items() if name in names and x is not None})
+    options = Options.of({name: x for name, x in given.items() if name in names})
     return options, {name: x for name, x in given.items() if name not in names}
 
 
@@ -95,6 +95,6 @@ class Engine:
 
     def embedding(self, text: Prompt) -> Embedding:
         self.require(is_encoder=True)
-        if isinstance(text, str):  # As sentence-transformers does.
-            text = (text.lower() if self.checkpoint.pooling.is_lowercased else text).strip()
+        if isinstance(text, str) and self.checkpoint.pooling.is_lowercased:
+            text = text.lower()
         return Embedding(self.prompter.tokens(text), self.pooler)

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import json
+import re
+import subprocess
+import sys
+import time
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,7 +17,11 @@ from weftgrad.llm.compiled import Array
 from weftgrad.llm.options import GenerationError
 from weftgrad.support.extras import optional
 
-LONGEST_GRAMMAR = 1 << 17  # Characters. Within that, llguidance's own limits bound its work.
+LONGEST_GRAMMAR = 1 << 17  # Characters.
+COMPILE_SECONDS = 2
+TOKEN_SECONDS = 0.5  # Of the thread's own time. Every sequence of a batch waits for a mask.
+_TRIAL = """import sys, llguidance as g
+g.LLMatcher(g.LLTokenizer("byte"), sys.stdin.buffer.read().decode(), log_level=0).compute_bitmask()"""
 # Given free white space, a model may write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -46,16 +54,17 @@ class Constraint:
 
     def __init__(self, matcher: Any, words: Any) -> None:
         self._matcher, self._words = matcher, words
-        if matcher.is_error():
-            why = " ".join(matcher.get_error().split())
-            raise GenerationError(f"the schema cannot be followed: {why:.300}")
+        self._check()
 
     def copy(self) -> Constraint:
         return Constraint(self._matcher.deep_copy(), self._words)
 
     def allowed(self) -> Array:
+        start = time.thread_time()
         mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
         self._check()
+        if time.thread_time() - start > TOKEN_SECONDS:
+            raise GenerationError(f"the schema takes more than {TOKEN_SECONDS} s for a token")
         allowed: Array = mask > 0
         return allowed
 
@@ -73,7 +82,33 @@ class Constraint:
         return bool(self._matcher.is_stopped())
 
     def _check(self) -> None:
-        Constraint(self._matcher, self._words)
+        if self._matcher.is_error():
+            why = re.sub(r"^at \S+: | \d+ \| .*", "", " ".join(self._matcher.get_error().split()))
+            raise GenerationError(f"the schema cannot be followed: {why:.300}")
+
+
+@lru_cache(64)
+def _try_apart(grammar: str) -> None:
+    """Some short schemas take minutes to compile, and only a process can be stopped in that."""
+    if len(grammar) > LONGEST_GRAMMAR:
+        raise GenerationError(f"a schema may have up to {LONGEST_GRAMMAR:,} characters")
+    command = sys.executable, "-P", "-c", _TRIAL
+    try:
+        subprocess.run(
+            command,
+            input=grammar.encode(),
+            capture_output=True,
+            timeout=COMPILE_SECONDS,
+            check=True,
+        )
+    except subprocess.TimeoutExpired:
+        raise GenerationError(
+            f"the schema takes more than {COMPILE_SECONDS} s to compile"
+        ) from None
+    except subprocess.CalledProcessError as error:
+        raise GenerationError(
+            f"llguidance failed on the schema, with status {error.returncode}"
+        ) from None
 
 
 class Grammars:
@@ -83,9 +118,8 @@ class Grammars:
         self._tokenizer, self._vocabulary, self._stops = tokenizer, vocabulary, stops
 
     def constraint(self, grammar: str) -> Constraint:
-        if len(grammar) > LONGEST_GRAMMAR:
-            raise GenerationError(f"a schema may have up to {LONGEST_GRAMMAR:,} characters")
         library = optional("llguidance", "serve")
+        _try_apart(grammar)
         limits = library.LLParserLimits(verbose_errors=False)
         matcher = library.LLMatcher(self._words, grammar, log_level=0, limits=limits)
         constraint = Constraint(matcher, self._words)

@@ -99,12 +99,12 @@ class LanguageModel:
 
     def tokens(self, prompt: Prompt, **options: Any) -> Iterator[int]:
         """The tokens that follow, up to but without the stop token."""
-        pieces = self._pieces(self._generation(prompt, Options(**options)))
+        pieces = self._pieces(self._generation(prompt, Options.of(options)))
         return (piece.token for piece in pieces if piece.token is not None)
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """The text that follows, in pieces of whole characters."""
-        pieces = self._pieces(self._generation(prompt, Options(**options)))
+        pieces = self._pieces(self._generation(prompt, Options.of(options)))
         return (piece.text for piece in pieces if piece.text)
 
     def generate(self, prompt: Prompt, **options: Any) -> str:
@@ -113,7 +113,7 @@ class LanguageModel:
 
     def complete(self, prompt: Prompt, **options: Any) -> Reply:
         """The same text, with its counts, times and log-probabilities."""
-        return self._finished(self._generation(prompt, Options(**options)))
+        return self._finished(self._generation(prompt, Options.of(options)))
 
     def chat_prompt(
         self, messages: Sequence[Message], tools: Tools | None = None, **switches: Any

@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 from weftgrad.errors import WeftgradError
 from weftgrad.llm.checkpoint import Decoding
 
 MOST_LOGPROBS, MOST_STOPS, LONGEST_STOP = 20, 16, 256
+_RANGES: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "max_tokens": ("a whole number from 0", lambda x: x >= 0 and x == int(x)),
+    "temperature": ("0 or more", lambda x: x >= 0),
+    "top_k": ("a whole number from 1", lambda x: x >= 1 and x == int(x)),
+    "top_p": ("above 0 and at most 1", lambda x: 0 < x <= 1),
+    "min_p": ("from 0 to 1", lambda x: 0 <= x <= 1),
+    "repetition_penalty": ("from 1e-30 to 1e30", lambda x: 1e-30 <= x <= 1e30),
+    "presence_penalty": ("from -2 to 2", lambda x: abs(x) <= 2),
+    "frequency_penalty": ("from -2 to 2", lambda x: abs(x) <= 2),
+    "logit_bias": ("from -100 to 100 for each token", lambda x: abs(x) <= 100),
+    "logprobs": (f"from 0 to {MOST_LOGPROBS}", lambda x: x in range(MOST_LOGPROBS + 1)),
+}
 
 
 class GenerationError(WeftgradError, ValueError):
@@ -49,37 +61,10 @@ class Options:
     response_format: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        for name, x, holds, wanted in (
-            ("max_tokens", self.max_tokens, lambda x: _is_whole(x, 0), "a whole number from 0"),
-            ("temperature", self.temperature, lambda x: x >= 0, "0 or more"),
-            ("top-k", self.top_k, lambda x: _is_whole(x, 1), "a whole number from 1"),
-            ("top-p", self.top_p, lambda x: 0 < x <= 1, "above 0 and at most 1"),
-            ("min-p", self.min_p, lambda x: 0 <= x <= 1, "from 0 to 1"),
-            (
-                "the repetition penalty",
-                self.repetition_penalty,
-                lambda x: 1e-6 <= x <= 1e6,
-                "from 1e-6 to 1e6",
-            ),
-            ("the presence penalty", self.presence_penalty, lambda x: abs(x) <= 2, "from -2 to 2"),
-            (
-                "the frequency penalty",
-                self.frequency_penalty,
-                lambda x: abs(x) <= 2,
-                "from -2 to 2",
-            ),
-            (
-                "logprobs",
-                self.logprobs,
-                lambda x: x in range(MOST_LOGPROBS + 1),
-                f"from 0 to {MOST_LOGPROBS}",
-            ),
-            *(
-                ("a logit bias", x, lambda x: abs(x) <= 100, "from -100 to 100")
-                for x in self.logit_bias.values()
-            ),
-        ):
-            if x is not None and not (isinstance(x, Real) and x != math.inf and holds(x)):
+        numbers = [(name, getattr(self, name)) for name in _RANGES if name != "logit_bias"]
+        for name, x in *numbers, *(("logit_bias", x) for x in self.logit_bias.values()):
+            wanted, holds = _RANGES[name]
+            if x is not None and not (isinstance(x, Real) and abs(x) != math.inf and holds(x)):
                 raise GenerationError(f"{name} must be {wanted}, not {x!r:.60}")
         fits = all(isinstance(x, str) and 0 < len(x) <= LONGEST_STOP for x in self.stops)
         if not fits or len(self.stops) > MOST_STOPS:
@@ -87,9 +72,14 @@ class Options:
                 f"stop must be up to {MOST_STOPS} texts, each of 1 to {LONGEST_STOP} characters"
             )
 
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Options:
+        """Any may be None, which is to leave it out."""
+        return cls(**{name: x for name, x in given.items() if x is not None})
+
     @property
     def stops(self) -> Sequence[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or ()
+        return [self.stop] if isinstance(self.stop, str) else self.stop
 
     def over(self, defaults: Decoding) -> Decoding:
         """It is greedy at temperature 0, or if neither these nor the defaults ask for sampling."""
@@ -100,7 +90,3 @@ class Options:
         return replace(
             rules, is_random=(rules.is_random or is_asked) and rules.temperature >= 1e-30
         )
-
-
-def _is_whole(x: float, least: int) -> bool:
-    return x >= least and (isinstance(x, Integral) or x == int(x))

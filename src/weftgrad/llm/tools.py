@@ -140,9 +140,10 @@ class CallFinder:
             return "", self._calls() if self.constraint.is_complete else []
         free, marker, rest = self._scanner.add(text)
         self._is_at_start &= not free.strip()
-        if marker in self._markers[1:]:
-            free += rest
-        elif marker is not None:
+        if marker in self._markers[1:]:  # It closes the call before, if there was one.
+            self._blanks += free + marker * (not self.count)
+            return self.add(rest)
+        if marker is not None:
             opening, body = (marker, rest) if self._markers else ("", marker + rest)
             constraint = self._toolbox.grammar.copy()
             if (self._markers or self._is_at_start) and constraint.takes(body):

@@ -88,6 +88,7 @@ EXPERTS = Keys(
 )
 QWEN3_MOE = Keys(
     followed="norm_topk_prob use_sliding_window",
+    fixed={"qkv_bias": (False,), "use_qk_norm": (True,), "shared_expert_intermediate_size": (0,)},
     harmless={
         "the weights say it": "moe_intermediate_size decoder_sparse_step mlp_only_layers",
         "transformers does not read it": "max_window_layers",
@@ -174,7 +175,7 @@ TOKENIZER = Keys(
         "transformers reads it only when told to run the model's own code": "auto_map",
         "a note on how it was loaded before it was saved": """
             _* *_file name_or_path backend is_local local_files_only files_loaded from_slow use_fast
-            fast_tokenizer processor_class trust_remote_code device_map verbose unsloth_*""",
+            fast fast_tokenizer processor_class trust_remote_code device_map verbose unsloth_*""",
     },
 )
 WORD_PIECE = Keys(  # An encoder's may have these too.

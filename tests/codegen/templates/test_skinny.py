@@ -30,7 +30,7 @@ def weight_of(kind, columns, depth):
 @pytest.mark.parametrize(
     ("kind", "columns", "depth"),
     [
-        ("float32", 37, 36),
+        ("float32", 37, 132),
         ("bfloat16", 6, 1064),
         ("Q4_K", 5, 1280),
         ("Q8_0 in bytes", 16, 64),

@@ -32,6 +32,7 @@ from weftgrad.ir.target import Target
 
 WIDTH = 4  # Columns in a tile.
 MOST_COLUMNS, MOST_ROWS = 32, 256  # In a task.
+SHALLOWEST = 128  # In a shorter sum, adding up the lanes would take most of the time.
 DEEPEST_BLOCK = 1024  # Of the sum. A tile's part of `a` then stays in the L1 cache.
 LONGEST_PERIOD = 256  # Of a quantised block, which is unrolled so that its shifts are constant.
 STRIPS_IN_PLACE = 8  # Up to so many widen `b` for themselves. Only one dequantises it.
@@ -44,7 +45,9 @@ def skinny(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
     if not p or p.batch or len(p.rows + p.depth) > 2 or fold.dtype is not float32:
         return
     rows, depth = p.rows[0].extent, p.depth[0].extent
-    if not has_few(rows) or not isinstance(depth, int) or nest.is_constant(p.b):
+    if not has_few(rows) or not isinstance(depth, int) or depth < SHALLOWEST:
+        return
+    if nest.is_constant(p.b):  # Packing is then free.
         return
     if hint(rows) > FEW_FOR_DOTS and in_words(p, target):
         return

@@ -23,7 +23,8 @@ from pathlib import Path
 
 SMOL, CLIENTS, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 128
 CHAT = "/v1/chat/completions"
-WORDS = ["the", "old", "man", "and", "a", "small", "boat", "on", "the", "sea", "in", "winter", "with", "his", "dog", "near", "home", "at", "night"]
+STORY = "the old man and a small boat on the sea in winter with his dog near home at night"
+WORDS = STORY.split()
 NO_END = {"logit_bias": {"0": -100, "2": -100}}  # SmolLM2's stop tokens.
 MALFORMED = [b'{"messages": [', b"[" * 5000, b'{"messages": [], "mirostat": 2}', b"\xff\xfe"]
 
@@ -111,9 +112,7 @@ def compare(commands, turns):
         one, many, seconds = map(statistics.median, zip(*rows, strict=True))
         gain = statistics.median(row[1] / row[0] for row in rows)
         ours = statistics.median(x[1] / y[1] for x, y in zip(found["weftgrad"], rows, strict=True))
-        print(
-            f"  {name}: {one:.0f} tokens/s for 1 client, {many:.0f} for {CLIENTS} ({gain:.2f} times);"
-        )
+        print(f"  {name}: {one:.0f} tokens/s for 1, {many:.0f} for {CLIENTS} ({gain:.2f} times);")
         against = f"; weftgrad has {ours:.2f} times its rate for {CLIENTS}" * (name != "weftgrad")
         print(f"    a second turn starts in {seconds:.3f} s{against}", flush=True)
 

@@ -10,6 +10,8 @@ import to_gguf
 from tiny_models import WORDS
 
 from weftgrad import Context, llm
+from weftgrad.llm.checkpoint import Decoding
+from weftgrad.llm.options import Options
 from weftgrad.llm.pages import BlockTable, PagePool
 from weftgrad.llm.runner import Runner
 from weftgrad.llm.sampling import Sampler
@@ -54,7 +56,7 @@ def workload(count, longest, rng):
     for n in range(count):
         prompt = prompt_of(rng.randint(1, longest), seed=n % 2 * n)
         seeded = {"seed": n, "top_p": 0.9, "frequency_penalty": 0.5} if n % 3 else {}
-        yield prompt, llm.Options(max_tokens=rng.randint(1, 25), logprobs=2, **seeded)
+        yield prompt, Options(max_tokens=rng.randint(1, 25), logprobs=2, **seeded)
 
 
 def assert_alike_alone_and_together(model, count, longest):
@@ -117,7 +119,7 @@ def test_conversations_that_take_turns_keep_their_caches(folder, steps):
 
 def test_prefill_goes_in_chunks_between_the_tokens_of_others(folder, steps):
     model = llm.load(folder)
-    scheduler, options = model._engine.scheduler, llm.Options(max_tokens=30)
+    scheduler, options = model._engine.scheduler, Options(max_tokens=30)
     decoding, long, short = (model._generation(prompt_of(n, n), options) for n in (1, 300, 9))
     for generation in decoding, long, short:
         scheduler.add(generation)
@@ -139,9 +141,9 @@ def test_a_generation_that_is_dropped_frees_its_pages(folder):
 def test_an_error_reaches_only_its_own_sequence(folder):
     model = llm.load(folder)
     want = list(model.tokens("the", max_tokens=9))
-    model._engine.checkpoint.decoding = llm.checkpoint.Decoding(no_repeat_ngram=1)
-    doomed = model._generation(list(range(WORDS)), llm.Options())
-    model._engine.checkpoint.decoding = llm.checkpoint.Decoding()
+    model._engine.checkpoint.decoding = Decoding(no_repeat_ngram=1)
+    doomed = model._generation(list(range(WORDS)), Options())
+    model._engine.checkpoint.decoding = Decoding()
     model._engine.scheduler.add(doomed)
     assert list(model.tokens("the", max_tokens=9)) == want
     assert "no token to pick" in str(*doomed.events)

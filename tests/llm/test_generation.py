@@ -20,6 +20,7 @@ from weftgrad.llm.sampling import Sampler
 from weftgrad.llm.text import Detokenizer, bytes_of
 
 HELLO = [{"role": "user", "content": "{{ 1 + 1 }} größe"}]
+DOUBLING = "{% set n = namespace(s=1) %}{% for _ in range(28) %}{% set n.s=n.s~n.s %}{% endfor %}"
 
 
 @pytest.fixture(scope="module")
@@ -152,6 +153,7 @@ def test_a_chat_prompt_is_transformers(saved, model):
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}", "took"),
         ("{{ 'a' * 10**10 }}", "larger than"),
+        (DOUBLING, "larger than"),
         ("{{ 9 ** (9 ** 9) }}", "larger than"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         ("{% for %}", "the chat template of .* failed"),

@@ -120,13 +120,6 @@ def test_a_schema_that_cannot_be_followed_is_refused(value, model):
         model.stream("a", response_format=schema(value))
 
 
-@pytest.mark.slow
-def test_a_schema_that_would_take_minutes_is_stopped(model):
-    patterns = [{"pattern": rf"\p{{L}}{{{n}}}\w{{50}}"} for n in range(1, 2000)]
-    with pytest.raises(GenerationError, match="more than 2 s to compile"):
-        model.stream("a", response_format=schema({"type": "string", "allOf": patterns}))
-
-
 # ---- Tools ----
 
 

@@ -126,6 +126,14 @@ def test_a_schema_from_a_pydantic_class(server):
     assert isinstance(choice.message.parsed, Verdict) and choice.finish_reason == "stop"
 
 
+@pytest.mark.slow
+def test_a_schema_that_would_take_minutes_is_stopped(server):
+    patterns = [{"pattern": rf"\p{{L}}{{{n}}}\w{{50}}"} for n in range(1, 2000)]
+    slow = {"name": "slow", "schema": {"type": "string", "allOf": patterns}}
+    with pytest.raises(openai.BadRequestError, match="more than 2 s to compile"):
+        server.chat(response_format={"type": "json_schema", "json_schema": slow})
+
+
 def test_a_tool_is_called_and_its_result_goes_back(server, model):
     given = {"tools": [WEATHER], "tool_choice": "required"}
     (choice,) = server.chat(**given).choices
@@ -199,6 +207,7 @@ def test_what_cannot_be_followed_gets_400(options, message, stream, server):
         ("/v1/completions", b'{"prompt": "\\ud800"}', {}, 400),
         ("/v1/completions", b'{"prompt": "a", "temperature": NaN}', {}, 400),
         ("/v1/completions", b'{"prompt": "a", "presence_penalty": -1e999}', {}, 400),
+        ("/v1/completions", {"prompt": [0.5] * 500_000}, {}, 400),
         ("/v1/completions", {"prompt": [[]]}, {}, 400),
         ("/v1/completions", {"prompt": [10**30]}, {}, 400),
         ("/v1/completions", {"prompt": "a", "echo": True, "logprobs": 0}, {}, 400),

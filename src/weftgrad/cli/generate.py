@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from weftgrad import llm
-from weftgrad.llm import GenerationError, Logprob, Options
+from weftgrad.llm import GenerationError, Logprob
 from weftgrad.llm.generation import Piece
 from weftgrad.llm.hub import text_of
 from weftgrad.llm.model import DEFAULT_LENGTH
+from weftgrad.llm.options import Options
 from weftgrad.support.reading import fault
 
 _CALL_ID = "call00001"  # One call is open at a time.

@@ -9,6 +9,7 @@ from weftgrad.cli.generate import add_model_arguments, load_model
 from weftgrad.errors import SettingError
 from weftgrad.llm.scheduler import MOST_SEQUENCES
 from weftgrad.support.extras import optional
+from weftgrad.support.settings import getenv
 
 KEY_VARIABLE = "WEFTGRAD_API_KEY"
 DEFAULT_BATCH, DEFAULT_QUEUE = 32, 96
@@ -19,9 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="any but the loopback needs a key; default: 127.0.0.1")
     add("--port", type=int, default=8000, help="0 takes a free one; default: 8000")
-    add(
-        "--api-key", default=os.environ.get(KEY_VARIABLE), help=f"default: ${KEY_VARIABLE}, or none"
-    )
+    add("--api-key", default=getenv(KEY_VARIABLE, None), help=f"default: ${KEY_VARIABLE}, or none")
     add("--allow-host", action="append", default=[], metavar="NAME", help="answer to this Host too")
     add("--name", help="what clients call the model; default: its own name")
     add(

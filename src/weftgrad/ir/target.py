@@ -10,6 +10,8 @@ from weftgrad.ir.kernel.dots import DotInstruction
 from weftgrad.ir.kernel.images import Images
 from weftgrad.ir.kernel.matrix import MatrixInstruction
 
+FEWEST_CHANNELS = 4  # To go last in memory. Fewer would leave most of a vector empty.
+
 
 @dataclass(frozen=True)
 class Threads:

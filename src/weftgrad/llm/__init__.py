@@ -2,7 +2,7 @@
 
 from weftgrad.llm.generation import Logprob, Reply
 from weftgrad.llm.model import LanguageModel, load
-from weftgrad.llm.options import GenerationError, Options
+from weftgrad.llm.options import GenerationError
 from weftgrad.llm.tools import ToolCall
 
-__all__ = ["GenerationError", "LanguageModel", "Logprob", "Options", "Reply", "ToolCall", "load"]
+__all__ = ["GenerationError", "LanguageModel", "Logprob", "Reply", "ToolCall", "load"]

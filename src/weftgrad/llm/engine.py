@@ -36,13 +36,17 @@ class Engine:
         self.prompter = Prompter(checkpoint, runner.context, runner.vocabulary)
         self.pooler = Pooler(checkpoint.pooling, runner)
         self._sampler = Sampler(runner.vocabulary, runner.device)
-        self._grammars = Grammars(checkpoint.tokenizer, runner.vocabulary, checkpoint.stop_tokens)
+        self.grammars = Grammars(checkpoint.tokenizer, runner.vocabulary, checkpoint.stop_tokens)
 
     def start(self) -> None:
         """Compiles all that any request can need, and commits the KV cache's memory."""
         self.runner.start(commit=True)
         self.scheduler.forget()
-        (self.pooler if self.runner.is_encoder else self._sampler).start()
+        if self.runner.is_encoder:
+            self.pooler.start()
+        else:
+            self._sampler.start()
+            self.grammars.start()
 
     def require(self, is_encoder: bool) -> None:
         if self.runner.is_encoder != is_encoder:
@@ -63,23 +67,12 @@ class Engine:
         grammar = grammar_of(options.response_format)
         if grammar and toolbox:
             raise GenerationError('response_format goes with tools only if tool_choice is "none"')
-        constraint = self._grammars.constraint(grammar) if grammar else None
-        model = self.checkpoint, self.runner.context, self._sampler
-        seeds = [
-            options.seed,
-            *(None if options.seed is None else options.seed + n for n in range(1, count)),
-        ]
-        return [
-            Generation(
-                tokens,
-                replace(options, seed=seed),
-                most,
-                *model,
-                constraint and constraint.copy(),
-                toolbox,
-            )
-            for seed in seeds
-        ]
+        constraint = self.grammars.constraint(grammar) if grammar else None
+        model, made = (self.checkpoint, self.runner.context, self._sampler), []
+        for number in range(count):
+            own = options if options.seed is None else replace(options, seed=options.seed + number)
+            made.append(Generation(tokens, own, most, *model, constraint, toolbox))
+        return made
 
     def chat_prompt(
         self, messages: Sequence[Message], tools: Tools | None, switches: Mapping[str, Any]
@@ -91,7 +84,7 @@ class Engine:
         self, tools: Tools | None, choice: str | Mapping[str, Any], is_parallel: bool
     ) -> Toolbox | None:
         template = self.checkpoint.chat_template or ""
-        return Toolbox.of(tools or (), choice, is_parallel, template, self._grammars.constraint)
+        return Toolbox.of(tools or (), choice, is_parallel, template, self.grammars.constraint)
 
     def embedding(self, text: Prompt) -> Embedding:
         self.require(is_encoder=True)

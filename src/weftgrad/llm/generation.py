@@ -76,7 +76,8 @@ class Generation(Request[Piece]):
         super().__init__(list(prompt))
         self.prompt_tokens, self._most, self._context = len(prompt), most, context
         self.options, self._rules = options, options.over(model.decoding)
-        self._model, self._sampler, self._constraint = model, sampler, constraint
+        self._model, self._sampler = model, sampler
+        self._constraint = constraint.copy() if constraint else None
         self._random = random.Random(options.seed)
         self._detokenizer, self._stops = (
             Detokenizer(model.tokenizer, prompt),

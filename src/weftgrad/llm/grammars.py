@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-import subprocess
-import sys
 import time
-from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,10 +17,7 @@ from weftgrad.llm.options import GenerationError
 from weftgrad.support.extras import optional
 
 LONGEST_GRAMMAR = 1 << 17  # Characters.
-COMPILE_SECONDS = 2
 TOKEN_SECONDS = 0.5  # Of the thread's own time. Every sequence of a batch waits for a mask.
-_TRIAL = """import sys, llguidance as g
-g.LLMatcher(g.LLTokenizer("byte"), sys.stdin.buffer.read().decode(), log_level=0).compute_bitmask()"""
 # Given free white space, a model may write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -87,39 +83,23 @@ class Constraint:
             raise GenerationError(f"the schema cannot be followed: {why:.300}")
 
 
-@lru_cache(64)
-def _try_apart(grammar: str) -> None:
-    """Some short schemas take minutes to compile, and only a process can be stopped in that."""
-    if len(grammar) > LONGEST_GRAMMAR:
-        raise GenerationError(f"a schema may have up to {LONGEST_GRAMMAR:,} characters")
-    command = sys.executable, "-P", "-c", _TRIAL
-    try:
-        subprocess.run(
-            command,
-            input=grammar.encode(),
-            capture_output=True,
-            timeout=COMPILE_SECONDS,
-            check=True,
-        )
-    except subprocess.TimeoutExpired:
-        raise GenerationError(
-            f"the schema takes more than {COMPILE_SECONDS} s to compile"
-        ) from None
-    except subprocess.CalledProcessError as error:
-        raise GenerationError(
-            f"llguidance failed on the schema, with status {error.returncode}"
-        ) from None
-
-
 class Grammars:
     """Compiles them for one vocabulary."""
 
     def __init__(self, tokenizer: Any, vocabulary: int, stops: frozenset[int]) -> None:
         self._tokenizer, self._vocabulary, self._stops = tokenizer, vocabulary, stops
+        self.vet: Callable[[str], None] = lambda grammar: None  # It may refuse one beforehand.
+
+    def start(self) -> None:
+        """Reads the vocabulary now. A model that llguidance cannot use still serves plain text."""
+        with suppress(GenerationError):
+            _ = self._words
 
     def constraint(self, grammar: str) -> Constraint:
+        if len(grammar) > LONGEST_GRAMMAR:
+            raise GenerationError(f"a schema may have up to {LONGEST_GRAMMAR:,} characters")
         library = optional("llguidance", "serve")
-        _try_apart(grammar)
+        self.vet(grammar)
         limits = library.LLParserLimits(verbose_errors=False)
         matcher = library.LLMatcher(self._words, grammar, log_level=0, limits=limits)
         constraint = Constraint(matcher, self._words)

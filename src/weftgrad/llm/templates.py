@@ -22,15 +22,16 @@ class Template:
     """One model's template, compiled. Messages are only its data."""
 
     def __init__(self, source: str, model: str) -> None:
-        self._model, jinja = model, _environment()
+        self._model, jinja, nodes = model, _environment(), optional("jinja2.nodes")
         # These tags mark text for training, and write nothing.
         source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", source)
         source = re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", source)
         with self._reporting():
-            self._compiled = jinja.from_string(source)
-            self.variables: set[str] = optional("jinja2.meta").find_undeclared_variables(
-                jinja.parse(source)
-            )
+            tree = jinja.parse(source)
+            self.variables: set[str] = optional("jinja2.meta").find_undeclared_variables(tree)
+            for join in list(tree.find_all(nodes.Concat)):  # The sandbox has no hook for `~`.
+                join.nodes = [nodes.Filter(x, "_checked", [], [], None, None) for x in join.nodes]
+            self._compiled = jinja.from_string(tree.set_environment(jinja))
 
     def render(self, variables: Mapping[str, Any]) -> str:
         with self._reporting(), _time_limit():
@@ -64,7 +65,7 @@ def _environment() -> Any:
         return json.dumps(x, ensure_ascii=ensure_ascii, **options)
 
     jinja.globals |= {"raise_exception": refuse, "strftime_now": time.strftime}
-    jinja.filters["tojson"] = to_json
+    jinja.filters |= {"tojson": to_json, "_checked": _sized(lambda x: x, _size)}
     # The clock cannot stop a single operation, so those that can make something huge are checked.
     jinja.intercepted_binops = frozenset(["+", "*", "**"])
     jinja.binop_table = jinja.binop_table | {
@@ -87,10 +88,10 @@ def _size_of_product(a: Any, b: Any) -> int:
     return _size(a) + _size(b)
 
 
-def _sized(apply: Callable[..., Any], size: Callable[[Any, Any], int]) -> Callable[..., Any]:
-    def checked(a: Any, b: Any) -> Any:
-        _check_size(size(a, b))
-        return apply(a, b)
+def _sized(apply: Callable[..., Any], size: Callable[..., int]) -> Callable[..., Any]:
+    def checked(*operands: Any) -> Any:
+        _check_size(size(*operands))
+        return apply(*operands)
 
     return checked
 
@@ -107,12 +108,10 @@ class _TimeUp(BaseException):
 @contextmanager
 def _time_limit() -> Iterator[None]:
     """A thread cannot be stopped from outside, so a trace function reads the clock."""
-    deadline, lines, earlier = time.thread_time() + MOST_SECONDS, 0, sys.gettrace()
+    deadline, earlier = time.thread_time() + MOST_SECONDS, sys.gettrace()
 
     def trace(*_: Any) -> Any:
-        nonlocal lines
-        lines += 1
-        if lines % 16 == 0 and time.thread_time() > deadline:
+        if time.thread_time() > deadline:
             raise _TimeUp(f"it took more than {MOST_SECONDS} s")
         return trace
 

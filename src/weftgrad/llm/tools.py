@@ -21,6 +21,8 @@ Tools = Sequence[Mapping[str, Any]]
 
 
 class ToolCall(NamedTuple):
+    """A tool's name, and the arguments that the model gave it."""
+
     name: str
     arguments: dict[str, Any]
 

@@ -25,6 +25,7 @@ from weftgrad.serve import answers, protocol
 from weftgrad.serve.answers import Answer, Json
 from weftgrad.serve.errors import ApiError
 from weftgrad.serve.guards import read_body
+from weftgrad.serve.schemas import try_in_child
 from weftgrad.serve.worker import Worker
 
 B = TypeVar("B", bound=protocol.Body)
@@ -43,24 +44,19 @@ class Service:
     def __init__(self, engine: Engine, names: Sequence[str], most_requests: int) -> None:
         """It answers to all of `names`, and calls itself by the first."""
         self.engine, self.worker = engine, Worker(engine.scheduler)
+        engine.grammars.vet = try_in_child
         self.names, self.most_requests, self.requests = names, most_requests, 0
         self._card = {"id": names[0], "object": "model", "created": int(time.time())}
         self._card |= {"owned_by": "weftgrad", "max_model_len": engine.runner.context}
 
     def app(self) -> Starlette:
-        posts = {
-            "chat/completions": self.chat,
-            "completions": self.completions,
-            "embeddings": self.embeddings,
-        }
         routes = [
             Route("/health", self.health),
             Route("/v1/models", self.models),
             Route("/v1/models/{name:path}", self.model),
-            *(
-                Route(f"/v1/{path}", _Exchange(self, x), methods=["POST"])
-                for path, x in posts.items()
-            ),
+            Route("/v1/chat/completions", _Exchange(self, self.chat), methods=["POST"]),
+            Route("/v1/completions", _Exchange(self, self.completions), methods=["POST"]),
+            Route("/v1/embeddings", _Exchange(self, self.embeddings), methods=["POST"]),
         ]
 
         async def refuse(_: Request, error: Exception) -> Response:
@@ -97,10 +93,8 @@ class Service:
         body, requests = await asyncio.to_thread(self._embeddings, data)
         async with aclosing(self.worker.events(requests)) as events:
             found = {index: vector async for index, vector in events}
-        vectors, tokens = (
-            [found[i] for i in range(len(found))],
-            sum(len(x.tokens) for x in requests),
-        )
+        vectors = [found[index] for index in range(len(requests))]
+        tokens = sum(len(request.tokens) for request in requests)
         return answers.embeddings(self.names[0], vectors, tokens, body.encoding_format == "base64")
 
     # ---- From a body to the engine's requests ----
@@ -123,13 +117,10 @@ class Service:
         return body, answers.ChatAnswer(self.names[0], self._choices(body, prompt, toolbox), body.n)
 
     def _completion(self, data: bytes) -> tuple[protocol.Sampling, Answer]:
-        body, decode = (
-            self._parsed(protocol.Completion, data),
-            self.engine.checkpoint.tokenizer.decode,
-        )
+        body, tokenizer = self._parsed(protocol.Completion, data), self.engine.checkpoint.tokenizer
         prompts = protocol.each_text(body.prompt, protocol.MOST_CHOICES // body.n, "prompt")
         choices = [x for prompt in prompts for x in self._choices(body, prompt)]
-        texts = [x if isinstance(x, str) else decode(x) for x in prompts]
+        texts = [x if isinstance(x, str) else tokenizer.decode(x) for x in prompts]
         return body, answers.CompletionAnswer(self.names[0], choices, texts, body.echo)
 
     def _choices(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import fields
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -12,7 +12,9 @@ from weftgrad.llm.options import Options
 from weftgrad.serve.errors import ApiError
 
 MOST_CHOICES, MOST_INPUTS, MOST_MESSAGES = 128, 2048, 4096
-Texts = str | list[int] | list[str] | list[list[int]]  # One or several, as text or as tokens.
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]  # Listing a million faults would take seconds.
+Texts = str | Items[int] | Items[str] | Items[Items[int]]  # One or several, as text or as tokens.
 _NO_LIMIT = 1 << 30
 
 
@@ -38,23 +40,21 @@ class Body(_Object):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            # Of a union's alternatives, the one that fitted furthest has the telling fault.
-            fault = max(error.errors(include_input=False), key=lambda x: len(x["loc"]))
-            steps = [str(x) for x in fault["loc"] if x != "str" and "[" not in str(x)]
-            where = ".".join(steps)[:200]
-            if fault["type"] == "extra_forbidden":
-                raise ApiError(
-                    400, f"{where} is not supported", "unsupported_parameter", where
-                ) from None
-            raise ApiError(
-                400, f"{where or 'the body'}: {fault['msg']}", param=where or None
-            ) from None
+            raise _first_fault(error) from None
+
+
+def _first_fault(error: ValidationError) -> ApiError:
+    """Of a union's alternatives, the one that fitted furthest has the telling fault."""
+    fault = max(error.errors(include_input=False), key=lambda x: len(x["loc"]))
+    where = ".".join(str(x) for x in fault["loc"] if x != "str" and "[" not in str(x))[:200]
+    if fault["type"] == "extra_forbidden":
+        return ApiError(400, f"{where} is not supported", "unsupported_parameter", where)
+    return ApiError(400, f"{where or 'the body'}: {fault['msg']}", param=where or None)
 
 
 def each_text(texts: Texts, most: int, param: str) -> list[Any]:
-    listed: list[Any] = (
-        [texts] if type(texts) is str or not texts or type(texts[0]) is int else [*texts]
-    )
+    is_one = isinstance(texts, str) or not texts or isinstance(texts[0], int)
+    listed: list[Any] = [texts] if is_one else [*texts]
     if len(listed) > most:
         raise ApiError(400, f"{param} may have up to {most} texts here", param=param)
     return listed
@@ -79,7 +79,7 @@ class Sampling(Body):
     frequency_penalty: float = 0
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] = {}
     seed: int | None = None
-    stop: str | list[str] = []
+    stop: str | Items[str] = []
     response_format: dict[str, Any] | None = None
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     stream: bool = False
@@ -139,10 +139,10 @@ class _Call(_Object):
 
 class _Message(_Object):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] = ""
+    content: str | Items[_Part] = ""
     name: str = ""
     reasoning_content: str = ""
-    tool_calls: list[_Call] = []
+    tool_calls: Items[_Call] = []
     tool_call_id: str = ""
     annotations: list[Any] = Field([], max_length=0)
 
@@ -154,23 +154,19 @@ class _Message(_Object):
 
     def for_template(self) -> dict[str, Any]:
         """As transformers' templates expect it."""
-        text = (
-            self.content
-            if isinstance(self.content, str)
-            else "\n".join(x.text for x in self.content)
-        )
+        parts = [self.content] if isinstance(self.content, str) else [x.text for x in self.content]
         others = self.model_dump(include={"name", "reasoning_content", "tool_call_id"})
         others["tool_calls"] = [call.for_template() for call in self.tool_calls]
         role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": text} | {key: x for key, x in others.items() if x}
+        return {"role": role, "content": "\n".join(parts)} | {k: x for k, x in others.items() if x}
 
 
 class Chat(Sampling):
-    messages: list[_Message] = Field(min_length=1, max_length=MOST_MESSAGES)
+    messages: Items[_Message] = Field(min_length=1, max_length=MOST_MESSAGES)
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: list[dict[str, Any]] = []
+    tools: Items[dict[str, Any]] = []
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     # The template's own switches, of which two may also stand alone.
@@ -178,7 +174,7 @@ class Chat(Sampling):
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None
     store: Literal[False] = False
-    modalities: list[Literal["text"]] = []
+    modalities: Items[Literal["text"]] = []
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

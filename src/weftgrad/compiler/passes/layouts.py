@@ -48,10 +48,10 @@ from weftgrad.ir.graph.views import (
     View,
 )
 from weftgrad.ir.index import Shape, high, hint
+from weftgrad.ir.target import FEWEST_CHANNELS
 
 # For each axis, a number that orders it as its stride would. 0 for an axis that is only repeated.
 Strides = tuple[float, ...]
-FEWEST_CHANNELS = 4  # Fewer would leave most of a vector empty.
 
 
 def _dense(shape: Shape, order: Sequence[int]) -> Strides:

@@ -17,8 +17,8 @@ from weftgrad.frontends.torch.operators import lowering_for
 from weftgrad.frontends.torch.seeds import seed_random_operators
 from weftgrad.frontends.torch.symbols import expression
 from weftgrad.frontends.torch.tensors import tensors_in
+from weftgrad.ir.target import FEWEST_CHANNELS
 
-FEWEST_CHANNELS = 4  # As in the compiler's layout assignment.
 _ALIASES = aten.alias.default, aten.detach.default
 
 

@@ -14,6 +14,7 @@ from support import check, normal
 
 import weftgrad
 from weftgrad import Tensor, Variable
+from weftgrad.lazy.attention import attend_paged
 
 
 @dataclass
@@ -174,7 +175,24 @@ def _doubling(x, while_loop=weftgrad.while_loop):
     return while_loop(lambda y: y.abs().max() < 20, lambda y: y * 2 + y.flip((0,)), x)
 
 
+_PAGES, _LENGTHS = [[2, 0], [1, 2]], [30, 7]
+
+
+def _paged(q, keys, values):
+    operands = q, keys.mT, values, Tensor(_PAGES), Tensor(_LENGTHS)
+    return q._result(attend_paged([x._value for x in operands], 0.5, 20, 0))
+
+
+def _paged_in_torch(q, keys, values):
+    def attended(token, pages, length):
+        k, v = (x[:, pages].flatten(1, 2)[:, max(length - 20, 0) : length] for x in (keys, values))
+        return F.scaled_dot_product_attention(token, k, v, scale=0.5)
+
+    return torch.stack([*map(attended, q, _PAGES, _LENGTHS)])
+
+
 PROGRAMS = {
+    "paged attention": _forward(_paged, _paged_in_torch, (2, 2, 3, 12), *[(2, 3, 16, 12)] * 2),
     # ---- Loops and branches ----
     "scan": _both(_recurrence, partial(_recurrence, scan=TORCH["scan"]), (3, 5, 19), (19, 19)),
     "branches in a scan": _both(

@@ -79,10 +79,8 @@ class Generation(Request[Piece]):
         self._model, self._sampler = model, sampler
         self._constraint = constraint.copy() if constraint else None
         self._random = random.Random(options.seed)
-        self._detokenizer, self._stops = (
-            Detokenizer(model.tokenizer, prompt),
-            Scanner(options.stops),
-        )
+        self._detokenizer = Detokenizer(model.tokenizer, prompt)
+        self._stops = Scanner(options.stops)
         self._finder = CallFinder(toolbox) if toolbox else None
         # A marker may be a special token, which would otherwise give no text.
         markers = toolbox.syntax.markers if toolbox else ()

@@ -82,7 +82,7 @@ def _read(name: str, mmap: bool, ignored: set[str]) -> Checkpoint:
 class LanguageModel:
     """Made by `load`. Generations that are under way together, in any threads, share each step.
 
-    [The manual](language.md#options) lists the options. One that is not given comes from the model's files.
+    [The manual](language.md#options) lists the options. The model's files give their defaults.
     """
 
     def __init__(self, engine: Engine) -> None:

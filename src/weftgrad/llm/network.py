@@ -67,11 +67,8 @@ class Network:
         if self.style.is_encoder:
             return x.float()
         head = "output" if "output.weight" in self.weights else "token_embd"
-        logits, cap = (
-            self.linear(head, self.norm("output_norm", x)).float(),
-            self.shape.logit_softcap,
-        )
-        return (logits / cap).tanh() * cap if cap else logits
+        logits = self.linear(head, self.norm("output_norm", x)).float()
+        return (logits / cap).tanh() * cap if (cap := self.shape.logit_softcap) else logits
 
     def embedding(self) -> Tensor:
         x = _rows(self.weight("token_embd.weight"), self.batch.tokens)
@@ -118,11 +115,8 @@ class Network:
 
     def experts(self, name: str, x: Tensor) -> Tensor:
         """Sorts the (token, expert) pairs by expert, so that each expert's rows are one group."""
-        count, odds = (
-            self.shape.experts_used,
-            self.linear(name + "ffn_gate_inp", x).float().softmax(),
-        )
-        shares, chosen = odds.topk(count)
+        odds = self.linear(name + "ffn_gate_inp", x).float().softmax()
+        shares, chosen = odds.topk(count := self.shape.experts_used)
         if self.shape.normalizes_experts:
             shares = shares / shares.sum(1, keepdim=True)
         order = chosen.flatten().argsort()

@@ -111,10 +111,7 @@ class Runner:
     @cached_property
     def _compiled(self) -> Compiled:
         usual = 128 if self.is_encoder else 8
-        count, wanted = (
-            size("tokens", self.most_tokens, usual),
-            size("wanted", self.most_tokens, usual - 1),
-        )
+        count, wanted = (size(name, self.most_tokens, usual) for name in ("tokens", "wanted"))
         entries = size("entries", _entries(self.context), 32)
         shapes = *[(count,)] * 5, (count, entries), (wanted,)
 

@@ -13,7 +13,7 @@ from tiny_models import TEXT, edit_json
 
 from weftgrad import llm
 from weftgrad.cli.main import main
-from weftgrad.llm import templates
+from weftgrad.llm import sampling, templates
 from weftgrad.llm.checkpoint import Decoding
 from weftgrad.llm.options import GenerationError
 from weftgrad.llm.sampling import Sampler
@@ -71,11 +71,17 @@ def test_a_seed_repeats(model):
         Decoding(temperature=0.5, top_k=4),
         Decoding(temperature=2.0, top_k=6, top_p=0.7),
         Decoding(top_p=1e-9),
+        Decoding(top_k=2),
+        Decoding(top_p=0.6),
+        Decoding(min_p=0.2),
+        Decoding(top_k=5, top_p=0.65),
         Decoding(temperature=2.0, top_p=0.95, min_p=0.5),
         Decoding(temperature=3.0, top_p=0.7, min_p=0.1, is_temperature_last=True),
     ],
 )
-def test_draws_follow_the_distribution_of_transformers(rules):
+@pytest.mark.parametrize("shortlist", [3, 8])
+def test_draws_follow_the_distribution_of_transformers(rules, shortlist, monkeypatch):
+    monkeypatch.setattr(sampling, "SHORTLIST", shortlist)
     scores = logits = torch.tensor([[0.3, 2.0, -1.0, 1.1, -torch.inf, 0.9, 1.6, -0.2]])
     steps = [
         transformers.TopKLogitsWarper(rules.top_k or 8),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from weftgrad.runtime.buffer import DeviceBuffer
 from weftgrad.runtime.device import Device
 from weftgrad.tensor import Tensor
 
-_NOT_FINITE, _ALL_BANNED = -1, -2
+_NOT_FINITE, _ALL_BANNED, _TOO_FEW = -1, -2, -3
+SHORTLIST = 64  # Most draws are among so many, and finding those is much faster than a sort.
 _MOST_ROWS = 1024
 
 
@@ -38,22 +39,36 @@ def _greedy(logits: Tensor, adjustments: Tensor) -> list[Tensor]:
     return _checked(scores.argmax(), logits, scores.max())
 
 
-def _sampled(logits: Tensor, adjustments: Tensor, options: Tensor) -> list[Tensor]:
+def _sampled(logits: Tensor, adjustments: Tensor, options: Tensor, count: int) -> list[Tensor]:
     """Top-k, top-p and min-p each cut the tail off what is left, in that order.
 
     They see the logits at `early_temperature`: the temperature in transformers, and 1 in llama.cpp.
+    Only the `count` likeliest are sorted, so the answer may be that those are too few to tell.
     """
     temperature, early_temperature, top_k, top_p, min_p, uniform = options
-    ordered, tokens = _adjusted(logits, adjustments).sort(descending=True)
-    rank, gaps = Tensor.arange(len(logits)), ordered - ordered[0]
+    scores = _adjusted(logits, adjustments)
+    ordered, tokens = scores.topk(count)
+    rank, gaps, is_whole = Tensor.arange(count), ordered - ordered[0], count == len(logits)
+
+    def total(sums: Tensor, is_closed: Tensor, temperature: Tensor) -> Tensor:
+        """Of the weights, with those of the unsorted tokens unless all of them have been cut."""
+        everything = ((scores - ordered[0]) / temperature).exp().sum()
+        return sums[-1] if is_whole else is_closed.where(sums[-1], everything)
+
     weights = (rank < top_k).where((gaps / early_temperature).exp(), 0)
-    cumulative = weights.cumsum(0)
-    last = (cumulative < top_p * cumulative[-1]).sum()
-    kept = (rank <= last) & (weights >= min_p) & (weights > 0)
-    cumulative = kept.where((gaps / temperature).exp(), 0).cumsum(0)
+    sums = weights.cumsum(0)
+    last = (sums < top_p * total(sums, top_k <= count, early_temperature)).sum()
+    kept = ((rank <= last) | top_p.eq(1)) & (weights >= min_p) & (weights > 0)
+    is_closed = (top_k <= count) | ~kept[-1]
+    sums = kept.where((gaps / temperature).exp(), 0).cumsum(0)
+    place = (sums < uniform * total(sums, is_closed, temperature)).sum()
+    is_uncut = top_p.eq(1) & min_p.eq(0)
+    is_known = (top_k <= count) | (
+        (top_k >= len(logits)) & (is_closed | is_uncut & (place < count))
+    )
     # Rounding may leave a later sum a little below the last, but must never pick a banned token.
-    place = (cumulative < uniform * cumulative[-1]).sum().minimum(kept.sum() - 1).maximum(0)
-    return _checked(tokens._taken(0, place.reshape(1))[0], logits, ordered[0])
+    token = tokens._taken(0, place.minimum(kept.sum() - 1).maximum(0).reshape(1))[0]
+    return _checked(is_known.where(token, _TOO_FEW), logits, ordered[0])
 
 
 def _ranked(logits: Tensor, token: Tensor) -> list[Tensor]:
@@ -86,10 +101,11 @@ class Sampler:
             early = 1.0 if rules.is_temperature_last else temperature
             top_k = min(rules.top_k or self.vocabulary, self.vocabulary)
             options = np.array([temperature, early, top_k, rules.top_p, rules.min_p, uniform], "f4")
-            (result,) = self._sampled([*inputs, options], [row])
-        else:
-            (result,) = self._greedy(inputs, [row])
-        if (token := int(download(result, np.int32)[0])) == _NOT_FINITE:
+            inputs.append(options)
+        for function in self._sampled if rules.is_random else [self._greedy]:
+            if (token := int(download(function(inputs, [row])[0], np.int32)[0])) != _TOO_FEW:
+                break
+        if token == _NOT_FINITE:
             raise NumericError("logits")
         if token == _ALL_BANNED:
             raise GenerationError("the options, and the model's own bans, leave no token to pick")
@@ -110,9 +126,10 @@ class Sampler:
         return self._for_a_row(_greedy, Placeholder(float32, (2, self.vocabulary)))
 
     @cached_property
-    def _sampled(self) -> Compiled:
-        shapes = (2, self.vocabulary), (6,)
-        return self._for_a_row(_sampled, *(Placeholder(float32, shape) for shape in shapes))
+    def _sampled(self) -> list[Compiled]:
+        inputs = [Placeholder(float32, shape) for shape in ((2, self.vocabulary), (6,))]
+        counts = sorted({min(SHORTLIST, self.vocabulary), self.vocabulary})
+        return [self._for_a_row(partial(_sampled, count=count), *inputs) for count in counts]
 
     @cached_property
     def _ranked(self) -> Compiled:

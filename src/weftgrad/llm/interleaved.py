@@ -35,15 +35,15 @@ class Interleaved(NamedTuple):
     widths: tuple[int, ...]
     blocks: Blocks  # Its factors are (group, block or run, row). Its `codes` are not used.
     shape: tuple[int, ...]
-    is_summed_by_plane: bool  # For an instruction that a whole byte would overflow.
+    is_signed: bool  # Whole bytes are multiplied without their offset, unless one must be unsigned.
 
     @classmethod
     def of(cls, weight: Quantized, target: Target) -> Interleaved:
         (rows, depth), parts = weight.shape, weight.scheme.unpack(weight.blocks)
         run = int(parts.codes.shape[2])
         bits = weight.scheme.bits
-        by_plane = (bits == 8 or bool(parts.levels)) and VPDPBUSD not in target.dots
-        widths = (4, 4) if by_plane and bits == 8 else _PLANES[bits]
+        is_signed = (bits == 8 or bool(parts.levels)) and VPDPBUSD not in target.dots
+        widths = _PLANES[bits]
 
         def in_groups(x: Tensor) -> Tensor:
             x = x.reshape(rows, -1).pad(((0, -rows % ROWS), (0, 0)))
@@ -64,7 +64,7 @@ class Interleaved(NamedTuple):
 
         blocks = parts.with_factors(interleaved)._replace(codes=planes[0])
         Tensor.realize(*planes.values(), *(x for x in blocks if isinstance(x, Tensor)))
-        return cls(planes, widths, blocks, weight.shape, by_plane)
+        return cls(planes, widths, blocks, weight.shape, is_signed)
 
     def _by_plane(self) -> dict[int, Tensor]:
         """Each plane's part of the codes, as bytes of shape (row, run, element)."""
@@ -85,13 +85,6 @@ class Interleaved(NamedTuple):
         )
         return codes
 
-    def _factors(self) -> dict[int, Tensor]:
-        """The bytes that multiply the activations, by the lowest bit that each stands for."""
-        if not self.blocks.levels:
-            return self._by_plane() if self.is_summed_by_plane else {0: self._codes()}
-        whole = looked_up(self._codes(), self.blocks.levels)
-        return {0: whole & 15, 4: whole >> 4 & 15} if self.is_summed_by_plane else {0: whole}
-
     def _by_run(self, factor: Tensor) -> Tensor:
         """As floats of shape (row, run)."""
         runs = int(self.planes[0].shape[1])
@@ -111,13 +104,15 @@ class Interleaved(NamedTuple):
         parts = 2 if blocks.scales is None else 1
         length = self.shape[1] // runs // parts
         codes, steps = _as_bytes(x.float().reshape(x.shape[0], runs, parts, length))
-        planes = self._factors()
+        weights = self._codes()
+        weights = looked_up(weights, blocks.levels) if blocks.levels else weights
+        if self.is_signed:
+            weights, blocks = (weights ^ 128).bitcast(dtypes.int8), blocks._replace(offset=0)
 
         def dots(part: int) -> Tensor:
-            own = codes[:, :, part].cast(dtypes.int32)
-            weights = (y[..., part * length : (part + 1) * length] for y in planes.values())
-            sums = (Tensor.einsum("mrk,nrk->mrn", own, y.cast(dtypes.int32)) for y in weights)
-            return _total(map(operator.lshift, sums, planes)).float() * steps[:, :, part]
+            own = codes[:, :, part], weights[..., part * length : (part + 1) * length]
+            sums = Tensor.einsum("mrk,nrk->mrn", *(y.cast(dtypes.int32) for y in own))
+            return sums.float() * steps[:, :, part]
 
         def factor(half: Tensor, small: Tensor | None) -> Tensor:
             """Multiplied at full size, or the compiler would store the product of the two."""
@@ -143,4 +138,5 @@ def _as_bytes(x: Tensor) -> tuple[Tensor, Tensor]:
     """Codes, and the step between them, for each run along the last axis."""
     step = x.abs().max(-1, keepdim=True) / 127
     codes = (step > 0).where(x / step, 0).round().clip(-127, 127).cast(dtypes.int8)
+    codes = codes.maximum(-127)  # This changes none, but proves it: ranges are known of integers.
     return codes.contiguous(), step.contiguous()

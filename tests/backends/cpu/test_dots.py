@@ -105,6 +105,7 @@ def attention():
 PROGRAMS = {
     "bytes": lambda: of_bytes(40, 64, dtype="uint8") @ of_bytes(64, 48),
     "7 bits": lambda: (Tensor(np.ones((40, 64), "uint8")) & 127).int() @ of_bytes(64, 48),
+    "symmetric": lambda: Tensor(np.ones((40, 64), "int8")).maximum(-127).int() @ of_bytes(64, 48),
     "convolution": lambda: of_bytes(1, 16, 9, 9, dtype="uint8").conv2d(of_bytes(32, 16, 3, 3)),
     "halves": lambda: of_halves(40, 64) @ of_halves(64, 48),
     "attention": attention,
@@ -130,6 +131,8 @@ PROCESSORS |= {
         ("alder_lake", "convolution", "vpdpbusd.*ymm"),
         ("avx512", "7 bits", "vpmaddubsw.*zmm"),
         ("avx2", "7 bits", "vpmaddubsw"),
+        ("avx2", "symmetric", "vpsignb"),
+        ("avx512", "symmetric", "vpmaddubsw.*zmm"),
         ("avx2", "bytes", "vpmaddwd"),
         ("sse2", "bytes", "pmaddwd"),
         ("neoverse", "bytes", "sdot"),
@@ -142,7 +145,7 @@ def test_each_processor_gets_its_own_instruction(name, program, instruction):
     kernels = (lower(x, target, Options()) for x in generated_kernels(PROGRAMS[program](), target))
     text = "".join(assembly_of(render(x, target), processor) for x in kernels)
     assert re.search(instruction, text)
-    assert "pmaddubsw" not in text or program == "7 bits"  # Other bytes could saturate it.
+    assert "pmaddubsw" not in text or program in ("7 bits", "symmetric")  # Others could saturate.
 
 
 @on_x86

@@ -37,6 +37,18 @@ def codes(shape, dtype):
     return np.where(rng.random(shape) < 0.5, values, extremes).astype(dtype)
 
 
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("machine", ["native", *OTHERS], indirect=True)
+@pytest.mark.parametrize("least", [-127, -128])
+def test_a_sign_moves_only_to_bytes_that_can_be_negated(least, machine):
+    a, b = codes((13, 40), np.int8), codes((40, 35), np.int8)
+    clipped = Tensor(a).maximum(least)
+    want = np.maximum(a, least).astype(int) @ b
+    for left in clipped, (Tensor(a) + 0).maximum(least).contiguous():
+        np.testing.assert_array_equal((left.int() @ Tensor(b).int()).numpy(), want)
+    np.testing.assert_array_equal((Tensor(b).int().T @ clipped.int().T).numpy(), want.T)
+
+
 def centred(x, zero):
     return Tensor(x).cast(dtypes.int32) - (
         Tensor(zero).cast(dtypes.int32) if isinstance(zero, np.ndarray) else zero

@@ -54,7 +54,7 @@ class Processor:
             (dots.TDPBF16PS,): has("amx-bf16") and is_wide,
             (dots.VDPBF16PS,): has("avx512bf16") and self.name.startswith("znver"),
             (dots.VPDPBUSD,): has("avx512vnni" if is_wide else "avxvnni"),
-            (dots.PMADDUBSW,): self.isa in ("avx2", "avx512"),
+            (dots.PMADDUBSW, dots.PSIGNB): self.isa in ("avx2", "avx512"),
             (dots.PMADDWD,): self.isa != "neon",
             (dots.SDOT,): has("dotprod"),
         }

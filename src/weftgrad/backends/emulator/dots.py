@@ -22,6 +22,9 @@ def dot(instruction: DotInstruction, a: Array, b: Array, total: Array) -> Array:
             total = _fused(x, y, total)
         return total
     products = _members(a, instruction.a.name) * _members(b, instruction.b.name)
+    if instruction.negates:  # -128 stays as it is.
+        x, y = _members(a, "int8"), _members(b, "int8")
+        products = (x * np.sign(y)).astype(np.int8) * np.abs(y)
     if instruction in (PMADDUBSW, PAIR_SUMS):
         products = np.clip(products[..., ::2] + products[..., 1::2], -(2**15), 2**15 - 1)
     if instruction is PAIR_SUMS:

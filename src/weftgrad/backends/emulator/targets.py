@@ -40,7 +40,7 @@ TARGETS = {
     "amx": Target(16, 32, CORES, 128 << 10, 4 << 20, False, True, matrix=(matrix.AMX,)),
     "sapphire_rapids": _cpu(64, *dots.TDPB, dots.TDPBF16PS, dots.VPDPBUSD),
     "zen4": _cpu(64, dots.VDPBF16PS, dots.VPDPBUSD),
-    "haswell": _cpu(32, dots.PMADDUBSW, dots.PMADDWD),
+    "haswell": _cpu(32, dots.PMADDUBSW, dots.PSIGNB, dots.PMADDWD),
     "neoverse": _cpu(16, dots.SDOT),
 }
 

@@ -30,6 +30,7 @@ from weftgrad.ir.graph.primitives import (
 from weftgrad.ir.graph.results import MultiResult
 from weftgrad.ir.graph.views import Expand, Unfold, View
 from weftgrad.ir.index import prod
+from weftgrad.ir.kernel.dots import is_symmetric
 from weftgrad.ir.kernel.statements import Buffer
 
 LOAD_EFFORT, GATHER_EFFORT = 2, 4
@@ -56,8 +57,13 @@ def materialize(module: Module) -> Module:
 def with_buffers(module: Module, reasons: Mapping[Expr, str]) -> Module:
     """Gives each input a buffer, and then each of these nodes."""
     reasons = dict.fromkeys(module.graph.slots, INPUT) | dict(reasons)
-    buffers = {x: Buffer(f"n{i}", x.dtype, prod(x.shape)) for i, x in enumerate(reasons)}
+    buffers = {x: _buffer(f"n{i}", x) for i, x in enumerate(reasons)}
     return replace(module, buffers=buffers, reasons=reasons)
+
+
+def _buffer(name: str, node: Expr) -> Buffer:
+    value = node.source if isinstance(node, Contiguous) else node
+    return Buffer(name, node.dtype, prod(node.shape), is_symmetric=is_symmetric(value))
 
 
 @dataclass

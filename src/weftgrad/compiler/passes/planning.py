@@ -109,7 +109,7 @@ def _generalize(op: FusedOp, alignment: int) -> tuple[Nest, dict[Buffer, tuple[B
             start, last = (min(max(end, 0), size - 1) for end in (min(offsets), max(offsets)))
             start -= start % max(1, alignment // old.dtype.itemsize)
             size = last + 1 - start
-        parts[Buffer(f"b{len(parts)}", old.dtype, size)] = old, start
+        parts[old.replace(name=f"b{len(parts)}", size=size)] = old, start
 
     def shift(node: Any) -> Any:
         start = parts[node.buffer][1] if isinstance(node, Load | Store) else 0

@@ -19,7 +19,7 @@ from weftgrad.compiler.passes.canonicalize import CANONICAL_RULES, filled
 from weftgrad.compiler.passes.convolution import image_first, is_depthwise, is_transposed, padded
 from weftgrad.ir.dtype import DType, float32, int8, int16, int32, uint8
 from weftgrad.ir.expr import Binary, Cast, Const, Elementwise, Expr, IndexValue, Op, const, is_const
-from weftgrad.ir.graph.primitives import Contract, Reduce
+from weftgrad.ir.graph.primitives import Contiguous, Contract, Reduce
 from weftgrad.ir.graph.views import Expand, Permute, Reshape, Slice, sliced
 from weftgrad.ir.index import Axis, Shape, high, prod, symbols_of
 from weftgrad.ir.kernel.dots import DotInstruction
@@ -183,7 +183,7 @@ def _for_instruction(
 
 
 def _unviewed(x: Expr) -> Expr:
-    return _unviewed(x.source) if isinstance(x, Reshape | Permute | Slice) else x
+    return _unviewed(x.source) if isinstance(x, Reshape | Permute | Slice | Contiguous) else x
 
 
 def _as_dtype(x: Quantized, dtype: DType) -> Quantized:

@@ -13,7 +13,7 @@ from weftgrad.errors import DTypeError, ShapeError
 from weftgrad.ir.dtype import DType, bfloat16, float32, int8, int16, int32, uint8, uint32
 from weftgrad.ir.expr import Elementwise, Expr, common_shape, const
 from weftgrad.ir.index import Size, high
-from weftgrad.ir.kernel.statements import Buffer, Statement
+from weftgrad.ir.kernel.statements import Buffer, Load, Statement
 from weftgrad.ir.node import ir_node
 from weftgrad.ir.ranges import range_of, reads_as
 
@@ -31,6 +31,7 @@ class DotInstruction:
     on_tiles: bool = False  # Then it multiplies two matrices of words, and not two vectors.
     largest_pair: int | None = None  # It saturates if two neighbouring products add up to more.
     temporaries: int = 0  # The registers that it needs, if it takes several machine instructions.
+    negates: bool = False  # It may negate the machine's first operand, which so cannot be -128.
     is_swapped: bool = False  # Then `a` is the machine's second operand.
 
     @property
@@ -43,6 +44,8 @@ class DotInstruction:
 
     def is_exact_for(self, a: Expr, b: Expr) -> bool:
         if not (reads_as(a, self.a) and reads_as(b, self.b)):
+            return False
+        if self.negates and not is_symmetric(b if self.is_swapped else a):
             return False
         return (
             self.largest_pair is None
@@ -73,10 +76,19 @@ class DotInstruction:
         return self.name
 
 
+def is_symmetric(x: Expr) -> bool:
+    """Whether it is bytes that are known never to be -128, as symmetric quantisation gives."""
+    if isinstance(x, Load):
+        return x.buffer.is_symmetric
+    return x.dtype is int8 and range_of(x).low > int8.min
+
+
 VPDPBUSD = DotInstruction("vpdpbusd", uint8, int8)  # AVX-512 VNNI and AVX-VNNI.
 PMADDUBSW = DotInstruction("pmaddubsw", uint8, int8, largest_pair=2**15 - 1, temporaries=2)
 # Its first half: each 16 bits of the total get the sum of two products, and wrap.
 PAIR_SUMS = replace(PMADDUBSW, name="pmaddubsw.pairs")
+# `pmaddubsw` of |b|, and of `a` with the sign of `b`. No pair can then saturate.
+PSIGNB = DotInstruction("psignb", int8, int8, negates=True, temporaries=3)
 PMADDWD = DotInstruction("pmaddwd", int16, int16, temporaries=1)
 VDPBF16PS = DotInstruction("vdpbf16ps", bfloat16, bfloat16)
 SDOT = DotInstruction("sdot", int8, int8)
@@ -88,7 +100,8 @@ TDPB = tuple(
     for t, b in (("s", int8), ("u", uint8))
 )
 DOTS = {
-    x.name: x for x in (VPDPBUSD, PMADDUBSW, PAIR_SUMS, PMADDWD, VDPBF16PS, SDOT, TDPBF16PS, *TDPB)
+    x.name: x
+    for x in (VPDPBUSD, PMADDUBSW, PAIR_SUMS, PSIGNB, PMADDWD, VDPBF16PS, SDOT, TDPBF16PS, *TDPB)
 }
 
 

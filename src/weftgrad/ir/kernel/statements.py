@@ -38,6 +38,7 @@ class Buffer(Symbol):
     dtype: DType
     size: Size  # In elements. Only that of a global buffer may be symbolic.
     space: Space = Space.GLOBAL
+    is_symmetric: bool = False  # Of int8: no element is -128.
 
     @property
     def nbytes(self) -> Size:

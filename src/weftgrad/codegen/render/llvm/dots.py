@@ -22,6 +22,14 @@ def _call(f: Function, element: str, lanes: int, name: str, *operands: Value) ->
     return f.define(element, lanes, f"call {type_of(element, lanes)} @llvm.{name}({arguments})")
 
 
+def _with_sign_of(f: Function, x: Value, sign: Value) -> Value:
+    """Negated where `sign` is negative. AVX-512 does that under a mask."""
+    if x.lanes == 32:
+        return _call(f, "i8", 32, "x86.avx2.psign.b", x, sign)
+    zero = f.spread(integer(0, "i8"), x.lanes)
+    return f.select(f.binary("icmp slt", sign, zero), f.binary("sub", zero, x), x)
+
+
 def words(f: Function, x: Value, lanes: int) -> Value:
     return _viewed(f, x, "i32", lanes)
 
@@ -31,6 +39,8 @@ def dot(f: Function, instruction: str, a: Value, b: Value, total: Value) -> Valu
     n, kind = total.lanes, dots.DOTS[instruction]
     member = "bfloat" if kind.a.is_float else f"i{kind.a.bitsize}"
     a, b = (_viewed(f, x, member, n * kind.group) for x in (a, b))
+    if kind is dots.PSIGNB:
+        kind, a, b = dots.PMADDUBSW, _with_sign_of(f, b, b), _with_sign_of(f, a, b)
     match kind:
         case dots.VPDPBUSD:
             return _call(f, "i32", n, f"x86.avx512.vpdpbusd.{32 * n}", total, a, b)

@@ -33,13 +33,13 @@ from weftgrad.codegen.loops import (
     task_for_each,
 )
 from weftgrad.codegen.math import softmax_weight
-from weftgrad.codegen.nest import AttendPaged, Nest, points, position, volume
+from weftgrad.codegen.nest import AttendPaged, Nest, main_load, points, position, volume
 from weftgrad.codegen.templates.cpu.tiles import Element, Tile
 from weftgrad.ir.attention import PAGE_SIZE
 from weftgrad.ir.dtype import int32
 from weftgrad.ir.expr import Expr, Op, common_shape, const, less
 from weftgrad.ir.index import Axis, Lane, Lookup, Size, Var, ceil_div, maximum, minimum
-from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Space
+from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Prefetch, Space
 from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
 
@@ -165,8 +165,8 @@ class _Paged:
     def scores(
         self, b: Builder, place: Place, queries: Tile, start: Size, count: Size, scores: Tile
     ) -> None:
-        """Of whole pages. What their unused slots give is masked later."""
-        zero = const(0, self.attend.dtype)
+        """Of whole pages, whose values it prefetches. What unused slots give is masked later."""
+        zero, v = const(0, self.attend.dtype), main_load(self.attend.v)
         for rows, columns in self.tiles(b, CHUNK, count):
             with ExitStack() as stack:
                 pages = {
@@ -180,6 +180,9 @@ class _Paged:
                 with b.loop(0, self.d.extent, "d") as d:
                     k = {j: substitute(self.attend.k, at | {self.d: d}) for j, at in keys.items()}
                     sums.add(partial(queries.transposed, d), k.__getitem__)
+                    for at in pages.values() if v and not rows.start else ():
+                        first = substitute(v.offset, at | {self.attend.slot: 0, self.d: 0})
+                        b.add(Prefetch(v.buffer, first + d * PAGE_SIZE))
                 sums.put(scores)
 
     def tiles(self, b: Builder, width: int, used: Size) -> Iterator[tuple[range, list[Size]]]:

@@ -48,6 +48,7 @@ class Image(Buffer):
     if TYPE_CHECKING:  # These fields of a Buffer are derived here.
         size: int = field(init=False)
         space: Space = field(init=False)
+        is_symmetric: bool = field(init=False)
 
     def infer(self) -> None:
         if self.dtype not in (float16, float32):

@@ -166,7 +166,7 @@ class _Paged:
         self, b: Builder, place: Place, queries: Tile, start: Size, count: Size, scores: Tile
     ) -> None:
         """Of whole pages, whose values it prefetches. What unused slots give is masked later."""
-        zero, v = const(0, self.attend.dtype), main_load(self.attend.v)
+        zero = const(0, self.attend.dtype)
         for rows, columns in self.tiles(b, CHUNK, count):
             with ExitStack() as stack:
                 pages = {
@@ -180,10 +180,14 @@ class _Paged:
                 with b.loop(0, self.d.extent, "d") as d:
                     k = {j: substitute(self.attend.k, at | {self.d: d}) for j, at in keys.items()}
                     sums.add(partial(queries.transposed, d), k.__getitem__)
-                    for at in pages.values() if v and not rows.start else ():
-                        first = substitute(v.offset, at | {self.attend.slot: 0, self.d: 0})
-                        b.add(Prefetch(v.buffer, first + d * PAGE_SIZE))
+                    for at in pages.values():
+                        self.prefetch_values(b, at, d * PAGE_SIZE)
                 sums.put(scores)
+
+    def prefetch_values(self, b: Builder, on_page: Place, element: Size) -> None:
+        if v := main_load(self.attend.v):
+            first = substitute(v.offset, on_page | {self.attend.slot: 0, self.d: 0})
+            b.add(Prefetch(v.buffer, first + element))
 
     def tiles(self, b: Builder, width: int, used: Size) -> Iterator[tuple[range, list[Size]]]:
         """A loop over a token's heads by the first `used` of `width` columns, in register tiles."""

@@ -23,8 +23,8 @@ import json, pathlib, sys
 from weftgrad import llm
 times = [time.perf_counter() for _ in llm.load(sys.argv[1]).tokens({PROMPT!r}, max_tokens={TOKENS})]
 peak = int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
-rate = (len(times) - 4) / (times[-1] - times[3])  # The JIT traces the first two steps.
-print(json.dumps(dict(rate=rate, first=times[0] - start, fourth=times[3] - start, MB=peak)))"""
+rate = (len(times) - 1) / (times[-1] - times[0])
+print(json.dumps(dict(rate=rate, first=times[0] - start, MB=peak)))"""
 TRANSFORMERS = f"""
 import json, sys, time
 sys.modules["torchvision"] = None  # transformers would import it, which fails beside a CPU's torch.
@@ -35,7 +35,7 @@ class Clock(list):
 given = transformers.AutoTokenizer.from_pretrained(sys.argv[1])({PROMPT!r}, return_tensors="pt")
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=sys.argv[2])
 model.generate(**given, max_new_tokens={TOKENS}, do_sample=False, streamer=(times := Clock()))
-print(json.dumps({{"rate": (len(times) - 5) / (times[-1] - times[4])}}))"""
+print(json.dumps({{"rate": (len(times) - 2) / (times[-1] - times[1])}}))"""
 
 
 def run(*command):
@@ -55,8 +55,8 @@ def compare(title, weights, ours, peers, turns):
         key: statistics.median(r["weftgrad"][key] for r in results)
         for key in results[0]["weftgrad"]
     }
-    print(f"{title}: {own['rate']:.1f} tokens/s; the first after {own['first']:.2f} s, the fourth")
-    print(f"  after {own['fourth']:.2f} s; {own['MB']:.0f} MB for weights of {size}")
+    print(f"{title}: {own['rate']:.1f} tokens/s; the first after {own['first']:.2f} s")
+    print(f"  {own['MB']:.0f} MB for weights of {size}")
     for name in peers:
         ratio = statistics.median(r["weftgrad"]["rate"] / r[name]["rate"] for r in results)
         rate = statistics.median(r[name]["rate"] for r in results)

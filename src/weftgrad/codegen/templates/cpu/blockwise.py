@@ -30,16 +30,17 @@ from weftgrad.codegen.loops import (
 )
 from weftgrad.codegen.nest import Fold, Nest, points, typical, volume
 from weftgrad.codegen.templates.cpu.grouping import unwidened
-from weftgrad.codegen.templates.cpu.microkernel import has_few, row_tiles
+from weftgrad.codegen.templates.cpu.microkernel import CACHE_LINE, has_few, row_tiles
 from weftgrad.ir.dtype import int32
 from weftgrad.ir.expr import Binary, Expr, Op, const, identity_of
 from weftgrad.ir.index import Axis, Lane, ceil_div, minimum
-from weftgrad.ir.kernel.dots import DotInstruction, Words
-from weftgrad.ir.kernel.statements import Kernel, Load
+from weftgrad.ir.kernel.dots import WORD_BYTES, DotInstruction, Words
+from weftgrad.ir.kernel.statements import Kernel, Load, Prefetch
 from weftgrad.ir.node import Node, find, substitute
 from weftgrad.ir.target import Target
 
 STRIPS_IN_BAND = 8  # Their part of `a` stays in cache while `b` streams past.
+COLUMNS_IN_LINE = CACHE_LINE // WORD_BYTES
 
 
 class _Run(NamedTuple):
@@ -107,6 +108,7 @@ def _totals(
     (axis,), shape = fold.axes, (columns.lanes,)
     totals = [b.local(identity_of(fold.combiner, fold.dtype), shape, "total") for _ in rows]
     with b.loop(0, axis.extent, "run") as r:
+        _prefetch(b, [runs[inner] for inner in find(Fold, fold.body)], axis, r, columns)
         dots: list[dict[Node, Expr]] = [{} for _ in rows]
         for inner in find(Fold, fold.body):
             for own, x in zip(dots, _dots(b, runs[inner], {axis: r}, rows, columns), strict=True):
@@ -115,6 +117,21 @@ def _totals(
             term = columns.vectorize(substitute(substitute(fold.body, own), row | {axis: r}))
             b.assign(total, combine(fold.combiner, total, term))
     return list(totals)
+
+
+def _prefetch(b: Builder, runs: list[_Run], axis: Axis, r: Size, columns: Strip) -> None:
+    """The next columns. Panels that share cache lines take turns, so memory is never idle."""
+    turns = max(COLUMNS_IN_LINE // columns.lanes, 1)
+    turn = columns.start // columns.lanes % turns
+    ahead = {columns.axis: columns.start + COLUMNS_IN_LINE, axis: (turn * axis.extent + r) // turns}
+    lines = (
+        Prefetch(load.buffer, substitute(load.offset, ahead | {run.k: k}))
+        for run in runs
+        for load in find(Load, run.b)
+        for k in range(0, points([run.k]), run.dot.group)
+    )
+    for line in dict.fromkeys(lines):
+        b.add(line)
 
 
 def _dots(b: Builder, run: _Run, place: Place, rows: list[Place], columns: Strip) -> list[Expr]:

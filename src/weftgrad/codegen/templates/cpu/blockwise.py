@@ -33,7 +33,7 @@ from weftgrad.codegen.templates.cpu.grouping import unwidened
 from weftgrad.codegen.templates.cpu.microkernel import CACHE_LINE, has_few, row_tiles
 from weftgrad.ir.dtype import int32
 from weftgrad.ir.expr import Binary, Expr, Op, const, identity_of
-from weftgrad.ir.index import Axis, Lane, ceil_div, minimum
+from weftgrad.ir.index import Axis, Lane, Size, ceil_div, minimum
 from weftgrad.ir.kernel.dots import WORD_BYTES, DotInstruction, Words
 from weftgrad.ir.kernel.statements import Kernel, Load, Prefetch
 from weftgrad.ir.node import Node, find, substitute

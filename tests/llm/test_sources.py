@@ -61,6 +61,7 @@ def vocabulary(**values):
         ("qwen2", "1 2 3 4"),
         ("tekken", "<s> 1 2 3 4"),
         ("smaug-bpe", "123 4"),
+        ("gpt-4o", "123 4"),
         ("llama-bpe", "<s> 123 4"),
     ],
 )

@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from weftgrad import llm
-from weftgrad.llm import GenerationError, Logprob
+from weftgrad.llm import GenerationError
 from weftgrad.llm.generation import Piece
-from weftgrad.llm.hub import text_of
+from weftgrad.llm.hub import json_of
 from weftgrad.llm.model import DEFAULT_LENGTH
 from weftgrad.llm.options import Options
-from weftgrad.support.reading import fault
 
 _CALL_ID = "call00001"  # One call is open at a time.
 
@@ -78,17 +77,10 @@ def _switch(text: str) -> tuple[str, Any]:
         raise argparse.ArgumentTypeError(f"{text!r} is not like enable_thinking=false") from None
 
 
-def _json_in(path: Path) -> Any:
-    try:
-        return json.loads(text_of(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise fault(path, f"it is not JSON: {error}") from None
-
-
 def _options(arguments: argparse.Namespace) -> Options:
     given = {x.name: getattr(arguments, x.name, None) for x in fields(Options)}
     if arguments.json_schema:
-        schema = {"schema": _json_in(arguments.json_schema)}
+        schema = {"schema": json_of(arguments.json_schema)}
         given["response_format"] = {"type": "json_schema", "json_schema": schema}
     return Options.of(given)
 
@@ -108,7 +100,8 @@ def _write(model: llm.LanguageModel, pieces: Iterator[Piece]) -> llm.Reply:
     for call in report.tool_calls:
         print(json.dumps(call._asdict(), ensure_ascii=False), flush=True)
     for logprob in report.logprobs:
-        print(*map(_described, (logprob, *logprob.alternatives)), sep="  ", file=sys.stderr)
+        ranked = (f"{x.text!r} {x.logprob:.3f}" for x in (logprob, *logprob.alternatives))
+        print(*ranked, sep="  ", file=sys.stderr)
     facts = [f"{report.tokens} tokens"]
     if report.tokens:
         facts.append(f"the first after {report.first_seconds:.2f} s")
@@ -117,10 +110,6 @@ def _write(model: llm.LanguageModel, pieces: Iterator[Piece]) -> llm.Reply:
     cut = {"max_tokens": "; stopped by --max-tokens", "context": "; the context is full"}
     print(f"[{', '.join(facts)}{cut.get(report.reason, '')}]", file=sys.stderr)
     return report
-
-
-def _described(x: Logprob) -> str:
-    return f"{x.bytes.decode(errors='backslashreplace')!r} {x.logprob:.3f}"
 
 
 def generate(arguments: argparse.Namespace) -> None:
@@ -134,7 +123,7 @@ def chat(arguments: argparse.Namespace) -> None:
 
     The earliest turns are forgotten when the context fills.
     """
-    options, tools = _options(arguments), arguments.tools and _json_in(arguments.tools)
+    options, tools = _options(arguments), arguments.tools and json_of(arguments.tools)
     model, switches = load_model(arguments), dict(arguments.switch)
     system = [{"role": "system", "content": arguments.system}] if arguments.system else []
     toolbox = model._engine.toolbox(tools, arguments.tool_choice, is_parallel=False)

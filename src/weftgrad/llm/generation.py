@@ -25,6 +25,11 @@ class Logprob(NamedTuple):
     logprob: float
     alternatives: tuple[Logprob, ...] = ()  # The likeliest first.
 
+    @property
+    def text(self) -> str:
+        """A part of a character is escaped."""
+        return self.bytes.decode(errors="backslashreplace")
+
 
 class Piece(NamedTuple):
     """What one step adds to a reply. Text may come later than its token."""

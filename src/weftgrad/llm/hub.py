@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -65,10 +65,7 @@ class Files:
         return Fields(values, path)
 
     def json(self, path: Path) -> Any:
-        try:
-            return json.loads(text_of(path), object_hook=self._without_ignored)
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise fault(path, f"it is not JSON: {error}") from None
+        return json_of(path, self._without_ignored)
 
     @staticmethod
     def inside(file: str, source: Fields) -> str:
@@ -86,6 +83,13 @@ def _status(error: BaseException | None) -> int | None:
     if (response := getattr(error, "response", None)) is not None:
         return int(response.status_code)
     return _status(error.__cause__) if error else None
+
+
+def json_of(path: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+    try:
+        return json.loads(text_of(path), object_hook=object_hook)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise fault(path, f"it is not JSON: {error}") from None
 
 
 def text_of(path: Path) -> str:

@@ -66,9 +66,9 @@ class Interleaved(NamedTuple):
         Tensor.realize(*planes.values(), *(x for x in blocks if isinstance(x, Tensor)))
         return cls(planes, widths, blocks, weight.shape, is_signed)
 
-    def _by_plane(self) -> dict[int, Tensor]:
-        """Each plane's part of the codes, as bytes of shape (row, run, element)."""
-        fields = {}
+    def _codes(self) -> Tensor:
+        """As bytes of shape (row, run, element), joined from each plane's part."""
+        fields = []
         for (lowest, plane), width in zip(self.planes.items(), self.widths, strict=True):
             spread = (
                 plane.permute(0, 3, 1, 2, 4).unsqueeze(4).expand(-1, -1, -1, -1, 8 // width, -1)
@@ -76,13 +76,8 @@ class Interleaved(NamedTuple):
             shifts = (Tensor.arange(8 // width, dtype=dtypes.uint8) * width).unsqueeze(1)
             shape = -1, plane.shape[1], self.shape[1] // int(plane.shape[1])
             shifts = shifts.expand(spread.shape).reshape(shape)
-            fields[lowest] = spread.reshape(shape) >> shifts & (1 << width) - 1
-        return fields
-
-    def _codes(self) -> Tensor:
-        codes: Tensor = reduce(
-            operator.or_, (x << lowest for lowest, x in self._by_plane().items())
-        )
+            fields.append((spread.reshape(shape) >> shifts & (1 << width) - 1) << lowest)
+        codes: Tensor = reduce(operator.or_, fields)
         return codes
 
     def _by_run(self, factor: Tensor) -> Tensor:

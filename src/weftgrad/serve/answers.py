@@ -110,13 +110,9 @@ def _call(call: ToolCall) -> Json:
     return {"id": secrets.token_hex(5)[:9], "type": "function", "function": function}
 
 
-def _spelled(x: Logprob) -> str:
-    return x.bytes.decode(errors="backslashreplace")
-
-
 def _chat_logprobs(logprobs: Sequence[Logprob]) -> Json:
     def entry(x: Logprob) -> Json:
-        return {"token": _spelled(x), "logprob": max(x.logprob, LEAST_LOGPROB), "bytes": [*x.bytes]}
+        return {"token": x.text, "logprob": max(x.logprob, LEAST_LOGPROB), "bytes": [*x.bytes]}
 
     entries = [entry(x) | {"top_logprobs": [*map(entry, x.alternatives)]} for x in logprobs]
     return {"logprobs": {"content": entries, "refusal": None}}
@@ -150,12 +146,11 @@ class CompletionAnswer(Answer):
         lengths = (sum(byte >> 6 != 2 for byte in x.bytes) for x in logprobs)
         *offsets, self._offsets[index] = accumulate(lengths, initial=self._offsets[index])
         likeliest = [
-            {_spelled(y): max(y.logprob, LEAST_LOGPROB) for y in (*x.alternatives, x)}
-            for x in logprobs
+            {y.text: max(y.logprob, LEAST_LOGPROB) for y in (*x.alternatives, x)} for x in logprobs
         ]
         return {
             "logprobs": {
-                "tokens": [*map(_spelled, logprobs)],
+                "tokens": [x.text for x in logprobs],
                 "token_logprobs": [max(x.logprob, LEAST_LOGPROB) for x in logprobs],
                 "top_logprobs": likeliest,
                 "text_offset": offsets,

@@ -50,7 +50,7 @@ def load(
     otherwise be followed or refused.
 
     On a CPU, products with quantised weights round their activations to bytes too, as llama.cpp
-    does. `exact` keeps them as floats, which is slower. So does `mmap`, which copies no weight.
+    does. `exact` keeps them as floats, which is slower. So does `mmap`, which reads in place.
     """
     if (wanted := to_dtype(dtype)) not in (dtypes.float32, dtypes.float16, dtypes.bfloat16):
         raise DTypeError(f"a language model computes in float32, float16 or bfloat16, not {wanted}")

@@ -50,6 +50,18 @@ def test_every_value_widens_exactly(dtype, isa):
     assert_same(got, cast_by_torch(values, dtypes.float32))
 
 
+@pytest.mark.parametrize("dtype", dtypes.fp8s, ids=str)
+def test_widening_is_exact_where_another_library_has_turned_subnormals_off(dtype):
+    torch = pytest.importorskip("torch")
+    values = every_value(dtype)
+    torch.set_flush_denormal(True)
+    try:
+        got = stored(values).float().realize()
+    finally:
+        torch.set_flush_denormal(False)
+    assert_same(got, values.astype(np.float32))
+
+
 @each_isa
 @each_dtype
 def test_rounding(dtype, isa):

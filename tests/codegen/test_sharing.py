@@ -1,6 +1,7 @@
 """Kernels that differ only in numbers share code, and each still gives its own bits."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -33,6 +34,12 @@ def test_numbers_in_one_ratio_take_one_argument():
     assert "x[2*(shared.0*i) + shared.0], x[i + 3]" in print_kernel(kernel).replace(
         "i*shared.0", "shared.0*i"
     )
+
+
+def test_kernels_share_only_within_the_devices_limit_on_arguments():
+    body = "y[{n}] = x[{n}*{n}]"
+    assert len(families(body, 25, 27, target=replace(WIDE, most_variables=2))) == 1
+    assert len(families(body, 25, 27, target=replace(WIDE, most_variables=1))) == 2
 
 
 def test_a_kernel_like_no_other_is_left_as_it_is():

@@ -130,25 +130,31 @@ def _sorted(axis, descending=False, count=None):
     return (lambda x: x.topk(count, axis)[1] if count else x.argsort(axis, descending)), theirs
 
 
-def _symbolic(function, most, value, *shapes):
+def _symbolic(function, most, value, *shapes, make=_forward, dtype="float32"):
     size = Variable("n", 1, most).bind(value)
-    return _forward(lambda *x: function(size, *x), lambda *x: function(value, *x), *shapes)
+    return make(lambda *x: function(size, *x), lambda *x: function(value, *x), *shapes, dtype=dtype)
+
+
+def _attend(q, k, v, *mask, **options):
+    attend = getattr(type(q), "scaled_dot_product_attention", F.scaled_dot_product_attention)
+    return attend(q, k, v, *mask, **options)
 
 
 def _packed_heads(x):
     """As a transformer has them: three slices of one tensor, and the heads joined again."""
     q, k, v = x.reshape(*x.shape[:2], 3, 2, -1).permute(2, 0, 3, 1, 4)
-    attend = getattr(type(x), "scaled_dot_product_attention", F.scaled_dot_product_attention)
-    return attend(q, k, v, is_causal=True).permute(0, 2, 1, 3).reshape(*x.shape[:2], -1) * 2
+    return _attend(q, k, v, is_causal=True).permute(0, 2, 1, 3).reshape(*x.shape[:2], -1) * 2
 
 
 def _causal_prefix(n, x):
-    attend = (
-        type(x).scaled_dot_product_attention
-        if isinstance(x, Tensor)
-        else F.scaled_dot_product_attention
-    )
-    return attend(x[:, :n], x[:, :n], x[:, :n], is_causal=True)
+    return _attend(x[:, :n], x[:, :n], x[:, :n], is_causal=True)
+
+
+def _padded_keys(n, q, k, v):
+    """Each sequence of the batch has a length of its own."""
+    seen = np.arange(k.shape[-2]) < np.array([20, 131]).reshape(2, 1, 1, 1)
+    mask = (Tensor if isinstance(q, Tensor) else torch.tensor)(seen)
+    return _attend(q, k[:, :, :n], v[:, :, :n], mask[..., :n])
 
 
 def _recurrence(x, w, scan=weftgrad.scan):
@@ -349,6 +355,40 @@ FOR_WARPGROUPS = {
     ),
     "more queries than keys": _attention(
         (5, 260, 20), (5, 9, 20), (5, 9, 12), is_causal=True, dtype="float16"
+    ),
+    "added mask": _both(
+        lambda *x: _attend(*x[:3], x[3].detach()),
+        None,
+        *((2, 70, 64), (2, 140, 64), (2, 140, 64), (70, 140)),
+        dtype="bfloat16",
+    ),
+    "padding mask and symbolic keys": _symbolic(
+        _padded_keys, 300, 150, (2, 2, 40, 32), *[(2, 2, 300, 32)] * 2, make=_both, dtype="float16"
+    ),
+    "symbolic causal attention": _symbolic(
+        lambda n, x: _causal_prefix(n, x).sum(1),
+        400,
+        270,
+        (2, 400, 64),
+        make=_both,
+        dtype="float16",
+    ),
+    "symbolic rows and sums": _symbolic(
+        lambda n, x, w: (x[:n] @ w).sum(0),
+        500,
+        333,
+        (500, 72),
+        (72, 136),
+        make=_both,
+        dtype="float16",
+    ),
+    "symbolic strides": _symbolic(
+        lambda n, x, w: (y := (x[:, :n] @ w).contiguous()) @ y.mT,
+        *(200, 75, (3, 200, 64), (64, 40)),
+        dtype="float16",
+    ),
+    "symbolic split": _symbolic(
+        lambda n, a, b: a[:n].T @ b[:n], 9000, 7000, (9000, 24), (9000, 40), dtype="float16"
     ),
 }
 # These take cp.async and ldmatrix.

@@ -42,8 +42,8 @@ def convert_through_float32(node: Cast | IndexValue) -> Expr | None:
     return node.x.cast(float32).cast(node.dtype)
 
 
-def _decode(x: Expr, keeps_subnormals: bool) -> Expr:
-    """A narrow float to float32, by integer arithmetic."""
+def _decode(x: Expr) -> Expr:
+    """A narrow float to float32. No step is subnormal: a device or a library may flush those."""
     dtype = x.dtype
     bits = x.bitcast(UNSIGNED[dtype.bitsize]).cast(uint32)
     if dtype.exponent == float32.exponent:
@@ -51,11 +51,10 @@ def _decode(x: Expr, keeps_subnormals: bool) -> Expr:
     top = dtype.bitsize - 1
     magnitude = bits & (1 << top) - 1
     moved = magnitude << float32.mantissa - dtype.mantissa
-    # Multiplying corrects the exponent's bias, and normalises subnormals on the way.
-    finite = (moved.bitcast(float32) * 2.0 ** (float32.bias - dtype.bias)).bitcast(uint32)
-    if not keeps_subnormals:
-        small = magnitude.cast(float32) * 2.0 ** (1 - dtype.bias - dtype.mantissa)
-        finite = (magnitude < 1 << dtype.mantissa).where(small.bitcast(uint32), finite)
+    normal = moved + (float32.bias - dtype.bias << float32.mantissa)
+    # A subnormal has no leading 1, and twice the scale. For any other value this gives too much.
+    small = (normal.bitcast(float32) * 2 - 2.0 ** (1 - dtype.bias)).bitcast(uint32)
+    finite = (small < normal).where(small, normal)
     if dtype.encoding == "fnuz":
         result = bits.eq(dtype.nan_bits).where(float32.nan_bits, finite)
     else:  # Filling the exponent gives infinity if the fraction is 0, and else NaN.
@@ -106,7 +105,7 @@ def narrow_float_rules(target: Target) -> RuleSet:
     @rule(Cast)
     def convert_by_bits(node: Cast) -> Expr | None:
         if is_missing(node.x.dtype):
-            return _decode(node.x, target.keeps_subnormals)
+            return _decode(node.x)
         if node.dtype is bfloat16 and target.rounds_to_bfloat16:
             return None
         return _encode(node.x, node.dtype) if is_missing(node.dtype) else None

@@ -73,7 +73,11 @@ def families(
         for outline in (Outline(nodes, target, nodes[-1] in rare) for nodes in walks):
             groups[outline.key() if walks[1:] else None].append(outline)
         for group in groups.values():
-            yield _Unifier(group).family() if group[1:] else Family.of_one(group[0].kernel)
+            shared = _Unifier(group).family() if group[1:] else None
+            if shared and len(shared.kernel.variables) <= (target.most_variables or math.inf):
+                yield shared
+            else:
+                yield from (Family.of_one(outline.kernel) for outline in group)
 
 
 class _Unifier:

@@ -24,6 +24,7 @@ class Threads:
     has_float64: bool = True  # Without it, templates do not bring it in by themselves.
     has_async_copies: bool = False  # The first part of `asynchronous.py`.
     has_warpgroups: bool = False  # The rest of it.
+    attends_by_warpgroups: bool = False  # Attention may use those too, and not only products.
     has_wide_atomics: bool = True  # Of 64 bits.
 
 
@@ -51,13 +52,18 @@ class Target:
     rounds_to_bfloat16: bool = False  # It has an instruction from float32.
     has_math_library: bool = True  # Kernels can call C's functions of float64.
     images: Images | None = None  # If set, products take their operands from images.
-    keeps_subnormals: bool = True  # Otherwise arithmetic may take them for zero.
     most_buffers: int | None = None  # Arguments of one kernel. Fusion keeps within it.
+    most_variables: int | None = None  # Its other arguments. Code sharing keeps within it.
 
     def asynchronous(self, has_warpgroups: bool) -> Target:
         """With what sm_80 has beyond `mma.sync`, and perhaps what Hopper has."""
         assert self.threads is not None
-        threads = replace(self.threads, has_async_copies=True, has_warpgroups=has_warpgroups)
+        threads = replace(
+            self.threads,
+            has_async_copies=True,
+            has_warpgroups=has_warpgroups,
+            attends_by_warpgroups=has_warpgroups,
+        )
         return replace(self, threads=threads, rounds_to_bfloat16=True)
 
     @property

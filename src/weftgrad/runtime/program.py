@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from weftgrad.ir.index import Size
 from weftgrad.ir.kernel.cost import Cost
@@ -19,7 +20,7 @@ class Code:
     entry: str = ""  # The function's name in the image, where that varies.
     threads: int = 1  # Of each task.
     sizes: Sequence[int] = ()  # Of its buffers in bytes, for a back end that checks accesses.
-    maps: Sequence[Sequence[int]] = ()  # Tensor maps or images, in the back end's own numbers.
+    maps: Sequence[Any] = ()  # Tensor maps or images, as JSON of the back end's own design.
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """PoCL takes most of a second for each kernel, so this is a sample of `make test-opencl`."""
 
 import os
+import re
 import signal
 import threading
 import time
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -32,7 +34,7 @@ from weftgrad.runtime.cache import Recent
 try:
     import pyopencl as cl
 
-    from weftgrad.backends.opencl import queue
+    from weftgrad.backends.opencl import compiler, queue
     from weftgrad.backends.opencl.device import all_devices
 except ImportError:
     all_devices = list
@@ -142,12 +144,36 @@ def counts(dtype):
         ({"has_float64": False}, lambda: stored([1.0]).double() * 3, "map.* needs float64"),
         ({"has_long_atomics": False}, lambda: counts(dtypes.int64), "needs 64-bit atomics"),
         ({"most_threads": 64}, lambda: stored(normal(5000)) * 3, "needs 256 threads, but .* 64"),
+        ({"parameter_bytes": 16}, lambda: stored(normal(3)) * 3, "32 bytes of arguments, .* 16"),
     ],
 )
 def test_what_is_missing_is_refused_by_name(lack, compute, words, monkeypatch):
     monkeypatch.setattr(Device["CL"], "facts", replace(Device["CL"].facts, **lack))
     with Context(CL_THREADS=1), pytest.raises(DeviceError, match=words):
         compute().realize()
+
+
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("threads", [0, 1])
+def test_fusion_keeps_to_the_size_of_the_arguments(threads, monkeypatch):
+    """256 bytes is the least that OpenCL allows. PoCL itself would take more."""
+    monkeypatch.setattr(Device["CL"], "facts", replace(Device["CL"].facts, parameter_bytes=256))
+    terms = [stored(normal(5, seed=i)) for i in range(17)]
+    with Context(CL_THREADS=threads), mock.patch.object(queue, "load", wraps=queue.load) as load:
+        close(sum(terms), sum(x.numpy() for x in terms))
+    headings = [re.search(r"void kernel_\w+\((.*)\)", x.args[1].source) for x in load.mock_calls]
+    assert 128 <= max(8 * len(heading[1].split(",")) for heading in headings) <= 256
+
+
+def test_a_device_without_subnormals_says_so_and_still_reads_narrow_ones(monkeypatch):
+    flags = [*compiler.options_of(Device["CL"].facts), "-cl-denorms-are-zero"]
+    assert "flushes" not in Device["CL"].describe()
+    monkeypatch.setattr(compiler, "options_of", lambda facts: flags)
+    monkeypatch.setattr(Device["CL"], "facts", replace(Device["CL"].facts, has_subnormals=False))
+    assert Device["CL"].describe().endswith("flushes subnormals to zero")
+    with Context(CL_THREADS=1):
+        codes = stored(np.arange(9, dtype=np.uint8)).bitcast(dtypes.fp8e4m3)
+        check(codes.float(), np.arange(9) / 512)
 
 
 def test_a_failed_build_names_the_kernel(monkeypatch):

@@ -226,6 +226,15 @@ def test_memory_lives_as_long_as_either_side():
     check(ours + others[0][0], A + 2)
 
 
+def test_pinned_memory_is_the_cpus(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda self: True)  # Pinning needs a GPU.
+    theirs = torch.ones(2)
+    assert theirs.__dlpack_device__()[0] == 3
+    ours = from_dlpack(theirs, copy=False)
+    theirs += 1
+    assert (ours.device, ours.tolist()) == ("CPU", [2, 2])
+
+
 def test_what_cannot_be_shared():
     class OnGpu:
         __dlpack__ = None

@@ -51,7 +51,7 @@ class Launches:
             code, arguments = table.programs[step.kernel].code, self._words[first + 1 :]
             places = [arguments.ctypes.data + 8 * i for i in range(len(part) - 1)]
             if code.maps:
-                self._maps.append(TensorMaps(code.maps, arguments))
+                self._maps.append(TensorMaps(code.maps, self._words[first : first + len(part)]))
                 places += self._maps[-1].places
             pointers = np.array([*places, 0], np.int64)
             self._launches.append(

@@ -1,4 +1,4 @@
-"""A launch's tensor maps. Each holds an address, so it is made again when its buffer changes."""
+"""A launch's tensor maps. Each holds an address and sizes, and is made again when they change."""
 
 from __future__ import annotations
 
@@ -10,15 +10,21 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from weftgrad.backends.cuda.driver import call
-from weftgrad.ir.kernel.asynchronous import maps_of
+from weftgrad.errors import DeviceError
+from weftgrad.ir.index import Size, evaluator
+from weftgrad.ir.kernel.asynchronous import LONGEST_SIDE, maps_of
 from weftgrad.ir.kernel.statements import Kernel
+from weftgrad.ir.tabulate import from_table, tabulated
 
 NBYTES, ALIGNMENT = 128, 64
 
 
-def describe(kernel: Kernel) -> list[list[int]]:
-    """For each map: its argument, start, shape, strides and box, as the driver counts them."""
-    return [
+def describe(kernel: Kernel) -> list[Any]:
+    """The kernel's variables, and then for each map its argument, start, shape, strides and box.
+
+    They are as the driver counts them, and in the form that the cache can store.
+    """
+    maps: list[Sequence[Size]] = [
         [
             kernel.arguments.index(tensor.buffer),
             2 * tensor.start,
@@ -28,30 +34,39 @@ def describe(kernel: Kernel) -> list[list[int]]:
         ]
         for tensor in maps_of(kernel)
     ]
+    return [tabulated(sizes) for sizes in (kernel.variables, *maps)] if maps else []
 
 
 class TensorMaps:
     """The encoded TMA descriptors of one launch, which are passed to it by value."""
 
-    def __init__(self, described: Sequence[Sequence[int]], arguments: np.ndarray[Any, Any]) -> None:
-        """`arguments` is where the launch's addresses will be, each time it runs."""
-        self._described, self._arguments = described, arguments
-        self._memory = np.zeros(NBYTES * len(described) + ALIGNMENT, np.uint8)
+    def __init__(self, described: Sequence[Any], words: np.ndarray[Any, Any]) -> None:
+        """Each run has the launch's count of tasks, its addresses and its variables in `words`."""
+        self._variables, *self._maps = map(from_table, described)
+        self._words, self._last_words = words, list[int]()
+        self._memory = np.zeros(NBYTES * len(self._maps) + ALIGNMENT, np.uint8)
         first = self._memory.ctypes.data + -self._memory.ctypes.data % ALIGNMENT
-        self.places = [first + NBYTES * i for i in range(len(described))]
-        self._addresses = [0] * len(described)
+        self.places = [first + NBYTES * i for i in range(len(self._maps))]
+        self._encoded = [list[int]() for _ in self._maps]
 
     def update(self) -> None:
-        for i, (argument, start, *sizes) in enumerate(self._described):
-            if (address := int(self._arguments[argument]) + start) != self._addresses[i]:
-                self._addresses[i] = 0  # In case this is interrupted.
-                encoded = _encode(address, sizes)
+        tasks, *words = self._words.tolist()
+        if words == self._last_words or tasks <= 0:  # The driver refuses an empty map.
+            return
+        self._last_words = []  # In case this is interrupted, as below.
+        value_of = evaluator(dict(zip(self._variables[::-1], words[::-1], strict=False)))
+        for i, described in enumerate(self._maps):
+            argument, start, *sizes = map(value_of, described)
+            if (wanted := [words[argument] + start, *sizes]) != self._encoded[i]:
+                self._encoded[i], encoded = [], _encode(*wanted)
                 ctypes.memmove(self.places[i], encoded.getPtr(), NBYTES)
-                self._addresses[i] = address
+                self._encoded[i] = wanted
+        self._last_words = words
 
 
-def _encode(address: int, sizes: Sequence[int]) -> Any:
-    rank = len(sizes) // 3
+def _encode(address: int, *sizes: int) -> Any:
+    if (longest := max(sizes[: (rank := len(sizes) // 3)])) > LONGEST_SIDE:
+        raise DeviceError(f"Hopper's kernels cannot address an axis of {longest}: set HOPPER=0")
     return call(
         cu.cuTensorMapEncodeTiled,
         cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,

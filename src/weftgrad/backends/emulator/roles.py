@@ -34,6 +34,7 @@ from weftgrad.ir.kernel.asynchronous import (
     Role,
     Roles,
     StoreMatrices,
+    TensorMap,
     held_by,
     swizzle,
 )
@@ -205,6 +206,12 @@ class _Warpgroup(Group):
     def boxes(self, copy: BulkLoad | BulkStore) -> Iterator[tuple[int, Array, Array, Array]]:
         """By warp: its first thread, offsets in the tile and in memory, and what is inside."""
         tensor, is_store = copy.map, isinstance(copy, BulkStore)
+        (start,), shape, strides = (
+            [self.uniform(x)[0] for x in part]
+            for part in ([tensor.start], tensor.shape, tensor.strides)
+        )
+        if flaw := TensorMap(tensor.buffer, start, (*shape,), (*strides,), tensor.box).flaw():
+            raise self.refuse(f"at these sizes there is no such tensor map: {flaw}")
         sizes = zip(*(self.uniform(x, WARP) for x in (copy.offset, *copy.corner)), strict=True)
         for warp, (offset, *corner) in enumerate(sizes):
             thread = self.leader + WARP * warp
@@ -213,9 +220,9 @@ class _Warpgroup(Group):
             if corner[-1] % CHUNK or (is_store and min(corner) < 0):
                 raise Fault(f"an illegal instruction: no box can have the corner {corner}", thread)
             at = np.indices(tensor.box).reshape(len(corner), -1) + np.array(corner)[:, None]
-            ends = np.array(tensor.shape)[:, None]
+            ends = np.array(shape)[:, None]
             ends[-1] += -ends[-1] % CHUNK * is_store  # As recorded on a card.
-            offsets = tensor.start + np.array(tensor.strides) @ at
+            offsets = start + np.array(strides) @ at
             inside = ((at >= 0) & (at < ends)).all(0)
             within = offset + np.arange(tensor.box_size)
             yield thread, within, offsets.reshape(-1, 1, 1), inside.reshape(-1, 1, 1)

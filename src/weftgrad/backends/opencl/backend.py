@@ -42,7 +42,8 @@ class OpenClBackend:
     def describe(self) -> str:
         facts = self.facts
         size = f"{facts.cores} compute units, {facts.total_bytes >> 20} MiB"
-        return f"{facts.name}, {size}, {facts.driver}"
+        flushes = ", flushes subnormals to zero" * (not facts.has_subnormals)
+        return f"{facts.name}, {size}, {facts.driver}{flushes}"
 
     def compile(self, kernel: Kernel) -> Callable[[], Code]:
         return compile_kernel(self.connection, self.facts, self.target, kernel)

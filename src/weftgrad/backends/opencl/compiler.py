@@ -8,7 +8,7 @@ from typing import cast
 import pyopencl as cl
 
 from weftgrad.backends.opencl.device import Connection, check_process
-from weftgrad.backends.opencl.facts import Facts, facts_of
+from weftgrad.backends.opencl.facts import BUFFER_BYTES, VARIABLE_BYTES, Facts, facts_of
 from weftgrad.codegen.render.c import opencl, opencl_vectors
 from weftgrad.codegen.render.entry import block_size, entry_of
 from weftgrad.errors import CompilerError, DeviceError
@@ -30,12 +30,16 @@ def options_of(facts: Facts) -> list[str]:
 def check(kernel: Kernel, facts: Facts, target: Target) -> None:
     """Says what the device lacks, where its own compiler would only fail."""
     threads, shared = block_size(kernel), opencl.local_bytes(kernel)
+    buffers = len(kernel.arguments) + (not target.threads)  # There, one may come for its scratch.
+    parameters = BUFFER_BYTES * buffers + VARIABLE_BYTES * len(kernel.variables)
     if not facts.has_float64 and opencl.has_float64(kernel):
         needed, has = "float64", "no cl_khr_fp64"
     elif not facts.has_long_atomics and opencl.has_long_atomics(kernel):
         needed, has = "64-bit atomics", f"no {opencl.LONG_ATOMICS}"
     elif threads > facts.most_threads:
         needed, has = f"{threads} threads", str(facts.most_threads)
+    elif parameters > facts.parameter_bytes:
+        needed, has = f"{parameters} bytes of arguments", str(facts.parameter_bytes)
     elif target.threads and shared > facts.local_bytes:
         needed, has = f"{shared} bytes of local memory", str(facts.local_bytes)
     else:

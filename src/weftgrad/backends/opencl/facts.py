@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import pyopencl as cl
@@ -14,6 +14,8 @@ from weftgrad.ir.target import Target, Threads
 # Shuffles go through shared memory, so any warp would do. A row is reduced by at most a warp of
 # warps, and this makes that the 256 threads that every GPU allows.
 WARP, MOST_THREADS = 16, 256
+BUFFER_BYTES, VARIABLE_BYTES = 16, 8  # Of a kernel's parameters. A buffer comes with an offset.
+SPARE_BUFFERS = 4  # For the scratch that a template adds to what fusion has counted.
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,11 @@ class Facts:
     cache_bytes: int
     vector_bytes: int
     most_threads: int
+    parameter_bytes: int  # Of all the arguments of one kernel.
     image_side: int  # 0 without images.
     has_float64: bool
     has_long_atomics: bool
+    has_subnormals: bool  # Otherwise float32 arithmetic takes them for zero.
     rounds_division: bool  # On request, it divides and takes square roots as IEEE 754 says.
 
 
@@ -54,9 +58,11 @@ def facts_of(device: cl.Device) -> Facts:
         cache_bytes=device.global_mem_cache_size,
         vector_bytes=4 * device.native_vector_width_float,
         most_threads=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+        parameter_bytes=device.max_parameter_size,
         image_side=side,
         has_float64="cl_khr_fp64" in extensions,
         has_long_atomics=LONG_ATOMICS in extensions,
+        has_subnormals=bool(device.single_fp_config & cl.device_fp_config.DENORM),
         rounds_division=bool(device.single_fp_config & exact),
     )
 
@@ -66,8 +72,16 @@ def target_of(facts: Facts, wants_threads: bool, wants_images: bool, winograd: i
     """A CPU gets the templates for cores, which suit it far better than those for threads."""
     images = Images(facts.image_side) if wants_images and facts.image_side else None
     # The templates for cores add up scans in float64, and know no images.
-    if facts.is_cpu and facts.has_float64 and not (wants_threads or images):
-        return _of_cores(facts, winograd)
+    has_threads = not (facts.is_cpu and facts.has_float64) or wants_threads or images
+    quarter = facts.parameter_bytes // 4
+    return replace(
+        _of_threads(facts, images) if has_threads else _of_cores(facts, winograd),
+        most_buffers=3 * quarter // BUFFER_BYTES - SPARE_BUFFERS,
+        most_variables=quarter // VARIABLE_BYTES,
+    )
+
+
+def _of_threads(facts: Facts, images: Images | None) -> Target:
     most = min(facts.most_threads, MOST_THREADS)
     threads = Threads(
         warp=WARP,

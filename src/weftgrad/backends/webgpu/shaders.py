@@ -41,7 +41,6 @@ def target_of(gpu: Gpu) -> Target:
         converts_float16=False,  # WGSL's conversions may round either way.
         threads=threads,
         has_math_library=False,
-        keeps_subnormals=False,
         most_buffers=limits["max-storage-buffers-per-shader-stage"] - gpu.caps_loops,
     )
 

@@ -14,13 +14,14 @@ import math
 from typing import Any
 
 from weftgrad.ir.expr import TRUE, Expr
-from weftgrad.ir.index import Size, high, prod
+from weftgrad.ir.index import Size, high, known_factor, low, prod
 from weftgrad.ir.kernel.statements import Block, Buffer, Kernel, Local, Space, Statement
 from weftgrad.ir.node import Node, find, ir_node, walk
 
 WARP, WARPGROUP = 32, 128  # Threads.
 CHUNK, LINE = 8, 64  # Elements.
 TILE_ALIGNMENT = 1024  # Bytes, after which the permutation repeats.
+LONGEST_SIDE = 2**31 - 1  # Of a tensor map, since a copy's coordinates have 32 bits.
 
 
 def swizzle(offset: Any) -> Any:
@@ -141,12 +142,15 @@ class Await(Statement):
 
 @ir_node
 class TensorMap(Node):
-    """Global memory as the copy engine sees it, and the `box` of it that one copy moves."""
+    """Global memory as the copy engine sees it, and the `box` of it that one copy moves.
+
+    The host works out symbolic sizes before each launch. None may be zero if any task runs.
+    """
 
     buffer: Buffer
-    start: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    start: Size
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
     box: tuple[int, ...]
 
     @property
@@ -160,14 +164,20 @@ class TensorMap(Node):
             return "it must have from 2 to 5 axes"
         if self.buffer.dtype.bitsize != 16 or strides[-1] != 1 or box[-1] != LINE:
             return f"a box must have lines of {LINE} adjacent 16-bit elements"
-        if any(x % CHUNK for x in (self.start, *strides[:-1])):
+        if any(known_factor(x) % CHUNK for x in (self.start, *strides[:-1])):
             return "its start and strides must be multiples of 16 bytes"
-        if not (min(*shape, *box) > 0 and max(box) <= 256 and max(shape) < 2**31):
+        if (
+            min(*map(high, shape), *box) < 1
+            or max(box) > 256
+            or max(map(low, shape)) > LONGEST_SIDE
+        ):
             return "a side is empty or too long"
-        if any(outer < n * s for outer, n, s in zip(strides, shape[1:], strides[1:], strict=False)):
+        spans = [n * stride for n, stride in zip(shape, strides, strict=True)]
+        if any(low(outer - span) < 0 for outer, span in zip(strides, spans[1:], strict=False)):
             return "its axes overlap"
-        last = self.start + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
-        return None if self.start >= 0 and last < self.buffer.max_size else "it exceeds its buffer"
+        last = self.start + sum(spans) - sum(strides)
+        is_inside = high(self.start) >= 0 and low(last) < self.buffer.max_size
+        return None if is_inside else "it exceeds its buffer"
 
 
 @ir_node

@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 
 # From dlpack.h: kDLCPU, kDLCUDA, kDLUInt, and the DLDataTypeCode of each float that NumPy lacks.
 _CPU, _CUDA, _UNSIGNED = 1, 2, 1
+_PINNED = 3, 11  # kDLCUDAHost and kDLROCMHost, which are the CPU's memory too.
 _CODES = {"bfloat16": 4, "fp8e4m3": 10, "fp8e4m3fnuz": 11, "fp8e5m2": 12, "fp8e5m2fnuz": 13}
 _HEADER_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 _NO_STREAM, _LEGACY_STREAM = -1, 1  # The second is the one that the CUDA back end works on.
@@ -206,9 +207,9 @@ def _borrow(source: Any) -> tuple[np.ndarray[Any, Any], DType, str]:
     if not hasattr(source, "__dlpack__"):
         raise DTypeError(f"{type(source).__name__} has no __dlpack__: copy it with Tensor(...)")
     kind, index = map(int, source.__dlpack_device__())
-    if kind not in (_CPU, _CUDA):
+    if kind not in (_CPU, _CUDA, *_PINNED):
         raise DeviceError(f"only CPU and CUDA memory can be shared, not DLPack's {(kind, index)}")
-    device = Device.canonicalize("CPU" if kind == _CPU else f"CUDA:{index}")
+    device = Device.canonicalize(f"CUDA:{index}" if kind == _CUDA else "CPU")
     stream = {"stream": _LEGACY_STREAM} if kind == _CUDA else {}
     names: list[str] = []
 

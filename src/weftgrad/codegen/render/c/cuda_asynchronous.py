@@ -48,9 +48,15 @@ INLINE void arrive(u64* p, u32 nbytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
     :: "r"(shared_address(p)), "r"(nbytes) : "memory");
 }
+// A wait takes microseconds. So that a deadlock cannot hang the card, it traps after 9 to 13 s:
+// at the third tick of the upper half of the clock of nanoseconds.
+#define TRY_WAIT " mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;"
 INLINE void await_phase(u64* p, u32 parity) {
-  asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
-    " @!p bra AGAIN; }" :: "r"(shared_address(p)), "r"(parity) : "memory");
+  asm volatile("{ .reg .pred p; .reg .u32 start, ticks;" TRY_WAIT
+    " mov.u32 start, %%globaltimer_hi; AGAIN:" TRY_WAIT
+    " mov.u32 ticks, %%globaltimer_hi; sub.u32 ticks, ticks, start;"
+    " setp.lt.s32 p, ticks, 3; @p bra AGAIN; trap; DONE: }"
+    :: "r"(shared_address(p)), "r"(parity) : "memory");
 }
 INLINE void fence_for_engines() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 template <int pending> INLINE void await_stores() {

@@ -43,10 +43,9 @@ from weftgrad.codegen.templates.gpu.threads import (
 from weftgrad.codegen.templates.gpu.tiles import Accumulators, Operand, ThreadBlock, narrowed
 from weftgrad.codegen.templates.gpu.warpgroups.contraction import warpgroup_candidates
 from weftgrad.codegen.templates.gpu.warpgroups.matrices import Matrix, as_matrix
-from weftgrad.codegen.templates.gpu.warpgroups.pipeline import is_static
 from weftgrad.ir.dtype import bfloat16, float16
 from weftgrad.ir.expr import Expr, less, within
-from weftgrad.ir.index import Axis, ceil_div, hint
+from weftgrad.ir.index import Axis, ceil_div, hint, low
 from weftgrad.ir.kernel.statements import Kernel, Load
 from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
@@ -85,7 +84,7 @@ def contraction(nest: Nest, target: Target) -> Iterator[list[Kernel]]:
         _as_matrix(*pair, depth)
         for pair in zip(_operands(nest, target), nest.axes[-2:], strict=True)
     )
-    if a and b and threads_of(target).has_warpgroups and is_static(nest.axes):
+    if a and b and threads_of(target).has_warpgroups and low(depth.extent) > 0:
         candidates = warpgroup_candidates(nest, a, b, target)
     else:
         candidates = _tiled_candidates(nest, target)
@@ -100,7 +99,7 @@ def in_one_kernel(nest: Nest, target: Target) -> Kernel:
 def _with_even_rows(product: Product, target: Target) -> Product:
     """Row axes that are still apart have no common stride. If tiles fit the last, it does alone."""
     *outer, row = product.rows
-    fills_tiles = -points([row]) % 64 < 0.7 * points([row])
+    fills_tiles = -typical([row]) % 64 < 0.7 * typical([row])
     if (
         fills_tiles
         and len(product.depth) == 1
@@ -129,7 +128,7 @@ def _with_dense_operands(nest: Nest, target: Target) -> tuple[list[Kernel], Nest
     for number, (side, other) in enumerate(((row, column), (column, row))):
         x = operands[number]
         is_used_enough = is_worth_packing(x, (*batch, side, depth), typical([other]))
-        if is_used_enough and is_static((side, depth)) and not _as_matrix(x, side, depth):
+        if is_used_enough and not _as_matrix(x, side, depth):
             is_transposed = is_dense_along(x, side) and not is_dense_along(x, depth)
             slow, fast = (depth, side) if is_transposed else (side, depth)
             kernel, operands[number] = packed(x, batch, slow, fast, f"packed{number}", target)

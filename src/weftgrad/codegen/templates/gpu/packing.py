@@ -8,7 +8,7 @@ from weftgrad.codegen.nest import Anchor, Nest, coalesce, typical
 from weftgrad.codegen.templates.gpu.map import elementwise
 from weftgrad.ir.coordinates import flatten
 from weftgrad.ir.expr import Expr
-from weftgrad.ir.index import Axis, high, hint, prod
+from weftgrad.ir.index import Axis, ceil_div, hint, prod
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import find
 from weftgrad.ir.target import Target
@@ -30,8 +30,8 @@ def packed(
 ) -> tuple[Kernel, Load]:
     """The kernel that makes the copy, and the same value as a load from that."""
     axes = (*(axis for axis in batch if axis in value.symbols), slow, fast)
-    shape = [*(axis.extent for axis in axes[:-2]), high(slow.extent), high(fast.extent)]
-    shape[-1] += -shape[-1] % (LINE_BYTES // value.dtype.itemsize)
+    line = LINE_BYTES // value.dtype.itemsize
+    shape = [*(axis.extent for axis in axes[:-1]), ceil_div(fast.extent, line) * line]
     buffer = Buffer(name, value.dtype, prod(shape))
     store = Store(buffer, flatten(axes, shape), value)
     kernel = elementwise(coalesce(Nest(Anchor.MAP, axes, (), (store,))), target)

@@ -1,7 +1,7 @@
 """FlashAttention's forward pass for Hopper: one sweep over the keys, with an online softmax.
 
     # before
-    out = softmax(q @ k.T * scale) @ v
+    out = softmax(q @ k.T * scale + bias) @ v
     # after, in the consumers, for each block of queries. The producer loads q, k and v.
     weights = softmax_step(q @ k[0].T)
     for block in range(1, blocks):
@@ -92,7 +92,7 @@ class _Forward(Blocks):
     def sweep(
         self, place: Place, queries: Cursor, keys: Cursor, values: Cursor
     ) -> tuple[Local, Local, Local]:
-        """Gives the unnormalised output, the unscaled row maxima, and partial row sums."""
+        """Gives the unnormalised output, the row maxima, and partial row sums."""
         b, p, (_, blocks) = self.b, self.p, self.others(place)
         scores, output = self.sums(KEYS, "scores"), self.sums(padded(p.e), "output")
         row_max = b.local(const(-math.inf, float32), (2,), "row_max")
@@ -100,9 +100,11 @@ class _Forward(Blocks):
 
         def softmax_step(block: Size) -> None:
             keys.pop()
+            if p.has_bias:
+                self.add_bias(scores, place, block)
             self.mask(scores, place, block)
             top = b.local(self.across_quad(_larger, _larger(row_max, _of_rows(_larger, scores))))
-            base, rate = finite_max(top), p.attend.scale * LOG2_E
+            base, rate = finite_max(top), self.pending_scale * LOG2_E
             b.assign(rescale, exp2((row_max - base) * rate))
             b.assign(row_max, top)
             # Not one multiply-add: with huge scores, the largest would then not come to exactly 0.
@@ -148,7 +150,7 @@ class _Forward(Blocks):
         rows = place[p.i] + self.cta.rows()
         heads = {axis: place[axis] for axis in self.heads}
         for part, value in (
-            (Part.ROW_MAX, finite_max(row_max) * p.attend.scale),
+            (Part.ROW_MAX, finite_max(row_max) * self.pending_scale),
             (Part.ROW_SUM, row_sum),
         ):
             if wanted := p.stores.get(part):

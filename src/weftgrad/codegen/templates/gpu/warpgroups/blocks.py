@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import Place
-from weftgrad.codegen.nest import Attend, Axes, Nest, points
+from weftgrad.codegen.nest import Attend, Axes, Nest, points, typical, volume
 from weftgrad.codegen.templates.gpu.packing import packed
 from weftgrad.codegen.templates.gpu.threads import threads_of
 from weftgrad.codegen.templates.gpu.warpgroups.epilogue import picked
@@ -19,17 +19,16 @@ from weftgrad.codegen.templates.gpu.warpgroups.pipeline import (
     PersistentBlock,
     Ring,
     Tile,
-    is_static,
     room_for_tiles,
 )
 from weftgrad.ir.attention import OPERANDS, Part
 from weftgrad.ir.coordinates import unflatten
 from weftgrad.ir.dtype import bfloat16, float16, float32
-from weftgrad.ir.expr import FALSE, TRUE, Const, Expr, all_of, const, less
-from weftgrad.ir.index import Axis, Size, ceil_div, high, maximum, minimum
+from weftgrad.ir.expr import FALSE, TRUE, Expr, all_of, const, is_const, less
+from weftgrad.ir.index import Axis, Size, ceil_div, high, hint, known_factor, low, maximum, minimum
 from weftgrad.ir.kernel.asynchronous import LINE, GroupMultiply
 from weftgrad.ir.kernel.statements import Intrinsic, Kernel, Local, Special, Store
-from weftgrad.ir.node import find
+from weftgrad.ir.node import find, substitute
 from weftgrad.ir.target import Target
 
 GROUPS = 2
@@ -46,19 +45,17 @@ class Problem:
         self.attend, self.dtype = find(Attend, nest)[0], operands["q"].dtype
         self.stores: dict[Part, Store] = {find(Attend, s)[0].part: s for s in nest.stores}
         self.g, self.i, self.j, self.d, self.e = nest.inner
+        self.has_bias = self.attend.has_modifier or not is_const(operands["bias"], 0)
         self.matrices: dict[str, Matrix] = {}
 
     def is_suitable(self) -> bool:
-        bias, nest = self.operands["bias"], self.nest
         return (
-            threads_of(self.target).has_warpgroups
+            threads_of(self.target).attends_by_warpgroups
             and room_for_tiles(self.target, GROUPS) >= 5 * OWN * WIDEST
             and self.dtype in (float16, bfloat16)
-            and is_static(nest.axes + nest.inner)
             and all(1 < points([axis]) <= WIDEST for axis in (self.d, self.e))
             and min(points([self.i]), points([self.j])) > 1
-            and isinstance(bias, Const)
-            and bias.value == 0
+            and min(low(axis.extent) for axis in self.nest.inner) > 0  # No tensor map is empty.
             and 2**-64 < self.attend.scale < 2**64  # The maximum is taken before scaling.
             and not self.stores.keys() <= {Part.ROW_MAX, Part.ROW_SUM}
         )
@@ -99,12 +96,16 @@ class Blocks:
         self.p, self.owns_keys, self.size = p, owns_keys, size
         self.b = Builder(f"{name}_{p.nest.name}", p.target)
         self.own, self.other = (p.j, p.i) if owns_keys else (p.i, p.j)
+        # With no bias to add, the scale goes into the factor that exp2 needs anyway.
+        self.pending_scale = 1 if p.has_bias else p.attend.scale
         self.heads: Axes = p.nest.axes if owns_keys else (*p.nest.axes, p.g)
-        self.blocks = high(ceil_div(self.own.extent, OWN))
+        self.blocks = ceil_div(self.own.extent, OWN)
         # Under a causal mask, a long block goes with a short one, so that all units cost the same.
-        self.is_paired = p.attend.causal and points(self.heads) * self.blocks > p.target.cores
-        self.each_head = -(-self.blocks // 2) if self.is_paired else self.blocks
-        self.cta = PersistentBlock(self.b, GROUPS, points(self.heads) * self.each_head)
+        self.is_paired = (
+            p.attend.causal and typical(self.heads) * hint(self.blocks) > p.target.cores
+        )
+        self.each_head = ceil_div(self.blocks, 2) if self.is_paired else self.blocks
+        self.cta = PersistentBlock(self.b, GROUPS, volume(self.heads) * self.each_head)
 
     def ring(self, slots: int, lines: int, *names: str) -> Ring:
         matrices = [self.p.matrices[name] for name in names]
@@ -115,7 +116,7 @@ class Blocks:
     def each_block(self) -> Iterator[Place]:
         with self.cta.each_unit() as unit:
             extents = [axis.extent for axis in self.heads]
-            heads = unflatten(unit // self.each_head % points(self.heads), extents)
+            heads = unflatten(unit // self.each_head % volume(self.heads), extents)
             place = dict(zip(self.heads, heads, strict=True)) | {self.p.d: 0, self.p.e: 0}
             near = unit % self.each_head
             far = self.blocks - 1 - near
@@ -146,6 +147,14 @@ class Blocks:
         """Starts `factors @ other`. Rounded accumulators already have a left operand's layout."""
         self.b.add(GroupMultiply(sums, factors, other.operand(number, self.other), self.size, TRUE))
 
+    def add_bias(self, scores: Local, place: Place, block: Size) -> None:
+        """Scales the scores, and adds an explicit mask to them or applies a modifier."""
+        p, (row, column) = self.p, self.cta.held(self.size)
+        at = {self.own: place[self.own] + row, self.other: block * self.size + column}
+        inside = {axis: minimum(i, axis.extent - 1) for axis, i in at.items()}
+        bias = substitute(p.operands["bias"], place | inside)
+        self.b.assign(scores, p.attend.biased(scores * p.attend.scale, bias))
+
     def mask(self, scores: Local, place: Place, block: Size) -> None:
         """Only a warp that is on the diagonal or at the last keys has anything to do."""
         p, (row, column) = self.p, self.cta.held(self.size)
@@ -156,7 +165,7 @@ class Blocks:
         if p.attend.causal:
             counts.append(less(at[p.j] - 1, at[p.i]))
             all_count.append(less(last_key - 1, first_query))
-        if not self.owns_keys and high(p.j.extent) % self.size:
+        if not self.owns_keys and known_factor(p.j.extent) % self.size:
             counts.append(less(at[p.j], p.j.extent))
             all_count.append(less(last_key, p.j.extent))
         if counts:

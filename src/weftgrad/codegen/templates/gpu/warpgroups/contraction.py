@@ -20,7 +20,7 @@ from dataclasses import dataclass
 
 from weftgrad.codegen.builder import Builder
 from weftgrad.codegen.loops import Place
-from weftgrad.codegen.nest import Anchor, Fold, Nest, coalesce, points, position, volume
+from weftgrad.codegen.nest import Anchor, Fold, Nest, coalesce, position, typical, volume
 from weftgrad.codegen.templates.gpu.reduction import reduction_stages
 from weftgrad.codegen.templates.gpu.warpgroups.epilogue import Epilogue
 from weftgrad.codegen.templates.gpu.warpgroups.matrices import Matrix
@@ -35,7 +35,7 @@ from weftgrad.codegen.templates.gpu.warpgroups.pipeline import (
 from weftgrad.ir.coordinates import unflatten
 from weftgrad.ir.dtype import float32
 from weftgrad.ir.expr import Op, const, less
-from weftgrad.ir.index import Axis, Size, high, minimum
+from weftgrad.ir.index import Axis, Size, ceil_div, hint, known_factor, minimum, prod
 from weftgrad.ir.kernel.asynchronous import LINE, AwaitProducts, GroupMultiply
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import find, substitute
@@ -43,7 +43,7 @@ from weftgrad.ir.target import Target
 
 BAND = 8  # Tiles go down so many rows before the next column, so that tasks share operands in L2.
 FEWEST_SLOTS, MOST_SLOTS = 2, 8
-SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,13 @@ class Schedule:
 
     rows: int
     columns: int
-    steps: int  # Of the sum, in one unit of work. A longer sum is split.
+    steps: Size  # Of the sum, in one unit of work. A longer sum is split.
 
-    def counts(self, nest: Nest) -> list[int]:
+    def counts(self, nest: Nest) -> list[Size]:
         """Of units: along the sum, the batch axes, the rows and the columns."""
-        axes = (*find(Fold, nest)[0].axes, *nest.axes)
-        sides = (self.steps * LINE, *[1] * (len(nest.axes) - 2), self.rows, self.columns)
-        return [-(-high(axis.extent) // side) for axis, side in zip(axes, sides, strict=True)]
+        parts = 1 if self.steps == _steps(nest) else ceil_div(_steps(nest), self.steps)
+        sides = (*[1] * (len(nest.axes) - 2), self.rows, self.columns)
+        return [parts, *(ceil_div(x.extent, n) for x, n in zip(nest.axes, sides, strict=True))]
 
     def slots(self, target: Target) -> int:
         room = room_for_tiles(target, self.rows // ROWS)
@@ -66,19 +66,23 @@ class Schedule:
 
     def cycles(self, nest: Nest, target: Target) -> float:
         """A step takes as long as its products, or as its tiles take to come from L2."""
-        (parts, *others), area = self.counts(nest), self.rows * self.columns
+        (parts, *others), area = map(hint, self.counts(nest)), self.rows * self.columns
         step = max(area / 32, 2.6 * (self.rows + self.columns))
         waves = -(-parts * math.prod(others) // target.cores)
-        joining = 4000 + parts * points(nest.axes) / (2 * target.cores) if parts > 1 else 0
-        return waves * (self.steps * step + area / 16 + 500) + joining
+        joining = 4000 + parts * typical(nest.axes) / (2 * target.cores) if parts > 1 else 0
+        return waves * (hint(self.steps) * step + area / 16 + 500) + joining
+
+
+def _steps(nest: Nest) -> Size:
+    return ceil_div(volume(find(Fold, nest)[0].axes), LINE)
 
 
 def warpgroup_candidates(
     nest: Nest, a: Matrix, b: Matrix, target: Target
 ) -> Iterator[list[Kernel]]:
-    """The likeliest first. The nest's last axes are its rows and columns."""
-    steps = -(-points(find(Fold, nest)[0].axes) // LINE)
-    lengths = dict.fromkeys(-(-steps // parts) for parts in SPLITS)
+    """The likeliest first. The nest's last axes are its rows and columns. No sum is empty."""
+    steps = _steps(nest)
+    lengths = dict.fromkeys([steps, *(ceil_div(max(hint(steps), 1), parts) for parts in SPLITS)])
     every = itertools.starmap(Schedule, itertools.product((128, 64), (256, 192, 128, 64), lengths))
     fitting = [schedule for schedule in every if schedule.slots(target) >= FEWEST_SLOTS]
     for schedule in sorted(fitting, key=lambda schedule: schedule.cycles(nest, target)):
@@ -97,10 +101,10 @@ def _kernels(nest: Nest, a: Matrix, b: Matrix, schedule: Schedule, target: Targe
     return [_product(first, part, a, b, schedule, target), *reduction_stages(second, target)]
 
 
-def _in_bands(number: Size, down: int, across: int) -> tuple[Size, Size]:
+def _in_bands(number: Size, down: Size, across: Size) -> tuple[Size, Size]:
     """Tile rasterisation: the row and column of a tile, going down a band and then across."""
     first, within = number // (BAND * across) * BAND, number % (BAND * across)
-    height = BAND if down % BAND == 0 else minimum(BAND, down - first)
+    height = BAND if known_factor(down) % BAND == 0 else minimum(BAND, down - first)
     return minimum(first + within % height, down - 1), minimum(within // height, across - 1)
 
 
@@ -109,7 +113,7 @@ def _product(
 ) -> Kernel:
     b, (*batch, row, column), (fold,) = Builder(nest.name, target), nest.axes, find(Fold, nest)
     (depth,), (*outer, down, across) = fold.axes, schedule.counts(nest)
-    cta = PersistentBlock(b, schedule.rows // ROWS, math.prod(outer) * down * across)
+    cta = PersistentBlock(b, schedule.rows // ROWS, prod(outer) * down * across)
     tiles = [
         Tile(matrix, LINE, side) if matrix.slow is depth else Tile(matrix, side, LINE)
         for matrix, side in ((left, schedule.rows), (right, schedule.columns))
@@ -118,12 +122,11 @@ def _product(
 
     def locate(unit: Size) -> tuple[Place, Size]:
         """The corner of a unit of work, and its steps."""
-        chosen = unflatten(unit // (down * across) % math.prod(outer), outer)
+        chosen = unflatten(unit // (down * across) % prod(outer), outer)
         top, side = _in_bands(unit % (down * across), down, across)
         place = dict(zip((part, *batch), chosen, strict=True))
         place |= {row: top * schedule.rows, column: side * schedule.columns}
-        remaining = -(-points([depth]) // LINE) - place[part] * schedule.steps
-        return place, minimum(schedule.steps, remaining)
+        return place, minimum(schedule.steps, _steps(nest) - place[part] * schedule.steps)
 
     with cta.roles(ring):
         with cta.consumers():

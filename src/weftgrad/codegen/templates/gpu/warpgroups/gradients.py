@@ -1,9 +1,9 @@
 """FlashAttention's backward pass for Hopper: one kernel for dq, and one for dk and dv.
 
-    # before: the gradients of softmax(q @ k.T * scale) @ v, given `upstream`
+    # before: the gradients of softmax(q @ k.T * scale + bias) @ v, given `upstream`
     # after, for each block of queries. The kernel for dk and dv swaps the two sides.
     for each block of keys:
-        weights = exp(q @ k[block].T * scale - row_max) / row_sum
+        weights = exp(q @ k[block].T * scale + bias - row_max) / row_sum
         ds = weights * (upstream @ v[block].T - delta)
         sums += ds @ k[block]
     dq[queries] = sums * scale
@@ -33,7 +33,7 @@ from weftgrad.codegen.templates.gpu.warpgroups.pipeline import Cursor, room_for_
 from weftgrad.ir.attention import Part
 from weftgrad.ir.dtype import float32
 from weftgrad.ir.expr import Expr, Op, less
-from weftgrad.ir.index import Axis, Size, minimum
+from weftgrad.ir.index import Axis, Size, ceil_div, minimum
 from weftgrad.ir.kernel.asynchronous import AwaitProducts
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Local, Store
 from weftgrad.ir.node import find, substitute
@@ -55,7 +55,7 @@ class _Statistics:
     """Each query's maximum, log2 of its sum, and delta. A query past the end gets no weight."""
 
     def __init__(self, p: Problem) -> None:
-        self.query = Axis("query", padded(p.i, OWN))
+        self.query = Axis("query", ceil_div(p.i.extent, OWN) * OWN)
         axes, is_real = (*p.nest.axes, p.g, self.query), less(self.query, p.i.extent)
         row_max, row_sum, delta = (
             substitute(p.operands[name], {p.i: minimum(self.query, p.i.extent - 1)})
@@ -145,8 +145,10 @@ class _Backward(Blocks):
             map(b.local, known) if self.kept + 2 * self.size <= MOST_SUMS else known
         )
         b.add(AwaitProducts(1, (scores,)))
+        if p.has_bias:
+            self.add_bias(scores, place, block)
         self.mask(scores, place, block)
-        b.assign(scores, exp2((scores * p.attend.scale - row_max).fma(LOG2_E, -log)))
+        b.assign(scores, exp2((scores * self.pending_scale - row_max).fma(LOG2_E, -log)))
         b.add(AwaitProducts(0, (weight_gradients,)))
         factors = {
             part: b.local(

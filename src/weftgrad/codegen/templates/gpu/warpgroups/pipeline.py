@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from weftgrad.codegen.templates.gpu.threads import threads_of
 from weftgrad.codegen.templates.gpu.warpgroups.matrices import Matrix
 from weftgrad.ir.dtype import DType, int32, uint64
 from weftgrad.ir.expr import const
-from weftgrad.ir.index import Axis, Lane, Lookup, Size, ceil_div
+from weftgrad.ir.index import Axis, Lane, Lookup, Size, ceil_div, minimum
 from weftgrad.ir.kernel.asynchronous import (
     LINE,
     TILE_ALIGNMENT,
@@ -42,10 +42,11 @@ class PersistentBlock:
     the producer start on the next unit while the consumers store the last one.
     """
 
-    def __init__(self, b: Builder, groups: int, units: int) -> None:
-        self.b, self.groups, self.units = b, groups, units
-        self.tasks = -(-units // -(-units // b.target.cores))  # The fewest that take no longer.
-        self.task = b.task(self.tasks)
+    def __init__(self, b: Builder, groups: int, units: Size) -> None:
+        self.b, self.groups, self.units, self.tasks = b, groups, units, b.target.cores
+        if isinstance(units, int):  # The fewest that take no longer.
+            self.tasks = ceil_div(units, ceil_div(units, self.tasks))
+        self.task = b.task(minimum(units, self.tasks))
         self.warp, self.lane = b.thread(4 * groups + 4) % (4 * groups), b.thread(WARP)
         self.group = self.warp // 4
 
@@ -143,7 +144,3 @@ class Cursor:
         is_transposed, panel = tile.matrix.slow is depth, tile.lines * LINE
         skipped = group * (panel if is_transposed else ROWS * LINE)
         return Descriptor(self.ring.memory, self.start_of(number) + skipped, is_transposed, panel)
-
-
-def is_static(axes: Sequence[Axis]) -> bool:
-    return all(isinstance(axis.extent, int) and axis.extent > 0 for axis in axes)

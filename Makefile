@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all test-models test-amd test-opencl test-webgpu test-torch test-windows test-windows-sample test-aarch64 test-aarch64-sample lint fuzz bench bench-zoo bench-export bench-peers bench-torch gpu-check clean
+.PHONY: demo test test-all test-rest test-models test-amd test-opencl test-webgpu test-torch test-windows test-windows-sample test-aarch64 test-aarch64-sample lint fuzz bench bench-zoo bench-export bench-peers bench-torch gpu-check clean
 
 demo: $(VENV)/has-weftgrad
 	$(BIN)/weftgrad demo
@@ -14,6 +14,10 @@ test: $(VENV)/has-test
 
 test-all: test
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q --tier slow
+
+# The cases that `make test-all` leaves out of long lists.
+test-rest: $(VENV)/has-test
+	$(BIN)/pytest -n auto --dist worksteal -q --tier rest
 
 # It downloads about 1 GB of models from Hugging Face.
 test-models: $(VENV)/has-test-models
@@ -92,7 +96,7 @@ bench-peers: $(VENV)/has-bench
 
 # For a machine with a GPU and perhaps no network, so it uses the Python that is there as it is.
 gpu-check:
-	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) tools/gpu_check.py $(ARGS)
+	$(PYTHON) tools/gpu_check.py $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist src/*.egg-info

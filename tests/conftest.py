@@ -15,6 +15,7 @@ pytest_plugins = ["absent", "wine"]
 
 # Set before weftgrad is imported, which reads the environment once. Subprocesses inherit them.
 os.environ["VERIFY"] = "1"
+os.environ.setdefault("SELF_TEST", "0")  # It has tests of its own, and would add seconds to others.
 os.environ.setdefault("DEV", "CPU")  # Also where there is a GPU: tests/devices is for that.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="weftgrad-tests-")
@@ -39,21 +40,26 @@ def pytest_configure():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--tier", choices=("quick", "slow"), help="run one of the two tiers only")
+    parser.addoption("--tier", choices=("quick", "slow", "rest"), help="run one tier only")
 
 
 def pytest_collection_modifyitems(config, items):
-    """A test marked `slow(keep=n)` has n cases in the quick tier. A hash picks which."""
+    """A test marked `slow(keep=n, sample=m)` has n cases in the quick tier, and m in the slow one.
+
+    A hash picks which. Without `sample`, the slow tier has all the others, and none is left over.
+    """
     if (tier := config.getoption("tier")) is None:
         return
-    cases, slow = defaultdict(list), set()
+    cases, tiers = defaultdict(list), dict.fromkeys(items, "quick")
     for item in items:
         if marker := item.get_closest_marker("slow"):
-            cases[item.path, item.originalname, marker.kwargs.get("keep", 0)].append(item)
-    for (_, _, keep), own in cases.items():
-        slow.update(sorted(own, key=lambda item: zlib.crc32(item.name.encode()))[keep:])
-    config.hook.pytest_deselected(items=[x for x in items if (x in slow) != (tier == "slow")])
-    items[:] = [x for x in items if (x in slow) == (tier == "slow")]
+            counts = marker.kwargs.get("keep", 0), marker.kwargs.get("sample")
+            cases[item.path, item.originalname, *counts].append(item)
+    for (_, _, keep, sample), own in cases.items():
+        others = sorted(own, key=lambda item: zlib.crc32(item.name.encode()))[keep:]
+        tiers |= dict.fromkeys(others, "rest") | dict.fromkeys(others[:sample], "slow")
+    config.hook.pytest_deselected(items=[x for x in items if tiers[x] != tier])
+    items[:] = [x for x in items if tiers[x] == tier]
 
 
 def pytest_unconfigure(config):

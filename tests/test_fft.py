@@ -17,7 +17,7 @@ def assert_accurate(got, want):
     assert error < 6 * np.finfo(got.numpy().dtype).eps
 
 
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow(keep=4, sample=24)
 @pytest.mark.parametrize(
     "n", [*range(2, 40), 49, 121, 169, 256, 343, 961, 1022, 2310, 9973, 65537, 3**11]
 )

@@ -186,7 +186,7 @@ def test_the_kernels_do_not_grow_with_the_matrix(name, size, monkeypatch):
     assert counts[1] < 1.3 * counts[0]  # A size may still decide whether a sum is split.
 
 
-@pytest.mark.slow
+@pytest.mark.slow(sample=2)
 @pytest.mark.parametrize("name", ["cholesky", "inv", "det", "qr"])
 def test_the_size_may_be_symbolic(name):
     function = getattr(linalg, name)

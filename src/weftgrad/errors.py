@@ -25,6 +25,10 @@ class DeviceError(WeftgradError, ValueError, RuntimeError):
     """A device that is unknown or unusable, or tensors on different devices."""
 
 
+class DeviceWarning(UserWarning):
+    """A GPU that is passed over, or a family of its kernels that failed the self-test."""
+
+
 class WaitError(DeviceError, TimeoutError):
     """A device or another process did not answer in time."""
 

@@ -109,7 +109,7 @@ def test_a_ragged_update_in_place(name):
     close(x, UPDATES[name](torch.tensor(a), torch.tensor(b)))
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=2, sample=1)
 def test_memory_that_the_garbage_collector_gives_back_is_still_there():
     cycle = [stored(normal(777))]
     cycle.append(cycle)
@@ -127,7 +127,7 @@ def test_random_numbers_are_those_of_the_cpu():
         check(got, want)
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=1, sample=5)
 def test_a_jitted_training_step():
     def losses():
         Tensor.manual_seed(0)

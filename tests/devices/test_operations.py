@@ -14,7 +14,7 @@ SMALL = [
 ]
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=1, sample=10)
 @pytest.mark.parametrize("share", range(2))
 def test_a_share_of_the_table(share, device):
     """Each emulated target takes other rows. A real device takes them all."""

@@ -9,7 +9,7 @@ SLOW_WITHOUT_THREADS = (
 )
 
 
-@pytest.mark.slow(keep=45)
+@pytest.mark.slow(keep=45, sample=330)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_program(name, device):
     is_amx = device == "EMU" and Device[device].target.threads is None

@@ -74,7 +74,7 @@ def test_values_are_the_packages_and_unpack_within_a_product(kind, tmp_path):
 MACHINES = ["native", "EMU/neoverse", "EMU/haswell"] + ["soft/zen4"] * ("sse2" in supported_isas())
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=2, sample=22)
 @pytest.mark.parametrize("machine", MACHINES, indirect=True)
 @pytest.mark.parametrize("kind", [*map(Kind, SCHEMES)], ids=lambda k: k.name)
 def test_interleaved_weights_lose_nothing_and_multiply_as_bytes(kind, machine, tmp_path, kernels):

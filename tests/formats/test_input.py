@@ -184,7 +184,7 @@ each_loader = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=2, sample=4)
 @each_loader
 def test_what_was_loaded_does_not_depend_on_its_file(save, tmp_path):
     load = save(path := tmp_path / "file", want := NUMBERS.astype(np.float32))

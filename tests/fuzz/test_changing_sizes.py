@@ -44,7 +44,7 @@ def run(seed, calls):
             check(got, want, rtol=1e-3, atol=2e-3 * scale)
 
 
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(keep=3, sample=14)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_program(seed):
     with Context(DEV=os.environ.get("TEST_DEVICE", "CPU")):

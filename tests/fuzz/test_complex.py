@@ -52,7 +52,7 @@ def assert_near(ours, theirs):
     np.testing.assert_allclose(ours.numpy(), theirs, 0, tolerance, equal_nan=False, strict=True)
 
 
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow(keep=4, sample=75)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_program(seed):
     rng = random.Random(seed)

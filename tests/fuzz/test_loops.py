@@ -58,7 +58,7 @@ def run_with_variables(program, sizes):
         compare(program, used, jitted(*bound, *map(Tensor, arrays)))
 
 
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(keep=3, sample=14)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_loops(seed, monkeypatch):
     if seed % 4 < 2:  # Only a large carry would be double buffered.

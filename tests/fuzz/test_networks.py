@@ -65,7 +65,7 @@ def block(rng, channels, rank):
     return sum(count for count, _ in branches), joined
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=1, sample=8)
 @pytest.mark.parametrize(
     ("seed", "machine"),
     [(seed, MACHINES[seed % len(MACHINES)]) for seed in range(SEEDS)],

@@ -25,7 +25,7 @@ def compare(program, arrays, results, inputs):
         check(got, want, rtol=1e-4, atol=2e-4 * scale)
 
 
-@pytest.mark.slow(keep=25)
+@pytest.mark.slow(keep=25, sample=70)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_program(seed):
     with Context(DEV=os.environ.get("TEST_DEVICE", "CPU")):
@@ -75,7 +75,7 @@ GROUPS = [("CPU", "CPU:1"), ("CPU:1", "CPU:2", "CPU:3"), ("CPU:3", "CPU", "CPU:2
 GROUPS += [*GROUPS, ("EMU", "CPU:1"), ("EMU", "EMU:1")]
 
 
-@pytest.mark.slow(keep=6)
+@pytest.mark.slow(keep=6, sample=35)
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
 def test_random_program_on_several_devices(seed, monkeypatch):
     """With inputs split at random, and values split anew along the way."""

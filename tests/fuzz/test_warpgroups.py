@@ -67,13 +67,41 @@ def test_attention(seed):
     d, e = (rng.choice([64, 128, size(rng, 128)]) for _ in range(2))
     options = {"is_causal": rng.random() < 0.6, "enable_gqa": True}
 
-    def attend(*operands):
-        ours = isinstance(operands[0], Tensor)
-        function = (Tensor if ours else F).scaled_dot_product_attention
-        return function(*(x.transpose(0, 1) for x in operands), **options)
+    def by_head(*operands):
+        return attend(*(x.transpose(0, 1) for x in operands), **options)
 
     shapes = [(i, heads * group, d), (j + 1, heads, d), (j + 1, heads, e)]
-    Program(attend, None, shapes, True, "float16").check()
+    Program(by_head, None, shapes, True, "float16").check()
+
+
+def attend(q, k, v, *mask, **options):
+    library = Tensor if isinstance(q, Tensor) else F
+    return library.scaled_dot_product_attention(q, k, v, *mask, **options)
+
+
+RESIZED = [  # A function, and its inputs' shapes.
+    (lambda x, w: (x @ w).tanh(), lambda b, m, n: [(b, m, 72), (72, 136)]),
+    (lambda x, y: (x @ y.mT).tanh(), lambda b, m, n: [(b, m, 40), (b, n, 40)]),
+    (lambda x, y: x.T @ y, lambda b, m, n: [(30 * m, 24), (30 * m, 40)]),
+    (lambda *x: attend(*x, is_causal=True), lambda b, m, n: [(b, 2, m, 32)] * 3),
+    (
+        lambda q, k, v, mask: attend(q, k, v, mask > -0.6),
+        lambda b, m, n: [(b, 2, m, 64), (b, 2, n, 64), (b, 2, n, 64), (b, 1, m, n)],
+    ),
+]
+
+
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("seed", range(CASES // 4))
+def test_sizes_that_change(seed, capsys):
+    """From the second call on, the kernels are general, and they still use warpgroups."""
+    rng, (function, shapes) = random.Random(seed), RESIZED[seed % len(RESIZED)]
+    for call in range(4):
+        sizes = 2 + call % 2, 9 + call + 4 * rng.randrange(70), 10 + call + 4 * rng.randrange(70)
+        with Context(DEBUG=4):
+            Program(function, None, shapes(*sizes), True, "float16").check()
+    kernels = capsys.readouterr().out.split("\ndef ")
+    assert any("wgmma" in text and "_n_" in text.partition("(")[0] + "_" for text in kernels)
 
 
 @pytest.mark.slow(keep=1)

@@ -1,5 +1,6 @@
 """A GPU for tests: the real one with TEST_DEVICE=CUDA, and otherwise the fake driver's."""
 
+import glob
 import os
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -22,7 +23,7 @@ on_card_only = pytest.mark.skipif(not ON_CARD, reason="needs a GPU, and TEST_DEV
 @contextmanager
 def fake_driver(*cards, **options):
     """Makes CUDA the default device, on a driver that must find nothing wrong."""
-    if any(map(os.path.exists, DRIVER_FILES["CUDA"])):
+    if any(map(glob.glob, DRIVER_FILES["CUDA"])):
         pytest.skip("the bindings load one driver for good, and here there is a real one")
     import fake_cuda
 

@@ -181,6 +181,29 @@ def _doubling(x, while_loop=weftgrad.while_loop):
     return while_loop(lambda y: y.abs().max() < 20, lambda y: y * 2 + y.flip((0,)), x)
 
 
+def _dequantized(x, zero, scale):
+    return (x.float() - zero) * scale
+
+
+def _quantized_convolution(x, w):
+    conv2d = getattr(type(x), "conv2d", F.conv2d)
+    return conv2d(_dequantized(x, 3, 0.5), _dequantized(w, 0, 0.25), padding=1)
+
+
+def _grouped(a, b, ends=(5, 5, 70, 75)):
+    if isinstance(a, Tensor):
+        return a.grouped_mm(b, offs=Tensor(list(ends)))
+    return torch.cat([rows @ w for rows, w in zip(a.tensor_split(ends[:-1]), b, strict=True)])
+
+
+def _fft(name):
+    def transformed(x):
+        y = getattr(weftgrad.fft if isinstance(x, Tensor) else torch.fft, name)(x)
+        return y.real + 2 * y.imag
+
+    return transformed
+
+
 _PAGES, _LENGTHS = [[2, 0], [1, 2]], [30, 7]
 
 
@@ -268,6 +291,20 @@ PROGRAMS = {
     ),
     "groups": _convolution((1, 8, 7, 7), (8, 4, 2, 2), groups=2, dilation=2),
     "depthwise": _convolution((2, 6, 7, 7), (6, 1, 3, 3), groups=6),
+    "quantised matmul": _forward(
+        lambda a, b: _dequantized(a, 3, 0.5) @ _dequantized(b, -2, 0.25),
+        *(None, (33, 70), (70, 40)),
+        dtype="int8",
+    ),
+    "quantised convolution": _forward(
+        _quantized_convolution, None, (2, 8, 7, 9), (12, 8, 3, 3), dtype="int8"
+    ),
+    "grouped matmul": _both(_grouped, None, (75, 19), (4, 19, 23)),
+    "half grouped matmul": _both(_grouped, None, (75, 40), (4, 40, 48), dtype="float16"),
+    # ---- Fourier transforms ----
+    "real FFT": _both(_fft("rfft"), None, (3, 400)),
+    "FFT of a prime length": _forward(_fft("fft"), None, (2, 101)),
+    "symbolic batch of FFTs": _symbolic(lambda n, x: _fft("ifft")(x[:n]), 20, 7, (20, 64)),
     # ---- Gather and scatter ----
     "embedding": _both(lambda x: x[_ids(x, 20, 3, 30)], None, (20, 24)),
     "gather": _both(lambda x: x.gather(1, _ids(x, 9, 5, 40)), None, (5, 9), dtype="float64"),

@@ -275,6 +275,10 @@ class FakeDriver:
         ctypes.memmove(out, name, min(size, len(name)))
 
     @entry("pi")
+    def cuDeviceGetUuid(self, out, device):
+        ctypes.memmove(out, bytes([device]) * 16, 16)
+
+    @entry("pi")
     def cuDeviceTotalMem(self, out, device):
         put(out, self.cards[device].total_bytes)
 

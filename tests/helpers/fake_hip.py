@@ -22,6 +22,9 @@ from elftools.elf.elffile import ELFFile
 from weftgrad import Device
 from weftgrad.backends.amd.hip import library
 from weftgrad.backends.amd.hip.backend import HipBackend
+from weftgrad.backends.amd.lifter.code_object import read_kernels
+from weftgrad.backends.amd.lifter.dispatch import dispatch
+from weftgrad.backends.amd.lifter.launch import Range
 from weftgrad.lazy import plans
 from weftgrad.runtime import device
 from weftgrad.runtime.cache import Recent
@@ -272,6 +275,12 @@ class FakeHip:
     @takes("ppp")
     def hipEventElapsedTime(self, out, first, last):
         put(c_float, out, self._find(last, "event")["at"] - self._find(first, "event")["at"])
+
+
+def lifted(image, entry, grid, block, arguments, blocks):
+    """A `run`, by way of the lifter."""
+    ranges = [Range(address, nbytes, True, "a block") for address, nbytes in blocks]
+    dispatch(read_kernels(image)[entry], grid, block, arguments, ranges)
 
 
 open_backend = HipBackend  # For the registry of devices.

@@ -32,7 +32,7 @@ def growth_of(step):
     return max((step(i), GlobalCounters.mem_used - before)[1] for i in range(STEPS)) / (4 * SIZE)
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=1, sample=4)
 @pytest.mark.parametrize("name", AVERAGES)
 @pytest.mark.parametrize("wrap", [lambda step: step, TinyJit], ids=["eager", "jit"])
 def test_a_moving_average(name, wrap):

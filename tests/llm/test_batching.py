@@ -79,7 +79,7 @@ def assert_alike_alone_and_together(model, count, longest):
     assert scheduler.pool.available == scheduler.pool.count
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=1, sample=6)
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("cache", [320, 4000])
 def test_a_reply_is_the_same_alone_and_under_load(name, cache, tmp_path, steps):

@@ -27,7 +27,7 @@ def test_values_and_gradients(name):
     assert_all_close(with_gradients(function, *tensors(arrays)), expected(function, *arrays))
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=2, sample=30)
 @pytest.mark.parametrize(
     "name", [x for x in TABLE if not x.startswith(("istft", "f.digamma"))][::3]
 )
@@ -49,7 +49,7 @@ def test_replayed(name):
     assert_all_close(results, expected(function, *arrays))
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=2, sample=30)
 @pytest.mark.parametrize("name", [*TABLE][2::3])
 def test_mapped(name):
     function, first = TABLE[name]
@@ -61,7 +61,7 @@ def test_mapped(name):
     assert_all_close(got, [np.stack(x) for x in zip(*each, strict=True)])
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=2, sample=20)
 @pytest.mark.parametrize("name", [*TABLE][::4])
 def test_mapped_over_a_symbolic_size(name):
     function, arrays = TABLE[name]
@@ -72,7 +72,7 @@ def test_mapped_over_a_symbolic_size(name):
     assert_all_close([y[-1] for y in got], expected(function, *arrays)[: len(got)])
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=1, sample=14)
 @pytest.mark.parametrize("name", [*TABLE][1::8])
 def test_sharded(name):
     function, arrays = TABLE[name]
@@ -81,7 +81,7 @@ def test_sharded(name):
     assert_all_close([y[1] for y in got], expected(function, *arrays)[: len(got)])
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=1, sample=14)
 @pytest.mark.parametrize("name", [*TABLE][2::8])
 def test_without_optimizations(name):
     function, arrays = TABLE[name]

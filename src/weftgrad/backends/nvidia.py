@@ -7,6 +7,7 @@ from weftgrad.ir.kernel import matrix
 from weftgrad.ir.kernel.matrix import MatrixInstruction
 
 TURING, AMPERE, HOPPER = 75, 80, 90
+INSTALL = "`pip install 'weftgrad[cuda]'`, or `[cuda12]` for CUDA 12"
 
 
 def matrix_instructions(capability: int, allow_tf32: bool = False) -> tuple[MatrixInstruction, ...]:

@@ -7,9 +7,8 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
 
-from weftgrad.cli import demo, export, generate, lift, run, serve, watch
+from weftgrad.cli import demo, devices, export, generate, lift, run, serve, watch
 from weftgrad.errors import WeftgradError
 from weftgrad.runtime.device import Device
 from weftgrad.support import settings, system
@@ -20,21 +19,9 @@ def train_digits(_: argparse.Namespace) -> None:
     demo.main()
 
 
-def list_devices(_: argparse.Namespace) -> None:
-    for name, usable, detail in Device.survey():
-        print(f"{name:8}{'usable' if usable else 'not usable':12}{detail}")
-
-
-def installed_version() -> str:
-    try:
-        return version("weftgrad")
-    except PackageNotFoundError:
-        return "not installed: run from its source"
-
-
 COMMANDS = (
     ("demo", train_digits, None, "train a small network on handwritten digits"),
-    ("devices", list_devices, None, "list the devices that are usable, and why the rest are not"),
+    ("devices", devices.main, devices.add_arguments, "list the devices, or test the GPUs"),
     ("generate", generate.generate, generate.add_generate_arguments, "continue a text"),
     ("chat", generate.chat, generate.add_chat_arguments, "talk with a language model"),
     ("serve", serve.main, serve.add_arguments, "serve a language model with OpenAI's API"),
@@ -50,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not settings.getenv("PYTHONIOENCODING", ""):
         system.use_utf8_streams()
     parser = argparse.ArgumentParser(prog="weftgrad", description="Tensors on generated kernels.")
-    parser.add_argument("--version", action="version", version=installed_version())
+    parser.add_argument("--version", action="version", version=devices.installed_version())
     commands = parser.add_subparsers(required=True, metavar="command")
     for name, action, add_arguments, summary in COMMANDS:
         command = commands.add_parser(name, help=summary, description=summary)

@@ -55,14 +55,14 @@ class Target:
     most_buffers: int | None = None  # Arguments of one kernel. Fusion keeps within it.
     most_variables: int | None = None  # Its other arguments. Code sharing keeps within it.
 
-    def asynchronous(self, has_warpgroups: bool) -> Target:
-        """With what sm_80 has beyond `mma.sync`, and perhaps what Hopper has."""
+    def asynchronous(self, products: bool = False, attention: bool = False) -> Target:
+        """With what sm_80 has beyond `mma.sync`, and perhaps Hopper's warpgroups for these two."""
         assert self.threads is not None
         threads = replace(
             self.threads,
             has_async_copies=True,
-            has_warpgroups=has_warpgroups,
-            attends_by_warpgroups=has_warpgroups,
+            has_warpgroups=products,
+            attends_by_warpgroups=attention,
         )
         return replace(self, threads=threads, rounds_to_bfloat16=True)
 

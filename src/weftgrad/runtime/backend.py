@@ -6,12 +6,17 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol, runtime_checkable
 
+from weftgrad.errors import DeviceError
 from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.target import Target
 from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.commands import Batch
 from weftgrad.runtime.linking import Table
 from weftgrad.runtime.program import Code, Program
+
+
+class AbsentError(DeviceError):
+    """There is no such card, or no driver or library through which to look for it."""
 
 
 class Link(Protocol):

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import glob
 import importlib
-import os
 import re
+import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from weftgrad.errors import DeviceError
+from weftgrad.errors import DeviceError, DeviceWarning
 from weftgrad.ir.dtype import DType
 from weftgrad.runtime.backend import Backend
+from weftgrad.runtime.self_test import SelfTesting
 from weftgrad.support import settings, system
 from weftgrad.support.locks import lock_that_delays_forks
 
@@ -30,8 +31,7 @@ BACKENDS = {
     "NULL": "weftgrad.backends.null",
 }
 ALIASES = {"NV": "CUDA", "HIP": "AMD", "GPU": "CL", "PYTHON": "EMU"}
-# The devices that are preferred to the CPU. Without one of its driver's files a device is not
-# even tried, since loading its libraries takes a while.
+# CUDA is preferred to the CPU. Without one of these it is not even tried, which takes a while.
 DRIVER_FILES = {"CUDA": system.nvidia_driver_files()}
 # Names that tinygrad programs use, for a better answer than "unknown".
 NOT_IMPLEMENTED = {"METAL": "Metal, but WEBGPU and CL reach Apple GPUs"}
@@ -67,11 +67,19 @@ class _Registry:
         self._preferred: str | None = None
 
     def _find_preferred(self) -> str:
-        for kind, files in DRIVER_FILES.items():
-            if any(map(os.path.exists, files)):
-                with suppress(DeviceError):  # `survey` gives the reason.
-                    return self[kind].allocator.device
-        return "CPU"
+        is_hidden = settings.getenv("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
+        if is_hidden or not any(map(glob.glob, DRIVER_FILES["CUDA"])):
+            return "CPU"
+        try:
+            return self["CUDA"].allocator.device
+        except DeviceError as error:
+            cards = ", ".join(dict.fromkeys(system.nvidia_cards())) or "NVIDIA's GPU"
+            message = (
+                f"weftgrad uses the CPU, and not {cards}: {error}. With DEV=CPU it is not tried"
+            )
+            self._preferred = "CPU"  # First, since a warning may be set to raise.
+            warnings.warn(message, DeviceWarning, stacklevel=1)
+            return "CPU"
 
     @property
     def DEFAULT(self) -> str:
@@ -95,16 +103,24 @@ class _Registry:
         if isinstance(name, str) and name in self._open:
             return self._open[name]
         name = self.canonicalize(name)
-        kind, _, index = name.partition(":")
         with LOCK:
             if name not in self._open:
-                open_backend = importlib.import_module(BACKENDS[kind]).open_backend
-                backend = self._open[name] = open_backend(int(index or 0))
-                backend.renderer = Renderer(backend)
+                backend: Any = self.probe(name)
+                if isinstance(backend, SelfTesting):
+                    backend.self_test.admit()
+                    backend.synchronize()  # Its first use, which fails if the card is taken.
+                backend.renderer, self._open[name] = Renderer(backend), backend
                 self.several_are_open = len(self._open) > 1
                 if settings.DEBUG >= 1:
                     print(f"opened {name}: {self._open[name].describe()}")
         return self._open[name]
+
+    def probe(self, name: str) -> Backend:
+        """A back end that may not have had its self-test, and so is not for running anything."""
+        kind, _, index = name.partition(":")
+        module = importlib.import_module(BACKENDS[kind])
+        backend: Backend = self._open.get(name) or module.open_backend(int(index or 0))
+        return backend
 
     def is_open(self, name: str) -> bool:
         return name in self._open

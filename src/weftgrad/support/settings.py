@@ -179,6 +179,12 @@ def getenv(key: str, default: Any = 0) -> Any:
         raise SettingError(f"{problem}, which its default {default!r} asks for") from None
 
 
+def environment_without_settings() -> dict[str, str]:
+    """For a child process that is to have weftgrad's defaults."""
+    ours = {name for name, setting in SETTINGS.items() if not isinstance(setting, ContextVar)}
+    return {name: text for name, text in os.environ.items() if name not in ours}
+
+
 def processes_here() -> int:
     """How many processes MPI's launcher has started on this machine: MPICH's, or Open MPI's."""
     text = os.environ.get("MPI_LOCALNRANKS") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", "")
@@ -241,6 +247,7 @@ OPTIM_DTYPE = Setting("OPTIM_DTYPE", "float32", _FLOATS, affects_code=False)
 PROFILE = Profile("PROFILE", 0, range(3), affects_code=False)
 VIZ = Numeric("VIZ", 0, affects_code=False)  # It counts only when weftgrad is imported.
 IGNORE_BEAM_CACHE = Setting("IGNORE_BEAM_CACHE", 0, range(2), affects_code=False)
+SELF_TEST = Setting("SELF_TEST", 1, range(2), affects_code=False)
 WAIT_TIMEOUT = Setting("WAIT_TIMEOUT", 600.0, affects_code=False)
 
 # These decide how a graph is compiled.
@@ -255,7 +262,7 @@ EMU_TARGET = Setting(
 )
 AMD_LIFT = Setting("AMD_LIFT", "off", ("off", "gfx1100", "gfx1201", "gfx942"))
 CL_THREADS = Setting("CL_THREADS", 0, range(2))
-HOPPER = Setting("HOPPER", 0, range(2))
+HOPPER = Setting("HOPPER", -1, range(-1, 2))  # -1 leaves it to the self-test.
 IMAGE = Numeric("IMAGE", 0, range(3))
 ALLOW_TF32 = Setting("ALLOW_TF32", 0, range(2))
 WINO = Setting("WINO", 1, range(3))

@@ -35,7 +35,7 @@ def runs():
             yield pytest.param(case, architecture, level, id=f"{name}-{architecture}-O{level}")
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=2, sample=28)
 @needs_clang
 @pytest.mark.parametrize(("case", "architecture", "level"), list(runs()))
 def test_kernel(case, architecture, level):

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from fake_hip import KERNEL_MILLISECONDS, Card, FakeHip, fake_hip
+from fake_hip import KERNEL_MILLISECONDS, Card, FakeHip, fake_hip, lifted
 from kernel_support import parsed, run_in_place
 from runtimes import needs_fork
 from support import check
@@ -17,9 +17,6 @@ from support import check
 from weftgrad import Context, Device, Tensor
 from weftgrad.backends.amd.hip import library
 from weftgrad.backends.amd.hip.backend import HipBackend
-from weftgrad.backends.amd.lifter.code_object import read_kernels
-from weftgrad.backends.amd.lifter.dispatch import dispatch
-from weftgrad.backends.amd.lifter.launch import Range
 from weftgrad.codegen.passes import Options
 from weftgrad.errors import DeviceError, WaitError
 from weftgrad.lazy import plans
@@ -89,11 +86,6 @@ def test_a_launch_passes_addresses_and_then_variables_and_skips_an_empty_grid():
         seen = [(grid, struct.unpack("<8xqq", words)) for _, grid, words in fake.launches]
         assert seen == [((7, 1, 1), (7, -5)), ((3, 1, 1), (3, -5))]
         assert fake.calls["hipModuleLoadData"] == 1
-
-
-def lifted(image, entry, grid, block, arguments, blocks):
-    ranges = [Range(address, nbytes, True, "a block") for address, nbytes in blocks]
-    dispatch(read_kernels(image)[entry], grid, block, arguments, ranges)
 
 
 def test_what_the_library_is_given_computes_the_right_values():

@@ -8,7 +8,7 @@ from kernel_support import generated_kernels
 
 pytest.importorskip("cuda.bindings")
 
-from weftgrad import Tensor, dtypes
+from weftgrad import Tensor, Variable, dtypes
 from weftgrad.backends.cuda.compiler import Compiler
 from weftgrad.backends.emulator.targets import TARGETS
 from weftgrad.codegen.passes import Options, lower
@@ -17,16 +17,18 @@ from weftgrad.codegen.render.c.kernel import render
 from weftgrad.ir.kernel.cost import estimate
 
 H100 = replace(TARGETS["sm_90"], cores=132)
+N = Variable("n", 1, 4000).bind(3000)
 
 
 def empty(*shape):
     return Tensor.empty(*shape, dtype=dtypes.bfloat16).realize()
 
 
-def attention(features):
-    q, k, v = (empty(2, heads, 4000, features) for heads in (16, 4, 4))
-    y = q.scaled_dot_product_attention(k, v, is_causal=True, enable_gqa=True)
-    return Tensor.cat(*(x.flatten() for x in y.gradient(q, k, v, gradient=empty(*y.shape))))
+def attention(features, length=4000, has_mask=False):
+    q, k, v, pull = (empty(2, heads, 4000, features)[:, :, :length] for heads in (16, 4, 4, 16))
+    mask = empty(2, 1, 4000, 4000)[..., :length, :length] if has_mask else None
+    y = q.scaled_dot_product_attention(k, v, mask, is_causal=not has_mask, enable_gqa=True)
+    return Tensor.cat(*(x.flatten() for x in y.gradient(q, k, v, gradient=pull)))
 
 
 def sources(tensor):
@@ -38,7 +40,8 @@ def sources(tensor):
 CASES = {
     "square": (lambda: empty(4096, 4096) @ empty(4096, 4096), 1),
     "layer": (lambda: (empty(8000, 768) @ empty(3072, 768).T + empty(3072)).gelu(), 1),
-    "attention 64": (lambda: attention(64), 3),
+    "symbolic rows": (lambda: empty(4000, 768)[:N] @ empty(768, 768), 1),
+    "masked symbolic attention": (lambda: attention(64, N, has_mask=True), 3),
     "attention 128": (lambda: attention(128), 3),
 }
 
@@ -51,6 +54,16 @@ def test_no_spills_and_no_notes(name):
     assert len(logs) == count
     for log in logs:
         assert " 0 bytes spill stores" in log and not re.search(r"C75\d\d", log), log
+        # With fewer, `setmaxnreg` would wait for ever for registers that the task does not have.
+        assert "Used 168 registers" in log
+
+
+def test_every_wait_for_a_barrier_ends_in_a_trap():
+    (source,) = sources(empty(256, 256) @ empty(256, 256))
+    ptx = Compiler(90, is_specific=True).ptx(source, "product")
+    waits = [line for line in ptx.splitlines() if "try_wait" in line]
+    bounded = r"AGAIN:.*%globaltimer_hi.*setp\.lt\.s32 p, ticks, 3; @p bra AGAIN; trap;"
+    assert len(waits) >= 2 and all(re.search(bounded, line) for line in waits)
 
 
 def test_a_note_from_ptxas_becomes_a_warning():

@@ -54,7 +54,7 @@ def doubled(x):
 # ---- Kernels ----
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=1, sample=4)
 @pytest.mark.parametrize(
     "name", ["half softmax", "ragged bfloat16 matmul", "integer map", "convolution", "while loop"]
 )

@@ -74,7 +74,7 @@ def test_every_exact_operation(dtype):
         assert_same(flushed(got), flushed(want), label)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(sample=1)
 @pytest.mark.parametrize("dtype", [float32, float64], ids=str)
 def test_functions_keep_nan_and_infinity(dtype):
     skip_without(dtype)

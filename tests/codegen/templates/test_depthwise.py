@@ -24,7 +24,7 @@ CASES = {
 }
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=2, sample=10)
 @pytest.mark.parametrize(
     ("name", "machine"),
     [(x, MACHINES[(i + j) % len(MACHINES)]) for i, x in enumerate(CASES) for j in range(2)],

@@ -71,7 +71,7 @@ def assert_near(got, wanted, tolerance=2**-7):
     np.testing.assert_allclose(got.float().numpy(), wanted, rtol=0, atol=tolerance * scale)
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=2, sample=28)
 @on_machines(
     "left right m k n",
     [("u1", "i1"), ("i1", "i1"), ("u1", "u1"), ("i1", "u1")],
@@ -99,7 +99,7 @@ CONVOLUTIONS = {
 }
 
 
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow(keep=4, sample=25)
 @on_machines("name left right w_zero", CONVOLUTIONS, [("u1", "i1", 0), ("i1", "u1", 100)])
 def test_a_convolution_of_bytes_pads_with_the_zero_point(machine, name, left, right, w_zero):
     channels, outputs, taps, options = CONVOLUTIONS[name]
@@ -165,7 +165,7 @@ def test_padding_does_not_meet_an_infinity(machine):
     np.testing.assert_array_equal(got[3:5].T, np.tile([np.inf, -np.inf], (16, 1)))
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=1, sample=10)
 @on_machines("name", CONVOLUTIONS)
 def test_a_bfloat16_convolution_and_its_gradients(machine, name):
     channels, outputs, taps, options = CONVOLUTIONS[name]
@@ -179,7 +179,7 @@ def test_a_bfloat16_convolution_and_its_gradients(machine, name):
         assert_near(*pair)
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=1, sample=4)
 @on_machines("queries keys depth causal", [(48, 48, 32, True), (9, 70, 21, False)])
 def test_bfloat16_attention_and_its_gradients(machine, queries, keys, depth, causal):
     operands = [halves(1, 2, n, depth).requires_grad_() for n in (queries, keys, keys)]

@@ -25,7 +25,7 @@ def weight_of(kind, columns, depth):
     return stored(normal(columns, depth)).cast(kind).realize()
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=2, sample=9)
 @pytest.mark.parametrize("machine", MACHINES, indirect=True)
 @pytest.mark.parametrize(
     ("kind", "columns", "depth"),

@@ -22,7 +22,7 @@ def on_one_device():
     return losses, {name: weight.numpy() for name, weight in get_state_dict(model).items()}
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=1, sample=5)
 @pytest.mark.parametrize("wrap", [TinyJit, lambda step: step], ids=["jit", "eager"])
 @pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.parametrize("way", WAYS)
@@ -56,7 +56,7 @@ def test_devices_without_queues(devices):
     check(train(devices, "data parallel", steps=2)[0], on_one_device()[0][:2], rtol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(sample=1)
 @pytest.mark.parametrize("way", ["data parallel", "fully sharded"])
 def test_two_gpus(way):
     pytest.importorskip("cuda.bindings._internal.driver", reason="the fake needs later bindings")

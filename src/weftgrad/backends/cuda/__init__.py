@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from weftgrad.errors import DeviceError
+from weftgrad.backends.nvidia import INSTALL
+from weftgrad.runtime.backend import AbsentError
 
 if TYPE_CHECKING:
     from weftgrad.backends.cuda.backend import CudaBackend
@@ -14,5 +15,5 @@ def open_backend(index: int) -> CudaBackend:
     try:
         from weftgrad.backends.cuda.backend import CudaBackend
     except ImportError as error:
-        raise DeviceError(f"CUDA needs `pip install 'weftgrad[cuda]'`: {error}") from None
+        raise AbsentError(f"CUDA needs {INSTALL}: {error}") from None
     return CudaBackend(index)

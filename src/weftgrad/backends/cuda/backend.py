@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 from cuda.bindings import driver as cu
 
@@ -27,10 +28,11 @@ from weftgrad.ir.target import Target, Threads
 from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.program import Code
-from weftgrad.support import settings
+from weftgrad.runtime.self_test import KernelFamily, SelfTest
+from weftgrad.support import settings, system
 
 
-def target_of(attribute: Callable[[str], int], capability: int, allow_tf32: bool) -> Target:
+def _plain_target(attribute: Callable[[str], int]) -> Target:
     threads = Threads(
         warp=attribute("WARP_SIZE"),
         most_per_task=attribute("MAX_THREADS_PER_BLOCK"),
@@ -46,8 +48,16 @@ def target_of(attribute: Callable[[str], int], capability: int, allow_tf32: bool
         masked_memory=True,
         converts_float16=True,
         threads=threads,
-        matrix=matrix_instructions(capability, allow_tf32),
     )
+
+
+def _families(capability: int) -> list[KernelFamily]:
+    families = [KernelFamily.GRAPHS, KernelFamily.MATRIX]
+    if capability >= AMPERE:
+        families.append(KernelFamily.ASYNC_COPIES)
+    if capability == HOPPER:  # Later cards have no wgmma.
+        families += [KernelFamily.WARPGROUP_PRODUCTS, KernelFamily.WARPGROUP_ATTENTION]
+    return families
 
 
 class CudaBackend:
@@ -57,22 +67,24 @@ class CudaBackend:
     compilers = os.cpu_count() or 1
 
     def __init__(self, index: int) -> None:
-        self.context = context = Context(index)
+        self.context = context = Context(index, lambda: self.self_test.allows(KernelFamily.GRAPHS))
         self._name = call(cu.cuDeviceGetName, 256, context.device).split(b"\0")[0].decode()
         major, minor = (context.attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
         if (capability := 10 * major + minor) < TURING:
             raise DeviceError(f"{self._name} is sm_{capability}, and weftgrad needs sm_{TURING}")
-        self._compilers = Compiler(capability), Compiler(capability, capability == HOPPER)
+        self._capability, self.compiler = capability, Compiler(capability, capability == HOPPER)
         self.driver_version = divmod(call(cu.cuDriverGetVersion) // 10, 100)
         if self.driver_version[0] < self.compiler.version[0]:
             have, need = "{}.{}".format(*self.driver_version), self.compiler.version[0]
-            raise DeviceError(f"NVIDIA's driver is for CUDA {have}, and NVRTC needs CUDA {need}")
-        plain = [target_of(context.attribute, capability, tf32) for tf32 in (False, True)]
-        newer = [target.asynchronous(capability == HOPPER) for target in plain]
-        self._targets = plain, newer if capability >= AMPERE else plain
+            cure = "Update the driver" + ", or use the extra `cuda12`" * (have.startswith("12."))
+            raise DeviceError(
+                f"{self._name} has a driver for CUDA {have}, and NVRTC needs CUDA {need}. {cure}"
+            )
+        self._plain = _plain_target(context.attribute)
         self._total_bytes: int = call(cu.cuDeviceTotalMem, context.device)
+        serial = call(cu.cuDeviceGetUuid, context.device).bytes.hex()
+        self.self_test = SelfTest(context.name, self._card(), _families(capability), serial)
 
-        context.retain()
         memory = DeviceMemory(context, self._total_bytes)
         # Allocating and freeing wait for the GPU, so much more is kept than on a CPU.
         self.allocator = Allocator(context.name, memory, kept_bytes=self._total_bytes // 2)
@@ -80,26 +92,33 @@ class CudaBackend:
 
     @property
     def target(self) -> Target:
-        return self._targets[settings.HOPPER.value][settings.ALLOW_TF32.value]
-
-    @property
-    def compiler(self) -> Compiler:
-        return self._compilers[settings.HOPPER.value]
+        allows, target = self.self_test.allows, self._plain
+        if not allows(KernelFamily.MATRIX):
+            return target
+        instructions = matrix_instructions(self._capability, bool(settings.ALLOW_TF32))
+        target = replace(target, matrix=instructions)
+        if not allows(KernelFamily.ASYNC_COPIES):
+            return target
+        products, attention = KernelFamily.WARPGROUP_PRODUCTS, KernelFamily.WARPGROUP_ATTENTION
+        return target.asynchronous(allows(products), allows(attention))
 
     @property
     def identity(self) -> str:
         return self.compiler.describe()
 
     def describe(self) -> str:
-        card = f"{self._name}, {self.target.cores} multiprocessors, {self._total_bytes >> 20} MiB"
-        driver = "driver for CUDA {}.{}".format(*self.driver_version)
-        others = f" (one of {self.context.gpus} GPUs)" * (self.context.gpus > 1)
-        return f"{card}, {driver}, {self.compiler.describe()}{others}"
+        return self._card() + f" (one of {self.context.gpus} GPUs)" * (self.context.gpus > 1)
+
+    def _card(self) -> str:
+        card = f"{self._name}, {self._plain.cores} multiprocessors, {self._total_bytes >> 20} MiB"
+        driver = " ".join(filter(None, ["driver", system.nvidia_driver_release()]))
+        major, minor = self.driver_version
+        return f"{card}, {driver} for CUDA {major}.{minor}, {self.compiler.describe()}"
 
     # ---- Compiling ----
 
     def compile(self, kernel: Kernel) -> Callable[[], Code]:
-        limits, threads, shared = self.target.threads, block_size(kernel), shared_layout(kernel)[1]
+        limits, threads, shared = self._plain.threads, block_size(kernel), shared_layout(kernel)[1]
         assert limits is not None
         if threads > limits.most_per_task or shared > limits.shared_bytes:
             raise CompilerError(
@@ -107,7 +126,7 @@ class CudaBackend:
                 f"{self._name} has {limits.most_per_task} and {limits.shared_bytes}"
             )
         source, entry = render(kernel, CUDA), entry_of(kernel)
-        compiler, maps = self.compiler, tensor_maps.describe(kernel)  # Settings are this thread's.
+        compiler, maps = self.compiler, tensor_maps.describe(kernel)
         return lambda: Code(
             source, compiler.image(source, entry), shared, entry, threads, maps=maps
         )

@@ -10,6 +10,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
+from weftgrad.backends.nvidia import INSTALL
 from weftgrad.codegen.render.c.dialects import CUDA
 from weftgrad.errors import CompilerError, DeviceError
 
@@ -54,7 +55,7 @@ class Compiler:
         try:
             self.version: tuple[int, ...] = tuple(_call(nvrtc.nvrtcVersion))
         except RuntimeError as error:  # The bindings load the library on their first call.
-            raise DeviceError("CUDA needs NVRTC: `pip install 'weftgrad[cuda]'`") from error
+            raise DeviceError(f"CUDA needs NVRTC: {INSTALL}") from error
         known = _call(nvrtc.nvrtcGetSupportedArchs)
         # For a card that NVRTC does not know, the driver compiles the PTX of an older one.
         self.is_native = capability in known
@@ -85,7 +86,7 @@ class Compiler:
 
     def report(self, source: str, name: str) -> str:
         """What ptxas says of each kernel: its registers, its spills, and any notes."""
-        flags = "--ptxas-options=--verbose", "--no-cache"
+        flags = ["--ptxas-options=--verbose", *["--no-cache"] * (self.version >= (12, 9))]
         with self._compiled(source, name, self.architecture, *flags) as program:
             return _log(program)
 

@@ -18,6 +18,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from weftgrad.errors import DeviceError
+from weftgrad.runtime.backend import AbsentError
 from weftgrad.runtime.forks import refuse_forked_child
 from weftgrad.runtime.garbage import Garbage
 from weftgrad.runtime.waiting import wait_until
@@ -59,10 +60,10 @@ def start_driver() -> int:
     """Gives the number of GPUs."""
     try:
         call(cu.cuInit, 0)
-    except DriverError:
-        raise
+    except DriverError as error:
+        raise AbsentError(str(error)) from None
     except RuntimeError as error:  # The bindings load the library on their first call.
-        raise DeviceError("NVIDIA's driver (libcuda or nvcuda.dll) is not installed") from error
+        raise AbsentError("NVIDIA's driver (libcuda or nvcuda.dll) is not installed") from error
     count: int = call(cu.cuDeviceGetCount)
     return count
 
@@ -78,14 +79,14 @@ class Context:
     takes for its current device.
     """
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, may_use_graphs: Callable[[], bool]) -> None:
         self.name = f"CUDA:{index}" if index else "CUDA"
         self.index, self.gpus = index, start_driver()
         if index >= self.gpus:
-            raise DeviceError(f"there is no {self.name}: the number of GPUs is {self.gpus}")
+            raise AbsentError(f"there is no {self.name}: the number of GPUs is {self.gpus}")
         self.device = call(cu.cuDeviceGet, index)
         self.last_kernels: Sequence[str] = ()
-        self.handle: Any = None
+        self.may_use_graphs = may_use_graphs
         self.batches = 0  # Submitted so far: what the device's timeline will reach.
         self._peers: set[Context] = {self}
         self._process = os.getpid()
@@ -96,9 +97,10 @@ class Context:
         value: int = call(cu.cuDeviceGetAttribute, which, self.device)
         return value
 
-    def retain(self) -> None:
-        """For the life of the process. The driver frees everything when that ends."""
-        self.handle = call(cu.cuDevicePrimaryCtxRetain, self.device)
+    @cached_property
+    def handle(self) -> Any:
+        """Retained for good, but only on first use: a GPU may admit one process at a time."""
+        return call(cu.cuDevicePrimaryCtxRetain, self.device)
 
     def check_process(self) -> None:
         refuse_forked_child(self.name, self._process)

@@ -60,7 +60,7 @@ class Launches:
             first += len(part)
         self._counts = np.array([launch.first_word for launch in self._launches], np.intp)
         self._names = [launch.function.name for launch in self._launches]
-        self._runs = 0
+        self._runs, self._may_be_a_graph = 0, len(steps) > 1 and context.may_use_graphs()
         self._graph: CudaGraph | None = None
 
     def __call__(self, entries: Words) -> None:
@@ -70,7 +70,7 @@ class Launches:
         counts = self._words[self._counts].tolist()
         self._runs += 1
         # A graph's node cannot have an empty grid, so a run with one goes without the graph.
-        if self._runs > DIRECT_RUNS and len(counts) > 1 and min(counts) > 0:
+        if self._runs > DIRECT_RUNS and self._may_be_a_graph and min(counts) > 0:
             self._graph = self._graph or CudaGraph(self._context, self._launches, self._words)
             self._graph.launch(self._words)
         else:

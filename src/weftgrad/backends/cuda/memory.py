@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import threading
+from functools import cached_property
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -51,8 +52,11 @@ class DeviceMemory:
     def __init__(self, context: Context, total_bytes: int) -> None:
         self._context, self._total_bytes = context, total_bytes
         self._lock = threading.Lock()
-        with context:
-            self._staging = Staging(context)
+
+    @cached_property
+    def _staging(self) -> Staging:
+        with self._context:
+            return Staging(self._context)
 
     def allocate(self, nbytes: int) -> tuple[int, Any]:
         if nbytes > self._total_bytes:

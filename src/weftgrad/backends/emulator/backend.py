@@ -39,7 +39,7 @@ class EmulatorBackend:
     def identity(self) -> str:
         name: str = settings.EMU_TARGET.value
         for wanted, suffix in (
-            (settings.HOPPER, ASYNC_SUFFIX),
+            (settings.HOPPER == 1, ASYNC_SUFFIX),
             (settings.ALLOW_TF32, TF32_SUFFIX),
             (settings.IMAGE, IMAGE_SUFFIX),
         ):

@@ -31,7 +31,7 @@ _TURING, _AMPERE = matrix_instructions(TURING), matrix_instructions(AMPERE)
 TARGETS = {
     "sm_75": _gpu(Threads(32, 1024, 2**31 - 1, 64 << 10), _TURING),
     "sm_80": _gpu(Threads(32, 1024, 2**31 - 1, 163 << 10), _AMPERE),
-    "sm_90": _gpu(Threads(32, 1024, 2**31 - 1, 227 << 10), _AMPERE).asynchronous(True),
+    "sm_90": _gpu(Threads(32, 1024, 2**31 - 1, 227 << 10), _AMPERE).asynchronous(True, True),
     "rdna3": _gpu(Threads(32, 1024, 2**22 - 1, 64 << 10), matrix.RDNA3),
     "rdna4": _gpu(Threads(32, 1024, 2**22 - 1, 64 << 10), matrix.RDNA4),
     "cdna3": _gpu(Threads(64, 1024, 2**22 - 1, 64 << 10), matrix.CDNA3),
@@ -46,7 +46,7 @@ TARGETS = {
 
 # What a target has only if the user asks for it, as on a card.
 TF32_SUFFIX, ASYNC_SUFFIX, IMAGE_SUFFIX = "+tf32", "+async", "+images"
-VARIANTS = TARGETS | {"sm_80" + ASYNC_SUFFIX: TARGETS["sm_80"].asynchronous(False)}
+VARIANTS = TARGETS | {"sm_80" + ASYNC_SUFFIX: TARGETS["sm_80"].asynchronous()}
 VARIANTS |= {
     name + TF32_SUFFIX: replace(target, matrix=matrix_instructions(AMPERE, allow_tf32=True))
     for name, target in VARIANTS.items()

@@ -9,13 +9,12 @@ from __future__ import annotations
 
 from importlib.util import find_spec
 
-from weftgrad.errors import DeviceError
-from weftgrad.runtime.backend import Backend
+from weftgrad.runtime.backend import AbsentError, Backend
 
 
 def open_backend(index: int) -> Backend:
     if find_spec("pyopencl") is None:
-        raise DeviceError("CL needs pyopencl: `pip install 'weftgrad[opencl]'`")
+        raise AbsentError("CL needs pyopencl: `pip install 'weftgrad[opencl]'`")
     from weftgrad.backends.opencl.backend import OpenClBackend
 
     return OpenClBackend(index)

@@ -15,6 +15,7 @@ from weftgrad.ir.kernel.statements import Kernel
 from weftgrad.ir.target import Target
 from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.program import Code
+from weftgrad.runtime.self_test import KernelFamily, SelfTest
 from weftgrad.support import settings
 
 
@@ -29,11 +30,14 @@ class OpenClBackend:
         workspace = Workspace(connection, self.memory)
         self.allocator: Allocator = workspace
         self.queues = Queue(connection, self.memory, workspace)
+        card = f"{self.facts.name}, {self.facts.cores} compute units, {self.facts.driver}"
+        families = [KernelFamily.IMAGES] * bool(self.facts.image_side)
+        self.self_test = SelfTest(connection.name, card, families)
 
     @property
     def target(self) -> Target:
-        wants_threads, wants_images = bool(settings.CL_THREADS), bool(settings.IMAGE)
-        return target_of(self.facts, wants_threads, wants_images, 2 * settings.WINO.value)
+        has_images = self.self_test.allows(KernelFamily.IMAGES)
+        return target_of(self.facts, bool(settings.CL_THREADS), has_images, 2 * settings.WINO.value)
 
     @property
     def identity(self) -> str:

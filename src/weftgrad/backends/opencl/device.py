@@ -6,12 +6,13 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, cached_property
 
 import pyopencl as cl
 
 from weftgrad.backends.opencl.facts import is_cpu
 from weftgrad.errors import DeviceError
+from weftgrad.runtime.backend import AbsentError
 from weftgrad.runtime.forks import refuse_forked_child
 from weftgrad.runtime.waiting import wait_until
 
@@ -45,19 +46,27 @@ class Connection:
     def __init__(self, index: int) -> None:
         self.name, devices = f"CL:{index}" if index else "CL", all_devices()
         if not devices:
-            raise DeviceError(
+            raise AbsentError(
                 "no OpenCL platform has a device. Install your GPU's OpenCL driver, or PoCL."
             )
         if index >= len(devices):
-            raise DeviceError(f"there is no {self.name}: the number of devices is {len(devices)}")
+            raise AbsentError(f"there is no {self.name}: the number of devices is {len(devices)}")
         self.device = devices[index]
         self._is_cpu = is_cpu(self.device)
-        with self.calls("opening"):
-            self.context = cl.Context([self.device])
-            profiling = cl.command_queue_properties.PROFILING_ENABLE
-            self.queue = cl.CommandQueue(self.context, self.device, profiling)
         self.last_event: cl.Event | None = None
         self.last_kernel = "none"  # For errors, since a kernel's fault shows only in a later call.
+
+    @cached_property
+    def context(self) -> cl.Context:
+        """Made only after the self-test, since a GPU may admit one process at a time."""
+        with self.calls("opening"):
+            return cl.Context([self.device])
+
+    @cached_property
+    def queue(self) -> cl.CommandQueue:
+        with self.calls("opening"):
+            profiling = cl.command_queue_properties.PROFILING_ENABLE
+            return cl.CommandQueue(self.context, self.device, profiling)
 
     @contextmanager
     def calls(self, doing: str) -> Iterator[None]:
@@ -71,9 +80,9 @@ class Connection:
         """Polls, since OpenCL's own waits have no time-out and do not end on Ctrl-C."""
         suspect = f"(last kernel: {self.last_kernel})"
         with self.calls(f"waiting {suspect}"):
+            self.queue.flush()
             if (event := self.last_event) is None:
                 return
-            self.queue.flush()
             wait_until(
                 lambda: self._has_ended(event), lambda: f"{self.name} {suspect} is still busy"
             )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from weftgrad.backends.amd import compiler
 from weftgrad.backends.amd.architectures import ARCHITECTURES
@@ -11,8 +12,10 @@ from weftgrad.backends.amd.hip.card import Card
 from weftgrad.backends.amd.hip.stream import Stream
 from weftgrad.errors import DeviceError
 from weftgrad.ir.kernel.statements import Kernel
+from weftgrad.ir.target import Target
 from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.program import Code
+from weftgrad.runtime.self_test import KernelFamily, SelfTest
 
 
 class HipBackend:
@@ -27,11 +30,17 @@ class HipBackend:
             known = ", ".join(ARCHITECTURES)
             found = f"{card.name} ({facts.name}) is {self._architecture}"
             raise DeviceError(f"{found}, and weftgrad compiles only for {known}")
-        self.target = compiler.target_of(self._architecture, facts.cores)
+        self._target = compiler.target_of(self._architecture, facts.cores)
         self.identity = f"{compiler.VERSION} for {self._architecture}"
         # Allocating and freeing wait for the card, so much more is kept than on a CPU.
         self.allocator = Allocator(card.name, card, kept_bytes=facts.total_bytes // 2)
         self.queues = Stream(card)
+        self.self_test = SelfTest(card.name, self.describe(), [KernelFamily.MATRIX])
+
+    @property
+    def target(self) -> Target:
+        has_matrix = self.self_test.allows(KernelFamily.MATRIX)
+        return self._target if has_matrix else replace(self._target, matrix=())
 
     def describe(self) -> str:
         facts = self._card.properties

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from weftgrad.backends.amd.hip.library import NOT_READY, OUT_OF_MEMORY, STREAM, Hip, HipError
-from weftgrad.errors import DeviceError
+from weftgrad.runtime.backend import AbsentError
 from weftgrad.runtime.garbage import Garbage
 from weftgrad.runtime.waiting import wait_until
 
@@ -28,7 +28,7 @@ class Card:
     def __init__(self, hip: Hip, index: int) -> None:
         self.hip, self._index, self.name = hip, index, f"AMD:{index}" if index else "AMD"
         if index >= (count := hip.count_cards()):
-            raise DeviceError(f"there is no {self.name}: the number of cards is {count}")
+            raise AbsentError(f"there is no {self.name}: the number of cards is {count}")
         self.properties = hip.properties(index)
         self.last_kernel = ""  # For errors, since a kernel's fault shows only in a later call.
         self._garbage = Garbage()

@@ -14,6 +14,7 @@ from functools import cache
 from typing import Any
 
 from weftgrad.errors import DeviceError
+from weftgrad.runtime.backend import AbsentError
 from weftgrad.runtime.forks import refuse_forked_child
 
 # The newest first, on the loader's path or where ROCm installs itself.
@@ -89,7 +90,7 @@ class Hip:
         self._describing = newer if hasattr(library, newer) else older
         signatures = SIGNATURES | {self._describing: [c_void_p, c_int]}
         if missing := [name for name in signatures if not hasattr(library, name)]:
-            raise DeviceError(f"this HIP library lacks {', '.join(missing)}")
+            raise AbsentError(f"this HIP library lacks {', '.join(missing)}")
         self._functions = {name: getattr(library, name) for name in signatures}
         for name, function in self._functions.items():
             function.argtypes = signatures[name]
@@ -142,7 +143,7 @@ def find_library() -> ctypes.CDLL:
         for name in NAMES:
             with suppress(OSError):
                 return ctypes.CDLL(name, mode)
-    raise DeviceError(
+    raise AbsentError(
         "cannot load ROCm's libamdhip64 from the loader's path or from /opt/rocm/lib. "
         "Without a card, AMD_LIFT=gfx1100 runs the same code on the CPU."
     )

@@ -40,6 +40,7 @@ from weftgrad.ir.node import find, substitute
 
 MOST_SLOTS = 4
 MOST_SUMS = 192  # In a thread's registers, which must also hold the rounded factors.
+BIAS_REGISTERS = 32  # For a mask's values and addresses.
 
 
 def backward(p: Problem) -> list[Kernel]:
@@ -81,6 +82,7 @@ class _Backward(Blocks):
     def __init__(self, p: Problem, parts: list[Part], table: _Statistics) -> None:
         self.features = {part: p.e if part is Part.V_GRADIENT else p.d for part in parts}
         self.kept, self.table = sum(map(padded, self.features.values())) // 2, table
+        self.kept += BIAS_REGISTERS * p.has_bias
         size = 128 if self.kept + 128 < MOST_SUMS else 64
         super().__init__(p, parts[0], parts != [Part.Q_GRADIENT], size)
 

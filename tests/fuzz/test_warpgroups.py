@@ -93,6 +93,7 @@ RESIZED = [  # A function, and its inputs' shapes.
 
 @pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("seed", range(CASES // 4))
+@pytest.mark.usefixtures("compiled")
 def test_sizes_that_change(seed, capsys):
     """From the second call on, the kernels are general, and they still use warpgroups."""
     rng, (function, shapes) = random.Random(seed), RESIZED[seed % len(RESIZED)]

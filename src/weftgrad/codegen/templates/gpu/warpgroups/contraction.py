@@ -35,7 +35,7 @@ from weftgrad.codegen.templates.gpu.warpgroups.pipeline import (
 from weftgrad.ir.coordinates import unflatten
 from weftgrad.ir.dtype import float32
 from weftgrad.ir.expr import Op, const, less
-from weftgrad.ir.index import Axis, Size, ceil_div, hint, known_factor, minimum, prod
+from weftgrad.ir.index import Axis, Size, ceil_div, hint, known_factor, maximum, minimum, prod
 from weftgrad.ir.kernel.asynchronous import LINE, AwaitProducts, GroupMultiply
 from weftgrad.ir.kernel.statements import Buffer, Kernel, Load, Store
 from weftgrad.ir.node import find, substitute
@@ -126,7 +126,9 @@ def _product(
         top, side = _in_bands(unit % (down * across), down, across)
         place = dict(zip((part, *batch), chosen, strict=True))
         place |= {row: top * schedule.rows, column: side * schedule.columns}
-        return place, minimum(schedule.steps, _steps(nest) - place[part] * schedule.steps)
+        steps = minimum(schedule.steps, _steps(nest) - place[part] * schedule.steps)
+        # This changes no value. Past a loop that may be empty, NVRTC copies the sums in flight.
+        return place, maximum(steps, 1)
 
     with cta.roles(ring):
         with cta.consumers():

@@ -225,8 +225,10 @@ def main():
     torch.backends.cudnn.allow_tf32 = False  # Float32 is the reference.
     device, all_right = Device.canonicalize(options.device), True
     for name in options.names or WORKLOADS:
+        start = time.perf_counter()
         with Context(DEV=device):
             row = measure(name, device, options.tiny)
+        row["seconds"] = time.perf_counter() - start
         all_right &= row["right"]
         line = "{name:24}{ms:9.3f} ms, torch {torch_ms:9.3f} ms, error {error:.1e}".format(**row)
         print(json.dumps(row) if options.json else line + " WRONG" * (not row["right"]), flush=True)

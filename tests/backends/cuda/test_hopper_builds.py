@@ -31,6 +31,12 @@ def attention(features, length=4000, has_mask=False):
     return Tensor.cat(*(x.flatten() for x in y.gradient(q, k, v, gradient=pull)))
 
 
+def spelled_out():
+    """Its scores are rounded to float16, and one instruction would do for a head."""
+    q, k, v = (Tensor.empty(200, 260, 16, dtype=dtypes.half).realize() for _ in range(3))
+    return (q @ k.mT).softmax(-1) @ v
+
+
 def sources(tensor):
     kernels = generated_kernels(tensor, H100)
     texts = [render(lower(kernel, H100, Options(verify=True)), CUDA) for kernel in kernels]
@@ -42,6 +48,7 @@ CASES = {
     "layer": (lambda: (empty(8000, 768) @ empty(3072, 768).T + empty(3072)).gelu(), 1),
     "symbolic rows": (lambda: empty(4000, 768)[:N] @ empty(768, 768), 1),
     "masked symbolic attention": (lambda: attention(64, N, has_mask=True), 3),
+    "spelled-out attention": (spelled_out, 1),
     "attention 128": (lambda: attention(128), 3),
 }
 

@@ -44,14 +44,16 @@ INLINE u32 as_u32(f32 x) { return __float_as_uint(x); }
 INLINE f64 as_f64(u64 x) { return __longlong_as_double((i64)x); }
 INLINE u64 as_u64(f64 x) { return (u64)__double_as_longlong(x); }
 INLINE f32 from_half(u16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
-INLINE u16 to_half(f32 x) { u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
-INLINE u32 to_float16_pair(f32 low, f32 high) {
 #if __CUDA_ARCH__ >= 800
+INLINE u32 to_float16_pair(f32 low, f32 high) {
   u32 y; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low)); return y;
-#else
-  return to_half(low) | (u32)to_half(high) << 16;
-#endif
 }
+// If a wgmma's sum is rounded by the instruction for one value, ptxas serialises the products.
+INLINE u16 to_half(f32 x) { return (u16)to_float16_pair(x, x); }
+#else
+INLINE u16 to_half(f32 x) { u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+INLINE u32 to_float16_pair(f32 low, f32 high) { return to_half(low) | (u32)to_half(high) << 16; }
+#endif
 INLINE u32 to_bfloat16_pair(f32 low, f32 high) {
   u32 y; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low)); return y;
 }

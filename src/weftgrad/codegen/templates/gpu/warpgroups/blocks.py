@@ -141,7 +141,8 @@ class Blocks:
         """Starts the dot products of each line of the owned tile with each of the other's."""
         depth = own.ring.tiles[number].matrix.fast
         operands = own.operand(number, depth, self.cta.group), other.operand(number, depth)
-        self.b.add(GroupMultiply(sums, *operands, padded(depth, 16), FALSE))
+        # Tiles are padded with zeros. After a lone instruction, ptxas may add a wait of its own.
+        self.b.add(GroupMultiply(sums, *operands, max(padded(depth, 16), 32), FALSE))
 
     def start_weighted_sum(self, sums: Local, factors: Local, other: Cursor, number: int) -> None:
         """Starts `factors @ other`. Rounded accumulators already have a left operand's layout."""

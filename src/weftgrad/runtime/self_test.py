@@ -169,7 +169,7 @@ def _run_child(task: dict[str, Any]) -> tuple[list[dict[str, Any]], Outcome]:
         with tempfile.TemporaryDirectory(prefix="weftgrad-", ignore_cleanup_errors=True) as folder:
             with (log := Path(folder, "log")).open("ab") as file:  # A pipe could fill, and block.
                 child = subprocess.Popen(
-                    [sys.executable, "-P", "-c", CHILD, json.dumps(task)],
+                    [sys.executable, "-P", "-Wignore", "-c", CHILD, json.dumps(task)],
                     env=settings.environment_without_settings() | own,
                     stdin=subprocess.DEVNULL,
                     stdout=file,

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import time
 from pathlib import Path
 
@@ -48,6 +49,20 @@ def on_launch(driver, word, action):
         return action(driver.card) if word in source else execute(launch)
 
     driver.execute = planted
+
+
+def note_instructions(driver):
+    """Writes a line for each launch: its kernel's first word, and the best instruction in it."""
+    execute = driver.execute
+
+    def noting(launch):
+        source = driver.find(launch.function, "function").source
+        best = next((x for x in ("wgmma", "async_copy", "mma_16") if x in source), "none")
+        with Path(os.environ["XDG_CACHE_HOME"], "launches").open("a") as file:
+            print(re.search(r" kernel_([a-z]+)", source)[1], best, file=file)
+        execute(launch)
+
+    driver.execute = noting
 
 
 def crash(_):

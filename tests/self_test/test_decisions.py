@@ -1,15 +1,18 @@
 """What follows from each outcome. The child is a script here, and the card a name."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 from runtimes import needs_posix
 
-from weftgrad import Context
+from weftgrad import Context, Device
 from weftgrad.cli.main import main
 from weftgrad.errors import DeviceError, DeviceWarning
 from weftgrad.runtime import cache, self_test
-from weftgrad.runtime.self_test import MARK, OF_HOPPER, KernelFamily, SelfTest
+from weftgrad.runtime.backend import AbsentError
+from weftgrad.runtime.self_test import OF_HOPPER, KernelFamily, SelfTest
+from weftgrad.support.supervising import MARK
 
 PLAIN, GRAPHS, IMAGES, MATRIX, COPIES, PRODUCTS, ATTENTION = KernelFamily
 
@@ -27,7 +30,7 @@ for family in json.loads(sys.argv[1])["try"]:
     tell(case="only", progress=[0, 1])
     problem = ""
     {statement}
-    tell(family=family, outcome=[problem, 0])
+    tell(outcome=[problem, 0])
     if problem: break"""
         monkeypatch.setattr(self_test, "CHILD", source)
         return children
@@ -123,6 +126,27 @@ def test_a_card_that_the_child_cannot_find_is_refused_for_now(plant):
         with pytest.raises(DeviceError, match="opening it, a new process finds an emulator"):
             SelfTest("EMU", "a card", []).admit()
     assert len(children) == 2
+
+
+def test_the_report_goes_through_every_card_and_past_a_broken_driver(child, monkeypatch, capsys):
+    def probe(name):
+        if name in ("CUDA:1", "CUDA:2"):
+            return SimpleNamespace(
+                self_test=SelfTest(name, name.lower(), [MATRIX]), synchronize=int
+            )
+        errors = {"CUDA": DeviceError("too old"), "CUDA:3": AbsentError(), "CL": OSError("no ICD")}
+        raise errors.get(name, DeviceError("no permission"))
+
+    child("problem = 'no good' * ('CUDA:2' in sys.argv[1])")
+    monkeypatch.setattr(Device, "probe", probe)
+    assert main(["devices", "--check"]) == 1
+    assert [" ".join(x.split()) for x in capsys.readouterr().out.splitlines()[2:] if x] == [
+        "CUDA: not usable: too old",
+        *("CUDA:1: cuda:1", "plain kernels 0.0 s passed", "matrix instructions 0.0 s passed"),
+        *("CUDA:2: cuda:2", "plain kernels 0.0 s FAILED: no good"),
+        *("matrix instructions not tried: it needs plain kernels", "CUDA:2 is refused."),
+        *("AMD: not usable: no permission", "CL: not usable: no ICD"),
+    ]
 
 
 def test_the_report_says_why_a_device_is_not_tested(capsys):

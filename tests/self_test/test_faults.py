@@ -1,8 +1,6 @@
 """A wrong kernel, a hang and a crash, planted in the real child process."""
 
 import os
-import time
-from types import SimpleNamespace
 
 import fake_hip
 import numpy as np
@@ -20,6 +18,7 @@ from weftgrad.cli.main import main
 from weftgrad.errors import DeviceError, DeviceWarning
 from weftgrad.runtime import device, self_test
 from weftgrad.runtime.self_test import KernelFamily
+from weftgrad.support import supervising
 
 try:
     from weftgrad.backends.opencl.device import all_devices
@@ -27,6 +26,7 @@ except ImportError:
     all_devices = list
 
 pytestmark = pytest.mark.slow
+START = "= task_index();"  # Every kernel has this, near its start.
 FEW_ON_CUDA = "few_cases(); driver = cuda(); from weftgrad.backends.cuda import backend"
 FEW_ON_OPENCL = (
     "few_cases(); from weftgrad.codegen.render.c import opencl, opencl_vectors as vectors"
@@ -45,8 +45,8 @@ def one_warning(words):
     return targets[0]
 
 
-def test_a_sound_card_gets_hoppers_kernels_by_itself_and_is_tested_once(plant):
-    children = plant("few_cases(); cuda()")
+def test_a_sound_card_gets_hoppers_kernels_by_itself_and_is_tested_once(plant, tmp_path):
+    children = plant("few_cases(); note_instructions(cuda())")
     with h100() as driver, Context(CACHELEVEL=2):
         assert Device["CUDA"].target.threads.attends_by_warpgroups
         with Context(CACHELEVEL=0):
@@ -55,6 +55,11 @@ def test_a_sound_card_gets_hoppers_kernels_by_itself_and_is_tested_once(plant):
     with h100(), Context(CACHELEVEL=2):
         assert Device["CUDA"].target.threads.attends_by_warpgroups
     assert children == [[x for x in KernelFamily if x is not KernelFamily.IMAGES]]
+    launches = dict.fromkeys((tmp_path / "launches").read_text().splitlines())
+    assert [x for x in launches if x.startswith(("contract", "output"))] == [
+        *(f"contract {x}" for x in ("none", "mma_16", "async_copy", "wgmma")),
+        "output wgmma",
+    ]
 
 
 def test_a_wrong_wgmma_and_a_crash_in_graphs_give_way(plant):
@@ -85,10 +90,10 @@ def test_a_card_that_hangs_in_a_matrix_instruction_multiplies_without(plant, mon
 
 
 def test_a_driver_that_hangs_is_stopped_and_the_cpu_is_the_default(plant, monkeypatch, tmp_path):
-    def clock():  # It runs fast only once the child hangs.
-        return time.monotonic() * (1000 if (tmp_path / "hanging").exists() else 1)
+    def hasty(child, seconds, wait=supervising._wait):  # Time flies, but only once the child hangs.
+        return wait(child, seconds / 100 if (tmp_path / "hanging").exists() else seconds)
 
-    monkeypatch.setattr(self_test, "time", SimpleNamespace(monotonic=clock))
+    monkeypatch.setattr(supervising, "_wait", hasty)
     children = plant(FEW_ON_CUDA, "on_launch(driver, 'atomic_add', hang_the_driver)")
     with h100() as driver, Context(DEV="", CACHELEVEL=2):
         monkeypatch.setitem(device.DRIVER_FILES, "CUDA", (os.devnull,))
@@ -112,17 +117,21 @@ def test_amd_does_without_a_wrong_matrix_instruction(plant):
 @needs(all_devices(), "needs pyopencl and an OpenCL device, such as PoCL")
 @needs_posix("signals")
 @pytest.mark.parametrize(
-    ("statement", "words"),
+    ("old", "new", "words"),
     [
-        ("return;", "of the 7 values of result 1 are wrong"),
-        ("for (volatile int i = 1; i;);", "gave up after"),
-        ("*(volatile __global int*)(get_group_id(0) + 8) = 1;", r"died of signal 11 \(Seg"),
+        (" < 900", " < 800", "of the 7 values of result 1 are wrong"),
+        (START, START + "for (volatile int i = 1; i;);", "gave up after"),
+        (
+            START,
+            START + "*(volatile __global int*)(get_group_id(0) + 8) = 1;",
+            r"died of signal 11 \(Seg",
+        ),
     ],
     ids=["wrong", "hang", "crash"],
 )
-def test_a_real_driver_is_refused(statement, words, plant, monkeypatch):
-    monkeypatch.setattr(self_test, "WAIT_SECONDS", 2 if "for" in statement else 60)
-    edit = f"'{{\\n  b', '{{\\n  {statement} b'"  # A kernel starts by finding its buffers.
+def test_a_real_driver_is_refused(old, new, words, plant, monkeypatch):
+    monkeypatch.setattr(self_test, "WAIT_SECONDS", 2 if "for" in new else 60)
+    edit = f"{old!r}, {new!r}"
     children = plant(FEW_ON_OPENCL, f"rewrite(opencl, {edit}); rewrite(vectors, {edit})")
     for _ in range(2):
         with pytest.raises(DeviceError, match=f"CL .* did not pass .* plain kernels: .*{words}"):

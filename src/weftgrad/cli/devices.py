@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
 
 from weftgrad.errors import DeviceError
-from weftgrad.runtime.backend import AbsentError, Backend
+from weftgrad.runtime.backend import AbsentError, Backend, SelfTesting
 from weftgrad.runtime.cache import source_digest
 from weftgrad.runtime.device import Device
-from weftgrad.runtime.self_test import BUILDS_ON, KernelFamily, SelfTest, SelfTesting, is_left_out
+from weftgrad.runtime.self_test import BUILDS_ON, KernelFamily, SelfTest, is_left_out
 
 TESTED_KINDS = "CUDA", "AMD", "CL"
 
@@ -56,16 +56,20 @@ def _probe(name: str) -> Backend | DeviceError:
         return Device.probe(name)
     except DeviceError as error:
         return error
+    except (ImportError, OSError) as error:  # A library that is installed, but cannot be loaded.
+        return AbsentError(error)
 
 
 def _every_card() -> Iterator[tuple[str, Backend | DeviceError]]:
     for kind in TESTED_KINDS:
-        for index in itertools.count():
-            found = _probe(name := Device.canonicalize(f"{kind}:{index}"))
-            if not (index and isinstance(found, AbsentError)):
-                yield name, found
-            if isinstance(found, AbsentError) or not isinstance(found, SelfTesting | DeviceError):
+        yield kind, (last := _probe(kind))
+        for index in itertools.count(1):
+            if isinstance(last, AbsentError) or not isinstance(last, SelfTesting | DeviceError):
                 break
+            found = _probe(name := f"{kind}:{index}")
+            if isinstance(found, AbsentError) or str(found) == str(last):  # The driver's own error.
+                break
+            yield name, (last := found)
 
 
 def _report(test: SelfTest) -> bool:

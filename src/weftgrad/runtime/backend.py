@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from weftgrad.errors import DeviceError
 from weftgrad.ir.kernel.statements import Kernel
@@ -13,6 +13,9 @@ from weftgrad.runtime.buffer import Allocator
 from weftgrad.runtime.commands import Batch
 from weftgrad.runtime.linking import Table
 from weftgrad.runtime.program import Code, Program
+
+if TYPE_CHECKING:
+    from weftgrad.runtime.self_test import SelfTest
 
 
 class AbsentError(DeviceError):
@@ -97,6 +100,15 @@ class Preloading(Protocol):
 
     def preload(self, program: Program) -> None:
         """Spares the first run that work, which it would do with the devices' lock held."""
+
+
+@runtime_checkable
+class SelfTesting(Protocol):
+    """What a back end adds if it must pass a self-test. Until then, it leaves the card alone."""
+
+    self_test: SelfTest
+
+    def synchronize(self) -> None: ...
 
 
 @runtime_checkable

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 from weftgrad.errors import DeviceError, DeviceWarning
 from weftgrad.ir.dtype import DType
-from weftgrad.runtime.backend import Backend
-from weftgrad.runtime.self_test import SelfTesting
+from weftgrad.runtime.backend import Backend, SelfTesting
 from weftgrad.support import settings, system
 from weftgrad.support.locks import lock_that_delays_forks
 

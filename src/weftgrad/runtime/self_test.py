@@ -8,24 +8,17 @@ new one takes the families that do not build on that one. The outcomes are kept 
 from __future__ import annotations
 
 import json
-import os
-import subprocess
-import sys
-import tempfile
-import time
 import warnings
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from enum import StrEnum
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 from weftgrad.errors import DeviceError, DeviceWarning
 from weftgrad.runtime import cache
 from weftgrad.support import progress, settings, system
+from weftgrad.support.supervising import Ending, Message, supervise
 
 CHILD = "from weftgrad.self_test.child import main; main()"
-MARK = "weftgrad self-test: "  # Starts each of the child's messages. Drivers print things too.
 CASE_SECONDS = 60.0  # For the child's start, and for each case with its compiles.
 WAIT_SECONDS = 20.0  # For the device alone. A barrier's trap comes sooner.
 MOST_SHOWN = 400  # Characters of what a child printed before it died.
@@ -126,7 +119,7 @@ class SelfTest:
         while waiting := [x for x in families if x not in self.outcomes and self._may_pass(x)]:
             passed = [x for x, outcome in self.outcomes.items() if not outcome.problem]
             task = {"device": self.device, "key": self.key, "passed": passed, "try": waiting}
-            self.outcomes |= _outcomes(waiting, *_run_child(task))
+            self.outcomes |= _run_child(task)
             cache.save(self.key, {k: x for k, x in self.outcomes.items() if x.is_lasting})
 
     def _may_pass(self, family: KernelFamily | None) -> bool:
@@ -142,86 +135,38 @@ class SelfTest:
         )
 
 
-@runtime_checkable
-class SelfTesting(Protocol):
-    """What a back end adds if it must pass a self-test. Until then, it leaves the card alone."""
-
-    self_test: SelfTest
-
-    def synchronize(self) -> None: ...
-
-
 def is_left_out(family: KernelFamily) -> bool:
     """With HOPPER=0 not even the test runs those kernels."""
     return family in OF_HOPPER and settings.HOPPER == 0
 
 
-# ---- The child process ----
+def _run_child(task: dict[str, Any]) -> dict[KernelFamily, Outcome]:
+    """Gives the outcomes of the task's families, up to the first that fails."""
 
+    def show_progress(messages: list[Message]) -> None:
+        if cases := [x["progress"] for x in messages if "progress" in x]:
+            progress.report(f"testing {task['device']}, once", *cases[-1])
 
-def _run_child(task: dict[str, Any]) -> tuple[list[dict[str, Any]], Outcome]:
-    """Gives its messages, and the outcome for a family that it did not finish."""
-    if not sys.executable or getattr(sys, "frozen", False):  # That would start the program again.
-        return [], Outcome("there is no Python to run it in", 0, is_lasting=False)
     own = {"SELF_TEST": "0", "CACHELEVEL": "0", "WAIT_TIMEOUT": str(WAIT_SECONDS)}
-    own["PYTHONPATH"] = os.pathsep.join(x for x in sys.path if isinstance(x, str))
-    try:
-        with tempfile.TemporaryDirectory(prefix="weftgrad-", ignore_cleanup_errors=True) as folder:
-            with (log := Path(folder, "log")).open("ab") as file:  # A pipe could fill, and block.
-                child = subprocess.Popen(
-                    [sys.executable, "-P", "-Wignore", "-c", CHILD, json.dumps(task)],
-                    env=settings.environment_without_settings() | own,
-                    stdin=subprocess.DEVNULL,
-                    stdout=file,
-                    stderr=file,
-                )
-            status = _wait_for(child, log, task["device"])
-            messages, printed = _read(log)
-    except OSError as error:
-        return [], Outcome(f"its process cannot start: {error}", 0, is_lasting=False)
-    if status is None:
-        return messages, Outcome(f"it hung, and was stopped after {CASE_SECONDS:g} s", CASE_SECONDS)
-    ending = f"its process {system.ending_of(status)}{': ' * bool(printed)}{printed[-MOST_SHOWN:]}"
-    return messages, Outcome(ending, 0, not system.was_stopped(status))
-
-
-def _wait_for(child: subprocess.Popen[bytes], log: Path, device: str) -> int | None:
-    """Gives its exit status, or None if it went too long without a message."""
-    count, deadline = 0, time.monotonic() + CASE_SECONDS
+    environment, families = settings.environment_without_settings() | own, task["try"]
     try:
         with progress.shown_if_slow():
-            while time.monotonic() < deadline:
-                with suppress(subprocess.TimeoutExpired):
-                    return child.wait(0.2)
-                if len(messages := _read(log)[0]) > count:
-                    count, deadline = len(messages), time.monotonic() + CASE_SECONDS
-                if cases := [x["progress"] for x in messages if "progress" in x]:
-                    progress.report(f"testing {device}, once", *cases[-1])
-        return None
-    finally:
-        child.kill()
-        with suppress(subprocess.TimeoutExpired):  # One that is stuck in the driver.
-            child.wait(5)
+            ending = supervise(CHILD, json.dumps(task), environment, CASE_SECONDS, show_progress)
+    except OSError as error:
+        return {families[0]: Outcome(f"its process cannot start: {error}", 0, is_lasting=False)}
+    outcomes = [Outcome(*x["outcome"]) for x in ending.messages if "outcome" in x]
+    if not any(x.problem for x in outcomes):  # Then if a family is left, the child died in it.
+        outcomes.append(_death(ending))
+    return dict(zip(families, outcomes, strict=False))
 
 
-def _read(log: Path) -> tuple[list[dict[str, Any]], str]:
-    """The child's whole messages, and what else it has printed since the last one."""
-    *lines, unfinished = log.read_text("utf-8", errors="replace").split("\n")
-    last = max((i for i, line in enumerate(lines) if line.startswith(MARK)), default=-1)
-    messages = [json.loads(line.removeprefix(MARK)) for line in lines if line.startswith(MARK)]
-    return messages, " ".join(" ".join([*lines[last + 1 :], unfinished]).split())
-
-
-def _outcomes(
-    families: Sequence[KernelFamily], messages: Sequence[dict[str, Any]], death: Outcome
-) -> dict[KernelFamily, Outcome]:
-    """Those that the child gave. If none is a failure and some are missing, it died in the next."""
-    outcomes = {
-        KernelFamily(x["family"]): Outcome(*x["outcome"]) for x in messages if "family" in x
-    }
-    if len(outcomes) < len(families) and not any(x.problem for x in outcomes.values()):
-        if case := messages and messages[-1].get("case"):
-            death = death._replace(problem=f"in the case '{case}', {death.problem}")
-        # Before its first case, the cause is likelier to be this process's Python than the card.
-        outcomes[families[len(outcomes)]] = death if case else death._replace(is_lasting=False)
-    return outcomes
+def _death(ending: Ending) -> Outcome:
+    status, messages, words = ending
+    if status is None:
+        problem = f"it hung, and was stopped after {CASE_SECONDS:g} s"
+    else:
+        problem = f"its process {system.ending_of(status)}{': ' * bool(words)}{words[-MOST_SHOWN:]}"
+    if not messages or "case" not in messages[-1]:  # The cause may be this process's Python.
+        return Outcome(problem, 0, is_lasting=False)
+    is_lasting = status is None or not system.was_stopped(status)
+    return Outcome(f"in the case '{messages[-1]['case']}', {problem}", 0, is_lasting)

@@ -6,15 +6,17 @@ import json
 import os
 import sys
 import time
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
 from weftgrad.lazy import realize
+from weftgrad.runtime.backend import SelfTesting
 from weftgrad.runtime.device import Device
-from weftgrad.runtime.self_test import MARK, KernelFamily, Outcome, SelfTest, SelfTesting
+from weftgrad.runtime.self_test import KernelFamily, Outcome, SelfTest
 from weftgrad.self_test.cases import CASES, Case
 from weftgrad.support.settings import Context
+from weftgrad.support.supervising import send
 from weftgrad.tensor import Tensor
 
 MOST_SHOWN = 600  # Characters of an error, which may hold a compiler's whole log.
@@ -29,7 +31,7 @@ def main() -> NoReturn:
         try:
             _open(task["device"], task["key"]).assume(passed := [*passed, family])
             for case in CASES[family]:
-                _tell(case=case.name, progress=(cases.index(case), len(cases)))
+                send(case=case.name, progress=(cases.index(case), len(cases)))
                 stage, is_lasting = f"in the case '{case.name}'", True
                 with Context(DEV=task["device"]):
                     check(case)
@@ -37,9 +39,9 @@ def main() -> NoReturn:
             problem = f"{stage}, {' '.join(str(error).split())[:MOST_SHOWN] or repr(error)}"
             is_lasting &= not isinstance(error, MemoryError)
             seconds = time.perf_counter() - start
-            _tell(family=family, outcome=Outcome(problem.rstrip("."), seconds, is_lasting))
+            send(outcome=Outcome(problem.rstrip("."), seconds, is_lasting))
             break
-        _tell(family=family, outcome=Outcome("", time.perf_counter() - start))
+        send(outcome=Outcome("", time.perf_counter() - start))
     os._exit(0)  # A driver's own clean-up would wait for a kernel that hangs.
 
 
@@ -48,10 +50,6 @@ def _open(device: str, key: str) -> SelfTest:
     if not isinstance(backend, SelfTesting) or backend.self_test.key != key:
         raise RuntimeError(f"a new process finds {backend.describe()} in its place")
     return backend.self_test
-
-
-def _tell(**message: Any) -> None:
-    print(f"\n{MARK}{json.dumps(message)}", flush=True)  # A driver may have left a line open.
 
 
 def check(case: Case) -> None:

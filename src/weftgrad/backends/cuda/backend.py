@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
@@ -80,7 +80,7 @@ class CudaBackend:
             raise DeviceError(
                 f"{self._name} has a driver for CUDA {have}, and NVRTC needs CUDA {need}. {cure}"
             )
-        self._plain, self._targets = _plain_target(context.attribute), dict[Hashable, Target]()
+        self._plain = _plain_target(context.attribute)
         self._total_bytes: int = call(cu.cuDeviceTotalMem, context.device)
         serial = call(cu.cuDeviceGetUuid, context.device).bytes.hex()
         self.self_test = SelfTest(context.name, self._card(), _families(capability), serial)
@@ -92,11 +92,6 @@ class CudaBackend:
 
     @property
     def target(self) -> Target:
-        if (key := (settings.HOPPER.value, settings.ALLOW_TF32.value)) not in self._targets:
-            self._targets[key] = self._allowed_target()
-        return self._targets[key]
-
-    def _allowed_target(self) -> Target:
         allows, target = self.self_test.allows, self._plain
         if not allows(KernelFamily.MATRIX):
             return target

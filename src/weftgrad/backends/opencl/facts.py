@@ -76,7 +76,7 @@ def target_of(facts: Facts, wants_threads: bool, wants_images: bool, winograd: i
     quarter = facts.parameter_bytes // 4
     return replace(
         _of_threads(facts, images) if has_threads else _of_cores(facts, winograd),
-        most_buffers=3 * quarter // BUFFER_BYTES - SPARE_BUFFERS,
+        most_buffers=max(3 * quarter // BUFFER_BYTES - SPARE_BUFFERS, 2),
         most_variables=quarter // VARIABLE_BYTES,
     )
 

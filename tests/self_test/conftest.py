@@ -16,7 +16,7 @@ def plant(monkeypatch, tmp_path):
     children, run_child, main = [], self_test._run_child, self_test.CHILD
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(settings.SELF_TEST, "default", 1)
-    monkeypatch.setattr(Device, "_open", {})
+    monkeypatch.setattr(Device, "_open", {"CPU": Device["CPU"]})
     monkeypatch.setattr(plans, "_plans", Recent(512))
     monkeypatch.setattr(
         self_test, "_run_child", lambda task: children.append(task["try"]) or run_child(task)

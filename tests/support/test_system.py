@@ -7,7 +7,7 @@ import pytest
 from runtimes import WINDOWS, windows_only
 from support import run_python
 
-from weftgrad.errors import DeviceError
+from weftgrad.errors import DeviceError, DeviceWarning
 from weftgrad.runtime import cache, device
 from weftgrad.support import atomic, download, settings, system
 
@@ -105,5 +105,6 @@ def test_cuda_is_tried_if_its_driver_is_in_the_systems_folder(monkeypatch):
         raise DeviceError("it has no card")
 
     monkeypatch.setattr(type(device.Device), "__getitem__", refuse)
-    monkeypatch.setattr(os.path, "exists", driver.__eq__)
-    assert device.Device._find_preferred() == "CPU" and tried == ["CUDA"]
+    monkeypatch.setattr(os.path, "lexists", driver.__eq__)
+    with pytest.warns(DeviceWarning, match="not NVIDIA's GPU: it has no card"):
+        assert device.Device._find_preferred() == "CPU" and tried == ["CUDA"]

@@ -7,8 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F  # noqa: N812
-from device_programs import Program
+from device_programs import Program, attend
 
 from weftgrad import Context, Tensor
 from weftgrad.backends.emulator import targets
@@ -72,11 +71,6 @@ def test_attention(seed):
 
     shapes = [(i, heads * group, d), (j + 1, heads, d), (j + 1, heads, e)]
     Program(by_head, None, shapes, True, "float16").check()
-
-
-def attend(q, k, v, *mask, **options):
-    library = Tensor if isinstance(q, Tensor) else F
-    return library.scaled_dot_product_attention(q, k, v, *mask, **options)
 
 
 RESIZED = [  # A function, and its inputs' shapes.

@@ -135,26 +135,26 @@ def _symbolic(function, most, value, *shapes, make=_forward, dtype="float32"):
     return make(lambda *x: function(size, *x), lambda *x: function(value, *x), *shapes, dtype=dtype)
 
 
-def _attend(q, k, v, *mask, **options):
-    attend = getattr(type(q), "scaled_dot_product_attention", F.scaled_dot_product_attention)
-    return attend(q, k, v, *mask, **options)
+def attend(q, k, v, *mask, **options):
+    own = getattr(type(q), "scaled_dot_product_attention", F.scaled_dot_product_attention)
+    return own(q, k, v, *mask, **options)
 
 
 def _packed_heads(x):
     """As a transformer has them: three slices of one tensor, and the heads joined again."""
     q, k, v = x.reshape(*x.shape[:2], 3, 2, -1).permute(2, 0, 3, 1, 4)
-    return _attend(q, k, v, is_causal=True).permute(0, 2, 1, 3).reshape(*x.shape[:2], -1) * 2
+    return attend(q, k, v, is_causal=True).permute(0, 2, 1, 3).reshape(*x.shape[:2], -1) * 2
 
 
 def _causal_prefix(n, x):
-    return _attend(x[:, :n], x[:, :n], x[:, :n], is_causal=True)
+    return attend(x[:, :n], x[:, :n], x[:, :n], is_causal=True)
 
 
 def _padded_keys(n, q, k, v):
     """Each sequence of the batch has a length of its own."""
     seen = np.arange(k.shape[-2]) < np.array([20, 131]).reshape(2, 1, 1, 1)
     mask = (Tensor if isinstance(q, Tensor) else torch.tensor)(seen)
-    return _attend(q, k[:, :, :n], v[:, :, :n], mask[..., :n])
+    return attend(q, k[:, :, :n], v[:, :, :n], mask[..., :n])
 
 
 def _recurrence(x, w, scan=weftgrad.scan):
@@ -394,7 +394,7 @@ FOR_WARPGROUPS = {
         (5, 260, 20), (5, 9, 20), (5, 9, 12), is_causal=True, dtype="float16"
     ),
     "added mask": _both(
-        lambda *x: _attend(*x[:3], x[3].detach()),
+        lambda *x: attend(*x[:3], x[3].detach()),
         None,
         *((2, 70, 64), (2, 140, 64), (2, 140, 64), (70, 140)),
         dtype="bfloat16",

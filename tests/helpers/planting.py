@@ -19,11 +19,11 @@ def few_cases():
         cases[:] = [x for x in cases if x.name == quick.get(family, cases[-1].name)]
 
 
-def cuda(capability=90, version=13000):
+def cuda():
     from cuda_support import fake_driver
     from fake_cuda import Card
 
-    _entered.append(fake_driver(Card(capability, most_shared_bytes=227 << 10), version=version))
+    _entered.append(fake_driver(Card(90, most_shared_bytes=227 << 10)))
     return _entered[-1].__enter__()
 
 

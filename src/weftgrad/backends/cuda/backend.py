@@ -125,10 +125,9 @@ class CudaBackend:
                 f"{kernel.name} takes {threads} threads and {shared} bytes of shared memory, but "
                 f"{self._name} has {limits.most_per_task} and {limits.shared_bytes}"
             )
-        source, entry = render(kernel, CUDA), entry_of(kernel)
-        compiler, maps = self.compiler, tensor_maps.describe(kernel)
+        source, entry, maps = render(kernel, CUDA), entry_of(kernel), tensor_maps.describe(kernel)
         return lambda: Code(
-            source, compiler.image(source, entry), shared, entry, threads, maps=maps
+            source, self.compiler.image(source, entry), shared, entry, threads, maps=maps
         )
 
     def assembly(self, code: Code) -> str:

@@ -148,19 +148,22 @@ class Blocks:
         """Starts `factors @ other`. Rounded accumulators already have a left operand's layout."""
         self.b.add(GroupMultiply(sums, factors, other.operand(number, self.other), self.size, TRUE))
 
+    def held(self, place: Place, block: Size) -> Place:
+        """The query and the key of each of a thread's scores. Either may be past the end."""
+        row, column = self.cta.held(self.size)
+        return {self.own: place[self.own] + row, self.other: block * self.size + column}
+
     def add_bias(self, scores: Local, place: Place, block: Size) -> None:
         """Scales the scores, and adds an explicit mask to them or applies a modifier."""
-        p, (row, column) = self.p, self.cta.held(self.size)
-        at = {self.own: place[self.own] + row, self.other: block * self.size + column}
+        p, at = self.p, self.held(place, block)
         inside = {axis: minimum(i, axis.extent - 1) for axis, i in at.items()}
         bias = substitute(p.operands["bias"], place | inside)
         self.b.assign(scores, p.attend.biased(scores * p.attend.scale, bias))
 
     def mask(self, scores: Local, place: Place, block: Size) -> None:
         """Only a warp that is on the diagonal or at the last keys has anything to do."""
-        p, (row, column) = self.p, self.cta.held(self.size)
+        p, at = self.p, self.held(place, block)
         top, left = place[self.own] + 16 * self.cta.warp, block * self.size
-        at = {self.own: place[self.own] + row, self.other: left + column}
         last_key, first_query = (top + 15, left) if self.owns_keys else (left + self.size - 1, top)
         counts, all_count = [], []
         if p.attend.causal:

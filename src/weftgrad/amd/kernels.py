@@ -13,9 +13,10 @@ import numpy as np
 from weftgrad.amd.arguments import Memory, extents_of, pack
 from weftgrad.backends.amd.architectures import ARCHITECTURES
 from weftgrad.backends.amd.isa.disassembler import text_of
+from weftgrad.backends.amd.isa.instruction import Instruction
 from weftgrad.backends.amd.lifter.code_object import KernelInfo, read_kernels
 from weftgrad.backends.amd.lifter.dispatch import dispatch
-from weftgrad.backends.amd.lifter.flow import Program, find_graph
+from weftgrad.backends.amd.lifter.flow import Program, find_graph, is_branch, target_of
 from weftgrad.backends.amd.lifter.launch import Start, launch
 from weftgrad.backends.amd.lifter.lift import check_known, lift
 from weftgrad.backends.amd.lifter.native import compile_program, processor
@@ -62,10 +63,20 @@ class Kernel:
         return "\n".join(lines)
 
     def blocks(self) -> dict[int, tuple[list[str], tuple[int, ...]]]:
-        """The control-flow graph. For each block's offset: its lines, and where it may go next."""
+        """The control-flow graph. For each block's offset: its lines, and where it may go next.
+
+        A branch shows its target's offset, which is also the first of its block's exits.
+        """
         architecture, graph = self._program.architecture, self._graph
+
+        def text(instruction: Instruction) -> str:
+            line = text_of(instruction, architecture)
+            if not is_branch(instruction):
+                return line
+            return f"{line.rpartition(' ')[0]} {target_of(instruction):#x}"
+
         return {
-            offset: ([text_of(i, architecture) for i in block.instructions], graph.exits(block))
+            offset: (list(map(text, block.instructions)), graph.exits(block))
             for offset, block in graph.blocks.items()
         }
 

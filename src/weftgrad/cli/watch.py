@@ -30,7 +30,7 @@ def add_profile_arguments(parser: argparse.ArgumentParser) -> None:
 def viz(options: argparse.Namespace) -> int:
     from weftgrad.viz import scripts  # The other commands need not wait for it.
 
-    optional("igraph", "viz")
+    optional("pygraphviz", "viz")
     scripts.check_script(options.script)
     output, title = options.output or scripts.DEFAULT_PAGE, os.path.basename(options.script)
     path, recording = scripts.destination(output, {options.script: "the script"}), scripts.start()
@@ -47,6 +47,7 @@ def profile(options: argparse.Namespace) -> int:
     recording = scripts.start()
 
     def finish() -> None:
+        recording.finish()
         try:
             if path:  # First, since printing fails once a reader such as `head` has gone.
                 with replacing(path) as unfinished:

@@ -118,8 +118,7 @@ def run_passes(
         milliseconds = 1e3 * (time.perf_counter() - start)
         if module.stage is not step.produces:
             module = replace(module, stage=step.produces)
-        if rows is None:  # A body is shown as a part of the graph that holds it.
-            watcher.after_graph_pass(step.name, module)
+        watcher.after_graph_pass(step.name, module)
         if dump:  # Before verifying, so that a broken graph can be seen.
             previous, shown = shown, print_module(module)
             body = ": no change" if shown == previous else f"\n{shown}"

@@ -1,17 +1,17 @@
 """Instrumentation hooks: the compiler and the runtime tell `watcher` what they do.
 
-The default watcher ignores it all, and no hook is called for each operation or each run. The one
-that listens is in `viz/recording.py`.
+The default watcher ignores it all. What happens for each operation or each run calls a hook only
+if `is_on`. The watcher that listens is in `viz/recording.py`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 from weftgrad.ir.expr import Expr
-from weftgrad.ir.kernel.statements import Kernel
+from weftgrad.ir.kernel.statements import Buffer, Kernel
 
 T = TypeVar("T")
 
@@ -25,15 +25,31 @@ class Watcher:
         """A part of compiling. Stages may nest."""
         return nullcontext()
 
+    def not_replayed(
+        self, function: object, cause: Callable[[], tuple[str, tuple[str, int] | None]]
+    ) -> AbstractContextManager[object]:
+        """A call of a jitted function that runs its Python. The cause may have a file and line."""
+        return nullcontext()
+
+    def replayed(self, function: object) -> None:
+        """One that does not."""
+
     def backwards(self, records: Sequence[T]) -> Iterable[T]:
         """In reverse. Until the next is taken, new records are part of the last one's gradient."""
         return reversed(records)
 
+    def again(self, steps: Sequence[T]) -> Iterable[T]:
+        """The steps of a Body. Until the next is taken, new records repeat the last one."""
+        return steps
+
     def written_at(self, line: tuple[str, int, bool] | None) -> None:
         """New records are from this file and line, or its gradient, and not from the caller's."""
 
-    def made_graph(self, nodes: Mapping[Any, Expr]) -> None:
-        """With the node of each record."""
+    def made_body(self, body: object, nodes: Mapping[Any, Expr]) -> None:
+        """Of a loop or a branch, with the node of each record."""
+
+    def made_graph(self, graph: Any, request: Any, nodes: Mapping[Any, Expr]) -> None:
+        """The same for a plan."""
 
     def replaced(self, pairs: Iterable[tuple[Any, Any]]) -> None:
         """A pass over the graph has turned each node into another."""
@@ -44,8 +60,15 @@ class Watcher:
     def kept_apart(self, node: Expr, member: Expr, reason: str) -> None:
         """The node could not join the kernel that computes `member`."""
 
-    def placed(self, ops: Sequence[Any]) -> None:
-        """The FusedOp that each step of a plan comes from, or None. Again for each Prepack."""
+    def inside(self, node: Expr) -> AbstractContextManager[object]:
+        """The next body of this loop or branch is compiled, as a graph of its own."""
+        return nullcontext()
+
+    def inlined(self, ops: Sequence[Any], names: Mapping[Buffer, Buffer]) -> None:
+        """That body's FusedOps, and what its buffers are called in the plan."""
+
+    def placed(self, drafts: Sequence[Any], lasting: Collection[tuple[str, Buffer]]) -> None:
+        """The Draft of each step, and the inputs and results. Again for each Prepack."""
 
     def needs(self, key: str) -> bool:
         """Whether it must see this program being compiled, even if a cache has it."""
@@ -60,8 +83,13 @@ class Watcher:
     def linked(self, executable: Any) -> None:
         """The plan is ready to run."""
 
-    def ran(self, executable: Any, part: Any, times: Sequence[float], values: Any) -> None:
-        """With the start and end of each of the part's steps, and the values of the variables."""
+    def allocated(self, owner: object, device: str, address: int, nbytes: int) -> None:
+        """The memory is in use for as long as its owner lives."""
+
+    def ran(
+        self, executable: Any, part: Any, times: Sequence[float], values: Any, entries: list[int]
+    ) -> None:
+        """With each step's start and end, the variables' values and the run's relocation table."""
 
 
 watcher = Watcher()

@@ -40,10 +40,9 @@ from weftgrad.support import settings
 Rebound = Mapping[Bound, Size]  # For each symbol of the trace, what this call has for it.
 
 _IRRELEVANT = "DEBUG", "CACHELEVEL", "PROFILE", "WAIT_TIMEOUT"  # No result depends on them.
-# Gives the values of the settings that a compiled trace is specific to.
-trace_settings = settings.reader(
-    *(s for s in settings.SETTINGS.values() if s.name not in _IRRELEVANT)
-)
+# Those that a compiled trace is specific to.
+TRACE_SETTINGS = [s for s in settings.SETTINGS.values() if s.name not in _IRRELEVANT]
+trace_settings = settings.reader(*TRACE_SETTINGS)
 
 
 class TracedGraph:

@@ -128,7 +128,6 @@ def build_graph(
         else:
             add(record)
 
-    watching.watcher.made_graph(nodes)  # A check then gets the line of its indices.
     distances, known = [], set(leaves)
     for record in checks:  # Recorded anew, since only `ops` has the sizes in the plan's terms.
         node = nodes[distinct_indices(record, known)]
@@ -140,7 +139,7 @@ def build_graph(
     destinations += tuple(wanted[record] for record in checks)
     results = tuple(nodes[record] for record in (*outputs, *distances))
     numbers = tuple(binding.variables)
-    return Graph(
+    graph = Graph(
         results,
         tuple(slots),
         numbers,
@@ -150,3 +149,5 @@ def build_graph(
         request.constant_inputs,
         request.has_private_weights,
     )
+    watching.watcher.made_graph(graph, request, nodes)
+    return graph

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
+from weftgrad.ir import watching
 from weftgrad.ir.plan import Placement
 from weftgrad.runtime.counters import GlobalCounters
 from weftgrad.support.locks import lock_that_forks_reset
@@ -78,6 +79,8 @@ class Allocator:
     def _lend(self, block: Block, size: int, nbytes: int) -> DeviceBuffer:
         allocation = _Allocation(self, block, nbytes)
         GlobalCounters._count_memory(allocation, self.device, nbytes)
+        if watching.watcher.is_on:
+            watching.watcher.allocated(allocation, self.device, block[0], nbytes)
         if size <= self.kept_bytes:
             while self._lent_bytes > self.kept_bytes and self._lent:
                 oldest, _ = self._lent.popitem(last=False)[1]

@@ -247,11 +247,11 @@ class Executable:
         start = time.perf_counter()
         seconds = segment.link.submit(entries)
         if segment.timed:
-            seconds = self._report(segment, values)
+            seconds = self._report(segment, entries, values)
         GlobalCounters.time_sum_s += time.perf_counter() - start if seconds is None else seconds
 
-    def _report(self, segment: Segment, values: tuple[int, ...]) -> float:
-        watching.watcher.ran(self, segment, times := segment.link.timestamps(), values)
+    def _report(self, segment: Segment, entries: list[int], values: tuple[int, ...]) -> float:
+        watching.watcher.ran(self, segment, times := segment.link.timestamps(), values, entries)
         starts, ends = times[::2], times[1::2]
         if settings.PROFILE:
             for (queue, step), start, end in zip(segment.timed, starts, ends, strict=True):

@@ -1,115 +1,108 @@
-"""The graphs that the viewer draws, as plain data: a plan's tensors, and a kernel's blocks."""
+"""Takes a compiled graph, and gives the nodes and edges that the viewer draws, as plain data."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from weftgrad.ir.expr import Const, Expr
-from weftgrad.ir.graph.primitives import Slot
+from weftgrad.ir.graph.control import ControlFlow
+from weftgrad.ir.graph.exchanges import Exchange
+from weftgrad.ir.graph.primitives import Placeholder, Slot
 from weftgrad.ir.graph.printer import operation_of, type_of
+from weftgrad.ir.graph.results import Result
 from weftgrad.ir.graph.views import View
-from weftgrad.runtime.program import Code
-from weftgrad.viz.layout import arrange
-from weftgrad.viz.lines import Line
-from weftgrad.viz.recording import Compilation, Site
+from weftgrad.viz.compiled import Scope
+from weftgrad.viz.layout import draw_dataflow
 
-NODE_SIZE = 150, 38
-CHARACTER, LINE_HEIGHT = 7, 14  # Of the text in a block.
-_AMD_ELF = b"\xe0\x00"  # The machine's number, at byte 18.
+NODE_SIZE, CONNECTOR_SIZE = (138, 38), (76, 18)
 _JOINED_ANOTHER = "it has joined the kernel of another of its inputs"
 
+Number = Callable[[Any], int | None]  # Of a site, a line or a scope, in the page's tables.
 
-def _label(node: Expr) -> str:
+
+def _label(node: Expr, scope: Scope) -> str:
     if isinstance(node, Slot):
-        return f"input {node.number}"
+        loop = scope.parent[1] if scope.parent else None
+        is_carry = isinstance(loop, ControlFlow) and node.number < loop.carried
+        return f"{'carry' if is_carry else 'input'} {node.number}"
+    if isinstance(node, Result):
+        return f"result {node.number}"
+    if isinstance(node, Exchange):
+        return node.pattern.value
     combiner = getattr(node, "combiner", None)
     return f"{operation_of(node)} {combiner}" if combiner else operation_of(node)
 
 
-def tensor_graph(
-    plan: Compilation, site_number: dict[Site, int], line_number: Callable[[Line | None], int]
-) -> dict[str, Any]:
+def shown_nodes(scope: Scope) -> list[Expr]:
     """Views and constants cost nothing, so they are listed with their readers and not drawn."""
-    sites: dict[Expr, Site] = {}
-    for site in plan.sites:
-        for member in site.op.members if site.op else ():
-            if member not in sites or site.seconds > sites[member].seconds:  # Not its packing.
-                sites[member] = site
-    turns = {site: turn for turn, site in enumerate(plan.sites)}
-    # The stored node that it is inlined in. Of several, as when a gradient needs it too, the first.
-    computed_for = {node: node for node in plan.stored}
-    for node in reversed(plan.nodes):
-        for x in node.inputs if node in computed_for else ():
-            if x not in plan.stored:
-                owners = computed_for[node], computed_for.get(x, computed_for[node])
-                computed_for[x] = min(owners, key=lambda n: turns[sites[n]] if n in sites else 0)
+    stored, free = scope.module.reasons, View | Const | Placeholder
+    nodes = dict.fromkeys([*scope.module.graph.users, *scope.helpers])
+    return [x for x in nodes if x in stored or x in scope.helpers or not isinstance(x, free)]
 
-    shown = [n for n in plan.nodes if n in plan.stored or not isinstance(n, View | Const)]
-    numbers = {node: number for number, node in enumerate(shown)}
 
-    def through_views(node: Expr) -> tuple[Expr, list[str]]:
-        views = []
-        while node not in numbers and isinstance(node, View):
-            views.append(_label(node))
-            node = node.source
-        return node, views
+def tensor_graph(scope: Scope, bodies: Sequence[Scope], number: Number) -> dict[str, Any]:
+    """`bodies` are those of its loops and branches."""
+    shown = shown_nodes(scope)
+    numbers = {node: i for i, node in enumerate(shown)}
 
     def operand(reader: Expr, x: Expr) -> dict[str, Any]:
-        source, views = through_views(x)
-        if source not in numbers:
-            return {"constant": str(getattr(source, "value", "?"))}
-        facts: dict[str, Any] = {"node": numbers[source], "views": views[::-1]}
-        target = computed_for.get(reader, reader)
-        before, after = sites.get(source), sites.get(target)
-        if before and before.op and after and before.op is not after.op:
-            reasons = (plan.obstacles.get((target, member)) for member in before.op.members)
-            is_joined = after.op and after.op.members[0] is not target
-            otherwise = _JOINED_ANOTHER if is_joined else "it has a kernel to itself"
-            facts["boundary"] = next(filter(None, reasons), otherwise)
-        return facts
+        views = []
+        while x not in numbers and isinstance(x, View):
+            views.append(_label(x, scope))
+            x = x.source
+        if x not in numbers:
+            return {"constant": str(x.value) if isinstance(x, Const) else "the part to write"}
+        return {"node": numbers[x], "views": views[::-1], "boundary": _boundary(scope, x, reader)}
 
-    nodes: list[dict[str, Any]] = []
-    for node in shown:
-        owner = sites.get(computed_for.get(node, node))
-        nodes.append(
-            {
-                "label": _label(node),
-                "type": type_of(node),
-                "site": site_number[owner] if owner else None,
-                "line": line_number(plan.lines.get(node)),
-                "stored": _why_stored(plan, node, owner),
-                "operands": [operand(node, x) for x in node.inputs],
-            }
-        )
+    nodes: list[dict[str, Any]] = [
+        {
+            "label": _label(node, scope),
+            "type": type_of(node),
+            "sites": [number(site) for site in scope.sites.get(node, ())],
+            "helpers": [number(site) for site in scope.helpers.get(node, ())],
+            "bodies": [number(x) for x in bodies if x.parent and x.parent[1] is node],
+            "line": None if isinstance(node, Slot) else number(scope.line_of(node)),
+            "stored": _why_stored(scope, node),
+            "operands": [operand(node, x) for x in node.inputs],
+        }
+        for node in shown
+    ]
     edges = {
-        (x["node"], i): None for i, n in enumerate(nodes) for x in n["operands"] if "node" in x
+        (x["node"], i): x["boundary"]
+        for i, n in enumerate(nodes)
+        for x in n["operands"]
+        if "node" in x
     }
-    for facts, place in zip(nodes, arrange([NODE_SIZE] * len(nodes), list(edges)), strict=True):
-        facts["at"] = place
-    rules = sum((version.rules for version in plan.passes), Counter[str]())
-    return {"nodes": nodes, "rules": rules, "sites": [site_number[s] for s in plan.sites]}
+    drawing, connectors = draw_dataflow(len(nodes), NODE_SIZE, list(edges), CONNECTOR_SIZE)
+    for facts, corner in zip(nodes, drawing.corners, strict=True):
+        facts["box"] = *corner, *NODE_SIZE
+    drawn = [
+        {"ends": ends, "route": route, "boundary": boundary}
+        | ({"connector": (*connectors[ends], *CONNECTOR_SIZE)} if ends in connectors else {})
+        for (ends, boundary), route in zip(edges.items(), drawing.routes, strict=True)
+    ]
+    return {"nodes": nodes, "edges": drawn, "size": drawing.size}
 
 
-def _why_stored(plan: Compilation, node: Expr, site: Site | None) -> str | None:
-    """None if it never reaches memory, as when all its readers have joined its kernel."""
-    if node not in plan.stored or not (site and site.op):
-        return plan.stored.get(node)
-    return plan.stored[node] if plan.buffers[node] in site.op.writes else None
-
-
-def block_graph(code: Code) -> list[dict[str, Any]] | None:
-    """The disassembly of a kernel for an AMD GPU. None for any other."""
-    if code.image[:4] != b"\x7fELF" or code.image[18:20] != _AMD_ELF:
+def _boundary(scope: Scope, source: Expr, reader: Expr) -> str | None:
+    """Why the reader is not fused with the kernel that computes its operand, if it is not."""
+    writers, readers = scope.sites.get(source), scope.sites.get(reader)
+    if source not in scope.module.buffers or not (writers and readers):
         return None
-    from weftgrad import amd  # It needs an extra that other devices do not.
+    before, after = writers[0].op, readers[0].op
+    if not (before and after) or before is after:
+        return None
+    reasons = (scope.obstacles.get((x, y)) for x in after.members for y in before.members)
+    is_joined = reader in after.members[1:]
+    return next(
+        filter(None, reasons), _JOINED_ANOTHER if is_joined else "it has a kernel to itself"
+    )
 
-    blocks = amd.load(code.image, check=False)[code.entry].blocks()
-    numbers = {offset: number for number, offset in enumerate(blocks)}
-    texts = [[f"{offset:#x}:", *lines] for offset, (lines, _) in blocks.items()]
-    exits = [[numbers[to] for to in following] for _, following in blocks.values()]
-    sizes = [(CHARACTER * max(map(len, text)) + 12, LINE_HEIGHT * len(text) + 10) for text in texts]
-    places = arrange(sizes, [(i, to) for i, following in enumerate(exits) for to in following])
-    rows = zip(texts, exits, sizes, places, strict=True)
-    return [dict(zip(("lines", "exits", "size", "at"), row, strict=True)) for row in rows]
+
+def _why_stored(scope: Scope, node: Expr) -> str | None:
+    """None if it never reaches memory, as when all its readers have joined its kernel."""
+    sites, buffer = scope.sites.get(node, ()), scope.buffers.get(node)
+    is_written = any(site.op and buffer in site.op.writes for site in sites)
+    is_kept = is_written or not sites or isinstance(node, Result)
+    return scope.module.reasons.get(node) if is_kept else None

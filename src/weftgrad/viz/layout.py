@@ -1,19 +1,65 @@
-"""Places the boxes of a directed graph in rows, with igraph's Sugiyama layout."""
+"""Places the boxes of a directed graph, and routes its edges around them, with Graphviz's `dot`."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from weftgrad.support.extras import optional
 
-# An edge over more rows, as from a layer to its gradient, has no say in where boxes go. The layout
-# puts a point in every row that an edge crosses, and those would far outnumber the boxes.
-LONGEST_EDGE = 6
+Point = tuple[int, int]  # In pixels, with y downwards. Also a width and a height.
+Edge = tuple[int, int]
+
+# An edge over more rows, as from a layer to its gradient, is too long to follow by eye.
+LONGEST_EDGE = 8
+# dot's time grows much faster than a graph, so a large one is drawn in bands, one below another.
+LARGEST_BAND = 400
 GAP = 24
+_POINTS_PER_INCH = 72
 
 
-def _rows(count: int, edges: Sequence[tuple[int, int]]) -> list[int]:
+class Drawing(NamedTuple):
+    corners: list[Point]  # The top left one of each box.
+    routes: list[list[Point]]  # For each edge: its start, and three points for each cubic curve.
+    size: Point
+
+
+def draw(sizes: Sequence[Point], edges: Sequence[Edge], straight: Sequence[Edge] = ()) -> Drawing:
+    """The graph may have cycles. The `straight` edges are made short and upright first."""
+    if not sizes:
+        return Drawing([], [], (0, 0))
+    gap = GAP / _POINTS_PER_INCH
+    graph = optional("pygraphviz", "viz").AGraph(directed=True, strict=False)
+    graph.graph_attr.update(nodesep=gap * 0.75, ranksep=gap)
+    # With no text, dot needs no fonts, and nothing of the user's reaches it.
+    graph.node_attr.update(shape="box", fixedsize=True, label="")
+    graph.edge_attr.update(dir="none")
+    for box, (width, height) in enumerate(sizes):
+        graph.add_node(box, width=width / _POINTS_PER_INCH, height=height / _POINTS_PER_INCH)
+    preferred = set(straight)
+    for key, edge in enumerate(edges):
+        graph.add_edge(*edge, key=str(key), weight=8 if edge in preferred else 1)
+    graph.layout("dot")
+
+    left, bottom, right, top = map(float, graph.graph_attr["bb"].split(","))
+
+    def point(text: str, dx: float = 0, dy: float = 0) -> Point:
+        x, y = map(float, text.split(","))
+        return round(x - left + dx), round(top - y + dy)
+
+    corners = [
+        point(graph.get_node(box).attr["pos"], -width / 2, -height / 2)
+        for box, (width, height) in enumerate(sizes)
+    ]
+    routes = [
+        list(map(point, graph.get_edge(*edge, str(key)).attr["pos"].split()))
+        for key, edge in enumerate(edges)
+    ]
+    return Drawing(corners, routes, (round(right - left), round(top - bottom)))
+
+
+def _rows(count: int, edges: Sequence[Edge]) -> list[int]:
     """Each box as high as its inputs allow, and then, if it only feeds others, down beside them."""
     rows, readers, inputs = [0] * count, defaultdict(list), [0] * count
     for source, to in sorted(edges, key=lambda edge: edge[1]):
@@ -26,32 +72,32 @@ def _rows(count: int, edges: Sequence[tuple[int, int]]) -> list[int]:
     return rows
 
 
-def arrange(
-    sizes: Sequence[tuple[int, int]], edges: Sequence[tuple[int, int]]
-) -> list[tuple[int, int]]:
-    """The middle of each box's top side. Edges that lead to an earlier box are left out."""
-    if not sizes:
-        return []
-    forward = [(source, to) for source, to in edges if source < to]
-    rows = _rows(len(sizes), forward)
-    short = [(source, to) for source, to in forward if rows[to] - rows[source] <= LONGEST_EDGE]
-    graph = optional("igraph", "viz").Graph(len(sizes), short, directed=True)
-    columns = [x for x, _ in graph.layout_sugiyama(layers=rows, maxiter=20).coords[: len(sizes)]]
+def draw_dataflow(
+    count: int, size: Point, edges: Sequence[Edge], connector: Point
+) -> tuple[Drawing, dict[Edge, Point]]:
+    """For boxes in topological order. Also gives the corner of each long edge's connector.
 
-    # Boxes keep the layout's order, but parts of the graph that it has set far apart move together.
-    by_row, width = defaultdict(list), max(w for w, _ in sizes) + GAP
-    for box in sorted(range(len(sizes)), key=columns.__getitem__):
-        by_row[rows[box]].append(box)
-    above = defaultdict(list)
-    for source, to in short:
-        above[to].append(source)
-    places, top = [(0, 0)] * len(sizes), 0
-    for row in sorted(by_row):
-        boxes = by_row[row]
-        wanted = [places[x][0] - i * width for i, box in enumerate(boxes) for x in above[box]]
-        centred = -(len(boxes) - 1) * width / 2
-        left = (3 * sum(wanted) / len(wanted) + centred) / 4 if wanted else centred
-        for i, box in enumerate(boxes):
-            places[box] = round(left + i * width), top
-        top += max(sizes[box][1] for box in boxes) + GAP
-    return places
+    That is a small box beside the reader, which stands for the source. The edge starts there.
+    """
+    rows = _rows(count, edges)
+    order = sorted(range(count), key=rows.__getitem__)
+    bands = [order[start : start + LARGEST_BAND] for start in range(0, count, LARGEST_BAND)]
+    corners, routes, connectors = [(0, 0)] * count, dict[Edge, list[Point]](), dict[Edge, Point]()
+    width = top = 0
+    for band in bands:
+        numbers = {box: i for i, box in enumerate(sorted(band))}
+        own = [edge for edge in edges if edge[1] in numbers]
+        long = [(a, b) for a, b in own if a not in numbers or rows[b] - rows[a] > LONGEST_EDGE]
+        starts = {edge: len(numbers) + i for i, edge in enumerate(long)}
+        ends = [(starts.get((a, b)) or numbers[a], numbers[b]) for a, b in own]
+        part = draw([size] * len(numbers) + [connector] * len(long), ends)
+        for box, number in numbers.items():
+            (corners[box],) = _lowered([part.corners[number]], top)
+        connectors |= zip(long, _lowered(part.corners[len(numbers) :], top), strict=True)
+        routes |= {edge: _lowered(route, top) for edge, route in zip(own, part.routes, strict=True)}
+        width, top = max(width, part.size[0]), top + part.size[1] + 2 * GAP
+    return Drawing(corners, [routes[edge] for edge in edges], (width, top)), connectors
+
+
+def _lowered(points: Sequence[Point], by: int) -> list[Point]:
+    return [(x, y + by) for x, y in points]

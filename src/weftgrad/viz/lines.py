@@ -1,4 +1,8 @@
-"""Finds the user's line of Python for each record, and follows it to the nodes of a graph."""
+"""Finds the user's line of Python for each record, and follows it to the nodes of a graph.
+
+Where a node could be put down to several records, it gets the earliest. So what the forward pass
+shares with the gradient is the forward pass's.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +10,16 @@ import contextlib
 import linecache
 import os
 import sys
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from types import FrameType
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-from weftgrad.ir.expr import Expr
+from weftgrad.ir.expr import Const, Expr
+from weftgrad.ir.graph.primitives import Slot
+from weftgrad.lazy.control.body import Body, Control, Step
 from weftgrad.lazy.record import Record, next_serial
 
 MOST_RECORDS = 1 << 20  # The lines of older ones are forgotten.
@@ -30,60 +39,133 @@ class Line(NamedTuple):
         return f"{os.path.basename(self.file)}:{self.number}" + " (gradient)" * self.is_gradient
 
 
+def callers() -> Iterator[Line]:
+    """The stack, innermost first, without the frames of weftgrad and of torch, its front end."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        path, module = frame.f_code.co_filename, frame.f_globals.get("__name__")
+        if not path.startswith(_OURS) and str(module).partition(".")[0] != "torch":
+            yield Line(path, frame.f_lineno)
+        frame = frame.f_back
+
+
+def caller() -> Line | None:
+    return next(callers(), None)
+
+
+class Origin(NamedTuple):
+    """The record that a node comes from."""
+
+    serial: int
+    line: Line
+    body: Mapping[Expr, Origin] | None = None  # For a loop or a branch.
+
+
+_serial = attrgetter("serial")
+
+
+class Origins:
+    """Those of one graph's nodes, kept up to date as passes replace them."""
+
+    def __init__(self, origins: Mapping[Expr, Origin]) -> None:
+        self._origins = dict(origins)
+        # By serial. Equal nodes in two bodies are one object, so each body has a table of its own.
+        self._bodies = {x.serial: Origins(x.body) for x in origins.values() if x.body}
+
+    def line_of(self, node: Expr) -> Line | None:
+        return origin.line if (origin := self._origins.get(node)) else None
+
+    def inside(self, node: Expr) -> Origins:
+        """For one of the bodies of a loop or a branch."""
+        origin, copy = self._origins.get(node), Origins({})
+        if origin and (inner := self._bodies.get(origin.serial)):
+            copy._origins, copy._bodies = dict(inner._origins), inner._bodies
+        return copy
+
+    def follow(self, pairs: Sequence[tuple[Any, Any]]) -> None:
+        origins = self._origins
+        moved = [(origins[old], new) for old, new in pairs if old in origins and new is not old]
+        moved.sort(key=lambda pair: pair[0].serial)
+        for origin, new in moved:
+            if not isinstance(new, Slot | Const):
+                origins[new] = min(origins.get(new, origin), origin, key=_serial)
+        for origin, new in moved:
+            self._spread(origin, new)
+        for inner in self._bodies.values():
+            inner.follow(pairs)
+
+    def _spread(self, origin: Origin, root: Expr) -> None:
+        """To what a rule has made on its way to the root."""
+        stack = [root]
+        while stack:
+            for x in stack.pop().inputs:
+                if x not in self._origins and not isinstance(x, Slot | Const):
+                    self._origins[x] = origin
+                    stack.append(x)
+
+    def fill_in(self, nodes: Sequence[Expr]) -> None:
+        """A node that no record led to goes with its first reader, or else with an input."""
+        origins = self._origins
+        for node in sorted(filter(origins.__contains__, nodes), key=lambda x: origins[x].serial):
+            self._spread(origins[node], node)
+        for node in nodes:
+            if known := [origins[x] for x in node.inputs if x in origins]:
+                origins.setdefault(node, max(known, key=_serial))
+
+
+class _Blame(threading.local):
+    line: Line | None = None  # If set, it is that of new records, whatever the caller is.
+
+
 class Lines:
-    """Notes a line for each record as it is made, and carries it through the graph passes."""
+    """Notes a line for each record as it is made."""
 
     def __init__(self) -> None:
         self._recent: dict[int, Line] = {}  # By serial.
         self._older: dict[int, Line] = {}
-        self._blamed: Line | None = None
-        self.of_node: dict[Expr, Line] = {}  # In the graph that is being compiled.
+        self._bodies: WeakKeyDictionary[Body, dict[Expr, Origin]] = WeakKeyDictionary()
+        self._blame = _Blame()
 
     def serial_for_record(self) -> int:
         if len(self._recent) > MOST_RECORDS:
             self._older, self._recent = self._recent, {}
         serial = next_serial()
-        frame: FrameType | None = sys._getframe()
-        while frame and frame.f_code.co_filename.startswith(_OURS):
-            frame = frame.f_back
-        if frame:
-            self._recent[serial] = self._blamed or Line(frame.f_code.co_filename, frame.f_lineno)
+        if line := self._blame.line or caller():
+            self._recent[serial] = line
         return serial
 
-    def _of(self, record: Record) -> Line | None:
+    def of(self, record: Record) -> Line | None:
         return self._recent.get(record.serial) or self._older.get(record.serial)
 
-    def backwards(self, records: Sequence[Any]) -> Iterator[Any]:
-        outer = self._blamed
+    def backwards(self, records: Sequence[Record]) -> Iterator[Record]:
+        return self._blaming(((record, record) for record in reversed(records)), True)
+
+    def again(self, steps: Sequence[Step]) -> Iterator[Step]:
+        outer = self._blame.line
+        return self._blaming(((x, x.record) for x in steps), bool(outer and outer.is_gradient))
+
+    def _blaming(self, items: Iterable[tuple[Any, Record]], is_gradient: bool) -> Iterator[Any]:
+        outer = self._blame.line
         try:
-            for record in reversed(records):
-                line = self._of(record)
-                self._blamed = line._replace(is_gradient=True) if line else outer
-                yield record
+            for item, record in items:
+                line = self.of(record)
+                if line and is_gradient:
+                    line = line._replace(is_gradient=True)
+                self._blame.line = line or outer
+                yield item
         finally:
-            self._blamed = outer
+            self._blame.line = outer
 
     def written_at(self, line: tuple[str, int, bool] | None) -> None:
-        self._blamed = Line(*line) if line else None
+        self._blame.line = Line(*line) if line else None
 
-    def start_graph(self, nodes: Mapping[Record, Expr]) -> None:
-        self.of_node = {}
-        for record, node in nodes.items():
-            if line := self._of(record):
-                self.of_node.setdefault(node, line)
+    def note_body(self, body: Body, nodes: Mapping[Record, Expr]) -> None:
+        self._bodies[body] = self.origins({step.record: nodes[step.record] for step in body.steps})
 
-    def follow(self, pairs: Iterable[tuple[Any, Any]]) -> None:
-        """Of several nodes that have become one, the first keeps its line."""
-        for old, new in pairs:
-            if old in self.of_node:
-                self.of_node.setdefault(new, self.of_node[old])
-
-    def fill_in(self, nodes: Sequence[Expr]) -> None:
-        """What a rule has made on its way to a node belongs to that node's line."""
-        for node in reversed(nodes):
-            for x in node.inputs if node in self.of_node else ():
-                self.of_node.setdefault(x, self.of_node[node])
-        for node in nodes:
-            for x in node.inputs:
-                if x in self.of_node:
-                    self.of_node.setdefault(node, self.of_node[x])
+    def origins(self, nodes: Mapping[Record, Expr]) -> dict[Expr, Origin]:
+        origins: dict[Expr, Origin] = {}
+        for record in sorted(nodes, key=_serial):
+            if (line := self.of(record)) and not isinstance(nodes[record], Slot | Const):
+                body = self._bodies.get(record.body) if isinstance(record, Control) else None
+                origins.setdefault(nodes[record], Origin(record.serial, line, body))
+        return origins

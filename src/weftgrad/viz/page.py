@@ -12,45 +12,33 @@ import json
 import linecache
 import os
 import zlib
+from collections import Counter, defaultdict
 from pathlib import Path
 from string import Template
 from typing import Any
 
 from weftgrad.compiler.printer import print_module
+from weftgrad.ir.graph.control import Conditional
+from weftgrad.ir.graph.printer import operation_of
 from weftgrad.ir.kernel.printer import print_kernel
 from weftgrad.runtime.program import Program
 from weftgrad.support.atomic import replacing
-from weftgrad.viz.graphs import block_graph, tensor_graph
+from weftgrad.viz import summary
+from weftgrad.viz.blocks import control_flow
+from weftgrad.viz.compiled import Compilation, Scope, Site
+from weftgrad.viz.graphs import tensor_graph
 from weftgrad.viz.lines import Line
-from weftgrad.viz.recording import Compilation, Recording, Site
+from weftgrad.viz.recompiles import Change, recompiles
+from weftgrad.viz.recording import Recording
 
-CONTEXT_LINES = 6  # Of Python, on each side of a line.
+CONTEXT_LINES = 4  # Of Python, on each side of a line.
 _ASSETS = Path(__file__).with_name("assets")
-_SCRIPTS = "helpers.js", "graph.js", "details.js", "charts.js", "main.js"
+_VIEWS = "summary", "graph", "timeline", "memory", "roofline"
+_SCRIPTS = "helpers", "time", "list", "details", *_VIEWS, "main"
 
 
 def _packed(value: Any) -> str:
     return base64.b64encode(zlib.compress(json.dumps(value).encode())).decode()
-
-
-def _program(recording: Recording, program: Program) -> str:
-    passes, last = list[dict[str, Any]](), None
-    for name, kernel, rules in recording.versions.get(program.key, ()):
-        passes.append(
-            {"name": name, "rules": rules, "text": None if kernel is last else print_kernel(kernel)}
-        )
-        last = kernel
-    code = program.code
-    return _packed({"passes": passes, "source": code.source, "blocks": block_graph(code)})
-
-
-def _graph_passes(plan: Compilation) -> str:
-    passes, last = list[dict[str, Any]](), None
-    for name, module, rules in plan.passes:
-        text = print_module(module)
-        passes.append({"name": name, "rules": rules, "text": None if text == last else text})
-        last = text
-    return _packed(passes)
 
 
 def _line(line: Line) -> dict[str, Any]:
@@ -60,63 +48,175 @@ def _line(line: Line) -> dict[str, Any]:
     return facts | {"context": [text.rstrip()[:300] for text in context]}
 
 
-def _data(recording: Recording, title: str) -> dict[str, Any]:
-    sites = {site: number for number, site in enumerate(recording.sites)}
-    programs = {site.program.key: site.program for site in sites if site.program}
-    program_numbers = {key: number for number, key in enumerate(programs)}
-    lines: dict[Line | None, int] = {None: -1}
+def _graph_passes(scope: Scope) -> list[dict[str, Any]]:
+    passes, last = list[dict[str, Any]](), None
+    for name, module, rules in scope.passes:
+        text = print_module(module)
+        passes.append({"name": name, "rules": rules, "text": None if text == last else text})
+        last = text
+    return passes
 
-    def line_number(line: Line | None) -> int:
-        return lines.setdefault(line, len(lines) - 1)
 
-    def describe(site: Site) -> dict[str, Any]:
+class _Tables:
+    """The page's data. Sites, plans, scopes, programs and lines refer to each other by number."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording, plans = recording, recording.compilations
+        self._plan_of: dict[Any, Compilation] = {x: p for p in plans for x in (*p.sites, *p.scopes)}
+        self._scopes = [scope for plan in plans for scope in plan.scopes]
+        self._scope_of = {op: scope for scope in self._scopes for op in scope.ops}
+        self._programs = {x.program.key: x.program for x in recording.sites if x.program}
+        tables = recording.sites, plans, self._scopes, self._programs
+        self._numbers: dict[Any, int] = {x: i for table in tables for i, x in enumerate(table)}
+        self._lines: dict[Line, int] = {}
+        self._twins: dict[Any, int] = {}
+        self._recompiles = recompiles(plans)
+
+    def number(self, thing: Any) -> int | None:
+        if isinstance(thing, Line):
+            return self._lines.setdefault(thing, len(self._lines))
+        return None if thing is None else self._numbers[thing]
+
+    def data(self) -> dict[str, Any]:
+        recording = self._recording
+        return {
+            "sites": list(map(self._site, recording.sites)),
+            "plans": list(map(self._plan, recording.compilations)),
+            "scopes": list(map(self._scope, self._scopes)),
+            "programs": list(map(self._program, self._programs.values())),
+            "summary": self._summary(),
+            "timeline": _packed(self._timeline()),
+            "memory": _packed(self._memory()),
+            "lines": list(map(_line, self._lines)),  # Last, since the others number them.
+        }
+
+    def _since_start(self, moment: float) -> float:
+        return round(moment - self._recording.start, 9)
+
+    def _site(self, site: Site) -> dict[str, Any]:
         (ops, nbytes), program = site.work, site.program
         return {
             "name": site.name,
+            "isKernel": site.is_kernel,
             "device": site.step.device,
-            "program": program_numbers[program.key] if program else None,
-            "line": line_number(site.line),
+            "source": site.source,
+            "colour": self._twins.setdefault((site.op, site.name), len(self._twins)),
+            "plan": self.number(self._plan_of.get(site)),
+            "scope": self.number(self._scope_of.get(site.op) if site.op else None),
+            "program": self.number(program and program.key),
+            "line": self.number(site.line),
             "runs": site.runs.total(),
             "seconds": site.seconds,
             "ops": ops,
             "bytes": nbytes,
         }
 
-    def since_start(moment: float) -> float:
-        return round(moment - recording.start, 8)
+    def _change(self, change: Change) -> dict[str, Any]:
+        return change._asdict() | {"line": self.number(change.line)}
 
-    tracks: dict[str, list[tuple[int, float, float]]] = {}
-    for site, queue, start, end in recording.events:
-        event = sites[site], since_start(start), since_start(end)
-        tracks.setdefault(f"{site.step.device} {queue}", []).append(event)
-    memory = {
-        device: [(since_start(at), nbytes) for at, nbytes in samples]
-        for device, samples in recording.memory.items()
-    }
-    graphs = [tensor_graph(plan, sites, line_number) for plan in recording.compilations]
-    return {
-        "title": title,
-        "sites": list(map(describe, sites)),
-        "plans": [
-            {"sites": graph.pop("sites"), "graph": _packed(graph), "passes": _graph_passes(plan)}
-            for graph, plan in zip(graphs, recording.compilations, strict=True)
-        ],
-        "programs": [_program(recording, program) for program in programs.values()],
-        "lines": [_line(line) for line in lines if line],
-        "history": _packed(
-            {"tracks": tracks, "memory": memory, "leftOut": recording.events_left_out}
-        ),
-    }
+    def _plan(self, plan: Compilation) -> dict[str, Any]:
+        runs = self._recording.runs.get(plan.sites[-1].executable, []) if plan.sites else []
+        typical = sorted(runs, key=lambda run: run[1] - run[0])[len(runs) // 2] if runs else None
+        again = self._recompiles.get(plan)
+        return {
+            "sites": list(map(self.number, plan.sites)),
+            "scope": self.number(plan.scopes[0]),
+            "line": self.number(plan.line),
+            "compiled": list(map(self._since_start, (plan.start, plan.end))),
+            "typicalRun": typical and list(map(self._since_start, typical)),
+            "again": again and self._change(again.change) | {"of": self.number(again.earlier)},
+        }
+
+    def _scope(self, scope: Scope) -> dict[str, Any]:
+        plan, name = self._plan_of[scope], None
+        if scope.parent:
+            name = f"body of {operation_of(scope.parent[1])}"
+            if isinstance(scope.parent[1], Conditional):
+                first = next(x for x in plan.scopes if x.parent == scope.parent)
+                name = "branch if true" if scope is first else "branch if false"
+        bodies = [x for x in plan.scopes if x.parent and x.parent[0] is scope]
+        rules = sum((version.rules for version in scope.passes), Counter[str]())
+        graph = tensor_graph(scope, bodies, self.number)
+        return {
+            "name": name,
+            "plan": self.number(plan),
+            "parent": self.number(scope.parent and scope.parent[0]),
+            "graph": _packed(graph),
+            "passes": _packed({"passes": _graph_passes(scope), "rules": rules}),
+        }
+
+    def _program(self, program: Program) -> str:
+        passes, last = list[dict[str, Any]](), None
+        for name, kernel, rules in self._recording.versions.get(program.key, ()):
+            text = None if kernel is last else print_kernel(kernel)
+            passes.append({"name": name, "rules": rules, "text": text})
+            last = kernel
+        code = program.code
+        return _packed({"passes": passes, "source": code.source, "flow": control_flow(code)})
+
+    def _summary(self) -> dict[str, Any]:
+        recording = self._recording
+        return {
+            "clock": list(summary.clock(recording).items()),
+            "hottest": [list(map(self.number, sites)) for sites in summary.hottest(recording)],
+            "stages": sorted(recording.stage_seconds.items(), key=lambda pair: -pair[1]),
+            "repeats": [
+                self._change(row.first)
+                | {"plans": list(map(self.number, row.plans)), "seconds": row.seconds}
+                for row in summary.repeats(recording)
+            ],
+            "misses": [
+                miss._asdict() | vars(tally) | {"line": self.number(miss.line)}
+                for miss, tally in summary.misses(recording)
+            ],
+            "replays": list(recording.replays.items()),
+        }
+
+    def _timeline(self) -> dict[str, Any]:
+        recording, since = self._recording, self._since_start
+        tracks: defaultdict[tuple[str, str], list[Any]] = defaultdict(list)
+        for site, queue, start, end in recording.events:
+            tracks[site.step.device, queue].append((self.number(site), since(start), since(end)))
+        misses = {miss: i for i, (miss, _) in enumerate(summary.misses(recording))}
+        return {
+            "tracks": [
+                {"device": device, "queue": queue, "events": sorted(events, key=lambda x: x[1])}
+                for (device, queue), events in tracks.items()
+            ],
+            "misses": [
+                (misses[x], since(s.start), since(s.end)) for x, s in recording.missed_calls
+            ],
+            "end": since(recording.end),
+            "leftOut": recording.events_left_out,
+        }
+
+    def _holding(self, holding: summary.Holding) -> dict[str, Any]:
+        numbers = {name: self.number(getattr(holding, name)) for name in ("line", "site", "plan")}
+        return numbers | {"bytes": holding.nbytes, "parts": list(map(self._holding, holding.parts))}
+
+    def _memory(self) -> dict[str, Any]:
+        recording, since = self._recording, self._since_start
+        devices = [
+            {
+                "device": device,
+                "samples": [(since(at), nbytes) for at, nbytes in usage.samples],
+                "peak": (since(usage.peak[0]), usage.peak[1]),
+                "held": list(map(self._holding, summary.at_peak(recording, device, usage))),
+            }
+            for device, usage in recording.memory.devices.items()
+        ]
+        return {"devices": devices, "end": since(recording.end)}
 
 
 def write_page(recording: Recording, title: str, path: str | os.PathLike[str]) -> None:
-    recording.catch_up()
-    script = "\n".join((_ASSETS / name).read_text("utf-8") for name in _SCRIPTS)
+    recording.finish()
+    data = _Tables(recording).data() | {"title": title}
+    script = "\n".join((_ASSETS / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
     page = Template((_ASSETS / "page.html").read_text("utf-8")).substitute(
         style=(_ASSETS / "page.css").read_text("utf-8"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        data=json.dumps(_data(recording, title)).replace("<", "\\u003c"),  # It cannot end its tag.
+        data=json.dumps(data).replace("<", "\\u003c"),  # It cannot end its tag.
     )
     with replacing(path) as partial:
         partial.write_text(page, "utf-8")

@@ -1,71 +1,98 @@
-"""A recording as tables of text, and as a trace in Chrome's format, which Perfetto opens."""
+"""A finished recording as tables of text, and as a trace in Chrome's format, for Perfetto."""
 
 from __future__ import annotations
 
-import time
-from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from weftgrad.viz.recording import Recording, Site
+from weftgrad.viz import summary
+from weftgrad.viz.compiled import Site
+from weftgrad.viz.lines import Line
+from weftgrad.viz.recording import Recording, Span
 
 
 def report(recording: Recording, most_rows: int) -> str:
-    """Equal kernels of one line share a row, as those of a model's equal layers do."""
-    recording.catch_up()
-    rows: defaultdict[tuple[Any, ...], list[Site]] = defaultdict(list)
-    for site in recording.sites:
-        if site.runs:
-            rows[site.program.key if site.program else site.name, site.line].append(site)
-    ranked = sorted(rows.values(), key=lambda sites: -sum(site.seconds for site in sites))
-    total, runs = (sum(map(f, recording.sites)) for f in (_seconds, _runs))
-    wall = time.perf_counter() - recording.start
-    lines = [f"{total:.3f} s in {runs:,.0f} runs of kernels and copies, of {wall:.3f} s in all"]
-    if ranked:
-        figures = (
-            f"{'total ms':>10} {'share':>6} {'runs':>7} {'mean us':>9} {'GFLOP/s':>8} {'GB/s':>7}"
-        )
-        lines += "", f"{figures}  {'kernel':32} line"
-        lines += [_row(sites, total) for sites in ranked[:most_rows]]
+    parts = ", ".join(f"{seconds:.3f} s in {x}" for x, seconds in summary.clock(recording).items())
+    lines = [
+        f"{recording.end - recording.start:.3f} s in all: {parts}",
+        *_kernels(recording, most_rows),
+        *_stages(recording),
+        *_repeats(recording, most_rows),
+        *_misses(recording, most_rows),
+    ]
+    # No escape from the user's source or names reaches a terminal.
+    return "\n".join("".join(c if c.isprintable() else "?" for c in x.rstrip()) for x in lines)
+
+
+def _place(line: Line | None) -> str:
+    return f"{line}  {line.text[:60]}" if line else ""
+
+
+def _kernels(recording: Recording, most_rows: int) -> Iterator[str]:
+    if not (ranked := summary.hottest(recording)):
+        return
+    total = max(sum(site.seconds for site in recording.sites), 1e-9)
+    figures = f"{'total ms':>10} {'share':>6} {'runs':>7} {'mean us':>9} {'GFLOP/s':>8} {'GB/s':>7}"
+    yield from ("", f"{figures}  {'kernel':32} line")
+    yield from (_row(sites, total) for sites in ranked[:most_rows])
     if rest := ranked[most_rows:]:
         seconds = sum(site.seconds for sites in rest for site in sites)
-        lines.append(f"{1e3 * seconds:10.2f} {seconds / total:6.1%}  in {len(rest)} others")
-
-    stages = sorted(recording.stage_seconds.items(), key=lambda pair: -pair[1])
-    made = f"{len(recording.compilations)} plans with {len(recording.versions)} kernels"
-    lines += "", f"{sum(seconds for _, seconds in stages):.3f} s compiling {made}"
-    return "\n".join(lines + [f"{1e3 * seconds:10.2f} ms  {name}" for name, seconds in stages])
+        yield f"{1e3 * seconds:10.2f} {seconds / total:6.1%}  in {len(rest)} others"
 
 
-def _seconds(site: Site) -> float:
-    return site.seconds
+def _figure(amount: float) -> str:
+    """It has at least two digits that count, so that only nothing reads as 0."""
+    return f"{amount:.1f}" if amount >= 1 else f"{amount:.2g}"
 
 
-def _runs(site: Site) -> float:
-    return site.runs.total()
-
-
-def _row(sites: list[Site], total: float) -> str:
-    seconds, runs = max(sum(map(_seconds, sites)), 1e-9), sum(map(_runs, sites))
+def _row(sites: Sequence[Site], total: float) -> str:
+    seconds, runs = max(sum(x.seconds for x in sites), 1e-9), sum(x.runs.total() for x in sites)
     ops, nbytes = (sum(amounts) for amounts in zip(*(site.work for site in sites), strict=True))
-    line = sites[0].line
-    where = f"{line}  {line.text[:60]}" if line else ""
-    where = "".join(c if c.isprintable() else "?" for c in where)  # No escape reaches a terminal.
-    share = seconds / max(total, 1e-9)
-    times = f"{1e3 * seconds:10.2f} {share:6.1%} {runs:7} {1e6 * seconds / runs:9.1f}"
-    rates = f"{ops / seconds / 1e9:8.1f} {nbytes / seconds / 1e9:7.1f}"
-    return f"{times} {rates}  {sites[0].name:32} {where}".rstrip()
+    times = (
+        f"{1e3 * seconds:10.2f} {seconds / total:6.1%} {runs:7} {_figure(1e6 * seconds / runs):>9}"
+    )
+    rates = f"{_figure(ops / seconds / 1e9):>8} {_figure(nbytes / seconds / 1e9):>7}"
+    return f"{times} {rates}  {sites[0].name:32} {_place(sites[0].line)}"
+
+
+def _stages(recording: Recording) -> Iterator[str]:
+    made = f"{len(recording.compilations)} plans with {len(recording.versions)} kernels"
+    yield from ("", f"Compiling {made}, by stage, summed over threads:")
+    for name, seconds in sorted(recording.stage_seconds.items(), key=lambda pair: -pair[1]):
+        yield f"{1e3 * seconds:10.2f} ms  {name}"
+
+
+def _repeats(recording: Recording, most_rows: int) -> Iterator[str]:
+    if rows := summary.repeats(recording)[:most_rows]:
+        yield from ("", "Compiled again:")
+    for row in rows:
+        (what, detail, line), caller = row.first, row.plans[0].line
+        cause = what + f": {detail}" * bool(detail) + f" ({line})" * bool(line)
+        yield f"{1e3 * row.seconds:10.2f} ms {len(row.plans):6} x  {caller or ''}  {cause}"
+
+
+def _misses(recording: Recording, most_rows: int) -> Iterator[str]:
+    if rows := summary.misses(recording)[:most_rows]:
+        yield from ("", "Jitted calls that were not replayed, and their time in Python:")
+    for (function, cause, line), tally in rows:
+        yield f"{1e3 * tally.seconds:10.2f} ms {tally.count:6} x  {line or ''}  {function}: {cause}"
 
 
 def chrome_trace(recording: Recording) -> dict[str, Any]:
-    """A device is a process, and each of its queues a thread. The compiler is one more process."""
-    recording.catch_up()
+    """The compiler, the JIT and each device are processes. A device's queues are its threads."""
     events: list[dict[str, Any]] = []
     processes: dict[str, int] = {}
     threads: dict[tuple[str, str], int] = {}
+    identities: dict[int, int] = {}
+
+    def pid(process: str) -> int:
+        return processes.setdefault(process, len(processes) + 1)
 
     def track(process: str, thread: str) -> dict[str, int]:
-        pid = processes.setdefault(process, len(processes) + 1)
-        return {"pid": pid, "tid": threads.setdefault((process, thread), 1000 + len(threads))}
+        return {
+            "pid": pid(process),
+            "tid": threads.setdefault((process, thread), 1000 + len(threads)),
+        }
 
     def microseconds(moment: float) -> float:
         return round(1e6 * (moment - recording.start), 3)
@@ -74,18 +101,28 @@ def chrome_trace(recording: Recording) -> dict[str, Any]:
         length = round(microseconds(end) - microseconds(start), 3)
         events.append({"name": name, "ph": "X", "ts": microseconds(start), "dur": length, **facts})
 
-    compilers: dict[int, int] = {}
-    for name, thread, start, end in recording.spans:
-        number = compilers.setdefault(thread, len(compilers))
-        add(name, start, end, cat="compile", **track("compiler", f"thread {number}"))
+    def add_span(span: Span, process: str, **facts: Any) -> None:
+        thread = f"thread {identities.setdefault(span.thread, len(identities))}"
+        add(span.name, span.start, span.end, **facts, **track(process, thread))
+
+    for span in recording.spans:
+        add_span(span, "compiler", cat="compile")
+    for miss, span in recording.missed_calls:
+        add_span(
+            span, "JIT", cat="not replayed", args={"cause": miss.cause, "line": str(miss.line)}
+        )
     for site, queue, start, end in recording.events:
         facts = {"line": str(site.line), "source": site.line.text} if site.line else {}
-        add(site.name, start, end, cat="kernel", args=facts, **track(site.step.device, queue))
-    for device, samples in recording.memory.items():
-        counter = {"name": "memory", "ph": "C", "pid": processes.get(device, 0)}
-        events += [counter | {"ts": microseconds(at), "args": {"bytes": n}} for at, n in samples]
-    for process, pid in processes.items():
-        events.append({"name": "process_name", "ph": "M", "pid": pid, "args": {"name": process}})
+        facts |= {"from": site.source} if site.source else {}
+        kind = "kernel" if site.is_kernel else "copy"
+        add(site.name, start, end, cat=kind, args=facts, **track(site.step.device, queue))
+    for device, usage in recording.memory.devices.items():
+        counter = {"name": "memory", "ph": "C", "pid": pid(device)}
+        events += [
+            counter | {"ts": microseconds(t), "args": {"bytes": n}} for t, n in usage.samples
+        ]
+    for process, number in processes.items():
+        events.append({"name": "process_name", "ph": "M", "pid": number, "args": {"name": process}})
     for process, name in threads:
         events.append(
             {"name": "thread_name", "ph": "M", "args": {"name": name}} | track(process, name)

@@ -6,44 +6,32 @@ import threading
 import time
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from weftgrad.compiler.module import FusedOp, Module, Stage
+from weftgrad.compiler.module import Module, Stage
+from weftgrad.compiler.passes.planning import Draft
 from weftgrad.ir import watching
 from weftgrad.ir.expr import Expr
-from weftgrad.ir.graph.analysis import is_anchor
-from weftgrad.ir.index import high
-from weftgrad.ir.kernel.cost import Cost
+from weftgrad.ir.graph.graph import Graph
 from weftgrad.ir.kernel.statements import Buffer, Kernel
-from weftgrad.ir.plan import Control, Execute, Step
+from weftgrad.ir.plan import Control
 from weftgrad.ir.rewrite import tracing_rules
 from weftgrad.lazy import record
-from weftgrad.runtime.counters import GlobalCounters
+from weftgrad.lazy.graphs import Request
+from weftgrad.runtime.cache import Recent
 from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.executable import Executable, Segment
-from weftgrad.runtime.program import Program
-from weftgrad.viz.lines import Line, Lines
+from weftgrad.support import settings
+from weftgrad.viz.attribution import attribute
+from weftgrad.viz.compiled import Asked, Compilation, GraphVersion, KernelVersion, Scope, Site
+from weftgrad.viz.lines import Line, Lines, Origin, Origins, caller, callers
+from weftgrad.viz.memory import MemoryHistory, Temporaries
 
 MOST_EVENTS = 200_000  # Later runs still count in the totals.
-
-
-class KernelVersion(NamedTuple):
-    """A kernel after a pass, and the rules that fired in that."""
-
-    name: str
-    kernel: Kernel
-    rules: Counter[str]
-
-
-class GraphVersion(NamedTuple):
-    """The same for a graph pass."""
-
-    name: str
-    module: Module
-    rules: Counter[str]
+MOST_WAITING = 16  # Graphs that have been built, and may yet be compiled.
 
 
 class Span(NamedTuple):
@@ -53,36 +41,6 @@ class Span(NamedTuple):
     end: float
 
 
-@dataclass(eq=False)
-class Site:
-    """One step of one plan, and how long its runs took."""
-
-    executable: Executable
-    step: Step
-    op: FusedOp | None
-    line: Line | None
-    seconds: float = 0.0
-    runs: Counter[tuple[int, ...]] = field(default_factory=Counter)  # By the variables' values.
-
-    @property
-    def name(self) -> str:
-        return self.executable.name_of(self.step)
-
-    @property
-    def program(self) -> Program | None:
-        step = self.step
-        return self.executable.programs[step.kernel] if isinstance(step, Execute) else None
-
-    @property
-    def work(self) -> tuple[int, int]:
-        """Operations and bytes, over all its runs."""
-        costs = Counter[Cost]()
-        for values, count in self.runs.items():
-            costs[self.executable.cost_of(self.step, values)] += count
-        total = Cost.total(costs)
-        return high(total.ops), high(total.touched)
-
-
 class Event(NamedTuple):
     site: Site
     queue: str
@@ -90,18 +48,18 @@ class Event(NamedTuple):
     end: float
 
 
-@dataclass(eq=False)
-class Compilation:
-    """One plan, from its graph to its steps."""
+class Miss(NamedTuple):
+    """A kind of call of a jitted function that was not replayed."""
 
-    nodes: list[Expr] = field(default_factory=list)
-    lines: dict[Expr, Line] = field(default_factory=dict)
-    stored: Mapping[Expr, str] = field(default_factory=dict)
-    buffers: Mapping[Expr, Buffer] = field(default_factory=dict)
-    obstacles: dict[tuple[Expr, Expr], str] = field(default_factory=dict)
-    passes: list[GraphVersion] = field(default_factory=list)
-    ops: list[Sequence[FusedOp | None]] = field(default_factory=list)
-    sites: list[Site] = field(default_factory=list)
+    function: str
+    cause: str
+    line: Line | None  # Of the cause if it has one, and else of the call.
+
+
+@dataclass
+class Tally:
+    count: int = 0
+    seconds: float = 0.0
 
 
 class _Nesting(threading.local):
@@ -109,35 +67,90 @@ class _Nesting(threading.local):
         self.inner_seconds: list[float] = []  # For each open stage, of those within it.
         self.fired = Counter[str]()  # In the stage that ended last.
         self.last = ""
+        self.scopes: list[Scope] = []  # The graph that is being compiled, and any bodies in it.
 
 
 class Recording(watching.Watcher):
-    """All that was compiled and run since `listen`."""
+    """All that was compiled and run since `listen`. It can be read after `finish`."""
 
     is_on = True
 
     def __init__(self) -> None:
-        self.start, self.lines = time.perf_counter(), Lines()
+        self.start = self.end = time.perf_counter()
         self.compilations: list[Compilation] = []
         self.versions: dict[str, list[KernelVersion]] = {}  # By a program's key.
         self.stage_seconds: defaultdict[str, float] = defaultdict(float)  # Without inner stages.
         self.spans: list[Span] = []
         self.events: list[Event] = []
-        self.memory: defaultdict[str, list[tuple[float, int]]] = defaultdict(list)
         self.events_left_out = 0
-        self._current, self._nesting = Compilation(), _Nesting()
+        self.runs: defaultdict[Executable, list[list[float]]] = defaultdict(list)  # From and to.
+        self.memory = MemoryHistory()
+        self.misses: defaultdict[Miss, Tally] = defaultdict(Tally)  # Their time in Python alone.
+        self.missed_calls: list[tuple[Miss, Span]] = []
+        self.replays = Counter[str]()
+        # On the clock, so that devices or threads that work at the same time count once.
+        self.running_seconds = self.compiling_seconds = 0.0
+
+        self._lines, self._nesting = Lines(), _Nesting()
+        self._made: Recent[Graph, tuple[Asked, Mapping[Expr, Origin]]] = Recent(MOST_WAITING)
+        self._current: Compilation | None = None
+        self._running_before = 0.0  # A search runs kernels while it compiles.
+        self._placed: list[tuple[Sequence[Draft], Collection[tuple[str, Buffer]]]] = []
         self._versions: list[KernelVersion] = []
         self._sites: dict[int, Site] = {}  # By the identity of their step.
-        self._unsorted: list[tuple[Any, ...]] = []  # The arguments of `_add`, for each run.
+        self._writers: dict[Executable, dict[int, Site]] = {}  # Of each fresh region.
+        self._last_run: tuple[list[int], list[float]] = [], []
+        self._unsorted: list[tuple[Any, ...]] = []  # The arguments of `_add`, for each segment.
         self._unsorted_events = 0
 
     def listen(self) -> None:
         """From now on, and in every thread."""
-        watching.watcher, record.serial_for_record = self, self.lines.serial_for_record
+        watching.watcher, record.serial_for_record = self, self._lines.serial_for_record
+
+    def finish(self) -> None:
+        self.end = time.perf_counter()
+        self._catch_up()
+        for plan in self.compilations:
+            attribute(plan, self.versions)
 
     @property
     def sites(self) -> list[Site]:
         return list(self._sites.values())
+
+    # ---- Tracing ----
+
+    @contextmanager
+    def not_replayed(
+        self, function: object, cause: Callable[[], tuple[str, tuple[str, int] | None]]
+    ) -> Iterator[None]:
+        why, place = cause()
+        miss = Miss(_name_of(function), why, Line(*place) if place else caller())
+        start, elsewhere = time.perf_counter(), self.running_seconds + self.compiling_seconds
+        try:
+            yield
+        finally:
+            end, tally = time.perf_counter(), self.misses[miss]
+            elsewhere = self.running_seconds + self.compiling_seconds - elsewhere
+            tally.count += 1
+            tally.seconds += max(end - start - elsewhere, 0)
+            if len(self.missed_calls) < MOST_EVENTS:
+                span = Span(miss.function, threading.get_ident(), start, end)
+                self.missed_calls.append((miss, span))
+
+    def replayed(self, function: object) -> None:
+        self.replays[_name_of(function)] += 1
+
+    def backwards(self, records: Sequence[Any]) -> Iterable[Any]:
+        return self._lines.backwards(records)
+
+    def again(self, steps: Sequence[Any]) -> Iterable[Any]:
+        return self._lines.again(steps)
+
+    def written_at(self, line: tuple[str, int, bool] | None) -> None:
+        self._lines.written_at(line)
+
+    def made_body(self, body: Any, nodes: Mapping[Any, Expr]) -> None:
+        self._lines.note_body(body, nodes)
 
     # ---- Compiling ----
 
@@ -153,37 +166,60 @@ class Recording(watching.Watcher):
             self.stage_seconds[name] += end - start - nesting.inner_seconds.pop()
             if nesting.inner_seconds:
                 nesting.inner_seconds[-1] += end - start
+            elif not self._current:  # Or else it is a part of that plan's time.
+                self.compiling_seconds += end - start
             nesting.last, nesting.fired = name, fired
             self.spans.append(Span(name, threading.get_ident(), start, end))
 
-    def backwards(self, records: Sequence[Any]) -> Iterable[Any]:
-        return self.lines.backwards(records)
+    def made_graph(self, graph: Graph, request: Request, nodes: Mapping[Any, Expr]) -> None:
+        asked = Asked(
+            tuple(callers()),
+            [leaf.placeholder for leaf in request.leaves],
+            [(x.op, self._lines.of(x)) for x in request.order],
+            {name: x.value for name, x in settings.SETTINGS.items() if x.affects_code},
+        )
+        self._made.put(graph, (asked, self._lines.origins({x: nodes[x] for x in request.order})))
 
-    def written_at(self, line: tuple[str, int, bool] | None) -> None:
-        self.lines.written_at(line)
-
-    def made_graph(self, nodes: Mapping[Any, Expr]) -> None:
-        self._current = Compilation()
-        self.lines.start_graph(nodes)
+    def _start_plan(self, graph: Graph) -> None:
+        asked, origins = self._made.get(graph) or (Asked(tuple(callers()), (), (), {}), {})
+        self._nesting.scopes = [scope := Scope(Origins(origins))]
+        self._current, self._placed = Compilation(asked, time.perf_counter(), [scope]), []
+        self._running_before = self.running_seconds
 
     def replaced(self, pairs: Iterable[tuple[Any, Any]]) -> None:
-        self.lines.follow(pairs)
+        if scopes := self._nesting.scopes:
+            scopes[-1].origins.follow(list(pairs))
 
     def after_graph_pass(self, name: str, module: Module) -> None:
-        current = self._current
         fired = self._nesting.fired if module.stage <= Stage.LOWERED else Counter()
-        current.passes.append(GraphVersion(name, module, fired))
-        if module.stage is Stage.MATERIALIZED:
-            current.nodes, current.stored = list(module.graph.users), module.reasons
-            current.buffers = module.buffers
-            self.lines.fill_in(current.nodes)
-            current.lines = self.lines.of_node
+        if name == "recorded" and len(self._nesting.scopes) <= 1:
+            self._start_plan(module.graph)
+        scope = self._nesting.scopes[-1]
+        scope.passes.append(GraphVersion(name, module, fired))
+        scope.ops, scope.buffers = module.ops, module.buffers
 
     def kept_apart(self, node: Expr, member: Expr, reason: str) -> None:
-        self._current.obstacles[node, member] = reason
+        self._nesting.scopes[-1].obstacles[node, member] = reason
 
-    def placed(self, ops: Sequence[Any]) -> None:
-        self._current.ops.append(ops)
+    @contextmanager
+    def inside(self, node: Expr) -> Iterator[None]:
+        outer = self._nesting.scopes
+        assert self._current
+        self._current.scopes.append(
+            body := Scope(outer[-1].origins.inside(node), (outer[-1], node))
+        )
+        self._nesting.scopes = [*outer, body]
+        try:
+            yield
+        finally:
+            self._nesting.scopes = outer
+
+    def inlined(self, ops: Sequence[Any], names: Mapping[Buffer, Buffer]) -> None:
+        body = self._nesting.scopes[-1]
+        body.ops, body.buffers = ops, {x: names[b] for x, b in body.buffers.items() if b in names}
+
+    def placed(self, drafts: Sequence[Draft], lasting: Collection[tuple[str, Buffer]]) -> None:
+        self._placed.append((drafts, lasting))
 
     def needs(self, key: str) -> bool:
         return key not in self.versions
@@ -195,44 +231,65 @@ class Recording(watching.Watcher):
         if self._versions and self._versions[0].kernel.name == kernel.name:  # Not the lifter's.
             self._versions.append(KernelVersion(self._nesting.last, kernel, self._nesting.fired))
 
-    def linked(self, executable: Any) -> None:
-        current = self._current
-        parts = executable, *(packer.executable for packer in executable.packers)
-        for part, ops in zip(parts, current.ops, strict=False):
-            for step, op in zip(part.steps, ops, strict=True):
+    def linked(self, executable: Executable) -> None:
+        plan = self._current
+        assert plan
+        aliases = plan.scopes[0].module.aliases
+        parts = [executable, *(packer.executable for packer in executable.packers)]
+        main, *prepacks = zip(parts, self._placed, strict=True)
+        for part, (drafts, lasting) in (*prepacks, main):
+            writers = self._writers[part] = {}
+            fresh = range(part.memory.inputs, part.memory.inputs + len(part.memory.fresh))
+            for step, draft in zip(part.steps, drafts, strict=True):
                 if isinstance(step, Control):
                     continue
-                self._sites[id(step)] = site = Site(part, step, op, self._line_of(op))
-                current.sites.append(site)
-        self.compilations.append(current)
-
-    def _line_of(self, op: FusedOp | None) -> Line | None:
-        """That of the anchor, which does most of the work, or else of the first member."""
-        if op is None or not op.members:
-            return None
-        lines = (
-            self._current.lines.get(x) for x in sorted(op.members, key=lambda x: not is_anchor(x))
-        )
-        return next(filter(None, lines), None)
+                used = [(x.device, aliases.get(x.buffer, x.buffer)) for x in draft.spans]
+                temporaries = [x for x in used if x not in lasting]
+                self._sites[id(step)] = site = Site(part, step, draft, temporaries)
+                plan.sites.append(site)
+                writers |= {
+                    x.region: site for x in step.accesses if x.written and x.region in fresh
+                }
+        plan.end, self._current, self._nesting.scopes = time.perf_counter(), None, []
+        searching = self.running_seconds - self._running_before
+        self.compiling_seconds += plan.end - plan.start - searching
+        self.compilations.append(plan)
 
     # ---- Running ----
 
+    def allocated(self, owner: object, device: str, address: int, nbytes: int) -> None:
+        self.memory.allocated(owner, device, address, nbytes, caller())
+
     def ran(
-        self, executable: Executable, part: Segment, times: Sequence[float], values: Any
+        self,
+        executable: Executable,
+        part: Segment,
+        times: Sequence[float],
+        values: tuple[int, ...],
+        entries: list[int],
     ) -> None:
-        """Only notes it, since time spent here would slow the very loop that is being measured."""
-        held = dict(GlobalCounters.mem_used_per_device)
-        self._unsorted.append((executable, part, array("d", times), values, held))
+        """Does little, since time spent here would slow the very loop that is being measured."""
+        start, end = min(times), max(times)
+        self.running_seconds += end - start
+        if entries is self._last_run[0]:  # Its temporaries have been in use in between, too.
+            start, self._last_run[1][1] = self._last_run[1][1], end
+        else:
+            self._last_run = entries, [start, end]
+            if len(runs := self.runs[executable]) < MOST_EVENTS:
+                runs.append(self._last_run[1])
+            for region, site in self._writers.get(executable, {}).items():
+                self.memory.written_by(site, entries[1 + region])
+        self._unsorted.append((executable, part, array("d", times), values, start, end))
         self._unsorted_events += len(part.timed)
         if self._unsorted_events > MOST_EVENTS:
-            self.catch_up()
+            self._catch_up()
 
-    def catch_up(self) -> None:
-        """Brings the sites, events and memory up to date with what has run."""
+    def _catch_up(self) -> None:
         with LOCK:
-            for run in self._unsorted:
-                self._add(*run)
+            for segment in self._unsorted:
+                self._add(*segment)
             self._unsorted, self._unsorted_events = [], 0
+            self.memory.catch_up()
 
     def _add(
         self,
@@ -240,20 +297,23 @@ class Recording(watching.Watcher):
         part: Segment,
         times: Sequence[float],
         values: tuple[int, ...],
-        held: Mapping[str, int],
+        *interval: float,
     ) -> None:
         has_room = len(self.events) < MOST_EVENTS
         for (queue, step), start, end in zip(part.timed, times[::2], times[1::2], strict=True):
             if (site := self._sites.get(id(step))) is None:  # A trial of the search, for instance.
-                self._sites[id(step)] = site = Site(executable, step, None, None)
+                self._sites[id(step)] = site = Site(executable, step)
             site.seconds += end - start
             site.runs[values] += 1
             if has_room:
                 self.events.append(Event(site, queue, start, end))
         self.events_left_out += len(part.timed) * (not has_room)
-        arenas = {
-            allocator.device: nbytes for allocator, nbytes in executable.footprint(values).arenas
-        }
-        for device, nbytes in arenas.items() if has_room and times else ():
-            tensors = held.get(device, 0)
-            self.memory[device] += (min(times), tensors + nbytes), (max(times), tensors)
+        for allocator, nbytes in executable.footprint(values).arenas:
+            if nbytes:
+                self.memory.used(
+                    allocator.device, nbytes, Temporaries(executable, values), *interval
+                )
+
+
+def _name_of(function: object) -> str:
+    return str(getattr(function, "__qualname__", "a jitted function")).rpartition("<locals>.")[2]

@@ -102,7 +102,7 @@ def finish_page(recording: Recording, title: str, path: Path) -> None:
 
 def watch_this_process() -> None:
     """For VIZ=1."""
-    optional("igraph", "viz")
+    optional("pygraphviz", "viz")
     recording, path, process = start(), destination(DEFAULT_PAGE), os.getpid()
 
     @atexit.register

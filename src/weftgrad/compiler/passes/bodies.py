@@ -20,6 +20,7 @@ from typing import Any
 from weftgrad.codegen.nest import Anchor
 from weftgrad.compiler.module import Block, Devices, FusedOp, Module
 from weftgrad.compiler.passes.in_place import copy_op
+from weftgrad.ir import watching
 from weftgrad.ir.dtype import int64
 from weftgrad.ir.expr import Expr, IndexValue
 from weftgrad.ir.graph.analysis import bytes_of
@@ -73,7 +74,10 @@ class _Bodies:
         """The op with its blocks, between any copies that those need."""
         if not (node := op.control):
             return [op]
-        blocks = [self._block(op, node, body, operands, variables) for body in node.bodies]
+        blocks = []
+        for body in node.bodies:
+            with watching.watcher.inside(node):
+                blocks.append(self._block(op, node, body, operands, variables))
         if isinstance(node, Conditional):
             blocks[1] = blocks[1]._replace(wanted=False)
         swapped = [(operands[i], first) for i, (first, _) in blocks[0].swaps.items()]
@@ -121,11 +125,9 @@ class _Bodies:
 
         moved = []
         for x in ops:
-            # The viewer shows a loop as one node, so all its kernels count as that one's.
-            renamed = replace(_moved(x, names, starts), members=op.members)
-            moved += self.compiled(
-                renamed, [names[b] for b in _operands(inner, x)], graph.variables
-            )
+            its_operands = [names[b] for b in _operands(inner, x)]
+            moved += self.compiled(_moved(x, names, starts), its_operands, graph.variables)
+        watching.watcher.inlined(moved, names)
         flag = None if isinstance(node, ForLoop) else operands[0]
         return Block(moved, counter, trips, flag, swaps)
 

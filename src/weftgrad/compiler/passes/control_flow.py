@@ -114,6 +114,7 @@ def _slimmed(node: ControlFlow, taken: Collection[int]) -> tuple[ControlFlow, li
         kept, bodies = sorted(needed), []
         for body in node.bodies:
             new = _pruned(outputs := [body.outputs[i] for i in kept])
+            watching.watcher.replaced(new.items())
             bodies.append(Subgraph(tuple(new[x] for x in outputs)))
         read = {x.number for body in bodies for x in body.nodes if isinstance(x, Parameter)}
         carries = {i for i in read if i < node.carried and not _never_changes(node, i)}

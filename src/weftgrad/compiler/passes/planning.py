@@ -130,6 +130,7 @@ def _addition(dtype: DType, size: Size, target: Target) -> Kernel:
 class _InFlight:
     """An Exchange of which some rounds are left."""
 
+    op: FusedOp
     source: Buffer
     result: Buffer
     rounds: Iterator[Round]
@@ -171,8 +172,8 @@ class _Planner:
                 self._finish(exchange)
         match op.communication:
             case Exchange() as node:
-                exchange = _InFlight(reads[0], writes[0], rounds(node, op.reads[0], op.writes[0]))
-                self._in_flight.append(exchange)
+                its_rounds = rounds(node, op.reads[0], op.writes[0])
+                self._in_flight.append(exchange := _InFlight(op, reads[0], writes[0], its_rounds))
                 self._advance(exchange)
             case ProcessCollective(_, _, root, device):
                 spans = [Span(device, buffer, 0, buffer.size) for buffer in (*op.reads, *op.writes)]
@@ -241,7 +242,7 @@ class _Planner:
                 ]
                 for shard, device in devices:
                     spans = [Span(device, *place) for place in places]
-                    self._execute(kernel, device, spans, shard, op)
+                    self._execute(op, kernel, device, spans, shard)
                 buffers = [buffer for buffer, _, _ in places]
                 if self._prepacking.takes(op, kernel, buffers):
                     self._prepacked.append(self._drafts.pop())
@@ -257,12 +258,7 @@ class _Planner:
                 del self._drafts[-count:]
 
     def _execute(
-        self,
-        kernel: Kernel,
-        device: str,
-        spans: Sequence[Span],
-        shard: int = 0,
-        op: FusedOp | None = None,
+        self, op: FusedOp, kernel: Kernel, device: str, spans: Sequence[Span], shard: int = 0
     ) -> None:
         variables = tuple([self._variables.get(var, SHARD) for var in kernel.variables])
         step = Execute(
@@ -280,11 +276,13 @@ class _Planner:
             for task in tasks:
                 if isinstance(task, Move) and task.to.size:
                     moves.append(task)
-                    self._drafts.append(Draft(Copy(task.to.device, ()), task, (False, True)))
+                    step = Copy(task.to.device, ())
+                    self._drafts.append(Draft(step, task, (False, True), exchange.op))
                 elif isinstance(task, Add) and task.to.size:
                     device, buffer, _, size = task.to
                     kernel = _addition(buffer.dtype, size, self._targets[device])
-                    self._execute(kernel, device, [task[int(b.name[1:])] for b in kernel.arguments])
+                    spans = [task[int(b.name[1:])] for b in kernel.arguments]
+                    self._execute(exchange.op, kernel, device, spans)
             if moves:
                 exchange.last = moves
                 return
@@ -366,7 +364,7 @@ class _Planner:
             for step, spans, written, _ in drafts
             if step is not None
         )
-        watching.watcher.placed([draft.op for draft in drafts if draft.step is not None])
+        watching.watcher.placed([draft for draft in drafts if draft.step is not None], regions)
         return steps, Memory(
             devices=tuple(device for device, _ in (*regions, *arenas)),
             fresh=tuple(buffer.nbytes for _, buffer in list(regions)[len(inputs) :]),

@@ -14,6 +14,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from weftgrad.errors import CompilerError
+from weftgrad.ir import watching
 from weftgrad.ir.dtype import DType, bool_, int64
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.graph.results import MultiResult, Type
@@ -54,6 +55,7 @@ class Subgraph(Node):
         for node in self.nodes:
             is_leaf = isinstance(node, Parameter | Position)
             new[node] = leaf(node) if is_leaf else node.with_inputs([new[x] for x in node.inputs])  # type: ignore[arg-type]
+        watching.watcher.replaced(new.items())
         return tuple(new[x] for x in self.outputs)
 
 

@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from weftgrad.errors import TransformError
+from weftgrad.ir import watching
 from weftgrad.ir.expr import Expr
 from weftgrad.ir.graph.control import ControlFlow, Subgraph
 from weftgrad.ir.graph.primitives import Detach, Identity, Transfer, Update
@@ -54,6 +55,7 @@ class Body:
         for record, op, inputs in self.steps:
             same = inputs[0] if type(op) in (Identity, Detach) else forwarded_value(record)
             nodes[record] = nodes[same] if same else op.with_inputs([nodes[x] for x in inputs])
+        watching.watcher.made_body(self, nodes)
         return [Subgraph(tuple([nodes[x] for x in self.outputs[part]])) for part in parts]
 
     def affected_by(self, inputs: Iterable[int]) -> set[int]:
@@ -77,7 +79,7 @@ class Body:
     ) -> list[Record]:
         """Records its steps again. Those in `known` get that value, and keep their own gradient."""
         new = dict(zip(self.inputs, arguments, strict=True))
-        for step in self.steps:
+        for step in watching.watcher.again(self.steps):
             record = self._again(step, new)
             if known and (value := known.get(step.record)):
                 record = straight_through(record, value) if record.dtype.is_inexact else value

@@ -10,7 +10,7 @@ from typing import Any
 from weftgrad.ir.graph.primitives import Placeholder
 from weftgrad.ir.index import Bound, Index, Shape, Var
 from weftgrad.ir.node import Node
-from weftgrad.lazy.compiled_trace import trace_settings
+from weftgrad.lazy.compiled_trace import TRACE_SETTINGS, trace_settings
 from weftgrad.lazy.graphs import unbind
 from weftgrad.lazy.record import Unavailable
 from weftgrad.lazy.sizes import SymInt, unwrapped, value_of
@@ -49,6 +49,15 @@ class _Same:
         return isinstance(other, _Same) and other.thing is self.thing
 
 
+def _how_it_differs(new: Any, old: Any) -> str:
+    """Takes two descriptions of an argument, and quotes no value, which may be private."""
+    while type(new) is type(old) is tuple and len(new) == len(old):
+        new, old = next((a, b) for a, b in zip(new, old, strict=True) if a != b)
+    if type(new) is type(old) is Placeholder:
+        return "has another shape" if new.dtype is old.dtype else "has another dtype"
+    return "is another object" if type(new) is _Same else "changed"
+
+
 class Arguments:
     """One call's arguments, flattened.
 
@@ -68,6 +77,20 @@ class Arguments:
             key.append(self._describe(item))
         self.key = tuple(key)
         self.bounds: list[Bound] = [*self._variables]  # type: ignore[list-item]
+
+    def difference(self, key: Any) -> str:
+        """The first thing in which this call differs from the one that had this key."""
+        (values, count, *items), (old_values, old_count, *old_items) = self.key, key
+        for setting, new, old in zip(TRACE_SETTINGS, values, old_values, strict=True):
+            if new != old:
+                return f"the setting {setting.name} changed"
+        if (count, len(items)) != (old_count, len(old_items)):
+            return "it has other arguments"
+        for number, (new, old) in enumerate(zip(items, old_items, strict=True), 1):
+            if new != old:
+                name = f"argument {number}" if number <= count else "a keyword argument"
+                return f"{name} {_how_it_differs(new, old)}"
+        return "its sizes have varied"
 
     def resizable(self) -> dict[int, Shape]:
         """The shapes of those tensors, by number, whose sizes a trace may make symbolic."""

@@ -18,13 +18,14 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager
 from types import MethodType
 from typing import Any, Generic, TypeVar
 
 from weftgrad.errors import JitError, JitWarning
+from weftgrad.ir import watching
 from weftgrad.ir.graph.analysis import elements
-from weftgrad.ir.index import Bound, Size, hint
+from weftgrad.ir.index import Size, hint
 from weftgrad.lazy.families import Families
 from weftgrad.lazy.storage import Cell
 from weftgrad.lazy.tracing import current
@@ -42,6 +43,7 @@ from weftgrad.transforms.jit.capture import Capture
 from weftgrad.transforms.jit.dynamic import DynamicSizes, SizeHistory
 from weftgrad.transforms.jit.guard import Guard
 from weftgrad.transforms.jit.natives import name_of
+from weftgrad.transforms.jit.signatures import Cause, Signature, Variant, aliases_of
 from weftgrad.transforms.jit.traced_call import TracedCall
 from weftgrad.transforms.jit.watch import Watch
 
@@ -55,53 +57,6 @@ LARGEST_SETTING = 16  # Elements.
 MOST_OBSTACLES = 3  # The first calls may well fill a cache, so they get no warning.
 
 _own_settings = settings.reader(settings.JIT, settings.JIT_CHECK)
-
-
-def _aliases(call: Arguments, guard: Guard) -> list[tuple[int, int]]:
-    """The id and number of each argument that the function also reaches, as through a closure."""
-    return [pair for pair in call.numbers.items() if pair[0] in guard.tensors]
-
-
-@dataclass
-class _Variant:
-    """A capture, and the conditions under which it may be replayed."""
-
-    capture: Capture
-    fingerprint: tuple[Any, ...]
-    guard: Guard
-    aliases: list[tuple[int, int]]
-
-    def applies(self, call: Arguments, sizes: Sequence[Size]) -> bool:
-        if self.guard.tensors and _aliases(call, self.guard) != self.aliases:
-            return False
-        return self.guard.holds() and self.capture.applies(call.tensors, sizes)
-
-    def why_not(self, call: Arguments, sizes: Sequence[Size]) -> str:
-        if not self.guard.holds():
-            return f"{self.guard.what_changed()} changed"
-        if not self.capture.applies(call.tensors, sizes):
-            return "a `grad` that it adds to, or a branch that it took on a size, changed"
-        return "an argument that it also reaches in another way changed"
-
-
-@dataclass
-class _Signature:
-    """What is known about the calls that have one key."""
-
-    variants: list[_Variant] = field(default_factory=list)  # The newest first.
-    misses: int = 0  # Calls in a row that no variant fitted.
-    obstacles: int = 0  # Watched traces in a row that had one.
-    is_uncapturable: bool = False  # Even for one call: it keeps tensors, or returns older objects.
-    is_pinned: bool = False  # It needs its symbolic sizes as numbers, so it gets plain ones.
-    guard: Guard | None = None  # Of the last watched trace.
-    # Recent traces' fingerprints, each with the Variables that had one value in all such traces.
-    seen: list[tuple[Any, list[Bound | None]]] = field(default_factory=list)
-
-    def variant_for(self, call: Arguments, sizes: Sequence[Size]) -> _Variant | None:
-        for variant in self.variants:
-            if variant.applies(call, sizes):
-                return variant
-        return None
 
 
 def _sizes_of(call: Arguments, dynamic: DynamicSizes | None) -> Sequence[Size]:
@@ -135,7 +90,7 @@ class TinyJit(Generic[R]):
         """Forgets all captures."""
         self.cnt = 0  # Calls so far,
         self.replays = 0  # and those of them that skipped Python.
-        self._signatures: Recent[Any, _Signature] = Recent(MOST_SIGNATURES)
+        self._signatures: Recent[Any, Signature] = Recent(MOST_SIGNATURES)
         self._history, self._families = SizeHistory(), Families()
         self._activity = Activity()  # Of all watched traces: what the next is expected to run.
         # Those of the last traces, which keep the prepacked weights alive for the next trace.
@@ -146,6 +101,7 @@ class TinyJit(Generic[R]):
         self._takes_symbols = self._was_pinned = False
         self._tensors_made = 0  # The most in one trace.
         self._traces_in_a_row = 0
+        self._last_traced: Any = None  # That call's key.
 
     @property
     def captured(self) -> bool | None:
@@ -160,11 +116,15 @@ class TinyJit(Generic[R]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
         is_on, checks_itself = _own_settings()
-        if current.trace or current.scopes or not is_on:  # It is part of another transform's graph.
+        if current.trace or current.scopes:  # It is part of another transform's graph.
             return self._function(*args, **kwargs)
+        if not is_on:
+            with self._not_replayed("JIT is 0"):
+                return self._function(*args, **kwargs)
         if self._waits_for_others:  # A trace would keep them from computing.
             self.cnt += 1
-            return self._function(*args, **kwargs)
+            with self._not_replayed("it works with another thread"):
+                return self._function(*args, **kwargs)
         result: R
         with deferred_if_needed(), LOCK:
             self.cnt += 1
@@ -173,7 +133,8 @@ class TinyJit(Generic[R]):
             if not (signature and (variant := signature.variant_for(call, call.bounds))):
                 signature, dynamic, variant = self._look_further(call)
             if not variant:
-                with tuned_for_long_work():
+                cause = functools.partial(self._why_traced, call, signature, dynamic)
+                with watching.watcher.not_replayed(self, cause), tuned_for_long_work():
                     result, complaint = self._trace(call, signature, dynamic)
                 if complaint and not self._has_warned:
                     self._has_warned = True
@@ -181,18 +142,35 @@ class TinyJit(Generic[R]):
                 return result
             self._traces_in_a_row = signature.misses = signature.obstacles = 0
             if checks_itself:
-                return self._check(call, variant, dynamic)
+                with self._not_replayed("JIT_CHECK is 1"):
+                    return self._check(call, variant, dynamic)
             cells = variant.capture.cells(call.tensors)
             if variant.capture.fits(call.tensors, cells):
                 self.replays += 1
+                if watching.watcher.is_on:
+                    watching.watcher.replayed(self)
                 sizes = _sizes_of(call, dynamic) if dynamic else call.bounds
                 result = variant.capture.replay(call.tensors, sizes, cells)
                 return result
-        return self._function(*args, **kwargs)
+        with self._not_replayed("an argument shares memory or history with another tensor"):
+            return self._function(*args, **kwargs)
+
+    def _not_replayed(self, cause: str) -> AbstractContextManager[object]:
+        return watching.watcher.not_replayed(self, lambda: (cause, None))
+
+    def _why_traced(
+        self, call: Arguments, signature: Signature, dynamic: DynamicSizes | None
+    ) -> Cause:
+        if cause := signature.why_not(call, _sizes_of(call, dynamic)):
+            return cause
+        if self._last_traced is None:
+            return "it is the first call", None
+        pinned = ", and it needs a size as a plain number, as `len` and `range` do"
+        return call.difference(self._last_traced) + pinned * self._was_pinned, None
 
     def _look_further(
         self, call: Arguments
-    ) -> tuple[_Signature, DynamicSizes | None, _Variant | None]:
+    ) -> tuple[Signature, DynamicSizes | None, Variant | None]:
         """For a call with no capture of its own shapes: a symbolic one, or else how to trace it."""
         if (dynamic := self._history.note(call)) and self._takes_symbols:
             signature = self._signature(dynamic.key)
@@ -201,8 +179,8 @@ class TinyJit(Generic[R]):
                 return signature, dynamic, variant
         return self._signature(call.key), None, None
 
-    def _signature(self, key: Any) -> _Signature:
-        return self._signatures.get(key) or self._signatures.put(key, _Signature())
+    def _signature(self, key: Any) -> Signature:
+        return self._signatures.get(key) or self._signatures.put(key, Signature())
 
     @property
     def _name(self) -> str:
@@ -220,7 +198,7 @@ class TinyJit(Generic[R]):
             first[weakref.ref(cell, first.pop)] = serial
         return first[reference] == serial and self._packs_weights
 
-    def _check(self, call: Arguments, variant: _Variant, dynamic: DynamicSizes | None) -> R:
+    def _check(self, call: Arguments, variant: Variant, dynamic: DynamicSizes | None) -> R:
         """For JIT_CHECK: traces a call that would be replayed, and raises if the two differ."""
         traced = TracedCall(self._function, call, None, dynamic)
         traced.look_at_result()
@@ -232,30 +210,24 @@ class TinyJit(Generic[R]):
                 f"{self._name} now does something else than when it was captured, though nothing "
                 "that the JIT watches has changed. Pass what differs as an argument."
             )
-        return self._first_replay(capture, call, _Signature(), [])  # type: ignore[no-any-return]
+        return self._first_replay(capture, call, Signature(), [])  # type: ignore[no-any-return]
 
     # ---- Tracing ----
 
     def _trace(
-        self, call: Arguments, signature: _Signature, dynamic: DynamicSizes | None
+        self, call: Arguments, signature: Signature, dynamic: DynamicSizes | None
     ) -> tuple[Any, str | None]:
         """Runs the function's Python. Gives its result, and what to warn of, if anything."""
-        signature.misses += 1
         self._traces_in_a_row += 1
         complaint = None
         if self._traces_in_a_row == PATIENCE:
-            cause = "its arguments' shapes or Python values changed"
-            if self._was_pinned and not (signature.variants or signature.guard):
-                cause = "it needs a size that varies as a plain number, as `len` and `range` do"
-            elif signature.variants:
-                cause = signature.variants[0].why_not(call, _sizes_of(call, dynamic))
-            elif signature.guard:
-                holds, changed = signature.guard.holds(), signature.guard.what_changed()
-                cause = "it does something else each time" if holds else f"{changed} changed"
+            cause, _ = self._why_traced(call, signature, dynamic)
             complaint = (
                 f"has been traced {PATIENCE} times in a row: {cause}. Pass what changes as a "
                 "Tensor or a bound Variable."
             )
+        signature.misses += 1
+        self._last_traced = call.key
         if signature.misses > PATIENCE or signature.obstacles >= MOST_OBSTACLES:
             is_watched = signature.misses % WATCH_EVERY < 2  # It may take two to agree.
         else:
@@ -276,7 +248,7 @@ class TinyJit(Generic[R]):
         return result, complaint
 
     def _trace_unwatched(
-        self, call: Arguments, signature: _Signature, dynamic: DynamicSizes | None
+        self, call: Arguments, signature: Signature, dynamic: DynamicSizes | None
     ) -> Any:
         traced = TracedCall(self._function, call, None, dynamic)
         traced.look_at_result()
@@ -288,7 +260,7 @@ class TinyJit(Generic[R]):
         return self._first_replay(capture, call, signature, kept)
 
     def _trace_watched(
-        self, call: Arguments, signature: _Signature, dynamic: DynamicSizes | None
+        self, call: Arguments, signature: Signature, dynamic: DynamicSizes | None
     ) -> tuple[Any, Obstacle | None]:
         roots = [(_label(x), x) for x in (self._function, *call.objects)]
         before = Guard(roots, self._activity, self._tensors_made)
@@ -315,7 +287,7 @@ class TinyJit(Generic[R]):
         signature.is_pinned = traced.guards.is_pinned and not signature.variants
         self._was_pinned |= signature.is_pinned
         del before  # It holds tensors that the call may have dropped, and so their old values.
-        signature.guard = None if obstacle else after
+        signature.guard, signature.obstacle = None if obstacle else after, obstacle
         signature.is_uncapturable = bool(kept or traced.why_uncapturable)
         if signature.is_uncapturable:
             return traced.finish(), obstacle
@@ -334,7 +306,7 @@ class TinyJit(Generic[R]):
             for bound in unchanged:
                 if bound is not None:
                     capture.assume_value(bound)
-            variant = _Variant(capture, fingerprint, after, _aliases(call, after))
+            variant = Variant(capture, fingerprint, after, aliases_of(call, after))
             most = MOST_BRANCHES if dynamic else MOST_VARIANTS
             signature.variants = [variant, *signature.variants[: most - 1]]
             self._is_repeatable = True
@@ -347,7 +319,7 @@ class TinyJit(Generic[R]):
         return capture
 
     def _first_replay(
-        self, capture: Capture, call: Arguments, signature: _Signature, kept: list[Tensor]
+        self, capture: Capture, call: Arguments, signature: Signature, kept: list[Tensor]
     ) -> Any:
         sizes: list[Size] = [*call.bounds, *map(hint, capture.symbols[len(call.bounds) :])]
         with capture.keeping_gradients():

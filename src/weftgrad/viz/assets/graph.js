@@ -1,67 +1,114 @@
-// Draws graphs whose boxes have been placed already: a plan's tensors, and a kernel's blocks.
+// Draws graphs that have been laid out already: a plan's tensors, and a kernel's blocks.
 
-const NODE_WIDTH = 150, NODE_HEIGHT = 38, LONG_EDGE = 400;
+const curve = ([first, ...rest]) => `M${first}C${rest.join(" ")}`;
+const frame = ([x, y, width, height], more) => svg("rect", { x, y, width, height, rx: 5, ...more });
 
-// An SVG that can be dragged and zoomed. `centre` brings a point of the drawing into view.
+const arrowhead = (id) => svg("marker",
+  { id, viewBox: "0 0 8 8", refX: 7.5, refY: 4, markerWidth: 8, markerHeight: 8, markerUnits: "userSpaceOnUse", orient: "auto" },
+  svg("path", { d: "M0 0.5L8 4L0 7.5z" }));
+
+// An SVG that can be dragged and zoomed.
 function board(parts) {
-  const layer = svg("g", {}, parts), root = svg("svg", {}, layer);
+  const layer = svg("g", {}, parts), root = svg("svg", {}, arrowhead("flow"), layer);
   let x = 0, y = 0, scale = 0.85;
   const update = () => layer.setAttribute("transform", `translate(${x} ${y}) scale(${scale})`);
-  followPointer(root, (dx, dy) => {
+  onDrag(root, (dx, dy) => {
     x += dx, y += dy;
     update();
-  }, (factor, atX, atY) => {
-    factor = Math.min(Math.max(scale * factor, 0.02), 3) / scale;
+  });
+  onZoom(root, (factor, atX, atY) => {
+    factor = Math.min(Math.max(scale * factor, 0.005), 3) / scale;
     x = atX + (x - atX) * factor, y = atY + (y - atY) * factor, scale *= factor;
     update();
   });
-  root.centre = ([atX, atY], height = 0.4) => {
-    x = root.clientWidth / 2 - atX * scale, y = root.clientHeight * height - atY * scale;
+  root.centre = ([left, top, width, height]) => {
+    scale = Math.max(scale, 0.6);
+    x = root.clientWidth / 2 - (left + width / 2) * scale, y = root.clientHeight / 2 - (top + height / 2) * scale;
+    update();
+  };
+  root.fitting = ([width, height]) =>
+    Math.min((root.clientWidth - 24) / width, (root.clientHeight - 24) / height, 1);
+  root.fit = (size) => {
+    scale = root.fitting(size), x = (root.clientWidth - size[0] * scale) / 2, y = 12;
     update();
   };
   return root;
 }
 
-function curve([x1, y1], [x2, y2]) {
-  const bend = y2 > y1 ? Math.min((y2 - y1) / 2, 80) : 60, aside = y2 > y1 ? 0 : 320;
-  return `M${x1} ${y1}C${x1 + aside} ${y1 + bend} ${x2 + aside} ${y2 - bend} ${x2} ${y2}`;
+function nodeFill({ sites: [first] }) {
+  const site = data.sites[first];
+  return !site ? "#fff" : site.isKernel ? hue(site.colour, 84) : "#d5d9e1";
 }
 
-function tensorGraph({ nodes }, onNode) {
-  const edges = [];
-  const boxes = nodes.map((node, number) => {
-    const [x, y] = node.at;
-    for (const operand of node.operands.filter((operand) => "node" in operand)) {
-      const [fromX, fromY] = nodes[operand.node].at;
-      const kinds = ["edge", operand.boundary && "boundary", y - fromY > LONG_EDGE && "long"];
-      const d = curve([fromX, fromY + NODE_HEIGHT], node.at);
-      const why = operand.boundary && svg("title", {}, `The reader is not fused, as ${operand.boundary}.`);
-      const path = svg("path", { class: kinds.filter(Boolean).join(" "), d }, why);
-      edges.push({ path, ends: [operand.node, number] });
-    }
-    const frame = { x: x - NODE_WIDTH / 2, y, width: NODE_WIDTH, height: NODE_HEIGHT, rx: 6 };
-    return svg("g", { class: node.stored ? "node stored" : "node", onclick: () => onNode(number) },
-      svg("rect", { ...frame, fill: colour(node.site) }),
-      svg("text", { x, y: y + 16 }, shortened(node.label, 22)),
-      svg("text", { x, y: y + 30, class: "faint" }, shortened(node.type, 27)));
+const marks = (node, site) => node.sites.includes(site) || node.helpers.includes(site);
+
+function tensorGraph({ nodes, edges }) {
+  const paths = edges.map(({ route, boundary }) => {
+    const path = svg("path", { class: boundary ? "edge boundary" : "edge", d: curve(route) });
+    return boundary ? withTooltip(path, () => [`The reader is not fused, as ${boundary}.`]) : path;
   });
-  const root = board([...edges.map((edge) => edge.path), ...boxes]);
-  root.mark = (site, chosen) => {
-    boxes.forEach((box, number) => {
-      box.classList.toggle("same", number === chosen || (site !== null && nodes[number].site === site));
-      box.classList.toggle("chosen", number === chosen);
-    });
-    for (const { path, ends } of edges) path.classList.toggle("chosen", ends.includes(chosen));
+  const connectors = edges.filter((edge) => edge.connector).map(({ connector: box, ends: [source] }) =>
+    withTooltip(svg("g", { class: "connector", onclick: () => goToNode(state.scope, source) },
+      frame(box, { rx: 9, fill: nodeFill(nodes[source]) }),
+      svg("text", { x: box[0] + box[2] / 2, y: box[1] + 13 }, `↑ ${shortened(nodes[source].label, 10)}`)),
+    () => [`${nodes[source].label} ${nodes[source].type}`, faint("It is far above. Click to go there.")]));
+  const boxes = nodes.map((node, number) => {
+    const x = node.box[0] + node.box[2] / 2, y = node.box[1];
+    return svg("g", { class: node.stored ? "node stored" : "node", onclick: () => chooseNode(number) },
+      frame(node.box, { fill: nodeFill(node) }),
+      svg("text", { x, y: y + 16 }, shortened(node.label, 19)),
+      svg("text", { x, y: y + 30, class: "faint" }, shortened(node.type, 25)));
+  });
+  const root = board([paths, connectors, boxes]);
+  root.mark = () => {
+    for (const [number, box] of boxes.entries()) {
+      box.classList.toggle("same", marks(nodes[number], state.site));
+      box.classList.toggle("chosen", number === state.node);
+    }
+    for (const [i, path] of paths.entries()) path.classList.toggle("chosen", edges[i].ends.includes(state.node));
   };
   return root;
 }
 
-function blockGraph(blocks) {
-  const edges = blocks.flatMap(({ at: [x, y], size: [, height], exits }) =>
-    exits.map((to) => svg("path", { class: "edge", d: curve([x, y + height], blocks[to].at) })));
-  const boxes = blocks.map(({ at: [x, y], size: [width, height], lines }) =>
-    svg("g", { class: "block" },
-      svg("rect", { x: x - width / 2, y, width, height, rx: 4 }),
-      lines.map((line, i) => svg("text", { x: x - width / 2 + 6, y: y + 15 + 14 * i }, line))));
-  return board([...edges, ...boxes]);
+function breadcrumbs(number) {
+  const scope = data.scopes[number], name = scope.name ?? `Plan ${scope.plan + 1}`;
+  const own = number === state.scope ? html("b", {}, name) : link(name, () => chooseScope(number));
+  return scope.parent === null ? [own] : [...breadcrumbs(scope.parent), " › ", own];
+}
+
+let lastGraph = null;  // Kept, with its zoom, while other views are shown.
+
+function graphView() {
+  const { graph } = state;
+  if (lastGraph?.graph === graph && lastGraph.scope === state.scope) return lastGraph;
+  const root = tensorGraph(graph), fit = () => root.fit(graph.size);
+  const view = html("div", { class: "stack" },
+    html("div", { class: "toolbar" }, html("span", { id: "where" }, breadcrumbs(state.scope)), link("Fit all", fit)), root);
+  let isPlaced = false;
+  view.reveal = () => {
+    const weight = (node) => data.sites[node.sites[0]]?.seconds ?? 0;
+    const own = graph.nodes.filter((node) => node.sites[0] === state.site);
+    const chosen = graph.nodes[state.node] ?? own[0] ?? graph.nodes.find((node) => marks(node, state.site));
+    if (root.fitting(graph.size) >= 0.6) fit();
+    else root.centre((chosen ?? graph.nodes.reduce((a, b) => (weight(b) > weight(a) ? b : a))).box);
+    isPlaced = true;
+  };
+  view.draw = () => {
+    root.mark();
+    if (!isPlaced) view.reveal();
+  };
+  return lastGraph = Object.assign(view, { graph, scope: state.scope });
+}
+
+// It is as wide as the details, which scroll. `onBlock` takes the number of one that is clicked.
+function controlFlow({ boxes, edges, size: [width, height] }, onBlock) {
+  const paths = edges.map(({ route, kind, ends: [, to] }) => {
+    const head = boxes[to].kind === "block" ? `url(#${kind})` : "none";
+    return svg("path", { class: `jump ${kind}`, d: curve(route), "marker-end": head });
+  });
+  const shapes = boxes.map(({ box, kind, lines }, number) =>
+    svg("g", kind === "block" ? { class: kind, onclick: () => onBlock(number) } : { class: `tag ${kind}` },
+      frame(box), lines.map((line, i) => svg("text", { x: box[0] + 7, y: box[1] + 15 + 14 * i }, line))));
+  const look = { viewBox: `-6 -6 ${width + 12} ${height + 12}`, style: `max-width: ${width + 12}px` };
+  return svg("svg", look, ["always", "taken", "not-taken"].map(arrowhead), paths, shapes);
 }

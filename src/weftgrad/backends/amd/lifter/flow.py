@@ -14,7 +14,7 @@ MOST_INSTRUCTIONS = 200_000  # Of one kernel, with the functions that it calls.
 CALLS = ("s_call_b64", "s_swappc_b64")
 COMPUTED_JUMPS = ("s_setpc_b64", "s_swappc_b64")
 BARRIERS = ("s_barrier", "s_barrier_wait")  # A wave stops there, to go on in another block.
-_ENDS = ("s_endpgm", "s_sethalt", "s_setpc_b64", "s_branch")
+_ENDS = ("s_endpgm", "s_sethalt", "s_setpc_b64")
 _BREAKPOINT = 3  # The trap that does nothing without a debugger.
 
 
@@ -60,6 +60,11 @@ class Graph:
         return [i for block in self.blocks.values() for i in block.instructions]
 
 
+def is_branch(instruction: Instruction) -> bool:
+    """Whether its last operand is the distance to its target."""
+    return instruction.name.startswith(("s_cbranch_", "s_branch", "s_call_b64"))
+
+
 def target_of(branch: Instruction) -> int:
     words = branch.operands[-1].number
     return branch.end + 4 * (words - (words >> 15 << 16))
@@ -72,10 +77,11 @@ def is_trap(instruction: Instruction) -> bool:
 def _successors(instruction: Instruction) -> tuple[int, ...] | None:
     """None for an instruction that does not end its block."""
     name = instruction.name
-    if name.startswith("s_cbranch_") or name == "s_call_b64":
-        return target_of(instruction), instruction.end
+    if is_branch(instruction):
+        target = target_of(instruction)
+        return (target,) if name == "s_branch" else (target, instruction.end)
     if name in _ENDS or is_trap(instruction):
-        return (target_of(instruction),) if name == "s_branch" else ()
+        return ()
     return (instruction.end,) if name in BARRIERS or name in CALLS else None
 
 

@@ -18,13 +18,15 @@ def chromium():
 
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
-    flags = ["headless", "no-first-run", "window-size=1500,950", *(f"disable-{x}" for x in _QUIET)]
+    flags = ["headless", "no-first-run", *(f"disable-{x}" for x in _QUIET)]
     if os.geteuid() == 0:  # It will not start as root otherwise.
         flags.append("no-sandbox")
     for flag in flags:
         options.add_argument(f"--{flag}")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        screen = {"width": 1280, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+        driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
         driver.implicitly_wait(30)
         yield driver
 

@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from collections import defaultdict
 
 import pytest
 from runtimes import needs_fork
@@ -61,6 +62,10 @@ def test_the_table_and_the_trace(tmp_path):
     assert row.endswith("script.py:7  return (x @ w).relu()")
     assert re.search(r"script.py:12  w.shard", done.stdout)
     assert re.search(r" 2 .*script.py:11 ", done.stdout)
+    assert re.search(r" 1 x  script.py:9  step: it is the first call", done.stdout)
+    assert re.search(r"copy_\d+ +script.py:12 ", done.stdout)
+    table = done.stdout.partition(" line\n")[2].partition("\n\n")[0]
+    assert all(float(row.split()[5]) > 0 for row in table.splitlines())  # However slow it is.
     for stage in (
         "canonicalize",
         "shard",
@@ -73,7 +78,7 @@ def test_the_table_and_the_trace(tmp_path):
 
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     names = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
-    assert sorted(names.values()) == ["CPU", "CPU:1", "CPU:2", "compiler"]
+    assert sorted(names.values()) == ["CPU", "CPU:1", "CPU:2", "JIT", "compiler"]
     products = [e for e in events if e["name"] == "contract_64_64_64"]
     assert len(products) == 9 and {names[e["pid"]] for e in products} == {"CPU"}
     assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(products))
@@ -81,6 +86,17 @@ def test_the_table_and_the_trace(tmp_path):
     assert sum(e["dur"] for e in products) / 1e3 == pytest.approx(float(total_ms), abs=0.02)
     assert float(gflops) > 0
     assert max(e["args"]["bytes"] for e in events if e["ph"] == "C") >= 2 * 4 * 64 * 64
+    copies = [e for e in events if e.get("cat") == "copy"]
+    assert ("CPU", "CPU:2") in {(e["args"]["from"], names[e["pid"]]) for e in copies}
+
+    # Perfetto drops a slice that overlaps another of its thread without lying inside it.
+    slices = sorted((e for e in events if e["ph"] == "X"), key=lambda e: (e["ts"], -e["dur"]))
+    open_until = defaultdict(list)
+    for event in slices:
+        start, end = round(1e3 * event["ts"]), round(1e3 * (event["ts"] + event["dur"]))
+        ends = open_until[event["tid"]] = [x for x in open_until[event["tid"]] if x > start]
+        assert 0 <= start <= end <= min(ends, default=end)
+        ends.append(end)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import os
 from functools import partial
 
 from weftgrad.support.atomic import replacing
-from weftgrad.support.extras import optional
+from weftgrad.support.extras import require
 
 
 def _add_script(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def add_profile_arguments(parser: argparse.ArgumentParser) -> None:
 def viz(options: argparse.Namespace) -> int:
     from weftgrad.viz import scripts  # The other commands need not wait for it.
 
-    optional("pygraphviz", "viz")
+    require("pygraphviz", "viz")
     scripts.check_script(options.script)
     output, title = options.output or scripts.DEFAULT_PAGE, os.path.basename(options.script)
     path, recording = scripts.destination(output, {options.script: "the script"}), scripts.start()

@@ -87,6 +87,9 @@ class Backend(Compiler, Protocol):
 class Immediate(Protocol):
     """What a back end without queues adds. The host runs its kernels one by one."""
 
+    def prepare(self, program: Program) -> None:
+        """Does what the first launch would otherwise, so that this is not timed as a part of it."""
+
     def launch(self, program: Program, tasks: int, arguments: Sequence[int]) -> None:
         """The arguments are the buffers' addresses, then the variables."""
 

@@ -23,6 +23,9 @@ class HostStep:
     def __init__(self, step: Step, table: Table, timed: bool) -> None:
         self._step, self._table, self._timed = step, table, timed
         self._backend, self._times = Device[step.device], [0.0, 0.0]
+        if isinstance(step, Execute):
+            assert isinstance(self._backend, Immediate)
+            self._backend.prepare(table.programs[step.kernel])
 
     def reserve(self) -> None:
         if isinstance(self._step, Collective):

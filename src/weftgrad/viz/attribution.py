@@ -11,13 +11,13 @@ The buffers that each kernel reads and writes tell which of the nodes it has got
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from weftgrad.compiler.module import FusedOp
 from weftgrad.ir.expr import Elementwise, Expr, effort
 from weftgrad.ir.graph.analysis import is_anchor, values_read
 from weftgrad.ir.graph.control import ControlFlow
-from weftgrad.ir.graph.primitives import Slot
+from weftgrad.ir.graph.primitives import Empty, Slot
 from weftgrad.ir.graph.printer import operation_of
 from weftgrad.ir.graph.results import MultiResult, Result
 from weftgrad.ir.index import hint
@@ -60,9 +60,12 @@ def _nodes_of(op: FusedOp, scope: Scope) -> list[Expr]:
     """Its members and what is inlined in them, inputs first."""
     module, members = scope.module, set(op.members)
     live = [node for node in op.members if node in module.graph.users]
-    return postorder(
-        live, lambda node: [x for x in values_read(node) if x in members or x not in module.buffers]
-    )
+
+    def inside(node: Expr) -> list[Expr]:
+        read = (x for x in values_read(node) if not isinstance(x, Empty))
+        return [x for x in read if x in members or x not in module.buffers]
+
+    return postorder(live, inside)
 
 
 def _share_out(
@@ -107,7 +110,8 @@ def _split_up(
         return hint(site.program.cost.ops) if site.program else 0
 
     def operations(site: Site) -> set[str]:
-        kernel = versions[site.program.key][0].kernel if site.program else ()
+        assert site.program
+        kernel = versions[site.program.key][0].kernel
         return {operation_of(x) for x in walk(kernel) if isinstance(x, Elementwise)}
 
     contents = {site: operations(site) for site in chain}
@@ -116,8 +120,10 @@ def _split_up(
     for node in reversed(nodes):
         if _has_loops(node):
             before_loops.update(values_read(node))
-            sites = _narrowed(chain, lambda site: needs[node] <= has[site])  # noqa: B023
-            yield node, sorted(_narrowed(sites, work), key=work, reverse=True)
+            able = [site for site in chain if needs[node] <= has[site]] or list(chain)
+            chief = able.index(max(able, key=work))  # Those before it prepare its operands.
+            writers = [site for site in chain if site.buffers(written=True) & {*op.writes}]
+            yield node, list(dict.fromkeys(able[chief:] + writers))
             continue
         results[node].add(scope.buffers.get(node))
         for x in values_read(node):
@@ -126,13 +132,9 @@ def _split_up(
         if node in before_loops:
             before_loops.update(values_read(node))
             sites += [s for s in chain if s not in sites and needs[node] <= s.buffers(False)]
-        name = operation_of(node)  # Both operands of a product may come from one buffer.
-        yield node, _narrowed(sites or chain, lambda site: name in contents[site])  # noqa: B023
-
-
-def _narrowed(sites: Sequence[Site], test: Callable[[Site], object]) -> list[Site]:
-    """Those that pass the test, if any does."""
-    return list(filter(test, sites)) or list(sites)
+        # Buffers do not always tell, since both operands of a product may come from one.
+        sites = sites or list(chain)
+        yield node, [site for site in sites if operation_of(node) in contents[site]] or sites
 
 
 def _chief_line(nodes: Sequence[Expr], scope: Scope) -> Line | None:

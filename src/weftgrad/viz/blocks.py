@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from weftgrad.runtime.program import Code
-from weftgrad.viz.layout import Edge, Point, draw
+from weftgrad.viz.layout import Edge, Graphviz, Point
 
 CHARACTER, LINE_HEIGHT = 7, 14  # Of the text in a block.
 # A block is shortened to these, so that the graph's shape shows. The listing has all of it.
 FIRST_LINES, LAST_LINES, LONGEST_LINE = 3, 3, 34
+_STRAIGHT, _ROUND_THE_SIDE = {"weight": 8}, {"headport": "e", "tailport": "e"}
 _AMD_ELF = b"\xe0\x00"  # The machine's number, at byte 18.
 
 
@@ -24,7 +25,7 @@ def _size(lines: Sequence[str]) -> Point:
     return CHARACTER * max(map(len, lines)) + 14, LINE_HEIGHT * len(lines) + 8
 
 
-def control_flow(code: Code) -> dict[str, Any] | None:
+def control_flow(code: Code, graphviz: Graphviz) -> dict[str, Any] | None:
     """None for any other device. Each exit of a conditional branch goes through a tag."""
     if code.image[:4] != b"\x7fELF" or code.image[18:20] != _AMD_ELF:
         return None
@@ -37,6 +38,7 @@ def control_flow(code: Code) -> dict[str, Any] | None:
         for offset, (lines, _) in blocks.items()
     ]
     edges: list[tuple[Edge, str]] = []
+    styles: dict[Edge, Any] = {}
     for offset, (lines, exits) in blocks.items():
         if not lines[-1].startswith("s_cbranch"):
             edges += [((numbers[offset], numbers[to]), "always") for to in exits]
@@ -46,9 +48,11 @@ def control_flow(code: Code) -> dict[str, Any] | None:
         for to, kind, text in (not_taken, "not-taken", "not taken"), (taken, "taken", back):
             edges += ((numbers[offset], len(boxes)), kind), ((len(boxes), numbers[to]), kind)
             boxes.append({"kind": kind, "lines": [text]})
+        if taken == offset:
+            styles[edges[-1][0]] = _ROUND_THE_SIDE
     sizes = [_size(box["lines"]) for box in boxes]
-    straight = [ends for ends, kind in edges if kind != "taken"]
-    drawing = draw(sizes, [ends for ends, _ in edges], straight)
+    styles |= {ends: _STRAIGHT for ends, kind in edges if kind != "taken"}
+    drawing = graphviz.draw(sizes, [ends for ends, _ in edges], styles)
     return {
         "boxes": [
             box | {"box": [*corner, *size]}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -45,6 +46,7 @@ class Site:
     temporaries: Sequence[tuple[str, Buffer]] = ()  # Those that it uses, with their devices.
     line: Line | None = None
     seconds: float = 0.0
+    fastest: float = math.inf
     runs: Counter[tuple[int, ...]] = field(default_factory=Counter)  # By the variables' values.
 
     @property
@@ -124,9 +126,8 @@ class Compilation:
     """One plan, from its graph to its steps."""
 
     asked: Asked
-    start: float
     scopes: list[Scope]  # Its own first, and a body after the one that holds it.
-    end: float = 0.0
+    intervals: list[tuple[float, float]]  # In which it was built, compiled and linked.
     sites: list[Site] = field(default_factory=list)  # In running order, so prepacks first.
 
     @property
@@ -135,4 +136,4 @@ class Compilation:
 
     @property
     def seconds(self) -> float:
-        return sum(site.seconds for site in self.sites)
+        return sum(end - start for start, end in self.intervals)

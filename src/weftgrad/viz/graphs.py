@@ -13,7 +13,7 @@ from weftgrad.ir.graph.printer import operation_of, type_of
 from weftgrad.ir.graph.results import Result
 from weftgrad.ir.graph.views import View
 from weftgrad.viz.compiled import Scope
-from weftgrad.viz.layout import draw_dataflow
+from weftgrad.viz.layout import Graphviz, draw_dataflow
 
 NODE_SIZE, CONNECTOR_SIZE = (138, 38), (76, 18)
 _JOINED_ANOTHER = "it has joined the kernel of another of its inputs"
@@ -29,7 +29,7 @@ def _label(node: Expr, scope: Scope) -> str:
     if isinstance(node, Result):
         return f"result {node.number}"
     if isinstance(node, Exchange):
-        return node.pattern.value
+        return f"exchange {node.pattern}"
     combiner = getattr(node, "combiner", None)
     return f"{operation_of(node)} {combiner}" if combiner else operation_of(node)
 
@@ -41,7 +41,9 @@ def shown_nodes(scope: Scope) -> list[Expr]:
     return [x for x in nodes if x in stored or x in scope.helpers or not isinstance(x, free)]
 
 
-def tensor_graph(scope: Scope, bodies: Sequence[Scope], number: Number) -> dict[str, Any]:
+def tensor_graph(
+    scope: Scope, bodies: Sequence[Scope], number: Number, graphviz: Graphviz
+) -> dict[str, Any]:
     """`bodies` are those of its loops and branches."""
     shown = shown_nodes(scope)
     numbers = {node: i for i, node in enumerate(shown)}
@@ -74,7 +76,9 @@ def tensor_graph(scope: Scope, bodies: Sequence[Scope], number: Number) -> dict[
         for x in n["operands"]
         if "node" in x
     }
-    drawing, connectors = draw_dataflow(len(nodes), NODE_SIZE, list(edges), CONNECTOR_SIZE)
+    drawing, connectors = draw_dataflow(
+        graphviz, len(nodes), NODE_SIZE, list(edges), CONNECTOR_SIZE
+    )
     for facts, corner in zip(nodes, drawing.corners, strict=True):
         facts["box"] = *corner, *NODE_SIZE
     drawn = [

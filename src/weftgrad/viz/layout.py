@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import json
+import sys
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from subprocess import PIPE, Popen
+from typing import Any, NamedTuple
 
-from weftgrad.support.extras import optional
+from weftgrad.errors import WeftgradError
 
 Point = tuple[int, int]  # In pixels, with y downwards. Also a width and a height.
 Edge = tuple[int, int]
@@ -16,7 +21,6 @@ LONGEST_EDGE = 8
 # dot's time grows much faster than a graph, so a large one is drawn in bands, one below another.
 LARGEST_BAND = 400
 GAP = 24
-_POINTS_PER_INCH = 72
 
 
 class Drawing(NamedTuple):
@@ -25,38 +29,27 @@ class Drawing(NamedTuple):
     size: Point
 
 
-def draw(sizes: Sequence[Point], edges: Sequence[Edge], straight: Sequence[Edge] = ()) -> Drawing:
-    """The graph may have cycles. The `straight` edges are made short and upright first."""
-    if not sizes:
-        return Drawing([], [], (0, 0))
-    gap = GAP / _POINTS_PER_INCH
-    graph = optional("pygraphviz", "viz").AGraph(directed=True, strict=False)
-    graph.graph_attr.update(nodesep=gap * 0.75, ranksep=gap)
-    # With no text, dot needs no fonts, and nothing of the user's reaches it.
-    graph.node_attr.update(shape="box", fixedsize=True, label="")
-    graph.edge_attr.update(dir="none")
-    for box, (width, height) in enumerate(sizes):
-        graph.add_node(box, width=width / _POINTS_PER_INCH, height=height / _POINTS_PER_INCH)
-    preferred = set(straight)
-    for key, edge in enumerate(edges):
-        graph.add_edge(*edge, key=str(key), weight=8 if edge in preferred else 1)
-    graph.layout("dot")
+class Graphviz:
+    """The child process that runs `dot.py`, for as long as a `with` lasts."""
 
-    left, bottom, right, top = map(float, graph.graph_attr["bb"].split(","))
+    def __enter__(self) -> Graphviz:
+        command = [sys.executable, "-P", str(Path(__file__).with_name("dot.py"))]
+        self._child: Any = Popen(command, stdin=PIPE, stdout=PIPE, text=True)
+        return self
 
-    def point(text: str, dx: float = 0, dy: float = 0) -> Point:
-        x, y = map(float, text.split(","))
-        return round(x - left + dx), round(top - y + dy)
+    def __exit__(self, *_: object) -> None:
+        self._child.communicate()
 
-    corners = [
-        point(graph.get_node(box).attr["pos"], -width / 2, -height / 2)
-        for box, (width, height) in enumerate(sizes)
-    ]
-    routes = [
-        list(map(point, graph.get_edge(*edge, str(key)).attr["pos"].split()))
-        for key, edge in enumerate(edges)
-    ]
-    return Drawing(corners, routes, (round(right - left), round(top - bottom)))
+    def draw(
+        self, sizes: Sequence[Point], edges: Sequence[Edge], styles: Mapping[Edge, Any]
+    ) -> Drawing:
+        """The graph may have cycles. `styles` has Graphviz's attributes for some of the edges."""
+        question = GAP, sizes, [(*edge, styles.get(edge, {})) for edge in edges]
+        with suppress(BrokenPipeError):
+            print(json.dumps(question), file=self._child.stdin, flush=True)
+        if not (answer := self._child.stdout.readline()):
+            raise WeftgradError(f"Graphviz failed to lay out a graph of {len(sizes):,} boxes")
+        return Drawing(*json.loads(answer))
 
 
 def _rows(count: int, edges: Sequence[Edge]) -> list[int]:
@@ -73,7 +66,7 @@ def _rows(count: int, edges: Sequence[Edge]) -> list[int]:
 
 
 def draw_dataflow(
-    count: int, size: Point, edges: Sequence[Edge], connector: Point
+    graphviz: Graphviz, count: int, size: Point, edges: Sequence[Edge], connector: Point
 ) -> tuple[Drawing, dict[Edge, Point]]:
     """For boxes in topological order. Also gives the corner of each long edge's connector.
 
@@ -90,7 +83,7 @@ def draw_dataflow(
         long = [(a, b) for a, b in own if a not in numbers or rows[b] - rows[a] > LONGEST_EDGE]
         starts = {edge: len(numbers) + i for i, edge in enumerate(long)}
         ends = [(starts.get((a, b)) or numbers[a], numbers[b]) for a, b in own]
-        part = draw([size] * len(numbers) + [connector] * len(long), ends)
+        part = graphviz.draw([size] * len(numbers) + [connector] * len(long), ends, {})
         for box, number in numbers.items():
             (corners[box],) = _lowered([part.corners[number]], top)
         connectors |= zip(long, _lowered(part.corners[len(numbers) :], top), strict=True)

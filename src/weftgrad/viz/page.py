@@ -27,11 +27,12 @@ from weftgrad.viz import summary
 from weftgrad.viz.blocks import control_flow
 from weftgrad.viz.compiled import Compilation, Scope, Site
 from weftgrad.viz.graphs import tensor_graph
+from weftgrad.viz.layout import Graphviz
 from weftgrad.viz.lines import Line
 from weftgrad.viz.recompiles import Change, recompiles
 from weftgrad.viz.recording import Recording
 
-CONTEXT_LINES = 4  # Of Python, on each side of a line.
+CONTEXT_LINES = 3  # Of Python, on each side of a line.
 _ASSETS = Path(__file__).with_name("assets")
 _VIEWS = "summary", "graph", "timeline", "memory", "roofline"
 _SCRIPTS = "helpers", "time", "list", "details", *_VIEWS, "main"
@@ -60,7 +61,8 @@ def _graph_passes(scope: Scope) -> list[dict[str, Any]]:
 class _Tables:
     """The page's data. Sites, plans, scopes, programs and lines refer to each other by number."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, graphviz: Graphviz) -> None:
+        self._graphviz = graphviz
         self._recording, plans = recording, recording.compilations
         self._plan_of: dict[Any, Compilation] = {x: p for p in plans for x in (*p.sites, *p.scopes)}
         self._scopes = [scope for plan in plans for scope in plan.scopes]
@@ -107,6 +109,7 @@ class _Tables:
             "line": self.number(site.line),
             "runs": site.runs.total(),
             "seconds": site.seconds,
+            "fastest": min(site.fastest, site.seconds),
             "ops": ops,
             "bytes": nbytes,
         }
@@ -122,7 +125,7 @@ class _Tables:
             "sites": list(map(self.number, plan.sites)),
             "scope": self.number(plan.scopes[0]),
             "line": self.number(plan.line),
-            "compiled": list(map(self._since_start, (plan.start, plan.end))),
+            "compiled": [list(map(self._since_start, interval)) for interval in plan.intervals],
             "typicalRun": typical and list(map(self._since_start, typical)),
             "again": again and self._change(again.change) | {"of": self.number(again.earlier)},
         }
@@ -136,7 +139,7 @@ class _Tables:
                 name = "branch if true" if scope is first else "branch if false"
         bodies = [x for x in plan.scopes if x.parent and x.parent[0] is scope]
         rules = sum((version.rules for version in scope.passes), Counter[str]())
-        graph = tensor_graph(scope, bodies, self.number)
+        graph = tensor_graph(scope, bodies, self.number, self._graphviz)
         return {
             "name": name,
             "plan": self.number(plan),
@@ -151,8 +154,8 @@ class _Tables:
             text = None if kernel is last else print_kernel(kernel)
             passes.append({"name": name, "rules": rules, "text": text})
             last = kernel
-        code = program.code
-        return _packed({"passes": passes, "source": code.source, "flow": control_flow(code)})
+        flow = control_flow(program.code, self._graphviz)
+        return _packed({"passes": passes, "source": program.code.source, "flow": flow})
 
     def _summary(self) -> dict[str, Any]:
         recording = self._recording
@@ -210,7 +213,8 @@ class _Tables:
 
 def write_page(recording: Recording, title: str, path: str | os.PathLike[str]) -> None:
     recording.finish()
-    data = _Tables(recording).data() | {"title": title}
+    with Graphviz() as graphviz:
+        data = _Tables(recording, graphviz).data() | {"title": title}
     script = "\n".join((_ASSETS / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
     page = Template((_ASSETS / "page.html").read_text("utf-8")).substitute(
         style=(_ASSETS / "page.css").read_text("utf-8"),

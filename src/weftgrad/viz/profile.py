@@ -67,7 +67,7 @@ def _repeats(recording: Recording, most_rows: int) -> Iterator[str]:
         yield from ("", "Compiled again:")
     for row in rows:
         (what, detail, line), caller = row.first, row.plans[0].line
-        cause = what + f": {detail}" * bool(detail) + f" ({line})" * bool(line)
+        cause = what + f" at {line}" * bool(line) + f": {detail}" * bool(detail)
         yield f"{1e3 * row.seconds:10.2f} ms {len(row.plans):6} x  {caller or ''}  {cause}"
 
 

@@ -99,20 +99,20 @@ def _changes(plan: Compilation, earlier: Compilation) -> Iterator[Change]:
     ):
         yield Change("a device changed")
     if graph.outputs != old_graph.outputs:
-        yield Change("other results were wanted")
+        yield Change("the operands or the results changed")
     if graph.overwrites != old_graph.overwrites:
         yield Change("other inputs could be overwritten")
     if graph.constant_inputs != old_graph.constant_inputs:
         yield Change("other inputs were constant", "a tensor that has changed is not prepacked")
-    yield Change("the earlier plan had left the cache")
+    yield Change("nothing changed", "a plain run would have loaded the earlier plan from disk")
 
 
 def _other_operations(plan: Compilation, earlier: Compilation) -> Change:
     what, own, others = "the operations changed", _lines(plan), _lines(earlier)
     if added := [line for line in own if line not in others]:
-        return Change(what, "it also computes", added[0])
+        return Change(what, "the earlier plan had none from there", added[0])
     if dropped := [line for line in others if line not in own]:
-        return Change(what, "it no longer computes", dropped[0])
+        return Change(what, "only the earlier plan had any from there", dropped[0])
     now, before = _operations(plan), _operations(earlier)
     line = next((a[1] for a, b in zip(now, before, strict=False) if a != b), None)
     return Change(what, f"there are {len(now)}, and were {len(before)}", line)

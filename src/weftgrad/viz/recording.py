@@ -78,6 +78,7 @@ class Recording(watching.Watcher):
     def __init__(self) -> None:
         self.start = self.end = time.perf_counter()
         self.compilations: list[Compilation] = []
+        self.plan_of: dict[Executable, Compilation] = {}  # Of a prepack too.
         self.versions: dict[str, list[KernelVersion]] = {}  # By a program's key.
         self.stage_seconds: defaultdict[str, float] = defaultdict(float)  # Without inner stages.
         self.spans: list[Span] = []
@@ -94,7 +95,8 @@ class Recording(watching.Watcher):
         self._lines, self._nesting = Lines(), _Nesting()
         self._made: Recent[Graph, tuple[Asked, Mapping[Expr, Origin]]] = Recent(MOST_WAITING)
         self._current: Compilation | None = None
-        self._running_before = 0.0  # A search runs kernels while it compiles.
+        self._started, self._running_before = 0.0, 0.0  # A search runs kernels while it compiles.
+        self._unclaimed: list[tuple[float, float]] = []  # Stages just before a compile or a run.
         self._placed: list[tuple[Sequence[Draft], Collection[tuple[str, Buffer]]]] = []
         self._versions: list[KernelVersion] = []
         self._sites: dict[int, Site] = {}  # By the identity of their step.
@@ -168,6 +170,7 @@ class Recording(watching.Watcher):
                 nesting.inner_seconds[-1] += end - start
             elif not self._current:  # Or else it is a part of that plan's time.
                 self.compiling_seconds += end - start
+                self._unclaimed.append((start, end))
             nesting.last, nesting.fired = name, fired
             self.spans.append(Span(name, threading.get_ident(), start, end))
 
@@ -183,8 +186,9 @@ class Recording(watching.Watcher):
     def _start_plan(self, graph: Graph) -> None:
         asked, origins = self._made.get(graph) or (Asked(tuple(callers()), (), (), {}), {})
         self._nesting.scopes = [scope := Scope(Origins(origins))]
-        self._current, self._placed = Compilation(asked, time.perf_counter(), [scope]), []
-        self._running_before = self.running_seconds
+        self._current = Compilation(asked, [scope], self._unclaimed)
+        self._unclaimed, self._placed = [], []
+        self._started, self._running_before = time.perf_counter(), self.running_seconds
 
     def replaced(self, pairs: Iterable[tuple[Any, Any]]) -> None:
         if scopes := self._nesting.scopes:
@@ -238,7 +242,7 @@ class Recording(watching.Watcher):
         parts = [executable, *(packer.executable for packer in executable.packers)]
         main, *prepacks = zip(parts, self._placed, strict=True)
         for part, (drafts, lasting) in (*prepacks, main):
-            writers = self._writers[part] = {}
+            self.plan_of[part], writers = plan, self._writers.setdefault(part, {})
             fresh = range(part.memory.inputs, part.memory.inputs + len(part.memory.fresh))
             for step, draft in zip(part.steps, drafts, strict=True):
                 if isinstance(step, Control):
@@ -250,9 +254,10 @@ class Recording(watching.Watcher):
                 writers |= {
                     x.region: site for x in step.accesses if x.written and x.region in fresh
                 }
-        plan.end, self._current, self._nesting.scopes = time.perf_counter(), None, []
+        self._current, self._nesting.scopes = None, []
+        plan.intervals.append((self._started, end := time.perf_counter()))
         searching = self.running_seconds - self._running_before
-        self.compiling_seconds += plan.end - plan.start - searching
+        self.compiling_seconds += end - self._started - searching
         self.compilations.append(plan)
 
     # ---- Running ----
@@ -269,6 +274,9 @@ class Recording(watching.Watcher):
         entries: list[int],
     ) -> None:
         """Does little, since time spent here would slow the very loop that is being measured."""
+        if self._unclaimed and executable in self.plan_of:
+            self.plan_of[executable].intervals += self._unclaimed
+            self._unclaimed = []
         start, end = min(times), max(times)
         self.running_seconds += end - start
         if entries is self._last_run[0]:  # Its temporaries have been in use in between, too.
@@ -303,7 +311,7 @@ class Recording(watching.Watcher):
         for (queue, step), start, end in zip(part.timed, times[::2], times[1::2], strict=True):
             if (site := self._sites.get(id(step))) is None:  # A trial of the search, for instance.
                 self._sites[id(step)] = site = Site(executable, step)
-            site.seconds += end - start
+            site.seconds, site.fastest = site.seconds + end - start, min(site.fastest, end - start)
             site.runs[values] += 1
             if has_room:
                 self.events.append(Event(site, queue, start, end))

@@ -15,7 +15,7 @@ from typing import TextIO
 
 from weftgrad.errors import WeftgradError
 from weftgrad.ir import watching
-from weftgrad.support.extras import optional
+from weftgrad.support.extras import require
 from weftgrad.viz.page import write_page
 from weftgrad.viz.recording import Recording
 
@@ -102,7 +102,7 @@ def finish_page(recording: Recording, title: str, path: Path) -> None:
 
 def watch_this_process() -> None:
     """For VIZ=1."""
-    optional("pygraphviz", "viz")
+    require("pygraphviz", "viz")
     recording, path, process = start(), destination(DEFAULT_PAGE), os.getpid()
 
     @atexit.register

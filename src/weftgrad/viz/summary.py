@@ -44,7 +44,7 @@ class Repeats(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        return sum(plan.end - plan.start for plan in self.plans)
+        return sum(plan.seconds for plan in self.plans)
 
 
 def repeats(recording: Recording) -> list[Repeats]:
@@ -74,14 +74,9 @@ def at_peak(recording: Recording, device: str, usage: Usage) -> list[Holding]:
     rows = _by_line((x, n) for x, n in held.items() if not isinstance(x, Temporaries))
     for maker, nbytes in held.items():
         if isinstance(maker, Temporaries):
-            plans = (
-                plan
-                for plan in recording.compilations
-                if any(site.executable is maker.executable for site in plan.sites)
-            )
-            plan = next(plans, None)
+            plan = recording.plan_of.get(maker.executable)
             parts = _by_line(_fullest(plan, maker, device)) if plan else ()
-            rows.append(Holding(nbytes, plan and plan.line, None, plan, tuple(parts)))
+            rows.append(Holding(nbytes, plan.line if plan else None, None, plan, tuple(parts)))
     return sorted(rows, key=lambda row: -row.nbytes)
 
 

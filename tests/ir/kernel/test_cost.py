@@ -1,4 +1,5 @@
 import textwrap
+from dataclasses import replace
 
 import pytest
 from kernel_support import generated_kernels, parsed
@@ -37,6 +38,7 @@ def inside(heading, body):
         # What depends on data counts at its most, but for a while, which has no most.
         (inside("for i in range(0, lookup(ids[0], 5)):", DOUBLE), Cost(5, 44, 44)),
         (inside("if eq(x[1], x[1]):", "pass") + inside("\nelse:", DOUBLE), Cost(2, 12, 12)),
+        (inside("if rarely(eq(x[1], x[1])):", DOUBLE), Cost(1, 4, 4)),
         (inside("while eq(x[1], x[1]):", DOUBLE), Cost(2, 12, 12)),
     ],
 )
@@ -76,6 +78,15 @@ def test_generated_kernels_cost_what_the_mathematics_does(isa):
     a, b, c = Tensor(normal(192, 100)), Tensor(normal(100, 192)), Tensor(normal(1003))
     assert total(a @ b).ops == pytest.approx(2 * 192 * 100 * 192, rel=0.05)
     assert total(c * c + 1) == Cost(2 * 1003, 8 * 1003, 8 * 1003)
+
+
+@pytest.mark.slow
+def test_winograd_counts_less_than_the_direct_convolution_that_it_keeps_for_infinities():
+    x, w = Tensor(normal(64, 32, 8, 8)), Tensor(normal(64, 32, 3, 3))
+    target = replace(BASELINES["avx2"].target(1), winograd=2)
+    kernels = generated_kernels(x.conv2d(w, padding=1), target)
+    (product,) = (kernel for kernel in kernels if kernel.name.startswith("winograd"))
+    assert 16 / 36 < estimate(product).ops / (2 * 64 * 8 * 8 * 64 * 32 * 9) < 0.6
 
 
 def test_a_triangle_counts_as_half_a_square():

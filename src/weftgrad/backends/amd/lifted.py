@@ -10,6 +10,7 @@ from weftgrad.backends.amd.compiler import VERSION, compile_kernel, target_of
 from weftgrad.backends.amd.lifter.code_object import KernelInfo, read_kernels
 from weftgrad.backends.amd.lifter.dispatch import dispatch
 from weftgrad.backends.amd.lifter.launch import Range
+from weftgrad.backends.amd.lifter.native import compile_program
 from weftgrad.backends.cpu.memory import HostMemory
 from weftgrad.codegen.render.lanes import ALIGNMENT
 from weftgrad.errors import DeviceError
@@ -22,6 +23,11 @@ from weftgrad.support import settings
 
 CORES = 4  # Few, so that small tests already take the paths that large problems take on a card.
 _kernels: Recent[str, KernelInfo] = Recent(1024)
+
+
+def _kernel_of(program: Program) -> KernelInfo:
+    code, key = program.code, program.key
+    return _kernels.get(key) or _kernels.put(key, read_kernels(code.image)[code.entry])
 
 
 class LiftedBackend:
@@ -54,10 +60,11 @@ class LiftedBackend:
         sizes = [buffer.max_nbytes for buffer in kernel.arguments]
         return lambda: replace(finish(), sizes=sizes)
 
+    def prepare(self, program: Program) -> None:
+        compile_program(_kernel_of(program).program)
+
     def launch(self, program: Program, tasks: int, arguments: Sequence[int]) -> None:
-        code, key = program.code, program.key
-        kernel = _kernels.get(key) or _kernels.put(key, read_kernels(code.image)[code.entry])
-        ranges = []
+        code, kernel, ranges = program.code, _kernel_of(program), []
         for number, (address, size) in enumerate(zip(arguments, code.sizes, strict=False)):
             ranges.append(Range(address, size, True, name := f"argument {number}"))
             if padding := -size % ALIGNMENT:  # LLVM widens a load as far as its alignment allows.

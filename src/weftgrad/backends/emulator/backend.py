@@ -60,6 +60,9 @@ class EmulatorBackend:
         _kernels.put(source, kernel)
         return partial(Code, source, self.identity.encode(), 0)
 
+    def prepare(self, program: Program) -> None:
+        _kernel_of(program.code)
+
     def launch(self, program: Program, tasks: int, arguments: Sequence[int]) -> None:
         kernel, target = _kernel_of(program.code), VARIANTS[program.code.image.decode()]
         try:

@@ -2,8 +2,8 @@
 
 Work is multiplied through loops and the launch grid. Estimates add up, and are symbolic where
 extents are. Where trips differ, they are taken to change evenly, as under a causal mask, or only in
-the last, as at a ragged edge. A branch on data counts as its costliest arm, a `while` as one
-trip, and a size that is read from memory at its hint.
+the last, as at a ragged edge. A branch on data counts as its costliest arm unless that is rare, a
+`while` as one trip, and a size that is read from memory at its hint.
 """
 
 from __future__ import annotations
@@ -175,6 +175,8 @@ def _nested(statement: Statement, arms: list[_Tally]) -> _Tally:
     match statement:
         case Loop(var, start, stop):
             return _repeat(arms[0], var, start, stop)
+        case If(rare=True):
+            return arms[1]
         case If(Negative(index)) if _is_static(index):
             taken, tally = maximum(minimum(-index, 1), 0), _Tally()
             for arm, times in zip(arms, (taken, 1 - taken), strict=False):

@@ -75,7 +75,7 @@ class Arguments:
         key = [trace_settings(), len(args)]
         for item in (*args, kwargs) if kwargs else args:
             key.append(self._describe(item))
-        self.key = tuple(key)
+        self.key: Any = tuple(key)
         self.bounds: list[Bound] = [*self._variables]  # type: ignore[list-item]
 
     def difference(self, key: Any) -> str:

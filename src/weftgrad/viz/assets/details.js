@@ -3,9 +3,10 @@
 function pythonLine(number) {
   const line = data.lines[number];
   if (!line) return [];
-  const rows = line.context.map((text, i) =>
-    html(line.first + i === line.number ? "mark" : "div", {}, `${String(line.first + i).padStart(3)} ${text}`));
-  return [html("p", { title: line.file }, line.label), rows.length > 0 && html("pre", {}, rows)];
+  const indent = -most(line.context.filter(Boolean), (text) => -text.search(/\S/));
+  const rows = line.context.map((text, i) => html(line.first + i === line.number ? "mark" : "div", {},
+    `${String(line.first + i).padStart(3)} ${text.slice(indent)}`));
+  return [html("p", { title: line.file }, line.label), rows.length > 0 && html("pre", { class: "python" }, rows)];
 }
 
 // A long line wraps, and goes on to the right of its own indent.
@@ -42,13 +43,14 @@ function nodeDetails(number) {
     row("Read by", edges.filter(({ ends }) => ends[0] === number).map(({ ends }) => toNode(ends[1]))),
     row("Open the", node.bodies.map((body) => link(data.scopes[body].name, () => chooseScope(body)))),
     row("Computed by", node.sites.map(toSite)),
-    row("Packed or copied by", node.helpers.map(toSite)));
+    row("Prepared or copied by", node.helpers.map(toSite)));
 }
 
 function figures(site) {
   if (!site.runs) return "never run";
   const rate = (amount) => amount / Math.max(site.seconds, 1e-9);
-  return [`${site.runs} × ${seconds(meanOf(site))}`, `${percent(shareOf(site.seconds))} of the kernels' time`,
+  const fastest = site.runs > 1 ? ` (at best ${seconds(site.fastest)})` : "";
+  return [`${site.runs} × ${seconds(meanOf(site))}${fastest}`, `${percent(shareOf(site.seconds))} of the kernels' time`,
     site.isKernel && flops(rate(site.ops)), bandwidth(rate(site.bytes))].filter(Boolean).join(", ");
 }
 
@@ -87,17 +89,16 @@ async function kernelDetails(number) {
   return html("section", { id: "kernel" },
     html("h2", {}, site.name),
     html("p", {}, `${site.source ? "A copy, " : "On "}${devicesOf(site)}: ${figures(site)}`),
-    row(site.isKernel ? "Computes" : "Part of", "sites"), row("Packs or copies for", "helpers"),
+    row(site.isKernel ? "Computes" : "Part of", "sites"), row("Prepares or copies data for", "helpers"),
     pythonLine(site.line),
     program && stages(program));
 }
 
 async function scopeDetails(number) {
   const scope = data.scopes[number], plan = data.plans[scope.plan], { passes, rules } = await unpack(scope.passes);
-  const [from, to] = plan.compiled;
   return html("section", { id: "scope" },
     html("h2", {}, `Plan ${scope.plan + 1}${scope.name ? `, ${scope.name}` : ""}: ${count(state.graph.nodes.length, "node")}`),
-    html("p", {}, `The plan compiled in ${seconds(to - from)}, and its kernels took ${seconds(planSeconds(plan))}.`),
+    html("p", {}, `The plan compiled in ${seconds(compileSeconds(plan))}, and its kernels took ${seconds(planSeconds(plan))}.`),
     plan.again && html("p", { class: "reason" }, "It repeats ", planLink(plan.again.of), `, as ${changeText(plan.again)}.`),
     html("p", { class: "faint" }, "A colour is a kernel, and grey a copy. A box with a dark edge is written to " +
       "memory, and a dashed line is a value that passes between kernels. Click a box to see why."),

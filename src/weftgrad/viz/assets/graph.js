@@ -87,8 +87,9 @@ function graphView() {
   let isPlaced = false;
   view.reveal = () => {
     const weight = (node) => data.sites[node.sites[0]]?.seconds ?? 0;
-    const own = graph.nodes.filter((node) => node.sites[0] === state.site);
-    const chosen = graph.nodes[state.node] ?? own[0] ?? graph.nodes.find((node) => marks(node, state.site));
+    const marked = graph.nodes.filter((node) => marks(node, state.site));
+    const own = marked.filter((node) => node.sites[0] === state.site);
+    const chosen = graph.nodes[state.node] ?? own[own.length >> 1] ?? marked.at(-1);
     if (root.fitting(graph.size) >= 0.6) fit();
     else root.centre((chosen ?? graph.nodes.reduce((a, b) => (weight(b) > weight(a) ? b : a))).box);
     isPlaced = true;

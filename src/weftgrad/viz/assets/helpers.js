@@ -46,7 +46,7 @@ function unpack(packed) {
 function withUnit(value, units) {
   const rounded = Number(value.toPrecision(3));
   const [size, name] = units.find(([size]) => Math.abs(rounded) >= size) ?? units.at(-1);
-  return `${Number((rounded / size).toPrecision(3))} ${name}`;
+  return `${Number((rounded / size).toPrecision(3))}\u00a0${name}`;
 }
 
 const metric = (unit) => (value) =>
@@ -61,6 +61,7 @@ const shortened = (text, most) => (text.length > most ? text.slice(0, most - 1) 
 const allSeconds = sum(data.sites, (site) => site.seconds);
 const shareOf = (time) => time / (allSeconds || 1);
 const planSeconds = (plan) => sum(plan.sites, (site) => data.sites[site].seconds);
+const compileSeconds = (plan) => sum(plan.compiled, ([from, to]) => to - from);
 const devicesOf = (site) => (site.source ? `${site.source} → ${site.device}` : site.device);
 const lineLabel = (number) => data.lines[number]?.label ?? "";
 
@@ -105,18 +106,19 @@ function table(id, columns, rows, first = Infinity) {
 // Calls `moved(dx, dy)` during a drag. The click that ends one goes nowhere.
 function onDrag(element, moved) {
   let last = null, isDrag = false;
-  element.addEventListener("pointerdown", (event) => {
-    last = event.button === 0 ? event : null, isDrag = false;
-  });
-  element.addEventListener("pointermove", (event) => {
-    if (!(event.buttons & 1)) last = null;
-    if (!last) return;
+  const follow = (event) => {
+    if (!(event.buttons & 1)) return removeEventListener("pointermove", follow);
     const dx = event.clientX - last.clientX, dy = event.clientY - last.clientY;
     if (!isDrag && Math.hypot(dx, dy) < 4) return;  // A hand shakes as it clicks.
     element.setPointerCapture(event.pointerId);
     last = event, isDrag = true;
     showTooltip(event, null);
     moved(dx, dy);
+  };
+  element.addEventListener("pointerdown", (event) => {
+    last = event, isDrag = false;
+    addEventListener("pointermove", follow);  // One quick move may already leave the element.
+    addEventListener("pointerup", () => removeEventListener("pointermove", follow), { once: true });
   });
   element.addEventListener("click", (event) => {
     if (isDrag) event.stopImmediatePropagation();

@@ -6,7 +6,7 @@ const CLOCK_PAINTS = ["#4f8ef0", "#e0a030", "#b48ad8"];  // Running, compiling a
 const siteLink = (number) => link(data.sites[number].name, () => chooseSite(number));
 const planLink = (number) => link(`plan ${number + 1}`, () => choosePlan(number).then(() => openView("Graph")));
 const changeText = ({ what, detail, line }) =>
-  what + (detail ? `: ${detail}` : "") + (line === null ? "" : ` (${lineLabel(line)})`);
+  what + (line === null ? "" : ` at ${lineLabel(line)}`) + (detail ? `: ${detail}` : "");
 
 function clockBar({ clock }) {
   const total = sum(clock, ([, time]) => time);
@@ -50,9 +50,9 @@ function jittedCalls({ misses, replays }) {
 }
 
 function compileTimes({ stages }) {
-  const length = ({ compiled: [from, to] }) => to - from;
-  const rows = [...data.plans.entries()].sort(([, a], [, b]) => length(b) - length(a)).map(([number, plan]) =>
-    [seconds(length(plan)), plan.sites.length, planLink(number), lineOfCode(plan.line)]);
+  const plans = [...data.plans.entries()].sort(([, a], [, b]) => compileSeconds(b) - compileSeconds(a));
+  const rows = plans.map(([number, plan]) =>
+    [seconds(compileSeconds(plan)), plan.sites.length, planLink(number), lineOfCode(plan.line)]);
   const columns = [["Time", "figure"], ["Steps", "figure"], ["Plan", "place"], ["Line", ""]];
   const longest = stages.slice(0, 3).map(([name, time]) => `${name} ${seconds(time)}`).join(", ");
   return [html("h2", {}, "Compiling"), table("compiles", columns, rows, FIRST_ROWS / 2),

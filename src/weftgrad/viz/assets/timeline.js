@@ -14,7 +14,8 @@ function hatching(pen) {
 function timelineRows({ tracks, misses }) {
   const compiling = {
     label: "Compiling",
-    events: data.plans.map((plan, number) => [number, ...plan.compiled]),
+    events: data.plans.flatMap((plan, number) => plan.compiled.map((times) => [number, ...times]))
+      .sort((a, b) => a[1] - b[1]),
     paint: () => CLOCK_PAINTS[1],
     name: (number) => `plan ${number + 1}`,
     about: (number) => [data.plans[number].again && changeText(data.plans[number].again), lineLabel(data.plans[number].line)],

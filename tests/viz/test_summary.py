@@ -45,6 +45,18 @@ def test_a_plan_that_is_compiled_again_has_its_cause(options, what, detail, line
     assert what in report(recording, 5).partition("Compiled again")[2]
 
 
+def test_torch_compiles_again_at_the_line_that_called_it():
+    import torch
+
+    function = torch.compile(lambda x: x.sin().mean(), backend="weftgrad")
+    with recorded() as recording:
+        for size in 4, 6:
+            function(torch.ones(size, 3, requires_grad=True))
+    ((plans, change),) = summary.repeats(recording)
+    assert plans[0].line.file == __file__
+    assert change.detail.startswith("an input is float32[6, 3], and was float32[4, 3]")
+
+
 def test_different_work_through_one_helper_is_not_a_repeat():
     with recorded() as recording:
         a = ones(4).exp()

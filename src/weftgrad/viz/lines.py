@@ -43,9 +43,10 @@ def callers() -> Iterator[Line]:
     """The stack, innermost first, without the frames of weftgrad and of torch, its front end."""
     frame: FrameType | None = sys._getframe()
     while frame:
-        path, module = frame.f_code.co_filename, frame.f_globals.get("__name__")
-        if not path.startswith(_OURS) and str(module).partition(".")[0] != "torch":
-            yield Line(path, frame.f_lineno)
+        if not (path := frame.f_code.co_filename).startswith(_OURS):
+            module = str(frame.f_globals.get("__name__", "torch"))  # What torch generates has none.
+            if module.partition(".")[0] != "torch":
+                yield Line(path, frame.f_lineno)
         frame = frame.f_back
 
 

@@ -68,6 +68,7 @@ def _repeats(recording: Recording, most_rows: int) -> Iterator[str]:
     for row in rows:
         (what, detail, line), caller = row.first, row.plans[0].line
         cause = what + f" at {line}" * bool(line) + f": {detail}" * bool(detail)
+        cause += " (in the first)" * (len(row.plans) > 1 and bool(detail or line))
         yield f"{1e3 * row.seconds:10.2f} ms {len(row.plans):6} x  {caller or ''}  {cause}"
 
 

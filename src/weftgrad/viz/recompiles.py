@@ -68,18 +68,26 @@ def _changes(plan: Compilation, earlier: Compilation) -> Iterator[Change]:
     for name, value in now.settings.items():
         if value != before.settings[name]:
             yield Change(f"the setting {name} changed")
-    if _operations(plan) != _operations(earlier) or len(now.inputs) != len(before.inputs):
-        yield _other_operations(plan, earlier)
+    ranges = _ranges(graph.variables, old_graph.variables)
 
-    ops = [(new, old, line) for (new, line), (old, _) in zip(now.ops, before.ops, strict=True)]
-    inputs = [(new, old, None) for new, old in zip(now.inputs, before.inputs, strict=True)]
-    for new, old, line in (*inputs, *ops):
+    def types(new: Expr, old: Expr, line: Line | None) -> Iterator[Change]:
         if _type(new) != _type(old):
-            whose = f"a {operation_of(new)}" if line else "an input"
-            what = "a shape" if new.dtype is old.dtype else "a dtype"
-            ranges = _ranges(graph.variables, old_graph.variables)
-            detail = f"{whose} is {_type(new)}, and was {_type(old)}{ranges}"
-            yield Change(f"{what} changed", detail, line)
+            what = "a shape changed" if new.dtype is old.dtype else "a dtype changed"
+            whose = f"the {operation_of(new)}" if line else "an input"
+            yield Change(what, f"{whose} is {_type(new)}, and was {_type(old)}{ranges}", line)
+
+    if has_as_many := len(now.inputs) == len(before.inputs):
+        for new, old in zip(now.inputs, before.inputs, strict=True):
+            yield from types(new, old, None)
+    if _operations(plan) != _operations(earlier):
+        yield _other_operations(plan, earlier)
+    if not has_as_many:
+        yield Change(
+            "the inputs changed", f"there are {len(now.inputs)}, and were {len(before.inputs)}"
+        )
+    ops = [(new, old, line) for (new, line), (old, _) in zip(now.ops, before.ops, strict=True)]
+    for triple in ops:
+        yield from types(*triple)
     for new, old, line in ops:
         if isinstance(new, Const) and new is not old:
             is_loaded = len(graph.slots) > len(old_graph.slots)
@@ -87,12 +95,11 @@ def _changes(plan: Compilation, earlier: Compilation) -> Iterator[Change]:
     for new, old, line in ops:
         if new is not old and not (new.free or old.free):
             yield Change(
-                "an operation's arguments changed", f"those of a {operation_of(new)}", line
+                "an operation's arguments changed", f"those of the {operation_of(new)}", line
             )
 
     if graph.variables != old_graph.variables:
-        detail = _ranges(graph.variables, old_graph.variables).removeprefix("; ")
-        yield Change("the range of a size changed", detail)
+        yield Change("the range of a size changed", ranges.removeprefix("; "))
     if (graph.placements, {*graph.destinations}) != (
         old_graph.placements,
         {*old_graph.destinations},
@@ -114,7 +121,11 @@ def _other_operations(plan: Compilation, earlier: Compilation) -> Change:
     if dropped := [line for line in others if line not in own]:
         return Change(what, "only the earlier plan had any from there", dropped[0])
     now, before = _operations(plan), _operations(earlier)
-    line = next((a[1] for a, b in zip(now, before, strict=False) if a != b), None)
+    (new, line), (old, _) = next(
+        (x for x in zip(now, before, strict=False) if x[0] != x[1]), (now[-1],) * 2
+    )
+    if len(now) == len(before):
+        return Change(what, f"{new} is in the place of {old}", line)
     return Change(what, f"there are {len(now)}, and were {len(before)}", line)
 
 

@@ -91,6 +91,7 @@ class Recording(watching.Watcher):
         self.replays = Counter[str]()
         # On the clock, so that devices or threads that work at the same time count once.
         self.running_seconds = self.compiling_seconds = 0.0
+        self.own_seconds = 0.0  # In the hooks that are called most.
 
         self._lines, self._nesting = Lines(), _Nesting()
         self._made: Recent[Graph, tuple[Asked, Mapping[Expr, Origin]]] = Recent(MOST_WAITING)
@@ -107,7 +108,7 @@ class Recording(watching.Watcher):
 
     def listen(self) -> None:
         """From now on, and in every thread."""
-        watching.watcher, record.serial_for_record = self, self._lines.serial_for_record
+        watching.watcher, record.serial_for_record = self, self._serial_for_record
 
     def finish(self) -> None:
         self.end = time.perf_counter()
@@ -119,7 +120,16 @@ class Recording(watching.Watcher):
     def sites(self) -> list[Site]:
         return list(self._sites.values())
 
+    @property
+    def seconds_outside_python(self) -> float:
+        return self.running_seconds + self.compiling_seconds + self.own_seconds
+
     # ---- Tracing ----
+
+    def _serial_for_record(self) -> int:
+        start, serial = time.perf_counter(), self._lines.serial_for_record()
+        self.own_seconds += time.perf_counter() - start
+        return serial
 
     @contextmanager
     def not_replayed(
@@ -127,12 +137,12 @@ class Recording(watching.Watcher):
     ) -> Iterator[None]:
         why, place = cause()
         miss = Miss(_name_of(function), why, Line(*place) if place else caller())
-        start, elsewhere = time.perf_counter(), self.running_seconds + self.compiling_seconds
+        start, elsewhere = time.perf_counter(), self.seconds_outside_python
         try:
             yield
         finally:
             end, tally = time.perf_counter(), self.misses[miss]
-            elsewhere = self.running_seconds + self.compiling_seconds - elsewhere
+            elsewhere = self.seconds_outside_python - elsewhere
             tally.count += 1
             tally.seconds += max(end - start - elsewhere, 0)
             if len(self.missed_calls) < MOST_EVENTS:
@@ -263,7 +273,9 @@ class Recording(watching.Watcher):
     # ---- Running ----
 
     def allocated(self, owner: object, device: str, address: int, nbytes: int) -> None:
+        start = time.perf_counter()
         self.memory.allocated(owner, device, address, nbytes, caller())
+        self.own_seconds += time.perf_counter() - start
 
     def ran(
         self,
@@ -274,6 +286,7 @@ class Recording(watching.Watcher):
         entries: list[int],
     ) -> None:
         """Does little, since time spent here would slow the very loop that is being measured."""
+        called = time.perf_counter()
         if self._unclaimed and executable in self.plan_of:
             self.plan_of[executable].intervals += self._unclaimed
             self._unclaimed = []
@@ -283,14 +296,15 @@ class Recording(watching.Watcher):
             start, self._last_run[1][1] = self._last_run[1][1], end
         else:
             self._last_run = entries, [start, end]
-            if len(runs := self.runs[executable]) < MOST_EVENTS:
-                runs.append(self._last_run[1])
+            if len(self.events) + self._unsorted_events < MOST_EVENTS:
+                self.runs[executable].append(self._last_run[1])
             for region, site in self._writers.get(executable, {}).items():
                 self.memory.written_by(site, entries[1 + region])
         self._unsorted.append((executable, part, array("d", times), values, start, end))
         self._unsorted_events += len(part.timed)
         if self._unsorted_events > MOST_EVENTS:
             self._catch_up()
+        self.own_seconds += time.perf_counter() - called
 
     def _catch_up(self) -> None:
         with LOCK:

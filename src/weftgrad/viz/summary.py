@@ -18,12 +18,13 @@ from weftgrad.viz.recording import Miss, Recording, Tally
 
 def clock(recording: Recording) -> dict[str, float]:
     """Seconds, which add up to the whole program's."""
-    parts = {
+    rest = recording.end - recording.start - recording.seconds_outside_python
+    return {
         "kernels and copies": recording.running_seconds,
         "compiling": recording.compiling_seconds,
+        "Python and the rest": max(rest, 0),
+        "recording": recording.own_seconds,
     }
-    rest = recording.end - recording.start - sum(parts.values())
-    return parts | {"Python and the rest": max(rest, 0)}
 
 
 def hottest(recording: Recording) -> list[list[Site]]:

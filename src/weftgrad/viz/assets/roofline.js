@@ -39,8 +39,9 @@ function rooflineView() {
     .filter(({ site }) => site.ops > 0 && site.bytes > 0 && site.seconds > 0)
     .sort((a, b) => b.site.seconds - a.site.seconds);
   if (!dots.length) return html("p", {}, "No kernel has done any arithmetic.");
-  const roofs = [...new Set(dots.map(({ site }) => site.device))].sort(inOrder).map((device, number) => {
-    const own = dots.filter(({ site }) => site.device === device), ink = deviceInk(number);
+  const kindOf = ({ site }) => site.device.split(":")[0];
+  const roofs = [...new Set(dots.map(kindOf))].sort(inOrder).map((device, number) => {
+    const own = dots.filter((dot) => kindOf(dot) === device), ink = deviceInk(number);
     return { device, ink, peak: most(own, (dot) => dot.rate), speed: most(own, (dot) => dot.rate / dot.intensity) };
   });
   const root = svg("svg"), best = roofs.map(({ device, ink, peak, speed }) =>

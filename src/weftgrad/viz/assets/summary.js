@@ -1,7 +1,7 @@
 // The first view: where the time went.
 
 const FIRST_ROWS = 6;
-const CLOCK_PAINTS = ["#4f8ef0", "#e0a030", "#b48ad8"];  // Running, compiling and Python.
+const CLOCK_PAINTS = ["#4f8ef0", "#e0a030", "#b48ad8", "#b6bdc9"];  // In the order of the data.
 
 const siteLink = (number) => link(data.sites[number].name, () => chooseSite(number));
 const planLink = (number) => link(`plan ${number + 1}`, () => choosePlan(number).then(() => openView("Graph")));
@@ -34,7 +34,8 @@ function hottestKernels({ hottest }) {
 
 function recompiles({ repeats }) {
   const rows = repeats.map((row) => [seconds(row.seconds), row.plans.length,
-    lineLabel(data.plans[row.plans[0]].line), [planLink(row.plans[0]), `: ${changeText(row)}`]]);
+    lineLabel(data.plans[row.plans[0]].line), [planLink(row.plans[0]), `: ${changeText(row)}`,
+      row.plans.length > 1 && faint(". Of this kind too: ", commas(row.plans.slice(1, 9).map(planLink)), row.plans.length > 9 && "…")]]);
   const columns = [["Time", "figure"], ["Plans", "figure"], ["Line", "place"], ["Cause", "prose"]];
   return [html("h2", {}, "Compiled again"),
     rows.length ? table("repeats", columns, rows, FIRST_ROWS) : html("p", { class: "faint" }, "Nothing was.")];

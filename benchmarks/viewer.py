@@ -7,6 +7,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -63,8 +64,12 @@ with tempfile.TemporaryDirectory() as name:
     with chromium() as browser:
         milliseconds = open_page(browser, folder / "page.html")
         counts = browser.execute_script("return [data.sites.length, data.programs.length]")
+        start = time.perf_counter()
+        browser.find_element("name", "Graph").click()
+        browser.find_element("css selector", ".node").is_displayed()
+        graph = time.perf_counter() - start
     size = (folder / "page.html").stat().st_size / 1e6
     print(
         "{} kernels, {} of them different:".format(*counts),
-        f"{size:.1f} MB, open in {milliseconds} ms",
+        f"{size:.1f} MB, open in {milliseconds} ms, and its graph in {1e3 * graph:.0f} ms more",
     )

@@ -15,7 +15,7 @@ import pytest
 _OPTIONAL = (
     *("torch", "transformers", "peft", "timm", "scipy", "mpmath", "gguf", "PIL"),
     *("onnx", "onnxruntime", "tokenizers", "huggingface_hub", "jinja2", "openai", "llguidance"),
-    *("cuda", "pyopencl", "wgpu", "mpi4py", "elftools", "msgpack", "igraph", "selenium"),
+    *("cuda", "pyopencl", "wgpu", "mpi4py", "elftools", "msgpack", "pygraphviz", "selenium"),
 )
 MISSING = frozenset(
     name

@@ -8,9 +8,11 @@ import subprocess
 import sys
 import zlib
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
+from runtimes import needs
 
 from weftgrad.ir import watching
 from weftgrad.lazy import plans, realize, record
@@ -19,6 +21,7 @@ from weftgrad.runtime.cache import Recent
 from weftgrad.viz.page import write_page
 from weftgrad.viz.recording import Recording
 
+needs_graphviz = needs(find_spec("pygraphviz"), "needs pygraphviz")
 # What may stand for a node in a kernel's IR, if not its own name.
 SPELLINGS = {
     "add": "add|fma|atomic",

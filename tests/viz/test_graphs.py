@@ -6,12 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import normal
-from viewing import Page, crossings, points_on, recorded, view_script
+from viewing import Page, crossings, needs_graphviz, points_on, recorded, view_script
+from webgpu_support import needs_webgpu
 
 from weftgrad import Tensor, TinyJit, cond, scan
 from weftgrad.viz import layout
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, needs_graphviz]
 
 SHARDED = """\
 from weftgrad import Context, Tensor, TinyJit, nn
@@ -133,6 +134,12 @@ def test_a_branch_has_two_exits_that_lead_where_its_text_says(page_of):
     assert kinds == {"taken", "not taken", "taken, back"}
 
 
+@needs_webgpu
+def test_graphviz_does_not_crash_a_vulkan_device(tmp_path):
+    page = Page(view_script(tmp_path, "a.py", SOFTMAX, DEV="WEBGPU"))
+    assert {site["device"] for site in page.sites} == {"WEBGPU"}
+
+
 def viewed(tmp_path, work):
     with recorded() as recording:
         work()
@@ -143,7 +150,7 @@ def viewed(tmp_path, work):
 
 def test_each_half_of_a_split_reduction_has_its_own_nodes(tmp_path):
     x = Tensor(normal(1 << 20))
-    page = viewed(tmp_path, lambda: (x.exp() + 1).sum().sqrt().__add__(2).realize())
+    page = viewed(tmp_path, lambda: ((x.exp() + 1).sum().sqrt() + 2).realize())
     sites = [(node["label"], node["sites"]) for node in page.nodes()[1:]]
     assert sites == [
         ("exp", [0]),

@@ -5,7 +5,7 @@ import time
 import numpy as np
 import pytest
 from support import normal
-from viewing import Page, recorded
+from viewing import Page, needs_graphviz, recorded
 
 from weftgrad import GlobalCounters, Tensor
 from weftgrad.viz import memory
@@ -27,6 +27,7 @@ def test_a_tensor_counts_from_its_allocation_until_it_is_dropped():
     assert (held_at(usage, before), held_at(usage, after)) == (MB, 0)
 
 
+@needs_graphviz
 @pytest.mark.slow
 def test_the_peak_is_that_of_the_counters_and_has_its_time_and_its_makers(tmp_path):
     GlobalCounters.reset()

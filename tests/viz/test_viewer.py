@@ -10,11 +10,11 @@ import pytest
 from browser import chromium, needs_chromium, open_page
 from cuda_support import fake_driver
 from support import normal
-from viewing import Page, recorded, view_script
+from viewing import Page, needs_graphviz, recorded, view_script
 
 from weftgrad import Tensor
 
-pytestmark = needs_chromium
+pytestmark = [needs_chromium, needs_graphviz]
 
 HOSTILE = "</script><img src=x onerror='document.title=1'> $data <!--"
 SCRIPT = f"""\

@@ -1,12 +1,15 @@
 // The panel on the right: a node and the kernel that computes it, or a whole graph.
 
+// A chain of calls has no spaces to wrap at.
+const breakable = (text) => text.split(/(?=\.[a-z])/i).map((part) => [html("wbr"), part]);
+
 function pythonLine(number) {
   const line = data.lines[number];
   if (!line) return [];
   const indent = -most(line.context.filter(Boolean), (text) => -text.search(/\S/));
   const rows = line.context.map((text, i) => html(line.first + i === line.number ? "mark" : "div", {},
-    `${String(line.first + i).padStart(3)} ${text.slice(indent)}`));
-  return [html("p", { title: line.file }, line.label), rows.length > 0 && html("pre", { class: "python" }, rows)];
+    `${String(line.first + i).padStart(3)} `, breakable(text.slice(indent))));
+  return [html("p", { title: line.file }, line.label), rows.length > 0 && html("pre", {}, rows)];
 }
 
 // A long line wraps, and goes on to the right of its own indent.

@@ -9,7 +9,7 @@ from support import normal
 from viewing import Page, crossings, needs_graphviz, points_on, recorded, view_script
 from webgpu_support import needs_webgpu
 
-from weftgrad import Tensor, TinyJit, cond, scan
+from weftgrad import Tensor, TinyJit, checkpoint, cond, custom_gradient, scan, vmap
 from weftgrad.viz import layout
 
 pytestmark = [pytest.mark.slow, needs_graphviz]
@@ -111,6 +111,9 @@ def test_a_loop_opens_its_body_whose_nodes_have_their_own_lines(page_of):
     lines = {node["label"]: page.line(node) for node in forward["nodes"] if node["sites"]}
     assert lines["contract"] == "mixed = h @ w + x"
     assert lines["tanh"] == "h = mixed.tanh().softmax(1)"
+    assert {end for edge in forward["edges"] for end in edge["ends"]} == {
+        *range(len(forward["nodes"]))
+    }
     products = [node for node in backward["nodes"] if node["label"] == "contract"]
     assert {page.line(node) for node in products} == {"gradient of mixed = h @ w + x"}
     assert {page.opened_by(node)["runs"] for node in products} == {20}
@@ -201,6 +204,51 @@ def test_equal_bodies_keep_their_own_lines(tmp_path):
     assert lines == ["return h.exp(), None", "return (h).exp(), None"]
     names = [page.scopes[page.opened_by(page.nodes(x)[0])["scope"]]["name"] for x in ("sin", "abs")]
     assert names == ["branch if true", "branch if false"]
+
+
+@pytest.mark.parametrize("flag", [False, True])
+def test_the_result_of_a_branch_opens_the_side_that_ran(tmp_path, flag):
+    x, taken = Tensor(normal(8)), Tensor(flag).contiguous().realize()
+    page = viewed(tmp_path, lambda: cond(taken, x.sin, x.abs).realize())
+    assert page.opened_by(page.nodes("result 0")[0])["runs"] == 1
+
+
+@pytest.mark.parametrize(
+    "wrap", [checkpoint, vmap, lambda f: lambda x: scan(lambda h, _: (f(h), None), x, length=4)[0]]
+)
+def test_a_gradient_that_is_computed_elsewhere_has_its_own_line(tmp_path, wrap):
+    w, x = Tensor(normal(64, 64)), Tensor(normal(4, 64))
+
+    def layer(h):
+        h = h @ w
+        return h.tanh()
+
+    page = viewed(tmp_path, lambda: wrap(layer)(x).sum().gradient(w)[0].realize())
+    lines = [page.line(node) for node in page.nodes("contract")]
+    assert "gradient of h = h @ w" in lines and all(x.endswith("h = h @ w") for x in lines)
+
+
+def test_a_custom_gradient_has_its_own_line(tmp_path):
+    @custom_gradient
+    def double(x):
+        def backward(gradient):
+            return gradient * x.sin()
+
+        return x * 2, backward
+
+    x = Tensor(normal(8))
+    page = viewed(tmp_path, lambda: double(x).sum().gradient(x)[0].realize())
+    assert page.line(page.nodes("sin")[0]) == "gradient of return gradient * x.sin()"
+
+
+def test_an_inlined_reader_has_the_reason_of_the_node_that_it_is_in(tmp_path):
+    w, x = Tensor(normal(64, 64)), Tensor(normal(64, 64))
+    a = (x @ w).relu()
+    b = a @ w + 1
+    page = viewed(tmp_path, lambda: ((b @ w) * (1 - a)).realize())
+    assert [x["boundary"] for x in page.nodes("sub")[0]["operands"] if "node" in x] == [
+        "The reader is inlined in the mul. That is not fused, as it has joined another kernel."
+    ]
 
 
 def test_a_large_graph_is_drawn_in_bands_with_connectors_for_long_edges():

@@ -112,16 +112,16 @@ def test_a_script_that_fails_still_gets_its_report(tmp_path, ending, status, wor
 
 def test_threads_are_waited_for_but_an_idle_pool_is_not(tmp_path):
     script = """\
-import concurrent.futures, threading
+import concurrent.futures, pickle, threading
 from weftgrad import Tensor
 (pool := concurrent.futures.ThreadPoolExecutor()).submit(int)
 def late():
     threading.main_thread().join()
-    Tensor([1, 2]).sum().item()
+    Tensor([1, 2]).sum().item() if pickle.dumps(late) else None
 threading.Thread(target=late).start()
 """
     done = profile(tmp_path, script)
-    assert done.returncode == 0 and "script.py:6" in done.stdout
+    assert done.returncode == 0 and "script.py:6" in done.stdout, done.stderr
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from viewing import recorded
 from weftgrad import Context, Tensor, TinyJit, dtypes
 from weftgrad.viz import summary
 from weftgrad.viz.profile import report
+from weftgrad.viz.recompiles import recompiles
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::weftgrad.errors.JitWarning")]
 
@@ -45,6 +46,35 @@ def test_a_plan_that_is_compiled_again_has_its_cause(options, what, detail, line
     assert what in report(recording, 5).partition("Compiled again")[2]
 
 
+def test_the_cause_comes_from_the_closest_earlier_plan():
+    with recorded() as recording:
+        for size, noopt in (4, 0), (4, 1), (6, 0):
+            compute(ones(size), noopt=noopt)
+        compute(ones(8), scale=3)  # The plan for 6 takes any size.
+    found = [(x.earlier, x.change.what) for x in recompiles(recording.compilations).values()]
+    first, _, general, _ = recording.compilations
+    assert found == [
+        (first, "the setting NOOPT changed"),
+        (first, "a shape changed"),
+        (general, "a number changed"),
+    ]
+
+
+def test_a_size_that_is_used_often_gets_a_plan_of_its_own_whatever_its_numbers():
+    with recorded() as recording:
+        for step in range(30):
+            compute(ones(6 if step else 4), scale=step + 2)
+    _, own, _ = recompiles(recording.compilations).values()  # The last is for the next number.
+    assert own.change.detail == "this plan is for these sizes alone"
+
+
+def test_the_trials_of_a_search_count_as_compiling():
+    with recorded() as recording, Context(BEAM=1, IGNORE_BEAM_CACHE=1):
+        (ones(64) + 1).realize()
+    assert [site.runs.total() for site in recording.sites] == [1]
+    assert recording.compiling_seconds == pytest.approx(recording.compilations[0].seconds)
+
+
 def test_torch_compiles_again_at_the_line_that_called_it():
     import torch
 
@@ -63,7 +93,8 @@ def test_different_work_through_one_helper_is_not_a_repeat():
         b = ones(4).sum()
         for x in a, b:
             x.realize()
-    assert len(recording.compilations) == 2 and summary.repeats(recording) == []
+        assert a.min().item() == a.max().item()
+    assert len(recording.compilations) == 4 and summary.repeats(recording) == []
 
 
 def causes(work):

@@ -244,6 +244,9 @@ def test_the_timeline_opens_on_a_run_and_a_drag_chooses_nothing(page):
     track(page, "CPU compute").click()
     find(page, "#kernel", "contract_600")
     assert zoom_of(page) == moved
+    find(page, "/option#plans", "Plan 1:").click()
+    find(page, "#scope", "Plan 1:")
+    assert sum(zoom_of(page)) < moved[0]
 
 
 @pytest.mark.slow

@@ -38,9 +38,9 @@ class Watcher:
         """In reverse. Until the next is taken, new records are part of the last one's gradient."""
         return reversed(records)
 
-    def again(self, steps: Sequence[T]) -> Iterable[T]:
-        """The steps of a Body. Until the next is taken, new records repeat the last one."""
-        return steps
+    def in_place_of(self, record: object) -> AbstractContextManager[object]:
+        """New records do that one's work, so they come from its line."""
+        return nullcontext()
 
     def written_at(self, line: tuple[str, int, bool] | None) -> None:
         """New records are from this file and line, or its gradient, and not from the caller's."""

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from weftgrad.errors import ShapeError, TransformError
+from weftgrad.ir import watching
 from weftgrad.ir.expr import Elementwise, Op
 from weftgrad.ir.graph.attention import Attention
 from weftgrad.ir.graph.custom import CustomKernel
@@ -61,23 +62,25 @@ class _Batcher:
         for record in postorder([root], unvisited):
             if record in self.batched or record in self.same:
                 continue
-            inputs = record.inputs if record.serial > self.start else ()
-            if inputs and isinstance(record.op, Result) and inputs[0] in self.results:
-                new, differs = self.results[inputs[0]][record.op.number]
-                (self.batched if differs else self.same)[record] = new
-            elif isinstance(record, Control) and not self.batched.keys().isdisjoint(inputs):
-                self.results[record], self.same[record] = batch_control(self, record), record
-            elif any(
-                x in self.batched for x in inputs[: 1 if isinstance(record.op, After) else None]
-            ):
-                self.batched[record] = self.rule(record)
-            elif any(self.either(x) is not x for x in inputs):  # Only what it waits for differs.
-                self.same[record] = record.with_inputs([*map(self.either, inputs)])
-            else:
-                self.same[record] = record
-            if isinstance(record.op, MultiResult) and (new := self.either(record)) is not record:
-                self.results[record] = [(x, record in self.batched) for x in results_of(new)]
+            with watching.watcher.in_place_of(record):
+                self._add(record)
         return root in self.batched
+
+    def _add(self, record: Record) -> None:
+        inputs = record.inputs if record.serial > self.start else ()
+        if inputs and isinstance(record.op, Result) and inputs[0] in self.results:
+            new, differs = self.results[inputs[0]][record.op.number]
+            (self.batched if differs else self.same)[record] = new
+        elif isinstance(record, Control) and not self.batched.keys().isdisjoint(inputs):
+            self.results[record], self.same[record] = batch_control(self, record), record
+        elif any(x in self.batched for x in inputs[: 1 if isinstance(record.op, After) else None]):
+            self.batched[record] = self.rule(record)
+        elif any(self.either(x) is not x for x in inputs):  # Only what it waits for differs.
+            self.same[record] = record.with_inputs([*map(self.either, inputs)])
+        else:
+            self.same[record] = record
+        if isinstance(record.op, MultiResult) and (new := self.either(record)) is not record:
+            self.results[record] = [(x, record in self.batched) for x in results_of(new)]
 
     def either(self, x: Record) -> Record:
         return self.batched.get(x) or self.same[x]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from weftgrad.errors import GradientError, ShapeError
+from weftgrad.ir import watching
 from weftgrad.ir.graph.views import After
 from weftgrad.ir.node import postorder
 from weftgrad.lazy.autograd.backward import pull_back
@@ -79,12 +80,13 @@ def _checkpointed(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         recomputed = {x: apply(After, [x, trigger]) for x in read}
         for record, op, inputs in steps:
             new = tuple(recomputed[x] for x in inputs)
-            if isinstance(record, CustomVJP):
-                recomputed[record] = CustomVJP(op, new, record.pullback)
-            elif isinstance(record, Control):
-                recomputed[record] = record.with_inputs(new)
-            else:
-                recomputed[record] = Record(op, new)
+            with watching.watcher.in_place_of(record):
+                if isinstance(record, CustomVJP):
+                    recomputed[record] = CustomVJP(op, new, record.pullback)
+                elif isinstance(record, Control):
+                    recomputed[record] = record.with_inputs(new)
+                else:
+                    recomputed[record] = Record(op, new)
         seeds = zip((recomputed[value] for value in values), gradients, strict=True)
         return pull_back(seeds, [recomputed[x] for x in read])
 

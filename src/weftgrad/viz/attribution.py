@@ -179,4 +179,5 @@ def _hand_up(body: Scope) -> None:
     scope.sites[operation] = sorted(every, key=lambda site: -site.seconds)
     for result, output in zip(operation.results(), body.module.graph.outputs, strict=True):
         if result in scope.module.graph.users:
-            scope.sites.setdefault(result, []).extend(body.sites.get(output, ()))
+            both = *scope.sites.get(result, ()), *body.sites.get(output, ())
+            scope.sites[result] = sorted(both, key=lambda site: -site.runs.total())

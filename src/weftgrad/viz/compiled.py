@@ -11,6 +11,7 @@ from typing import NamedTuple
 from weftgrad.compiler.module import FusedOp, Module
 from weftgrad.compiler.passes.planning import Draft
 from weftgrad.ir.expr import Expr
+from weftgrad.ir.graph.printer import operation_of
 from weftgrad.ir.index import high
 from weftgrad.ir.kernel.cost import Cost
 from weftgrad.ir.kernel.statements import Buffer, Kernel
@@ -18,6 +19,11 @@ from weftgrad.ir.plan import Copy, Execute, Step
 from weftgrad.runtime.executable import Executable
 from weftgrad.runtime.program import Program
 from weftgrad.viz.lines import Line, Origins
+
+
+def name_of(node: Expr) -> str:
+    combiner = getattr(node, "combiner", None)
+    return f"{operation_of(node)} {combiner}" if combiner else operation_of(node)
 
 
 class KernelVersion(NamedTuple):
@@ -42,7 +48,7 @@ class Site:
 
     executable: Executable
     step: Step
-    draft: Draft | None = None  # A trial of the search has none.
+    draft: Draft | None = None  # Unpacking a weight has none, as it is in no plan.
     temporaries: Sequence[tuple[str, Buffer]] = ()  # Those that it uses, with their devices.
     line: Line | None = None
     seconds: float = 0.0
@@ -117,7 +123,8 @@ class Asked(NamedTuple):
 
     stack: tuple[Line, ...]  # Of the call that had it compiled.
     inputs: Sequence[Expr]
-    ops: Sequence[tuple[Expr, Line | None]]
+    ops: Sequence[Expr]  # A number is a Const only if it is compiled in.
+    operations: tuple[tuple[str, Line | None], ...]  # The name and line of each of those.
     settings: Mapping[str, object]
 
 

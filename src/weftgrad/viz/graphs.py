@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from weftgrad.ir.expr import Const, Expr
+from weftgrad.ir.graph.analysis import values_read
 from weftgrad.ir.graph.control import ControlFlow
 from weftgrad.ir.graph.exchanges import Exchange
 from weftgrad.ir.graph.primitives import Placeholder, Slot
-from weftgrad.ir.graph.printer import operation_of, type_of
+from weftgrad.ir.graph.printer import type_of
 from weftgrad.ir.graph.results import Result
 from weftgrad.ir.graph.views import View
-from weftgrad.viz.compiled import Scope
+from weftgrad.ir.node import postorder
+from weftgrad.viz.compiled import Scope, name_of
 from weftgrad.viz.layout import Graphviz, draw_dataflow
 
 NODE_SIZE, CONNECTOR_SIZE = (138, 38), (76, 18)
-_JOINED_ANOTHER = "it has joined the kernel of another of its inputs"
 
 Number = Callable[[Any], int | None]  # Of a site, a line or a scope, in the page's tables.
 
@@ -30,8 +31,7 @@ def _label(node: Expr, scope: Scope) -> str:
         return f"result {node.number}"
     if isinstance(node, Exchange):
         return f"exchange {node.pattern}"
-    combiner = getattr(node, "combiner", None)
-    return f"{operation_of(node)} {combiner}" if combiner else operation_of(node)
+    return name_of(node)
 
 
 def shown_nodes(scope: Scope) -> list[Expr]:
@@ -48,14 +48,15 @@ def tensor_graph(
     shown = shown_nodes(scope)
     numbers = {node: i for i, node in enumerate(shown)}
 
-    def operand(reader: Expr, x: Expr) -> dict[str, Any]:
-        views = []
-        while x not in numbers and isinstance(x, View):
-            views.append(_label(x, scope))
-            x = x.source
-        if x not in numbers:
-            return {"constant": str(x.value) if isinstance(x, Const) else "the part to write"}
-        return {"node": numbers[x], "views": views[::-1], "boundary": _boundary(scope, x, reader)}
+    def operands(reader: Expr, x: Expr, views: tuple[str, ...] = ()) -> Iterator[dict[str, Any]]:
+        if x in numbers:
+            yield {"node": numbers[x], "views": views, "boundary": _boundary(scope, x, reader)}
+        elif isinstance(x, View):
+            for source in values_read(x):  # A slice's start may be computed too.
+                if source is x.source or not isinstance(source, Const):
+                    yield from operands(reader, source, (_label(x, scope), *views))
+        else:
+            yield {"constant": str(x.value) if isinstance(x, Const) else "the part to write"}
 
     nodes: list[dict[str, Any]] = [
         {
@@ -66,7 +67,7 @@ def tensor_graph(
             "bodies": [number(x) for x in bodies if x.parent and x.parent[1] is node],
             "line": None if isinstance(node, Slot) else number(scope.line_of(node)),
             "stored": _why_stored(scope, node),
-            "operands": [operand(node, x) for x in node.inputs],
+            "operands": [facts for x in node.inputs for facts in operands(node, x)],
         }
         for node in shown
     ]
@@ -92,16 +93,28 @@ def tensor_graph(
 def _boundary(scope: Scope, source: Expr, reader: Expr) -> str | None:
     """Why the reader is not fused with the kernel that computes its operand, if it is not."""
     writers, readers = scope.sites.get(source), scope.sites.get(reader)
-    if source not in scope.module.buffers or not (writers and readers):
+    stored, users = scope.module.buffers, scope.module.graph.users
+    if source not in stored or not (writers and readers):
         return None
     before, after = writers[0].op, readers[0].op
     if not (before and after) or before is after:
         return None
-    reasons = (scope.obstacles.get((x, y)) for x in after.members for y in before.members)
-    is_joined = reader in after.members[1:]
-    return next(
-        filter(None, reasons), _JOINED_ANOTHER if is_joined else "it has a kernel to itself"
-    )
+    # Fusion decides for the stored node that the reader is inlined in.
+    above = postorder([reader], lambda node: () if node in stored else users[node])
+    owner = next((node for node in after.members if node in above), reader)
+    if isinstance(owner, Result):
+        owner, reason = owner.operation, "nothing can share its kernels"
+    elif known := [
+        scope.obstacles[pair] for x in before.members if (pair := (owner, x)) in scope.obstacles
+    ]:
+        reason = known[0]
+    elif not scope.module.optimize:
+        reason = "fusion is off"
+    else:
+        reason = "it has joined another kernel"
+    if owner is reader:
+        return f"The reader is not fused, as {reason}."
+    return f"The reader is inlined in the {_label(owner, scope)}. That is not fused, as {reason}."
 
 
 def _why_stored(scope: Scope, node: Expr) -> str | None:

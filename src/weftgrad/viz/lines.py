@@ -7,11 +7,12 @@ shares with the gradient is the forward pass's.
 from __future__ import annotations
 
 import contextlib
+import functools
 import linecache
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 from types import FrameType
 from typing import Any, NamedTuple
@@ -19,11 +20,11 @@ from weakref import WeakKeyDictionary
 
 from weftgrad.ir.expr import Const, Expr
 from weftgrad.ir.graph.primitives import Slot
-from weftgrad.lazy.control.body import Body, Control, Step
+from weftgrad.lazy.control.body import Body, Control
 from weftgrad.lazy.record import Record, next_serial
 
 MOST_RECORDS = 1 << 20  # The lines of older ones are forgotten.
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__, functools.__file__
 
 
 class Line(NamedTuple):
@@ -39,19 +40,27 @@ class Line(NamedTuple):
         return f"{os.path.basename(self.file)}:{self.number}" + " (gradient)" * self.is_gradient
 
 
-def callers() -> Iterator[Line]:
+def _frames() -> Iterator[FrameType]:
     """The stack, innermost first, without the frames of weftgrad and of torch, its front end."""
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = sys._getframe(1)
     while frame:
-        if not (path := frame.f_code.co_filename).startswith(_OURS):
+        if not frame.f_code.co_filename.startswith(_OURS):
             module = str(frame.f_globals.get("__name__", "torch"))  # What torch generates has none.
             if module.partition(".")[0] != "torch":
-                yield Line(path, frame.f_lineno)
+                yield frame
         frame = frame.f_back
 
 
+def _line_of(frame: FrameType, is_gradient: bool = False) -> Line:
+    return Line(frame.f_code.co_filename, frame.f_lineno, is_gradient)
+
+
+def callers() -> tuple[Line, ...]:
+    return tuple(map(_line_of, _frames()))
+
+
 def caller() -> Line | None:
-    return next(callers(), None)
+    return next(map(_line_of, _frames()), None)
 
 
 class Origin(NamedTuple):
@@ -115,7 +124,10 @@ class Origins:
 
 
 class _Blame(threading.local):
-    line: Line | None = None  # If set, it is that of new records, whatever the caller is.
+    """If it has a line, new records get that, unless the user's code has been called since."""
+
+    line: Line | None = None
+    frame: FrameType | None = None  # The user's innermost, when it was set.
 
 
 class Lines:
@@ -131,34 +143,42 @@ class Lines:
         if len(self._recent) > MOST_RECORDS:
             self._older, self._recent = self._recent, {}
         serial = next_serial()
-        if line := self._blame.line or caller():
+        if line := self._line_now():
             self._recent[serial] = line
         return serial
 
     def of(self, record: Record) -> Line | None:
         return self._recent.get(record.serial) or self._older.get(record.serial)
 
-    def backwards(self, records: Sequence[Record]) -> Iterator[Record]:
-        return self._blaming(((record, record) for record in reversed(records)), True)
+    def _line_now(self) -> Line | None:
+        frame, blamed = next(_frames(), None), self._blame.line
+        if frame is None or (blamed and frame is self._blame.frame):
+            return blamed
+        return _line_of(frame, bool(blamed and blamed.is_gradient))  # As in a custom gradient.
 
-    def again(self, steps: Sequence[Step]) -> Iterator[Step]:
-        outer = self._blame.line
-        return self._blaming(((x, x.record) for x in steps), bool(outer and outer.is_gradient))
-
-    def _blaming(self, items: Iterable[tuple[Any, Record]], is_gradient: bool) -> Iterator[Any]:
-        outer = self._blame.line
+    @contextlib.contextmanager
+    def _blaming(self, line: Line | None, is_gradient: bool) -> Iterator[None]:
+        blame, outer = self._blame, (self._blame.line, self._blame.frame)
+        if line:
+            blame.line = line._replace(is_gradient=line.is_gradient or is_gradient)
+            blame.frame = next(_frames(), None)
         try:
-            for item, record in items:
-                line = self.of(record)
-                if line and is_gradient:
-                    line = line._replace(is_gradient=True)
-                self._blame.line = line or outer
-                yield item
+            yield
         finally:
-            self._blame.line = outer
+            blame.line, blame.frame = outer
+
+    def backwards(self, records: Sequence[Record]) -> Iterator[Record]:
+        for record in reversed(records):
+            with self._blaming(self.of(record), True):
+                yield record
+
+    def in_place_of(self, record: Record) -> contextlib.AbstractContextManager[None]:
+        outer = self._blame.line
+        return self._blaming(self.of(record), bool(outer and outer.is_gradient))
 
     def written_at(self, line: tuple[str, int, bool] | None) -> None:
         self._blame.line = Line(*line) if line else None
+        self._blame.frame = next(_frames(), None) if line else None
 
     def note_body(self, body: Body, nodes: Mapping[Record, Expr]) -> None:
         self._bodies[body] = self.origins({step.record: nodes[step.record] for step in body.steps})

@@ -194,8 +194,13 @@ class _Tables:
         }
 
     def _holding(self, holding: summary.Holding) -> dict[str, Any]:
-        numbers = {name: self.number(getattr(holding, name)) for name in ("line", "site", "plan")}
-        return numbers | {"bytes": holding.nbytes, "parts": list(map(self._holding, holding.parts))}
+        return {
+            "bytes": holding.nbytes,
+            "line": self.number(holding.line),
+            "makers": list(map(self.number, holding.makers)),
+            "plan": self.number(holding.plan),
+            "parts": list(map(self._holding, holding.parts)),
+        }
 
     def _memory(self) -> dict[str, Any]:
         recording, since = self._recording, self._since_start

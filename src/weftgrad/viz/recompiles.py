@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,11 +14,16 @@ from weftgrad.ir.index import Var, hint
 from weftgrad.viz.compiled import Compilation
 from weftgrad.viz.lines import Line
 
+MOST_COMPARED = 8  # Earlier plans. The one that differs in the fewest ways gives the cause.
+
 
 class Change(NamedTuple):
     what: str  # The same for all changes of a kind.
     detail: str = ""
     line: Line | None = None
+
+
+_NOTHING = Change("nothing changed", "a plain run would have loaded the earlier plan from disk")
 
 
 class Recompile(NamedTuple):
@@ -26,31 +32,28 @@ class Recompile(NamedTuple):
 
 
 def recompiles(plans: Iterable[Compilation]) -> dict[Compilation, Recompile]:
-    """A plan repeats one with the same operations, or the same callers and most of its lines."""
+    """A plan repeats one with the same operations, or with the same callers and most of them."""
     found: dict[Compilation, Recompile] = {}
-    by_operations: dict[Any, Compilation] = {}
-    by_stack: dict[Any, list[Compilation]] = {}
+    recent: defaultdict[Any, deque[Compilation]] = defaultdict(lambda: deque(maxlen=MOST_COMPARED))
     for plan in plans:
-        operations, siblings = _operations(plan), by_stack.setdefault(plan.asked.stack, [])
-        similar = (other for other in reversed(siblings) if _overlap(plan, other))
-        if operations and (earlier := by_operations.get(operations) or next(similar, None)):
-            found[plan] = Recompile(earlier, next(_changes(plan, earlier)))
-        by_operations[operations] = plan
-        siblings.append(plan)
+        alike, siblings = recent[plan.asked.operations], recent[plan.asked.stack]
+        candidates = alike or [other for other in siblings if _overlap(plan, other)]
+        changes = [(other, list(_changes(plan, other))) for other in candidates]
+        if changes and plan.asked.ops:
+            closest, own = min(changes, key=lambda pair: len({x.what for x in pair[1]}))
+            found[plan] = Recompile(closest, own[0] if own else _NOTHING)
+        alike.appendleft(plan)
+        siblings.appendleft(plan)
     return found
 
 
-def _operations(plan: Compilation) -> tuple[tuple[str, Line | None], ...]:
-    return tuple((operation_of(op), line) for op, line in plan.asked.ops)
-
-
 def _lines(plan: Compilation) -> dict[Line, None]:
-    return {line: None for _, line in plan.asked.ops if line}
+    return {line: None for _, line in plan.asked.operations if line}
 
 
 def _overlap(plan: Compilation, other: Compilation) -> bool:
-    own, others = _lines(plan), _lines(other)
-    return 2 * len(own.keys() & others.keys()) > min(len(own), len(others))
+    own, others = Counter(plan.asked.operations), Counter(other.asked.operations)
+    return 3 * (own & others).total() > own.total() + others.total()
 
 
 def _graph(plan: Compilation) -> Graph:
@@ -59,7 +62,7 @@ def _graph(plan: Compilation) -> Graph:
 
 def _type(op: Expr) -> str:
     """With the values that symbolic sizes had."""
-    return "" if isinstance(op, MultiResult) else f"{op.dtype.name}{[*map(hint, op.shape)]}"
+    return f"{op.dtype.name}{[*map(hint, op.shape)]}"
 
 
 def _changes(plan: Compilation, earlier: Compilation) -> Iterator[Change]:
@@ -68,42 +71,43 @@ def _changes(plan: Compilation, earlier: Compilation) -> Iterator[Change]:
     for name, value in now.settings.items():
         if value != before.settings[name]:
             yield Change(f"the setting {name} changed")
-    ranges = _ranges(graph.variables, old_graph.variables)
+    ranges, count = _ranges(graph.variables, old_graph.variables), len(now.inputs)
+    # Then the earlier plan could have taken these sizes.
+    is_in_range = bool(graph.variables) and graph.variables == old_graph.variables
+    is_in_range &= graph.slots[:count] == old_graph.slots[:count]
 
     def types(new: Expr, old: Expr, line: Line | None) -> Iterator[Change]:
-        if _type(new) != _type(old):
-            what = "a shape changed" if new.dtype is old.dtype else "a dtype changed"
-            whose = f"the {operation_of(new)}" if line else "an input"
-            yield Change(what, f"{whose} is {_type(new)}, and was {_type(old)}{ranges}", line)
+        if isinstance(new, MultiResult):
+            return
+        whose = f"the {operation_of(new)}" if line else "an input"
+        detail = f"{whose} is {_type(new)}, and was {_type(old)}{ranges}"
+        if new.dtype is not old.dtype:
+            yield Change("a dtype changed", detail, line)
+        if [*map(hint, new.shape)] != [*map(hint, old.shape)] and not is_in_range:
+            yield Change("a shape changed", detail, line)
 
-    if has_as_many := len(now.inputs) == len(before.inputs):
+    if count == len(before.inputs):
         for new, old in zip(now.inputs, before.inputs, strict=True):
             yield from types(new, old, None)
-    if _operations(plan) != _operations(earlier):
+    if now.operations != before.operations:
         yield _other_operations(plan, earlier)
-    if not has_as_many:
-        yield Change(
-            "the inputs changed", f"there are {len(now.inputs)}, and were {len(before.inputs)}"
-        )
-    ops = [(new, old, line) for (new, line), (old, _) in zip(now.ops, before.ops, strict=True)]
-    for triple in ops:
-        yield from types(*triple)
-    for new, old, line in ops:
-        if isinstance(new, Const) and new is not old:
-            is_loaded = len(graph.slots) > len(old_graph.slots)
-            yield Change("a number changed", "it is an input from now on" * is_loaded, line)
-    for new, old, line in ops:
-        if new is not old and not (new.free or old.free):
-            yield Change(
-                "an operation's arguments changed", f"those of the {operation_of(new)}", line
-            )
+        return
+    if count != len(before.inputs):
+        yield Change("the inputs changed", f"there are {count}, and were {len(before.inputs)}")
+    ops = list(zip(now.ops, before.ops, now.operations, strict=True))
+    for new, old, (_, line) in ops:
+        yield from types(new, old, line)
+    for new, old, (name, line) in ops:
+        if isinstance(old, Const) and new is not old:
+            detail = "" if isinstance(new, Const) else "it is an input from now on"
+            yield Change("a number changed", detail, line)
+        elif new is not old and not (name == "const" or new.free or old.free or is_in_range):
+            yield Change("an operation's arguments changed", f"those of the {name}", line)
 
     if graph.variables != old_graph.variables:
         yield Change("the range of a size changed", ranges.removeprefix("; "))
-    if (graph.placements, {*graph.destinations}) != (
-        old_graph.placements,
-        {*old_graph.destinations},
-    ):
+    places = [(x.placements[:count], {*x.destinations}) for x in (graph, old_graph)]
+    if places[0] != places[1]:
         yield Change("a device changed")
     if graph.outputs != old_graph.outputs:
         yield Change("the operands or the results changed")
@@ -111,7 +115,6 @@ def _changes(plan: Compilation, earlier: Compilation) -> Iterator[Change]:
         yield Change("other inputs could be overwritten")
     if graph.constant_inputs != old_graph.constant_inputs:
         yield Change("other inputs were constant", "a tensor that has changed is not prepacked")
-    yield Change("nothing changed", "a plain run would have loaded the earlier plan from disk")
 
 
 def _other_operations(plan: Compilation, earlier: Compilation) -> Change:
@@ -120,7 +123,7 @@ def _other_operations(plan: Compilation, earlier: Compilation) -> Change:
         return Change(what, "the earlier plan had none from there", added[0])
     if dropped := [line for line in others if line not in own]:
         return Change(what, "only the earlier plan had any from there", dropped[0])
-    now, before = _operations(plan), _operations(earlier)
+    now, before = plan.asked.operations, earlier.asked.operations
     (new, line), (old, _) = next(
         (x for x in zip(now, before, strict=False) if x[0] != x[1]), (now[-1],) * 2
     )

@@ -7,14 +7,14 @@ import time
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from weftgrad.compiler.module import Module, Stage
 from weftgrad.compiler.passes.planning import Draft
 from weftgrad.ir import watching
-from weftgrad.ir.expr import Expr
+from weftgrad.ir.expr import Const, Expr
 from weftgrad.ir.graph.graph import Graph
 from weftgrad.ir.kernel.statements import Buffer, Kernel
 from weftgrad.ir.plan import Control
@@ -26,7 +26,15 @@ from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.executable import Executable, Segment
 from weftgrad.support import settings
 from weftgrad.viz.attribution import attribute
-from weftgrad.viz.compiled import Asked, Compilation, GraphVersion, KernelVersion, Scope, Site
+from weftgrad.viz.compiled import (
+    Asked,
+    Compilation,
+    GraphVersion,
+    KernelVersion,
+    Scope,
+    Site,
+    name_of,
+)
 from weftgrad.viz.lines import Line, Lines, Origin, Origins, caller, callers
 from weftgrad.viz.memory import MemoryHistory, Temporaries
 
@@ -96,7 +104,7 @@ class Recording(watching.Watcher):
         self._lines, self._nesting = Lines(), _Nesting()
         self._made: Recent[Graph, tuple[Asked, Mapping[Expr, Origin]]] = Recent(MOST_WAITING)
         self._current: Compilation | None = None
-        self._started, self._running_before = 0.0, 0.0  # A search runs kernels while it compiles.
+        self._started = 0.0
         self._unclaimed: list[tuple[float, float]] = []  # Stages just before a compile or a run.
         self._placed: list[tuple[Sequence[Draft], Collection[tuple[str, Buffer]]]] = []
         self._versions: list[KernelVersion] = []
@@ -136,7 +144,7 @@ class Recording(watching.Watcher):
         self, function: object, cause: Callable[[], tuple[str, tuple[str, int] | None]]
     ) -> Iterator[None]:
         why, place = cause()
-        miss = Miss(_name_of(function), why, Line(*place) if place else caller())
+        miss = Miss(_function_name(function), why, Line(*place) if place else caller())
         start, elsewhere = time.perf_counter(), self.seconds_outside_python
         try:
             yield
@@ -150,13 +158,13 @@ class Recording(watching.Watcher):
                 self.missed_calls.append((miss, span))
 
     def replayed(self, function: object) -> None:
-        self.replays[_name_of(function)] += 1
+        self.replays[_function_name(function)] += 1
 
     def backwards(self, records: Sequence[Any]) -> Iterable[Any]:
         return self._lines.backwards(records)
 
-    def again(self, steps: Sequence[Any]) -> Iterable[Any]:
-        return self._lines.again(steps)
+    def in_place_of(self, record: Any) -> AbstractContextManager[object]:
+        return self._lines.in_place_of(record)
 
     def written_at(self, line: tuple[str, int, bool] | None) -> None:
         self._lines.written_at(line)
@@ -186,19 +194,19 @@ class Recording(watching.Watcher):
 
     def made_graph(self, graph: Graph, request: Request, nodes: Mapping[Any, Expr]) -> None:
         asked = Asked(
-            tuple(callers()),
+            callers(),
             [leaf.placeholder for leaf in request.leaves],
-            [(x.op, self._lines.of(x)) for x in request.order],
+            [nodes[x] if isinstance(x.op, Const) else x.op for x in request.order],
+            tuple((name_of(x.op), self._lines.of(x)) for x in request.order),
             {name: x.value for name, x in settings.SETTINGS.items() if x.affects_code},
         )
         self._made.put(graph, (asked, self._lines.origins({x: nodes[x] for x in request.order})))
 
     def _start_plan(self, graph: Graph) -> None:
-        asked, origins = self._made.get(graph) or (Asked(tuple(callers()), (), (), {}), {})
+        asked, origins = self._made.get(graph) or (Asked(callers(), (), (), (), {}), {})
         self._nesting.scopes = [scope := Scope(Origins(origins))]
         self._current = Compilation(asked, [scope], self._unclaimed)
-        self._unclaimed, self._placed = [], []
-        self._started, self._running_before = time.perf_counter(), self.running_seconds
+        self._unclaimed, self._placed, self._started = [], [], time.perf_counter()
 
     def replaced(self, pairs: Iterable[tuple[Any, Any]]) -> None:
         if scopes := self._nesting.scopes:
@@ -266,8 +274,7 @@ class Recording(watching.Watcher):
                 }
         self._current, self._nesting.scopes = None, []
         plan.intervals.append((self._started, end := time.perf_counter()))
-        searching = self.running_seconds - self._running_before
-        self.compiling_seconds += end - self._started - searching
+        self.compiling_seconds += end - self._started
         self.compilations.append(plan)
 
     # ---- Running ----
@@ -286,6 +293,8 @@ class Recording(watching.Watcher):
         entries: list[int],
     ) -> None:
         """Does little, since time spent here would slow the very loop that is being measured."""
+        if self._nesting.inner_seconds:  # A trial of the search, which is a part of compiling.
+            return
         called = time.perf_counter()
         if self._unclaimed and executable in self.plan_of:
             self.plan_of[executable].intervals += self._unclaimed
@@ -323,7 +332,7 @@ class Recording(watching.Watcher):
     ) -> None:
         has_room = len(self.events) < MOST_EVENTS
         for (queue, step), start, end in zip(part.timed, times[::2], times[1::2], strict=True):
-            if (site := self._sites.get(id(step))) is None:  # A trial of the search, for instance.
+            if (site := self._sites.get(id(step))) is None:
                 self._sites[id(step)] = site = Site(executable, step)
             site.seconds, site.fastest = site.seconds + end - start, min(site.fastest, end - start)
             site.runs[values] += 1
@@ -337,5 +346,7 @@ class Recording(watching.Watcher):
                 )
 
 
-def _name_of(function: object) -> str:
-    return str(getattr(function, "__qualname__", "a jitted function")).rpartition("<locals>.")[2]
+def _function_name(function: object) -> str:
+    wrapped = getattr(function, "__wrapped__", function)
+    name: str = getattr(wrapped, "__qualname__", type(wrapped).__qualname__)
+    return name.rpartition("<locals>.")[2]

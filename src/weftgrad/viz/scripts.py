@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import atexit
 import os
-import runpy
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from types import ModuleType
 from typing import TextIO
 
 from weftgrad.errors import WeftgradError
@@ -77,8 +77,11 @@ def _own_copy(stream: TextIO | None) -> TextIO:
 def _run_main_thread(script: str, arguments: Sequence[str]) -> int:
     whole = os.path.abspath(script)
     sys.argv, sys.path[0] = [script, *arguments], os.path.dirname(os.path.realpath(script))
+    # `runpy` would put the old module back at the end, while the script's threads still need this.
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = whole
     try:
-        runpy.run_path(whole, run_name="__main__")
+        exec(compile(Path(whole).read_bytes(), whole, "exec", dont_inherit=True), vars(main))
     except SystemExit as exit:
         if exit.code is None or isinstance(exit.code, int):
             return exit.code or 0

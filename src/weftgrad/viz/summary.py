@@ -64,7 +64,7 @@ class Holding(NamedTuple):
 
     nbytes: int
     line: Line | None
-    site: Site | None = None  # That wrote it, or the most of it.
+    makers: tuple[Site | None, ...] = ()  # The one that wrote most first. None is for no kernel.
     plan: Compilation | None = None  # For temporaries, which then have parts.
     parts: tuple[Holding, ...] = ()
 
@@ -77,18 +77,17 @@ def at_peak(recording: Recording, device: str, usage: Usage) -> list[Holding]:
         if isinstance(maker, Temporaries):
             plan = recording.plan_of.get(maker.executable)
             parts = _by_line(_fullest(plan, maker, device)) if plan else ()
-            rows.append(Holding(nbytes, plan.line if plan else None, None, plan, tuple(parts)))
+            rows.append(Holding(nbytes, plan.line if plan else None, (), plan, tuple(parts)))
     return sorted(rows, key=lambda row: -row.nbytes)
 
 
 def _by_line(amounts: Iterable[tuple[Site | Line | None, int]]) -> list[Holding]:
-    totals, sites = Counter[Line | None](), dict[Line | None, Site]()
+    totals, makers = Counter[Line | None](), defaultdict[Line | None, dict[Site | None, None]](dict)
     for maker, nbytes in sorted(amounts, key=lambda pair: -pair[1]):
         line = maker.line if isinstance(maker, Site) else maker
         totals[line] += nbytes
-        if isinstance(maker, Site):
-            sites.setdefault(line, maker)
-    return [Holding(nbytes, line, sites.get(line)) for line, nbytes in totals.most_common()]
+        makers[line][maker if isinstance(maker, Site) else None] = None
+    return [Holding(nbytes, line, tuple(makers[line])) for line, nbytes in totals.most_common()]
 
 
 def _fullest(plan: Compilation, run: Temporaries, device: str) -> list[tuple[Site, int]]:

@@ -9,8 +9,7 @@ from dataclasses import replace
 from weftgrad.backends.amd.compiler import VERSION, compile_kernel, target_of
 from weftgrad.backends.amd.lifter.code_object import KernelInfo, read_kernels
 from weftgrad.backends.amd.lifter.dispatch import dispatch
-from weftgrad.backends.amd.lifter.launch import Range
-from weftgrad.backends.amd.lifter.native import compile_program
+from weftgrad.backends.amd.lifter.launch import Range, prepare
 from weftgrad.backends.cpu.memory import HostMemory
 from weftgrad.codegen.render.lanes import ALIGNMENT
 from weftgrad.errors import DeviceError
@@ -61,7 +60,7 @@ class LiftedBackend:
         return lambda: replace(finish(), sizes=sizes)
 
     def prepare(self, program: Program) -> None:
-        compile_program(_kernel_of(program).program)
+        prepare(_kernel_of(program).program)
 
     def launch(self, program: Program, tasks: int, arguments: Sequence[int]) -> None:
         code, kernel, ranges = program.code, _kernel_of(program), []

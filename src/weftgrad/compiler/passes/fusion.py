@@ -193,7 +193,7 @@ class _Fuser:
         for group in candidates:
             # A group that nobody reads yet can move to the end, behind the other producers.
             if not merge:
-                obstacle = "it must run after a write, or has a kernel to itself"
+                obstacle = "it is part of a checkpoint, and must wait for the gradient"
             elif alone.domain.anchor in (*_PRODUCTS, Anchor.SCAN, Anchor.SORT):
                 obstacle = _OWN_LOOPS
             elif group.position < latest and group.is_read:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
+from weftgrad.ir import watching
 from weftgrad.ir.dtype import widened
 from weftgrad.ir.expr import Binary, Cast, Op, is_const
 from weftgrad.ir.graph.analysis import elements
@@ -170,7 +171,8 @@ class _Sum:
             assert isinstance(op, Contract)
             time, sizes = len(op.sizes), (*op.sizes, stacks[0].shape[0])
             labels = (time, *op.left_labels), (time, *op.right_labels), op.labels
-            terms.append(apply(Contract, stacks, *labels, sizes, op.windows))
+            with watching.watcher.in_place_of(term):
+                terms.append(apply(Contract, stacks, *labels, sizes, op.windows))
         return sum(terms[1:], terms[0])
 
 

@@ -79,8 +79,9 @@ class Body:
     ) -> list[Record]:
         """Records its steps again. Those in `known` get that value, and keep their own gradient."""
         new = dict(zip(self.inputs, arguments, strict=True))
-        for step in watching.watcher.again(self.steps):
-            record = self._again(step, new)
+        for step in self.steps:
+            with watching.watcher.in_place_of(step.record):
+                record = self._again(step, new)
             if known and (value := known.get(step.record)):
                 record = straight_through(record, value) if record.dtype.is_inexact else value
             new[step.record] = record

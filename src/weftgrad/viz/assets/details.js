@@ -32,7 +32,7 @@ function nodeDetails(number) {
   const operands = node.operands.map((operand) => html("li", {}, operand.constant ?? [
     toNode(operand.node), ` ${nodes[operand.node].type}`,
     operand.views.length > 0 && `, through ${operand.views.join(", ")}`,
-    operand.boundary && html("div", { class: "reason" }, `The reader is not fused, as ${operand.boundary}.`)]));
+    operand.boundary && html("div", { class: "reason" }, operand.boundary)]));
   const isOnOne = new Set([...node.sites, ...node.helpers].map((site) => devicesOf(data.sites[site]))).size === 1;
   const toSite = (site) => [link(data.sites[site].name, () => choose(site, number)),
     !isOnOne && faint(` ${devicesOf(data.sites[site])}`)];

@@ -12,10 +12,11 @@ function board(parts) {
   const layer = svg("g", {}, parts), root = svg("svg", {}, arrowhead("flow"), layer);
   let x = 0, y = 0, scale = 0.85;
   const update = () => layer.setAttribute("transform", `translate(${x} ${y}) scale(${scale})`);
-  onDrag(root, (dx, dy) => {
+  root.move = (dx, dy) => {
     x += dx, y += dy;
     update();
-  });
+  };
+  onDrag(root, root.move);
   onZoom(root, (factor, atX, atY) => {
     factor = Math.min(Math.max(scale * factor, 0.005), 3) / scale;
     x = atX + (x - atX) * factor, y = atY + (y - atY) * factor, scale *= factor;
@@ -45,7 +46,7 @@ const marks = (node, site) => node.sites.includes(site) || node.helpers.includes
 function tensorGraph({ nodes, edges }) {
   const paths = edges.map(({ route, boundary }) => {
     const path = svg("path", { class: boundary ? "edge boundary" : "edge", d: curve(route) });
-    return boundary ? withTooltip(path, () => [`The reader is not fused, as ${boundary}.`]) : path;
+    return boundary ? withTooltip(path, () => [boundary]) : path;
   });
   const connectors = edges.filter((edge) => edge.connector).map(({ connector: box, ends: [source] }) =>
     withTooltip(svg("g", { class: "connector", onclick: () => goToNode(state.scope, source) },
@@ -84,7 +85,7 @@ function graphView() {
   const root = tensorGraph(graph), fit = () => root.fit(graph.size);
   const view = html("div", { class: "stack" },
     html("div", { class: "toolbar" }, html("span", { id: "where" }, breadcrumbs(state.scope)), link("Fit all", fit)), root);
-  let isPlaced = false;
+  let width = null;  // When it was last drawn.
   view.reveal = () => {
     const weight = (node) => data.sites[node.sites[0]]?.seconds ?? 0;
     const marked = graph.nodes.filter((node) => marks(node, state.site));
@@ -92,11 +93,13 @@ function graphView() {
     const chosen = graph.nodes[state.node] ?? own[own.length >> 1] ?? marked.at(-1);
     if (root.fitting(graph.size) >= 0.6) fit();
     else root.centre((chosen ?? graph.nodes.reduce((a, b) => (weight(b) > weight(a) ? b : a))).box);
-    isPlaced = true;
+    width = root.clientWidth;
   };
   view.draw = () => {
     root.mark();
-    if (!isPlaced) view.reveal();
+    if (width === null) view.reveal();
+    root.move((root.clientWidth - width) / 2, 0);
+    width = root.clientWidth;
   };
   return lastGraph = Object.assign(view, { graph, scope: state.scope });
 }

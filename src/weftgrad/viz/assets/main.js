@@ -23,8 +23,19 @@ async function showView(name) {
   byId("hint").textContent = hint;
   byId("tooltip").hidden = true;
   byId("view").replaceChildren(view);
-  if (name === "Graph" && state.graph && !byId("details").firstChild) await choose(null, null);
-  view.draw?.();
+  const isToExplain = name === "Graph" && state.graph && !byId("details").firstChild;
+  if (isToExplain) document.body.classList.add("detailed");
+  drawView(true);
+  if (isToExplain) await choose(state.site, state.node);
+}
+
+const lastChoices = {};  // What was chosen when each view was last drawn.
+
+function drawView(isToReveal) {
+  const view = currentView(), choice = [state.scope, state.site, state.node].join();
+  view?.draw?.();
+  if (isToReveal && lastChoices[state.view] !== choice) view?.reveal?.();
+  lastChoices[state.view] = choice;
 }
 
 function showDetails(parts) {
@@ -41,7 +52,7 @@ async function choose(site, node) {
   if (state.site !== site || state.node !== node || state.scope !== scope) return;
   showDetails(parts);
   markInList();
-  currentView()?.draw?.();
+  drawView(false);
 }
 
 const chooseNode = (node) => choose(state.graph.nodes[node].sites[0] ?? null, node);
@@ -61,7 +72,6 @@ async function chooseSite(site, isToReveal = true) {
   await enter(data.sites[site].scope);
   await choose(site, null);
   if (isToReveal) currentView().reveal?.();
-  if (state.view !== "Graph") lastGraph = null;  // It is to open at this kernel.
 }
 
 async function goToNode(scope, node) {
@@ -76,10 +86,11 @@ async function chooseScope(scope) {
   await choose(null, null);
 }
 
-async function choosePlan(plan) {
+async function choosePlan(plan, isToReveal = true) {
   byId("plans").value = plan;
   showList();
   await chooseScope(data.plans[plan].scope);
+  if (isToReveal) currentView().reveal?.();
 }
 
 async function main() {

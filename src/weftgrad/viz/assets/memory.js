@@ -39,10 +39,12 @@ function drawMemory(devices, canvas, scale) {
 }
 
 function peakTable({ device, peak: [time, size], held }, number) {
-  const row = ({ bytes: amount, line, site, plan }, isPart) => [
+  const from = ([first, ...others]) => [siteLink(first), others.length > 0 && faint(` and ${count(others.length, "other")}`)];
+  const row = ({ bytes: amount, line, makers, plan }, isPart) => [
     html("div", { class: "bar", style: `--share: ${100 * amount / size}%` }, bytes(amount)),
     plan !== null ? ["Temporaries of ", planLink(plan)]
-      : html("span", { class: isPart ? "part" : "" }, site === null ? "Tensors" : [!isPart && "Tensors from ", siteLink(site)]),
+      : isPart ? html("span", { class: "part" }, from(makers))
+      : ["Tensors", Number.isInteger(makers[0]) && [" from ", from(makers)]],
     lineOfCode(line)];
   const rows = held.flatMap((x) => [row(x, false), ...x.parts.slice(0, 4).map((part) => row(part, true))]);
   const onTimeline = async () => {

@@ -19,7 +19,7 @@ function timelineRows({ tracks, misses }) {
     paint: () => CLOCK_PAINTS[1],
     name: (number) => `plan ${number + 1}`,
     about: (number) => [data.plans[number].again && changeText(data.plans[number].again), lineLabel(data.plans[number].line)],
-    choose: choosePlan,
+    choose: (number) => choosePlan(number, false),
   };
   const python = {
     label: "Not replayed",
@@ -127,7 +127,8 @@ async function timelineView() {
     rows.forEach((row, i) => drawRow(row, canvases[i]));
   };
   view.reveal = () => {
-    const { start, span } = timelineWindow, isShown = ([site, from, to]) => site === state.site && to > start && from < start + span;
+    const { start, span } = timelineWindow, wanted = new Set(state.site === null ? chosenPlan().sites : [state.site]);
+    const isShown = ([site, from, to]) => wanted.has(site) && to > start && from < start + span;
     if (!history.tracks.some(({ events }) => events.some(isShown))) showRun(chosenPlan());
   };
   return view;

@@ -136,6 +136,14 @@ class _Group:
         return ids.reshape(self.waves, self.wave)
 
 
+def prepare(program: Program) -> None:
+    """Compiles and starts all that a first launch would."""
+    with LOCK:
+        compile_program(program)
+        address_of(run_group())
+        pool_of(thread_count())
+
+
 def launch(
     program: Program, start: Start, grid: Extents, block: Extents, ranges: Sequence[Range]
 ) -> None:

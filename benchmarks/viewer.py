@@ -1,4 +1,4 @@
-"""How long the viewer takes to open 2,000 kernels, and how much of a step the profile accounts for.
+"""How long the viewer takes to open a large plan, and how much of a step the profile accounts for.
 
 It needs chromium and chromium-driver. Run it on an idle machine.
 """
@@ -16,7 +16,7 @@ sys.path.insert(0, str(ROOT / "tests/helpers"))
 
 from browser import chromium, open_page  # noqa: E402
 
-# One plan of 2,000 steps, with a few hundred different kernels.
+# One plan of about 2,000 steps, with a few hundred different kernels.
 MANY_KERNELS = """
 from weftgrad import Tensor
 x = Tensor.ones(4, 8).contiguous().realize()

@@ -249,7 +249,7 @@ def test_recapturing_warns_with_the_cause_and_keeps_few_captures():
             check(f(Tensor(A)), A * model.scale)
 
     g, references = TinyJit(lambda x, settings: x * settings.scale), []
-    with pytest.warns(UserWarning, match="arguments"):
+    with pytest.warns(UserWarning, match="argument 2 is another object"):
         for i in range(jit.MOST_SIGNATURES + 20):
             references.append(weakref.ref(settings := Settings(2.0)))
             check(g(Tensor(A + i), settings), (A + i) * 2)

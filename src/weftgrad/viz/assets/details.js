@@ -99,9 +99,11 @@ async function kernelDetails(number) {
 
 async function scopeDetails(number) {
   const scope = data.scopes[number], plan = data.plans[scope.plan], { passes, rules } = await unpack(scope.passes);
+  const { nodes } = await unpack(scope.graph);
   return html("section", { id: "scope" },
-    html("h2", {}, `Plan ${scope.plan + 1}${scope.name ? `, ${scope.name}` : ""}: ${count(state.graph.nodes.length, "node")}`),
-    html("p", {}, `The plan compiled in ${seconds(compileSeconds(plan))}, and its kernels took ${seconds(planSeconds(plan))}.`),
+    html("h2", {}, `Plan ${scope.plan + 1}`, scope.name && `, ${scope.name}`, `: ${count(nodes.length, "node")}`),
+    html("p", {}, `The plan compiled in ${seconds(compileSeconds(plan))}, `,
+      `and its kernels took ${seconds(planSeconds(plan))}.`),
     plan.again && html("p", { class: "reason" }, "It repeats ", planLink(plan.again.of), `, as ${changeText(plan.again)}.`),
     html("p", { class: "faint" }, "A colour is a kernel, and grey a copy. A box with a dark edge is written to " +
       "memory, and a dashed line is a value that passes between kernels. Click a box to see why."),

@@ -4,7 +4,7 @@ const curve = ([first, ...rest]) => `M${first}C${rest.join(" ")}`;
 const frame = ([x, y, width, height], more) => svg("rect", { x, y, width, height, rx: 5, ...more });
 
 const arrowhead = (id) => svg("marker",
-  { id, viewBox: "0 0 8 8", refX: 7.5, refY: 4, markerWidth: 8, markerHeight: 8, markerUnits: "userSpaceOnUse", orient: "auto" },
+  { id, refX: 7.5, refY: 4, markerWidth: 8, markerHeight: 8, markerUnits: "userSpaceOnUse", orient: "auto" },
   svg("path", { d: "M0 0.5L8 4L0 7.5z" }));
 
 // An SVG that can be dragged and zoomed.

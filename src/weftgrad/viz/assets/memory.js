@@ -39,7 +39,8 @@ function drawMemory(devices, canvas, scale) {
 }
 
 function peakTable({ device, peak: [time, size], held }, number) {
-  const from = ([first, ...others]) => [siteLink(first), others.length > 0 && faint(` and ${count(others.length, "other")}`)];
+  const from = ([first, ...others]) =>
+    [siteLink(first), others.length > 0 && faint(` and ${count(others.length, "other")}`)];
   const row = ({ bytes: amount, line, makers, plan }, isPart) => [
     html("div", { class: "bar", style: `--share: ${100 * amount / size}%` }, bytes(amount)),
     plan !== null ? ["Temporaries of ", planLink(plan)]
@@ -52,7 +53,8 @@ function peakTable({ device, peak: [time, size], held }, number) {
     await openView("Timeline");
     timelineWindow.around(time - length / 2, time + 1.5 * length);
   };
-  return [html("h2", {}, swatch(deviceInk(number)), ` ${device}: at most ${bytes(size)}, first at `, link(seconds(time), onTimeline)),
+  const heading = [` ${device}: at most ${bytes(size)}, first at `, link(seconds(time), onTimeline)];
+  return [html("h2", {}, swatch(deviceInk(number)), heading),
     table(`peak-${number}`, [["Size", "figure rate"], ["Held by", "holder"], ["Line", ""]], rows, 9)];
 }
 

@@ -33,9 +33,10 @@ function hottestKernels({ hottest }) {
 }
 
 function recompiles({ repeats }) {
+  const others = ([, ...rest]) => rest.length > 0 &&
+    faint(". Of this kind too: ", commas(rest.slice(0, 8).map(planLink)), rest.length > 8 && "…");
   const rows = repeats.map((row) => [seconds(row.seconds), row.plans.length,
-    lineLabel(data.plans[row.plans[0]].line), [planLink(row.plans[0]), `: ${changeText(row)}`,
-      row.plans.length > 1 && faint(". Of this kind too: ", commas(row.plans.slice(1, 9).map(planLink)), row.plans.length > 9 && "…")]]);
+    lineLabel(data.plans[row.plans[0]].line), [planLink(row.plans[0]), `: ${changeText(row)}`, others(row.plans)]]);
   const columns = [["Time", "figure"], ["Plans", "figure"], ["Line", "place"], ["Cause", "prose"]];
   return [html("h2", {}, "Compiled again"),
     rows.length ? table("repeats", columns, rows, FIRST_ROWS) : html("p", { class: "faint" }, "Nothing was.")];

@@ -18,7 +18,10 @@ function timelineRows({ tracks, misses }) {
       .sort((a, b) => a[1] - b[1]),
     paint: () => CLOCK_PAINTS[1],
     name: (number) => `plan ${number + 1}`,
-    about: (number) => [data.plans[number].again && changeText(data.plans[number].again), lineLabel(data.plans[number].line)],
+    about(number) {
+      const { again, line } = data.plans[number];
+      return [again && changeText(again), lineLabel(line)];
+    },
     choose: (number) => choosePlan(number, false),
   };
   const python = {

@@ -8,7 +8,7 @@ from support import normal
 from viewing import Page, needs_graphviz, recorded
 
 from weftgrad import GlobalCounters, Tensor
-from weftgrad.viz import memory
+from weftgrad.viz import memory, timing
 
 MB = 1 << 20
 
@@ -54,6 +54,22 @@ def test_the_peak_is_that_of_the_counters_and_has_its_time_and_its_makers(tmp_pa
         ("kept", 2),
         ("x", 1),
     ]
+
+
+@needs_graphviz
+@pytest.mark.slow
+def test_what_runs_after_the_timeline_is_full_still_counts(tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "MOST_EVENTS", 10)
+    with recorded() as recording:
+        x = Tensor(normal(8))
+        for _ in range(50):
+            x = x.abs().realize()
+        Tensor(np.zeros(MB, np.uint8)).realize()
+    page = Page.of(recording, tmp_path)
+    (site,), (plan,), (track,) = page.sites, page.plans, page.timeline["tracks"]
+    assert (site["runs"], len(track["events"]), page.timeline["leftOut"]) == (50, 10, 40)
+    assert plan["typicalRun"] in [event[1:] for event in track["events"]]
+    assert page.memory["devices"][0]["peak"][1] == MB + 32
 
 
 def test_a_long_history_is_thinned_but_keeps_its_extremes(monkeypatch):

@@ -11,11 +11,12 @@ from weftgrad.viz.recompiles import recompiles
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::weftgrad.errors.JitWarning")]
 
 
-def ones(size, dtype=dtypes.float32):
-    return Tensor([1] * size, dtype=dtype)
+def ones(size, dtype=dtypes.float32, device=None):
+    return Tensor([1] * size, device, dtype)
 
 
-def compute(x, scale=2, is_long=False, axis=0, noopt=0):
+def compute(size=4, scale=2, is_long=False, axis=0, noopt=0, **options):
+    x = ones(size, **options)
     y = (x.reshape(2, -1) * scale).flip(axis).contiguous()
     if is_long:
         y = y.abs()
@@ -26,19 +27,19 @@ def compute(x, scale=2, is_long=False, axis=0, noopt=0):
 @pytest.mark.parametrize(
     ("options", "what", "detail", "line"),
     [
-        ({"x": ones(6)}, "a shape changed", "an input is float32[6], and was float32[4]; this", ""),
-        ({"x": ones(4, dtypes.float64)}, "a dtype changed", "an input is float64[4], and", ""),
+        ({"size": 6}, "a shape changed", "an input is float32[6], and was float32[4]; this", ""),
+        ({"dtype": dtypes.float64}, "a dtype changed", "an input is float64[4], and", ""),
         ({"scale": 3}, "a number changed", "it is an input from now on", "y = (x.reshape"),
         ({"is_long": True}, "the operations changed", "the earlier plan had none", "y = y.abs()"),
         ({"axis": 1}, "an operation's arguments changed", "", "y = (x.reshape"),
         ({"noopt": 1}, "the setting NOOPT changed", "", ""),
-        ({"x": Tensor([1.0] * 4, "CPU:1")}, "a device changed", "", ""),
+        ({"device": "CPU:1"}, "a device changed", "", ""),
     ],
 )
 def test_a_plan_that_is_compiled_again_has_its_cause(options, what, detail, line):
     with recorded() as recording:
         for more in ({}, {}, options):
-            compute(**{"x": ones(4)} | more)
+            compute(**more)
     ((plans, change),) = summary.repeats(recording)
     assert plans == recording.compilations[1:] and plans[0].line.text == "y.realize()"
     assert change.what == what and change.detail.startswith(detail)
@@ -49,8 +50,8 @@ def test_a_plan_that_is_compiled_again_has_its_cause(options, what, detail, line
 def test_the_cause_comes_from_the_closest_earlier_plan():
     with recorded() as recording:
         for size, noopt in (4, 0), (4, 1), (6, 0):
-            compute(ones(size), noopt=noopt)
-        compute(ones(8), scale=3)  # The plan for 6 takes any size.
+            compute(size, noopt=noopt)
+        compute(8, scale=3)  # The plan for 6 takes any size.
     found = [(x.earlier, x.change.what) for x in recompiles(recording.compilations).values()]
     first, _, general, _ = recording.compilations
     assert found == [
@@ -63,7 +64,7 @@ def test_the_cause_comes_from_the_closest_earlier_plan():
 def test_a_size_that_is_used_often_gets_a_plan_of_its_own_whatever_its_numbers():
     with recorded() as recording:
         for step in range(30):
-            compute(ones(6 if step else 4), scale=step + 2)
+            compute(6 if step else 4, scale=step + 2)
     _, own, _ = recompiles(recording.compilations).values()  # The last is for the next number.
     assert own.change.detail == "this plan is for these sizes alone"
 

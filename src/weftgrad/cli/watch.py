@@ -55,7 +55,7 @@ def profile(options: argparse.Namespace) -> int:
         finally:
             print(f"\n{report(recording, max(options.top, 0))}")
         if path:
-            count = recording.events_left_out
+            count = recording.timing.events_left_out
             print(f"\nwrote {path}" + f", without the last {count:,} runs" * bool(count))
 
     return scripts.run(options.script, options.arguments, finish)

@@ -118,7 +118,7 @@ class _Tables:
         return change._asdict() | {"line": self.number(change.line)}
 
     def _plan(self, plan: Compilation) -> dict[str, Any]:
-        runs = self._recording.runs.get(plan.sites[-1].executable, []) if plan.sites else []
+        runs = self._recording.timing.runs.get(plan.sites[-1].executable, []) if plan.sites else []
         typical = sorted(runs, key=lambda run: run[1] - run[0])[len(runs) // 2] if runs else None
         again = self._recompiles.get(plan)
         return {
@@ -178,7 +178,7 @@ class _Tables:
     def _timeline(self) -> dict[str, Any]:
         recording, since = self._recording, self._since_start
         tracks: defaultdict[tuple[str, str], list[Any]] = defaultdict(list)
-        for site, queue, start, end in recording.events:
+        for site, queue, start, end in recording.timing.events:
             tracks[site.step.device, queue].append((self.number(site), since(start), since(end)))
         misses = {miss: i for i, (miss, _) in enumerate(summary.misses(recording))}
         return {
@@ -190,7 +190,7 @@ class _Tables:
                 (misses[x], since(s.start), since(s.end)) for x, s in recording.missed_calls
             ],
             "end": since(recording.end),
-            "leftOut": recording.events_left_out,
+            "leftOut": recording.timing.events_left_out,
         }
 
     def _holding(self, holding: summary.Holding) -> dict[str, Any]:

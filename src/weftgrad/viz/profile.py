@@ -112,7 +112,7 @@ def chrome_trace(recording: Recording) -> dict[str, Any]:
         add_span(
             span, "JIT", cat="not replayed", args={"cause": miss.cause, "line": str(miss.line)}
         )
-    for site, queue, start, end in recording.events:
+    for site, queue, start, end in recording.timing.events:
         facts = {"line": str(site.line), "source": site.line.text} if site.line else {}
         facts |= {"from": site.source} if site.source else {}
         kind = "kernel" if site.is_kernel else "copy"

@@ -69,7 +69,7 @@ def _changes(plan: Compilation, earlier: Compilation) -> Iterator[Change]:
     """The likeliest cause first."""
     now, before, graph, old_graph = plan.asked, earlier.asked, _graph(plan), _graph(earlier)
     for name, value in now.settings.items():
-        if value != before.settings[name]:
+        if value != before.settings.get(name):
             yield Change(f"the setting {name} changed")
     ranges, count = _ranges(graph.variables, old_graph.variables), len(now.inputs)
     # Then the earlier plan could have taken these sizes.

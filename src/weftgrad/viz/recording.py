@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import time
-from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -22,7 +21,6 @@ from weftgrad.ir.rewrite import tracing_rules
 from weftgrad.lazy import record
 from weftgrad.lazy.graphs import Request
 from weftgrad.runtime.cache import Recent
-from weftgrad.runtime.device import LOCK
 from weftgrad.runtime.executable import Executable, Segment
 from weftgrad.support import settings
 from weftgrad.viz.attribution import attribute
@@ -37,21 +35,14 @@ from weftgrad.viz.compiled import (
 )
 from weftgrad.viz.lines import Line, Lines, Origin, Origins, caller, callers
 from weftgrad.viz.memory import MemoryHistory, Temporaries
+from weftgrad.viz.timing import MOST_EVENTS, Timing
 
-MOST_EVENTS = 200_000  # Later runs still count in the totals.
 MOST_WAITING = 16  # Graphs that have been built, and may yet be compiled.
 
 
 class Span(NamedTuple):
     name: str
     thread: int
-    start: float
-    end: float
-
-
-class Event(NamedTuple):
-    site: Site
-    queue: str
     start: float
     end: float
 
@@ -90,15 +81,12 @@ class Recording(watching.Watcher):
         self.versions: dict[str, list[KernelVersion]] = {}  # By a program's key.
         self.stage_seconds: defaultdict[str, float] = defaultdict(float)  # Without inner stages.
         self.spans: list[Span] = []
-        self.events: list[Event] = []
-        self.events_left_out = 0
-        self.runs: defaultdict[Executable, list[list[float]]] = defaultdict(list)  # From and to.
         self.memory = MemoryHistory()
+        self.timing = Timing(self.memory)
         self.misses: defaultdict[Miss, Tally] = defaultdict(Tally)  # Their time in Python alone.
         self.missed_calls: list[tuple[Miss, Span]] = []
         self.replays = Counter[str]()
-        # On the clock, so that devices or threads that work at the same time count once.
-        self.running_seconds = self.compiling_seconds = 0.0
+        self.compiling_seconds = 0.0  # On the clock, so that threads count once.
         self.own_seconds = 0.0  # In the hooks that are called most.
 
         self._lines, self._nesting = Lines(), _Nesting()
@@ -108,11 +96,6 @@ class Recording(watching.Watcher):
         self._unclaimed: list[tuple[float, float]] = []  # Stages just before a compile or a run.
         self._placed: list[tuple[Sequence[Draft], Collection[tuple[str, Buffer]]]] = []
         self._versions: list[KernelVersion] = []
-        self._sites: dict[int, Site] = {}  # By the identity of their step.
-        self._writers: dict[Executable, dict[int, Site]] = {}  # Of each fresh region.
-        self._last_run: tuple[list[int], list[float]] = [], []
-        self._unsorted: list[tuple[Any, ...]] = []  # The arguments of `_add`, for each segment.
-        self._unsorted_events = 0
 
     def listen(self) -> None:
         """From now on, and in every thread."""
@@ -120,17 +103,17 @@ class Recording(watching.Watcher):
 
     def finish(self) -> None:
         self.end = time.perf_counter()
-        self._catch_up()
+        self.timing.catch_up()
         for plan in self.compilations:
             attribute(plan, self.versions)
 
     @property
     def sites(self) -> list[Site]:
-        return list(self._sites.values())
+        return self.timing.sites
 
     @property
     def seconds_outside_python(self) -> float:
-        return self.running_seconds + self.compiling_seconds + self.own_seconds
+        return self.timing.seconds + self.compiling_seconds + self.own_seconds
 
     # ---- Tracing ----
 
@@ -260,18 +243,14 @@ class Recording(watching.Watcher):
         parts = [executable, *(packer.executable for packer in executable.packers)]
         main, *prepacks = zip(parts, self._placed, strict=True)
         for part, (drafts, lasting) in (*prepacks, main):
-            self.plan_of[part], writers = plan, self._writers.setdefault(part, {})
-            fresh = range(part.memory.inputs, part.memory.inputs + len(part.memory.fresh))
+            self.plan_of[part] = plan
             for step, draft in zip(part.steps, drafts, strict=True):
                 if isinstance(step, Control):
                     continue
                 used = [(x.device, aliases.get(x.buffer, x.buffer)) for x in draft.spans]
                 temporaries = [x for x in used if x not in lasting]
-                self._sites[id(step)] = site = Site(part, step, draft, temporaries)
-                plan.sites.append(site)
-                writers |= {
-                    x.region: site for x in step.accesses if x.written and x.region in fresh
-                }
+                plan.sites.append(site := Site(part, step, draft, temporaries))
+                self.timing.expect(site)
         self._current, self._nesting.scopes = None, []
         plan.intervals.append((self._started, end := time.perf_counter()))
         self.compiling_seconds += end - self._started
@@ -292,58 +271,14 @@ class Recording(watching.Watcher):
         values: tuple[int, ...],
         entries: list[int],
     ) -> None:
-        """Does little, since time spent here would slow the very loop that is being measured."""
         if self._nesting.inner_seconds:  # A trial of the search, which is a part of compiling.
             return
         called = time.perf_counter()
         if self._unclaimed and executable in self.plan_of:
             self.plan_of[executable].intervals += self._unclaimed
             self._unclaimed = []
-        start, end = min(times), max(times)
-        self.running_seconds += end - start
-        if entries is self._last_run[0]:  # Its temporaries have been in use in between, too.
-            start, self._last_run[1][1] = self._last_run[1][1], end
-        else:
-            self._last_run = entries, [start, end]
-            if len(self.events) + self._unsorted_events < MOST_EVENTS:
-                self.runs[executable].append(self._last_run[1])
-            for region, site in self._writers.get(executable, {}).items():
-                self.memory.written_by(site, entries[1 + region])
-        self._unsorted.append((executable, part, array("d", times), values, start, end))
-        self._unsorted_events += len(part.timed)
-        if self._unsorted_events > MOST_EVENTS:
-            self._catch_up()
+        self.timing.add(Temporaries(executable, values), part, times, entries)
         self.own_seconds += time.perf_counter() - called
-
-    def _catch_up(self) -> None:
-        with LOCK:
-            for segment in self._unsorted:
-                self._add(*segment)
-            self._unsorted, self._unsorted_events = [], 0
-            self.memory.catch_up()
-
-    def _add(
-        self,
-        executable: Executable,
-        part: Segment,
-        times: Sequence[float],
-        values: tuple[int, ...],
-        *interval: float,
-    ) -> None:
-        has_room = len(self.events) < MOST_EVENTS
-        for (queue, step), start, end in zip(part.timed, times[::2], times[1::2], strict=True):
-            if (site := self._sites.get(id(step))) is None:
-                self._sites[id(step)] = site = Site(executable, step)
-            site.seconds, site.fastest = site.seconds + end - start, min(site.fastest, end - start)
-            site.runs[values] += 1
-            if has_room:
-                self.events.append(Event(site, queue, start, end))
-        self.events_left_out += len(part.timed) * (not has_room)
-        for allocator, nbytes in executable.footprint(values).arenas:
-            if nbytes:
-                self.memory.used(
-                    allocator.device, nbytes, Temporaries(executable, values), *interval
-                )
 
 
 def _function_name(function: object) -> str:

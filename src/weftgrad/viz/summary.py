@@ -20,7 +20,7 @@ def clock(recording: Recording) -> dict[str, float]:
     """Seconds, which add up to the whole program's."""
     rest = recording.end - recording.start - recording.seconds_outside_python
     return {
-        "kernels and copies": recording.running_seconds,
+        "kernels and copies": recording.timing.seconds,
         "compiling": recording.compiling_seconds,
         "Python and the rest": max(rest, 0),
         "recording": recording.own_seconds,

@@ -132,7 +132,8 @@ def build_graph(
     for record in checks:  # Recorded anew, since only `ops` has the sizes in the plan's terms.
         node = nodes[distinct_indices(record, known)]
         nodes[index := Record(Placeholder(node.dtype, node.shape))] = node
-        distances.append(largest_distance(Record(ops[record], (index,)), ()))
+        with watching.watcher.in_place_of(record):
+            distances.append(largest_distance(Record(ops[record], (index,)), ()))
     for record in postorder(distances, lambda x: () if x in nodes else x.inputs):
         if record not in nodes:
             add(record)

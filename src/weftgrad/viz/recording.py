@@ -183,7 +183,7 @@ class Recording(watching.Watcher):
             tuple((name_of(x.op), self._lines.of(x)) for x in request.order),
             {name: x.value for name, x in settings.SETTINGS.items() if x.affects_code},
         )
-        self._made.put(graph, (asked, self._lines.origins({x: nodes[x] for x in request.order})))
+        self._made.put(graph, (asked, self._lines.origins(nodes)))
 
     def _start_plan(self, graph: Graph) -> None:
         asked, origins = self._made.get(graph) or (Asked(callers(), (), (), (), {}), {})

@@ -13,6 +13,7 @@ import torch.nn.functional as F  # noqa: N812
 from support import run_python
 from torch_support import QUIET_TORCH, check_function, compiled, same, variable
 from torch_support import fresh_torch as fresh_torch
+from viewing import Page
 
 import weftgrad
 from weftgrad.errors import FallbackWarning, ShapeError
@@ -186,7 +187,10 @@ def test_the_profiler_and_the_viewer_name_the_users_lines(command, tmp_path):
     arguments = [sys.executable, "-m", "weftgrad", command, *options, "mine.py"]
     done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
-    shown = (tmp_path / "page.html").read_text() if options else done.stdout + done.stderr
+    shown = done.stdout + done.stderr
+    if options:
+        page = Page(tmp_path / "page.html")
+        shown = " ".join(page.lines[site["line"]]["label"] for site in page.sites)
     assert set(re.findall(r"\w+\.py:\d+(?: \(gradient\))?", shown)) == {
         f"mine.py:{line}{kind}" for line in (5, 6) for kind in ("", " (gradient)")
     }

@@ -1,7 +1,7 @@
 """Instrumentation hooks: the compiler and the runtime tell `watcher` what they do.
 
-The default watcher ignores it all. What happens for each operation or each run calls a hook only
-if `is_on`. The watcher that listens is in `viz/recording.py`.
+The default watcher ignores it all. An eager operation calls no hook, and an allocation or a replay
+calls one only if `is_on`. The watcher that listens is in `viz/recording.py`.
 """
 
 from __future__ import annotations

@@ -34,7 +34,7 @@ def _label(node: Expr, scope: Scope) -> str:
     return name_of(node)
 
 
-def shown_nodes(scope: Scope) -> list[Expr]:
+def _shown_nodes(scope: Scope) -> list[Expr]:
     """Views and constants cost nothing, so they are listed with their readers and not drawn."""
     stored, free = scope.module.reasons, View | Const | Placeholder
     nodes = dict.fromkeys([*scope.module.graph.users, *scope.helpers])
@@ -45,7 +45,7 @@ def tensor_graph(
     scope: Scope, bodies: Sequence[Scope], number: Number, graphviz: Graphviz
 ) -> dict[str, Any]:
     """`bodies` are those of its loops and branches."""
-    shown = shown_nodes(scope)
+    shown = _shown_nodes(scope)
     numbers = {node: i for i, node in enumerate(shown)}
 
     def operands(reader: Expr, x: Expr, views: tuple[str, ...] = ()) -> Iterator[dict[str, Any]]:

@@ -29,7 +29,7 @@ from weftgrad.viz.compiled import Compilation, Scope, Site
 from weftgrad.viz.graphs import tensor_graph
 from weftgrad.viz.layout import Graphviz
 from weftgrad.viz.lines import Line
-from weftgrad.viz.recompiles import Change, recompiles
+from weftgrad.viz.recompiles import Change
 from weftgrad.viz.recording import Recording
 
 CONTEXT_LINES = 3  # Of Python, on each side of a line.
@@ -64,15 +64,13 @@ class _Tables:
     def __init__(self, recording: Recording, graphviz: Graphviz) -> None:
         self._graphviz = graphviz
         self._recording, plans = recording, recording.compilations
-        self._plan_of: dict[Any, Compilation] = {x: p for p in plans for x in (*p.sites, *p.scopes)}
-        self._scopes = [scope for plan in plans for scope in plan.scopes]
-        self._scope_of = {op: scope for scope in self._scopes for op in scope.ops}
+        self._plan_of = {scope: plan for plan in plans for scope in plan.scopes}
+        self._scope_of = {op: scope for scope in self._plan_of for op in scope.ops}
         self._programs = {x.program.key: x.program for x in recording.sites if x.program}
-        tables = recording.sites, plans, self._scopes, self._programs
+        tables = recording.sites, plans, self._plan_of, self._programs
         self._numbers: dict[Any, int] = {x: i for table in tables for i, x in enumerate(table)}
         self._lines: dict[Line, int] = {}
         self._twins: dict[Any, int] = {}
-        self._recompiles = recompiles(plans)
 
     def number(self, thing: Any) -> int | None:
         if isinstance(thing, Line):
@@ -84,7 +82,7 @@ class _Tables:
         return {
             "sites": list(map(self._site, recording.sites)),
             "plans": list(map(self._plan, recording.compilations)),
-            "scopes": list(map(self._scope, self._scopes)),
+            "scopes": list(map(self._scope, self._plan_of)),
             "programs": list(map(self._program, self._programs.values())),
             "summary": self._summary(),
             "timeline": _packed(self._timeline()),
@@ -103,7 +101,6 @@ class _Tables:
             "device": site.step.device,
             "source": site.source,
             "colour": self._twins.setdefault((site.op, site.name), len(self._twins)),
-            "plan": self.number(self._plan_of.get(site)),
             "scope": self.number(self._scope_of.get(site.op) if site.op else None),
             "program": self.number(program and program.key),
             "line": self.number(site.line),
@@ -120,7 +117,7 @@ class _Tables:
     def _plan(self, plan: Compilation) -> dict[str, Any]:
         runs = self._recording.timing.runs.get(plan.sites[-1].executable, []) if plan.sites else []
         typical = sorted(runs, key=lambda run: run[1] - run[0])[len(runs) // 2] if runs else None
-        again = self._recompiles.get(plan)
+        again = self._recording.recompiles.get(plan)
         return {
             "sites": list(map(self.number, plan.sites)),
             "scope": self.number(plan.scopes[0]),
@@ -162,7 +159,7 @@ class _Tables:
         return {
             "clock": list(summary.clock(recording).items()),
             "hottest": [list(map(self.number, sites)) for sites in summary.hottest(recording)],
-            "stages": sorted(recording.stage_seconds.items(), key=lambda pair: -pair[1]),
+            "stages": summary.stages(recording),
             "repeats": [
                 self._change(row.first)
                 | {"plans": list(map(self.number, row.plans)), "seconds": row.seconds}

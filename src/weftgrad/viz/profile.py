@@ -58,7 +58,7 @@ def _row(sites: Sequence[Site], total: float) -> str:
 def _stages(recording: Recording) -> Iterator[str]:
     made = f"{len(recording.compilations)} plans with {len(recording.versions)} kernels"
     yield from ("", f"Compiling {made}, by stage, summed over threads:")
-    for name, seconds in sorted(recording.stage_seconds.items(), key=lambda pair: -pair[1]):
+    for name, seconds in summary.stages(recording):
         yield f"{1e3 * seconds:10.2f} ms  {name}"
 
 

@@ -77,7 +77,7 @@ def _changes(plan: Compilation, earlier: Compilation) -> Iterator[Change]:
     is_in_range &= graph.slots[:count] == old_graph.slots[:count]
 
     def types(new: Expr, old: Expr, line: Line | None) -> Iterator[Change]:
-        if isinstance(new, MultiResult):
+        if new is old or isinstance(new, MultiResult):
             return
         whose = f"the {operation_of(new)}" if line else "an input"
         detail = f"{whose} is {_type(new)}, and was {_type(old)}{ranges}"

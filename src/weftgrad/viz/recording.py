@@ -35,6 +35,7 @@ from weftgrad.viz.compiled import (
 )
 from weftgrad.viz.lines import Line, Lines, Origin, Origins, caller, callers
 from weftgrad.viz.memory import MemoryHistory, Temporaries
+from weftgrad.viz.recompiles import Recompile, recompiles
 from weftgrad.viz.timing import MOST_EVENTS, Timing
 
 MOST_WAITING = 16  # Graphs that have been built, and may yet be compiled.
@@ -77,6 +78,7 @@ class Recording(watching.Watcher):
     def __init__(self) -> None:
         self.start = self.end = time.perf_counter()
         self.compilations: list[Compilation] = []
+        self.recompiles: dict[Compilation, Recompile] = {}
         self.plan_of: dict[Executable, Compilation] = {}  # Of a prepack too.
         self.versions: dict[str, list[KernelVersion]] = {}  # By a program's key.
         self.stage_seconds: defaultdict[str, float] = defaultdict(float)  # Without inner stages.
@@ -106,6 +108,7 @@ class Recording(watching.Watcher):
         self.timing.catch_up()
         for plan in self.compilations:
             attribute(plan, self.versions)
+        self.recompiles = recompiles(self.compilations)
 
     @property
     def sites(self) -> list[Site]:

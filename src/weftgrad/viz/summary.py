@@ -12,7 +12,7 @@ from weftgrad.ir.kernel.statements import Buffer
 from weftgrad.viz.compiled import Compilation, Site
 from weftgrad.viz.lines import Line
 from weftgrad.viz.memory import Temporaries, Usage
-from weftgrad.viz.recompiles import Change, recompiles
+from weftgrad.viz.recompiles import Change
 from weftgrad.viz.recording import Miss, Recording, Tally
 
 
@@ -50,9 +50,13 @@ class Repeats(NamedTuple):
 
 def repeats(recording: Recording) -> list[Repeats]:
     rows: dict[tuple[Any, ...], Repeats] = {}
-    for plan, (_, change) in recompiles(recording.compilations).items():
+    for plan, (_, change) in recording.recompiles.items():
         rows.setdefault((plan.line, change.what), Repeats([], change)).plans.append(plan)
     return sorted(rows.values(), key=lambda row: -row.seconds)
+
+
+def stages(recording: Recording) -> list[tuple[str, float]]:
+    return sorted(recording.stage_seconds.items(), key=lambda pair: -pair[1])
 
 
 def misses(recording: Recording) -> list[tuple[Miss, Tally]]:
